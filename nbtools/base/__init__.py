@@ -1,0 +1,1 @@
+"""What every layer needs: errors, registries, progress and the display hook."""

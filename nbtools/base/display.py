@@ -1,0 +1,45 @@
+"""The hook through which results show themselves, without importing the layers that draw them."""
+
+from __future__ import annotations
+
+import pkgutil
+from functools import cached_property
+from typing import Any
+
+_presenters: dict[str, str] = {}
+
+
+def install(**presenters: str) -> None:
+    """Name the function (`"module:name"`) behind each form. It is imported when first needed."""
+    _presenters.update(presenters)
+
+
+def present(form: str, result: object, *args: Any) -> Any:
+    return pkgutil.resolve_name(_presenters[form])(result, *args)
+
+
+class Displayable:
+    """Shows as text in a terminal and as HTML in a notebook. A dataclass needs `repr=False` to keep this."""
+
+    def __repr__(self) -> str:
+        return str(present("text", self))
+
+    def _repr_html_(self) -> str:
+        return str(present("html", self))
+
+
+class Interactive(Displayable):
+    """Shows as a live widget where there is a kernel, and leaves its HTML in the saved notebook."""
+
+    @cached_property
+    def widget(self) -> Any:
+        """The ipywidget that shows this object, for use in a layout of your own."""
+        return present("widget", self)
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        live = {"model_id": self.widget.model_id, "version_major": 2, "version_minor": 0}
+        return {
+            "text/plain": repr(self),
+            "text/html": self._repr_html_(),
+            "application/vnd.jupyter.widget-view+json": live,
+        }

@@ -1,0 +1,40 @@
+"""The errors that the library raises on purpose, and the wording that they share."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class Error(Exception):
+    """Base class of every error that nbtools raises on purpose. The message names the cause and what to try next."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> Error:
+    """The error for a name that is not among `known`, offering the nearest ones."""
+    choices = sorted(known)
+    if near := difflib.get_close_matches(str(name), choices, n=3):
+        advice = f"Did you mean {' or '.join(map(repr, near))}?"
+    elif choices:
+        advice = f"Choose from: {', '.join(choices[:20])}{', ...' if len(choices) > 20 else '.'}"
+    else:
+        advice = "There are none to choose from."
+    return Error(f"Unknown {kind} {name!r}. {advice}")
+
+
+def gist(error: BaseException) -> str:
+    """The first line of another library's exception, as a sentence."""
+    line = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+    return line.strip()[:500].rstrip(".") + "."
+
+
+@contextmanager
+def explained(what_failed: str, advice: str) -> Iterator[None]:
+    """Turn another library's exception into an `Error` that says what failed, why, and what to try."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"{what_failed}: {gist(error)} {advice}") from error

@@ -1,0 +1,46 @@
+"""Progress of long work. It goes to a tqdm bar, unless a listener (a widget, say) takes it over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+Listener = Callable[[str], None]
+
+_listener: ContextVar[Listener | None] = ContextVar("progress listener", default=None)
+
+
+def report(doing: str) -> None:
+    """Say what is happening now. A listener may raise from here to stop the work, so call it between steps."""
+    if listener := _listener.get():
+        listener(doing)
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """Send this thread's reports to `listener`."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+@contextmanager
+def task(title: str) -> Iterator[None]:
+    """Long work. The outermost task shows a status line, once it has run for a second."""
+    if _listener.get():
+        report(title)
+        yield
+        return
+    from tqdm import tqdm
+
+    with tqdm(desc=title, bar_format="{desc} [{elapsed}]", delay=1, leave=False, miniters=0) as line:
+
+        def show(doing: str) -> None:
+            line.set_description_str(f"{title}: {doing}", refresh=False)
+            line.update()
+
+        with listening(show):
+            yield

@@ -1,0 +1,20 @@
+"""Named entries, such as the families and the surgeries."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from nbtools.base.errors import unknown
+
+T = TypeVar("T")
+
+
+class Registry(dict[str, T]):
+    """A dict whose missing keys raise an `Error` that offers the nearest names."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self.kind = kind
+
+    def __missing__(self, name: str) -> T:
+        raise unknown(self.kind, name, self)

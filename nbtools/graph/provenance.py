@@ -1,0 +1,43 @@
+"""Where a node came from: its module, its PyTorch source line, and the step that made it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+MODULE = "nbtools.module"
+MODULE_CLASS = "nbtools.class"
+SOURCE = "nbtools.source"
+STEP = "nbtools.step"
+
+
+def module_of(node: ir.Node) -> str:
+    """The path of the innermost module that computes `node`, such as `transformer.h.0.mlp`; empty for the root."""
+    return node.metadata_props.get(MODULE, "")
+
+
+def source_of(node: ir.Node) -> str:
+    """The PyTorch line behind `node`, as `package/file.py:12: code`; empty if unknown."""
+    return node.metadata_props.get(SOURCE, "")
+
+
+def step_of(node: ir.Node) -> str:
+    """The name of the surgery that made `node`; empty if it has been there from the start."""
+    return node.metadata_props.get(STEP, "")
+
+
+def is_inside(path: str, module: str) -> bool:
+    return not module or path == module or path.startswith(module + ".")
+
+
+def common_module(paths: Iterable[str]) -> str:
+    """The smallest module that holds all of `paths`."""
+    return ".".join(os.path.commonprefix([path.split(".") for path in paths]))
+
+
+def without_indices(path: str) -> str:
+    """`transformer.h.3.mlp` as `transformer.h.*.mlp`, so that repeated blocks read as one."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", path)
