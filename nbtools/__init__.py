@@ -13,6 +13,7 @@ _display.install(
     html="nbtools.render:to_html",
     figure="nbtools.render.plots:figure_of",
     widget="nbtools.widgets:widget_for",
+    document="nbtools.widgets.offline:document",
 )
 
 # Resolved on first use, so that `import nbtools` stays quick and does not import torch.

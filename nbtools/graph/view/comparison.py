@@ -1,0 +1,142 @@
+"""Two Netron panes, before and after, that follow the entries of a diff."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from nbtools.base.errors import Error
+from nbtools.base.wording import counted
+from nbtools.graph.provenance import common_module
+from nbtools.graph.view.atlas import Atlas, Place, lineage
+from nbtools.graph.view.scene import Mark
+from nbtools.graph.view.viewer import Link, Side, Spot, Viewer
+
+if TYPE_CHECKING:
+    from nbtools.graph.diff import Change, Diff
+
+BEFORE, AFTER = 0, 1
+
+
+class Comparison(Viewer):
+    """Both sides of `diff`, with removed, added and changed nodes marked. It opens on the first entry."""
+
+    def __init__(self, diff: Diff) -> None:
+        before = Side("Before", diff.before, _marks(diff.changes, BEFORE))
+        super().__init__([before, Side("After", diff.after, _marks(diff.changes, AFTER))])
+        self.diff = diff
+        self.spot = self._opening()
+
+    def pick(self, entry: int, instance: int = 0) -> None:
+        """Move both panes to `diff.groups[entry]`, and to one of its repeats."""
+        if entry not in range(len(self.diff.groups)):
+            raise Error(f"There is no entry {entry!r}: this diff has {len(self.diff.groups)}, numbered from 0.")
+        repeats = len(self.diff.groups[entry].changes)
+        if instance not in range(max(repeats, 1)):
+            raise Error(f"There is no repeat {instance!r}: entry {entry} has {repeats}, numbered from 0.")
+        self.go(self._entry_spot(entry, instance))
+
+    def entry_links(self, spot: Spot) -> list[Link]:
+        return [
+            Link(group.summary, self._entry_spot(index, 0), index == spot.entry, _where(group.module, group.count))
+            for index, group in enumerate(self.diff.groups)
+        ]
+
+    def instance_links(self, spot: Spot) -> list[Link]:
+        """The previous, the shown and the next repeat of the picked entry."""
+        if spot.entry is None or (repeats := len(self.diff.groups[spot.entry].changes)) < 2:
+            return []
+        previous, following = (self._entry_spot(spot.entry, (spot.instance + step) % repeats) for step in (-1, 1))
+        shown = Link(f"{spot.instance + 1:,} of {counted(repeats, 'place')}", spot, current=True)
+        return [Link("Previous", previous), shown, Link("Next", following)]
+
+    def spot_of(self, pane: int, place: Place) -> Spot:
+        other = self.sides[1 - pane]
+        here = self.sides[pane].atlas(place.part)
+        there = _counterpart(place, here, other.atlas(place.part)) if place.part in other.parts else None
+        return Spot((place, there) if pane == BEFORE else (there, place))
+
+    def _opening(self) -> Spot:
+        for index, group in enumerate(self.diff.groups):
+            if any(map(_has_nodes, group.changes[:1])):
+                return self._entry_spot(index, 0)
+        if self.diff.groups:
+            return self._entry_spot(0, 0)
+        plumbing = next(filter(_has_nodes, self.diff.changes), None)
+        return self.whole(self.parts[0]) if plumbing is None else self._change_spot(plumbing)
+
+    def _entry_spot(self, entry: int, instance: int) -> Spot:
+        changes = self.diff.groups[entry].changes
+        spot = self._change_spot(changes[instance]) if changes else self.whole(self.parts[0])
+        return replace(spot, entry=entry, instance=instance)
+
+    def _change_spot(self, change: Change) -> Spot:
+        places = {
+            pane: self.sides[pane].atlas(change.part).neighbourhood(nodes)
+            for pane in (BEFORE, AFTER)
+            if (nodes := _nodes(change, pane))
+        }
+        if len(places) == 2:
+            return Spot((places[BEFORE], places[AFTER]))
+        return self.spot_of(*places.popitem()) if places else self.whole(change.part)
+
+
+def _where(module: str, count: int) -> str:
+    return ", ".join(filter(None, [module and f"in {module}", f"x{count:,}" if count > 1 else ""]))
+
+
+def _nodes(change: Change, pane: int) -> list[ir.Node]:
+    return [*(change.removed, change.added)[pane], *(pair[pane] for pair in change.changed)]
+
+
+def _has_nodes(change: Change) -> bool:
+    return bool(change.removed or change.added or change.changed)
+
+
+def _marks(changes: Iterable[Change], pane: int) -> dict[ir.Node, Mark]:
+    marks: dict[ir.Node, Mark] = {}
+    for change in changes:
+        marks.update((pair[pane], "changed") for pair in change.changed)
+        marks.update((node, "added" if pane == AFTER else "removed") for node in (change.removed, change.added)[pane])
+    return marks
+
+
+def _counterpart(place: Place, here: Atlas, there: Atlas) -> Place:
+    """The place on the other side that is most like `place`."""
+    if place.around and (anchors := _anchors(place.around, here, there)):
+        return there.neighbourhood(anchors)
+    module = common_module(here.modules[node] for node in place.around) if place.around else place.module
+    if shared := [path for path in lineage(module) if path in there.module_paths]:
+        return there.module_place(shared[-1])
+    twin = Place(place.part, _twin_graph(place.graph, here, there))
+    if place.span is not None and not place.around and place.span.start < len(twin.graph):
+        return replace(twin, span=place.span)
+    return twin
+
+
+def _anchors(nodes: Sequence[ir.Node], here: Atlas, there: Atlas) -> list[ir.Node]:
+    """The other side's versions of `nodes`, or else of the nodes next to them."""
+    feeders = [feeder for node in nodes for feeder in node.predecessors()]
+    readers = [reader for node in nodes for reader in node.successors()]
+    for candidates in (nodes, feeders + readers):
+        twins = (_twin_node(node, here, there) for node in candidates)
+        if found := list(dict.fromkeys(twin for twin in twins if twin is not None)):
+            return found
+    return []
+
+
+def _twin_node(node: ir.Node, here: Atlas, there: Atlas) -> ir.Node | None:
+    twin = there.nodes_by_name.get(here.names[node])
+    return twin if twin is not None and twin.op_type == node.op_type else None
+
+
+def _twin_graph(graph: ir.Graph, here: Atlas, there: Atlas) -> ir.Graph:
+    if graph not in here.entrances:
+        return there.model.graph
+    owner, label = here.entrances[graph]
+    twin = _twin_node(owner, here, there)
+    inner = {} if twin is None else dict(there.inner_graphs(twin))
+    return inner.get(label, _twin_graph(here.graph_of[owner], here, there))

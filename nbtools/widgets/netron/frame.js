@@ -1,0 +1,205 @@
+// Runs inside the sandboxed frame: hosts Netron's viewer, marks its nodes and reports clicks to the parent.
+import { BinaryStream } from "netron/base";
+import { View } from "netron/view";
+
+const FOLD_DOMAIN = "nbtools.fold";
+const SIGNS = { removed: "−", added: "+", changed: "~" };
+const MIN_ZOOM = 0.7; // Below this, labels are hard to read.
+const MARGIN = 40;
+
+const tell = (message) => parent.postMessage(message, "*");
+const notice = Object.assign(document.createElement("div"), { id: "notice" });
+
+function layoutWorker(dagre) {
+  const url = (source) => URL.createObjectURL(new Blob([source], { type: "text/javascript" }));
+  // A frame with no origin can start only a classic worker, and the worker has to make its own blob.
+  const source = `const dagre = import((${url})(${JSON.stringify(dagre)}));
+    onmessage = ({ data }) => dagre
+      .then(({ layout }) => { layout(data.nodes, data.edges, data.layout, data.state); postMessage(data); })
+      .catch(({ message }) => postMessage({ type: "error", message }));`;
+  return new Worker(url(source));
+}
+
+function hostFor({ version, modules, operators }) {
+  const unused = ["view", "start", "event", "update", "get", "set", "delete", "openURL", "execute", "save", "export"];
+  return {
+    ...Object.fromEntries(unused.map((name) => [name, () => undefined])),
+    window,
+    document,
+    version,
+    type: "Notebook",
+    environment: () => undefined,
+    exception: (error) => console.warn(error),
+    asset: async () => operators,
+    require: (id) => import(`netron/${id.replace("./", "")}`),
+    worker: () => layoutWorker(modules.dagre),
+    // Netron reports a slow layout here, and would cancel it if the promise resolved.
+    message: () => new Promise(() => {}),
+  };
+}
+
+// Python decides what is inside a box, so Netron's ways into a subgraph all become a request to the parent.
+class PaneView extends View {
+  boxes = new Map();
+
+  async draw({ model, marks, focus, compared }) {
+    document.documentElement.classList.toggle("compared", compared);
+    const stream = new BinaryStream(Uint8Array.from(atob(model), (letter) => letter.charCodeAt(0)));
+    const { asset, require, exception } = this.host;
+    this.show("welcome spinner");
+    await this.open({ identifier: "excerpt.onnx", stream, asset, require, error: exception });
+    this.boxes = new Map(this.activeTarget.nodes.map((node) => [node.name, node]));
+    for (const node of this.boxes.values()) this.#label(node);
+    for (const [name, mark] of marks) addMark(this.#elementOf(name), mark);
+    this.#reveal(focus.map((name) => this.#elementOf(name)));
+  }
+
+  render(graph, signature) {
+    for (const port of graph ? [...graph.inputs, ...graph.outputs] : []) port.name = port.value[0].description;
+    return super.render(graph, signature);
+  }
+
+  highlight(name) {
+    this.target?.select(this.boxes.has(name) ? [this.boxes.get(name)] : null);
+  }
+
+  showNetronsPanel(name) {
+    super.showNodeProperties(this.boxes.get(name));
+  }
+
+  showNodeProperties(node) {
+    tell({ type: "click", box: node.name });
+  }
+
+  showTensorProperties(weight, source) {
+    const reader = [...this.boxes.values()].find((node) => node.inputs.includes(weight));
+    if (reader) this.showNodeProperties(reader);
+    else super.showTensorProperties(weight, source);
+  }
+
+  showTargetProperties(graph) {
+    if (graph?.description) this.pushTarget(graph);
+    else super.showTargetProperties(graph);
+  }
+
+  pushTarget(door) {
+    tell({ type: "open", address: door.description });
+  }
+
+  refresh() {
+    for (const door of this.target.blocks) this.pushTarget(door);
+    this.target.blocks.clear();
+  }
+
+  error(error) {
+    tell({ type: "failed", message: `Netron cannot draw this graph: ${error.message}` });
+  }
+
+  #elementOf(name) {
+    return this.target.find(this.boxes.get(name)).element;
+  }
+
+  #label(node) {
+    const element = this.#elementOf(node.name);
+    element.dataset.box = node.name;
+    element.classList.toggle("fold", node.type.module === FOLD_DOMAIN);
+    for (const door of element.querySelectorAll(".graph-node")) door.classList.add("door");
+  }
+
+  // Zooms out as far as stays readable, and shows the middle of `elements`, or their top if they do not fit.
+  #reveal(elements) {
+    const canvas = document.getElementById("target");
+    const wanted = elements.length ? elements : [...canvas.querySelectorAll(".graph-input, [data-box]")];
+    if (!wanted.length) return;
+    const full = bounds(wanted);
+    const fit = Math.min((canvas.clientWidth - MARGIN) / full.width, (canvas.clientHeight - 2 * MARGIN) / full.height);
+    this.target.zoom = Math.max(MIN_ZOOM, Math.min(1, fit));
+    const all = bounds(wanted);
+    const top = all.top - Math.max(MARGIN, (canvas.clientHeight - all.height) / 2);
+    const seen = bounds(wanted.filter((one) => one.getBoundingClientRect().top < top + canvas.clientHeight));
+    const across = seen.width < canvas.clientWidth ? seen : wanted[0].getBoundingClientRect();
+    canvas.scrollBy(across.left + (across.width - canvas.clientWidth) / 2, top);
+  }
+}
+
+function bounds(elements) {
+  const rectangles = elements.map((element) => element.getBoundingClientRect());
+  const [left, top] = ["left", "top"].map((side) => Math.min(...rectangles.map((one) => one[side])));
+  const [right, bottom] = ["right", "bottom"].map((side) => Math.max(...rectangles.map((one) => one[side])));
+  return { left, top, width: right - left, height: bottom - top };
+}
+
+function addMark(box, mark) {
+  box.dataset.mark = mark;
+  const badge = `<g class="badge" transform="translate(-5,-3)"><circle r="8"/><text>${SIGNS[mark]}</text></g>`;
+  box.insertAdjacentHTML("beforeend", badge);
+}
+
+// Netron's dark rules follow the system. Returns a function that switches them by hand.
+function themeSwitch(sheet) {
+  const rules = [...sheet.cssRules].filter((rule) => rule.media?.mediaText.includes("prefers-color-scheme"));
+  return (dark) => {
+    for (const rule of rules) rule.media.mediaText = dark ? "all" : "not all";
+    document.documentElement.classList.toggle("dark", dark);
+    document.documentElement.style.colorScheme = dark ? "dark" : "light";
+  };
+}
+
+function manageInput() {
+  const canvas = document.getElementById("target");
+  const focus = canvas.focus.bind(canvas, { preventScroll: true });
+  // Netron cancels `pointerdown`, which would leave the keyboard with the notebook after a click.
+  addEventListener("pointerdown", ({ target }) => canvas.contains(target) && focus(), true);
+  // It also takes the focus after each drawing, which would interrupt typing in a cell.
+  canvas.focus = () => document.hasFocus() && focus();
+  addEventListener("click", (event) => event.target.closest("a") && event.preventDefault(), true);
+  addEventListener("click", ({ target }) => target.id === "background" && tell({ type: "click", box: null }));
+  addEventListener("keydown", ({ key }) => key === "Escape" && tell({ type: "click", box: null }));
+}
+
+// A frame in a hidden tab has no size, and boxes measured there come out empty.
+function hasSize() {
+  return new Promise((resolve) => {
+    const observer = new ResizeObserver(() => innerWidth && innerHeight && resolve(observer.disconnect()));
+    observer.observe(document.documentElement);
+  });
+}
+
+async function draw(view, drawing) {
+  delete document.documentElement.dataset.drawn;
+  notice.textContent = drawing ? "Drawing…" : "This part is only on the other side.";
+  if (!drawing) return view.show("welcome");
+  try {
+    await hasSize();
+    await view.draw(drawing);
+    document.documentElement.dataset.drawn = "true";
+  } catch (error) {
+    view.error(error);
+  }
+  notice.textContent = "";
+}
+
+export async function start(netron) {
+  const style = document.head.appendChild(document.createElement("style"));
+  style.textContent = netron.style;
+  document.body.innerHTML = netron.body;
+  document.body.className = "welcome spinner";
+  document.body.append(notice);
+  manageInput();
+  const setDark = themeSwitch(style.sheet);
+  const view = new PaneView(hostFor(netron));
+  await view.start();
+
+  const state = {};
+  let queue = Promise.resolve();
+  addEventListener("message", ({ source, data }) => {
+    if (source !== parent) return;
+    Object.assign(state, data);
+    if ("dark" in data) setDark(data.dark);
+    // Netron draws one graph at a time. Of those that pile up meanwhile, only the last matters.
+    if ("drawing" in data) queue = queue.then(() => data.drawing === state.drawing && draw(view, data.drawing));
+    if ("selected" in data) queue = queue.then(() => view.highlight(state.selected));
+    if ("properties" in data) view.showNetronsPanel(data.properties);
+  });
+  tell({ type: "ready" });
+}

@@ -1,0 +1,68 @@
+"""A viewer as the JSON that viewer.js draws. The live widget and the offline file send the same."""
+
+from __future__ import annotations
+
+import uuid
+from base64 import b64encode
+from collections.abc import Iterable
+from typing import Any
+
+from nbtools.base.wording import counted
+from nbtools.graph.view import Comparison, View, Viewer
+from nbtools.graph.view.excerpt import excerpt
+from nbtools.graph.view.scene import Box
+from nbtools.graph.view.viewer import Link, Spot
+from nbtools.render.page import describe
+
+Json = dict[str, Any]
+
+
+class Screens:
+    """Gives each spot an address, which is all that the browser knows of it and sends back."""
+
+    def __init__(self, viewer: Viewer) -> None:
+        self.viewer = viewer
+        self.spots: dict[str, Spot] = {}
+        self._addresses: dict[Spot, str] = {}
+        self._prefix = uuid.uuid4().hex[:6]  # so that a late click on one viewer cannot move the next
+
+    def address(self, spot: Spot) -> str:
+        if spot not in self._addresses:
+            self._addresses[spot] = f"{self._prefix}-{len(self.spots)}"
+            self.spots[self._addresses[spot]] = spot
+        return self._addresses[spot]
+
+    def screen(self, spot: Spot) -> Json:
+        viewer = self.viewer
+        return {
+            "address": self.address(spot),
+            "title": describe(viewer.diff).title if isinstance(viewer, Comparison) else "",
+            "searchable": isinstance(viewer, View),
+            "parts": self._links(viewer.part_links(spot)),
+            "entries": self._links(viewer.entry_links(spot)),
+            "instances": self._links(viewer.instance_links(spot)),
+            "panes": [self._pane(spot, pane) for pane in range(len(viewer.sides))],
+        }
+
+    def card(self, spot: Spot, pane: int, box: Box) -> Json:
+        """What a click on `box` shows, but for the `html` of its details."""
+        return {"pane": pane, "box": box.name, "links": self._links(self.viewer.box_links(spot, pane, box))}
+
+    def _pane(self, spot: Spot, pane: int) -> Json:
+        viewer = self.viewer
+        heading = {"label": viewer.sides[pane].label, "trail": self._links(viewer.trail(spot, pane))}
+        if (scene := viewer.scene(spot, pane)) is None:
+            return heading | {"size": "", "drawing": None}
+        drawing = {
+            "model": b64encode(excerpt(scene, lambda place: self.address(viewer.spot_of(pane, place)))).decode(),
+            "marks": [(box.name, box.mark) for box in scene.boxes if box.mark],
+            "focus": [box.name for box in scene.focus],
+            "compared": isinstance(viewer, Comparison),
+        }
+        return heading | {"size": counted(len(scene.nodes), "node"), "drawing": drawing}
+
+    def _links(self, links: Iterable[Link]) -> list[Json]:
+        return [
+            {"label": link.label, "note": link.note, "current": link.current, "to": self.address(link.spot)}
+            for link in links
+        ]
