@@ -1,0 +1,105 @@
+"""Which tensors hold the same data. The answer is exact, yet most large tensors are never read in full."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+_SAMPLE = 256
+_CHUNK = 1 << 20
+
+_LITERALS = {
+    "value_float": ir.DataType.FLOAT,
+    "value_floats": ir.DataType.FLOAT,
+    "value_int": ir.DataType.INT64,
+    "value_ints": ir.DataType.INT64,
+}
+
+
+class Contents:
+    """Numbers tensors, so that two get one number exactly when their type, shape and bits agree."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self._first_with_sample: dict[Hashable, ir.TensorProtocol] = {}
+        # The storage is kept beside its number, so that no other object can take its id.
+        self._by_storage: dict[Hashable, tuple[int, object]] = {}
+
+    def number(self, tensor: ir.TensorProtocol) -> int:
+        storage = tensor if isinstance(tensor, ir.ExternalTensor) else tensor.raw
+        layout = (tensor.dtype, tensor.shape.numpy())
+        key = (id(storage), layout)
+        if key not in self._by_storage:
+            number = self._numbers.setdefault(self._identify(tensor, layout), len(self._numbers))
+            self._by_storage[key] = (number, storage)
+        return self._by_storage[key][0]
+
+    def _identify(self, tensor: ir.TensorProtocol, layout: Hashable) -> Hashable:
+        array = tensor.numpy()
+        if tensor.dtype == ir.DataType.STRING:
+            return layout, tuple(array.flat)
+        if array.size <= _SAMPLE:
+            return layout, array.tobytes()
+        sample = layout, array.flat[np.linspace(0, array.size - 1, _SAMPLE, dtype=np.int64)].tobytes()
+        first = self._first_with_sample.setdefault(sample, tensor)
+        if first is tensor or same_bits(array, first.numpy()):
+            return sample
+        return sample, _digest(array)
+
+
+def same_bits(left: np.ndarray, right: np.ndarray) -> bool:
+    """For arrays of one type and shape. By bits, NaN equals itself and the two zeros differ."""
+    if left.__array_interface__ == right.__array_interface__:
+        return True
+    return all(a.tobytes() == b.tobytes() for a, b in zip(chunks(left), chunks(right), strict=True))
+
+
+def chunks(array: np.ndarray) -> Iterator[np.ndarray]:
+    """The elements in order and in pieces, so that work on a large weight needs little memory."""
+    rows = np.atleast_1d(array)
+    step = max(1, _CHUNK * len(rows) // max(1, rows.size))
+    return (rows[start : start + step].reshape(-1) for start in range(0, len(rows), step))
+
+
+def _digest(array: np.ndarray) -> bytes:
+    digest = hashlib.sha256()
+    for piece in chunks(array):
+        digest.update(piece.tobytes())
+    return digest.digest()
+
+
+def literal_of(node: ir.Node) -> ir.TensorProtocol | None:
+    """The tensor of a `Constant` node; None for other nodes, and where a function's caller supplies the value."""
+    if node.op_type != "Constant" or node.domain or len(node.attributes) != 1:
+        return None
+    (attribute,) = node.attributes.values()
+    if attribute.is_ref():
+        return None
+    if dtype := _LITERALS.get(attribute.name):
+        return ir.Tensor(np.array(attribute.value, dtype.numpy()))
+    return attribute.as_tensor() if attribute.name == "value" else None
+
+
+def stored_tensors(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
+    """Every initializer and `Constant`, in subgraphs and functions too."""
+    roots = (model.graph, *(function.graph for function in model.functions.values()))
+    for graph in itertools.chain.from_iterable((root, *root.subgraphs()) for root in roots):
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                yield value, value.const_value
+        for node in graph:
+            if (tensor := literal_of(node)) is not None:
+                yield node.outputs[0], tensor
+
+
+def type_of(tensor: ir.TensorProtocol) -> str:
+    """Such as `float32[768, 2304]`."""
+    return f"{dtype_name(tensor.dtype)}{list(tensor.shape.numpy())}"
+
+
+def dtype_name(dtype: ir.DataType) -> str:
+    return {"FLOAT": "float32", "DOUBLE": "float64"}.get(dtype.name, dtype.name.lower())
