@@ -8,6 +8,8 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from nbtools.graph import traces
+
 MODULE = "nbtools.module"
 MODULE_CLASS = "nbtools.class"
 SOURCE = "nbtools.source"
@@ -15,13 +17,17 @@ STEP = "nbtools.step"
 
 
 def module_of(node: ir.Node) -> str:
-    """The path of the innermost module that computes `node`, such as `transformer.h.0.mlp`; empty for the root."""
-    return node.metadata_props.get(MODULE, "")
+    """The path of the innermost module that computes `node`, such as `transformer.h.0.mlp`.
+
+    In another tool's file it is read from what that tool left behind. It is empty for the root, and if unknown.
+    """
+    recorded = node.metadata_props.get(MODULE)
+    return traces.module_of(node) if recorded is None else recorded
 
 
 def source_of(node: ir.Node) -> str:
     """The PyTorch line behind `node`, as `package/file.py:12: code`; empty if unknown."""
-    return node.metadata_props.get(SOURCE, "")
+    return node.metadata_props.get(SOURCE) or traces.source_of(node)
 
 
 def step_of(node: ir.Node) -> str:
