@@ -16,16 +16,18 @@ from nbtools.graph.view.scene import Mark
 from nbtools.graph.view.viewer import Link, Side, Spot, Viewer
 
 if TYPE_CHECKING:
-    from nbtools.graph.diff import Change, Diff
+    from nbtools.graph.diff import Change, Diff, Group
 
 BEFORE, AFTER = 0, 1
 
 
 class Comparison(Viewer):
-    """Both sides of `diff`, with removed, added and changed nodes marked. It opens on the first entry."""
+    """Both sides of `diff`, with removed, added and changed nodes marked. It opens on the first change."""
 
     def __init__(self, diff: Diff) -> None:
-        before = Side("Before", diff.before, _marks(diff.changes, BEFORE))
+        # Two lone parts are compared whatever their names, and their changes carry the later name.
+        names = diff.after if len(diff.before) == len(diff.after) == 1 else diff.before
+        before = Side("Before", dict(zip(names, diff.before.values(), strict=True)), _marks(diff.changes, BEFORE))
         super().__init__([before, Side("After", diff.after, _marks(diff.changes, AFTER))])
         self.diff = diff
         self.spot = self._opening()
@@ -35,13 +37,13 @@ class Comparison(Viewer):
         if entry not in range(len(self.diff.groups)):
             raise Error(f"There is no entry {entry!r}: this diff has {len(self.diff.groups)}, numbered from 0.")
         repeats = len(self.diff.groups[entry].changes)
-        if instance not in range(max(repeats, 1)):
+        if instance not in range(repeats):
             raise Error(f"There is no repeat {instance!r}: entry {entry} has {repeats}, numbered from 0.")
         self.go(self._entry_spot(entry, instance))
 
     def entry_links(self, spot: Spot) -> list[Link]:
         return [
-            Link(group.summary, self._entry_spot(index, 0), index == spot.entry, _where(group.module, group.count))
+            Link(group.summary, self._entry_spot(index, 0), index == spot.entry, self._where(group))
             for index, group in enumerate(self.diff.groups)
         ]
 
@@ -59,21 +61,30 @@ class Comparison(Viewer):
         there = _counterpart(place, here, other.atlas(place.part)) if place.part in other.parts else None
         return Spot((place, there) if pane == BEFORE else (there, place))
 
+    def remarks(self, spot: Spot) -> list[str]:
+        """The particulars of the picked change, and a word on marks that no entry explains."""
+        details = () if spot.entry is None else self.diff.groups[spot.entry].changes[spot.instance].details
+        if plumbing := sum(map(_has_nodes, self.diff.unlisted)):
+            return [*details, f"Marked but not listed: {counted(plumbing, 'change')} to shape plumbing"]
+        return list(details)
+
+    def _where(self, group: Group) -> str:
+        part = f"({group.part})" if len(self.parts) > 1 else ""
+        return " ".join(filter(None, [group.place, part, f"x{group.count:,}" if group.count > 1 else ""]))
+
     def _opening(self) -> Spot:
-        for index, group in enumerate(self.diff.groups):
-            if any(map(_has_nodes, group.changes[:1])):
-                return self._entry_spot(index, 0)
-        if self.diff.groups:
-            return self._entry_spot(0, 0)
-        plumbing = next(filter(_has_nodes, self.diff.changes), None)
-        return self.whole(self.parts[0]) if plumbing is None else self._change_spot(plumbing)
+        if not self.diff.groups:
+            return self.whole(self.parts[0])
+        drawable = (index for index, group in enumerate(self.diff.groups) if _has_nodes(group.changes[0]))
+        return self._entry_spot(next(drawable, 0), 0)
 
     def _entry_spot(self, entry: int, instance: int) -> Spot:
-        changes = self.diff.groups[entry].changes
-        spot = self._change_spot(changes[instance]) if changes else self.whole(self.parts[0])
+        spot = self._change_spot(self.diff.groups[entry].changes[instance])
         return replace(spot, entry=entry, instance=instance)
 
     def _change_spot(self, change: Change) -> Spot:
+        if change.kind == "part":
+            return self.whole(change.part)
         places = {
             pane: self.sides[pane].atlas(change.part).neighbourhood(nodes)
             for pane in (BEFORE, AFTER)
@@ -82,10 +93,6 @@ class Comparison(Viewer):
         if len(places) == 2:
             return Spot((places[BEFORE], places[AFTER]))
         return self.spot_of(*places.popitem()) if places else self.whole(change.part)
-
-
-def _where(module: str, count: int) -> str:
-    return ", ".join(filter(None, [module and f"in {module}", f"x{count:,}" if count > 1 else ""]))
 
 
 def _nodes(change: Change, pane: int) -> list[ir.Node]:

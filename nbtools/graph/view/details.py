@@ -107,7 +107,7 @@ def _dtype_name(dtype: ir.DataType) -> str:
 
 
 def _weight(name: str, tensor: ir.TensorProtocol) -> Weight:
-    known = (name, _dtype_name(tensor.dtype), tensor.shape.numpy(), tensor.size, _nbytes(tensor))
+    known = (name, _dtype_name(tensor.dtype), tuple(tensor.shape.numpy()), tensor.size, _nbytes(tensor))
     if tensor.dtype in (ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128):
         return Weight(*known)
     try:

@@ -78,7 +78,7 @@ class Scene:
         return marked or [box for box in self.boxes if isinstance(box.content, Fold)][:1]
 
     def _make_boxes(self) -> dict[ir.Node, Box]:
-        folded = {}
+        folded: dict[ir.Node, Box] = {}
         for fold in folds_of(self.atlas, self.place, self.nodes):
             folded |= dict.fromkeys(fold.nodes, self._fold_box(fold))
         drawn = [node for node in self.nodes if node in folded or not self._is_row(node)]

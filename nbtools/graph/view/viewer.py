@@ -119,6 +119,10 @@ class Viewer(Interactive):
         """The repeats of the picked entry."""
         return []
 
+    def remarks(self, spot: Spot) -> list[str]:
+        """Lines to show below the entries."""
+        return []
+
     def box_links(self, spot: Spot, pane: int, box: Box) -> list[Link]:
         """Where the user can go from a selected box."""
         place = spot.places[pane]

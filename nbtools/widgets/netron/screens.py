@@ -40,6 +40,7 @@ class Screens:
             "searchable": isinstance(viewer, View),
             "parts": self._links(viewer.part_links(spot)),
             "entries": self._links(viewer.entry_links(spot)),
+            "remarks": viewer.remarks(spot),
             "instances": self._links(viewer.instance_links(spot)),
             "panes": [self._pane(spot, pane) for pane in range(len(viewer.sides))],
         }

@@ -112,10 +112,11 @@ export class Viewer {
     return [close, facts, element("div", "links", [...card.links.map((link) => this.#link(link)), more])];
   }
 
-  #showStory({ title, entries }) {
+  #showStory({ title, entries, remarks }) {
     const scrolled = this.story.querySelector(".nbv-entries")?.scrollTop ?? 0;
     const list = element("div", "entries", entries.map((link) => this.#link(link, "entry")));
-    this.#fill(this.story, title ? [element("div", "title", [title]), list] : []);
+    const below = element("div", "remarks", remarks.map((remark) => element("div", "note", [remark])));
+    this.#fill(this.story, title ? [element("div", "title", [title]), list, below] : []);
     list.scrollTop = scrolled;
   }
 

@@ -44,7 +44,7 @@ class NetronWidget(anywidget.AnyWidget):
 
     _netron = traitlets.Instance(_Netron).tag(sync=True, **ipywidgets.widget_serialization)
     _screen = traitlets.Bytes().tag(sync=True)
-    _card = traitlets.Dict(allow_none=True, default_value=None).tag(sync=True)
+    _card = traitlets.Any().tag(sync=True)
 
     def __init__(self, viewer: Viewer | None = None, **traits: Any) -> None:
         self._screens: Screens | None = None
