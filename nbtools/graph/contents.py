@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 from collections.abc import Hashable, Iterator
 
 import numpy as np
@@ -84,10 +83,15 @@ def literal_of(node: ir.Node) -> ir.TensorProtocol | None:
     return attribute.as_tensor() if attribute.name == "value" else None
 
 
+def graphs_of(model: ir.Model) -> list[ir.Graph]:
+    """The main graph, the bodies of the functions, and the subgraphs of all of them."""
+    roots = (model.graph, *(function.graph for function in model.functions.values()))
+    return [graph for root in roots for graph in (root, *root.subgraphs())]
+
+
 def stored_tensors(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
     """Every initializer and `Constant`, in subgraphs and functions too."""
-    roots = (model.graph, *(function.graph for function in model.functions.values()))
-    for graph in itertools.chain.from_iterable((root, *root.subgraphs()) for root in roots):
+    for graph in graphs_of(model):
         for value in graph.initializers.values():
             if value.const_value is not None:
                 yield value, value.const_value

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from nbtools.base.errors import Error, explained
+from nbtools.graph.contents import graphs_of, stored_tensors
 from nbtools.graph.external import LFS_ADVICE, LFS_POINTER, read_external
 from nbtools.graph.snapshot import snapshot
 
@@ -51,7 +52,10 @@ def as_model(source: str | os.PathLike[str] | onnx.ModelProto | ir.Model) -> ir.
         model = _copy(source)
     else:
         raise Error(f"Expected a path, an onnx.ModelProto or an onnx_ir.Model, but got {type(source).__name__}.")
-    _own_tensors(model, "The model", _read_from_own_folder)
+    # `ir.load` tells the folder to the tensors of the main graph, but not to those of functions.
+    folders = (tensor.base_dir for _, tensor in stored_tensors(model) if isinstance(tensor, ir.ExternalTensor))
+    known = next(filter(None, folders), "")
+    _own_tensors(model, "The model", lambda tensor: _read_from(tensor.base_dir or known, tensor))
     return model
 
 
@@ -135,13 +139,13 @@ def _roots(model: ir.Model) -> list[ir.Graph]:
     return [model.graph, *(function.graph for function in model.functions.values())]
 
 
-def _read_from_own_folder(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
-    if not tensor.base_dir:
+def _read_from(folder: str | os.PathLike[str], tensor: ir.ExternalTensor) -> ir.TensorProtocol:
+    if not folder:
         raise Error(
             f"The weight {tensor.name!r} is in the data file {os.fspath(tensor.location)!r}, and the model does not "
             "say in which folder. Pass the path of the .onnx file instead."
         )
-    return read_external(tensor, Path(tensor.base_dir))
+    return read_external(tensor, Path(folder))
 
 
 def _own_tensors(model: ir.Model, origin: str, read: Callable[[ir.ExternalTensor], ir.TensorProtocol]) -> None:
@@ -155,7 +159,7 @@ def _own_tensors(model: ir.Model, origin: str, read: Callable[[ir.ExternalTensor
                 return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
         return tensor
 
-    for graph in (graph for root in _roots(model) for graph in (root, *root.subgraphs())):
+    for graph in graphs_of(model):
         for value in graph.initializers.values():
             if value.const_value is not None:
                 value.const_value = owned(value.const_value)

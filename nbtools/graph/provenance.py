@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterable
+from itertools import takewhile
 
 import onnx_ir as ir
 
@@ -41,7 +41,8 @@ def is_inside(path: str, module: str) -> bool:
 
 def common_module(paths: Iterable[str]) -> str:
     """The smallest module that holds all of `paths`."""
-    return ".".join(os.path.commonprefix([path.split(".") for path in paths]))
+    levels = zip(*(path.split(".") for path in paths), strict=False)
+    return ".".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
 
 
 def without_indices(path: str) -> str:

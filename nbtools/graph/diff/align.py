@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 
 from nbtools.graph.diff.matching import Evidence, Matcher, Pair, grouped, unique_pairs
 from nbtools.graph.diff.outline import Outline
 from nbtools.graph.diff.regions import Region, stretches
-from nbtools.graph.diff.vertex import Vertex
+from nbtools.graph.diff.vertex import Slot, Source, Vertex
 
 
 def align(old: Outline, new: Outline) -> None:
@@ -31,6 +31,8 @@ def align(old: Outline, new: Outline) -> None:
             matcher.pair(*pair)
         matcher.grow()
 
+    _pair_by_sources(matcher, old, new, lambda vertex: (vertex.label, vertex.sources))
+    _pair_by_sources(matcher, old, new, lambda vertex: (vertex.role, _data_sources(vertex)))
     for key in (_neighbourhood, lambda vertex: vertex.label):
         for stretch in stretches(old, new):
             _resynchronize(matcher, stretch, key)
@@ -105,23 +107,56 @@ def _in_order(pairs: Sequence[Pair]) -> list[Pair]:
     return chain[::-1]
 
 
+def _pair_by_sources(
+    matcher: Matcher, old: Outline, new: Outline, describe: Callable[[Vertex], tuple[int, Mapping[Slot, Source]]]
+) -> None:
+    """Pair what reads the same vertices, also where twins left the choice open."""
+
+    def key(vertex: Vertex, is_old: bool = False) -> Hashable:
+        kind, sources = describe(vertex)
+        read = ((slot, above.partner if is_old else above, output) for slot, (above, output) in sources.items())
+        return kind, frozenset(read)
+
+    waiting = grouped((vertex for vertex in reversed(_loose(new.vertices)) if describe(vertex)[1]), key)
+    for vertex in _loose(old.vertices):
+        candidates = waiting.get(key(vertex, is_old=True), [])
+        while candidates and not vertex.partner:
+            matcher.pair(vertex, candidates.pop())
+        matcher.grow()
+
+
+def _data_sources(vertex: Vertex) -> dict[Slot, Source]:
+    """A `Reshape` is still the same node once its computed shape has become a constant."""
+    data = {slot: source for slot, source in vertex.sources.items() if not source.vertex.is_plumbing}
+    return {} if any(constant.is_weight for constant in vertex.constants.values()) else data
+
+
 def _neighbourhood(vertex: Vertex) -> Hashable:
     above = frozenset((slot, source.vertex.label) for slot, source in vertex.sources.items())
     return vertex.label, above, frozenset(use.vertex.label for use in vertex.uses)
 
 
 def _resynchronize(matcher: Matcher, stretch: Region, key: Callable[[Vertex], Hashable]) -> None:
-    """Walk down both sides in step, and resume at the first vertex that both have shown, as a text diff does."""
-    seen: tuple[dict[Hashable, Vertex], dict[Hashable, Vertex]] = ({}, {})
-    # Lazy, so that each walk skips what has been paired meanwhile.
-    walks = ((vertex for vertex in side if not vertex.partner) for side in (stretch.removed, stretch.added))
-    for step in zip_longest(*walks):
-        for side, vertex in enumerate(step):
-            if vertex is None or vertex.partner:
-                continue
-            shared = key(vertex)
-            seen[side].setdefault(shared, vertex)
-            if shared in seen[1 - side]:
-                matcher.pair(seen[0][shared], seen[1][shared])
-                matcher.grow()
-                seen = ({}, {})
+    """Walk down both sides, and resume at the first vertex that both have shown, as a text diff does."""
+    starts: Sequence[int] = (0, 0)
+    while found := _first_in_common((stretch.removed, stretch.added), starts, key):
+        matcher.pair(stretch.removed[found[0]], stretch.added[found[1]])
+        matcher.grow()
+        starts = found
+
+
+def _first_in_common(
+    sides: Sequence[Sequence[Vertex]], starts: Sequence[int], key: Callable[[Vertex], Hashable]
+) -> tuple[int, int] | None:
+    seen: tuple[dict[Hashable, int], dict[Hashable, int]] = ({}, {})
+    for step in zip_longest(*map(_unpaired_positions, sides, starts)):
+        for side, position in enumerate(step):
+            if position is not None:
+                seen[side].setdefault(shared := key(sides[side][position]), position)
+                if shared in seen[1 - side]:
+                    return seen[0][shared], seen[1][shared]
+    return None
+
+
+def _unpaired_positions(vertices: Sequence[Vertex], start: int) -> Iterator[int]:
+    return (position for position in range(start, len(vertices)) if not vertices[position].partner)

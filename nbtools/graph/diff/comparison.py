@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -22,12 +24,25 @@ def compare(before: Mapping[str, ir.Model], after: Mapping[str, ir.Model]) -> Di
     Where each side has exactly one part, the two are compared whatever their names, under the name in `after`.
     """
     old = dict(zip(after, before.values(), strict=True)) if len(before) == len(after) == 1 else dict(before)
-    changes = [
-        replace(change, part=part)
-        for part in old | dict(after)
-        for change in _part_changes(part, old.get(part), after.get(part))
-    ]
+    with _collector_paused():
+        changes = [
+            replace(change, part=part)
+            for part in old | dict(after)
+            for change in _part_changes(part, old.get(part), after.get(part))
+        ]
     return Diff(before, after, changes)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A comparison makes many small objects and keeps them to its end. Searching them for garbage finds none."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _part_changes(part: str, old: ir.Model | None, new: ir.Model | None) -> Iterator[Change]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -64,32 +64,29 @@ def version_changes(old: ir.Model, new: ir.Model) -> Iterator[Change]:
 def storage_changes(old: Outline, new: Outline) -> Iterator[Change]:
     """Constants that are merged, split or moved between nodes and initializers, and those that nothing reads."""
     before, after = _settled_constants(old), _settled_constants(new)
-    small = 0
-    for content in before | after:
-        copies = before.get(content, []), after.get(content, [])
-        if _forms(copies[0]) == _forms(copies[1]):
-            continue
-        example = (copies[0] or copies[1])[0]
-        if example.is_weight and len(copies[0]) != len(copies[1]):
-            words = _copies_changed(*map(len, copies), f"{type_of(example.tensor)}, {byte_size(example.tensor.nbytes)}")
-            yield Change("storage", words, details=[", ".join(str(held.value.name) for held in copies[0] or copies[1])])
-        else:
-            small += 1
-    if small:
-        yield Change("note", f"{counted(small, 'constant')} stored differently")
+    copies = [(before.get(content, []), after.get(content, [])) for content in before | after]
+    differing = [(was, now) for was, now in copies if _forms(was) != _forms(now)]
+    weights = [(was, now) for was, now in differing if len(was) != len(now) and (was or now)[0].is_weight]
+    yield from (_copies_changed(was, now) for was, now in weights)
+    if others := len(differing) - len(weights):
+        yield Change("note", f"{counted(others, 'constant')} stored differently")
 
 
-def _copies_changed(before: int, after: int, weight: str) -> str:
+def _copies_changed(before: Sequence[Constant], after: Sequence[Constant]) -> Change:
+    copies = max(before, after, key=len)
+    weight = f"weight {type_of(copies[0].tensor)} of {byte_size(copies[0].tensor.nbytes)}"
     if before and after:
-        return f"weight ({weight}) stored {counted(after, 'time')} instead of {before}"
-    return f"unused weight ({weight}) {'added' if after else 'removed'}"
+        summary = f"{weight} stored {counted(len(after), 'time')} instead of {len(before)}"
+    else:
+        summary = f"unused {weight} {'added' if after else 'removed'}"
+    return Change("storage", summary, details=[", ".join(str(held.value.name) for held in copies)])
 
 
 def _forms(copies: Sequence[Constant]) -> list[bool]:
     return sorted(held.value.is_initializer() for held in copies)
 
 
-def _settled_constants(outline: Outline) -> dict[object, list[Constant]]:
+def _settled_constants(outline: Outline) -> dict[Hashable, list[Constant]]:
     """By content, the constants that no other change speaks for: those read alike on both sides, or by nothing."""
     settled, read = set(), set()
     for vertex in outline.vertices:
@@ -98,4 +95,4 @@ def _settled_constants(outline: Outline) -> dict[object, list[Constant]]:
             if vertex.partner and (other := vertex.partner.constants.get(slot)) and other.content == held.content:
                 settled.add(held.value)
     found = (held for value, held in outline.constants.items() if value in settled or value not in read)
-    return dict(grouped(found, lambda held: held.content).items())
+    return grouped(found, lambda held: held.content)

@@ -34,9 +34,8 @@ class Matcher:
         if old.partner or new.partner:
             return
         old.partner, new.partner = new, old
-        for slot, source in old.sources.items():
-            if (other := new.sources.get(slot)) and other.output == source.output:
-                self._vote(self._from_below, source.vertex, other.vertex)
+        for old_source, new_source in _corresponding_sources(old, new):
+            self._vote(self._from_below, old_source, new_source)
         for old_user, new_user in _corresponding_users(old, new):
             self._vote(self._from_above, old_user, new_user)
 
@@ -65,6 +64,18 @@ class Matcher:
         if old.label == new.label:
             return Evidence.ADJACENT if same_place else Evidence.EDITED
         return Evidence.EDITED if all_above or all_below else None
+
+
+def _corresponding_sources(old: Vertex, new: Vertex) -> Iterator[Pair]:
+    """Those in the same slot, and then equal ones that changed slots."""
+    old_rest, new_rest = dict(old.sources), dict(new.sources)
+    for slot, source in old.sources.items():
+        if (other := new.sources.get(slot)) and other.vertex.role == source.vertex.role:
+            yield source.vertex, other.vertex
+            del old_rest[slot], new_rest[slot]
+    if old_rest and new_rest:
+        moved = unique_pairs(old_rest.values(), new_rest.values(), lambda source: source.vertex.label)
+        yield from ((source.vertex, other.vertex) for source, other in moved)
 
 
 def _corresponding_users(old: Vertex, new: Vertex) -> Iterator[Pair]:

@@ -8,17 +8,12 @@ import onnx_ir as ir
 
 from nbtools.graph.contents import Contents, literal_of
 from nbtools.graph.diff.attributes import canonical, canonical_attributes, subgraphs_of
+from nbtools.graph.diff.plumbing import is_plumbing
 from nbtools.graph.diff.vertex import Constant, Kind, Slot, Source, Use, Vertex
 from nbtools.graph.provenance import module_of
 
 # The attribute under which a vertex keeps how many outputs it has. No ONNX attribute has a space in its name.
 OUTPUT_COUNT = "output count"
-
-_SHAPE_ARITHMETIC = frozenset({
-    "Abs", "Add", "And", "Cast", "CastLike", "Ceil", "Concat", "Div", "Equal", "Floor", "Gather", "Greater",
-    "GreaterOrEqual", "Identity", "Less", "LessOrEqual", "Max", "Min", "Mod", "Mul", "Neg", "Not", "Or", "ReduceProd",
-    "Reshape", "Slice", "Split", "Squeeze", "Sub", "Transpose", "Unsqueeze", "Where",
-})  # fmt: skip
 
 
 class Numbering:
@@ -129,7 +124,7 @@ def _real_inputs(model: ir.Model) -> list[ir.Value]:
 
 
 def _qualified(domain: str, name: str, overload: str) -> str:
-    return ":".join(filter(None, (domain, name, overload)))
+    return ".".join(filter(None, (domain, name))) + (f":{overload}" if overload else "")
 
 
 def _output_count(node: ir.Node) -> int:
@@ -161,21 +156,4 @@ def _characterize(vertex: Vertex, number: Numbering) -> None:
     vertex.label = number(vertex.role, name, frozenset(vertex.attributes.items()), constants, len(sources))
     vertex.skeleton = hash((vertex.role, frozenset((slot, source.vertex.skeleton) for slot, source in sources)))
     vertex.meaning = hash((vertex.label, frozenset((slot, above.meaning, index) for slot, (above, index) in sources)))
-    vertex.is_plumbing = _is_plumbing(vertex)
-
-
-def _is_plumbing(vertex: Vertex) -> bool:
-    """Whether it computes only with the sizes of tensors, and never with their data."""
-    if vertex.op in ("Shape", "Size"):
-        return True
-    above = [source.vertex for source in vertex.sources.values()]
-    if vertex.op == "ConstantOfShape":
-        # The shape of a shape is a rank, so the result is one more list of sizes.
-        return all(shape.op == "Shape" and _reads_only_sizes(shape) for shape in above) and bool(above)
-    return vertex.op in _SHAPE_ARITHMETIC and _reads_only_sizes(vertex)
-
-
-def _reads_only_sizes(vertex: Vertex) -> bool:
-    return all(source.vertex.is_plumbing for source in vertex.sources.values()) and all(
-        constant.tensor.dtype.is_integer() and not constant.is_weight for constant in vertex.constants.values()
-    )
+    vertex.is_plumbing = is_plumbing(vertex)

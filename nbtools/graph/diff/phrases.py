@@ -19,7 +19,7 @@ def module_holding(vertices: Sequence[Vertex]) -> str:
 
 
 def scope_holding(vertices: Sequence[Vertex]) -> str:
-    return " > ".join(min((vertex.scope for vertex in vertices), key=len))
+    return " > ".join(min(vertices, key=lambda vertex: len(vertex.scope)).scope)
 
 
 def node_pairs(vertices: Sequence[Vertex]) -> list[tuple[ir.Node, ir.Node]]:
@@ -51,4 +51,9 @@ def weight_change(old: ir.TensorProtocol, new: ir.TensorProtocol) -> str:
     could_be_transposed = old.dtype == new.dtype != ir.DataType.STRING and old.shape.dims == new.shape.dims[::-1]
     if could_be_transposed and same_bits(old.numpy().T, new.numpy()):
         return "transposed"
-    return "changed" if old.shape == new.shape else f"{type_of(old)} -> {type_of(new)}"
+    if old.shape == new.shape:
+        return "changed"
+    could_be_reshaped = old.dtype == new.dtype != ir.DataType.STRING and old.size == new.size
+    if could_be_reshaped and same_bits(old.numpy().ravel(), new.numpy().ravel()):
+        return f"reshaped from {list(old.shape.numpy())} to {list(new.shape.numpy())}"
+    return f"{type_of(old)} -> {type_of(new)}"

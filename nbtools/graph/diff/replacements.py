@@ -60,6 +60,9 @@ def _module(*sides: Sequence[Vertex]) -> str:
 
 def _headline(region: Region) -> str:
     removed, added = _titles(region.removed), _titles(region.added)
+    if removed == added:
+        # Only a domain or an overload tells these apart.
+        removed, added = ([vertex.op for vertex in side] for side in (region.removed, region.added))
     if not added:
         return f"{_named(removed)} removed"
     if not removed:
@@ -138,5 +141,7 @@ def _is_accounted_for(found: Mismatch, entries: set[Source], is_uncertain: bool)
 
 
 def _users_of_new_constants(region: Region) -> list[Vertex]:
-    """The users that read a constant on one side and this region on the other."""
-    return [found.user for found in region.exits if isinstance(found.old, Constant) or isinstance(found.new, Constant)]
+    """The users that read this region on one side, and on the other a constant that the region does not hold."""
+    held = {constant.content for vertex in region.removed + region.added for constant in vertex.constants.values()}
+    ends = ((found.user, end) for found in region.exits for end in (found.old, found.new))
+    return [user for user, end in ends if isinstance(end, Constant) and end.content not in held]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import Any, Literal
 import onnx_ir as ir
 
 from nbtools.base.display import Displayable
-from nbtools.graph.contents import stored_tensors
+from nbtools.graph.contents import graphs_of, stored_tensors
 from nbtools.graph.diff.amounts import Amount, total
 from nbtools.graph.diff.matching import grouped
 from nbtools.graph.provenance import without_indices
@@ -59,7 +60,7 @@ class Group:
     @property
     def summary(self) -> str:
         summaries = {change.summary for change in self.changes}
-        summary = summaries.pop() if len(summaries) == 1 else without_indices(self.changes[0].summary)
+        summary = summaries.pop() if len(summaries) == 1 else _any_index(self.changes[0].summary)
         amounts = [change.amount for change in self.changes if change.amount]
         return f"{summary} ({total(amounts)})" if amounts else summary
 
@@ -141,14 +142,18 @@ def fold(changes: Sequence[Change]) -> list[Group]:
 
 
 def _likeness(change: Change) -> tuple[object, ...]:
-    summary = without_indices(change.summary) if change.kind == "interface" else change.summary
+    summary = _any_index(change.summary) if change.kind == "interface" else change.summary
     operators = (tuple(sorted(node.op_type for node in nodes)) for nodes in (change.removed, change.added))
     return change.part, change.scope, summary, *operators
 
 
+def _any_index(summary: str) -> str:
+    """`output present.3.key added` as `output present.*.key added`."""
+    return re.sub(r"(?<=\w[._])\d+\b", "*", summary)
+
+
 def _node_count(parts: Mapping[str, ir.Model]) -> int:
-    bodies = (body for model in parts.values() for body in (model.graph, *model.functions.values()))
-    return sum(1 for body in bodies for _ in body.all_nodes())
+    return sum(len(graph) for model in parts.values() for graph in graphs_of(model))
 
 
 def _byte_count(parts: Mapping[str, ir.Model]) -> int:
