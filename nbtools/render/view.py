@@ -61,7 +61,10 @@ def _details(details: NodeDetails) -> Page:
         "Attributes": "\n".join(f"{name} = {value}" for name, value in details.attributes.items()),
     }
     title = f"{details.op_type} ({details.mark})" if details.mark else details.op_type
-    return Page(title, [Table(("", ""), [(label, text) for label, text in facts.items() if text])])
+    rows = [
+        ("" if index else label, line) for label, text in facts.items() for index, line in enumerate(text.splitlines())
+    ]
+    return Page(title, [Table(("", ""), rows)])
 
 
 def _port(port: Port) -> str:

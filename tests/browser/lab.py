@@ -79,11 +79,20 @@ class Notebook(Tab):
         content = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)), metadata=kernel)
         nbformat.write(content, self.path)
         self.page.goto(f"http://{lab.host}/lab/workspaces/{self.path.stem}/tree/{self.path.name}?token={lab.token}")
+        self._wait_for_kernel()
+        return self
+
+    def _wait_for_kernel(self):
         self.page.wait_for_function(
             f"window.jupyterapp && {_PANEL}?.sessionContext?.session?.kernel?.status === 'idle'"
         )
         self.page.evaluate("jupyterapp.shell.collapseLeft()")
-        return self
+
+    def reload(self):
+        """Save, and load the page again."""
+        self.command("docmanager:save")
+        self.page.reload()
+        self._wait_for_kernel()
 
     def command(self, name, **arguments):
         self.page.evaluate(

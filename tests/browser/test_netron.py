@@ -127,10 +127,10 @@ def test_markup_in_names_stays_text(show):
     frame = pane(output, 1)
     box(frame, MARKUP).click()
     expect(output.locator(".nbv-card")).to_contain_text(MARKUP)
-    expect(output.locator("img, #bold")).to_have_count(0)
+    expect(output.locator("img[src=x], #bold")).to_have_count(0)
     output.get_by_role("button", name="Netron's panel").click()
     expect(frame.locator("#sidebar")).to_contain_text(MARKUP)
-    expect(frame.locator("img, #bold")).to_have_count(0)
+    expect(frame.locator("img[src=x], #bold")).to_have_count(0)
 
 
 @pytest.mark.parametrize("target", ["canvas", "node", "button", "heading"])
@@ -181,7 +181,28 @@ def test_an_embedded_pane_takes_a_new_viewer_while_it_is_hidden(show, notebook):
 def test_a_saved_notebook_keeps_the_story_and_a_picture(show, notebook):
     pane(show("comparison"))
     notebook.command("docmanager:save")
-    [output] = json.loads(notebook.path.read_text())["cells"][list(CELLS).index("comparison")]["outputs"]
+    output = json.loads(notebook.path.read_text())["cells"][list(CELLS).index("comparison")]["outputs"][0]
     html = "".join(output["data"]["text/html"])
     assert "Gelu" in html
     assert "data:image/svg+xml" in html
+
+
+def test_a_view_outlasts_a_busy_kernel_a_reload_and_a_restart(open_notebook, tmp_path):
+    flag = tmp_path / "drawn"
+    wait = f"import os, time\nwhile not os.path.exists({str(flag)!r}): time.sleep(0.1)"
+    notebook = open_notebook([f"{SETUP}\ndisplay(View({{'m': stack()}}))\n{wait}"])
+    notebook.page.evaluate("void jupyterapp.commands.execute('notebook:run-cell')")
+    output = notebook.page.locator(".jp-OutputArea")
+    box(pane(output), "head:project").click()
+    expect(output.get_by_text("Waiting for the kernel")).to_be_visible()
+    flag.touch()
+    expect(output.locator(".nbv-card")).to_contain_text("head.weight")
+    expect(output.locator(".nbtools-saved")).to_be_hidden()
+
+    notebook.reload()
+    expect(box(pane(output), "[model.h.*]")).to_be_visible()
+
+    notebook.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    notebook.reload()
+    expect(output.get_by_text("Folded: model.h.*")).to_be_visible()
+    expect(output.get_by_text("model not found")).to_be_hidden()

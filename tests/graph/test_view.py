@@ -97,7 +97,7 @@ def test_a_branch_is_wired_to_the_outer_value_that_it_reads():
 def test_a_node_in_a_subgraph_is_found_and_its_trail_leads_back():
     view = View({"encoder": stack(), "other": branching()}, node="double")
     trail = view.trail(view.spot, 0)
-    assert [link.label for link in trail] == ["other", "If then_branch", "Twice function", "around double"]
+    assert [link.label for link in trail] == ["other", "If then_branch", "Twice function", "around Add"]
     view.go(trail[0].spot)
     assert names(view) == ["outer", "choice"]
     view.back()
@@ -206,6 +206,15 @@ def test_a_constant_is_a_row_unless_it_is_asked_for():
     view.select("times")
     assert (names(view), view.selection.weights[0].values) == (["times"], 2.0)
     assert node_named(model, "two") in reachable(View({"m": model}, node="two"))
+
+
+def test_text_constants_and_outputs_that_no_node_makes_are_drawn():
+    model = ir.from_onnx_text("""
+        <ir_version: 10, opset_import: ["": 23]>
+        odd (float[4] x) => (float[4] x, string word) { [text] word = Constant<value_string="é">() }
+    """)
+    graph = onnx.load_from_string(sent(View({"m": model}))).graph
+    assert [[port.name for port in ports] for ports in (graph.input, graph.output)] == [["x"], ["word", "x"]]
 
 
 def test_viewing_imports_neither_torch_nor_transformers():

@@ -9,7 +9,8 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from nbtools.graph.provenance import is_inside, module_of
+from nbtools.base.wording import counted
+from nbtools.graph.provenance import common_module, is_inside, module_of
 
 REACH = 2  # edges between a node and the rim of its neighbourhood
 MAX_NEIGHBOURS = 40
@@ -107,9 +108,9 @@ class Atlas:
         if place.span is not None:
             return [*self.trail(replace(place, span=None)), (span_label(place.span), place)]
         if place.around:
-            first, others = self.names[place.around[0]], len(place.around) - 1
-            module = Place(self.part, place.graph, self.modules[place.around[0]])
-            return [*self.trail(module), (f"around {first}" + (f" and {others} more" if others else ""), place)]
+            module = Place(self.part, place.graph, common_module(self.modules[node] for node in place.around))
+            middle = counted(len(place.around), "node") if place.around[1:] else place.around[0].op_type
+            return [*self.trail(module), (f"around {middle}", place)]
         modules = [(path.rpartition(".")[2], replace(place, module=path)) for path in lineage(place.module)]
         return [*self._graph_trail(place.graph), *modules]
 

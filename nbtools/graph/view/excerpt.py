@@ -21,7 +21,8 @@ _Type = ir.AttributeType
 
 def excerpt(scene: Scene, address: Callable[[Place], str]) -> bytes:
     """A door becomes an empty subgraph with its `address` as doc string. A port's doc string is its label."""
-    wires = dict.fromkeys(wire for box in scene.boxes for wire in (*box.inputs, *box.outputs) if wire)
+    attached = [wire for box in scene.boxes for wire in (*box.inputs, *box.outputs) if wire]
+    wires = dict.fromkeys([*attached, *scene.outputs])
     names = _wire_names(list(wires))
     graph = helper.make_graph(
         [_node(box, names, address) for box in scene.boxes],

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from nbtools.graph.view.atlas import Atlas, Place, span_label
 
-MAX_BOXES = 300  # Netron lays out this many in a few seconds.
+MAX_BOXES = 300  # Netron lays out this many in a few seconds. Constants are rows in boxes, and do not count.
 MAX_SECTIONS = 24
 SECTION = 150
 SMALLEST_FOLD = 3
@@ -42,7 +42,8 @@ def folds_of(atlas: Atlas, place: Place, nodes: Sequence[ir.Node]) -> list[Fold]
 
 def _boxes(nodes: Sequence[ir.Node], folds: Sequence[Fold]) -> int:
     folded = {node for fold in folds for node in fold.nodes}
-    return len(folds) + sum(node not in folded and node.op_type != "Constant" for node in nodes)
+    rows = {node for node in nodes if node.op_type == "Constant" and node.successors()}
+    return len(folds) + len(set(nodes) - folded - rows)
 
 
 def _children(atlas: Atlas, module: str, nodes: Sequence[ir.Node]) -> dict[str, list[ir.Node]]:

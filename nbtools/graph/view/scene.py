@@ -16,6 +16,8 @@ from nbtools.graph.view.folding import Fold, folds_of
 
 Mark = Literal["removed", "added", "changed"]
 
+_DENSE_CONSTANTS = ("value", "value_float", "value_floats", "value_int", "value_ints")
+
 
 @dataclass(eq=False)
 class Wire:
@@ -118,6 +120,9 @@ class Scene:
         for box, values in reads.items():
             named = _merged(values) if isinstance(box.content, Fold) else [(None, value) for value in values]
             box.inputs = [self._wire(value, label, readers[value] > HUB) for label, value in named]
+        if self.place == Place(self.place.part, self.place.graph):
+            passed_through = [value for value in self.place.graph.outputs if value.producer() is None]
+            self.outputs += filter(None, (self._wire(value, None, is_hub=False) for value in passed_through))
 
     def _reads(self, box: Box) -> list[ir.Value | None]:
         if isinstance(box.content, ir.Node):
@@ -176,7 +181,7 @@ def _constant(node: ir.Node) -> ir.TensorProtocol | None:
     if node.op_type != "Constant" or len(node.attributes) != 1 or len(node.outputs) != 1:
         return None
     [attribute] = node.attributes.values()
-    if attribute.is_ref() or attribute.type == ir.AttributeType.SPARSE_TENSOR:
+    if attribute.is_ref() or attribute.name not in _DENSE_CONSTANTS:
         return None
     return ir.convenience.get_const_tensor(node.outputs[0])
 

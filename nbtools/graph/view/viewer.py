@@ -144,6 +144,9 @@ class Viewer(Interactive):
             raise unknown("node on screen", name, boxes)
         return boxes[name]
 
+    def _ipython_display_(self) -> None:
+        self.widget.display_with_fallback(self._repr_mimebundle_())
+
     def _make_scene(self, pane: int, place: Place) -> Scene:
         return Scene(self.sides[pane].atlas(place.part), place, self.sides[pane].marks)
 

@@ -51,6 +51,7 @@ class PaneView extends View {
     this.boxes = new Map(this.activeTarget.nodes.map((node) => [node.name, node]));
     for (const node of this.boxes.values()) this.#label(node);
     for (const [name, mark] of marks) addMark(this.#elementOf(name), mark);
+    for (const name of focus) this.#elementOf(name).classList.add("focus");
     this.#reveal(focus.map((name) => this.#elementOf(name)));
   }
 

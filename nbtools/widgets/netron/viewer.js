@@ -115,7 +115,7 @@ export class Viewer {
   #showStory({ title, entries, remarks }) {
     const scrolled = this.story.querySelector(".nbv-entries")?.scrollTop ?? 0;
     const list = element("div", "entries", entries.map((link) => this.#link(link, "entry")));
-    const below = element("div", "remarks", remarks.map((remark) => element("div", "note", [remark])));
+    const below = element("div", "remarks", [remarks.join("  ·  ")]);
     this.#fill(this.story, title ? [element("div", "title", [title]), list, below] : []);
     list.scrollTop = scrolled;
   }

@@ -14,6 +14,7 @@ from nbtools.base.errors import Error, gist
 from nbtools.graph.view import View, Viewer
 from nbtools.graph.view.viewer import Event
 from nbtools.render import to_html
+from nbtools.widgets import saved
 from nbtools.widgets.netron.assets import netron_bundle, own_file, packed, script
 from nbtools.widgets.netron.screens import Screens
 
@@ -45,6 +46,8 @@ class NetronWidget(anywidget.AnyWidget):
     _netron = traitlets.Instance(_Netron).tag(sync=True, **ipywidgets.widget_serialization)
     _screen = traitlets.Bytes().tag(sync=True)
     _card = traitlets.Any().tag(sync=True)
+
+    display_with_fallback = staticmethod(saved.display_with_fallback)  # for the viewer, which may not import it
 
     def __init__(self, viewer: Viewer | None = None, **traits: Any) -> None:
         self._screens: Screens | None = None
