@@ -11,6 +11,9 @@ import onnx_ir as ir
 NAME_SCOPES = "pkg.torch.onnx.name_scopes"
 STACK_TRACE = "pkg.torch.onnx.stack_trace"
 
+# What torch.export records for the nodes that its own passes add.
+_NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"
+
 _FRAME = re.compile(r'File "(?P<path>[^"\n]+)", line (?P<line>\d+).*(?:\n[ \t]+(?!File ")(?P<code>\S.*))?')
 _PATH_LIKE = re.compile(r"[\w.-]*(?:/[\w.-]*)+")
 _PARAMETER = re.compile(r"(?P<module>[\w.]+)\.(?:weight|bias)(?:_\w+)?")
@@ -20,7 +23,8 @@ def module_of(node: ir.Node) -> str:
     """From torch.export's metadata, a scoped name, or the name of a parameter, in that order."""
     if scopes := node.metadata_props.get(NAME_SCOPES):
         # A list in Python's notation, from the root module inwards, which ends with the name of the node itself.
-        return next(iter(re.findall(r"'([^']*)'", scopes)[-2:-1]), "")
+        modules = re.findall(r"'([^']*)'", scopes)[:-1]
+        return modules[-1] if modules and modules[-1] != _NO_MODULE else ""
     # An optimiser names its own nodes freely, but lets them produce the values of those that they replace.
     for name in (node.name, *(output.name for output in node.outputs)):
         if name and (path := _PATH_LIKE.match(name)):

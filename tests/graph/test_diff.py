@@ -47,6 +47,25 @@ def test_rewrites_that_touch_each_other_stay_apart():
     assert story(before, after) == ["Add, LayerNormalization -> SkipLayerNormalization, x4"]
 
 
+def test_rewrites_are_cut_where_both_sides_apply_the_same_matrix():
+    def mlp(activation, project):
+        op, x = Builder(), "x"
+        for index in range(3):
+            x = project(op, activation(op, x), SMALL + index)
+        return op.model(x)
+
+    before = mlp(gelu, lambda op, x, weight: op("Gemm", op("Flatten", x), weight))
+    after = mlp(fast_gelu, lambda op, x, weight: op("MatMul", x, weight))
+    assert story(before, after) == ["8 nodes -> FastGelu, x3", "Flatten, Gemm -> MatMul, x3"]
+
+
+def test_a_folded_weight_marks_its_reader_and_says_what_it_became():
+    op = Builder()
+    (change,) = diff_of(op.model(op("MatMul", "x", op("Transpose", SMALL[:4]))), linear(SMALL[:4].T)).changes
+    assert [old.op_type for old, _ in change.changed] == ["MatMul"]
+    assert "weights: float32[4, 5] -> float32[5, 4]" in change.details
+
+
 def chain(activation, length):
     op, x = Builder(), "x"
     for _ in range(length):

@@ -26,6 +26,7 @@ def node(name=None, output="out", weight="onnx::MatMul_7", metadata=None):
         (node(), ""),
         (node("/other/Add", metadata={NAME_SCOPES: "['', 'h', 'h.0.mlp', 'add_3']"}), "h.0.mlp"),
         (node(metadata={NAME_SCOPES: "['', 'add_3']"}), ""),
+        (node(metadata={NAME_SCOPES: "['_empty_nn_module_stack_from_metadata_hook', 'sym_size']"}), ""),
         (node("/other/Add", metadata={MODULE: "", NAME_SCOPES: "['', 'wrapped', 'add']"}), ""),
     ],
 )

@@ -10,6 +10,8 @@ from nbtools.graph.diff.matching import unique_pairs
 from nbtools.graph.diff.outline import Outline
 from nbtools.graph.diff.vertex import Constant, Slot, Source, Vertex
 
+_REARRANGING = frozenset({"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
+
 
 class Mismatch(NamedTuple):
     """A slot through which a vertex and its partner do not read the same thing."""
@@ -61,10 +63,12 @@ def stretches(old: Outline, new: Outline) -> list[Region]:
 def rewrites(old: Outline, new: Outline) -> list[Region]:
     """The stretches, cut wherever both sides are known to compute the same value, so that each holds one rewrite."""
     partition = _Partition(old, new)
-    for (before, _), (after, _) in unique_pairs(
-        _weight_uses(partition.removed), _weight_uses(partition.added), lambda use: use[1]
-    ):
+    uses = (_weight_uses(partition.removed), _weight_uses(partition.added))
+    for (before, weight), (after, _) in unique_pairs(*uses, lambda use: use[1].content):
         partition.join(before, after)
+        # What one matrix is applied to on both sides is one value, so the rewrite above it ends there.
+        if weight.tensor.shape.rank() > 1 and (above := _loose_origin(before)) and (other := _loose_origin(after)):
+            partition.join(above, other)
     ends = partition.joined()
     for vertex in reversed((*partition.removed, *partition.added)):
         if vertex not in ends and (user := _only_rewrite_below(vertex, partition)):
@@ -72,8 +76,17 @@ def rewrites(old: Outline, new: Outline) -> list[Region]:
     return partition.regions()
 
 
-def _weight_uses(vertices: list[Vertex]) -> list[tuple[Vertex, int]]:
-    return [(vertex, held.content) for vertex in vertices for held in vertex.constants.values() if held.is_weight]
+def _weight_uses(vertices: list[Vertex]) -> list[tuple[Vertex, Constant]]:
+    return [(vertex, held) for vertex in vertices for held in vertex.constants.values() if held.is_weight]
+
+
+def _loose_origin(vertex: Vertex) -> Vertex | None:
+    """The loose vertex that computes its first input, looking past those that only rearrange it."""
+    while (source := vertex.sources.get(0)) and source.vertex.is_loose and source.vertex.depth < vertex.depth:
+        vertex = source.vertex
+        if vertex.op not in _REARRANGING:
+            return vertex
+    return None
 
 
 def _only_rewrite_below(vertex: Vertex, partition: _Partition) -> Vertex | None:

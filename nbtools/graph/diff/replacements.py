@@ -32,10 +32,10 @@ def _depth(region: Region) -> int:
 
 def _change(region: Region) -> Change:
     vertices = region.removed + region.added
-    rewired, folded = _rewired_users(region), _users_of_new_constants(region)
-    dropped, gained = _weights_only_in(region.removed, region.added), _weights_only_in(region.added, region.removed)
+    rewired, folded = _rewired_users(region), _constant_exits(region)
+    dropped, gained = _traded_weights(region, folded)
     remarks = (
-        "with other weights" if dropped and gained else "",
+        "with other weights" if dropped and gained and region.added else "",
         "with other inputs" if _reads_something_else(region) else "",
         "folded into a constant" if folded and not region.added else "",
         f"{', '.join(dict.fromkeys(user.title for user in rewired))} rewired" if rewired else "",
@@ -48,7 +48,7 @@ def _change(region: Region) -> Change:
         scope=phrases.scope_holding(vertices),
         removed=[vertex.node for vertex in region.removed if vertex.node],
         added=[vertex.node for vertex in region.added if vertex.node],
-        changed=phrases.node_pairs(rewired + folded),
+        changed=phrases.node_pairs(rewired + [found.user for found in folded]),
         details=list(_details(region, dropped, gained)),
     )
 
@@ -96,10 +96,16 @@ def _details(region: Region, dropped: Sequence[Constant], gained: Sequence[Const
         yield f"weights: {before or 'none'} -> {after or 'none'}"
 
 
-def _weights_only_in(side: Sequence[Vertex], other: Sequence[Vertex]) -> list[Constant]:
-    kept = {held.content for vertex in other for held in vertex.constants.values()}
-    found = {held.content: held for vertex in side for held in vertex.constants.values() if held.is_weight}
-    return [held for content, held in found.items() if content not in kept]
+def _traded_weights(region: Region, folded: Sequence[Mismatch]) -> tuple[list[Constant], list[Constant]]:
+    """The weights that only the old side has, and those that only the new side has."""
+    old = _weights(region.removed, [found.old for found in folded])
+    new = _weights(region.added, [found.new for found in folded])
+    return [old[key] for key in old if key not in new], [new[key] for key in new if key not in old]
+
+
+def _weights(side: Sequence[Vertex], exits: Sequence[Source | Constant | None]) -> dict[int, Constant]:
+    operands = (*(held for vertex in side for held in vertex.constants.values()), *exits)
+    return {held.content: held for held in operands if isinstance(held, Constant) and held.is_weight}
 
 
 def _entries(side: Sequence[Vertex]) -> set[Source]:
@@ -140,8 +146,8 @@ def _is_accounted_for(found: Mismatch, entries: set[Source], is_uncertain: bool)
     return twin is not None and (is_uncertain or twin in entries or twin.vertex.meaning == loose.vertex.meaning)
 
 
-def _users_of_new_constants(region: Region) -> list[Vertex]:
-    """The users that read this region on one side, and on the other a constant that the region does not hold."""
+def _constant_exits(region: Region) -> list[Mismatch]:
+    """Where a user reads this region on one side, and on the other a constant that the region does not hold."""
     held = {constant.content for vertex in region.removed + region.added for constant in vertex.constants.values()}
-    ends = ((found.user, end) for found in region.exits for end in (found.old, found.new))
-    return [user for user, end in ends if isinstance(end, Constant) and end.content not in held]
+    ends = ((found, end) for found in region.exits for end in (found.old, found.new))
+    return [found for found, end in ends if isinstance(end, Constant) and end.content not in held]
