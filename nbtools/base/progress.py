@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -36,7 +37,9 @@ def task(title: str) -> Iterator[None]:
         return
     from tqdm import tqdm
 
-    with tqdm(desc=title, bar_format="{desc} [{elapsed}]", delay=1, leave=False, miniters=0) as line:
+    # A notebook paints stderr red, as if something had gone wrong.
+    stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
+    with tqdm(desc=title, bar_format="{desc} [{elapsed}]", file=stream, delay=1, leave=False, miniters=0) as line:
 
         def show(doing: str) -> None:
             line.set_description_str(f"{title}: {doing}", refresh=False)

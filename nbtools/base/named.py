@@ -1,0 +1,28 @@
+"""A sequence whose items can also be looked up by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+from nbtools.base.display import Displayable
+from nbtools.base.registry import Registry
+
+T = TypeVar("T")
+
+
+class NamedSequence(Displayable, Sequence[T]):
+    def __init__(self, kind: str) -> None:
+        self._items: Registry[T] = Registry(kind)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._items[key] if isinstance(key, str) else list(self)[key]
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(list(self._items.values()))
+
+    def __contains__(self, item: object) -> bool:
+        return item in self._items if isinstance(item, str) else super().__contains__(item)
+
+    def __len__(self) -> int:
+        return len(self._items)
