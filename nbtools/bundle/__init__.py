@@ -1,0 +1,1 @@
+"""A model as graphs with roles and configs, and its saved form."""

@@ -1,0 +1,1 @@
+"""Running graphs on ONNX Runtime, with their caches."""

@@ -1,0 +1,87 @@
+"""The state of a model at one point of its history."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import onnx_ir as ir
+
+from nbtools.base.display import Displayable
+from nbtools.base.errors import Error, unknown
+from nbtools.bundle.roles import Port, Role
+
+DECODER = "decoder"
+MODEL = "model"
+
+
+class _UnknownPart(Error, KeyError):
+    """Also a `KeyError`, on which `in` and `get` depend."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the model came from. Only a hub id is kept: a folder's path means nothing on another machine."""
+
+    family: str | None = None
+    task: str | None = None
+    model_class: str | None = None
+    hub_id: str | None = None
+    revision: str | None = None
+
+
+@dataclass(frozen=True)
+class TextFacts:
+    """What the host has to know about a decoder, to check its inputs and fill in their defaults."""
+
+    vocab_size: int
+    declared_positions: int | None = None
+    has_position_table: bool = False
+    default_positions: Literal["count", "mask"] | None = "count"
+    """What the PyTorch model takes when given no positions: a plain count, a count of real tokens, or neither."""
+
+
+@dataclass(frozen=True)
+class PatchUse:
+    name: str
+    reason: str
+    hits: int | None
+    """How often it was called while tracing; `None` for a plain value, whose reads cannot be counted."""
+
+
+@dataclass(frozen=True, repr=False)
+class ExportRecord(Displayable):
+    """How the export went: its patches, and what it has to say for itself."""
+
+    patches: tuple[PatchUse, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bundle(Displayable, Mapping[str, ir.Model]):
+    """Named graphs with all that is needed to run them. It is never changed: a surgery makes a new one."""
+
+    parts: Mapping[str, ir.Model]
+    ports: Mapping[str, Mapping[str, Port]] = field(default_factory=dict)
+    origin: Origin = Origin()
+    text: TextFacts | None = None
+    record: ExportRecord = ExportRecord()
+    assets: Mapping[str, bytes] = field(default_factory=dict)
+    """The model, generation and processor configs, by file name."""
+    lossy: bool = False
+
+    def __getitem__(self, part: str) -> ir.Model:
+        if part not in self.parts:
+            raise _UnknownPart(*unknown("part", part, self.parts).args)
+        return self.parts[part]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.parts)
+
+    def __len__(self) -> int:
+        return len(self.parts)
+
+    def named(self, part: str, *roles: Role) -> dict[str, Port]:
+        """The ports of `part` that have one of `roles`, by name."""
+        return {name: port for name, port in self.ports.get(part, {}).items() if port.role in roles}

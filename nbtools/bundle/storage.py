@@ -1,0 +1,89 @@
+"""A bundle and its recipe as a folder. docs/formats.md describes the result."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx_ir as ir
+
+from nbtools.base import progress
+from nbtools.base.errors import Error, explained
+from nbtools.bundle import manifest, recipe
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.documents import to_json
+from nbtools.bundle.manifest import MANIFEST, Manifest, SavedPart, read_manifest
+from nbtools.bundle.recipe import RECIPE, Recipe
+from nbtools.bundle.transaction import replacing, saved_file
+from nbtools.graph.files import read_model
+from nbtools.graph.snapshot import snapshot
+from nbtools.graph.values import large_weights
+
+
+def save_bundle(bundle: Bundle, steps: Recipe, folder: Path) -> None:
+    advice = "An earlier save there is untouched. Check the path, its permissions and the free space."
+    with progress.task("Saving"), explained(f"Cannot save to {folder}", advice), replacing(folder) as staging:
+        graphs = {part: snapshot(model) for part, model in bundle.items()}
+        data = _write_weights(graphs, staging)
+        parts = {part: SavedPart(_file_name(part, bundle), dict(bundle.ports.get(part, {}))) for part in bundle}
+        contents = Manifest(parts, data, tuple(bundle.assets), bundle.origin, bundle.text, bundle.record, bundle.lossy)
+        files = {
+            **{parts[part].file: ir.to_proto(model).SerializeToString() for part, model in graphs.items()},
+            **bundle.assets,
+            RECIPE: to_json(steps, recipe.FORMAT),
+            MANIFEST: to_json(contents, manifest.FORMAT),
+        }
+        for name, content in files.items():
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / name).write_bytes(content)
+
+
+def load_bundle(folder: Path) -> tuple[Bundle, Recipe]:
+    if not (folder / MANIFEST).exists():
+        found = ", ".join(sorted(file.name for file in folder.glob("*.onnx")))
+        advice = f"Load one of its files instead: {found}." if found else "For a checkpoint, use nb.export."
+        raise Error(f"{folder} was not saved by nbtools: it has no {MANIFEST}. {advice}")
+    saved = read_manifest(folder)
+    if missing := sorted(name for name in saved.files if not saved_file(folder, name).is_file()):
+        raise Error(f"{folder} lacks {', '.join(missing)}. Copy the whole folder, or save the model again.")
+    with progress.task("Loading"), explained(f"Cannot read {folder}", "Check its permissions."):
+        parts = {name: read_model(saved_file(folder, part.file), folder) for name, part in saved.parts.items()}
+        assets = {name: saved_file(folder, name).read_bytes() for name in saved.assets}
+    for name, part in saved.parts.items():
+        _check_ports(part, parts[name].graph, folder)
+    ports = {name: part.ports for name, part in saved.parts.items()}
+    bundle = Bundle(parts, ports, saved.origin, saved.text, saved.record, assets, saved.lossy)
+    return bundle, Recipe.load(saved_file(folder, RECIPE))
+
+
+def _file_name(part: str, bundle: Bundle) -> str:
+    return "model.onnx" if len(bundle) == 1 else f"{part}_model.onnx"
+
+
+def _write_weights(models: Mapping[str, ir.Model], folder: Path) -> tuple[str, ...]:
+    """Move the large weights to one data file, each array once, and return the names of the files written."""
+    users: dict[tuple[int, ir.DataType], list[tuple[ir.Value, ir.TensorProtocol]]] = {}
+    for graph in (graph for model in models.values() for graph in model.graphs()):
+        for value, tensor in large_weights(graph):
+            users.setdefault((id(tensor.raw), tensor.dtype), []).append((value, tensor))
+    if not users:
+        return ()
+    # A name that no earlier save had, so that a runtime which has that file mapped keeps reading what it expects.
+    name = f"weights-{secrets.token_hex(4)}.data"
+    stored = ir.external_data.convert_tensors_to_external([same[0][1] for same in users.values()], folder, name)
+    for same, place in zip(users.values(), stored, strict=True):
+        for value, _ in same:
+            value.const_value = ir.ExternalTensor(
+                name, place.offset, place.length, place.dtype, shape=place.shape, name=str(value.name)
+            )
+    return (name,)
+
+
+def _check_ports(part: SavedPart, graph: ir.Graph, folder: Path) -> None:
+    present = {value.name for value in (*graph.inputs, *graph.outputs)}
+    if absent := [name for name in part.ports if name not in present]:
+        raise Error(
+            f"{folder / part.file} has no port {absent[0]!r}, which {MANIFEST} lists. "
+            "If the file was replaced, load it by its own path."
+        )

@@ -1,0 +1,98 @@
+"""Replace a folder's saved files all at once, or not at all.
+
+Other tools expect fixed names such as `model.onnx`, so files do have to be swapped one by one. All are first written
+to `new/`. Each file that they displace moves to `old/`, and the manifest moves last. For as long as the new manifest
+is still in `new/`, the earlier save is the one that counts, and `old/` has whatever it lacks in place.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from nbtools.base.errors import Error
+from nbtools.bundle.manifest import MANIFEST, read_manifest
+
+_WORK = ".nbtools-saving"
+_NEW = f"{_WORK}/new"
+_OLD = f"{_WORK}/old"
+
+
+def saved_file(folder: Path, name: str) -> Path:
+    """Where a file of the latest whole save lies, even if a later save was killed half-way."""
+    displaced = folder / _OLD / name
+    return displaced if _is_unfinished(folder) and displaced.exists() else folder / name
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder in which to write a whole save, which then takes the place of the one in `folder`."""
+    _settle(folder)
+    try:
+        (folder / _NEW).mkdir(parents=True)
+        yield folder / _NEW
+        _swap(folder)
+    finally:
+        _settle(folder)
+
+
+def _swap(folder: Path) -> None:
+    earlier, files = _listed(folder), _listed(folder / _NEW)
+    if foreign := sorted(name for name in files - earlier if os.path.lexists(folder / name)):
+        raise Error(
+            f"Saving to {folder} would overwrite {', '.join(foreign)}, which nbtools did not write. "
+            "Choose another folder, or move those files away."
+        )
+    for name in (*files, MANIFEST):
+        _flush(folder / _NEW / name)
+    (folder / _OLD).mkdir()
+    if earlier:
+        # The copy outlives the swap, to say which files are left over. It appears whole or not at all.
+        _move(shutil.copyfile(folder / MANIFEST, folder / _WORK / MANIFEST), folder / _OLD / MANIFEST)
+    for name in sorted(files):
+        if (folder / name).exists():
+            _move(folder / name, folder / _OLD / name)
+        _move(folder / _NEW / name, folder / name)
+    _move(folder / _NEW / MANIFEST, folder / MANIFEST)
+
+
+def _settle(folder: Path) -> None:
+    """Finish a save whose manifest has landed, or take back one whose manifest has not."""
+    if _is_unfinished(folder):
+        _take_back(folder)
+    elif (folder / _OLD).exists():
+        for name in _listed(folder / _OLD) - _listed(folder):
+            (folder / name).unlink(missing_ok=True)
+    for work in (folder / _OLD, folder / _WORK):
+        if work.exists():
+            shutil.rmtree(work)
+
+
+def _take_back(folder: Path) -> None:
+    earlier = _listed(folder)
+    for name in _listed(folder / _NEW):
+        if (folder / _OLD / name).exists():
+            _move(folder / _OLD / name, folder / name)
+        elif name not in earlier and not (folder / _NEW / name).exists():
+            (folder / name).unlink(missing_ok=True)
+
+
+def _is_unfinished(folder: Path) -> bool:
+    return (folder / _OLD).exists() and (folder / _NEW / MANIFEST).exists()
+
+
+def _listed(folder: Path) -> set[str]:
+    return read_manifest(folder).files if (folder / MANIFEST).exists() else set()
+
+
+def _move(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    source.replace(target)
+
+
+def _flush(file: Path) -> None:
+    with file.open("r+b") as stream:
+        os.fsync(stream.fileno())

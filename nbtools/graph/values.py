@@ -1,0 +1,42 @@
+"""Small questions about the values of a graph."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+# Smaller tensors stay inside the graph, because shape inference has to read some of them.
+_LARGEST_INLINE_BYTES = 1024
+
+
+def name_of(value: ir.Value) -> str:
+    return value.name or ""
+
+
+def dims_of(value: ir.Value) -> list[int | str | None] | None:
+    """Each axis as its size or its name, `None` where it has neither; `None` if even the rank is unknown."""
+    return None if value.shape is None else [dim if isinstance(dim, int) else dim.value for dim in value.shape]
+
+
+def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """The tensor that `value` always holds. An initializer that a caller can override holds none."""
+    return None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
+
+
+def scalar_of(value: ir.Value | None) -> float | None:
+    tensor = constant_of(value)
+    return None if tensor is None or tensor.size != 1 or len(tensor.shape) > 1 else tensor.numpy().item()
+
+
+def large_weights(graph: ir.Graph) -> list[tuple[ir.Value, ir.TensorProtocol]]:
+    """The initializers of `graph` that are worth keeping outside its protobuf, with their tensors."""
+    return [
+        (value, tensor)
+        for value in graph.initializers.values()
+        if (tensor := value.const_value) is not None
+        and tensor.dtype != ir.DataType.STRING
+        and tensor.nbytes > _LARGEST_INLINE_BYTES
+    ]
+
+
+def required_inputs(graph: ir.Graph) -> list[ir.Value]:
+    return [value for value in graph.inputs if value.name not in graph.initializers]

@@ -1,0 +1,75 @@
+"""Users' inputs as arrays, checked for what ONNX Runtime would get wrong in silence or report too late."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from nbtools.base.errors import Error, explained
+from nbtools.bundle.bundle import TextFacts
+
+# With no position table a model has no end of its own, and a mistyped length would exhaust the memory instead.
+LONGEST_WITHOUT_TABLE = 32_768
+
+
+def as_array(name: str, value: Any) -> np.ndarray:
+    with explained(f"{name} is not an array", "Pass a tensor, an array, or lists of equal length."):
+        return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+
+
+def token_ids(name: str, value: Any, vocab_size: int) -> np.ndarray:
+    ids = _integer_rows(name, value)
+    if (outside := ids[(ids < 0) | (ids >= vocab_size)]).size:
+        raise Error(
+            f"{name} holds the id {outside[0]}, outside the vocabulary (0 to {vocab_size - 1}). "
+            "Use the tokenizer that belongs to this model."
+        )
+    return ids
+
+
+def attention_mask(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    if value is None:
+        return np.ones(shape, np.int64)
+    mask = as_array(name, value)
+    if mask.shape != shape:
+        raise Error(f"{name} has the shape {mask.shape}. It needs {shape}: one entry for each token, cached ones too.")
+    if not np.isin(mask, (0, 1)).all():
+        raise Error(f"{name} may hold only 1 (a token) and 0 (padding).")
+    if not mask.any(axis=1).all():
+        raise Error(f"Row {mask.any(axis=1).argmin()} of {name} is all zeros, so its prompt is empty. Give it a token.")
+    return mask.astype(np.int64)
+
+
+def position_ids(value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    positions = _integer_rows("position_ids", value)
+    if positions.shape not in (shape, (1, shape[1])):
+        raise Error(f"position_ids has the shape {positions.shape}. It needs {shape}, like input_ids.")
+    if positions.min() < 0:
+        raise Error(f"position_ids holds {positions.min()}. Positions start at 0.")
+    return np.ascontiguousarray(np.broadcast_to(positions, shape))
+
+
+def positions_from(mask: np.ndarray) -> np.ndarray:
+    """Each token's place among the real tokens of its row, as transformers' `generate` counts it."""
+    return np.where(mask == 1, mask.cumsum(axis=1) - 1, 0)
+
+
+def check_length(facts: TextFacts, positions: int, asked: str, advice: str) -> None:
+    if facts.has_position_table and facts.declared_positions:
+        longest, limit = facts.declared_positions, "the model's position table holds"
+    else:
+        longest, limit = max(facts.declared_positions or 0, LONGEST_WITHOUT_TABLE), "the limit for this model is"
+    if positions > longest:
+        raise Error(f"{asked} needs {positions} positions, and {limit} {longest}. {advice}")
+
+
+def _integer_rows(name: str, value: Any) -> np.ndarray:
+    array = as_array(name, value)
+    if array.size == 0:
+        raise Error(f"{name} is empty. Give at least one row with at least one token.")
+    if array.ndim != 2:
+        raise Error(f"{name} has the shape {array.shape}. It needs two axes, (batch, length), even for one row.")
+    if array.dtype.kind not in "iu":
+        raise Error(f"{name} must hold integers, not {array.dtype}.")
+    return array.astype(np.int64)

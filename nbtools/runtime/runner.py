@@ -1,0 +1,96 @@
+"""One graph in one ONNX Runtime session."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from nbtools.base import progress
+from nbtools.base.errors import Error, gist, unknown
+from nbtools.graph.provenance import module_of, source_of
+from nbtools.graph.snapshot import snapshot
+from nbtools.graph.values import large_weights, name_of
+
+_PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+_MOST_THREADS = 1024
+_ONLY_FATAL_LOGS = 4
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where and how graphs run. No thread count means ONNX Runtime's own."""
+
+    device: str = "cpu"
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.device, str) or self.device not in _PROVIDERS:
+            raise unknown("device", self.device, _PROVIDERS)
+        if _PROVIDERS[self.device] not in ort.get_available_providers():
+            raise Error(
+                f"device={self.device!r} needs ONNX Runtime's {_PROVIDERS[self.device]}, which this installation "
+                "lacks. Install onnxruntime-gpu in place of onnxruntime, or use device='cpu'."
+            )
+        if self.threads is not None and (type(self.threads) is not int or not 1 <= self.threads <= _MOST_THREADS):
+            raise Error(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {self.threads!r}.")
+
+
+class Runner:
+    def __init__(self, model: ir.Model, placement: Placement, part: str) -> None:
+        progress.report(f"loading the {part} into ONNX Runtime")
+        self.model = model
+        self._part = part
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = placement.threads or 0
+        options.log_severity_level = _ONLY_FATAL_LOGS
+        # The session may point into these for as long as it lives.
+        graph, self._weights = _without_weights(model)
+        if self._weights:
+            options.add_external_initializers(list(self._weights), list(self._weights.values()))
+        provider = _PROVIDERS[placement.device]
+        with self._explained("load", "If a surgery made this graph, undo it."):
+            self._session = ort.InferenceSession(graph, options, providers=[provider], enable_fallback=False)
+        if provider not in self._session.get_providers():
+            raise Error(f"ONNX Runtime could not start its {provider}. Check the driver, or use device='cpu'.")
+        self._outputs = [name_of(value) for value in model.graph.outputs]
+
+    def run(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        with self._explained("run", "Check the shapes and values of the inputs."):
+            return dict(zip(self._outputs, self._session.run(self._outputs, feeds), strict=True))
+
+    @contextmanager
+    def _explained(self, verb: str, advice: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            place = _place(self.model, str(error))
+            raise Error(f"ONNX Runtime cannot {verb} the {self._part}{place}: {gist(error)} {advice}") from error
+
+
+def _without_weights(model: ir.Model) -> tuple[bytes, dict[str, ort.OrtValue]]:
+    """The graph as a small protobuf, and its weights apart. That needs no file, and has no 2 GB limit."""
+    light, weights = snapshot(model), {}
+    for value, tensor in large_weights(light.graph):
+        # ONNX Runtime takes only numpy's own types this way, so int4 and the like stay in the protobuf.
+        if tensor.dtype.numpy().isbuiltin == 1:
+            name = name_of(value)
+            weights[name] = ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(tensor.numpy()))
+            value.const_value = ir.ExternalTensor(
+                "memory", 0, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=name
+            )
+    return ir.to_proto(light).SerializeToString(), weights
+
+
+def _place(model: ir.Model, message: str) -> str:
+    """The module and source line of the node that ONNX Runtime's message names."""
+    words = set(re.split(r"""[\s'"(),:]+""", message))
+    node = next((node for node in model.graph.all_nodes() if node.name and node.name in words), None)
+    if node is None or not source_of(node):
+        return ""
+    return f", in {module_of(node) or 'the top module'} ({source_of(node)})"
