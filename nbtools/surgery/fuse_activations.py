@@ -1,0 +1,106 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from nbtools.graph.values import scalar_of
+from nbtools.surgery.definition import define
+from nbtools.surgery.draft import MICROSOFT, Draft
+
+Curve = Callable[..., np.ndarray]
+
+_CURVES: dict[str, Curve] = {
+    "Tanh": np.tanh,
+    "Erf": np.vectorize(math.erf),
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+}
+_ARITHMETIC: dict[str, Curve] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "Pow": np.power,
+}
+_GRID = np.linspace(-8, 8, 161)
+_FURTHEST_INPUT = 8
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    op_type: str
+    values: np.ndarray
+    attributes: dict[str, float] = field(default_factory=dict)
+
+
+_KERNELS = (
+    _Kernel("FastGelu", _GRID / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (_GRID + 0.044715 * _GRID**3)))),
+    _Kernel("Gelu", _GRID / 2 * (1 + _CURVES["Erf"](_GRID / math.sqrt(2)))),
+    _Kernel("QuickGelu", _GRID * _CURVES["Sigmoid"](_GRID), {"alpha": 1.0}),
+    _Kernel("QuickGelu", _GRID * _CURVES["Sigmoid"](1.702 * _GRID), {"alpha": 1.702}),
+)
+
+
+@define
+def fuse_activations(draft: Draft) -> None:
+    """Replace each spelled-out GELU or SiLU with one ONNX Runtime kernel.
+
+    GPT-2 writes its GELU as eight small operators, and each one reads and writes the widest tensor of the block.
+    `FastGelu` does it in one pass. The exact GELU becomes `Gelu`, and SiLU becomes `QuickGelu` with an alpha of 1.
+    Models spell these in many ways, so a formula is recognised by the curve that it draws.
+    """
+    for node in draft.nodes("Gelu", "FastGelu", "QuickGelu"):
+        draft.skip(node, f"it is already a single {node.op_type} node")
+    for core in draft.nodes(*_CURVES):
+        if not (found := _activation_around(core)):
+            draft.skip(core, f"its {core.op_type} is not part of a GELU or SiLU")
+            continue
+        x, y, kernel = found
+        if y.dtype == ir.DataType.DOUBLE:
+            draft.skip(core, f"ONNX Runtime has no float64 {kernel.op_type}")
+            continue
+        fused = draft.add(kernel.op_type, [x], beside=core, domain=MICROSOFT, **kernel.attributes)  # type: ignore[arg-type]
+        draft.replace(y, fused.outputs[0])
+        draft.done()
+    if not draft.matched and not draft.skipped:
+        draft.skip(None, "it has no Tanh, Erf or Sigmoid, so no GELU or SiLU is spelled out in it")
+
+
+def _activation_around(core: ir.Node) -> tuple[ir.Value, ir.Value, _Kernel] | None:
+    for x in _candidate_inputs(core):
+        curves = _functions_of(x)
+        for y, values in curves.items():
+            for kernel in _KERNELS:
+                # The bound covers constants rounded to float32, and is 200 times below the gap between two GELUs.
+                if core.outputs[0] in curves and np.allclose(values, kernel.values, rtol=0, atol=2e-6):
+                    return x, y, kernel
+    return None
+
+
+def _candidate_inputs(core: ir.Node) -> list[ir.Value]:
+    """The values from which plain arithmetic leads to `core`, nearest first."""
+    found = [value for value in core.inputs if value is not None]
+    for value in found:
+        maker = value.producer()
+        if maker and maker.op_type in _ARITHMETIC and len(found) <= _FURTHEST_INPUT:
+            found += [each for each in maker.inputs if each and scalar_of(each) is None and each not in found]
+    return found
+
+
+def _functions_of(x: ir.Value) -> dict[ir.Value, np.ndarray]:
+    """Every value that depends on `x` and scalars alone, evaluated on the grid."""
+    curves, waiting = {x: _GRID}, list(x.consumers())
+    while waiting:
+        node = waiting.pop()
+        function = None if node.domain else _CURVES.get(node.op_type) or _ARITHMETIC.get(node.op_type)
+        if function is None or node.outputs[0] in curves:
+            continue
+        operands = [curves[value] if value in curves else scalar_of(value) for value in node.inputs]
+        if all(operand is not None for operand in operands):
+            with np.errstate(all="ignore"):
+                curves[node.outputs[0]] = function(*operands)
+            waiting += node.outputs[0].consumers()
+    return curves

@@ -1,0 +1,67 @@
+"""Rewrite rules that gather a norm's arithmetic into one node."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx_ir as ir
+from onnxscript.rewriter import pattern
+
+from nbtools.graph.values import constant_of, dims_of, scalar_of
+
+_FIRST_OPSET_WITH_RMS = 23
+_LAYER_NORM = "LayerNormalization"
+
+
+def gather_norms(model: ir.Model) -> None:
+    # Below that opset ONNX Runtime has the same operator under a name of its own.
+    rms = "RMSNormalization" if model.opset_imports[""] >= _FIRST_OPSET_WITH_RMS else "SimplifiedLayerNormalization"
+    norms = [_Norm.rule(op_type, scale_first) for op_type in (_LAYER_NORM, rms) for scale_first in (False, True)]
+    pattern.RewriteRuleSet([*norms, _Bias.rule()]).apply_to_model(model)
+
+
+class _Norm(pattern.RewriteRuleClassBase):
+    """scale * x / sqrt(mean(x ** 2) + epsilon), where a layer norm first takes the mean out of x."""
+
+    def __init__(self, op_type: str, scale_first: bool) -> None:
+        super().__init__(op_type)
+        self._op_type = op_type
+        self._scale_first = scale_first
+
+    def pattern(self, op: Any, x: Any, scale: Any, epsilon: Any) -> Any:
+        if self._op_type == _LAYER_NORM:
+            x = op.Sub(x, op.ReduceMean(x, _allow_other_inputs=True, _check=_is_over_last_axis))
+        square = pattern.OrValue([op.Pow(x, 2), op.Mul(x, x)])
+        variance = op.Add(op.ReduceMean(square, _allow_other_inputs=True, _check=_is_over_last_axis), epsilon)
+        deviation = op.Sqrt(variance)
+        inverse = pattern.OrValue([op.Reciprocal(deviation), op.Pow(variance, -0.5)])
+        unit = pattern.OrValue([op.Div(x, deviation), op.Mul(x, inverse)])
+        return op.Mul(scale, unit) if self._scale_first else op.Mul(unit, scale)
+
+    def check(self, context: Any, scale: ir.Value, epsilon: ir.Value, **_: Any) -> bool:
+        return scalar_of(epsilon) is not None and _is_per_channel(scale)
+
+    def rewrite(self, op: Any, x: ir.Value, scale: ir.Value, epsilon: ir.Value, **_: Any) -> Any:
+        return getattr(op, self._op_type)(x, scale, axis=-1, epsilon=scalar_of(epsilon))
+
+
+class _Bias(pattern.RewriteRuleClassBase):
+    def pattern(self, op: Any, x: Any, scale: Any, bias: Any) -> Any:
+        return op.Add(op.LayerNormalization(x, scale, _outputs=["unbiased"]), bias)
+
+    def check(self, context: Any, scale: ir.Value, bias: ir.Value, **_: Any) -> bool:
+        return _is_per_channel(bias) and dims_of(bias) == dims_of(scale)
+
+    def rewrite(self, op: Any, x: ir.Value, scale: ir.Value, bias: ir.Value, unbiased: Any) -> Any:
+        return op.LayerNormalization(x, scale, bias, **unbiased.producer().attributes)
+
+
+def _is_per_channel(value: ir.Value) -> bool:
+    dims = dims_of(value)
+    return dims is not None and len(dims) == 1 and dims != [1]
+
+
+def _is_over_last_axis(context: Any, mean: ir.Node) -> bool:
+    given = constant_of(mean.inputs[1]) if len(mean.inputs) > 1 else None
+    axes = list(mean.attributes.get_ints("axes", []) if given is None else given.numpy().ravel())
+    return axes == [-1] and mean.attributes.get_int("keepdims", 1) == 1
