@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 import pkgutil
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbtools.base import display as _display
 from nbtools.base.errors import Error
+
+if TYPE_CHECKING:
+    from nbtools import surgery, widgets
+    from nbtools.families import tiny
+    from nbtools.patching import Patch
+    from nbtools.session.exporting import export, stepwise
+    from nbtools.session.opening import diff, load, view
+    from nbtools.session.session import Session
+    from nbtools.widgets.workbench import workbench
 
 _display.install(
     text="nbtools.render:to_text",
@@ -17,9 +26,34 @@ _display.install(
 )
 
 # Resolved on first use, so that `import nbtools` stays quick and does not import torch.
-_LAZY: dict[str, str] = {}
+_LAZY = {
+    "Patch": "nbtools.patching:Patch",
+    "Session": "nbtools.session.session:Session",
+    "diff": "nbtools.session.opening:diff",
+    "export": "nbtools.session.exporting:export",
+    "load": "nbtools.session.opening:load",
+    "stepwise": "nbtools.session.exporting:stepwise",
+    "surgery": "nbtools.surgery:",
+    "tiny": "nbtools.families:tiny",
+    "view": "nbtools.session.opening:view",
+    "widgets": "nbtools.widgets:",
+    "workbench": "nbtools.widgets.workbench:workbench",
+}
 
-__all__ = ["Error"]
+__all__ = [
+    "Error",
+    "Patch",
+    "Session",
+    "diff",
+    "export",
+    "load",
+    "stepwise",
+    "surgery",
+    "tiny",
+    "view",
+    "widgets",
+    "workbench",
+]
 
 
 def __getattr__(name: str) -> Any:

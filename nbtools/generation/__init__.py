@@ -1,0 +1,1 @@
+"""transformers' own `generate`, over ONNX Runtime."""

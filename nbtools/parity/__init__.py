@@ -1,0 +1,1 @@
+"""Is it still right? Measuring and judging are apart, and only measuring against PyTorch imports torch."""

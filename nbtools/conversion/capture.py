@@ -1,0 +1,89 @@
+"""Trace one part with `torch.export`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nbtools.base.errors import Error
+from nbtools.conversion.assumptions import Assumption, assumptions_from, unverified
+from nbtools.conversion.blocks import TRACED, Shortcut, Stack
+from nbtools.conversion.plan import PartPlan
+from nbtools.conversion.samples import sample
+from nbtools.conversion.whereabouts import following
+from nbtools.conversion.wrapper import FlatModel
+from nbtools.patching import applied
+
+PATCH_ADVICE = "Add a patch that says the same in a traceable way, or switch one off (see nb.stepwise), and go on."
+
+
+@dataclass(frozen=True)
+class Captured:
+    part: PartPlan
+    program: Any
+    """The `torch.export.ExportedProgram`."""
+    stack: Stack | None
+    """Set if the program holds only this stack's first blocks."""
+    assumptions: list[Assumption]
+    weights: dict[str, Any]
+    """Every parameter and buffer of the whole model as it was traced, under each of its names."""
+    notes: tuple[str, ...]
+
+    @property
+    def traced_part(self) -> PartPlan:
+        return self.part.with_layers(TRACED) if self.stack else self.part
+
+
+def capture(model: Any, part: PartPlan, shortcut: Shortcut, vocab_size: int) -> Captured:
+    stack = shortcut.stack
+    weights = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
+    traced = part.with_layers(TRACED) if stack else part
+    wrapper = FlatModel(model, traced)
+    tensors = wrapper.tensors(sample(traced, part.traced, vocab_size))
+    # AUTO lets a size freeze without an error, so that the one below can say where it happened.
+    dynamic = tuple(dict.fromkeys(each.dynamic_axes, torch.export.Dim.AUTO) for each in traced.inputs)
+    log = _GuardLog()
+    with (
+        wrapper.register_forward_pre_hook(log.start),
+        applied([stack.shortened(model)] if stack else []),
+        following(model, "tracing", PATCH_ADVICE, log.note),
+        torch.no_grad(),
+    ):
+        program = torch.export.export(wrapper, tensors, dynamic_shapes=(dynamic,), strict=False)
+    assumptions = assumptions_from(log.shape_env.guards, log.modules, log.axes)
+    _refuse_frozen(program, traced, assumptions)
+    return Captured(part, program, stack, assumptions, weights, (*shortcut.notes, *unverified(assumptions, part)))
+
+
+class _GuardLog:
+    """Follows the conditions that the tracer notes, to tell in which module each one arose."""
+
+    def __init__(self) -> None:
+        self.shape_env: Any = None
+        self.axes: dict[Any, str] = {}
+        self.modules: list[str] = []
+
+    def start(self, wrapper: FlatModel, tensors: tuple[Any, ...]) -> None:
+        self.shape_env = tensors[0].fake_mode.shape_env
+        for each, tensor in zip(wrapper.part.inputs, tensors, strict=True):
+            self.axes.update({tensor.shape[index].node.expr: axis for index, axis in each.dynamic_axes.items()})
+
+    def note(self, module: str) -> None:
+        self.modules += [module] * (len(self.shape_env.guards) - len(self.modules))
+
+
+def _refuse_frozen(program: Any, part: PartPlan, assumptions: list[Assumption]) -> None:
+    inputs = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
+    for each, name in zip(part.inputs, program.graph_signature.user_inputs, strict=True):
+        for index, axis in each.dynamic_axes.items():
+            size = inputs[name].shape[index]
+            if isinstance(size, int) or size.node.expr.is_number:
+                equalities = [one for one in assumptions if one.condition.is_Equality]
+                causes = [one for one in equalities if {str(each) for each in one.condition.free_symbols} == {axis}]
+                cause = next(iter(causes + equalities), None)
+                raise Error(
+                    f"Tracing froze {axis} at {size}{f': it assumed {cause}' if cause else ''}. A Python int(), "
+                    f"len(), range() or comparison of a size does that. {PATCH_ADVICE}"
+                )

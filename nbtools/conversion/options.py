@@ -1,0 +1,42 @@
+"""What a user can ask of an export."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from nbtools.base.errors import Error, unknown
+from nbtools.patching import Patch
+
+_OPSETS = range(18, 24)
+
+
+@dataclass(frozen=True)
+class Options:
+    task: str | None = None
+    processor: Any = None
+    opset: int = 23
+    patches: Sequence[Patch] = ()
+    copy_blocks: bool = True
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    @classmethod
+    def of(cls, **given: Any) -> Options:
+        known = [field.name for field in fields(cls)]
+        if stray := [name for name in given if name not in known]:
+            raise unknown("export option", stray[0], known)
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        if type(self.opset) is not int or self.opset not in _OPSETS:
+            raise Error(f"opset={self.opset!r} is not supported. Choose from {_OPSETS[0]} to {_OPSETS[-1]}.")
+        if not isinstance(self.patches, Sequence):
+            raise Error("patches= takes a list, such as patches=[nb.Patch(target, replacement, reason)].")
+        for name in ("copy_blocks", "trust_remote_code"):
+            if not isinstance(getattr(self, name), bool):
+                raise Error(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        for name in ("task", "revision"):
+            if not isinstance(getattr(self, name), str | None):
+                raise Error(f"{name} must be text, not {getattr(self, name)!r}.")

@@ -1,0 +1,175 @@
+"""The stages in order: what has run, what failed, and where to pick up."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from nbtools.base import progress
+from nbtools.base.errors import Error, explained
+from nbtools.bundle.bundle import Bundle, ExportRecord, PatchUse
+from nbtools.conversion import blocks
+from nbtools.conversion.capture import PATCH_ADVICE, Captured, capture
+from nbtools.conversion.cleanup import clean_up
+from nbtools.conversion.family import Family
+from nbtools.conversion.loading import Loaded, check_source, load
+from nbtools.conversion.options import Options
+from nbtools.conversion.plan import Plan
+from nbtools.conversion.samples import sample
+from nbtools.conversion.stages import Stage, Stages
+from nbtools.conversion.translate import translate
+from nbtools.conversion.verify import Verification, has_position_table, verify
+from nbtools.conversion.weights import WeightStore
+from nbtools.conversion.whereabouts import following
+from nbtools.conversion.wrapper import FlatModel
+from nbtools.patching import PatchSet, applied
+from nbtools.patching.inference import inference_mode
+from nbtools.runtime.engine import Engine
+from nbtools.runtime.runner import Placement
+
+
+class Pipeline:
+    def __init__(self, source: Any, options: Options, families: Iterable[Family]) -> None:
+        check_source(source, options)
+        self._source, self._options, self._families = source, options, families
+        self._work: dict[str, Callable[[], Any]] = {
+            "load": self._load,
+            "plan": self._plan,
+            "patch": self._patch,
+            "capture": self._capture,
+            "translate": self._translate,
+            "clean up": self._clean_up,
+            "verify": self._verify,
+        }
+        self._ran: dict[str, Stage] = {}
+        self._copy_fault: str | None = None
+        self._is_copying = False
+        self.engine: Engine | None = None
+        """The verified bundle, still loaded in ONNX Runtime."""
+        self.patches = PatchSet(on_change=self._patches_changed)
+        for patch in options.patches:
+            self.patches.add(patch)
+
+    @property
+    def stages(self) -> Stages:
+        return Stages(self._ran.get(name) or Stage(name, str(work.__doc__)) for name, work in self._work.items())
+
+    @property
+    def upcoming(self) -> Stage | None:
+        return next((stage for stage in self.stages if stage.status != "done"), None)
+
+    def result(self, name: str) -> Any:
+        if self.stages[name].status != "done":
+            raise Error(f"The stage {name!r} has not run yet. Call next() until it has.")
+        return self._ran[name].result
+
+    def advance(self) -> Stage:
+        """Run the next stage. If it fails on copied blocks, everything up to it runs again on a plain trace."""
+        if (stage := self.upcoming) is None:
+            raise Error("Every stage has run. Call finish() to get the session.")
+        try:
+            self._run(stage)
+        except Error as error:
+            if not self._is_copying:
+                raise
+            self._rewind("capture")
+            self._copy_fault = str(error).removesuffix(PATCH_ADVICE).strip()
+            while self.stages[stage.name].status != "done":
+                self.advance()
+        return self._ran[stage.name]
+
+    def _run(self, stage: Stage) -> None:
+        started = time.perf_counter()
+        try:
+            with progress.task(stage.name), explained(f"The stage {stage.name!r} failed", PATCH_ADVICE):
+                result = self._work[stage.name]()
+        except Error as error:
+            self._ran[stage.name] = replace(stage, status="failed", error=error)
+            raise
+        self._ran[stage.name] = Stage(stage.name, stage.purpose, "done", result, time.perf_counter() - started)
+
+    def _patches_changed(self) -> None:
+        self._rewind("patch")
+        self._copy_fault = None
+
+    def _rewind(self, first: str) -> None:
+        names = list(self._work)
+        for name in names[names.index(first) :]:
+            self._ran.pop(name, None)
+        self._is_copying, self.patches.hits, self.engine = False, None, None
+
+    @property
+    def _model(self) -> Any:
+        return self.result("load").model
+
+    def _load(self) -> Loaded:
+        """Get the model in float32, with its processor, and find its family."""
+        loaded = load(self._source, self._options, self._families)
+        self.patches.add_defaults(loaded.family.patches(loaded.model))
+        return loaded
+
+    def _plan(self) -> Plan:
+        """Decide the parts, their ports and their dynamic axes."""
+        with applied(inference_mode(self._model)), following(self._model, "running PyTorch", "Mend the model first."):
+            return self.result("load").family.plan(self._model)
+
+    def _patch(self) -> PatchSet:
+        """Try the patches on one real forward pass, and take them off again."""
+        plan = self.result("plan")
+        with (
+            applied([*inference_mode(self._model), *self.patches.enabled]),
+            following(self._model, "running with patches", "Mend the patch, or switch it off."),
+        ):
+            for part in plan.parts:
+                FlatModel(self._model, part).run(sample(part, part.traced, plan.text.vocab_size))
+        return self.patches
+
+    def _capture(self) -> dict[str, Captured]:
+        """Trace the patched model with torch.export."""
+        plan, captured = self.result("plan"), {}
+        with applied(inference_mode(self._model)), applied(self.patches.enabled) as hits:
+            for part in plan.parts:
+                shortcut = blocks.shortcut(
+                    self._model, part.stack if self._options.copy_blocks else None, self._copy_fault
+                )
+                self._is_copying = self._is_copying or shortcut.stack is not None
+                captured[part.name] = capture(self._model, part, shortcut, plan.text.vocab_size)
+        self.patches.hits = hits
+        return captured
+
+    def _translate(self) -> Bundle:
+        """Turn the captured program into raw ONNX."""
+        return Bundle({name: translate(each, self._options.opset) for name, each in self.result("capture").items()})
+
+    def _clean_up(self) -> Bundle:
+        """Simplify the graph, copy the repeated blocks, and store each weight once."""
+        loaded, plan, raw, store = self.result("load"), self.result("plan"), self.result("translate"), WeightStore()
+        tracing_notes = [note for each in self.result("capture").values() for note in each.notes]
+        hits: Mapping[str, int] = self.patches.hits or {}
+        uses = [PatchUse(p.name, p.reason, hits.get(p.name, 0) if p.is_called else None) for p in self.patches.enabled]
+        return Bundle(
+            parts={name: clean_up(raw[name], each, store) for name, each in self.result("capture").items()},
+            ports={part.name: {each.name: each.port for each in part.inputs + part.outputs} for part in plan.parts},
+            origin=loaded.origin,
+            text=plan.text,
+            record=ExportRecord(tuple(uses), (*loaded.notes, *plan.notes, *tracing_notes)),
+            assets=loaded.assets,
+        )
+
+    def _verify(self) -> Verification:
+        """Compare with the unpatched model, at sizes that were not traced."""
+        bundle, captured = self.result("clean up"), self.result("capture")
+        engine = Engine(bundle, Placement())
+        with applied(inference_mode(self._model)):
+            checks = [
+                check
+                for name, each in captured.items()
+                for check in verify(self._model, engine.runner(name), each, bundle.text.vocab_size)
+            ]
+        decoder = list(captured.values())[-1].part
+        has_table = has_position_table(engine.runner(decoder.name), decoder, bundle.text)
+        engine.bundle = replace(bundle, text=replace(bundle.text, has_position_table=has_table))
+        self.engine = engine
+        return Verification(tuple(checks))

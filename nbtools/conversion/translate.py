@@ -1,0 +1,108 @@
+"""Turn a captured program into a raw ONNX graph with our names on it."""
+
+from __future__ import annotations
+
+import ast
+import logging
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from nbtools.base import progress
+from nbtools.base.errors import Error, gist
+from nbtools.conversion.capture import PATCH_ADVICE, Captured
+from nbtools.conversion.plan import PartPlan
+from nbtools.conversion.whereabouts import place, source_line
+from nbtools.conversion.wrapper import PREFIX
+from nbtools.graph import traces
+from nbtools.graph.provenance import MODULE, MODULE_CLASS, SOURCE, is_inside
+from nbtools.graph.snapshot import values_of
+from nbtools.graph.values import dims_of, name_of
+
+_CLASSES = "pkg.torch.onnx.class_hierarchy"
+
+
+def translate(captured: Captured, opset: int) -> ir.Model:
+    progress.report(f"translating the {captured.part.name}")
+    try:
+        with _quiet():
+            model = torch.onnx.export(captured.program, opset_version=opset, optimize=False, verbose=False).model
+    except Exception as error:
+        raise _translation_error(error, captured.program) from error
+    if model.opset_imports[""] != opset:
+        raise Error(f"This model cannot be expressed in opset {opset}. Try opset={model.opset_imports['']}.")
+    _name_ports(model, captured.traced_part)
+    for value in list(model.graph.initializers.values()):
+        value.name = _unwrapped(name_of(value))
+    _keep_only_provenance(model)
+    return model
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns about torchvision's absence and about its own use of deprecated calls."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    try:
+        logger.setLevel(logging.ERROR)
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def _translation_error(error: BaseException, program: Any) -> Error:
+    causes = [error]
+    while causes[-1].__cause__:
+        causes.append(causes[-1].__cause__)
+    named = set(re.findall(r"torch\.ops\.(\w+\.\w+)", " ".join(map(str, causes[1:]))))
+    culprits = [node for node in program.graph.nodes if str(node.target).rpartition(".")[0] in named]
+    where = ""
+    if culprits:
+        meta = culprits[0].meta
+        module = next((path for path, _ in reversed(meta.get("nn_module_stack", {}).values())), "")
+        frames = re.findall(r'File "(.+)", line (\d+)', meta.get("stack_trace", ""))
+        where = f" in {place(_unwrapped(module), source_line((file, int(line)) for file, line in frames))}"
+    return Error(f"Translating to ONNX failed{where}: {gist(causes[-1])} {PATCH_ADVICE}")
+
+
+def _name_ports(model: ir.Model, part: PartPlan) -> None:
+    """Name the ports and their axes, and carry the axes' names to every shape inside."""
+    axes: dict[str, str] = {}
+    for value, each in zip((*model.graph.inputs, *model.graph.outputs), (*part.inputs, *part.outputs), strict=True):
+        value.name = each.name
+        for dim, declared in zip(dims_of(value) or [], each.shape, strict=True):
+            if isinstance(dim, str) and isinstance(declared, str):
+                axes.setdefault(dim, declared)
+
+    def renamed(dim: int | str | None) -> int | str | None:
+        if not isinstance(dim, str):
+            return dim
+        return axes.get(dim) or re.sub(r"\w+", lambda symbol: axes.get(symbol[0], symbol[0]), dim)
+
+    for value in values_of(model):
+        if dims := dims_of(value):
+            value.shape = ir.Shape(map(renamed, dims))
+
+
+def _keep_only_provenance(model: ir.Model) -> None:
+    """The exporter's own notes are bulky, and hold paths of this machine."""
+    for node in model.graph.all_nodes():
+        module = _unwrapped(traces.module_of(node)) if traces.NAME_SCOPES in node.metadata_props else ""
+        kept = {MODULE: module, SOURCE: traces.source_of(node)}
+        if module:
+            kept[MODULE_CLASS] = ast.literal_eval(node.metadata_props[_CLASSES])[-2].rpartition(".")[2]
+        node.metadata_props.clear()
+        node.metadata_props.update(kept)
+    model.graph.metadata_props.clear()
+    for value in values_of(model):
+        value.metadata_props.clear()
+
+
+def _unwrapped(path: str) -> str:
+    return path[len(PREFIX) + 1 :] if is_inside(path, PREFIX) else path

@@ -1,0 +1,41 @@
+"""A model as a function from flat tensors to flat tensors, which is all that an ONNX graph can be."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbtools.conversion import caches
+from nbtools.conversion.plan import PartPlan
+
+PREFIX = "root"
+"""What the wrapper puts before the user's module paths."""
+
+
+class FlatModel(torch.nn.Module):
+    """Packs the cache inputs into a cache object, adds the part's fixed arguments, and keeps its declared outputs."""
+
+    def __init__(self, model: Any, part: PartPlan) -> None:
+        super().__init__()
+        self.add_module(PREFIX, model)
+        self.part = part
+
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        given = list(zip(self.part.inputs, tensors, strict=True))
+        arguments = {each.name: tensor for each, tensor in given if each.port.layer is None}
+        if past := {each.port: tensor for each, tensor in given if each.port.layer is not None}:
+            arguments[caches.ARGUMENT] = caches.pack(past)
+        result = getattr(self, PREFIX)(**arguments, **self.part.overrides)
+        present = caches.unpack(result[caches.ARGUMENT]) if past else {}
+        return tuple(result[each.name] if each.port.layer is None else present[each.port] for each in self.part.outputs)
+
+    def tensors(self, arrays: Mapping[str, np.ndarray]) -> tuple[Any, ...]:
+        return tuple(torch.tensor(arrays[each.name]) for each in self.part.inputs)
+
+    def run(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        with torch.no_grad():
+            results = self(*self.tensors(arrays))
+        return {each.name: result.numpy() for each, result in zip(self.part.outputs, results, strict=True)}

@@ -1,0 +1,59 @@
+"""What the tiny models share: their sizes, their tokenizer, and weights under which a wrong graph shows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+
+from nbtools.conversion.loading import OWN_PROCESSOR
+
+_SPECIAL = ("<pad>", "<s>", "</s>")
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+_BYTES = 256
+
+TOKENS = {"vocab_size": len(_SPECIAL) + _BYTES, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 256,
+}
+
+
+def small_decoder(model_type: str, **settings: Any) -> Any:
+    defaults = transformers.AutoConfig.for_model(model_type)
+    sizes = {name: size for name, size in SIZES.items() if hasattr(defaults, name)}
+    config = transformers.AutoConfig.for_model(model_type, **{**TOKENS, **sizes, **settings})
+    return built(lambda: transformers.AutoModelForCausalLM.from_config(config), byte_tokenizer())
+
+
+def built(build: Callable[[], Any], processor: Any) -> Any:
+    """The same model on every call. Its weights are redrawn, since the usual ones are too small to show a fault."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        model = build()
+        for name, weight in model.named_parameters():
+            is_scale = weight.ndim == 1 and name.endswith("weight")
+            weight.normal_(*((1, 0.1) if is_scale else (0, 0.2)))
+    setattr(model, OWN_PROCESSOR, processor)
+    return model.eval()
+
+
+def byte_tokenizer() -> Any:
+    """One token for each byte, so that it takes any text."""
+    symbols = [*_SPECIAL, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    pad, start, end = _SPECIAL
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token=pad, bos_token=start, eos_token=end, chat_template=_CHAT_TEMPLATE
+    )

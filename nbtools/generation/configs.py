@@ -1,0 +1,44 @@
+"""A bundle's saved configs as transformers' objects."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import transformers
+
+from nbtools.base.errors import explained
+
+_GENERATION = "generation_config.json"
+_MODEL_FILES = {"config.json", _GENERATION}
+_ADVICE = "Export or save the model again."
+
+
+class Configs:
+    """They come from the saved bytes also right after an export, so a session acts the same before and after a save."""
+
+    def __init__(self, assets: Mapping[str, bytes]) -> None:
+        self._assets = assets
+
+    @cached_property
+    def generation(self) -> Any:
+        with explained(f"{_GENERATION} cannot be read", _ADVICE):
+            return transformers.GenerationConfig.from_dict(json.loads(self._assets[_GENERATION]))
+
+    @cached_property
+    def processor(self) -> Any:
+        if not self._assets.keys() - _MODEL_FILES:
+            return None
+        with TemporaryDirectory() as folder, explained("The saved processor cannot be loaded", _ADVICE):
+            for name, content in self._assets.items():
+                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, name).write_bytes(content)
+            return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+
+    @property
+    def tokenizer(self) -> Any:
+        return getattr(self.processor, "tokenizer", self.processor)

@@ -1,0 +1,140 @@
+"""Each generation setting is honoured, or refused by name before any work starts."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+import transformers
+
+from nbtools.base.errors import Error, explained, unknown
+
+MOST_ROWS = 256
+"""Beams or returned sequences for one prompt."""
+
+_CALL_ARGUMENTS = (
+    "generation_config",
+    "logits_processor",
+    "stopping_criteria",
+    "prefix_allowed_tokens_fn",
+    "streamer",
+    "tokenizer",
+    "negative_prompt_ids",
+    "negative_prompt_attention_mask",
+)
+
+_UNSUPPORTED = {
+    "the graph has no such output": ("output_attentions", "output_hidden_states"),
+    "the graph has no such input": ("inputs_embeds", "token_type_ids", "position_ids", "decoder_input_ids"),
+    "the graph keeps a cache of its own": ("cache", "past_key_values", "cache_implementation", "cache_config"),
+    "speculative decoding needs the PyTorch model": (
+        "assistant_model",
+        "assistant_tokenizer",
+        "assistant_early_exit",
+        "prompt_lookup_num_tokens",
+        "use_mtp",
+    ),
+    "that search is no longer part of transformers": (
+        "custom_generate",
+        "penalty_alpha",
+        "dola_layers",
+        "num_beam_groups",
+        "diversity_penalty",
+        "constraints",
+        "force_words_ids",
+        "low_memory",
+    ),
+    "it tunes how PyTorch runs": ("compile_config", "continuous_batching_config", "max_cache_len", "synced_gpus"),
+    "it changes the prompt after it was checked": ("token_healing",),
+}
+_SAME_AS_UNSET = {"cache_implementation": ("dynamic", "hybrid"), "num_beam_groups": (1,)}
+
+_TOKEN_SETTINGS = (
+    "eos_token_id",
+    "pad_token_id",
+    "bos_token_id",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "bad_words_ids",
+    "negative_prompt_ids",
+)
+
+Rule = tuple[Callable[[Any], bool], str]
+
+
+def _whole(least: int, most: float = math.inf) -> Rule:
+    wanted = f"a whole number of {least} or more" if most == math.inf else f"a whole number from {least} to {most}"
+    return lambda value: isinstance(value, Integral) and type(value) is not bool and least <= int(value) <= most, wanted
+
+
+def _real(holds: Callable[[float], bool], wanted: str) -> Rule:
+    return lambda value: isinstance(value, Real) and math.isfinite(value) and holds(float(value)), wanted
+
+
+_RULES: dict[str, Rule] = {
+    "max_new_tokens": _whole(1),
+    "max_length": _whole(1),
+    "min_new_tokens": _whole(0),
+    "min_length": _whole(0),
+    "num_beams": _whole(1, MOST_ROWS),
+    "num_return_sequences": _whole(1, MOST_ROWS),
+    "no_repeat_ngram_size": _whole(0),
+    "repetition_penalty": _real(lambda value: value > 0, "a number above 0"),
+    "length_penalty": _real(lambda value: True, "a number"),
+    "do_sample": (lambda value: isinstance(value, bool), "True or False"),
+}
+_SAMPLING_RULES: dict[str, Rule] = {
+    "temperature": _real(lambda value: value > 0, "a number above 0 (for no randomness, pass do_sample=False)"),
+    "top_k": _whole(0),
+    "top_p": _real(lambda value: 0 <= value <= 1, "a number from 0 to 1"),
+}
+
+
+def effective_settings(saved: Any, given: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
+    """What is in force once the call's settings lie over the model's `generation_config`, checked."""
+    passed = given.get("generation_config") or transformers.GenerationConfig()
+    if not isinstance(passed, transformers.GenerationConfig):
+        raise Error(f"generation_config must be a transformers.GenerationConfig, not {type(passed).__name__}.")
+    known = [name for name in {**vars(saved), **vars(passed)} if not name.startswith("_")] + list(_CALL_ARGUMENTS)
+    chosen = {name: value for name, value in vars(passed).items() if value is not None} | dict(given)
+    settings = {name: value for name, value in {**vars(saved), **chosen}.items() if value is not None}
+    _refuse_unsupported(settings, chosen)
+    if stray := [name for name in given if name not in known and not any(name in n for n in _UNSUPPORTED.values())]:
+        raise unknown("generation setting", stray[0], known)
+    for name, (holds, wanted) in (_RULES | (_SAMPLING_RULES if settings.get("do_sample") else {})).items():
+        if name in settings and not holds(settings[name]):
+            raise Error(f"{name} must be {wanted}, not {settings[name]!r}.")
+    # A model's own config may name special tokens that it never produces; only the caller's are held to this.
+    for name in _TOKEN_SETTINGS:
+        if wrong := [each for each in _flattened(chosen.get(name)) if not _whole(0, vocab_size - 1)[0](each)]:
+            raise Error(f"{name} holds {wrong[0]!r}, which is no id of the vocabulary (0 to {vocab_size - 1}).")
+    with explained("These generation settings do not go together", "Change one of them."):
+        copy.deepcopy(saved).update(**{name: value for name, value in chosen.items() if name not in _CALL_ARGUMENTS})
+    return settings
+
+
+def _refuse_unsupported(settings: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
+    for reason, names in _UNSUPPORTED.items():
+        for name in names:
+            value = settings.get(name)
+            if isinstance(value, str | Real) and (not value or value in _SAME_AS_UNSET.get(name, ())):
+                continue
+            if value is not None:
+                remedy = (
+                    "Leave it out" if name in chosen else f"The model's generation_config sets it; pass {name}=None"
+                )
+                raise Error(f"The setting {name} is not supported: {reason}. {remedy}.")
+
+
+def _flattened(value: Any) -> Iterator[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        for each in value:
+            yield from _flattened(each)
+    elif value is not None:
+        yield value

@@ -1,0 +1,62 @@
+"""What a comparison found, before anyone says whether that is good."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """The first new token at which the two free-running texts differ."""
+
+    index: int
+    expected: str
+    actual: str
+    margin: float
+    """How far PyTorch's best candidate led its second. In beam search, the gap between the two results' scores."""
+    gap: float
+    """How far, in PyTorch's eyes, its own choice led the one that the graph made."""
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """One sequence. Both sides were fed PyTorch's tokens, and each entry is about the logits after its token."""
+
+    tokens: list[str]
+    prompt_length: int
+    """How many of the entries came from the prompt's one pass. Each later one took a cached step."""
+    errors: np.ndarray
+    kl: np.ndarray
+    agrees: np.ndarray
+    """Whether both rank the same token first."""
+    allowed: float
+    expected_text: list[str]
+    actual_text: list[str]
+    """The new tokens of each side when it runs freely."""
+    divergence: Divergence | None
+
+
+@dataclass(frozen=True)
+class OutputGap:
+    """One output of a graph that does not generate."""
+
+    name: str
+    error: float
+    allowed: float
+    cosine: float
+    remark: str = ""
+
+
+def kl_divergence(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """KL(expected || actual) for each row of logits, in nats. A row that is not a number counts as infinite."""
+    with np.errstate(invalid="ignore", divide="ignore"):
+        log_p, log_q = _log_softmax(expected), _log_softmax(actual)
+        kl = np.where(np.isneginf(log_p), 0, np.exp(log_p) * (log_p - log_q)).sum(axis=-1)
+    return np.where(np.isnan(kl), np.inf, kl.clip(min=0))
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))

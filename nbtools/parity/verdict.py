@@ -1,0 +1,93 @@
+"""From measurements to one sentence: rounding noise, a near tie, or a broken graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nbtools.base.wording import counted
+from nbtools.parity.measurements import Divergence, OutputGap, Trace
+from nbtools.parity.result import Finding, Parity
+
+DEFAULT_MAX_KL = 0.05
+LEAST_COSINE = 0.99
+
+
+def judge_traces(traces: Sequence[Trace], max_kl: float | None) -> Parity:
+    """`max_kl` is the budget of a lossy graph. Without one the graph has to be exact."""
+    finding, verdict = _exact(traces) if max_kl is None else _lossy(traces, max_kl)
+    return Parity(finding, verdict, traces=tuple(traces))
+
+
+def judge_outputs(gaps: Sequence[OutputGap], lossy: bool, other: str) -> Parity:
+    finding: Finding
+    if lossy:
+        worst = min(gaps, key=lambda gap: gap.cosine)
+        finding = "within budget" if worst.cosine >= LEAST_COSINE else "damaged"
+        detail = worst.remark or f"has a cosine of {worst.cosine:.4f} with {other}, and the budget is {LEAST_COSINE}"
+        verdict = f"{finding.capitalize()}: {worst.name} {detail}."
+    elif wrong := [gap for gap in gaps if not gap.error <= gap.allowed]:
+        worst = max(wrong, key=lambda gap: gap.error)
+        detail = worst.remark or f"is off by {worst.error:.2g}, where rounding explains {worst.allowed:.2g}"
+        finding, verdict = "broken", f"Broken: against {other}, {worst.name} {detail}."
+    else:
+        largest = max(gap.error for gap in gaps)
+        detail = f"over {counted(len(gaps), 'output')} the largest difference is {largest:.2g}"
+        finding, verdict = "rounding", f"Matches {other}: {detail}, which is rounding noise."
+    return Parity(finding, verdict, outputs=tuple(gaps))
+
+
+def _exact(traces: Sequence[Trace]) -> tuple[Finding, str]:
+    if wrong := [trace for trace in traces if not trace.errors.max() <= trace.allowed]:
+        return "broken", _broken(wrong, traces)
+    largest = max(trace.errors.max() for trace in traces)
+    noise = f"over {_positions(traces)} the logits differ by at most {largest:.2g}, which is rounding noise"
+    partings = [(trace.divergence, trace.allowed) for trace in traces if trace.divergence]
+    if not partings:
+        return "rounding", f"Matches PyTorch: the tokens are the same, and {noise}."
+    # Each of two candidates may be off by the allowed error, in opposite directions.
+    if clear := [divergence for divergence, allowed in partings if not divergence.gap <= 2 * allowed]:
+        advice = "compare the generation settings of the two models"
+        return "different search", f"The search differs: {noise}, yet {_parting(clear[0])} is no tie, so {advice}."
+    return "near tie", f"A near tie, and no fault: {noise}, but {_parting(partings[0][0])} is small enough to flip."
+
+
+def _broken(wrong: Sequence[Trace], traces: Sequence[Trace]) -> str:
+    worst = max(wrong, key=lambda trace: trace.errors.max())
+    size = f"differ from PyTorch's by up to {worst.errors.max():.2g}, where rounding explains {worst.allowed:.2g}"
+    if not np.isfinite(worst.errors.max()):
+        size = "are not finite"
+    only_cached = all(trace.errors[: trace.prompt_length].max() <= trace.allowed for trace in traces)
+    first = worst.tokens[int(np.argmin(worst.errors <= worst.allowed))]
+    where = f"first after {first!r}" + (", and only once the cache is in use" if only_cached else "")
+    return f"The graph is broken: its logits {size}, {where}; {_texts(traces)}."
+
+
+def _lossy(traces: Sequence[Trace], max_kl: float) -> tuple[Finding, str]:
+    kl = np.concatenate([trace.kl for trace in traces]).mean()
+    agreement = np.concatenate([trace.agrees for trace in traces]).mean()
+    finding: Finding = "within budget" if kl <= max_kl else "damaged"
+    return finding, (
+        f"{finding.capitalize()}: over {_positions(traces)} the KL from PyTorch is {kl:.2g} against a budget of "
+        f"{max_kl:g}, and the top token agrees at {agreement:.0%} of them; {_texts(traces)}."
+    )
+
+
+def _texts(traces: Sequence[Trace]) -> str:
+    partings = [trace.divergence for trace in traces if trace.divergence]
+    if not partings:
+        return "the generated text is the same so far"
+    first = min(partings, key=lambda divergence: divergence.index)
+    return f"the text departs at new token {first.index + 1} ({first.actual!r} for PyTorch's {first.expected!r})"
+
+
+def _parting(divergence: Divergence) -> str:
+    return (
+        f"at new token {divergence.index + 1} the graph chose {divergence.actual!r} for PyTorch's "
+        f"{divergence.expected!r}, and the margin of {divergence.gap:.2g}"
+    )
+
+
+def _positions(traces: Sequence[Trace]) -> str:
+    return counted(sum(len(trace.errors) for trace in traces), "position")

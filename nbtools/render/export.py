@@ -1,0 +1,130 @@
+"""How an export and its stages read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from nbtools.base.wording import counted
+from nbtools.render.page import Block, Code, Fold, Page, Table, Text, describe, describes
+from nbtools.render.session import port_table
+
+if TYPE_CHECKING:
+    from nbtools.bundle.bundle import ExportRecord
+    from nbtools.conversion.capture import Captured
+    from nbtools.conversion.loading import Loaded
+    from nbtools.conversion.plan import Plan
+    from nbtools.conversion.stages import Stage, Stages
+    from nbtools.conversion.verify import Verification
+    from nbtools.patching import Patch, PatchSet
+    from nbtools.session.exporting import Stepwise
+
+
+@describes("Stepwise")
+def _stepwise(export: Stepwise) -> Page:
+    return _stages(export.stages)
+
+
+@describes("Stages")
+def _stages(stages: Stages) -> Page:
+    rows = [(stage.name, _status(stage), stage.purpose) for stage in stages]
+    errors = [Text(str(stage.error), "bad") for stage in stages if stage.error]
+    done = sum(stage.status == "done" for stage in stages)
+    return Page(
+        f"Export: {done} of {len(stages)} stages done", [Table(("Stage", "Status", "What it does"), rows), *errors]
+    )
+
+
+@describes("Stage")
+def _stage(stage: Stage) -> Page:
+    blocks: list[Block] = [Text(stage.purpose, "quiet")]
+    if stage.error:
+        blocks.append(Text(str(stage.error), "bad"))
+    if stage.result is not None:
+        results = stage.result.values() if isinstance(stage.result, dict) else [stage.result]
+        blocks += map(describe, results)
+    return Page(f"Stage {stage.name}: {_status(stage)}", blocks)
+
+
+def _status(stage: Stage) -> str:
+    return f"done in {stage.seconds:.1f} s" if stage.status == "done" else stage.status
+
+
+@describes("Loaded")
+def _loaded(loaded: Loaded) -> Page:
+    origin = loaded.origin
+    rows = [
+        ("Family", f"{origin.family} ({origin.task})"),
+        ("Parameters", f"{loaded.model.num_parameters():,}"),
+        ("Processor", "included" if loaded.has_processor else "none, so prompts are given as input_ids"),
+        *([("Hub", f"{origin.hub_id} at {str(origin.revision)[:12]}")] if origin.hub_id else []),
+    ]
+    return Page(str(origin.model_class), [Table(("", ""), rows), *_notes(loaded.notes)])
+
+
+@describes("Plan")
+def _plan(plan: Plan) -> Page:
+    blocks: list[Block] = []
+    for part in plan.parts:
+        ports = [
+            (side, each.name, each.port, each.shape)
+            for side, group in (("in", part.inputs), ("out", part.outputs))
+            for each in group
+        ]
+        facts = Text(f"Traced at {part.traced}." + (f" Its blocks are {part.stack}." if part.stack else ""), "quiet")
+        blocks.append(Page(part.name, [port_table(ports), facts]))
+    return Page(f"Plan: {counted(len(plan.parts), 'part')}", [*blocks, *_notes(plan.notes)])
+
+
+@describes("Patch")
+def _patch(patch: Patch) -> Page:
+    return Page(f"Patch {patch.name}", [Text(patch.reason)])
+
+
+@describes("PatchSet")
+def _patches(patches: PatchSet) -> Page:
+    def state(patch: Patch) -> str:
+        if patch not in patches.enabled:
+            return "off"
+        return "on" if patches.hits is None else _hits(patches.hits[patch.name] if patch.is_called else None)
+
+    return Page("Patches", [_patch_table([(patch.name, state(patch), patch.reason) for patch in patches])])
+
+
+@describes("ExportRecord")
+def _record(record: ExportRecord) -> Page:
+    rows = [(use.name, _hits(use.hits), use.reason) for use in record.patches]
+    return Page("How the export went", [*_notes(record.notes), _patch_table(rows)])
+
+
+def _patch_table(rows: list[tuple[str, str, str]]) -> Block:
+    return Table(("Patch", "State", "Why"), rows) if rows else Text("No patches.", "quiet")
+
+
+def _hits(hits: int | None) -> str:
+    return "set" if hits is None else f"hit {counted(hits, 'time')}" if hits else "never hit"
+
+
+@describes("Captured")
+def _captured(captured: Captured) -> Page:
+    graph: Any = captured.program.graph
+    calls = [node.format_node() for node in graph.nodes if node.op == "call_function"]
+    blocks = [*_notes(captured.notes), Fold("The captured program", [Code("\n".join(calls))])]
+    if captured.assumptions:
+        title = f"{counted(len(captured.assumptions), 'assumption')} about sizes, which verification tries to break"
+        blocks.append(Fold(title, [Code("\n".join(map(str, captured.assumptions)))]))
+    return Page(f"{captured.part.name}: {counted(len(calls), 'operation')}", blocks)
+
+
+@describes("Verification")
+def _verification(verification: Verification) -> Page:
+    rows = [
+        (check.part, str(check.case), check.output, f"{check.error:.1e}", f"{check.allowed:.1e}")
+        for check in verification.checks
+    ]
+    table = Table(("Part", "Sizes", "Closest output", "Error", "Allowed"), rows)
+    return Page("Verification", [Text(f"Matches PyTorch at {len(rows)} sizes that were not traced.", "good"), table])
+
+
+def _notes(notes: Iterable[str]) -> list[Block]:
+    return [Text(note, "quiet") for note in notes]

@@ -1,0 +1,40 @@
+"""What every plot shares: a figure that shows by itself, and users' text kept as text."""
+
+from __future__ import annotations
+
+from functools import cache
+from io import BytesIO
+
+from matplotlib import font_manager
+from matplotlib.figure import Figure
+
+BLUE, ORANGE, RED, GREEN, GREY = "#3a76c4", "#d9822b", "#c93c3c", "#2e8b57", "#8a8f98"
+
+AS_TEXT = {"parse_math": False, "usetex": False}
+"""For every label that holds a user's text, or a `$` in it would start a formula."""
+
+
+class Plot(Figure):
+    def _repr_png_(self) -> bytes:
+        """A notebook knows how to show a figure only once pyplot has been used."""
+        picture = BytesIO()
+        self.savefig(picture, format="png")
+        return picture.getvalue()
+
+
+def visible(token: str, longest: int = 14) -> str:
+    """`token` with its white space shown, and escapes for the characters that the font lacks."""
+    shown = "".join(map(_visible_character, token)) or "∅"
+    return shown if len(shown) <= longest else shown[: longest - 1] + "…"
+
+
+def _visible_character(character: str) -> str:
+    if character == " ":
+        return "·"
+    is_drawn = character.isprintable() and ord(character) in _drawn()
+    return character if is_drawn else character.encode("unicode_escape").decode()
+
+
+@cache
+def _drawn() -> frozenset[int]:
+    return frozenset(font_manager.get_font(font_manager.findfont(font_manager.FontProperties())).get_charmap())

@@ -1,0 +1,120 @@
+"""How a session, its graphs and its steps read."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from nbtools.base.wording import byte_size, counted
+from nbtools.graph.provenance import without_indices
+from nbtools.graph.values import dims_of, name_of, required_inputs
+from nbtools.render.page import Block, Code, Fold, Page, Table, Text, describe, describes
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from nbtools.bundle.bundle import Bundle
+    from nbtools.bundle.recipe import Recipe
+    from nbtools.bundle.roles import Port
+    from nbtools.generation.result import Generation
+    from nbtools.session.session import Session
+    from nbtools.session.step import History, Step
+    from nbtools.surgery.definition import Definition, Surgery
+    from nbtools.surgery.draft import Skip
+
+_PROMISES = {
+    "exact": "Exact: the same numbers, to rounding.",
+    "lossy": "Lossy: the numbers change, so check its parity.",
+    "interface": "Changes the inputs or outputs; what remains is exact.",
+}
+
+
+@describes("Session")
+def _session(session: Session) -> Page:
+    origin = session.bundle.origin
+    blocks: list[Block] = [*_bundle(session.bundle).blocks, *(Text(note, "quiet") for note in session.record.notes)]
+    if earlier := session.recipe.steps[: len(session.recipe.steps) - len(session.history)]:
+        blocks.append(Text(f"Saved after {', '.join(map(str, earlier))}.", "quiet"))
+    return Page(
+        f"Session: {origin.hub_id or origin.model_class or 'an ONNX file'}", [*blocks, _history(session.history)]
+    )
+
+
+@describes("Bundle")
+def _bundle(bundle: Bundle) -> Page:
+    blocks: list[Block] = []
+    for part, model in bundle.items():
+        known = bundle.ports.get(part, {})
+        sides = (("in", required_inputs(model.graph)), ("out", model.graph.outputs))
+        ports = [(side, name_of(v), known.get(name_of(v)), dims_of(v)) for side, values in sides for v in values]
+        blocks.append(Fold(f"{part}: {_summary(model)}", [port_table(ports)]))
+    return Page(counted(len(bundle), "graph"), blocks)
+
+
+def _summary(model: ir.Model) -> str:
+    tensors = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
+    weights = byte_size(sum(tensor.nbytes for tensor in tensors if tensor is not None))
+    nodes = counted(sum(1 for _ in model.graph.all_nodes()), "node")
+    return f"{nodes}, {weights} of weights, opset {model.opset_imports.get('')}"
+
+
+def port_table(ports: Iterable[tuple[str, str, Port | None, Sequence[object] | None]]) -> Table:
+    """Rows of (side, name, port, shape), with the layers of a cache folded into one."""
+    rows = Counter(
+        (side, without_indices(name), port.role if port else "", "?" if shape is None else ", ".join(map(str, shape)))
+        for side, name, port, shape in ports
+    )
+    folded = [
+        (side, f"{name} x{n}" if n > 1 else name, role, f"({shape})") for (side, name, role, shape), n in rows.items()
+    ]
+    return Table(("", "Port", "Role", "Shape"), folded)
+
+
+@describes("History")
+def _history(history: History) -> Page:
+    rows = [(str(number), str(step.surgery.recipe_step), _tally(step)) for number, step in enumerate(history, 1)]
+    return Page(f"History: {counted(len(history), 'step')}", [Table(("", "", ""), rows)] if rows else [])
+
+
+@describes("Step")
+def _step(step: Step) -> Page:
+    alike: dict[Skip, list[Skip]] = {}
+    for skip in step.skipped:
+        alike.setdefault(replace(skip, module=without_indices(skip.module)), []).append(skip)
+    lines = [f"{folded} (x{len(each)})" if len(each) > 1 else str(each[0]) for folded, each in alike.items()]
+    skips = [Text(f"Left alone: {line}", "quiet") for line in lines]
+    return Page(f"{step.surgery.recipe_step}: {_tally(step)}", [describe(step.diff), *skips])
+
+
+def _tally(step: Step) -> str:
+    """A user's surgery need not count its work, and then only its diff can speak."""
+    if not step.matched and not step.skipped:
+        return "changed the graph" if step.diff else "changed nothing"
+    return f"rewrote {step.matched} of {step.matched + len(step.skipped)}"
+
+
+@describes("Definition")
+def _definition(definition: Definition) -> Page:
+    blocks = [Text(paragraph.replace("\n", " ")) for paragraph in str(definition.__doc__).split("\n\n")]
+    return Page(f"{definition.name}{definition.__signature__}", [*blocks, Text(_PROMISES[definition.promise], "quiet")])
+
+
+@describes("Surgery")
+def _surgery(surgery: Surgery) -> Page:
+    return replace(_definition(surgery.definition), title=str(surgery.recipe_step))
+
+
+@describes("Recipe")
+def _recipe(recipe: Recipe) -> Page:
+    return Page(f"Recipe: {counted(len(recipe.steps), 'step')}", [Code("\n".join(map(str, recipe.steps)))])
+
+
+@describes("Generation")
+def _generation(generation: Generation) -> Page:
+    texts = generation.text or [str(row.tolist()) for row in generation.sequences]
+    scores = generation.sequences_scores
+    rows = [(*([] if scores is None else [f"{scores[row]:.4f}"]), text) for row, text in enumerate(texts)]
+    header = ("",) if scores is None else ("Score", "Text")
+    return Page(f"Generated {counted(len(rows), 'sequence')}", [Table(header, rows)])

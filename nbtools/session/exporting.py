@@ -1,0 +1,90 @@
+"""The front doors that start from a PyTorch model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbtools.base.display import Displayable
+from nbtools.bundle.bundle import Bundle
+from nbtools.conversion.loading import check_source, load_model
+from nbtools.conversion.options import Options
+from nbtools.conversion.pipeline import Pipeline
+from nbtools.conversion.plan import Plan
+from nbtools.conversion.stages import Stage, Stages
+from nbtools.families import FAMILIES
+from nbtools.patching import PatchSet
+from nbtools.session.session import Session
+from nbtools.session.workspace import Workspace
+
+
+class Stepwise(Displayable):
+    """An export that runs a stage at a time. After a failure the earlier stages stay: change a patch and go on."""
+
+    def __init__(self, model: Any, options: Options) -> None:
+        self._pipeline = Pipeline(model, options, FAMILIES.values())
+
+    @property
+    def stages(self) -> Stages:
+        """load, plan, patch, capture, translate, clean up and verify, each with its `.status` and `.result`."""
+        return self._pipeline.stages
+
+    @property
+    def patches(self) -> PatchSet:
+        """Your own patches and, once the model is loaded, its family's. A change reruns the stages from `patch` on."""
+        return self._pipeline.patches
+
+    @property
+    def model(self) -> Any:
+        """The PyTorch model that is traced."""
+        return self._pipeline.result("load").model
+
+    @property
+    def plan(self) -> Plan:
+        plan: Plan = self._pipeline.result("plan")
+        return plan
+
+    @property
+    def programs(self) -> dict[str, Any]:
+        """The captured `torch.export.ExportedProgram` of each part."""
+        return {part: captured.program for part, captured in self._pipeline.result("capture").items()}
+
+    @property
+    def raw(self) -> Bundle:
+        """The graphs as translated, before any clean-up. `nb.view` and `nb.diff` take them."""
+        raw: Bundle = self._pipeline.result("translate")
+        return raw
+
+    def next(self) -> Stage:
+        """Run the next stage, or the failed one again."""
+        return self._pipeline.advance()
+
+    def finish(self) -> Session:
+        """Run the stages that are left, and start a session on the verified graphs."""
+        while self._pipeline.upcoming:
+            self.next()
+        engine = self._pipeline.engine
+        assert engine is not None
+        return Session(engine.bundle, Workspace(engine.bundle, self.model, engine.handed_over()))
+
+
+def stepwise(
+    model: Any, *, task: str | None = None, processor: Any = None, opset: int = 23, **options: Any
+) -> Stepwise:
+    """`export`, a stage at a time. Nothing runs until `next()` or `finish()`."""
+    return Stepwise(model, Options.of(task=task, processor=processor, opset=opset, **options))
+
+
+def export(model: Any, *, task: str | None = None, processor: Any = None, opset: int = 23, **options: Any) -> Session:
+    """Export a hub id, a folder or a live transformers model to ONNX, and verify it against PyTorch.
+
+    The options are `patches` (a list of `nb.Patch`), `copy_blocks=False` (trace every block), `revision` and
+    `trust_remote_code`. A live model is left exactly as it was found.
+    """
+    return stepwise(model, task=task, processor=processor, opset=opset, **options).finish()
+
+
+def pytorch_model(source: Any, task: str | None, revision: str | None = None) -> Any:
+    """A model to compare with, in float32."""
+    options = Options(task=task, revision=revision)
+    check_source(source, options)
+    return load_model(source, options, FAMILIES.values())[0]

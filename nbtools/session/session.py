@@ -1,0 +1,192 @@
+"""Steps and a cursor: the only object that changes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nbtools import surgery as built_in
+from nbtools.base.display import Displayable
+from nbtools.base.errors import Error, explained
+from nbtools.base.paths import as_path
+from nbtools.bundle.bundle import Bundle, ExportRecord
+from nbtools.bundle.recipe import Recipe
+from nbtools.bundle.storage import save_bundle
+from nbtools.generation.result import Generation
+from nbtools.graph.diff import Diff, compare
+from nbtools.graph.sizes import SizeAccount, size_account
+from nbtools.graph.view import View
+from nbtools.parity.result import Parity
+from nbtools.runtime.forward import forward
+from nbtools.session.step import History, Step
+from nbtools.session.workspace import Workspace
+from nbtools.surgery.definition import Definition, Surgery, from_recipe
+
+_NO_STEPS = Recipe(())
+
+
+class Session(Displayable):
+    """A model's graphs and their history. Get one from `nb.export`, `nb.stepwise` or `nb.load`."""
+
+    def __init__(self, start: Bundle, workspace: Workspace, earlier: Recipe = _NO_STEPS) -> None:
+        self._start = start
+        self._workspace = workspace
+        self._earlier = earlier
+        self._steps: tuple[Step, ...] = ()
+        self._cursor = 0
+        self._observers: list[Callable[[], None]] = []
+
+    @property
+    def bundle(self) -> Bundle:
+        """The current graphs, by part name. To change them, write a surgery."""
+        return self._steps[self._cursor - 1].after if self._cursor else self._start
+
+    @property
+    def history(self) -> History:
+        """The applied steps, oldest first."""
+        return History(self._steps[: self._cursor])
+
+    @property
+    def undone(self) -> History:
+        """The steps that `redo` would bring back, next first."""
+        return History(self._steps[self._cursor :])
+
+    @property
+    def recipe(self) -> Recipe:
+        """Every surgery since the export, also those from before this model was saved and loaded."""
+        return Recipe((*self._earlier.steps, *(step.surgery.recipe_step for step in self.history)))
+
+    @property
+    def record(self) -> ExportRecord:
+        """How the export went: which patches were hit, and how the blocks were traced."""
+        return self._start.record
+
+    @property
+    def processor(self) -> Any:
+        """The model's tokenizer or processor; `None` if it came with none."""
+        return self._workspace.configs.processor if self._start.assets else None
+
+    def configure(self, *, device: str | None = None, threads: int | None = None, **unknown: Any) -> None:
+        """Say where and how the graphs run. What is not named stays as it is."""
+        if unknown:
+            raise Error(f"configure() has no setting {next(iter(unknown))!r}. It takes device= and threads=.")
+        changes: dict[str, Any] = {"device": device, "threads": threads}
+        named = {name: value for name, value in changes.items() if value is not None}
+        self._workspace.placement = replace(self._workspace.placement, **named)
+
+    def preview(self, surgery: Surgery) -> Step:
+        """What `surgery` would do. The session stays as it is."""
+        return Step(_as_surgery(surgery), self.bundle, self._workspace)
+
+    def apply(self, surgery: Surgery | Step) -> Step:
+        """Add a surgery, or a previewed step, to the history. Undone steps can then no longer be redone."""
+        step = surgery if isinstance(surgery, Step) else self.preview(surgery)
+        if step.before is not self.bundle:
+            raise Error(
+                f"This {step.surgery.name} step was previewed on another state of the model. "
+                "Preview it again, or apply(step.surgery)."
+            )
+        self._extend([step])
+        return step
+
+    def undo(self) -> Step:
+        if not self._cursor:
+            raise Error("There is nothing to undo: the history is empty.")
+        self._move(self._steps, self._cursor - 1)
+        return self._steps[self._cursor]
+
+    def redo(self) -> Step:
+        if not self.undone:
+            raise Error("There is nothing to redo: no step has been undone since the last one was applied.")
+        self._move(self._steps, self._cursor + 1)
+        return self._steps[self._cursor - 1]
+
+    def optimize(self) -> History:
+        """Apply the family's exact recipe, one history step for each surgery that finds something to do."""
+        return self._extend(self._chain(_exact_recipe(self._start), lambda step: step.matched > 0))
+
+    def replay(self, recipe: Recipe | str | os.PathLike[str]) -> History:
+        """Apply a recipe, or the one in a file or saved folder. If one of its surgeries fails, none is applied."""
+        steps = (recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)).steps
+        return self._extend(self._chain([from_recipe(step) for step in steps], lambda step: True))
+
+    def diff(self, start: int = 0, end: int | None = None) -> Diff:
+        """What changed from `start` applied steps to `end`. By default, from the export to now."""
+        states = [self._start, *(step.after for step in self.history)]
+        with explained(f"There is no diff from {start!r} to {end!r}", f"Give counts from 0 to {self._cursor}."):
+            before, after = states[start], states[-1 if end is None else end]
+        return compare(before, after)
+
+    def view(self, module: str | None = None, *, node: str | None = None, part: str | None = None) -> View:
+        """Netron on the whole graph with repeated blocks folded, on one module, or around one node."""
+        return View(self.bundle, module, node=node, part=part)
+
+    def sizes(self) -> SizeAccount:
+        """Where the bytes are: the largest weights, and any that are stored twice."""
+        return size_account(self.bundle)
+
+    def run(self, /, **inputs: Any) -> dict[str, Any]:
+        """One forward pass, with the PyTorch model's keywords and defaults, or a foreign graph's own names."""
+        return forward(self._workspace.engine(self.bundle), inputs)
+
+    def generate(self, inputs: Any = None, **kwargs: Any) -> Generation:
+        """transformers' `generate` on ONNX Runtime. `inputs` is a text, chat messages, or a list of either."""
+        return self._workspace.generate(self.bundle, inputs, kwargs)
+
+    def parity(self, inputs: Any = None, *, reference: Any = None, **kwargs: Any) -> Parity:
+        """Compare with PyTorch, on `inputs` or on built-in samples. `kwargs` are those of `generate`, and `max_kl`."""
+        return self._workspace.parity(self.bundle, self._start, inputs, reference, kwargs)
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the graphs with all that is needed to run them. It happens whole or not at all."""
+        path = as_path(folder, "folder")
+        save_bundle(self.bundle, self.recipe, path)
+        return path
+
+    def report(self, file: str | os.PathLike[str], *, parity: bool = True, reference: Any = None) -> Path:
+        """Write one offline HTML file with the history, its diffs, the parity plot and working Netron panes."""
+        from nbtools.session.report import write_report
+
+        return write_report(self, as_path(file, "file"), parity, reference)
+
+    def observe(self, callback: Callable[[], None]) -> Callable[[], None]:
+        """Call `callback` whenever the history changes. Returns the function that stops that."""
+        self._observers.append(callback)
+        return lambda: self._observers.remove(callback)
+
+    def _chain(self, surgeries: Iterable[Surgery], keep: Callable[[Step], bool]) -> list[Step]:
+        steps: list[Step] = []
+        for surgery in surgeries:
+            step = Step(surgery, steps[-1].after if steps else self.bundle, self._workspace)
+            steps += [step] * keep(step)
+        return steps
+
+    def _extend(self, steps: list[Step]) -> History:
+        if steps:
+            self._move((*self.history, *steps), self._cursor + len(steps))
+        return History(steps)
+
+    def _move(self, steps: tuple[Step, ...], cursor: int) -> None:
+        self._steps, self._cursor = steps, cursor
+        for observer in list(self._observers):
+            observer()
+
+
+def _as_surgery(given: object) -> Surgery:
+    if isinstance(given, Surgery):
+        return given
+    if isinstance(given, Definition):
+        raise Error(f"{given.name} has to be called first: write {given.name}() with its parentheses.")
+    advice = "Decorate your function with @S.define and call it." if callable(given) else "Try S.fuse_activations()."
+    raise Error(f"Expected a surgery, but got {type(given).__name__}. {advice}")
+
+
+def _exact_recipe(bundle: Bundle) -> Iterable[Surgery]:
+    if bundle.origin.family is None:
+        return built_in.fuse_activations(), built_in.fuse_norms()
+    from nbtools.families import FAMILIES
+
+    return FAMILIES[bundle.origin.family].recipe

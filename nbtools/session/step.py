@@ -1,0 +1,47 @@
+"""One surgery, with the model before and after it."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+from nbtools.base.display import Displayable
+from nbtools.bundle.bundle import Bundle
+from nbtools.graph.diff import Diff, compare
+from nbtools.graph.view import Comparison
+from nbtools.parity.result import Parity
+from nbtools.session.workspace import Workspace
+from nbtools.surgery import Surgery
+from nbtools.surgery.draft import Skip
+from nbtools.surgery.perform import perform
+
+
+class Step(Displayable):
+    """A preview is a step that has not been applied."""
+
+    def __init__(self, surgery: Surgery, before: Bundle, workspace: Workspace) -> None:
+        outcome = perform(surgery, before)
+        self.surgery = surgery
+        self.before = before
+        self.after = outcome.bundle
+        self.matched = outcome.matched
+        """How many places it rewrote."""
+        self.skipped: list[Skip] = list(outcome.skipped)
+        """The places that it left alone, each with its `.module` and `.reason`."""
+        self._workspace = workspace
+
+    @cached_property
+    def diff(self) -> Diff:
+        return compare(self.before, self.after)
+
+    def view(self) -> Comparison:
+        """The graph before and after, side by side in Netron."""
+        return Comparison(self.diff)
+
+    def parity(self, inputs: Any = None, *, reference: Any = None, **kwargs: Any) -> Parity:
+        """`Session.parity` for the model after this step. A foreign file is compared with itself before the step."""
+        return self._workspace.parity(self.after, self.before, inputs, reference, kwargs)
+
+
+class History(Displayable, list[Step]):
+    """Steps in order. Changing this list does not change the session."""

@@ -1,0 +1,106 @@
+"""What a session and its steps share to run things: the one live runtime, the configs and the PyTorch model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from nbtools.base import progress
+from nbtools.base.errors import Error
+from nbtools.bundle.bundle import Bundle, TextFacts
+from nbtools.parity import graphs
+from nbtools.parity.result import Parity
+from nbtools.parity.verdict import DEFAULT_MAX_KL, judge_outputs, judge_traces
+from nbtools.runtime.engine import Engine
+from nbtools.runtime.runner import Placement
+
+if TYPE_CHECKING:
+    from nbtools.generation.configs import Configs
+    from nbtools.generation.result import Generation
+
+
+class Workspace:
+    def __init__(self, start: Bundle, model: Any = None, engine: Engine | None = None) -> None:
+        self.placement = Placement()
+        self._start = start
+        self._model = model
+        self._engine = engine
+
+    @cached_property
+    def configs(self) -> Configs:
+        from nbtools.generation.configs import Configs
+
+        return Configs(self._start.assets)
+
+    def engine(self, bundle: Bundle) -> Engine:
+        """Only the latest one is kept, since each holds a copy of the weights."""
+        engine = self._engine
+        if engine is None or engine.bundle is not bundle or engine.placement != self.placement:
+            engine = self._engine = Engine(bundle, self.placement)
+        return engine
+
+    def generate(self, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> Generation:
+        facts = _text_facts(bundle)
+        from nbtools.generation.generate import generate
+        from nbtools.generation.host import Host
+        from nbtools.generation.request import request_for
+
+        request = request_for(inputs, keywords, facts, self.configs)
+        return generate(Host(self.engine(bundle), facts, self.configs.generation), request, self.configs.tokenizer)
+
+    def parity(self, bundle: Bundle, before: Bundle, inputs: Any, reference: Any, keywords: dict[str, Any]) -> Parity:
+        """`before` is what a foreign file is compared with, since it has no PyTorch model."""
+        if bundle.text is None:
+            return self._graph_parity(bundle, before, inputs, reference, keywords)
+        from nbtools.parity import text
+
+        budget = keywords.pop("max_kl", DEFAULT_MAX_KL if bundle.lossy else None)
+        if budget is not None and not (isinstance(budget, int | float) and budget >= 0):
+            raise Error(f"max_kl must be a number of 0 or more, not {budget!r}.")
+        request = text.parity_request(inputs, keywords, bundle.text, self.configs)
+        with progress.task("Parity"):
+            traces = text.measure(self.engine(bundle), bundle.text, self.configs, self._pytorch(reference), request)
+        return judge_traces(traces, budget)
+
+    def _graph_parity(
+        self, bundle: Bundle, before: Bundle, inputs: Any, reference: Any, keywords: dict[str, Any]
+    ) -> Parity:
+        from nbtools.session.opening import parts_of
+
+        if not isinstance(inputs, Mapping | None):
+            raise Error("This file came with no tokenizer or processor. Pass arrays by the graph's input names.")
+        if reference is None and before is bundle:
+            raise Error(
+                "This file has no PyTorch model behind it, and no step has changed it, so there is nothing to compare. "
+                "Use step.parity() on a preview, or pass another ONNX model as reference=."
+            )
+        others = before if reference is None else parts_of(reference)
+        if len(others) != 1:
+            raise Error(f"The reference has {len(others)} graphs. Pass one of them: {', '.join(others)}.")
+        (other,), (model,) = others.values(), bundle.values()
+        with progress.task("Parity"):
+            gaps = graphs.measure(other, model, {**(inputs or {}), **keywords}, self.placement)
+        return judge_outputs(gaps, bundle.lossy, "the graph before" if reference is None else "the reference")
+
+    def _pytorch(self, reference: Any) -> Any:
+        from nbtools.session.exporting import pytorch_model
+
+        origin = self._start.origin
+        if reference is not None:
+            return pytorch_model(reference, origin.task)
+        if self._model is None:
+            if origin.hub_id is None:
+                raise Error("This model did not come from the hub, so parity needs the PyTorch model: pass reference=.")
+            self._model = pytorch_model(origin.hub_id, origin.task, origin.revision)
+        # The user may have converted their own model since the export.
+        return pytorch_model(self._model, origin.task)
+
+
+def _text_facts(bundle: Bundle) -> TextFacts:
+    if bundle.text is None:
+        raise Error(
+            "generate() needs a model that nbtools exported, since a plain file does not say what its inputs are for. "
+            "Load the saved folder in place of its .onnx file, or use run()."
+        )
+    return bundle.text
