@@ -1,0 +1,10 @@
+# From a clone: conda env create -f environment.yml && conda activate nbtools && jupyter lab notebooks
+name: nbtools
+channels:
+  - conda-forge
+dependencies:
+  - python=3.11
+  - pip
+  - pip:
+      - --constraint constraints.txt
+      - --editable .[dev]
