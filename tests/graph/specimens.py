@@ -85,7 +85,9 @@ def _block(op, x, update, rows, index, activation, modules, fuse_norms):
         normed = op("SkipLayerNormalization", x, update, weight(WIDTH), domain="com.microsoft")
         op.nodes[-1].output.extend(["", "", x := f"sum{index}"])
     else:
+        op.module = "h" if modules else None
         x = op("Add", x, update)
+        enter("norm")
         normed = op("LayerNormalization", x, weight(WIDTH), epsilon=1e-6)
     enter("attn.query")
     query = op("MatMul", normed, weight(WIDTH, WIDTH))

@@ -47,6 +47,10 @@ def test_rewrites_that_touch_each_other_stay_apart():
     assert story(before, after) == ["Add, LayerNormalization -> SkipLayerNormalization, x4"]
 
 
+def test_a_fused_norm_is_placed_by_its_weights_and_not_by_the_residual_add():
+    assert [group.module for group in diff_of(transformer(), transformer(fuse_norms=True)).groups] == ["h.*.norm"]
+
+
 def test_rewrites_are_cut_where_both_sides_apply_the_same_matrix():
     def mlp(activation, project):
         op, x = Builder(), "x"

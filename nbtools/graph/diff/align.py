@@ -87,8 +87,7 @@ def _loose(vertices: Iterable[Vertex]) -> list[Vertex]:
 
 
 def _with_weights(outline: Outline) -> list[Vertex]:
-    loose = _loose(outline.vertices)
-    return [vertex for vertex in loose if any(constant.is_weight for constant in vertex.constants.values())]
+    return [vertex for vertex in _loose(outline.vertices) if vertex.has_weights]
 
 
 def _in_order(pairs: Sequence[Pair]) -> list[Pair]:
@@ -128,7 +127,7 @@ def _pair_by_sources(
 def _data_sources(vertex: Vertex) -> dict[Slot, Source]:
     """A `Reshape` is still the same node once its computed shape has become a constant."""
     data = {slot: source for slot, source in vertex.sources.items() if not source.vertex.is_plumbing}
-    return {} if any(constant.is_weight for constant in vertex.constants.values()) else data
+    return {} if vertex.has_weights else data
 
 
 def _neighbourhood(vertex: Vertex) -> Hashable:

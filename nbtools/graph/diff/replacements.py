@@ -12,6 +12,7 @@ from nbtools.graph.diff.outline import Outline
 from nbtools.graph.diff.regions import Mismatch, Region, rewrites
 from nbtools.graph.diff.story import Change
 from nbtools.graph.diff.vertex import Constant, Source, Vertex
+from nbtools.graph.provenance import is_inside
 
 # Operators that say little about what a region does.
 _GLUE = frozenset({"Add", "Cast", "Concat", "Identity", "Mul", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"})
@@ -44,13 +45,20 @@ def _change(region: Region) -> Change:
     return Change(
         "plumbing" if all(vertex.is_plumbing for vertex in vertices) else "rewrite",
         ", ".join(filter(None, (_headline(region), *remarks))),
-        module=_module(region.removed, region.added, users),
+        module=_module(_core(region.removed), region.added, users),
         scope=phrases.scope_holding(vertices),
         removed=[vertex.node for vertex in region.removed if vertex.node],
         added=[vertex.node for vertex in region.added if vertex.node],
         changed=phrases.node_pairs(rewired + [found.user for found in folded]),
         details=list(_details(region, dropped, gained)),
     )
+
+
+def _core(vertices: Sequence[Vertex]) -> Sequence[Vertex]:
+    """Without the one node that lies outside the module of the weights, such as the residual add before a norm."""
+    home = phrases.module_holding([vertex for vertex in vertices if vertex.has_weights])
+    inside = [vertex for vertex in vertices if is_inside(vertex.module, home)]
+    return inside if len(inside) == len(vertices) - 1 else vertices
 
 
 def _module(*sides: Sequence[Vertex]) -> str:

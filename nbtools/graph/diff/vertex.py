@@ -79,6 +79,10 @@ class Vertex:
         return self.partner is None and not self.is_port
 
     @property
+    def has_weights(self) -> bool:
+        return any(constant.is_weight for constant in self.constants.values())
+
+    @property
     def title(self) -> str:
         if self.node is not None:
             return self.node.op_type
