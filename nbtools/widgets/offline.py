@@ -10,7 +10,7 @@ from string import Template
 from typing import Any
 
 from nbtools.graph.view import Viewer
-from nbtools.graph.view.details import details_of
+from nbtools.graph.view.details import Memo, details_of
 from nbtools.graph.view.viewer import Spot
 from nbtools.render import to_html
 from nbtools.widgets.netron.assets import netron_bundle, own_file, packed, script
@@ -24,19 +24,20 @@ def document(results: Iterable[object], title: str) -> str:
     """`results` in order. A `View` or a `Comparison` becomes panes, and any other result or `Page` its HTML."""
     results = list(results)
     has_panes = any(isinstance(result, Viewer) for result in results)
+    memo: Memo = {}
     return Template(own_file("offline.html")).substitute(
         title=escape(title),
         style=own_file("viewer.css"),
-        sections="\n".join(f"<section>{_section(result)}</section>" for result in results),
+        sections="\n".join(f"<section>{_section(result, memo)}</section>" for result in results),
         netron=_netron() if has_panes else "",
     )
 
 
-def _section(result: object) -> str:
+def _section(result: object, memo: Memo) -> str:
     if not isinstance(result, Viewer):
         return to_html(result)
     # The static form stays where scripts are switched off, as in a mail preview.
-    return f'<div class="nbtools-offline">{to_html(result)}{_embedded(packed(_Recording(result).json))}</div>'
+    return f'<div class="nbtools-offline">{to_html(result)}{_embedded(packed(_Recording(result, memo).json))}</div>'
 
 
 def _netron() -> str:
@@ -55,8 +56,8 @@ def _embedded(data: bytes, attributes: str = "") -> str:
 class _Recording:
     """The screens that clicks can reach, nearest first, and the card of every box on them."""
 
-    def __init__(self, viewer: Viewer) -> None:
-        self._viewer, self._maker = viewer, Screens(viewer)
+    def __init__(self, viewer: Viewer, memo: Memo) -> None:
+        self._viewer, self._maker, self._memo = viewer, Screens(viewer), memo
         self._screens: dict[str, Any] = {}
         self._cards: dict[str, list[Any]] = {}
         self._html: list[str] = []
@@ -82,10 +83,9 @@ class _Recording:
         cards = self._cards[address] = []
         for pane in range(len(self._viewer.sides)):
             for box in scene.boxes if (scene := self._viewer.scene(spot, pane)) else []:
-                # A node is on many screens, and the statistics of its weights are slow to work out.
-                if (key := (pane, box.content)) not in self._known:
+                if (key := (pane, box.content)) not in self._known:  # A node is on many screens.
                     self._known[key] = len(self._html)
-                    self._html.append(to_html(details_of(box)))
+                    self._html.append(to_html(details_of(box, self._memo)))
                 cards.append(self._maker.card(spot, pane, box) | {"html": self._known[key]})
         return len(cards)
 

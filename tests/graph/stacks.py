@@ -35,7 +35,7 @@ def stack(blocks=3, *, fused=False, modules=True):
     for index in range(blocks):
         block = f"model.h.{index}"
         keys = op(f"{block}.attn:keys", "Add", hidden, given(f"past.{index}"))
-        outputs.append(op(f"{block}.attn:present", "Identity", keys))
+        outputs.append(keys := op(f"{block}.attn:present", "Identity", keys))
         outputs[-1].name = f"present.{index}"
         scores = op(f"{block}.attn:softmax", "Softmax", op(f"{block}.attn:masked", "Add", keys, mask))
         up = op(f"{block}.mlp.fc:up", "MatMul", scores, weight(f"{block}.mlp.fc.weight"))

@@ -48,6 +48,17 @@ def test_repeated_blocks_and_their_caches_fold():
     assert {wire.label for wire in scene_of(view).outputs} == {"head:project_out", "present.* (12)"}
 
 
+def test_the_making_of_the_mask_folds_and_the_embedding_does_not():
+    model = stack()
+    mask = node_named(model, ":mask")
+    for index in range(12):
+        model.graph.insert_before(mask, step := ir.node("Abs", mask.inputs, name=f"step {index}"))
+        mask.replace_input_with(0, step.outputs[0])
+    view = View({"m": model})
+    assert [box.title for box in scene_of(view).boxes] == ["MatMul", "Input preparation", "3 blocks", "MatMul"]
+    assert set(reachable(view)) == set(model.graph)
+
+
 def test_the_list_of_blocks_shows_each_block_folded():
     assert names(View({"m": stack(11)}, "model.h")) == [f"[model.h.{index}]" for index in range(11)]
 

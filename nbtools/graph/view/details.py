@@ -15,7 +15,7 @@ from nbtools.graph.provenance import MODULE_CLASS, common_module, module_of, sou
 from nbtools.graph.view.excerpt import MAX_ELEMENTS, is_small
 from nbtools.graph.view.scene import Box, Mark, Wire, weight_of
 
-_CHUNK = 1 << 20  # elements widened to float64 at a time
+_CHUNK = 1 << 16  # elements widened to float64 at a time
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,12 @@ class NodeDetails(Displayable):
     attributes: Mapping[str, str] = field(default_factory=dict)
 
 
-def details_of(box: Box) -> NodeDetails:
+# Statistics by where the elements lie. Holding the elements keeps their address from being used again.
+Memo = dict[object, tuple[np.ndarray, Statistics]]
+
+
+def details_of(box: Box, memo: Memo | None = None) -> NodeDetails:
+    """With `memo`, a weight that several snapshots share is read once."""
     weights = _weights(box.nodes)
     inputs = [_port(wire) for wire in box.inputs if wire and weight_of(wire.value) is None]
     module = common_module(map(module_of, box.nodes))
@@ -82,7 +87,7 @@ def details_of(box: Box) -> NodeDetails:
         module_class=node.metadata_props.get(MODULE_CLASS, ""),
         source=source_of(node),
         step=step_of(node),
-        weights=[_weight(value.name or "", tensor) for value, tensor in weights.items()],
+        weights=[_weight(value.name or "", tensor, {} if memo is None else memo) for value, tensor in weights.items()],
         attributes={name: _attribute_text(attribute) for name, attribute in node.attributes.items()},
     )
 
@@ -106,7 +111,7 @@ def _dtype_name(dtype: ir.DataType) -> str:
     return {"FLOAT": "float32", "DOUBLE": "float64"}.get(dtype.name, dtype.name.lower())
 
 
-def _weight(name: str, tensor: ir.TensorProtocol) -> Weight:
+def _weight(name: str, tensor: ir.TensorProtocol, memo: Memo) -> Weight:
     known = (name, _dtype_name(tensor.dtype), tuple(tensor.shape.numpy()), tensor.size, _nbytes(tensor))
     if tensor.dtype in (ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128):
         return Weight(*known)
@@ -114,7 +119,9 @@ def _weight(name: str, tensor: ir.TensorProtocol) -> Weight:
         elements = tensor.numpy().ravel(order="K")
     except (OSError, ValueError) as error:
         return Weight(*known, problem=f"Its data cannot be read: {gist(error)}")
-    return Weight(*known, _statistics(elements), tensor.numpy().tolist() if elements.size <= MAX_ELEMENTS else None)
+    if (key := (elements.ctypes.data, elements.size, tensor.dtype)) not in memo:
+        memo[key] = (elements, _statistics(elements))
+    return Weight(*known, memo[key][1], tensor.numpy().tolist() if elements.size <= MAX_ELEMENTS else None)
 
 
 def _statistics(elements: np.ndarray) -> Statistics:

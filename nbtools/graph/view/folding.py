@@ -16,6 +16,7 @@ MAX_BOXES = 300  # Netron lays out this many in a few seconds. Constants are row
 MAX_SECTIONS = 24
 SECTION = 150
 SMALLEST_FOLD = 3
+SMALLEST_PREPARATION = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,8 @@ def folds_of(atlas: Atlas, place: Place, nodes: Sequence[ir.Node]) -> list[Fold]
     if not place.around and place.span is None:
         children = _children(atlas, place.module, nodes)
         folds = _repeats(atlas, place, children)
+        if any(fold.blocks for fold in folds):
+            folds += _preparation(place, nodes, folds)
         if _boxes(nodes, folds) > MAX_BOXES:
             folds = _largest_modules(atlas, place, nodes)
     return folds if _boxes(nodes, folds) <= MAX_BOXES else _sections(place, nodes)
@@ -99,6 +102,24 @@ def _module_fold(place: Place, path: str, nodes: list[ir.Node]) -> Fold:
     index = _index(path)
     title = path.rpartition(".")[2] if index is None else f"Block {index}"
     return Fold(title, path, nodes, replace(place, module=path))
+
+
+def _preparation(place: Place, nodes: Sequence[ir.Node], folds: Sequence[Fold]) -> list[Fold]:
+    """The masks, positions and sizes that come before any weight matrix, and would crowd out the model itself."""
+    folded = {node for fold in folds for node in fold.nodes}
+    loose = [node for node in nodes if node not in folded and node.op_type != "Constant"]
+    later = folded | set(loose)
+    for node in loose:
+        if later.isdisjoint(node.predecessors()) and not any(map(_is_matrix, node.inputs)):
+            later.remove(node)
+    early = tuple(node for node in loose if node not in later)
+    fold = Fold("Input preparation", "from the inputs alone", early, replace(place, module="", around=early))
+    return [fold] if len(early) >= SMALLEST_PREPARATION else []
+
+
+def _is_matrix(value: ir.Value | None) -> bool:
+    tensor = None if value is None else value.const_value
+    return tensor is not None and sum(size > 1 for size in tensor.shape.numpy()) > 1
 
 
 def _largest_modules(atlas: Atlas, place: Place, nodes: Sequence[ir.Node]) -> list[Fold]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -77,7 +77,8 @@ class Scene:
         if self.place.around:
             return list(dict.fromkeys(self._box_of[node] for node in self.place.around if node in self._box_of))
         marked = [box for box in self.boxes if box.mark]
-        return marked or [box for box in self.boxes if isinstance(box.content, Fold)][:1]
+        folds = [box for box in self.boxes if isinstance(box.content, Fold)]
+        return marked or sorted(folds, key=lambda box: -len(box.nodes))[:1]
 
     def _make_boxes(self) -> dict[ir.Node, Box]:
         folded: dict[ir.Node, Box] = {}
@@ -118,7 +119,8 @@ class Scene:
         for box in self.boxes:
             self._add_outputs(box, readers)
         for box, values in reads.items():
-            named = _merged(values) if isinstance(box.content, Fold) else [(None, value) for value in values]
+            is_fold = isinstance(box.content, Fold)
+            named = _merged(values, ir.Value.is_graph_input) if is_fold else [(None, value) for value in values]
             box.inputs = [self._wire(value, label, readers[value] > HUB) for label, value in named]
         if self.place == Place(self.place.part, self.place.graph):
             passed_through = [value for value in self.place.graph.outputs if value.producer() is None]
@@ -138,7 +140,8 @@ class Scene:
         values = [value for node in box.nodes for value in node.outputs]
         leaving = [value for value in values if self._leaves(value)]
         if isinstance(box.content, Fold):
-            box.outputs = [Wire(label or value.name or "", value) for label, value in _merged(leaving) if value]
+            ports = _merged(leaving, ir.Value.is_graph_output)
+            box.outputs = [Wire(label or value.name or "", value) for label, value in ports if value]
             self.outputs += box.outputs
             self._wires |= {value: Wire(value.name or "", value) for value in values if value in readers}
             box.outputs += [self._wires[value] for value in values if value in readers]
@@ -186,10 +189,11 @@ def _constant(node: ir.Node) -> ir.TensorProtocol | None:
     return ir.convenience.get_const_tensor(node.outputs[0])
 
 
-def _merged(values: Sequence[ir.Value | None]) -> list[tuple[str | None, ir.Value | None]]:
+def _merged(
+    values: Sequence[ir.Value | None], is_port: Callable[[ir.Value], bool]
+) -> list[tuple[str | None, ir.Value | None]]:
     """The graph's ports that differ only by number, such as a cache's, as one labelled value each."""
     groups: dict[object, list[ir.Value]] = defaultdict(list)
     for value in filter(None, values):
-        is_port = value.is_graph_input() or (value.is_graph_output() and not value.uses())
-        groups[re.sub(r"\d+", "*", value.name or "") if is_port else value].append(value)
+        groups[re.sub(r"\d+", "*", value.name or "") if is_port(value) else value].append(value)
     return [(f"{key} ({len(group)})" if len(group) > 1 else None, group[0]) for key, group in groups.items()]

@@ -5,7 +5,7 @@ import { View } from "netron/view";
 const FOLD_DOMAIN = "nbtools.fold";
 const SIGNS = { removed: "−", added: "+", changed: "~" };
 const MIN_ZOOM = 0.7; // Below this, labels are hard to read.
-const MARGIN = 40;
+const MARGIN = 24;
 
 const tell = (message) => parent.postMessage(message, "*");
 const notice = Object.assign(document.createElement("div"), { id: "notice" });
@@ -57,7 +57,9 @@ class PaneView extends View {
 
   render(graph, signature) {
     for (const port of graph ? [...graph.inputs, ...graph.outputs] : []) port.name = port.value[0].description;
-    return super.render(graph, signature);
+    const rendering = super.render(graph, signature); // builds the boxes now, and measures them a frame later
+    spellOutOperators();
+    return rendering;
   }
 
   highlight(name) {
@@ -69,7 +71,8 @@ class PaneView extends View {
   }
 
   showNodeProperties(node) {
-    tell({ type: "click", box: node.name });
+    const { left, width } = this.#elementOf(node.name).getBoundingClientRect();
+    tell({ type: "click", box: node.name, onRight: left + width > innerWidth * 0.6 });
   }
 
   showTensorProperties(weight, source) {
@@ -107,14 +110,13 @@ class PaneView extends View {
     for (const door of element.querySelectorAll(".graph-node")) door.classList.add("door");
   }
 
-  // Zooms out as far as stays readable, and shows the middle of `elements`, or their top if they do not fit.
+  // Shows everything if that stays readable; otherwise `elements`, from their top if they do not fit either.
   #reveal(elements) {
     const canvas = document.getElementById("target");
-    const wanted = elements.length ? elements : [...canvas.querySelectorAll(".graph-input, [data-box]")];
-    if (!wanted.length) return;
-    const full = bounds(wanted);
-    const fit = Math.min((canvas.clientWidth - MARGIN) / full.width, (canvas.clientHeight - 2 * MARGIN) / full.height);
-    this.target.zoom = Math.max(MIN_ZOOM, Math.min(1, fit));
+    const everything = [...canvas.querySelectorAll("#nodes > .node")];
+    if (!everything.length) return;
+    const wanted = elements.length && zoomToFit(everything, canvas) < MIN_ZOOM ? elements : everything;
+    this.target.zoom = Math.max(MIN_ZOOM, Math.min(1, zoomToFit(wanted, canvas)));
     const all = bounds(wanted);
     const top = all.top - Math.max(MARGIN, (canvas.clientHeight - all.height) / 2);
     const seen = bounds(wanted.filter((one) => one.getBoundingClientRect().top < top + canvas.clientHeight));
@@ -123,11 +125,25 @@ class PaneView extends View {
   }
 }
 
+function zoomToFit(elements, { clientWidth, clientHeight }) {
+  const { width, height } = bounds(elements);
+  return Math.min((clientWidth - 2 * MARGIN) / width, (clientHeight - 2 * MARGIN) / height);
+}
+
 function bounds(elements) {
   const rectangles = elements.map((element) => element.getBoundingClientRect());
   const [left, top] = ["left", "top"].map((side) => Math.min(...rectangles.map((one) => one[side])));
   const [right, bottom] = ["right", "bottom"].map((side) => Math.max(...rectangles.map((one) => one[side])));
   return { left, top, width: right - left, height: bottom - top };
+}
+
+// Netron shortens SkipLayerNormalization to "SkipLayerN…malization", and keeps the whole in brackets as a tooltip.
+function spellOutOperators() {
+  for (const header of document.querySelectorAll(".node-item-type")) {
+    const [text, tooltip] = ["text", "title"].map((tag) => header.querySelector(tag));
+    const whole = tooltip?.textContent.match(/^\[(.{22,40})\]$/)?.[1];
+    if (whole && text.textContent.includes("…")) text.textContent = whole;
+  }
 }
 
 function addMark(box, mark) {

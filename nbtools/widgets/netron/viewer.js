@@ -28,6 +28,7 @@ export class Viewer {
   #screen = null;
   #panes = [];
   #timer;
+  #clickedOnRight = false;
   #followTheme = () => {
     this.root.classList.toggle("nbv-dark", isDark());
     for (const { pane } of this.#panes) pane.set({ dark: isDark() });
@@ -99,7 +100,8 @@ export class Viewer {
     this.#panes.forEach(({ pane }, index) => pane.set({ selected: card?.pane === index ? card.box : null }));
     this.#fill(this.card, card ? this.#cardContent(card) : []);
     this.card.hidden = !card;
-    this.card.classList.toggle("nbv-left", card?.pane === 1); // never over the pane that was clicked
+    const onRight = this.#panes.length > 1 ? card?.pane === 1 : this.#clickedOnRight;
+    this.card.classList.toggle("nbv-left", onRight); // never over what was clicked
   }
 
   #cardContent(card) {
@@ -162,7 +164,8 @@ export class Viewer {
   }
 
   // The frame shows a stranger's file, so what it says is only ever taken as text.
-  #handle(index, { type, box, address, message }) {
+  #handle(index, { type, box, onRight, address, message }) {
+    this.#clickedOnRight = Boolean(onRight);
     if (type === "click") this.#select(index, box === null ? null : String(box));
     if (type === "open") this.#act({ go: String(address) });
     if (type === "failed") this.showError(String(message));
