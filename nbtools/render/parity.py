@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
+from io import BytesIO
 from typing import TYPE_CHECKING
 
-from nbtools.render.page import Block, Fold, Page, Table, Text, Tone, describes
+from nbtools.render.page import Block, Fold, Page, Picture, Table, Text, Tone, describes
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from nbtools.parity.result import Parity
 
 
 @describes("Parity")
 def _parity(parity: Parity) -> Page:
-    tone: Tone = "bad" if not parity.ok else "warning" if parity.finding == "near tie" else "good"
-    return Page("Parity", [Text(parity.verdict, tone), _texts(parity) if parity.traces else _outputs(parity)])
+    return Page(
+        "Parity", [Text(parity.verdict, tone_of(parity)), _texts(parity) if parity.traces else _outputs(parity)]
+    )
+
+
+def tone_of(parity: Parity) -> Tone:
+    return "bad" if not parity.ok else "warning" if parity.finding == "near tie" else "good"
+
+
+def plot_picture(figure: Figure) -> Picture:
+    """A parity plot, for a page that is shown where no figure can be."""
+    picture = BytesIO()
+    figure.savefig(picture, format="png")
+    return Picture(picture.getvalue(), "image/png", "The parity plot")
 
 
 def _texts(parity: Parity) -> Block:

@@ -7,6 +7,7 @@ rule that swaps it in for exactly that message.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from IPython.display import display
@@ -20,8 +21,12 @@ _STYLE = (
 _NOTE = '<div style="opacity:0.75">Run this cell again for the live view.</div>'
 
 
-def display_with_fallback(bundle: dict[str, Any]) -> None:
-    """Display a MIME bundle that has both a widget and `text/html`."""
+def display_with_fallback(bundle: dict[str, Any]) -> Callable[[str], None]:
+    """Display a MIME bundle that has both a widget and `text/html`. Returns what replaces the hidden HTML."""
     display(bundle, raw=True)
-    hidden = f'<div class="nbtools-saved" style="display:none">{bundle["text/html"]}{_NOTE}</div>'
-    display({"text/html": f"<style>{_STYLE}</style>{hidden}"}, raw=True)
+    handle = display(_hidden(bundle["text/html"]), raw=True, display_id=True)
+    return lambda html: handle and handle.update(_hidden(html), raw=True)
+
+
+def _hidden(html: str) -> dict[str, str]:
+    return {"text/html": f'<style>{_STYLE}</style><div class="nbtools-saved" style="display:none">{html}{_NOTE}</div>'}

@@ -1,0 +1,55 @@
+"""Which surgeries fit a model as it is now. A dry run decides, so that no surgery has to declare it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nbtools.base.errors import Error
+from nbtools.base.wording import counted
+from nbtools.bundle.bundle import Bundle
+from nbtools.graph.diff import compare
+from nbtools.surgery.definition import SURGERIES, Definition
+from nbtools.surgery.perform import Outcome, perform
+
+
+@dataclass(frozen=True)
+class Entry:
+    definition: Definition
+    fits: bool
+    remark: str
+    """How much it would rewrite or, if it does not fit, why."""
+
+
+def definitions() -> list[Definition]:
+    """Every registered surgery by name, the user's own first."""
+    return sorted(SURGERIES.values(), key=lambda definition: (definition.is_built_in, definition.name))
+
+
+def catalogue(bundle: Bundle) -> Iterator[Entry]:
+    return (try_out(definition, bundle) for definition in definitions())
+
+
+def try_out(definition: Definition, bundle: Bundle) -> Entry:
+    """Run a surgery with its defaults, and throw the result away. One that lacks a default is given the benefit."""
+    parameters = definition.__signature__.parameters.values()
+    if required := [each.name for each in parameters if each.default is each.empty]:
+        return Entry(definition, True, f"Needs {', '.join(required)}.")
+    try:
+        outcome = perform(definition(), bundle)
+    except Error as error:
+        return Entry(definition, False, str(error))
+    if outcome.matched:
+        return Entry(definition, True, f"Rewrites {counted(outcome.matched, 'place')}.")
+    # A user's surgery need not count its work.
+    if compare(bundle, outcome.bundle):
+        return Entry(definition, True, "Changes the graph.")
+    return Entry(definition, False, _why_not(outcome))
+
+
+def _why_not(outcome: Outcome) -> str:
+    reasons = list(dict.fromkeys(skip.reason for skip in outcome.skipped))
+    if not reasons:
+        return "It changes nothing in this model."
+    others = f" ({counted(len(reasons) - 1, 'other reason')})" if reasons[1:] else ""
+    return f"Nothing to do: {reasons[0]}{others}."

@@ -1,0 +1,120 @@
+"""Try prompts, and compare the graph with its reference."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from nbtools.base.errors import Error
+from nbtools.bundle.bundle import Bundle
+from nbtools.parity.result import Parity
+from nbtools.render.page import Page, describe
+from nbtools.render.parity import plot_picture
+from nbtools.session.session import Session
+from nbtools.widgets.workbench.desk import Desk
+from nbtools.widgets.workbench.elements import Child, Element, box, button, fold, hint, rendered
+
+_STARTING_TEXT = {"prompts": "The capital of France is", "max_new_tokens": "16"}
+_SETTINGS = {"max_new_tokens": "New tokens", "num_beams": "Beams"}
+
+
+@dataclass
+class _Answer:
+    bundle: Bundle
+    page: Page
+    shown: Element
+    parity: Parity | None = None
+    row: int | None = None
+
+
+class PromptPanel:
+    def __init__(self, desk: Desk, session: Session) -> None:
+        self._desk, self._session = desk, session
+        self._latest: _Answer | None = None
+        self._takes_text = session.bundle.text is not None
+        desk.typed = _STARTING_TEXT | desk.typed
+
+    @property
+    def pages(self) -> list[Page]:
+        return [answer.page] if (answer := self._answer) else []
+
+    @property
+    def _answer(self) -> _Answer | None:
+        """An answer is shown only beside the graphs that gave it."""
+        return self._latest if self._latest and self._latest.bundle is self._session.bundle else None
+
+    def draw(self) -> Element:
+        form = box("stack", *(self._text_form() if self._takes_text else self._graph_form()))
+        return box("stack", form, *([self._rows(answer), answer.shown] if (answer := self._answer) else []))
+
+    def _text_form(self) -> list[Child]:
+        desk = self._desk
+        empty = "With no prompt, the comparison uses built-in samples."
+        prompts = desk.field("prompts", "Prompts, one on each line", wide=True, lines=2, placeholder=empty)
+        settings = [desk.field(name, label, placeholder="the model's default") for name, label in _SETTINGS.items()]
+        generate = button("Generate", desk.task("Generating", self._generate), "primary")
+        compare = button("Compare with PyTorch", desk.task("Parity", self._compare))
+        other = fold("Compare with another model", reference_field(desk, self._session))
+        return [box("row", prompts, *settings), box("row", generate, compare, other)]
+
+    def _graph_form(self) -> list[Child]:
+        desk = self._desk
+        about = "A plain ONNX file takes no prompts. It is compared with the file as it was opened, on made-up inputs."
+        compare = button("Compare", desk.task("Parity", self._compare), "primary")
+        return [hint(about), box("row", reference_field(desk, self._session), compare)]
+
+    def _rows(self, answer: _Answer) -> Element | None:
+        if (parity := answer.parity) is None or len(parity.traces) < 2:
+            return None
+        chips = [
+            button(
+                f"Row {row}",
+                self._desk.task("Plotting", self._plot, parity, row),
+                "chip",
+                aria_current=row == answer.row,
+            )
+            for row in range(len(parity.traces))
+        ]
+        return box("row", hint("Plot"), *chips)
+
+    def _arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        if not self._takes_text:
+            return [], {}
+        prompts = [line for line in self._desk.typed["prompts"].split("\n") if line.strip()]
+        settings = {
+            name: whole_number(text, label) for name, label in _SETTINGS.items() if (text := self._desk.text(name))
+        }
+        return [prompts] if prompts[1:] else prompts, settings
+
+    def _generate(self) -> None:
+        inputs, settings = self._arguments()
+        if not inputs:
+            raise Error("There is no prompt. Type one first.")
+        page = describe(self._desk.script.call("s.generate", self._session.generate, *inputs, **settings))
+        self._latest = _Answer(self._session.bundle, page, rendered(page))
+
+    def _compare(self) -> None:
+        inputs, settings = self._arguments()
+        settings |= reference_of(self._desk)
+        parity = self._desk.script.call("parity = s.parity", self._session.parity, *inputs, **settings)
+        self._plot(parity, parity.telling_row if parity.traces else None)
+
+    def _plot(self, parity: Parity, row: int | None) -> None:
+        figure = self._desk.script.call("parity.plot", parity.plot, *([row] if parity.traces[1:] else []))
+        page = Page("Parity", [*describe(parity).blocks, plot_picture(figure)])
+        self._latest = _Answer(self._session.bundle, page, rendered(page), parity, row)
+
+
+def reference_field(desk: Desk, session: Session) -> Element:
+    kind = "an .onnx file" if session.bundle.text is None else "a hub id or a folder"
+    return desk.field("reference", "Reference (optional)", wide=True, placeholder=kind)
+
+
+def reference_of(desk: Desk) -> dict[str, str]:
+    return {"reference": desk.text("reference")} if desk.text("reference") else {}
+
+
+def whole_number(text: str, label: str) -> int:
+    if not text.isdecimal():
+        raise Error(f"{label} has to be a whole number, not {text!r}.")
+    return int(text)

@@ -1,0 +1,59 @@
+"""The catalogue of surgeries, filled in behind the scenes, so that a slow dry run never freezes the widget."""
+
+from __future__ import annotations
+
+import threading
+import time
+from contextlib import suppress
+
+from nbtools.base import progress
+from nbtools.bundle.bundle import Bundle
+from nbtools.session.catalogue import Entry, definitions, try_out
+from nbtools.session.session import Session
+from nbtools.surgery.definition import Definition
+from nbtools.widgets.workbench.desk import Desk, message_of
+from nbtools.widgets.workbench.job import Cancelled
+from nbtools.widgets.workbench.turns import TURNS
+
+_PAUSE_SECONDS = 0.02
+
+
+class Survey:
+    def __init__(self, desk: Desk, session: Session) -> None:
+        self._desk, self._session = desk, session
+        self._bundle: Bundle | None = None
+        self._entries: dict[Definition, Entry | None] = {}
+
+    def entries(self) -> list[tuple[Definition, Entry | None]]:
+        """Each surgery with its entry for the current graphs. One that is `None` is on its way, with a redraw."""
+        if (bundle := self._session.bundle) is not self._bundle:
+            self._bundle, self._entries = bundle, {}
+        known = definitions()
+        if new := [each for each in known if each not in self._entries]:
+            self._entries.update(dict.fromkeys(new))
+            threading.Thread(target=self._try, args=(new, bundle, self._entries), daemon=True).start()
+        return [(each, self._entries[each]) for each in known]
+
+    def _try(self, waiting: list[Definition], bundle: Bundle, entries: dict[Definition, Entry | None]) -> None:
+        while waiting and self._is_wanted(entries):
+            # A dry run gives way to a click's work, and starts again after it.
+            with suppress(Cancelled):
+                entries[waiting[0]] = self._entry(waiting[0], bundle, entries)
+                waiting.pop(0)
+                self._desk.redraw()
+            time.sleep(_PAUSE_SECONDS)
+
+    def _entry(self, definition: Definition, bundle: Bundle, entries: dict[Definition, Entry | None]) -> Entry:
+        def give_way(_doing: str = "") -> None:
+            if self._desk.job or not self._is_wanted(entries):
+                raise Cancelled
+
+        give_way()
+        with TURNS.taken(give_way, cancel=lambda: None), progress.listening(give_way):
+            try:
+                return try_out(definition, bundle)
+            except Exception as error:
+                return Entry(definition, False, message_of(error))
+
+    def _is_wanted(self, entries: dict[Definition, Entry | None]) -> bool:
+        return entries is self._entries and self._desk.session is self._session
