@@ -38,6 +38,6 @@ def family_for(families: Iterable[Family], config: Any, classes: Sequence[str], 
         return family
     supported = ", ".join(dict.fromkeys(family.tasks[0] for family in candidates))
     raise Error(
-        f"{' or '.join(classes) or config.model_type} is not a model for {supported}. If its checkpoint has such a "
+        f"{classes[0] if classes else config.model_type} is not a model for {supported}. If its checkpoint has such a "
         f"head, name the task (task={candidates[0].tasks[0]!r}) or load it with {candidates[0].auto_class.__name__}."
     )

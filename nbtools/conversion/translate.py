@@ -5,10 +5,10 @@ from __future__ import annotations
 import ast
 import logging
 import re
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -33,7 +33,7 @@ def translate(captured: Captured, opset: int) -> ir.Model:
         with _quiet():
             model = torch.onnx.export(captured.program, opset_version=opset, optimize=False, verbose=False).model
     except Exception as error:
-        raise _translation_error(error, captured.program) from error
+        raise _translation_error(error) from error
     if model.opset_imports[""] != opset:
         raise Error(f"This model cannot be expressed in opset {opset}. Try opset={model.opset_imports['']}.")
     _name_ports(model, captured.traced_part)
@@ -56,15 +56,14 @@ def _quiet() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _translation_error(error: BaseException, program: Any) -> Error:
+def _translation_error(error: BaseException) -> Error:
     causes = [error]
     while causes[-1].__cause__:
         causes.append(causes[-1].__cause__)
-    named = set(re.findall(r"torch\.ops\.(\w+\.\w+)", " ".join(map(str, causes[1:]))))
-    culprits = [node for node in program.graph.nodes if str(node.target).rpartition(".")[0] in named]
+    # The exporter's message names a node of its own decomposed copy, which only its frames still hold.
+    held = [frame.f_locals.get("node") for cause in causes for frame, _ in traceback.walk_tb(cause.__traceback__)]
     where = ""
-    if culprits:
-        meta = culprits[0].meta
+    if meta := next((node.meta for node in held if isinstance(node, torch.fx.Node)), None):
         module = next((path for path, _ in reversed(meta.get("nn_module_stack", {}).values())), "")
         frames = re.findall(r'File "(.+)", line (\d+)', meta.get("stack_trace", ""))
         where = f" in {place(_unwrapped(module), source_line((file, int(line)) for file, line in frames))}"

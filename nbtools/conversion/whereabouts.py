@@ -66,4 +66,4 @@ def following(model: Any, doing: str, advice: str, on_move: Callable[[str], None
         except Exception as error:
             frames = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
             where = place(stack[-1], source_line(frames))
-            raise Error(f"{doing.capitalize()} failed in {where}: {gist(error)} {advice}") from error
+            raise Error(f"{doing[0].upper()}{doing[1:]} failed in {where}: {gist(error)} {advice}") from error

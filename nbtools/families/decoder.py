@@ -10,7 +10,6 @@ from typing import Any, Literal
 import torch
 import transformers
 
-from nbtools import surgery
 from nbtools.bundle.bundle import DECODER, TextFacts
 from nbtools.bundle.roles import Port, Role
 from nbtools.conversion import caches
@@ -19,6 +18,7 @@ from nbtools.conversion.family import Family
 from nbtools.conversion.plan import BATCH, LENGTH, PAST, TOTAL, Case, PartPlan, Plan, PortPlan
 from nbtools.families.small import small_decoder
 from nbtools.patching import Patch
+from nbtools.surgery import fuse_activations, fuse_norms
 
 # (batch, length, past, padded): single and many, empty and filled, odd and even.
 _CHECKS = ((1, 1, 0, False), (3, 17, 0, True), (3, 1, 9, True), (5, 2, 1, False), (1, 66, 0, False), (1, 6, 9, False))
@@ -40,10 +40,9 @@ def plan(model: Any) -> Plan:
     cache = probe.get(caches.ARGUMENT)
     entries = caches.unpack(cache) if caches.holds_keys_and_values(cache) else {}
     takes_positions = "position_ids" in inspect.signature(model.forward).parameters
-    declared = getattr(config, "max_position_embeddings", None) or 0
     facts = TextFacts(
         vocab_size=model.get_input_embeddings().weight.shape[0],
-        declared_positions=declared if declared > 0 else None,
+        declared_positions=declared_positions(config),
         default_positions=_default_positions(model) if takes_positions else "count",
     )
     inputs = [
@@ -65,6 +64,11 @@ def plan(model: Any) -> Plan:
         longest=facts.declared_positions,
     )
     return Plan((part,), facts, () if entries else (_NO_CACHE,))
+
+
+def declared_positions(config: Any) -> int | None:
+    sizes = (getattr(config, name, None) for name in ("max_position_embeddings", "max_target_positions", "max_seq_len"))
+    return next((size for size in sizes if isinstance(size, int) and size > 0), None)
 
 
 def cache_ports(entries: dict[Port, Any], prefix: str, role: Role, length: str) -> list[PortPlan]:
@@ -132,7 +136,7 @@ FAMILY = Family(
     matches=matches,
     plan=plan,
     patches=patches,
-    recipe=(surgery.fuse_activations(), surgery.fuse_norms()),
+    recipe=(fuse_activations(), fuse_norms()),
     tiny={
         "gpt2": partial(small_decoder, "gpt2"),
         "llama": partial(small_decoder, "llama", num_key_value_heads=2, tie_word_embeddings=True),

@@ -53,7 +53,7 @@ class Host(PreTrainedModel, GenerationMixin):
         position_ids: Any = None,
         cache: HostCache | None = None,
         use_cache: bool = True,
-        return_dict: bool = True,
+        **_: Any,
     ) -> Any:
         cache = HostCache(self._engine) if cache is None else cache
         tokens, past = input_ids.numpy(), cache.get_seq_length()

@@ -91,7 +91,10 @@ _RULES: dict[str, Rule] = {
 _SAMPLING_RULES: dict[str, Rule] = {
     "temperature": _real(lambda value: value > 0, "a number above 0 (for no randomness, pass do_sample=False)"),
     "top_k": _whole(0),
-    "top_p": _real(lambda value: 0 <= value <= 1, "a number from 0 to 1"),
+    **dict.fromkeys(
+        ("top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"),
+        _real(lambda value: 0 <= value <= 1, "a number from 0 to 1"),
+    ),
 }
 
 

@@ -7,15 +7,16 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from nbtools.graph.contents import graphs_of
+
 
 def values_of(model: ir.Model) -> Iterator[ir.Value]:
     """Every value that the model defines, in subgraphs and functions too."""
-    for root in (model.graph, *(function.graph for function in model.functions.values())):
-        for graph in (root, *root.subgraphs()):
-            yield from graph.inputs
-            yield from graph.initializers.values()
-            for node in graph:
-                yield from node.outputs
+    for graph in graphs_of(model):
+        yield from graph.inputs
+        yield from graph.initializers.values()
+        for node in graph:
+            yield from node.outputs
 
 
 def snapshot(model: ir.Model) -> ir.Model:

@@ -13,8 +13,16 @@ from nbtools.graph.provenance import MODULE, MODULE_CLASS, SOURCE, STEP, module_
 
 def tidy(model: ir.Model) -> None:
     model.graph.sort()
+    # An empty name marks an optional output that is not wanted, and naming it would have it computed.
+    omitted = [value for node in model.graph.all_nodes() for value in node.outputs if _is_omitted(value)]
     for clean in (common.RemoveUnusedNodesPass(), common.RemoveUnusedOpsetsPass(), common.NameFixPass()):
         clean(model)
+    for value in omitted:
+        value.name = ""
+
+
+def _is_omitted(value: ir.Value) -> bool:
+    return value.name == "" and not value.uses() and not value.is_graph_output()
 
 
 def inherit(node: ir.Node, source: ir.Node) -> None:

@@ -28,5 +28,6 @@ def _text(block: Block) -> str:
 
 def _table(table: Table) -> str:
     rows = [table.header, *table.rows] if any(table.header) else table.rows
+    rows = [[cell.replace("\n", "\\n") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

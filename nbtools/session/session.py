@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nbtools import surgery as built_in
 from nbtools.base.display import Displayable
 from nbtools.base.errors import Error, explained
 from nbtools.base.paths import as_path
@@ -23,6 +22,7 @@ from nbtools.parity.result import Parity
 from nbtools.runtime.forward import forward
 from nbtools.session.step import History, Step
 from nbtools.session.workspace import Workspace
+from nbtools.surgery import fuse_activations, fuse_norms
 from nbtools.surgery.definition import Definition, Surgery, from_recipe
 
 _NO_STEPS = Recipe(())
@@ -186,7 +186,7 @@ def _as_surgery(given: object) -> Surgery:
 
 def _exact_recipe(bundle: Bundle) -> Iterable[Surgery]:
     if bundle.origin.family is None:
-        return built_in.fuse_activations(), built_in.fuse_norms()
+        return fuse_activations(), fuse_norms()
     from nbtools.families import FAMILIES
 
     return FAMILIES[bundle.origin.family].recipe

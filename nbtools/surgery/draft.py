@@ -76,7 +76,7 @@ class Draft:
 
     def set_weight(self, name: str, array: Any) -> None:
         """Replace an initializer's array with a copy of `array`, in the type that it had."""
-        own = np.array(array, self.weight(name).dtype, order="C")
+        own = np.asarray(array).astype(self.weight(name).dtype, order="C")
         own.flags.writeable = False
         value = self.graph.initializers[name]
         value.const_value, value.shape = ir.Tensor(own, name=name), ir.Shape(own.shape)

@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+import torch
+
+import nbtools as nb
+from nbtools.families.small import small_decoder
+from nbtools.graph.provenance import module_of, source_of
+from tests.models import assert_close, batch, exported, logits_of
+
+
+def modules_and_ops(session):
+    return [(module_of(node), node.op_type, source_of(node)) for node in session.bundle["decoder"].graph]
+
+
+def assert_matches(session, model):
+    inputs = batch(2, 7)
+    assert_close(session.run(**inputs)["logits"], logits_of(model, **inputs))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_copies_give_the_same_graph_as_the_plain_trace(name):
+    copied, plain = exported(name)[1], exported(name, copy_blocks=False)[1]
+    assert (len(copied.record.notes), plain.record.notes) == (1, ())
+    assert not nb.diff(plain, copied)
+    assert sorted(modules_and_ops(copied)) == sorted(modules_and_ops(plain))
+
+
+def test_module_paths_and_weight_names_are_the_users_own():
+    model, session = exported("llama")
+    graph = session.bundle["decoder"].graph
+    assert {module_of(node) for node in graph} <= {path for path, _ in model.named_modules()}
+    assert {name for name, _ in model.named_parameters()} <= set(graph.initializers)
+    assert "lm_head.weight" not in graph.initializers
+
+
+def test_weights_that_happen_to_be_equal_or_zero_in_the_traced_blocks_stay_apart():
+    model = small_decoder("gpt2", num_hidden_layers=4)
+    with torch.no_grad():
+        for block in model.transformer.h[:2]:
+            block.ln_1.weight.fill_(1)
+            block.mlp.c_fc.bias.zero_()
+    session = nb.export(model)
+    assert "the rest are copies" in session.record.notes[0]
+    assert_matches(session, model)
+
+
+def test_blocks_that_visibly_differ_take_the_plain_trace_and_say_why():
+    model = small_decoder("gpt2", scale_attn_by_inverse_layer_idx=True)
+    session = nb.export(model)
+    assert "transformer.h.2 differs from transformer.h.1 in attn.scaling" in session.record.notes[0]
+    assert_matches(session, model)
+
+
+def test_verification_catches_blocks_that_differ_only_in_what_they_do():
+    class ByIndex(torch.nn.Module):
+        def __init__(self, index):
+            super().__init__()
+            self.layer_idx = index
+
+        def forward(self, x):
+            return x * (2 + self.layer_idx)
+
+    model = small_decoder("gpt2")
+    for index, block in enumerate(model.transformer.h):
+        block.mlp.act = ByIndex(index)
+    session = nb.export(model)
+    assert "plain trace of all 3 blocks of transformer.h, because copying them did not work" in session.record.notes[0]
+    assert_matches(session, model)
+
+
+def test_the_session_owns_its_weights():
+    model = nb.tiny("llama")
+    session, inputs = nb.export(model), batch(1, 4)
+    before = session.run(**inputs)["logits"]
+    with torch.no_grad():
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.zero_()
+    session.configure(threads=1)
+    np.testing.assert_allclose(session.run(**inputs)["logits"], before, atol=1e-6)

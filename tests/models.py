@@ -1,0 +1,73 @@
+"""Models and exports that the tests share. An export takes seconds, so each is made once."""
+
+import copy
+from functools import cache
+
+import numpy as np
+import torch
+
+import nbtools as nb
+from nbtools.families import FAMILIES
+
+TINY = [name for family in FAMILIES.values() for name in family.tiny]
+DECODERS = list(FAMILIES["decoder"].tiny)
+
+
+@cache
+def finished(name, **options):
+    export = nb.stepwise(nb.tiny(name), **options)
+    export.finish()
+    return export
+
+
+def exported(name, **options):
+    """A tiny model, not to be changed, and a fresh session on it."""
+    export = finished(name, **options)
+    return export.model, export.finish()
+
+
+def altered(model, name, change):
+    """A copy of `model` with one weight changed."""
+    other = copy.deepcopy(model)
+    with torch.no_grad():
+        weight = other.get_parameter(name)
+        weight.copy_(change(weight.clone()))
+    return other
+
+
+def batch(rows, length, padded=False, seed=0):
+    """Random prompts. When padded, each row has one more pad on the left than the one before."""
+    ids = torch.from_numpy(np.random.default_rng(seed).integers(3, 250, (rows, length)))
+    pads = torch.arange(rows).clamp(max=length - 1) * padded
+    mask = (torch.arange(length) >= pads[:, None]).long()
+    return {"input_ids": ids * mask, "attention_mask": mask}
+
+
+def logits_of(model, **inputs):
+    with torch.no_grad():
+        return model(**inputs).logits.numpy()
+
+
+def assert_close(actual, expected):
+    assert actual.shape == expected.shape
+    np.testing.assert_allclose(actual, expected, atol=5e-5, rtol=0, equal_nan=False)
+
+
+def fingerprint(model):
+    """All that an export could leave behind on a model."""
+    modules = {
+        path: (type(module), {name: _state(value) for name, value in vars(module).items()})
+        for path, module in model.named_modules()
+    }
+    weights = {name: (tensor.dtype, tensor.float().numpy().tobytes()) for name, tensor in model.state_dict().items()}
+    return modules, weights, repr(vars(model.config)), model.generation_config.to_dict()
+
+
+def _state(value):
+    if isinstance(value, dict):
+        return [(key, id(each)) for key, each in value.items()]
+    return value if isinstance(value, bool | int | float | str | tuple | None) else id(value)
+
+
+def op_types(session):
+    return [node.op_type for model in session.bundle.values() for node in model.graph.all_nodes()]

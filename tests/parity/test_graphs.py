@@ -1,0 +1,55 @@
+"""A foreign file has no PyTorch model, so a step is compared with the graph before it."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+import nbtools as nb
+from nbtools import surgery as S
+
+NOISY = """
+<ir_version: 10, opset_import: ["": 18]>
+noisy (float[batch, 4] x) => (float[batch, 4] y) <float[4] w = {1, 2, 3, 4}> {
+    gate = Sigmoid(x)
+    silu = Mul(x, gate)
+    noise = RandomNormalLike(x)
+    scaled = Mul(silu, w)
+    y = Add(scaled, noise)
+}
+"""
+
+
+@pytest.fixture
+def session(tmp_path):
+    ir.save(ir.from_onnx_text(NOISY), tmp_path / "noisy.onnx")
+    return nb.load(tmp_path / "noisy.onnx")
+
+
+@S.define
+def nudge(draft):
+    draft.set_weight("w", draft.weight("w") + 0.5)
+
+
+def test_an_exact_step_passes_despite_random_operators(session):
+    step = session.preview(S.fuse_activations())
+    assert (step.matched, step.parity().finding, step.parity().kl) == (1, "rounding", None)
+
+
+def test_a_wrong_step_fails_by_the_right_amount(session):
+    parity = session.preview(nudge()).parity(x=np.full((3, 4), 20.0))
+    assert (parity.ok, parity.max_error) == (False, pytest.approx(10))
+    assert "y is off by 10" in parity.verdict
+    assert [label.get_text() for label in parity.plot().axes[0].get_xticklabels()] == ["y"]
+
+
+def test_with_nothing_to_compare_it_does_not_pass(session, tmp_path):
+    with pytest.raises(nb.Error, match="nothing to compare"):
+        session.parity()
+    session.apply(nudge())
+    assert not session.parity().ok
+    assert not nb.load(session.save(tmp_path / "saved")).parity(reference=tmp_path / "noisy.onnx").ok
+
+
+def test_an_unknown_input_is_refused(session):
+    with pytest.raises(nb.Error, match="Unknown input 'z'"):
+        session.preview(nudge()).parity(z=[1.0])

@@ -1,0 +1,106 @@
+import numpy as np
+import onnx_ir as ir
+import pytest
+from transformers.activations import ACT2FN
+
+import nbtools as nb
+from nbtools import surgery as S
+from nbtools.families.small import small_decoder
+from tests.models import assert_close, batch, exported, logits_of, op_types
+
+
+@pytest.fixture
+def load(tmp_path):
+    def from_text(signature, body, opset=18):
+        ir.save(
+            ir.from_onnx_text(f'<ir_version: 8, opset_import: ["": {opset}]> g {signature} {{ {body} }}'),
+            tmp_path / "g.onnx",
+        )
+        return nb.load(tmp_path / "g.onnx")
+
+    return from_text
+
+
+def test_gelu_is_one_group_by_module():
+    step = exported("gpt2")[1].preview(S.fuse_activations())
+    assert list(map(str, step.diff.groups)) == ["8 nodes -> FastGelu, in transformer.h.*.mlp.act, x3"]
+
+
+def test_every_spelling_of_an_activation_is_recognised_and_others_are_left():
+    names = ["gelu", "gelu_fast", "gelu_pytorch_tanh", "quick_gelu", "silu", "tanh"]
+    model = small_decoder("gpt2", num_hidden_layers=len(names))
+    for block, name in zip(model.transformer.h, names, strict=True):
+        block.mlp.act = ACT2FN[name]
+    session = nb.export(model, opset=18)
+    step = session.apply(S.fuse_activations())
+    assert [op for op in op_types(session) if "Gelu" in op] == [
+        "Gelu",
+        "FastGelu",
+        "FastGelu",
+        "QuickGelu",
+        "QuickGelu",
+    ]
+    assert [skip.module for skip in step.skipped] == ["transformer.h.5.mlp.act"]
+    assert session.parity().finding == "rounding"
+
+
+def test_a_lookalike_with_another_constant_is_left(load):
+    body = "a = Mul(x, k)\n b = Sigmoid(a)\n y = Mul(x, b)"
+    assert load("(float[4] x) => (float[4] y) <float k = {1.702}>", body).preview(S.fuse_activations()).matched == 1
+    assert load("(float[4] x) => (float[4] y) <float k = {1.7}>", body).preview(S.fuse_activations()).matched == 0
+
+
+@pytest.mark.parametrize("opset", [{}, {"opset": 18}], ids=str)
+def test_every_norm_after_a_residual_add_is_fused(opset):
+    _, gpt2 = exported("gpt2", **opset)
+    _, llama = exported("llama", **opset)
+    gpt2.apply(S.fuse_norms())
+    llama.apply(S.fuse_norms())
+    assert op_types(gpt2).count("SkipLayerNormalization") == 7
+    assert op_types(llama).count("SkipSimplifiedLayerNormalization") == 6
+    assert "ReduceMean" not in op_types(llama)
+
+
+def test_the_first_norm_of_llama_says_why_it_was_left():
+    step = exported("llama")[1].preview(S.fuse_norms())
+    assert [skip.module for skip in step.skipped] == ["model.layers.0.input_layernorm"]
+    assert "6 of 7" in str(step)
+
+
+SPELLED_OUT = """
+    total = Add(x, other)
+    mean = ReduceMean<axes = [{axis}]>(total)
+    centred = Sub(total, mean)
+    square = Pow(centred, two)
+    variance = ReduceMean<axes = [{axis}]>(square)
+    safe = Add(variance, epsilon)
+    deviation = Sqrt(safe)
+    unit = Div(centred, deviation)
+    scaled = Mul(unit, scale)
+    y = Add(scaled, bias)
+"""
+CONSTANTS = "<float two = {2}, float epsilon = {0.001}, float[3] scale = {1, 2, 3}, float[3] bias = {4, 5, 6}>"
+
+
+@pytest.mark.parametrize(
+    ("other", "axis", "left"),
+    [("b, n, 3", -1, ["SkipLayerNormalization"]), ("3", -1, ["Add", "LayerNormalization"]), ("b, n, 3", 1, None)],
+)
+def test_a_spelled_out_layer_norm_in_an_old_file(load, other, axis, left):
+    signature = f"(float[b, n, 3] x, float[{other}] other) => (float[b, n, 3] y, float[b, n, 3] total) {CONSTANTS}"
+    session = load(signature, SPELLED_OUT.format(axis=axis), opset=11)
+    before = op_types(session)
+    step = session.apply(S.fuse_norms())
+    assert op_types(session) == (left or before)
+    assert step.parity().finding == "rounding"
+
+
+def test_last_token_logits_are_the_last_row_and_generate_the_same():
+    model, session = exported("llama")
+    session.apply(S.last_token_logits())
+    inputs = batch(3, 6, padded=True)
+    assert_close(session.run(**inputs)["logits"], logits_of(model, **inputs)[:, -1:])
+    arguments = {**inputs, "num_beams": 2, "max_new_tokens": 6}
+    np.testing.assert_array_equal(session.generate(**arguments).sequences, model.generate(**arguments))
+    (projection,) = [node for node in session.bundle["decoder"].graph if node.name == "lm_head/MatMul"]
+    assert projection.inputs[0].producer().op_type == "Slice"
