@@ -2,22 +2,75 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nbtools.base import progress
 from nbtools.base.display import present
-from nbtools.base.errors import explained
+from nbtools.base.errors import Error, explained
+from nbtools.parity.result import Parity
 
 if TYPE_CHECKING:
     from nbtools.session.session import Session
+    from nbtools.session.step import Step
+
+
+@dataclass(frozen=True)
+class ParityChapter:
+    parity: Parity | None
+    obstacle: str = ""
+    """Why there is no parity."""
+
+
+@dataclass(frozen=True)
+class StepChapter:
+    number: int
+    step: Step
+
+
+@dataclass(frozen=True)
+class ChapterTitle:
+    text: str
 
 
 def write_report(session: Session, file: Path, parity: bool, reference: Any) -> Path:
-    results: list[object] = [session, session.view()]
-    for step in session.history:
-        results += [step, step.view()]
-    if parity:
-        results.append(session.parity(reference=reference))
-    with explained(f"The report cannot be written to {file}", "Choose a file in a folder that you can write to."):
-        file.write_text(present("document", results, "nbtools report"), encoding="utf-8")
+    origin = session.bundle.origin
+    title = f"Report on {origin.hub_id or origin.model_class or 'an ONNX file'}"
+    with progress.task("Report"):
+        checked = _parity(session, reference) if parity else ParityChapter(None, "The report was asked to skip it.")
+        results = [session, checked, *_graphs(session)]
+        progress.report("drawing the graphs")
+        document = present("document", results, title)
+        progress.report("writing the file")
+        write_document(document, file)
     return file
+
+
+def write_document(document: str, file: Path) -> None:
+    with explained(f"Cannot write {file}", "Choose a file in a folder that you can write to."):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(document, encoding="utf-8")
+
+
+def _parity(session: Session, reference: Any) -> ParityChapter:
+    try:
+        return ParityChapter(session.parity(reference=reference))
+    except Error as error:
+        # Whoever names a reference wants that comparison, and must hear that it failed.
+        if reference is not None:
+            raise
+        return ParityChapter(None, str(error))
+
+
+def _graphs(session: Session) -> Iterator[object]:
+    history = session.history
+    for number, step in enumerate(history, 1):
+        progress.report(f"the diff of {step.surgery.name}")
+        yield StepChapter(number, step)
+        if step.diff:
+            yield step.view()
+    if len(history) > 1:
+        yield from (ChapterTitle("All steps together"), session.diff().view())
+    yield from (ChapterTitle("The graph as it is now"), session.view())

@@ -13,7 +13,7 @@ from nbtools.render.page import Block, Code, Page, describe
 from nbtools.session.session import Session
 from nbtools.widgets.saved import display_with_fallback
 from nbtools.widgets.workbench.desk import Desk
-from nbtools.widgets.workbench.elements import Action, Child, Element, box, button, element, hint, span
+from nbtools.widgets.workbench.elements import Child, Element, box, button, element, hint, span
 from nbtools.widgets.workbench.surface import Surface
 from nbtools.widgets.workbench.turns import TURNS
 
@@ -93,19 +93,23 @@ class Control:
         """Always one line high, so that no button moves from under the mouse when work starts."""
         desk = self._desk
         if (job := desk.job) is None:
-            latest = element("code", "", desk.script.lines[-1]) if desk.script.lines and not desk.error else None
-            shown = desk.notice or latest or "Each click is one Python call, which shows here and below."
-            return box("bar status", span("doing", shown), role="status", aria_busy=False)
+            latest = span("", "Last call: ", element("code", "", desk.script.lines[-1])) if desk.script.lines else None
+            shown = desk.notice or latest or "Each click is a Python call, which shows here and below."
+            return box(
+                "bar status", span("doing", "That failed:" if desk.error else shown), role="status", aria_busy=False
+            )
         doing = "stopping at the next safe point" if job.is_cancelled else job.doing
         line = span("doing", f"{job.title}: {doing}" if doing and doing != job.title else job.title)
         cancel = button("Cancel", None if job.is_cancelled else job.cancel, "small")
         return box("bar status", span("spinner"), line, f"{job.seconds:.0f} s", cancel, role="status", aria_busy=True)
 
-    def _receive(self, typed: dict[str, str], action: Action | None) -> None:
+    def _receive(self, typed: dict[str, str], clicked: str) -> None:
         with self._drawing:
             self._desk.typed.update(typed)
+            # Drawn first, so that a click does nothing if what was typed, or what happened since, disables its button.
+            self.redraw()
             try:
-                if action:
+                if action := self.widget.actions.get(clicked):
                     action()
             except Exception as error:
                 self._desk.complain(error)

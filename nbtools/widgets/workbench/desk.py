@@ -31,6 +31,7 @@ class Desk:
         self._stop_observing()
         self._stop_observing = lambda: None
         self.session = session
+        self.typed.pop("reference", None)  # it was the previous model's
         if session is not None:
             self._seen = session.history, session.undone
             self._stop_observing = session.observe(lambda: self._follow(session))

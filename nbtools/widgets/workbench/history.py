@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from nbtools.session.session import Session
 from nbtools.widgets.workbench.desk import Desk
-from nbtools.widgets.workbench.elements import Element, box, button, hint
+from nbtools.widgets.workbench.elements import Element, box, button, span
 
 
 def history_bar(desk: Desk, session: Session) -> Element:
@@ -26,5 +26,5 @@ def history_bar(desk: Desk, session: Session) -> Element:
     stops = [stop(count, f"{count}. {each.name}", str(each.recipe_step)) for count, each in enumerate(surgeries, 1)]
     undo = desk.task("Undoing", desk.script.call, "s.undo", session.undo) if applied else None
     redo = desk.task("Redoing", desk.script.call, "s.redo", session.redo) if undone else None
-    row = box("row", hint("History"), stop(0, "Start", "The model as it was exported or opened"), *stops)
-    return box("bar", button("Undo", undo, "small"), button("Redo", redo, "small"), row)
+    row = box("row stops", stop(0, "Original", "The model as it was exported or opened"), *stops)
+    return box("bar", button("Undo", undo, "small"), button("Redo", redo, "small"), span("label", "History"), row)

@@ -45,7 +45,7 @@ class ModelPanel:
         if self._nearby is None:
             self._nearby = nearby_models(Path())
         kinds = "A hub id, a checkpoint's folder, a folder saved by nbtools, or an .onnx file"
-        source = desk.field("model", kinds, wide=True, placeholder=_EXAMPLES[0], data_enter="Open")
+        source = desk.field("model", kinds, wide=True, placeholder="owner/model, or a path", data_enter="Open")
         options = [
             desk.field("task", "task", placeholder="inferred"),
             desk.field("opset", "opset", placeholder="default"),

@@ -54,7 +54,7 @@ class PromptPanel:
         settings = [desk.field(name, label, placeholder="the model's default") for name, label in _SETTINGS.items()]
         generate = button("Generate", desk.task("Generating", self._generate), "primary")
         compare = button("Compare with PyTorch", desk.task("Parity", self._compare))
-        other = fold("Compare with another model", reference_field(desk, self._session))
+        other = fold(f"Compare with {desk.text('reference') or 'another model'}", reference_field(desk, self._session))
         return [box("row", prompts, *settings), box("row", generate, compare, other)]
 
     def _graph_form(self) -> list[Child]:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from nbtools.patching import Patch
     from nbtools.session.exporting import Stepwise
 
+_EXPORTING = "Exporting"
 _SIGNS = {"waiting": "○", "done": "✓", "failed": "✗"}
 
 
@@ -28,7 +29,9 @@ class StagePanel:
         stages = list(self._export.stages)
         shown = self._shown(stages)
         listed = box("list", *(self._item(stage, stage is shown) for stage in stages))
-        return box("columns", listed, box("stack", self._buttons(), *self._patches(), self._detail(shown)))
+        return box(
+            "columns", listed, box("stack", self._buttons(), self._warning(), *self._patches(), self._detail(shown))
+        )
 
     def finish(self) -> Session:
         if session := self._session:
@@ -43,6 +46,7 @@ class StagePanel:
         assert session is not None
         self._finished = self._export.stages[-1], session
         self._desk.adopt(session)
+        self._desk.notice = "Exported, and verified against PyTorch. Python gets it as this widget's .session."
         return session
 
     @property
@@ -70,7 +74,10 @@ class StagePanel:
 
     def _item(self, stage: Stage, is_shown: bool) -> Element:
         took = f"{stage.seconds:.1f} s" if stage.status == "done" else ""
-        label = box("stage", span(stage.status, _SIGNS[stage.status]), stage.name, span("hint", took))
+        job, upcoming = self._desk.job, self._upcoming
+        is_running = job and job.title == _EXPORTING and upcoming and upcoming.name == stage.name
+        sign = span("spinner") if is_running else span(stage.status, _SIGNS[stage.status])
+        label = box("stage", sign, stage.name, span("hint", took))
         pick = partial(setattr, self, "_picked", stage.name)
         return button(label, pick, "item", key=f"stage {stage.name}", aria_current=is_shown, title=stage.purpose)
 
@@ -78,12 +85,16 @@ class StagePanel:
         desk, upcoming = self._desk, self._upcoming
         if self._session:
             return box("good", "The export is finished, and matches PyTorch.")
-        finish = button("Run all" if upcoming else "Finish", desk.task("Exporting", self.finish), "primary")
+        finish = button("Run all" if upcoming else "Finish", desk.task(_EXPORTING, self.finish), "primary")
         if upcoming is None:
             return box("row", finish)
         verb = "Try again" if upcoming.status == "failed" else "Next"
-        following = button(f"{verb}: {upcoming.name}", desk.task("Exporting", self._next), key="Next")
+        following = button(f"{verb}: {upcoming.name}", desk.task(_EXPORTING, self._next), key="Next")
         return box("row", finish, following, hint(upcoming.purpose))
+
+    def _warning(self) -> Element | None:
+        is_at_stake = not self._session and self._desk.session is not None and self._desk.session.history
+        return box("warning", "Finishing starts a new session, with an empty history.") if is_at_stake else None
 
     def _patches(self) -> list[Element]:
         if patches := list(self._export.patches):

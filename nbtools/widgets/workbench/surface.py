@@ -27,15 +27,16 @@ class Surface(anywidget.AnyWidget):
     _foot = traitlets.Dict().tag(sync=True)
     panes = anywidget.WidgetTrait().tag(sync=True)
 
-    def __init__(self, on_input: Callable[[dict[str, str], Action | None], None], has_panes: bool) -> None:
+    def __init__(self, on_input: Callable[[dict[str, str], str], None], has_panes: bool) -> None:
         super().__init__(panes=NetronWidget(height=_PANE_HEIGHT) if has_panes else None)
         self._on_input = on_input
-        self._actions: dict[str, Action] = {}
+        self.actions: dict[str, Action] = {}
+        """Of the buttons that are on screen and enabled, by key."""
         self.on_msg(self._receive)
 
     def show(self, head: Element, body: Element, foot: Element, viewer: Viewer | None) -> None:
         elements = [each for region in (head, body, foot) for each in region.walk()]
-        self._actions = {each.attributes["data-key"]: each.action for each in elements if each.action}
+        self.actions = {each.attributes["data-key"]: each.action for each in elements if each.action}
         if self.panes is not None and self.panes.viewer is not viewer:
             self.panes.viewer = viewer
         with self.hold_sync():
@@ -47,6 +48,5 @@ class Surface(anywidget.AnyWidget):
         super().close()
 
     def _receive(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
-        """A late click on a button that has gone, or is disabled by now, finds no action."""
         typed = {str(name): str(text) for name, text in message.get("fields", {}).items()}
-        self._on_input(typed, self._actions.get(message.get("click", "")))
+        self._on_input(typed, str(message.get("click", "")))

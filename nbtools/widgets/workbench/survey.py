@@ -31,12 +31,12 @@ class Survey:
         known = definitions()
         if new := [each for each in known if each not in self._entries]:
             self._entries.update(dict.fromkeys(new))
-            threading.Thread(target=self._try, args=(new, bundle, self._entries), daemon=True).start()
+            threading.Thread(target=self._try, args=(new, bundle, self._entries)).start()
         return [(each, self._entries[each]) for each in known]
 
     def _try(self, waiting: list[Definition], bundle: Bundle, entries: dict[Definition, Entry | None]) -> None:
         while waiting and self._is_wanted(entries):
-            # A dry run gives way to a click's work, and starts again after it.
+            # A dry run gives way to a cell or a click's work, and starts again after it.
             with suppress(Cancelled):
                 entries[waiting[0]] = self._entry(waiting[0], bundle, entries)
                 waiting.pop(0)
@@ -45,7 +45,7 @@ class Survey:
 
     def _entry(self, definition: Definition, bundle: Bundle, entries: dict[Definition, Entry | None]) -> Entry:
         def give_way(_doing: str = "") -> None:
-            if self._desk.job or not self._is_wanted(entries):
+            if self._desk.job or TURNS.is_cell_waiting or not self._is_wanted(entries):
                 raise Cancelled
 
         give_way()
@@ -56,4 +56,5 @@ class Survey:
                 return Entry(definition, False, message_of(error))
 
     def _is_wanted(self, entries: dict[Definition, Entry | None]) -> bool:
-        return entries is self._entries and self._desk.session is self._session
+        is_current = entries is self._entries and self._desk.session is self._session
+        return is_current and threading.main_thread().is_alive()

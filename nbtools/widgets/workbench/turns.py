@@ -7,6 +7,7 @@ patches hold for the whole process. So a cell waits for the work that is running
 from __future__ import annotations
 
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +16,8 @@ from weakref import WeakSet
 from IPython import get_ipython
 
 _POLL_SECONDS = 0.05
-_WAITING = "Waiting for the widget's work. Cancel it there, or interrupt the kernel, to run this cell at once."
+# The Cancel button is of no use here: a kernel hears no click while a cell runs.
+_WAITING = "Waiting for the widget's work. Interrupt the kernel to cancel that work and run this cell at once."
 
 
 class _Turns:
@@ -25,6 +27,7 @@ class _Turns:
         self._cancel: Callable[[], None] = lambda: None
         self._watchers: WeakSet[Any] = WeakSet()
         self._shell: Any = None
+        self.is_cell_waiting = False
 
     def watch_cells(self, watcher: Any) -> None:
         """Call `watcher.redraw()` after each cell, which may have defined a surgery or run a stage."""
@@ -33,6 +36,9 @@ class _Turns:
             self._shell = shell
             shell.events.register("pre_run_cell", self._before_cell)
             shell.events.register("post_run_cell", self._after_cell)
+            # The cell that makes the first widget began before anyone listened.
+            if any(frame.f_code.co_name == "run_cell_async" for frame, _ in traceback.walk_stack(None)):
+                self._before_cell(None)
 
     @contextmanager
     def taken(self, waiting: Callable[[], None], cancel: Callable[[], None]) -> Iterator[None]:
@@ -47,6 +53,7 @@ class _Turns:
             self._lock.release()
 
     def _before_cell(self, _info: object) -> None:
+        self.is_cell_waiting = True
         try:
             if not self._lock.acquire(timeout=1):
                 print(_WAITING, flush=True)
@@ -54,6 +61,8 @@ class _Turns:
         except KeyboardInterrupt:
             self._cancel()
             self._lock.acquire()
+        finally:
+            self.is_cell_waiting = False
         self._cells.depth = getattr(self._cells, "depth", 0) + 1
 
     def _after_cell(self, _result: object) -> None:
@@ -61,7 +70,7 @@ class _Turns:
             for watcher in list(self._watchers):
                 watcher.redraw()
         finally:
-            # IPython announces no start for an empty cell, and the cell that made the first widget began unheard.
+            # IPython announces no start for an empty cell.
             if getattr(self._cells, "depth", 0):
                 self._cells.depth -= 1
                 self._lock.release()

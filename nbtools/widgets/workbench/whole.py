@@ -95,7 +95,7 @@ class GraphPanel:
             self._facts = rendered(session.bundle)
         now = button("As it is now", partial(self._choose, False), "chip", aria_current=not shows_changes)
         compare = partial(self._choose, True) if session.history else None
-        changes = button("Changes since the start", compare, "chip", aria_current=shows_changes)
+        changes = button("Changes from the original", compare, "chip", aria_current=shows_changes)
         call = span("hint", "s.diff().view()" if shows_changes else "s.view()")
         return box("stack", box("row", now, changes, call), box("panes"), self._facts)
 

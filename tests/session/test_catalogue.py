@@ -1,0 +1,48 @@
+import pytest
+
+import nbtools as nb
+from nbtools import surgery as S
+from nbtools.session.catalogue import catalogue
+from tests.widgets.files import silu_file
+
+
+@pytest.fixture
+def session(tmp_path):
+    return nb.load(silu_file(tmp_path / "toy.onnx"))
+
+
+def entries(session):
+    return {entry.definition.name: (entry.fits, entry.remark) for entry in catalogue(session.bundle)}
+
+
+def test_it_says_what_fits_and_why_the_rest_does_not(session):
+    found = entries(session)
+    assert found["fuse_activations"] == (True, "Rewrites 1 place.")
+    assert found["last_token_logits"] == (False, "Nothing to do: it has no decoder's logits.")
+    session.optimize()
+    assert entries(session)["fuse_activations"] == (False, "Nothing to do: it is already a single QuickGelu node.")
+
+
+def test_own_surgeries_come_first_and_are_judged_by_what_they_do(session):
+    @S.define
+    def uncounted(draft):
+        next(draft.nodes("Sigmoid")).op_type = "Tanh"
+
+    @S.define
+    def idle(draft): ...
+
+    @S.define
+    def faulty(draft):
+        raise ValueError("no luck")
+
+    @S.define
+    def needy(draft, size: int): ...
+
+    found = entries(session)
+    assert list(found)[:4] == ["faulty", "idle", "needy", "uncounted"]
+    assert found["uncounted"] == (True, "Changes the graph.")
+    assert found["idle"] == (False, "It changes nothing in this model.")
+    assert found["needy"] == (True, "Needs size.")
+    assert not found["faulty"][0]
+    assert "no luck" in found["faulty"][1]
+    assert [node.op_type for node in session.bundle["model"].graph] == ["MatMul", "Sigmoid", "Mul"]

@@ -1,0 +1,52 @@
+from html import unescape
+
+import pytest
+
+import nbtools as nb
+from nbtools import surgery as S
+from tests.widgets.files import define_scale, silu_file
+
+PLOT = 'alt="The parity plot"'
+PANES = '<div class="nbtools-offline">'
+
+
+@pytest.fixture
+def session(tmp_path):
+    return nb.load(silu_file(tmp_path / "toy.onnx", module="<i>act"))
+
+
+def test_it_has_each_step_their_sum_the_graph_and_parity(session, tmp_path):
+    for surgery in (S.fuse_activations(), S.fuse_norms(), define_scale()(2)):
+        session.apply(surgery)
+    page = session.report(tmp_path / "new" / "folder" / "report.html").read_text()
+    for words in (
+        "Step 1. fuse_activations()",
+        "Sigmoid, Mul -> QuickGelu",
+        "No differences",
+        "Step 3. scale",
+        "Broken",
+    ):
+        assert words in unescape(page)
+    assert (page.count(PANES), page.count(PLOT)) == (4, 1)
+    assert "&lt;i&gt;act" in page
+    assert "<i>act" not in page
+    assert str(tmp_path) not in page
+
+
+@pytest.mark.parametrize(("options", "why"), [({}, "nothing to compare"), ({"parity": False}, "asked to skip it")])
+def test_without_parity_it_says_why(session, tmp_path, options, why):
+    page = session.report(tmp_path / "report.html", **options).read_text()
+    assert why in page
+    assert (page.count(PANES), page.count(PLOT)) == (1, 0)
+
+
+def test_a_reference_is_used_and_a_bad_one_leaves_an_earlier_report(session, tmp_path):
+    file = session.report(tmp_path / "report.html", reference=tmp_path / "toy.onnx")
+    with pytest.raises(nb.Error, match=r"absent\.onnx"):
+        session.report(file, reference=tmp_path / "absent.onnx")
+    assert "Matches the reference" in file.read_text()
+
+
+def test_a_place_that_cannot_be_written_is_named(session, tmp_path):
+    with pytest.raises(nb.Error, match="Cannot write"):
+        session.report(tmp_path)
