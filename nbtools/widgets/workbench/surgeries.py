@@ -21,6 +21,7 @@ from nbtools.widgets.workbench.prompts import reference_field, reference_of
 from nbtools.widgets.workbench.script import Named, named_surgery
 from nbtools.widgets.workbench.survey import Survey
 
+_OPTIMIZE = "Optimize applies all the exact surgeries that are known to suit this model."
 _PROMISES = {"exact": "exact", "lossy": "lossy: changes the numbers", "interface": "changes inputs or outputs"}
 
 
@@ -55,11 +56,11 @@ class SurgeryPanel:
 
     def draw(self) -> Element:
         entries = self._survey.entries()
-        optimize = button("Optimize", self._desk.task("Optimizing", self._optimize))
+        optimize = button("Optimize", self._desk.task("Optimizing", self._optimize), title=_OPTIMIZE)
         items = box("list", *(self._item(definition, entry) for definition, entry in entries))
-        left = box("stack", items, optimize, hint("Applies the exact surgeries that are known to suit this model."))
+        left = box("stack", optimize, items)
         picked = [definition for definition, _ in entries if definition.name == self._picked]
-        welcome = hint("Pick a surgery on the left. A preview shows what it would change, and changes nothing.")
+        welcome = box("stack", "Pick a surgery on the left to preview what it would change.", hint(_OPTIMIZE))
         return box("columns", left, self._detail(picked[0]) if picked else welcome)
 
     def _item(self, definition: Definition, entry: Entry | None) -> Element:
@@ -75,7 +76,7 @@ class SurgeryPanel:
         form, preview = Form(self._desk, definition), self._preview
         summary, *rest = map(prose, str(definition.__doc__).split("\n\n"))
         title = box("row", heading(definition.name), span("badge", _PROMISES[definition.promise]), summary)
-        top = box("stack", title, *([] if preview else rest), *form.draw(), self._buttons(form, preview))
+        top = box("stack", title, *([] if preview else rest), box("form", *form.draw()), self._buttons(form, preview))
         return box("stack", top, *(self._findings(preview) if preview else []))
 
     def _buttons(self, form: Form, preview: _Preview | None) -> Element:
