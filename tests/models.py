@@ -10,7 +10,8 @@ import nbtools as nb
 from nbtools.families import FAMILIES
 
 TINY = [name for family in FAMILIES.values() for name in family.tiny]
-DECODERS = list(FAMILIES["decoder"].tiny)
+DECODERS = [name for family in FAMILIES.values() if "text-generation" in family.tasks for name in family.tiny]
+ENCODER_DECODERS = [name for name in TINY if name not in DECODERS]
 
 
 @cache
@@ -41,6 +42,32 @@ def batch(rows, length, padded=False, seed=0):
     pads = torch.arange(rows).clamp(max=length - 1) * padded
     mask = (torch.arange(length) >= pads[:, None]).long()
     return {"input_ids": ids * mask, "attention_mask": mask}
+
+
+def source_for(model, rows, length=7):
+    """What an encoder-decoder reads. Where that has a mask, the later rows are padded on the right."""
+    ids, mask = (tensor.flip(1) for tensor in batch(rows, length, padded=True).values())
+    config, noise = model.get_encoder().config, torch.Generator().manual_seed(0)
+    match model.main_input_name:
+        case "input_features":
+            shape = config.num_mel_bins, 2 * config.max_source_positions
+        case "pixel_values":
+            shape = 3, config.image_size, config.image_size
+        case "flattened_patches":
+            pixels = torch.randn(rows, length, config.patch_embed_hidden_size, generator=noise)
+            patches = torch.cat([ids[..., None] % 5, ids[..., None] % 7, pixels], dim=-1)
+            return {"flattened_patches": patches * mask[..., None], "attention_mask": mask}
+        case _:
+            return {"input_ids": ids, "attention_mask": mask}
+    return {model.main_input_name: torch.randn(rows, *shape, generator=noise)}
+
+
+def prompts_for(model, rows):
+    return source_for(model, rows) if model.config.is_encoder_decoder else batch(rows, 6, padded=True)
+
+
+def size_of(folder):
+    return sum(file.stat().st_size for file in folder.iterdir())
 
 
 def logits_of(model, **inputs):

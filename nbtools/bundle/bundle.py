@@ -13,6 +13,7 @@ from nbtools.base.errors import Error, unknown
 from nbtools.bundle.roles import Port, Role
 
 DECODER = "decoder"
+ENCODER = "encoder"
 MODEL = "model"
 
 
@@ -32,6 +33,19 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class SourceFacts:
+    """What an encoder-decoder reads."""
+
+    name: str
+    """The PyTorch model's keyword for it."""
+    kind: Literal["text", "audio", "image"]
+    is_masked: bool
+    """Whether it varies in length, and so has a mask."""
+    vocab_size: int | None = None
+    longest: int | None = None
+
+
+@dataclass(frozen=True)
 class TextFacts:
     """What the host has to know about a decoder, to check its inputs and fill in their defaults."""
 
@@ -40,6 +54,7 @@ class TextFacts:
     has_position_table: bool = False
     default_positions: Literal["count", "mask"] | None = "count"
     """What the PyTorch model takes when given no positions: a plain count, a count of real tokens, or neither."""
+    source: SourceFacts | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +96,17 @@ class Bundle(Displayable, Mapping[str, ir.Model]):
 
     def __len__(self) -> int:
         return len(self.parts)
+
+    def part_with(self, *roles: Role) -> str:
+        """The first part that has a port with one of `roles`."""
+        if part := next((part for part in self if self.named(part, *roles)), None):
+            return part
+        raise Error(f"No graph has a port for the {roles[0]} any more. Undo the surgery that removed it.")
+
+    @property
+    def decoder(self) -> str:
+        """The part that gives the logits."""
+        return self.part_with(Role.LOGITS, Role.LAST_LOGITS)
 
     def named(self, part: str, *roles: Role) -> dict[str, Port]:
         """The ports of `part` that have one of `roles`, by name."""

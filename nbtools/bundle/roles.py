@@ -15,6 +15,15 @@ class Role(StrEnum):
     PRESENT = "present"
     LOGITS = "logits"
     LAST_LOGITS = "last_logits"
+    SOURCE = "source"
+    """What an encoder reads: tokens, audio features or pixels."""
+    SOURCE_MASK = "source_mask"
+    ENCODED = "encoded"
+    CROSS = "cross"
+    """Cross-attention keys and values, computed once for each source."""
+    CROSS_ATTENTION = "cross_attention"
+    BRANCH = "branch"
+    """Whether a merged decoder is to use its cache inputs."""
 
 
 @dataclass(frozen=True)

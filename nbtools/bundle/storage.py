@@ -15,8 +15,10 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.documents import to_json
 from nbtools.bundle.manifest import MANIFEST, Manifest, SavedPart, read_manifest
 from nbtools.bundle.recipe import RECIPE, Recipe
+from nbtools.bundle.roles import Role
 from nbtools.bundle.transaction import replacing, saved_file
 from nbtools.graph.files import read_model
+from nbtools.graph.sharing import share_storage
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import large_weights
 
@@ -52,13 +54,18 @@ def load_bundle(folder: Path) -> tuple[Bundle, Recipe]:
         assets = {name: saved_file(folder, name).read_bytes() for name in saved.assets}
     for name, part in saved.parts.items():
         _check_ports(part, parts[name].graph, folder)
+    # Each graph has read its own copy of what the data file holds once.
+    share_storage(parts.values())
     ports = {name: part.ports for name, part in saved.parts.items()}
     bundle = Bundle(parts, ports, saved.origin, saved.text, saved.record, assets, saved.lossy)
     return bundle, Recipe.load(saved_file(folder, RECIPE))
 
 
 def _file_name(part: str, bundle: Bundle) -> str:
-    return "model.onnx" if len(bundle) == 1 else f"{part}_model.onnx"
+    """The names under which optimum and transformers.js look for the graphs."""
+    if len(bundle) == 1:
+        return "model.onnx"
+    return f"{part}_model_merged.onnx" if bundle.named(part, Role.BRANCH) else f"{part}_model.onnx"
 
 
 def _write_weights(models: Mapping[str, ir.Model], folder: Path) -> tuple[str, ...]:

@@ -38,20 +38,21 @@ class Shortcut:
     notes: tuple[str, ...] = ()
 
 
-def find_stack(model: Any, within: str = "") -> str | None:
-    """The path of the list of modules that holds the most weights."""
+def find_stack(model: Any, within: Any) -> tuple[str, ...]:
+    """The path of the list of modules that holds the most weights in the module `within`, if it has any list."""
+    inside = set(within.modules())
     lists = {
         path: sum(weight.numel() for weight in module.parameters())
-        for path, module in model.get_submodule(within).named_modules(prefix=within)
-        if isinstance(module, torch.nn.ModuleList)
+        for path, module in model.named_modules()
+        if isinstance(module, torch.nn.ModuleList) and module in inside
     }
-    return max(lists, key=lists.__getitem__, default=None)
+    return (max(lists, key=lists.__getitem__),) if lists else ()
 
 
-def shortcut(model: Any, path: str | None, fault: str | None) -> Shortcut:
+def shortcut(model: Any, path: str, fault: str | None) -> Shortcut:
     """Whether to copy the blocks at `path`. `fault` is how an earlier try at that went wrong."""
-    stack = None if path is None else Stack(path, len(model.get_submodule(path)))
-    if stack is None or stack.depth <= TRACED:
+    stack = Stack(path, len(model.get_submodule(path)))
+    if stack.depth <= TRACED:
         return Shortcut()
     if reason := f"copying them did not work. {fault}" if fault else _difference(model, stack):
         note = f"Took the plain trace of all {stack.depth} blocks of {path}, because {reason.rstrip('.')}."

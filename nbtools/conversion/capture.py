@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,37 +25,36 @@ class Captured:
     part: PartPlan
     program: Any
     """The `torch.export.ExportedProgram`."""
-    stack: Stack | None
-    """Set if the program holds only this stack's first blocks."""
+    traced_part: PartPlan
+    """`part` without the cache ports of the blocks that were left out."""
+    stacks: list[Stack]
+    """Those of which the program holds only the first blocks."""
     assumptions: list[Assumption]
     weights: dict[str, Any]
     """Every parameter and buffer of the whole model as it was traced, under each of its names."""
     notes: tuple[str, ...]
 
-    @property
-    def traced_part(self) -> PartPlan:
-        return self.part.with_layers(TRACED) if self.stack else self.part
 
-
-def capture(model: Any, part: PartPlan, shortcut: Shortcut, vocab_size: int) -> Captured:
-    stack = shortcut.stack
+def capture(model: Any, part: PartPlan, shortcuts: Sequence[Shortcut]) -> Captured:
+    stacks = [shortcut.stack for shortcut in shortcuts if shortcut.stack]
     weights = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
-    traced = part.with_layers(TRACED) if stack else part
+    traced = part.with_layers(TRACED) if shortcuts and shortcuts[-1].stack else part
     wrapper = FlatModel(model, traced)
-    tensors = wrapper.tensors(sample(traced, part.traced, vocab_size))
+    tensors = wrapper.tensors(sample(traced, part.traced))
     # AUTO lets a size freeze without an error, so that the one below can say where it happened.
     dynamic = tuple(dict.fromkeys(each.dynamic_axes, torch.export.Dim.AUTO) for each in traced.inputs)
     log = _GuardLog()
     with (
         wrapper.register_forward_pre_hook(log.start),
-        applied([stack.shortened(model)] if stack else []),
+        applied([stack.shortened(model) for stack in stacks]),
         following(model, "tracing", PATCH_ADVICE, log.note),
         torch.no_grad(),
     ):
         program = torch.export.export(wrapper, tensors, dynamic_shapes=(dynamic,), strict=False)
     assumptions = assumptions_from(log.shape_env.guards, log.modules, log.axes)
     _refuse_frozen(program, traced, assumptions)
-    return Captured(part, program, stack, assumptions, weights, (*shortcut.notes, *unverified(assumptions, part)))
+    notes = (*(note for shortcut in shortcuts for note in shortcut.notes), *unverified(assumptions, part))
+    return Captured(part, program, traced, stacks, assumptions, weights, notes)
 
 
 class _GuardLog:

@@ -26,8 +26,8 @@ def clean_up(raw: ir.Model, captured: Captured, store: WeightStore) -> ir.Model:
         optimizer.optimize_ir(model)
         if any(onnx_fusions.fuse(model).values()):
             optimizer.optimize_ir(model)
-    if captured.stack:
-        copy_blocks(model.graph, captured.part, captured.stack)
+    for stack in captured.stacks:
+        copy_blocks(model.graph, captured.part, stack)
     bind_weights(model.graph, captured.part, captured.weights, store)
     tidy(model)
     _label(model, captured)

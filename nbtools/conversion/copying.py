@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -18,31 +19,40 @@ _TEMPLATE = TRACED - 1
 def copy_blocks(graph: ir.Graph, part: PartPlan, stack: Stack) -> None:
     """The weights have to be inputs of `graph` still, under their own names. Each copy's are added the same way."""
     template = [node for node in graph if is_inside(module_of(node), stack.block(_TEMPLATE))]
-    leaving = _state_leaving(template, stack)
-    entering = _state_entering(graph, template, stack)
-    readers = [use for use in leaving.uses() if use.node not in template]
     outputs = {name_of(value): value for value in graph.outputs}
+    leaving = _state_leaving(template, stack, _port_names(part, stack, _TEMPLATE))
+    # An encoder's graph keeps only the key and value projections of the decoder's blocks, and those form no chain.
+    entering = leaving and _state_entering(graph, template, stack)
+    readers = [use for use in leaving.uses() if use.node not in template] if leaving else []
     state = leaving
     for index in range(TRACED, stack.depth):
-        ports = _port_names(part, index)
-        copies = {entering: state, **_inputs_for(graph, ports, stack, index)}
+        ports = _port_names(part, stack, index)
+        copies = {**({entering: state} if entering and state else {}), **_inputs_for(graph, ports, stack, index)}
         graph.extend([_copy(node, copies, stack, index) for node in template])
         for name in ports.keys() & outputs.keys():
             outputs[ports[name]] = copies[outputs[name]]
             outputs[ports[name]].name = ports[name]
-        state = copies[leaving]
+        state = leaving and copies[leaving]
     for reader in readers:
         reader.node.replace_input_with(reader.idx, state)
+    if leaving and state and leaving.is_graph_output():
+        outputs[name_of(leaving)] = state
+        state.name, leaving.name = leaving.name, state.name
     graph.outputs.clear()
-    graph.outputs.extend(outputs[each.name] for each in part.outputs)
+    graph.outputs.extend(outputs[each.name] for each in part.outputs if each.name in outputs)
 
 
-def _state_leaving(template: list[ir.Node], stack: Stack) -> ir.Value:
+def _state_leaving(template: list[ir.Node], stack: Stack, ports: Collection[str]) -> ir.Value | None:
     inside = set(template)
-    leaving = [value for node in template for value in node.outputs if not inside.issuperset(value.consumers())]
-    if len(leaving) != 1:
+    leaving = [
+        value
+        for node in template
+        for value in node.outputs
+        if not inside.issuperset(value.consumers()) or (value.is_graph_output() and value.name not in ports)
+    ]
+    if len(leaving) > 1:
         raise Error(f"{stack.block(_TEMPLATE)} hands on {len(leaving)} values, where a copy can chain only one.")
-    return leaving[0]
+    return next(iter(leaving), None)
 
 
 def _state_entering(graph: ir.Graph, template: list[ir.Node], stack: Stack) -> ir.Value:
@@ -55,9 +65,9 @@ def _state_entering(graph: ir.Graph, template: list[ir.Node], stack: Stack) -> i
     return handed_on[-1]
 
 
-def _port_names(part: PartPlan, index: int) -> dict[str, str]:
+def _port_names(part: PartPlan, stack: Stack, index: int) -> dict[str, str]:
     """From the names of the template's cache ports to those of block `index`."""
-    names = {each.port: each.name for each in (*part.inputs, *part.outputs)}
+    names = {each.port: each.name for each in (*part.inputs, *part.outputs) if stack.path == part.stacks[-1]}
     return {name: names[replace(port, layer=index)] for port, name in names.items() if port.layer == _TEMPLATE}
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -44,7 +44,7 @@ def check_source(source: object, options: Options) -> None:
         raise Error("revision= applies to a hub id, and this model is loaded already. Leave it out.")
 
 
-def load(source: Any, options: Options, families: Iterable[Family]) -> Loaded:
+def load(source: Any, options: Options, families: Collection[Family]) -> Loaded:
     model, family, hub_id = load_model(source, options, families)
     processor = _processor(source, model, options)
     revision = _commit(hub_id, options) if hub_id else None
@@ -54,7 +54,7 @@ def load(source: Any, options: Options, families: Iterable[Family]) -> Loaded:
     return Loaded(model, family, origin, _assets(model, processor), processor is not None, notes)
 
 
-def load_model(source: Any, options: Options, families: Iterable[Family]) -> tuple[Any, Family, str | None]:
+def load_model(source: Any, options: Options, families: Collection[Family]) -> tuple[Any, Family, str | None]:
     """The model in float32 on the CPU, its family, and its hub id if it came from there."""
     if isinstance(source, transformers.PreTrainedModel):
         classes = [kind.__name__ for kind in type(source).__mro__ if issubclass(kind, transformers.PreTrainedModel)]
@@ -69,7 +69,8 @@ def load_model(source: Any, options: Options, families: Iterable[Family]) -> tup
         classes = [] if options.task else config.architectures or []
         family = family_for(families, config, classes, options.task)
         model, report = family.auto_class.from_pretrained(name, dtype=torch.float32, output_loading_info=True, **where)
-    if missing := sorted(report["missing_keys"]):
+    # Many encoders are built with a pooler that neither their checkpoint nor generation has a use for.
+    if missing := sorted(key for key in report["missing_keys"] if ".pooler." not in key):
         raise Error(
             f"{name} has no weights for {missing[0]} ({len(missing)} in all), so {type(model).__name__} would run on "
             "random ones. Choose a checkpoint that was trained for this task."

@@ -10,6 +10,7 @@ from nbtools.base.errors import Error, unknown
 from nbtools.patching import Patch
 
 _OPSETS = range(18, 24)
+_LAYOUTS = ("monolith", "merged")
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Options:
     task: str | None = None
     processor: Any = None
     opset: int = 23
+    layout: str | None = None
     patches: Sequence[Patch] = ()
     copy_blocks: bool = True
     revision: str | None = None
@@ -32,6 +34,8 @@ class Options:
     def __post_init__(self) -> None:
         if type(self.opset) is not int or self.opset not in _OPSETS:
             raise Error(f"opset={self.opset!r} is not supported. Choose from {_OPSETS[0]} to {_OPSETS[-1]}.")
+        if self.layout not in (None, *_LAYOUTS):
+            raise unknown("layout", self.layout, _LAYOUTS)
         if not isinstance(self.patches, Sequence):
             raise Error("patches= takes a list, such as patches=[nb.Patch(target, replacement, reason)].")
         for name in ("copy_blocks", "trust_remote_code"):

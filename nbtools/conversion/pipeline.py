@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -16,22 +17,23 @@ from nbtools.conversion.cleanup import clean_up
 from nbtools.conversion.family import Family
 from nbtools.conversion.loading import Loaded, check_source, load
 from nbtools.conversion.options import Options
+from nbtools.conversion.oracle import Oracle
 from nbtools.conversion.plan import Plan
 from nbtools.conversion.samples import sample
 from nbtools.conversion.stages import Stage, Stages
 from nbtools.conversion.translate import translate
-from nbtools.conversion.verify import Verification, has_position_table, verify
+from nbtools.conversion.verify import Verification, has_position_table, verify, verify_together
 from nbtools.conversion.weights import WeightStore
 from nbtools.conversion.whereabouts import following
 from nbtools.conversion.wrapper import FlatModel
-from nbtools.patching import PatchSet, applied
+from nbtools.patching import Patch, PatchSet, applied
 from nbtools.patching.inference import inference_mode
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.runner import Placement
 
 
 class Pipeline:
-    def __init__(self, source: Any, options: Options, families: Iterable[Family]) -> None:
+    def __init__(self, source: Any, options: Options, families: Collection[Family]) -> None:
         check_source(source, options)
         self._source, self._options, self._families = source, options, families
         self._work: dict[str, Callable[[], Any]] = {
@@ -46,6 +48,7 @@ class Pipeline:
         self._ran: dict[str, Stage] = {}
         self._copy_fault: str | None = None
         self._is_copying = False
+        self._traced = Bundle({})
         self.engine: Engine | None = None
         """The verified bundle, still loaded in ONNX Runtime."""
         self.patches = PatchSet(on_change=self._patches_changed)
@@ -113,7 +116,7 @@ class Pipeline:
     def _plan(self) -> Plan:
         """Decide the parts, their ports and their dynamic axes."""
         with applied(inference_mode(self._model)), following(self._model, "running PyTorch", "Mend the model first."):
-            return self.result("load").family.plan(self._model)
+            return self.result("load").family.plan(self._model, self._options.layout)
 
     def _patch(self) -> PatchSet:
         """Try the patches on one real forward pass, and take them off again."""
@@ -123,19 +126,18 @@ class Pipeline:
             following(self._model, "running with patches", "Mend the patch, or switch it off."),
         ):
             for part in plan.parts:
-                FlatModel(self._model, part).run(sample(part, part.traced, plan.text.vocab_size))
+                FlatModel(self._model, part).run(sample(part, part.traced))
         return self.patches
 
     def _capture(self) -> dict[str, Captured]:
         """Trace the patched model with torch.export."""
-        plan, captured = self.result("plan"), {}
+        captured = {}
         with applied(inference_mode(self._model)), applied(self.patches.enabled) as hits:
-            for part in plan.parts:
-                shortcut = blocks.shortcut(
-                    self._model, part.stack if self._options.copy_blocks else None, self._copy_fault
-                )
-                self._is_copying = self._is_copying or shortcut.stack is not None
-                captured[part.name] = capture(self._model, part, shortcut, plan.text.vocab_size)
+            for part in self.result("plan").parts:
+                paths = part.stacks if self._options.copy_blocks else ()
+                shortcuts = [blocks.shortcut(self._model, path, self._copy_fault) for path in paths]
+                self._is_copying |= any(shortcut.stack for shortcut in shortcuts)
+                captured[part.name] = capture(self._model, part, shortcuts)
         self.patches.hits = hits
         return captured
 
@@ -145,31 +147,33 @@ class Pipeline:
 
     def _clean_up(self) -> Bundle:
         """Simplify the graph, copy the repeated blocks, and store each weight once."""
-        loaded, plan, raw, store = self.result("load"), self.result("plan"), self.result("translate"), WeightStore()
-        tracing_notes = [note for each in self.result("capture").values() for note in each.notes]
-        hits: Mapping[str, int] = self.patches.hits or {}
-        uses = [PatchUse(p.name, p.reason, hits.get(p.name, 0) if p.is_called else None) for p in self.patches.enabled]
-        return Bundle(
-            parts={name: clean_up(raw[name], each, store) for name, each in self.result("capture").items()},
+        loaded, plan, captured, store = self.result("load"), self.result("plan"), self.result("capture"), WeightStore()
+        notes = [*loaded.notes, *plan.notes, *(note for each in captured.values() for note in each.notes)]
+        self._traced = Bundle(
+            parts={name: clean_up(self.result("translate")[name], each, store) for name, each in captured.items()},
             ports={part.name: {each.name: each.port for each in part.inputs + part.outputs} for part in plan.parts},
             origin=loaded.origin,
             text=plan.text,
-            record=ExportRecord(tuple(uses), (*loaded.notes, *plan.notes, *tracing_notes)),
+            record=ExportRecord(tuple(map(self._use_of, self.patches.enabled)), tuple(dict.fromkeys(notes))),
             assets=loaded.assets,
         )
+        assembled: Bundle = plan.assemble(self._traced)
+        return assembled
+
+    def _use_of(self, patch: Patch) -> PatchUse:
+        hits = self.patches.hits or Counter()
+        return PatchUse(patch.name, patch.reason, hits[patch.name] if patch.is_called else None)
 
     def _verify(self) -> Verification:
         """Compare with the unpatched model, at sizes that were not traced."""
-        bundle, captured = self.result("clean up"), self.result("capture")
-        engine = Engine(bundle, Placement())
-        with applied(inference_mode(self._model)):
-            checks = [
-                check
-                for name, each in captured.items()
-                for check in verify(self._model, engine.runner(name), each, bundle.text.vocab_size)
-            ]
-        decoder = list(captured.values())[-1].part
-        has_table = has_position_table(engine.runner(decoder.name), decoder, bundle.text)
-        engine.bundle = replace(bundle, text=replace(bundle.text, has_position_table=has_table))
+        plan, bundle, captured = self.result("plan"), self.result("clean up"), self.result("capture")
+        engine, oracle = Engine(self._traced, Placement()), Oracle(self._model, plan)
+        checks = [check for name, each in captured.items() for check in verify(oracle, engine.runner(name), each)]
+        has_table = has_position_table(engine.runner(plan.parts[-1].name), plan.parts[-1], plan.text)
+        if bundle is not self._traced:
+            engine = Engine(bundle, Placement())
+        if len(bundle) > 1:
+            checks.append(verify_together(oracle, engine, plan))
+        engine.bundle = replace(bundle, text=replace(plan.text, has_position_table=has_table))
         self.engine = engine
         return Verification(tuple(checks))

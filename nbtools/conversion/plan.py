@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbtools.base.display import Displayable
-from nbtools.bundle.bundle import TextFacts
+from nbtools.bundle.bundle import Bundle, TextFacts
 from nbtools.bundle.roles import Port
 
 BATCH = "batch_size"
 LENGTH = "sequence_length"
 PAST = "past_sequence_length"
 TOTAL = "total_sequence_length"
+SOURCE_LENGTH = "encoder_sequence_length"
 
 _LARGEST_TRIED = {BATCH: 260, LENGTH: 2100, PAST: 8400}
 
 
 @dataclass(frozen=True)
 class PortPlan:
-    """An input or output. Unless it is a cache entry, its name is also the model's argument or output field."""
+    """An input or output of a graph."""
 
     name: str
     port: Port
     shape: tuple[int | str, ...]
+    keyword: str | None = None
+    """The model's argument or output field, if that is not `name`. A cache entry has neither."""
+    vocab_size: int | None = None
+    """Set for token ids."""
 
     @property
     def dynamic_axes(self) -> dict[int, str]:
@@ -62,13 +67,15 @@ class PartPlan:
     checks: tuple[Case, ...]
     overrides: Mapping[str, Any] = field(default_factory=dict)
     """Arguments that the model gets on every call."""
-    stack: str | None = None
-    """The path of its list of repeated blocks."""
-    longest: int | None = None
-    """The most positions that the model is made for."""
+    stacks: tuple[str, ...] = ()
+    """The paths of its lists of repeated blocks. The cache ports belong to the last."""
+    longest: Mapping[str, int] = field(default_factory=dict)
+    """The largest size that the model is made for, by axis."""
+    call: Callable[..., Mapping[str, Any]] = lambda model, **arguments: model(**arguments)
+    """How the model computes this part."""
 
     def fits(self, case: Case) -> bool:
-        return self.longest is None or case.size(TOTAL) <= self.longest
+        return all(case.size(axis) <= size for axis, size in self.longest.items())
 
     def with_layers(self, count: int) -> PartPlan:
         """The plan for the first `count` blocks alone."""
@@ -84,3 +91,5 @@ class Plan(Displayable):
     parts: tuple[PartPlan, ...]
     text: TextFacts
     notes: tuple[str, ...] = ()
+    assemble: Callable[[Bundle], Bundle] = lambda bundle: bundle
+    """From the traced parts to the graphs that the user gets."""

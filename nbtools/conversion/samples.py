@@ -5,38 +5,42 @@ from __future__ import annotations
 import numpy as np
 
 from nbtools.bundle.roles import Role
-from nbtools.conversion.plan import BATCH, LENGTH, TOTAL, Case, PartPlan, PortPlan
-from nbtools.runtime.inputs import positions_from
+from nbtools.conversion.plan import BATCH, LENGTH, SOURCE_LENGTH, TOTAL, Case, PartPlan, PortPlan
+from nbtools.runtime.inputs import positions_from, random_features
 
 
-def sample(part: PartPlan, case: Case, vocab_size: int) -> dict[str, np.ndarray]:
+def sample(part: PartPlan, case: Case) -> dict[str, np.ndarray]:
     random = np.random.default_rng(0)
-    mask = _mask(case)
 
     def array_for(each: PortPlan) -> np.ndarray:
         shape = [case.size(dim) for dim in each.shape]
+        if each.vocab_size:
+            return random.integers(0, each.vocab_size, shape, np.int64)
         match each.port.role:
-            case Role.TOKENS:
-                return random.integers(0, vocab_size, shape, np.int64)
             case Role.MASK:
-                return mask
+                return _mask(part, case, TOTAL)
+            case Role.SOURCE_MASK:
+                return _mask(part, case, SOURCE_LENGTH)
             case Role.POSITIONS:
-                return np.ascontiguousarray(positions_from(mask)[:, -case.size(LENGTH) :])
-        return random.standard_normal(shape, np.float32)
+                return np.ascontiguousarray(positions_from(_mask(part, case, TOTAL))[:, -case.size(LENGTH) :])
+        return random_features(shape, random)
 
     return {each.name: array_for(each) for each in part.inputs}
 
 
-def at_real_tokens(array: np.ndarray, output: PortPlan, case: Case) -> np.ndarray:
+def at_real_tokens(array: np.ndarray, output: PortPlan, part: PartPlan, case: Case) -> np.ndarray:
     """`array` without its padded positions, where values mean nothing and differ between attention kernels."""
     for index, axis in output.dynamic_axes.items():
-        if axis in (LENGTH, TOTAL):
-            return np.moveaxis(array, index, 1)[_mask(case)[:, -case.size(axis) :] == 1]
+        if axis != BATCH:
+            return np.moveaxis(array, index, 1)[_mask(part, case, axis)[:, -case.size(axis) :] == 1]
     return array
 
 
-def _mask(case: Case) -> np.ndarray:
-    """When padded, the first row is full and the last holds a single token."""
-    rows, total = case.size(BATCH), case.size(TOTAL)
-    padding = np.linspace(0, (total - 1) * case.padded, rows).astype(int)
-    return (np.arange(total) >= padding[:, None]).astype(np.int64)
+def _mask(part: PartPlan, case: Case, axis: str) -> np.ndarray:
+    """When padded, the first row is full and the last holds one token. A source is padded on the right."""
+    is_source = axis == SOURCE_LENGTH
+    role, total = (Role.SOURCE_MASK, case.size(axis)) if is_source else (Role.MASK, case.size(TOTAL))
+    is_padded = case.padded and any(each.port.role == role for each in part.inputs)
+    padding = np.linspace(0, (total - 1) * is_padded, case.size(BATCH)).astype(int)
+    places = np.arange(total)[::-1] if is_source else np.arange(total)
+    return (places >= padding[:, None]).astype(np.int64)

@@ -30,7 +30,8 @@ _CLASSES = "pkg.torch.onnx.class_hierarchy"
 def translate(captured: Captured, opset: int) -> ir.Model:
     progress.report(f"translating the {captured.part.name}")
     try:
-        with _quiet():
+        # With gradients on, attention with a learnt bias (T5's) gets another memory layout than it was traced with.
+        with _quiet(), torch.no_grad():
             model = torch.onnx.export(captured.program, opset_version=opset, optimize=False, verbose=False).model
     except Exception as error:
         raise _translation_error(error) from error

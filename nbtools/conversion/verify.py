@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -17,14 +16,14 @@ from nbtools.bundle.bundle import TextFacts
 from nbtools.bundle.roles import Role
 from nbtools.conversion.assumptions import breaking_cases
 from nbtools.conversion.capture import PATCH_ADVICE, Captured
-from nbtools.conversion.plan import LENGTH, PAST, Case, PartPlan, PortPlan
+from nbtools.conversion.oracle import Oracle
+from nbtools.conversion.plan import BATCH, LENGTH, Case, PartPlan, Plan, PortPlan
 from nbtools.conversion.samples import at_real_tokens, sample
-from nbtools.conversion.whereabouts import following, place
-from nbtools.conversion.wrapper import FlatModel
+from nbtools.conversion.whereabouts import place
 from nbtools.graph.provenance import module_of, source_of
+from nbtools.runtime.decoding import Decoding, encode
+from nbtools.runtime.engine import Engine
 from nbtools.runtime.runner import Runner
-
-_LONGEST_FILL = 16
 
 
 @dataclass(frozen=True)
@@ -43,13 +42,10 @@ class Verification(Displayable):
     checks: tuple[Check, ...]
 
 
-def verify(model: Any, runner: Runner, captured: Captured, vocab_size: int) -> Iterator[Check]:
+def verify(oracle: Oracle, runner: Runner, captured: Captured) -> Iterator[Check]:
     part = captured.part
-    oracle = FlatModel(model, part)
     for case in (*part.checks, *breaking_cases(captured.assumptions, part)):
-        with following(model, "running PyTorch", f"The model itself cannot run at {case}."):
-            inputs = {**sample(part, case, vocab_size), **_real_cache(oracle, case, vocab_size)}
-            expected = oracle.run(inputs)
+        inputs, expected = oracle.answer(part, case)
         progress.report(f"the {part.name} at {case}")
         try:
             actual = runner.run(inputs)
@@ -61,12 +57,30 @@ def verify(model: Any, runner: Runner, captured: Captured, vocab_size: int) -> I
         yield max(checks, key=lambda check: check.error / (check.allowed or 1))
 
 
+def verify_together(oracle: Oracle, engine: Engine, plan: Plan) -> Check:
+    """The finished graphs as generation drives them, against one whole pass of the model."""
+    first, last = plan.parts[0], plan.parts[-1]
+    case = Case({**first.traced.sizes, BATCH: 3, LENGTH: 4}, padded=True)
+    source = sample(first, case)
+    tokens = np.random.default_rng(0).integers(0, plan.text.vocab_size, (3, 4))
+    expected = oracle.logits(**source, decoder_input_ids=tokens)
+    decoding = Decoding(engine, encode(engine, *source.values()))
+    steps = [decoding.step(tokens[:, decoding.length : end]) for end in (2, 3, 4)]
+    error, allowed = float(errors(np.concatenate(steps, axis=1), expected).max()), allowed_error(expected)
+    if not error <= allowed:
+        raise Error(
+            f"Each part matches PyTorch, but together their logits are off by {error:.2g}, where rounding explains "
+            f"{allowed:.2g}. The {last.name} needs more from the source than its keys and values: try layout='monolith'."
+        )
+    return Check("all together", case, "logits", error, allowed)
+
+
 def has_position_table(runner: Runner, part: PartPlan, facts: TextFacts) -> bool:
     """Whether the graph ends at the config's number of positions. With rotary embeddings it runs on, like PyTorch."""
     positions = next((each.name for each in part.inputs if each.port.role == Role.POSITIONS), None)
     if positions is None or facts.declared_positions is None:
         return facts.declared_positions is not None
-    inputs = sample(part, part.traced, facts.vocab_size)
+    inputs = sample(part, part.traced)
     inputs[positions][:, -1] = facts.declared_positions
     try:
         runner.run(inputs)
@@ -75,21 +89,10 @@ def has_position_table(runner: Runner, part: PartPlan, facts: TextFacts) -> bool
     return False
 
 
-def _real_cache(oracle: FlatModel, case: Case, vocab_size: int) -> dict[str, np.ndarray]:
-    """Keys and values that the model made, repeated to the length. Random ones upset it, and magnify rounding."""
-    if not (past := case.sizes.get(PAST)):
-        return {}
-    part = oracle.part
-    made = oracle.run(sample(part, Case({**case.sizes, LENGTH: min(past, _LONGEST_FILL), PAST: 0}), vocab_size))
-    entries = {each.port.slot: made[each.name] for each in part.outputs if each.port.role == Role.PRESENT}
-    repeated = np.arange(past) % _LONGEST_FILL
-    return {each.name: entries[each.port.slot].take(repeated, 2) for each in part.inputs if each.port.role == Role.PAST}
-
-
 def _check(part: PartPlan, case: Case, output: PortPlan, actual: np.ndarray, expected: np.ndarray) -> Check:
     if actual.shape != expected.shape or (np.isnan(actual).any() and not np.isnan(expected).any()):
         return Check(part.name, case, output.name, np.inf, 0.0)
-    actual, expected = at_real_tokens(actual, output, case), at_real_tokens(expected, output, case)
+    actual, expected = at_real_tokens(actual, output, part, case), at_real_tokens(expected, output, part, case)
     return Check(part.name, case, output.name, float(errors(actual, expected).max()), allowed_error(expected))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nbtools.bundle.roles import Role
 from nbtools.conversion import caches
 from nbtools.conversion.plan import PartPlan
 
@@ -24,13 +25,18 @@ class FlatModel(torch.nn.Module):
         self.part = part
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        given = list(zip(self.part.inputs, tensors, strict=True))
-        arguments = {each.name: tensor for each, tensor in given if each.port.layer is None}
-        if past := {each.port: tensor for each, tensor in given if each.port.layer is not None}:
-            arguments[caches.ARGUMENT] = caches.pack(past)
-        result = getattr(self, PREFIX)(**arguments, **self.part.overrides)
-        present = caches.unpack(result[caches.ARGUMENT]) if past else {}
-        return tuple(result[each.name] if each.port.layer is None else present[each.port] for each in self.part.outputs)
+        part = self.part
+        given = list(zip(part.inputs, tensors, strict=True))
+        arguments = {each.keyword or each.name: tensor for each, tensor in given if each.port.layer is None}
+        cached = {each.port.role for each in (*part.inputs, *part.outputs) if each.port.layer is not None}
+        if cached:
+            entries = {each.port: tensor for each, tensor in given if each.port.layer is not None}
+            arguments[caches.ARGUMENT] = caches.pack(entries, with_cross=Role.CROSS in cached)
+        result = part.call(getattr(self, PREFIX), **arguments, **part.overrides)
+        kept = caches.unpack(result[caches.ARGUMENT]) if cached else {}
+        return tuple(
+            kept[each.port] if each.port in kept else result[each.keyword or each.name] for each in part.outputs
+        )
 
     def tensors(self, arrays: Mapping[str, np.ndarray]) -> tuple[Any, ...]:
         return tuple(torch.tensor(arrays[each.name]) for each in self.part.inputs)

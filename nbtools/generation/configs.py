@@ -30,6 +30,12 @@ class Configs:
             return transformers.GenerationConfig.from_dict(json.loads(self._assets[_GENERATION]))
 
     @cached_property
+    def model(self) -> Any:
+        with explained("config.json cannot be read", _ADVICE):
+            fields = json.loads(self._assets["config.json"])
+            return transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+
+    @cached_property
     def processor(self) -> Any:
         if not self._assets.keys() - _MODEL_FILES:
             return None
@@ -41,4 +47,5 @@ class Configs:
 
     @property
     def tokenizer(self) -> Any:
-        return getattr(self.processor, "tokenizer", self.processor)
+        found = getattr(self.processor, "tokenizer", self.processor)
+        return found if hasattr(found, "decode") else None

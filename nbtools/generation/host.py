@@ -1,4 +1,4 @@
-"""A transformers model with no weights, whose forward pass runs the graph."""
+"""transformers models with no weights, whose forward pass runs the graphs."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import Cache, GenerationMixin, PreTrainedConfig, PreTrainedModel
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.modeling_outputs import CausalLMOutputWithPast, Seq2SeqLMOutput
 
 from nbtools.base import progress
-from nbtools.bundle.bundle import TextFacts
-from nbtools.runtime.decoding import Decoding
+from nbtools.bundle.bundle import SourceFacts, TextFacts
+from nbtools.runtime.decoding import Arrays, Decoding, encode
 from nbtools.runtime.engine import Engine
 
 
@@ -30,21 +30,33 @@ class HostCache(Cache):
     def reorder_cache(self, rows: Any) -> None:
         self.decoding.reorder(rows.numpy())
 
+    def step(self, *tensors: Any) -> Any:
+        progress.report(f"token {self.decoding.length + tensors[0].shape[1]}")
+        return torch.from_numpy(self.decoding.step(*map(_array, tensors)))
 
-class Host(PreTrainedModel, GenerationMixin):
+
+class _Host(PreTrainedModel, GenerationMixin):
     config_class = PreTrainedConfig
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, engine: Engine, facts: TextFacts, generation_config: Any) -> None:
-        config = PreTrainedConfig(vocab_size=facts.vocab_size, max_position_embeddings=facts.declared_positions)
+    def __init__(self, engine: Engine, config: Any, generation_config: Any) -> None:
         super().__init__(config)
         self.generation_config = generation_config
-        self._engine = engine
+        self.engine = engine
+
+    def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
+        """The request has been checked, and with better messages."""
 
     def _prepare_cache_for_generation(self, generation_config: Any, model_kwargs: dict[str, Any], *_: Any) -> None:
         if generation_config.use_cache:
-            model_kwargs["cache"] = HostCache(self._engine)
+            model_kwargs["cache"] = HostCache(self.engine)
+
+
+class DecoderHost(_Host):
+    def __init__(self, engine: Engine, facts: TextFacts, generation_config: Any) -> None:
+        config = PreTrainedConfig(vocab_size=facts.vocab_size, max_position_embeddings=facts.declared_positions)
+        super().__init__(engine, config, generation_config)
 
     def forward(
         self,
@@ -55,12 +67,72 @@ class Host(PreTrainedModel, GenerationMixin):
         use_cache: bool = True,
         **_: Any,
     ) -> Any:
-        cache = HostCache(self._engine) if cache is None else cache
-        tokens, past = input_ids.numpy(), cache.get_seq_length()
-        progress.report(f"token {past + tokens.shape[1]}")
-        total = past + tokens.shape[1]
-        # `generate` drops a mask that is all ones.
-        mask = np.ones((len(tokens), total), np.int64) if attention_mask is None else attention_mask.numpy()
-        positions = np.arange(past, total) if position_ids is None else position_ids.numpy()
-        logits = cache.decoding.step(tokens, mask, np.broadcast_to(positions, tokens.shape))
-        return CausalLMOutputWithPast(logits=torch.from_numpy(logits), cache=cache if use_cache else None)
+        cache = HostCache(self.engine) if cache is None else cache
+        logits = cache.step(input_ids, attention_mask, position_ids)
+        return CausalLMOutputWithPast(logits=logits, cache=cache if use_cache else None)
+
+
+class _Encoded(dict[str, Any]):
+    """`generate` repeats each tensor in here for its beams, so the row numbers stand for all the encoder's arrays."""
+
+    def __init__(self, context: Arrays, rows: int) -> None:
+        super().__init__(rows=torch.arange(rows))
+        self._context = context
+
+    def for_each_row(self) -> Arrays:
+        return {port: array[self["rows"].numpy()] for port, array in self._context.items()}
+
+
+class _Encoder(torch.nn.Module):
+    def __init__(self, engine: Engine, source: SourceFacts) -> None:
+        super().__init__()
+        self._engine = engine
+        self._source = source
+
+    def forward(self, attention_mask: Any = None, **inputs: Any) -> _Encoded:
+        progress.report("encoding")
+        source = inputs[self._source.name].numpy()
+        mask = _array(attention_mask) if self._source.is_masked else None
+        if mask is None and self._source.is_masked:
+            mask = np.ones(source.shape[:2], np.int64)
+        return _Encoded(encode(self._engine, source, mask), len(source))
+
+
+class Seq2SeqHost(_Host):
+    def __init__(self, engine: Engine, source: SourceFacts, config: Any, generation_config: Any) -> None:
+        super().__init__(engine, config, generation_config)
+        self.main_input_name = source.name
+        self._encoder = _Encoder(engine, source)
+
+    def get_encoder(self) -> _Encoder:
+        return self._encoder
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().generate(*args, **kwargs)
+        # Whisper's loop would take the cache apart row by row, and ours has no layers to take.
+        return output if torch.is_tensor(output) else type(output)(**{**output, "cache": None})
+
+    def forward(
+        self,
+        decoder_input_ids: Any,
+        decoder_attention_mask: Any = None,
+        attention_mask: Any = None,
+        encoder_outputs: _Encoded | None = None,
+        cache: HostCache | None = None,
+        use_cache: bool = True,
+        **inputs: Any,
+    ) -> Any:
+        cache = HostCache(self.engine) if cache is None else cache
+        if not cache.decoding.context:
+            encoded = encoder_outputs or self._encoder(attention_mask=attention_mask, **inputs)
+            cache.decoding.context = encoded.for_each_row()
+        return Seq2SeqLMOutput(
+            logits=cache.step(decoder_input_ids, decoder_attention_mask),
+            cache=cache if use_cache else None,
+            decoder_attentions=(),
+            cross_attentions=tuple(map(torch.from_numpy, cache.decoding.cross_attentions)),
+        )
+
+
+def _array(tensor: Any) -> Any:
+    return None if tensor is None else tensor.numpy()

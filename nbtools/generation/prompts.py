@@ -16,16 +16,19 @@ def is_text(inputs: Any) -> bool:
     return isinstance(inputs, str)
 
 
-def tokenized(inputs: Any, tokenizer: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The ids, padded on the left, and their mask. The tokenizer's own padding settings stay as they are."""
+def tokenized(inputs: Any, tokenizer: Any, pad_left: bool = True) -> tuple[np.ndarray, np.ndarray]:
+    """The padded ids and their mask. The tokenizer's own padding settings stay as they are."""
     prompts = [inputs] if isinstance(inputs, str) or _is_conversation(inputs) else list(inputs)
     if not prompts:
         raise Error("The list of prompts is empty. Give at least one.")
     rows = [_ids(prompt, tokenizer) for prompt in prompts]
     padding = next((each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id) if each is not None), 0)
     longest = max(map(len, rows))
-    ids = np.array([[padding] * (longest - len(row)) + row for row in rows])
-    return ids, (np.arange(longest, 0, -1) <= np.array([[len(row)] for row in rows])).astype(np.int64)
+    places = np.arange(longest)[::-1] if pad_left else np.arange(longest)
+    mask = places < np.array([[len(row)] for row in rows])
+    ids = np.full(mask.shape, padding, np.int64)
+    ids[mask] = np.concatenate(rows)
+    return ids, mask.astype(np.int64)
 
 
 def _ids(prompt: Any, tokenizer: Any) -> list[int]:

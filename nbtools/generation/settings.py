@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -28,7 +28,7 @@ _CALL_ARGUMENTS = (
 
 _UNSUPPORTED = {
     "the graph has no such output": ("output_attentions", "output_hidden_states"),
-    "the graph has no such input": ("inputs_embeds", "token_type_ids", "position_ids", "decoder_input_ids"),
+    "the graph has no such input": ("inputs_embeds", "token_type_ids", "position_ids", "encoder_outputs"),
     "the graph keeps a cache of its own": ("cache", "past_key_values", "cache_implementation", "cache_config"),
     "speculative decoding needs the PyTorch model": (
         "assistant_model",
@@ -56,6 +56,8 @@ _TOKEN_SETTINGS = (
     "eos_token_id",
     "pad_token_id",
     "bos_token_id",
+    "decoder_start_token_id",
+    "prompt_ids",
     "forced_bos_token_id",
     "forced_eos_token_id",
     "suppress_tokens",
@@ -98,26 +100,31 @@ _SAMPLING_RULES: dict[str, Rule] = {
 }
 
 
-def effective_settings(saved: Any, given: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
-    """What is in force once the call's settings lie over the model's `generation_config`, checked."""
+def effective_settings(saved: Any, given: Mapping[str, Any], vocab_size: int, own: Sequence[str]) -> dict[str, Any]:
+    """What is in force once the call's settings lie over the model's `generation_config`, checked.
+
+    `own` names the further arguments of this model's `generate`, which checks those itself.
+    """
     passed = given.get("generation_config") or transformers.GenerationConfig()
     if not isinstance(passed, transformers.GenerationConfig):
         raise Error(f"generation_config must be a transformers.GenerationConfig, not {type(passed).__name__}.")
-    known = [name for name in {**vars(saved), **vars(passed)} if not name.startswith("_")] + list(_CALL_ARGUMENTS)
+    known = [name for name in {**vars(saved), **vars(passed)} if not name.startswith("_")] + [*_CALL_ARGUMENTS, *own]
     chosen = {name: value for name, value in vars(passed).items() if value is not None} | dict(given)
     settings = {name: value for name, value in {**vars(saved), **chosen}.items() if value is not None}
     _refuse_unsupported(settings, chosen)
     if stray := [name for name in given if name not in known and not any(name in n for n in _UNSUPPORTED.values())]:
         raise unknown("generation setting", stray[0], known)
     for name, (holds, wanted) in (_RULES | (_SAMPLING_RULES if settings.get("do_sample") else {})).items():
-        if name in settings and not holds(settings[name]):
+        if name in settings and name not in own and not holds(settings[name]):
             raise Error(f"{name} must be {wanted}, not {settings[name]!r}.")
     # A model's own config may name special tokens that it never produces; only the caller's are held to this.
     for name in _TOKEN_SETTINGS:
         if wrong := [each for each in _flattened(chosen.get(name)) if not _whole(0, vocab_size - 1)[0](each)]:
             raise Error(f"{name} holds {wrong[0]!r}, which is no id of the vocabulary (0 to {vocab_size - 1}).")
     with explained("These generation settings do not go together", "Change one of them."):
-        copy.deepcopy(saved).update(**{name: value for name, value in chosen.items() if name not in _CALL_ARGUMENTS})
+        copy.deepcopy(saved).update(
+            **{name: value for name, value in chosen.items() if name not in (*_CALL_ARGUMENTS, *own)}
+        )
     return settings
 
 

@@ -76,12 +76,13 @@ class SizeAccount(Displayable):
 
 
 def size_account(parts: Mapping[str, ir.Model]) -> SizeAccount:
-    """Each part counts in full, as it does once loaded, even where two parts share a weight in one data file."""
-    weights = [
-        Weight(part, value.name or "", next(filter(None, map(module_of, value.consumers())), ""), tensor)
-        for part, model in parts.items()
-        for value, tensor in stored_tensors(model)
-    ]
+    """An array that several parts share is saved once, and so counts once, with the first of them."""
+    weights, owners = [], dict[int, str]()
+    for part, model in parts.items():
+        for value, tensor in stored_tensors(model):
+            if not isinstance(tensor, ir.Tensor) or owners.setdefault(id(tensor.raw), part) == part:
+                module = next(filter(None, map(module_of, value.consumers())), "")
+                weights.append(Weight(part, value.name or "", module, tensor))
     weights.sort(key=lambda weight: -weight.nbytes)
     duplicates = _duplicates([weight for weight in weights if weight.nbytes >= _SMALLEST_DUPLICATE])
     return SizeAccount(weights, sorted(duplicates, key=lambda duplicate: -duplicate.wasted_bytes))

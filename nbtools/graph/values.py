@@ -27,15 +27,14 @@ def scalar_of(value: ir.Value | None) -> float | None:
     return None if tensor is None or tensor.size != 1 or len(tensor.shape) > 1 else tensor.numpy().item()
 
 
+def is_large(tensor: ir.TensorProtocol) -> bool:
+    """Whether it is worth keeping outside the graph's protobuf."""
+    return tensor.dtype != ir.DataType.STRING and tensor.nbytes > _LARGEST_INLINE_BYTES
+
+
 def large_weights(graph: ir.Graph) -> list[tuple[ir.Value, ir.TensorProtocol]]:
-    """The initializers of `graph` that are worth keeping outside its protobuf, with their tensors."""
-    return [
-        (value, tensor)
-        for value in graph.initializers.values()
-        if (tensor := value.const_value) is not None
-        and tensor.dtype != ir.DataType.STRING
-        and tensor.nbytes > _LARGEST_INLINE_BYTES
-    ]
+    weights = ((value, value.const_value) for value in graph.initializers.values())
+    return [(value, tensor) for value, tensor in weights if tensor is not None and is_large(tensor)]
 
 
 def required_inputs(graph: ir.Graph) -> list[ir.Value]:

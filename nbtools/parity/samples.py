@@ -1,13 +1,18 @@
-"""What a decoder is compared on when the user gives no prompts."""
+"""What a model is compared on when the user gives it nothing."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import numpy as np
+from PIL import Image, ImageDraw, ImageFont
 
-from nbtools.bundle.bundle import TextFacts
+from nbtools.bundle.bundle import Bundle, SourceFacts
+from nbtools.bundle.roles import Role
+from nbtools.generation.generator import Generator
 from nbtools.generation.prompts import tokenized
+from nbtools.graph.values import dims_of
+from nbtools.runtime.inputs import random_features
 
 NEW_TOKENS = 16
 
@@ -16,13 +21,47 @@ _TEXTS = ["The lighthouse keeper climbed the stairs, and saw", "Water boils at"]
 _RANDOM_LENGTH = 9
 
 
-def default_prompts(facts: TextFacts, tokenizer: Any) -> dict[str, np.ndarray]:
-    """Text where the model can take it, and otherwise random tokens."""
-    room = (facts.declared_positions or 2**31) // 2
-    if tokenizer is not None:
-        ids, mask = tokenized(_TEXTS, tokenizer)
-        if ids.shape[1] <= room and ids.max() < facts.vocab_size:
+def default_inputs(generator: Generator, bundle: Bundle) -> Any:
+    """Text, pictures of text, or tones, where the model has the processor for them; otherwise random numbers."""
+    facts, processor = generator.facts, generator.configs.processor
+    source = facts.source
+    if source is None:
+        return _tokens(generator, facts.vocab_size, facts.declared_positions, pad_left=True)
+    if source.vocab_size:
+        return _tokens(generator, source.vocab_size, source.longest, pad_left=False)
+    if source.kind == "image" and hasattr(processor, "image_processor"):
+        return list(map(_picture_of, _TEXTS))
+    if source.kind == "audio" and hasattr(processor, "feature_extractor"):
+        return [_sweep(seconds, processor.feature_extractor.sampling_rate) for seconds in (0.9, 0.5)]
+    return _features(bundle, source)
+
+
+def _tokens(generator: Generator, vocab_size: int, longest: int | None, pad_left: bool) -> dict[str, np.ndarray]:
+    room = (longest or 2**31) // 2
+    if generator.configs.tokenizer is not None:
+        ids, mask = tokenized(_TEXTS, generator.configs.tokenizer, pad_left)
+        if ids.shape[1] <= room and ids.max() < vocab_size:
             return {"input_ids": ids, "attention_mask": mask}
     length = min(_RANDOM_LENGTH, room)
-    ids = np.random.default_rng(0).integers(0, facts.vocab_size, (2, length))
-    return {"input_ids": ids, "attention_mask": (np.arange(length) >= [[0], [length // 2]]).astype(np.int64)}
+    places = np.arange(length) if pad_left else np.arange(length)[::-1]
+    ids = np.random.default_rng(0).integers(0, vocab_size, (2, length))
+    return {"input_ids": ids, "attention_mask": (places >= [[0], [length // 2]]).astype(np.int64)}
+
+
+def _picture_of(text: str) -> Image.Image:
+    font = ImageFont.load_default(28)
+    picture = Image.new("RGB", (round(font.getlength(text)) + 20, 48), "white")
+    ImageDraw.Draw(picture).text((10, 6), text, "black", font)
+    return picture
+
+
+def _sweep(seconds: float, rate: int) -> np.ndarray:
+    time = np.arange(round(seconds * rate)) / rate
+    return 0.3 * np.sin(2 * np.pi * (150 + 900 * time) * time)
+
+
+def _features(bundle: Bundle, source: SourceFacts) -> dict[str, np.ndarray]:
+    part = bundle.part_with(Role.SOURCE)
+    (value,) = (value for value in bundle[part].graph.inputs if value.name in bundle.named(part, Role.SOURCE))
+    per_row = [dim if isinstance(dim, int) else _RANDOM_LENGTH for dim in (dims_of(value) or [])[1:]]
+    return {source.name: random_features([2, *per_row], np.random.default_rng(0))}

@@ -71,7 +71,9 @@ def _plan(plan: Plan) -> Page:
             for side, group in (("in", part.inputs), ("out", part.outputs))
             for each in group
         ]
-        facts = Text(f"Traced at {part.traced}." + (f" Its blocks are {part.stack}." if part.stack else ""), "quiet")
+        facts = Text(
+            f"Traced at {part.traced}." + "".join(f" Repeated blocks: {path}." for path in part.stacks), "quiet"
+        )
         blocks.append(Page(part.name, [port_table(ports), facts]))
     return Page(f"Plan: {counted(len(plan.parts), 'part')}", [*blocks, *_notes(plan.notes)])
 

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from nbtools.bundle.bundle import Bundle
     from nbtools.bundle.recipe import Recipe
     from nbtools.bundle.roles import Port
-    from nbtools.generation.result import Generation
     from nbtools.session.session import Session
     from nbtools.session.step import History, Step
     from nbtools.surgery.definition import Definition, Surgery
@@ -109,12 +108,3 @@ def _surgery(surgery: Surgery) -> Page:
 @describes("Recipe")
 def _recipe(recipe: Recipe) -> Page:
     return Page(f"Recipe: {counted(len(recipe.steps), 'step')}", [Code("\n".join(map(str, recipe.steps)))])
-
-
-@describes("Generation")
-def _generation(generation: Generation) -> Page:
-    texts = generation.text or [str(row.tolist()) for row in generation.sequences]
-    scores = generation.sequences_scores
-    rows = [(*([] if scores is None else [f"{scores[row]:.4f}"]), text) for row, text in enumerate(texts)]
-    header = ("",) if scores is None else ("Score", "Text")
-    return Page(f"Generated {counted(len(rows), 'sequence')}", [Table(header, rows)])

@@ -9,14 +9,12 @@ import numpy as np
 import onnx_ir as ir
 
 from nbtools.base.errors import Error, explained, unknown
-from nbtools.bundle.bundle import DECODER, TextFacts
-from nbtools.bundle.roles import Role
+from nbtools.bundle.bundle import Bundle, SourceFacts, TextFacts
+from nbtools.bundle.roles import Port, Role
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.runtime import inputs
-from nbtools.runtime.decoding import Decoding, Slot
+from nbtools.runtime.decoding import Arrays, Decoding, encode
 from nbtools.runtime.engine import Engine
-
-_DECODER_KEYWORDS = ("input_ids", "attention_mask", "position_ids", "cache", "past_key_values", "use_cache")
 
 
 def forward(engine: Engine, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,33 +44,46 @@ def _converted(value: ir.Value, array: np.ndarray) -> np.ndarray:
 
 
 def _run_decoder(engine: Engine, facts: TextFacts, given: Mapping[str, Any]) -> dict[str, Any]:
-    if stray := [name for name in given if name not in _DECODER_KEYWORDS]:
-        raise unknown("input", stray[0], _DECODER_KEYWORDS)
-    if "input_ids" not in given:
-        raise Error("run() needs input_ids=. To start from text, use generate().")
-    tokens = inputs.token_ids("input_ids", given["input_ids"], facts.vocab_size)
-    cache = _cache_entries(engine, given.get("cache", given.get("past_key_values")))
+    prefix, source = ("decoder_", facts.source) if facts.source else ("", None)
+    ids, masks = f"{prefix}input_ids", f"{prefix}attention_mask"
+    required = [*([source.name] if source else []), ids]
+    known = {*required, masks, "attention_mask", f"{prefix}position_ids", "cache", "past_key_values", "use_cache"}
+    if stray := [name for name in given if name not in known]:
+        raise unknown("input", stray[0], known)
+    if missing := [name for name in required if name not in given]:
+        raise Error(f"run() needs {missing[0]}=. To start from text, audio or an image, use generate().")
+    tokens = inputs.token_ids(ids, given[ids], facts.vocab_size)
+    cache = _cache_entries(engine.bundle, given.get("cache", given.get("past_key_values")))
     past = next(iter(cache.values())).shape[-2] if cache else 0
-    mask = inputs.attention_mask("attention_mask", given.get("attention_mask"), (len(tokens), past + tokens.shape[1]))
-    positions = _positions(engine, facts, given.get("position_ids"), mask, past)
+    mask = inputs.attention_mask(masks, given.get(masks), (len(tokens), past + tokens.shape[1]))
+    positions = _positions(engine.bundle, facts, given.get(f"{prefix}position_ids"), mask, past)
     inputs.check_length(facts, int(positions.max()) + 1, "This input", "Shorten it.")
     wants_cache = given.get("use_cache", bool(cache))
-    if wants_cache and not engine.bundle.named(DECODER, Role.PRESENT):
+    if wants_cache and not engine.bundle.named(engine.bundle.decoder, Role.PRESENT):
         raise Error("use_cache=True is not possible, since this graph has no cache. Leave it out.")
-    decoding = Decoding(engine)
-    decoding.cache = cache
-    results: dict[str, Any] = {"logits": decoding.step(tokens, mask, positions), **decoding.outputs}
-    if wants_cache:
-        entries = [decoding.cache[slot] for slot in sorted(decoding.cache)]
-        results["cache"] = list(zip(entries[::2], entries[1::2], strict=True))
-    return results
+    decoding = Decoding(engine, _context(engine, source, given, len(tokens)) if source else None)
+    decoding.cache, decoding.length = cache, past
+    logits = decoding.step(tokens, mask, positions)
+    entries = [decoding.cache[port] for port in sorted(decoding.cache, key=lambda port: port.slot)]
+    optional = {
+        "encoder_last_hidden_state": decoding.context.get(Port(Role.ENCODED)),
+        "cross_attentions": np.stack(decoding.cross_attentions) if decoding.cross_attentions else None,
+        "cache": list(zip(entries[::2], entries[1::2], strict=True)) if wants_cache else None,
+    }
+    return {"logits": logits, **{name: each for name, each in optional.items() if each is not None}, **decoding.outputs}
 
 
-def _positions(engine: Engine, facts: TextFacts, given: Any, mask: np.ndarray, past: int) -> np.ndarray:
-    has_port = bool(engine.bundle.named(DECODER, Role.POSITIONS))
+def _context(engine: Engine, facts: SourceFacts, given: Mapping[str, Any], rows: int) -> Arrays:
+    source, mask = inputs.source(facts, given[facts.name], given.get("attention_mask"))
+    if len(source) != rows:
+        raise Error(f"{facts.name} has {len(source)} rows and decoder_input_ids {rows}. Give both the same number.")
+    return encode(engine, source, mask)
+
+
+def _positions(bundle: Bundle, facts: TextFacts, given: Any, mask: np.ndarray, past: int) -> np.ndarray:
     if given is not None:
-        if not has_port:
-            raise Error("This model takes no position_ids; it counts positions itself. Leave them out.")
+        if not bundle.named(bundle.decoder, Role.POSITIONS):
+            raise Error("This graph takes no position ids; it counts positions itself. Leave them out.")
         return inputs.position_ids(given, mask[:, past:].shape)
     if facts.default_positions is None:
         raise Error("This model has a rule of its own for default positions. Pass position_ids=.")
@@ -80,14 +91,18 @@ def _positions(engine: Engine, facts: TextFacts, given: Any, mask: np.ndarray, p
     return inputs.positions_from(counted)[:, past:]
 
 
-def _cache_entries(engine: Engine, cache: Any) -> dict[Slot, np.ndarray]:
+def _cache_entries(bundle: Bundle, cache: Any) -> Arrays:
     """A transformers cache, or the (key, value) pairs that an earlier run returned."""
     if cache is None:
         return {}
     with explained("cache is not a cache", "Pass a transformers Cache, or a (key, value) pair for each layer."):
-        tensors = [tensor for layer in cache for tensor in (layer[0], layer[1]) if tensor is not None]
-    slots = sorted(port.slot for port in engine.bundle.named(DECODER, Role.PAST).values())
-    arrays = [inputs.as_array("cache", tensor) for tensor in tensors]
-    if arrays and (len(arrays) != len(slots) or any(array.ndim != 4 for array in arrays)):
-        raise Error(f"cache needs {len(slots) // 2} pairs of shape (batch, heads, length, head size), one per layer.")
-    return dict(zip(slots, arrays, strict=False))
+        arrays = [inputs.as_array("cache", each) for layer in cache for each in layer[:2] if each is not None]
+    ports = sorted(bundle.named(bundle.decoder, Role.PAST).values(), key=lambda port: port.slot)
+    if arrays and (len(arrays) != len(ports) or any(array.ndim != 4 for array in arrays)):
+        raise Error(f"cache needs {len(ports) // 2} pairs of shape (batch, heads, length, head size), one per layer.")
+    if arrays and bundle.named(bundle.decoder, Role.BRANCH):
+        raise Error("run() takes no cache in the merged layout. Pass all of decoder_input_ids, or use generate().")
+    # A sliding-window layer has dropped its oldest entries. The mask hides that stretch, so zeros can stand for it.
+    seen = cache.get_seq_length() if hasattr(cache, "get_seq_length") else 0
+    filled = [np.pad(array, ((0, 0), (0, 0), (max(0, seen - array.shape[2]), 0), (0, 0))) for array in arrays]
+    return dict(zip(ports, filled, strict=False))

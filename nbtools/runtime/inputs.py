@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from nbtools.base.errors import Error, explained
-from nbtools.bundle.bundle import TextFacts
+from nbtools.bundle.bundle import SourceFacts, TextFacts
 
 # With no position table a model has no end of its own, and a mistyped length would exhaust the memory instead.
 LONGEST_WITHOUT_TABLE = 32_768
+# An encoder attends over its whole source at once, in memory that grows with the square of its length.
+LONGEST_SOURCE = 8192
 
 
 def as_array(name: str, value: Any) -> np.ndarray:
@@ -55,6 +58,23 @@ def positions_from(mask: np.ndarray) -> np.ndarray:
     return np.where(mask == 1, mask.cumsum(axis=1) - 1, 0)
 
 
+def source(facts: SourceFacts, value: Any, mask: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    """What an encoder reads, and its mask if the graph takes one."""
+    array = token_ids(facts.name, value, facts.vocab_size) if facts.vocab_size else _features(facts.name, value)
+    if not facts.is_masked:
+        return array, None
+    longest = facts.longest or LONGEST_SOURCE
+    if array.shape[1] > longest:
+        limit = "the encoder's position table holds" if facts.longest else "the limit is"
+        raise Error(f"The input has {array.shape[1]} tokens, and {limit} {longest}. Shorten it, or split it up.")
+    return array, attention_mask("attention_mask", mask, array.shape[:2])
+
+
+def random_features(shape: Sequence[int], random: np.random.Generator) -> np.ndarray:
+    """Above -1, since Pix2Struct reads some of its features as indices."""
+    return random.uniform(-0.99, 2, shape).astype(np.float32)
+
+
 def check_length(facts: TextFacts, positions: int, asked: str, advice: str) -> None:
     if facts.has_position_table and facts.declared_positions:
         longest, limit = facts.declared_positions, "the model's position table holds"
@@ -62,6 +82,17 @@ def check_length(facts: TextFacts, positions: int, asked: str, advice: str) -> N
         longest, limit = max(facts.declared_positions or 0, LONGEST_WITHOUT_TABLE), "the limit for this model is"
     if positions > longest:
         raise Error(f"{asked} needs {positions} positions, and {limit} {longest}. {advice}")
+
+
+def _features(name: str, value: Any) -> np.ndarray:
+    array = as_array(name, value)
+    if array.dtype.kind != "f" or array.ndim < 3 or array.size == 0:
+        raise Error(
+            f"{name} must be a batch of floats from the model's processor, not {array.dtype} of shape {array.shape}."
+        )
+    if not np.isfinite(array).all():
+        raise Error(f"{name} holds NaN or infinity. Check how it was made.")
+    return array.astype(np.float32, copy=False)
 
 
 def _integer_rows(name: str, value: Any) -> np.ndarray:

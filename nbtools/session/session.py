@@ -67,7 +67,7 @@ class Session(Displayable):
     @property
     def processor(self) -> Any:
         """The model's tokenizer or processor; `None` if it came with none."""
-        return self._workspace.configs.processor if self._start.assets else None
+        return self._workspace.generator.configs.processor if self._start.text else None
 
     def configure(self, *, device: str | None = None, threads: int | None = None, **unknown: Any) -> None:
         """Say where and how the graphs run. What is not named stays as it is."""
@@ -133,7 +133,7 @@ class Session(Displayable):
         return forward(self._workspace.engine(self.bundle), inputs)
 
     def generate(self, inputs: Any = None, **kwargs: Any) -> Generation:
-        """transformers' `generate` on ONNX Runtime. `inputs` is a text, chat messages, or a list of either."""
+        """transformers' `generate` on ONNX Runtime. `inputs` is a text, a chat, audio or an image, or a list."""
         return self._workspace.generate(self.bundle, inputs, kwargs)
 
     def parity(self, inputs: Any = None, *, reference: Any = None, **kwargs: Any) -> Parity:

@@ -1,4 +1,4 @@
-"""What a session and its steps share to run things: the one live runtime, the configs and the PyTorch model."""
+"""What a session and its steps share to run things: the one live runtime, the generator and the PyTorch model."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbtools.base import progress
 from nbtools.base.errors import Error
-from nbtools.bundle.bundle import Bundle, TextFacts
+from nbtools.bundle.bundle import Bundle
 from nbtools.parity import graphs
 from nbtools.parity.result import Parity
 from nbtools.parity.verdict import DEFAULT_MAX_KL, judge_outputs, judge_traces
@@ -16,7 +16,7 @@ from nbtools.runtime.engine import Engine
 from nbtools.runtime.runner import Placement
 
 if TYPE_CHECKING:
-    from nbtools.generation.configs import Configs
+    from nbtools.generation.generator import Generator
     from nbtools.generation.result import Generation
 
 
@@ -28,10 +28,15 @@ class Workspace:
         self._engine = engine
 
     @cached_property
-    def configs(self) -> Configs:
-        from nbtools.generation.configs import Configs
+    def generator(self) -> Generator:
+        if self._start.text is None:
+            raise Error(
+                "generate() needs a model that nbtools exported, since a plain file does not say what its inputs are "
+                "for. Load the saved folder in place of its .onnx file, or use run()."
+            )
+        from nbtools.generation.choice import generator_for
 
-        return Configs(self._start.assets)
+        return generator_for(self._start.text, self._start.assets)
 
     def engine(self, bundle: Bundle) -> Engine:
         """Only the latest one is kept, since each holds a copy of the weights."""
@@ -41,13 +46,8 @@ class Workspace:
         return engine
 
     def generate(self, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> Generation:
-        facts = _text_facts(bundle)
-        from nbtools.generation.generate import generate
-        from nbtools.generation.host import Host
-        from nbtools.generation.request import request_for
-
-        request = request_for(inputs, keywords, facts, self.configs)
-        return generate(Host(self.engine(bundle), facts, self.configs.generation), request, self.configs.tokenizer)
+        request = self.generator.request(bundle, inputs, keywords)
+        return self.generator.run(self.generator.host(self.engine(bundle)), request)
 
     def parity(self, bundle: Bundle, before: Bundle, inputs: Any, reference: Any, keywords: dict[str, Any]) -> Parity:
         """`before` is what a foreign file is compared with, since it has no PyTorch model."""
@@ -58,9 +58,9 @@ class Workspace:
         budget = keywords.pop("max_kl", DEFAULT_MAX_KL if bundle.lossy else None)
         if budget is not None and not (isinstance(budget, int | float) and budget >= 0):
             raise Error(f"max_kl must be a number of 0 or more, not {budget!r}.")
-        request = text.parity_request(inputs, keywords, bundle.text, self.configs)
+        request = text.parity_request(self.generator, bundle, inputs, keywords)
         with progress.task("Parity"):
-            traces = text.measure(self.engine(bundle), bundle.text, self.configs, self._pytorch(reference), request)
+            traces = text.measure(self.generator, self.engine(bundle), self._pytorch(reference), request)
         return judge_traces(traces, budget)
 
     def _graph_parity(
@@ -81,7 +81,8 @@ class Workspace:
         (other,), (model,) = others.values(), bundle.values()
         with progress.task("Parity"):
             gaps = graphs.measure(other, model, {**(inputs or {}), **keywords}, self.placement)
-        return judge_outputs(gaps, bundle.lossy, "the graph before" if reference is None else "the reference")
+        earlier = "the file as opened" if before is self._start else "the graph before this step"
+        return judge_outputs(gaps, bundle.lossy, earlier if reference is None else "the reference")
 
     def _pytorch(self, reference: Any) -> Any:
         from nbtools.session.exporting import pytorch_model
@@ -95,12 +96,3 @@ class Workspace:
             self._model = pytorch_model(origin.hub_id, origin.task, origin.revision)
         # The user may have converted their own model since the export.
         return pytorch_model(self._model, origin.task)
-
-
-def _text_facts(bundle: Bundle) -> TextFacts:
-    if bundle.text is None:
-        raise Error(
-            "generate() needs a model that nbtools exported, since a plain file does not say what its inputs are for. "
-            "Load the saved folder in place of its .onnx file, or use run()."
-        )
-    return bundle.text

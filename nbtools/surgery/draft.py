@@ -29,6 +29,8 @@ class Skip:
     part: str
     module: str
     reason: str
+    is_place: bool = True
+    """False if it speaks of the whole graph."""
 
     def __str__(self) -> str:
         return f"{self.module or self.part}: {self.reason}"
@@ -40,8 +42,10 @@ class Draft:
     The weights are shared with the history, so replace a tensor and never write into one.
     """
 
-    def __init__(self, bundle: Bundle, part: str) -> None:
+    def __init__(self, bundle: Bundle, part: str, earlier: Sequence[Draft]) -> None:
         self.part = part
+        self.earlier = tuple(earlier)
+        """The finished drafts of the parts before this one."""
         self.model = snapshot(bundle[part])
         self.graph = self.model.graph
         self.ports = dict(bundle.ports.get(part, {}))
@@ -121,7 +125,7 @@ class Draft:
 
     def skip(self, node: ir.Node | None, reason: str) -> None:
         """Say why `node`, or the whole graph, was left alone."""
-        self.skipped.append(Skip(self.part, "" if node is None else module_of(node), reason))
+        self.skipped.append(Skip(self.part, "" if node is None else module_of(node), reason, node is not None))
 
     def _fresh(self, name: str) -> str:
         candidates = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(1)))

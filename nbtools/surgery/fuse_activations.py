@@ -3,6 +3,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -33,7 +34,7 @@ _FURTHEST_INPUT = 8
 class _Kernel:
     op_type: str
     values: np.ndarray
-    attributes: dict[str, float] = field(default_factory=dict)
+    attributes: dict[str, Any] = field(default_factory=dict)
 
 
 _KERNELS = (
@@ -62,7 +63,7 @@ def fuse_activations(draft: Draft) -> None:
         if y.dtype == ir.DataType.DOUBLE:
             draft.skip(core, f"ONNX Runtime has no float64 {kernel.op_type}")
             continue
-        fused = draft.add(kernel.op_type, [x], beside=core, domain=MICROSOFT, **kernel.attributes)  # type: ignore[arg-type]
+        fused = draft.add(kernel.op_type, [x], beside=core, domain=MICROSOFT, **kernel.attributes)
         draft.replace(y, fused.outputs[0])
         draft.done()
     if not draft.matched and not draft.skipped:

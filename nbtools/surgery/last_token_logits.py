@@ -22,8 +22,10 @@ def last_token_logits(draft: Draft) -> None:
     """
     logits = draft.port(Role.LOGITS)
     if logits is None:
-        done = draft.port(Role.LAST_LOGITS)
-        draft.skip(None, "its logits are already cut to the last position" if done else "it has no decoder's logits")
+        if done := draft.port(Role.LAST_LOGITS):
+            draft.skip(done.producer(), "its logits are already cut to the last position")
+        else:
+            draft.skip(None, "it has no decoder's logits")
         return
     head = _head(logits)
     if head is None:

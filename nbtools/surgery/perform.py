@@ -24,20 +24,24 @@ class Outcome:
 
 
 def perform(surgery: Surgery, bundle: Bundle) -> Outcome:
+    drafts: list[Draft] = []
     with progress.task(surgery.name):
-        drafts = [_edited(surgery, bundle, part) for part in bundle]
+        for part in bundle:
+            drafts.append(_edited(surgery, Draft(bundle, part, drafts)))
     after = replace(
         bundle,
         parts={draft.part: draft.model for draft in drafts},
         ports={draft.part: draft.ports for draft in drafts},
         lossy=bundle.lossy or surgery.promise == "lossy",
     )
-    skipped = tuple(skip for draft in drafts for skip in draft.skipped)
+    # That a whole part had nothing to offer is news only if no other part had anything either.
+    has_places = any(draft.matched or any(skip.is_place for skip in draft.skipped) for draft in drafts)
+    skipped = tuple(skip for draft in drafts for skip in draft.skipped if skip.is_place or not has_places)
     return Outcome(after, sum(draft.matched for draft in drafts), skipped)
 
 
-def _edited(surgery: Surgery, bundle: Bundle, part: str) -> Draft:
-    draft = Draft(bundle, part)
+def _edited(surgery: Surgery, draft: Draft) -> Draft:
+    part = draft.part
     interface = {value: name_of(value) for value in _interface(draft.graph)}
     with explained(f"{surgery.name} failed on the {part}", "The session is unchanged."):
         with tracking_new_nodes(draft.model, surgery.name):

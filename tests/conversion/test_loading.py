@@ -48,6 +48,8 @@ def test_opset_23_has_standard_attention():
     ("options", "message"),
     [
         ({"copy_block": False}, "Did you mean 'copy_blocks'"),
+        ({"layout": "monolit"}, "Did you mean 'monolith'"),
+        ({"layout": "merged"}, "for encoder-decoders"),
         ({"opset": 11}, "opset=11"),
         ({"opset": "23"}, "opset='23'"),
         ({"task": "text-generaton"}, "Did you mean 'text-generation'"),

@@ -10,7 +10,7 @@ import transformers
 
 import nbtools as nb
 from nbtools.families.small import small_decoder
-from tests.models import assert_close, batch, exported, logits_of
+from tests.models import assert_close, batch, exported, logits_of, size_of
 
 DISTILGPT2 = "distilbert/distilgpt2"
 P = "The capital of France is"
@@ -19,10 +19,6 @@ G_OF_P = [262, 3139, 286, 262, 4141, 2066, 13, 383]
 
 def new_tokens(session, prompt=P, **settings):
     return session.generate(prompt, max_new_tokens=8, **settings).sequences[:, 5:].tolist()
-
-
-def size_of(folder):
-    return sum(file.stat().st_size for file in folder.iterdir())
 
 
 def test_ports_and_axes_have_the_usual_names():
@@ -47,6 +43,7 @@ def test_ports_and_axes_have_the_usual_names():
     ("model_type", "settings", "note"),
     [
         ("bloom", {}, "copies"),
+        ("mpt", {"max_seq_len": 64}, "copies"),
         ("mixtral", {"num_key_value_heads": 2, "num_local_experts": 4}, "copies"),
         ("gemma2", {"num_key_value_heads": 2, "head_dim": 8, "sliding_window": 8}, "layer_types"),
         ("openai-gpt", {}, "no plain key-value cache"),

@@ -6,7 +6,20 @@ import pytest
 import torch
 
 import nbtools as nb
-from tests.models import DECODERS, TINY, assert_close, batch, exported, fingerprint, finished, logits_of
+from tests.models import (
+    DECODERS,
+    ENCODER_DECODERS,
+    TINY,
+    altered,
+    assert_close,
+    batch,
+    exported,
+    fingerprint,
+    finished,
+    logits_of,
+    prompts_for,
+    source_for,
+)
 
 
 @pytest.mark.parametrize("name", DECODERS)
@@ -19,30 +32,49 @@ def test_a_decoder_matches_pytorch_at_every_size(name, rows):
             with torch.no_grad():
                 cache = model(input_ids=ids[:, :past], attention_mask=mask[:, :past]).cache if past else None
             inputs = {"input_ids": ids[:, past:], "attention_mask": mask}
-            if past and cache.layers[0].keys.shape[2] != past:
-                # PyTorch's sliding cache has dropped its start, and the graph takes the whole past.
-                cache, expected = None, logits_of(model, input_ids=ids, attention_mask=mask)[:, past:]
-                whole = session.run(input_ids=ids, attention_mask=mask, use_cache=True)["cache"]
-                actual = session.run(**inputs, cache=[(k[:, :, :past], v[:, :, :past]) for k, v in whole])["logits"]
-            else:
-                actual = session.run(**inputs, cache=cache)["logits"]
-                expected = logits_of(model, **inputs, cache=cache)
+            actual = session.run(**inputs, cache=cache)["logits"]
+            expected = logits_of(model, **inputs, cache=cache)
             real = mask[:, past:].numpy() == 1
             assert np.isfinite(actual).all()
             assert_close(actual[real], expected[real])
 
 
-@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize("name", ENCODER_DECODERS)
+@pytest.mark.parametrize("rows", [1, 2, 5])
+def test_an_encoder_decoder_matches_pytorch_at_every_size(name, rows):
+    model, session = exported(name)
+    for length, past, source_length in ((1, 0, 2), (2, 1, 17), (17, 0, 1), (1, 9, 30), (2, 30, 6)):
+        source, ids = source_for(model, rows, source_length), batch(rows, past + length)["input_ids"]
+        cache = session.run(**source, decoder_input_ids=ids[:, :past], use_cache=True)["cache"] if past else None
+        actual = session.run(**source, decoder_input_ids=ids[:, past:], cache=cache)["logits"]
+        assert_close(actual, logits_of(model, **source, decoder_input_ids=ids)[:, past:])
+
+
+@pytest.mark.parametrize("name", TINY)
 @pytest.mark.parametrize("beams", [1, 3])
 def test_generates_the_tokens_of_transformers_on_a_padded_batch(name, beams):
     model, session = exported(name)
-    arguments = {**batch(3, 6, padded=True), "num_beams": beams, "max_new_tokens": 24, "no_repeat_ngram_size": 2}
+    arguments = {**prompts_for(model, 3), "num_beams": beams, "max_new_tokens": 24, "no_repeat_ngram_size": 2}
     assert session.generate(**arguments).sequences.tolist() == model.generate(**arguments).tolist()
 
 
 @pytest.mark.parametrize("name", TINY)
 def test_parity_passes_on_its_own_samples(name):
     assert exported(name)[1].parity().finding == "rounding"
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_parity_sees_a_fault_in_the_first_and_in_the_last_matrix(name):
+    model, session = exported(name)
+    used = {weight for graph in session.bundle.values() for weight in graph.graph.initializers}
+    matrices = [path for path, weight in model.named_parameters() if weight.ndim == 2 and path in used]
+    for path in (matrices[0], matrices[-1]):
+        assert session.parity(reference=altered(model, path, lambda weight: weight.flip(1))).finding == "broken"
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_no_weight_is_stored_twice(name):
+    assert exported(name)[1].sizes().wasted_bytes == 0
 
 
 @pytest.mark.parametrize("name", TINY)

@@ -42,7 +42,7 @@ def test_keeps_its_promise_and_leaves_its_input_alone(definition, name, options)
 
 
 def test_a_second_time_it_changes_nothing_and_says_why(definition):
-    _, session = exported("gpt2")
+    _, session = exported("t5")
     session.apply(definition())
     step = session.preview(definition())
     assert (step.matched, bool(step.diff)) == (0, False)

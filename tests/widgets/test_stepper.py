@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from PIL import Image
 
 import nbtools as nb
 from nbtools.base import progress
@@ -51,13 +52,24 @@ def test_the_explorer_plots_each_row_and_forgets_a_verdict_on_other_graphs(expor
 
 
 @pytest.mark.parametrize(
-    ("name", "typed", "message"), [("prompts", " ", "There is no prompt"), ("num_beams", "two", "whole number")]
+    ("name", "typed", "message"), [("prompts", " ", "nothing to generate from"), ("num_beams", "two", "whole number")]
 )
 def test_bad_settings_are_named(exported, mouse_on, name, typed, message):
     mouse = mouse_on(nb.widgets.parity_explorer(exported.control.session))
     mouse.type(name, typed)
     mouse.click("Generate")
     assert message in mouse.error
+
+
+def test_a_model_that_reads_images_takes_their_paths(mouse_on, tmp_path):
+    Image.new("RGB", (40, 30), "red").save(file := tmp_path / "red.png")
+    mouse = mouse_on(nb.workbench(nb.export(nb.tiny("trocr"))))
+    mouse.click("tab Try", "Compare with PyTorch")
+    assert "Paths of images" in mouse.text
+    assert "Matches PyTorch" in mouse.text
+    mouse.type("prompts", str(file))
+    mouse.click("Generate")
+    assert "Generated 1 sequence" in mouse.text
 
 
 def test_a_cancelled_trace_leaves_the_model_as_found_and_the_export_can_go_on(mouse_on):

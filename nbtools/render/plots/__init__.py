@@ -1,5 +1,12 @@
 """Results as matplotlib figures. None touches pyplot, so a figure shows once and is freed like any object."""
 
-from nbtools.render.plots.parity import parity_figure as figure_of
+from typing import Any
 
-__all__ = ["figure_of"]
+from nbtools.parity.result import Parity
+from nbtools.render.plots.alignment import alignment_figure
+from nbtools.render.plots.canvas import Plot
+from nbtools.render.plots.parity import parity_figure
+
+
+def figure_of(result: Any, row: Any) -> Plot:
+    return parity_figure(result, row) if isinstance(result, Parity) else alignment_figure(result, row)

@@ -19,6 +19,7 @@ from nbtools.widgets.workbench.script import Named, spelled, value_of
 from nbtools.widgets.workbench.stages import StagePanel
 
 _EXAMPLES = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+_OPTIONS = {"task": "inferred", "opset": "default", "layout": "monolith or merged"}
 _MOST_NEARBY = 8
 _MOST_FOLDERS = 200
 _DEEPEST = 2
@@ -46,10 +47,7 @@ class ModelPanel:
             self._nearby = nearby_models(Path())
         kinds = "A hub id, a checkpoint's folder, a folder saved by nbtools, or an .onnx file"
         source = desk.field("model", kinds, wide=True, placeholder="owner/model, or a path", data_enter="Open")
-        options = [
-            desk.field("task", "task", placeholder="inferred"),
-            desk.field("opset", "opset", placeholder="default"),
-        ]
+        options = [desk.field(name, name, placeholder=about) for name, about in _OPTIONS.items()]
         return box(
             "stack",
             heading("Pick a model"),
@@ -96,7 +94,7 @@ class ModelPanel:
 
     def _begin(self, model: Any, name: str) -> None:
         desk = self._desk
-        options: dict[str, Any] = {key: desk.text(key) for key in ("task", "opset") if desk.text(key)}
+        options: dict[str, Any] = {key: desk.text(key) for key in _OPTIONS if desk.text(key)}
         if "opset" in options:
             options["opset"] = whole_number(options["opset"], "opset")
         export = nb.stepwise(value_of(model), **options)

@@ -14,7 +14,8 @@ from nbtools.session.session import Session
 from nbtools.widgets.workbench.desk import Desk
 from nbtools.widgets.workbench.elements import Child, Element, box, button, fold, hint, rendered
 
-_STARTING_TEXT = {"prompts": "The capital of France is", "max_new_tokens": "16"}
+_FIRST_PROMPT = "The capital of France is"
+_INPUTS = {"text": "Prompts", "audio": "Paths of audio files", "image": "Paths of images"}
 _SETTINGS = {"max_new_tokens": "New tokens", "num_beams": "Beams"}
 
 
@@ -31,8 +32,10 @@ class PromptPanel:
     def __init__(self, desk: Desk, session: Session) -> None:
         self._desk, self._session = desk, session
         self._latest: _Answer | None = None
-        self._takes_text = session.bundle.text is not None
-        desk.typed = _STARTING_TEXT | desk.typed
+        facts = session.bundle.text
+        self._generates = facts is not None
+        self._kind = facts.source.kind if facts and facts.source else "text"
+        desk.typed |= {"prompts": _FIRST_PROMPT if self._kind == "text" else "", "max_new_tokens": "16"}
 
     @property
     def pages(self) -> list[Page]:
@@ -44,13 +47,15 @@ class PromptPanel:
         return self._latest if self._latest and self._latest.bundle is self._session.bundle else None
 
     def draw(self) -> Element:
-        form = box("stack", *(self._text_form() if self._takes_text else self._graph_form()))
+        form = box("stack", *(self._text_form() if self._generates else self._graph_form()))
         return box("stack", form, *([self._rows(answer), answer.shown] if (answer := self._answer) else []))
 
     def _text_form(self) -> list[Child]:
         desk = self._desk
-        empty = "With no prompt, the comparison uses built-in samples."
-        prompts = desk.field("prompts", "Prompts, one on each line", wide=True, lines=2, placeholder=empty)
+        empty = "With none, the comparison uses built-in samples."
+        prompts = desk.field(
+            "prompts", f"{_INPUTS[self._kind]}, one on each line", wide=True, lines=2, placeholder=empty
+        )
         settings = [desk.field(name, label, placeholder="the model's default") for name, label in _SETTINGS.items()]
         generate = button("Generate", desk.task("Generating", self._generate), "primary")
         compare = button("Compare with PyTorch", desk.task("Parity", self._compare))
@@ -78,7 +83,7 @@ class PromptPanel:
         return box("row", hint("Plot"), *chips)
 
     def _arguments(self) -> tuple[list[Any], dict[str, Any]]:
-        if not self._takes_text:
+        if not self._generates:
             return [], {}
         prompts = [line for line in self._desk.typed["prompts"].split("\n") if line.strip()]
         settings = {
@@ -89,7 +94,7 @@ class PromptPanel:
     def _generate(self) -> None:
         inputs, settings = self._arguments()
         if not inputs:
-            raise Error("There is no prompt. Type one first.")
+            raise Error(f"There is nothing to generate from. Fill in {_INPUTS[self._kind]!r} first.")
         page = describe(self._desk.script.call("s.generate", self._session.generate, *inputs, **settings))
         self._latest = _Answer(self._session.bundle, page, rendered(page))
 

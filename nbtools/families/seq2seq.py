@@ -1,0 +1,43 @@
+"""Any encoder-decoder that reads text: BART, Marian, Pegasus, M2M-100 and the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import transformers
+
+from nbtools.bundle.bundle import SourceFacts
+from nbtools.conversion.family import Family, has_head
+from nbtools.conversion.plan import SOURCE_LENGTH, Plan
+from nbtools.families import decoder
+from nbtools.families.encoder_decoder import EncoderDecoder
+from nbtools.families.parts import declared_positions
+from nbtools.families.small import small_seq2seq
+
+
+def matches(config: Any, classes: Sequence[str]) -> bool:
+    mapping = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    is_known = config.is_encoder_decoder and type(config) in mapping
+    return is_known and has_head(mapping, config, classes, "WithLMHeadModel")
+
+
+def plan(model: Any, layout: str | None) -> Plan:
+    encoder = model.get_encoder()
+    vocab_size = encoder.get_input_embeddings().weight.shape[0]
+    source = SourceFacts("input_ids", "text", True, vocab_size, declared_positions(encoder.config))
+    reach = getattr(model.config, "relative_attention_max_distance", 0)
+    return EncoderDecoder(model, source, [SOURCE_LENGTH], reach).plan(layout)
+
+
+FAMILY = Family(
+    name="seq2seq",
+    tasks=("text2text-generation", "text2text-generation-with-past", "summarization", "translation"),
+    auto_class=transformers.AutoModelForSeq2SeqLM,
+    matches=matches,
+    plan=plan,
+    patches=decoder.patches,
+    recipe=decoder.FAMILY.recipe,
+    tiny={"bart": partial(small_seq2seq, "bart")},
+)

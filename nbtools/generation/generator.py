@@ -1,0 +1,132 @@
+"""From a user's call to a result, for a decoder. Other kinds of model change single steps of this."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from nbtools.base import progress
+from nbtools.base.errors import Error, explained
+from nbtools.bundle.bundle import Bundle, TextFacts
+from nbtools.generation.configs import Configs
+from nbtools.generation.host import DecoderHost
+from nbtools.generation.prompts import is_text, tokenized
+from nbtools.generation.request import Request
+from nbtools.generation.result import Generation
+from nbtools.generation.settings import effective_settings
+from nbtools.runtime import inputs as checks
+from nbtools.runtime.engine import Engine
+
+# What transformers generates when no length is set.
+_DEFAULT_NEW_TOKENS = 20
+
+
+class Generator:
+    input_names: Sequence[str] = ("input_ids", "attention_mask")
+    own_settings: Sequence[str] = ()
+
+    def __init__(self, facts: TextFacts, configs: Configs) -> None:
+        self.facts = facts
+        self.configs = configs
+
+    def host(self, engine: Engine) -> Any:
+        return DecoderHost(engine, self.facts, self.configs.generation)
+
+    def request(self, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> Request:
+        """Check everything that can be checked before any work starts."""
+        if isinstance(inputs, Mapping) and self.input_names[0] in inputs:
+            inputs, keywords = None, {**inputs, **keywords}
+        given = {name: value.item() if isinstance(value, np.generic) else value for name, value in keywords.items()}
+        tensors = {name: value for name in self.input_names if (value := given.pop(name, None)) is not None}
+        settings = effective_settings(self.configs.generation, given, self.facts.vocab_size, self.own_settings)
+        if (inputs is None) == (self.input_names[0] not in tensors):
+            raise Error(f"Give one prompt or a list of them, or else {self.input_names[0]}=.")
+        arrays, prompt = self._arrays(inputs, tensors, settings)
+        return Request(arrays, {**self._implied(settings), **given}, settings, prompt)
+
+    def comparable(self, request: Request) -> Request:
+        """`request` in a form whose sequences are all that the decoder was fed, as parity needs."""
+        return request
+
+    def run(self, model: Any, request: Request, keep_scores: bool = False) -> Generation:
+        """`model` is a host, or the PyTorch model. Beam search reports its final scores only with all the others."""
+        more = {"output_scores": True} if keep_scores or request.uses_beams else {}
+        output = self._call(model, request, return_dict_in_generate=True, **more)
+        return self._result(output, request.new_tokens(output.sequences.numpy()), request, keep_scores)
+
+    def _arrays(
+        self, inputs: Any, tensors: Mapping[str, Any], settings: Mapping[str, Any]
+    ) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
+        """The model's tensors, and the decoder's prompt."""
+        ids, mask = self._tokens(inputs, tensors, pad_left=True)
+        ids = checks.token_ids("input_ids", ids, self.facts.vocab_size)
+        mask = _mask_by_padding(ids, settings) if mask is None else mask
+        mask = checks.attention_mask("attention_mask", mask, ids.shape)
+        self._check_length(mask.shape[1], int(mask.sum(axis=1).max()), settings)
+        return {"input_ids": ids, "attention_mask": mask}, ids
+
+    def _tokens(self, inputs: Any, tensors: Mapping[str, Any], pad_left: bool) -> tuple[Any, Any]:
+        if not is_text(inputs):
+            return tensors.get("input_ids", inputs), tensors.get("attention_mask")
+        if "attention_mask" in tensors:
+            raise Error("attention_mask= goes with input_ids=. For text it is made for you, so leave it out.")
+        return tokenized(inputs, self.configs.tokenizer, pad_left)
+
+    def _check_length(self, width: int, longest: int, settings: Mapping[str, Any]) -> None:
+        """For prompts padded to `width`, of which the longest has `longest` real tokens."""
+        if "max_new_tokens" in settings:
+            new = settings["max_new_tokens"]
+        elif "max_length" in settings:
+            new = settings["max_length"] - width
+            if new < 1:
+                raise Error(f"The prompt has {width} tokens, and max_length is {width + new}. Pass max_new_tokens.")
+        else:
+            room = (self.facts.declared_positions or width + _DEFAULT_NEW_TOKENS) - width
+            new = max(1, min(_DEFAULT_NEW_TOKENS, room))
+        # The last new token is never fed back, so it needs no position.
+        asked = f"A prompt of {longest} tokens with {new} new ones"
+        checks.check_length(self.facts, longest + new - 1, asked, "Shorten the prompt, or lower max_new_tokens.")
+
+    def _implied(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """What transformers would ask for, or assume with a warning."""
+        implied = {}
+        if "stop_strings" in settings and "tokenizer" not in settings:
+            implied["tokenizer"] = self.configs.tokenizer
+        ends = np.ravel(settings.get("eos_token_id", []))
+        if ends.size and "pad_token_id" not in settings and "generation_config" not in settings:
+            implied["pad_token_id"] = int(ends[0])
+        return implied
+
+    def _call(self, model: Any, request: Request, **more: Any) -> Any:
+        # A status line would break up the text that a streamer prints.
+        shown = nullcontext() if "streamer" in request.settings else progress.task("Generating")
+        with shown, explained("Generation failed", "Check the settings that were passed."):
+            return model.generate(**{**request.arguments(), **more})
+
+    def _result(self, output: Any, new: Sequence[Sequence[int]], request: Request, keep_scores: bool) -> Generation:
+        tokenizer = self.configs.tokenizer
+        keep_scores = keep_scores or request.settings.get("output_scores", False)
+        return Generation(
+            sequences=output["sequences"].numpy(),
+            text=None if tokenizer is None else [tokenizer.decode(row, skip_special_tokens=True) for row in new],
+            sequences_scores=_as_arrays(output.get("sequences_scores")),
+            scores=_as_arrays(output.get("scores")) if keep_scores else None,
+            logits=_as_arrays(output.get("logits")),
+            beam_indices=_as_arrays(output.get("beam_indices")),
+            token_timestamps=_as_arrays(output.get("token_timestamps")),
+        )
+
+
+def _mask_by_padding(ids: np.ndarray, settings: Mapping[str, Any]) -> np.ndarray | None:
+    """transformers' rule for decoders: the pad token marks padding, unless it also ends a text."""
+    padding = settings.get("pad_token_id")
+    return None if padding is None or padding in np.ravel(settings.get("eos_token_id", [])) else ids != int(padding)
+
+
+def _as_arrays(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(tensor.numpy() for tensor in value)
+    return None if value is None else value.numpy()

@@ -1,0 +1,68 @@
+"""Generation for an encoder-decoder that reads text or images."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from nbtools.base.errors import Error
+from nbtools.bundle.bundle import SourceFacts, TextFacts
+from nbtools.generation.configs import Configs
+from nbtools.generation.generator import Generator
+from nbtools.generation.host import Seq2SeqHost
+from nbtools.generation.images import image_features
+from nbtools.runtime import inputs as checks
+from nbtools.runtime.engine import Engine
+
+
+class Seq2SeqGenerator(Generator):
+    host_class: type[Seq2SeqHost] = Seq2SeqHost
+
+    def __init__(self, facts: TextFacts, source: SourceFacts, configs: Configs) -> None:
+        super().__init__(facts, configs)
+        self.source = source
+        self.input_names = (source.name, "attention_mask", "decoder_input_ids", "decoder_attention_mask")
+
+    def host(self, engine: Engine) -> Any:
+        return self.host_class(engine, self.source, copy.deepcopy(self.configs.model), self.configs.generation)
+
+    def _arrays(
+        self, inputs: Any, tensors: Mapping[str, Any], settings: Mapping[str, Any]
+    ) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
+        arrays = self._source_arrays(inputs, tensors)
+        prompt = tensors.get("decoder_input_ids")
+        if prompt is not None:
+            prompt = arrays["decoder_input_ids"] = checks.token_ids("decoder_input_ids", prompt, self.facts.vocab_size)
+            if len(prompt) != (rows := len(arrays[self.source.name])):
+                raise Error(f"decoder_input_ids has {len(prompt)} rows for {rows} inputs. Give one row for each.")
+        if "decoder_attention_mask" in tensors:
+            if prompt is None:
+                raise Error("decoder_attention_mask= goes with decoder_input_ids=. Pass both, or neither.")
+            name = "decoder_attention_mask"
+            arrays[name] = checks.attention_mask(name, tensors[name], prompt.shape)
+        has_start = prompt is not None and (prompt[:, 0] == settings.get("decoder_start_token_id")).any()
+        width = (0 if prompt is None else prompt.shape[1]) + (not has_start)
+        self._check_length(width, width, settings)
+        return arrays, prompt
+
+    def _source_arrays(self, inputs: Any, tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        value, mask = tensors.get(self.source.name), tensors.get("attention_mask")
+        if self.source.kind == "text":
+            value, mask = self._tokens(inputs, tensors, pad_left=False)
+        elif value is None:
+            features = image_features(inputs, self._processor("image_processor"), self.source.name)
+            value, mask = features[self.source.name], features.get("attention_mask", mask)
+        source, mask = checks.source(self.source, value, mask)
+        return {self.source.name: source, **({} if mask is None else {"attention_mask": mask})}
+
+    def _processor(self, kind: str) -> Any:
+        found = getattr(self.configs.processor, kind, self.configs.processor)
+        if found is None or hasattr(found, "decode"):
+            raise Error(
+                f"This model came with no {kind.replace('_', ' ')}. Pass {self.source.name}=, "
+                "or export it with processor=."
+            )
+        return found

@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+import soundfile
+
+import nbtools as nb
+from nbtools.generation.audio import recordings
+
+
+def tone(rate, loudness=0.5):
+    return loudness * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
+
+
+def assert_is_the_tone(given, rate=None):
+    (heard,) = recordings(given, rate, 16000)
+    assert heard.dtype == np.float32
+    np.testing.assert_allclose(heard[200:-200], tone(16000)[200:-200], atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("given", "rate"),
+    [
+        (tone(16000), None),
+        (tone(16000).tolist(), None),
+        (tone(16000)[None], None),
+        (tone(44100), 44100),
+        ({"array": tone(8000), "sampling_rate": 8000}, None),
+        ({"raw": tone(48000), "sampling_rate": 48000}, 48000),
+        (np.stack([tone(16000, 0.8), tone(16000, 0.2)], axis=1), None),
+        ((tone(16000) * 32768).astype(np.int16), None),
+        (np.rint(tone(16000) * 128 + 128).astype(np.uint8), None),
+    ],
+)
+def test_any_rate_type_and_number_of_channels_gives_the_same_sound(given, rate):
+    assert_is_the_tone(given, rate)
+
+
+@pytest.mark.parametrize("name", ["é a.wav", "a.flac"])
+def test_a_stereo_file_at_44_khz(name, tmp_path):
+    soundfile.write(tmp_path / name, np.stack([tone(44100, 0.9), tone(44100, 0.1)], axis=1), 44100)
+    assert_is_the_tone(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("given", "rate", "message"),
+    [
+        ([], None, "empty"),
+        (np.zeros(0), None, "empty"),
+        (np.zeros((2, 16000)), None, "stereo channels or a batch"),
+        (np.full(9, np.nan), None, "NaN"),
+        (tone(16000) * 32768, None, "between -1 and 1"),
+        (tone(16000), 16, "in Hz"),
+        ((tone(8000), 8000), None, "sampling_rate="),
+        ({"array": tone(8000)}, None, "needs 'array' and 'sampling_rate'"),
+        ({"array": tone(8000), "sampling_rate": 8000}, 16000, "is at 8000 Hz"),
+        ("missing.wav", None, "No such file"),
+        (__file__, None, "cannot be read as audio"),
+    ],
+)
+def test_what_is_unclear_or_wrong_is_named(given, rate, message):
+    with pytest.raises(nb.Error, match=message):
+        recordings(given, rate, 16000)

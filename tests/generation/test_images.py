@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import nbtools as nb
+from nbtools.generation.images import image_features
+from tests.models import exported
+
+GREY = np.random.default_rng(0).integers(0, 256, (12, 20), np.uint8)
+RGB = np.stack([GREY] * 3, axis=-1)
+# Black ink on a see-through ground, which looks like GREY on white.
+INK = np.stack([0 * GREY] * 3 + [255 - GREY], axis=-1)
+
+
+def seen(given):
+    return np.asarray(image_features(given, lambda images, **_: {"images": images}, "pixel_values")["images"][0])
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        GREY,
+        GREY[..., None],
+        RGB / 255,
+        RGB.astype(float),
+        torch.from_numpy(RGB).permute(2, 0, 1),
+        INK,
+        Image.fromarray(GREY),
+        Image.fromarray(GREY).convert("P"),
+        Image.fromarray(INK).convert("LA"),
+        Image.fromarray(RGB).convert("CMYK"),
+        Image.fromarray(GREY.astype(np.uint16) * 257),
+    ],
+)
+def test_grey_alpha_and_other_forms_give_the_picture_that_a_person_sees(given):
+    np.testing.assert_array_equal(seen(given), RGB)
+
+
+def test_a_photo_that_is_stored_sideways_is_turned_upright(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(RGB)).save(tmp_path / "photo.png", exif=exif)
+    np.testing.assert_array_equal(seen(tmp_path / "photo.png"), RGB)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ([], "empty"),
+        ("some words", "cannot be read as an image"),
+        (__file__, "cannot be read as an image"),
+        (np.zeros((1, 3, 16, 16)), "pixel_values="),
+        (RGB / 128 - 1, "normalised them already"),
+        (None, "An image is"),
+    ],
+)
+def test_what_is_no_picture_is_named(given, message):
+    with pytest.raises(nb.Error, match=message):
+        seen(given)
+
+
+@pytest.mark.parametrize("name", ["trocr", "pix2struct"])
+def test_an_image_in_gives_the_text_of_transformers(name):
+    model, session = exported(name)
+    pictures, settings = (
+        [Image.fromarray(RGB), Image.fromarray(255 - RGB[:, :9])],
+        {"max_new_tokens": 8, "no_repeat_ngram_size": 1},
+    )
+    expected = model.generate(**session.processor(images=pictures, return_tensors="pt"), **settings)
+    assert session.generate([INK, pictures[1]], **settings).sequences.tolist() == expected.tolist()
