@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 .PHONY: lab test lint
 
 lab: $(INSTALLED)
-	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) notebooks/01_gpt2.ipynb
+	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) notebooks/00_start_here.ipynb
 
 test: lint
 	$(BIN)/pytest $(PYTEST_FLAGS)

@@ -1,4 +1,4 @@
-"""The "merged" layout: one decoder that computes the cross keys and values itself, unless it is told to use its cache."""
+"""The "merged" layout: one decoder that computes the cross keys and values, unless it is told to use its cache."""
 
 from __future__ import annotations
 

@@ -59,7 +59,7 @@ def verify(oracle: Oracle, runner: Runner, captured: Captured) -> Iterator[Check
 
 def verify_together(oracle: Oracle, engine: Engine, plan: Plan) -> Check:
     """The finished graphs as generation drives them, against one whole pass of the model."""
-    first, last = plan.parts[0], plan.parts[-1]
+    first = plan.parts[0]
     case = Case({**first.traced.sizes, BATCH: 3, LENGTH: 4}, padded=True)
     source = sample(first, case)
     tokens = np.random.default_rng(0).integers(0, plan.text.vocab_size, (3, 4))
@@ -70,7 +70,7 @@ def verify_together(oracle: Oracle, engine: Engine, plan: Plan) -> Check:
     if not error <= allowed:
         raise Error(
             f"Each part matches PyTorch, but together their logits are off by {error:.2g}, where rounding explains "
-            f"{allowed:.2g}. The {last.name} needs more from the source than its keys and values: try layout='monolith'."
+            f"{allowed:.2g}. The decoder needs more of the source than its keys and values: try layout='monolith'."
         )
     return Check("all together", case, "logits", error, allowed)
 

@@ -130,7 +130,7 @@ class TestWhisperTiny:
         session, files = whisper_tiny.finish(), [speak(ENGLISH, "en-us"), speak(GERMAN, "de")]
         result = session.generate(files)
         assert result.language == ["en", "de"]
-        assert "weather is very nice" in result.text[0]
+        assert "going to the park" in result.text[0]
         assert (
             result.sequences.tolist()
             == whisper_tiny.model.generate(**features(session, list(map(at_16_khz, files)))).tolist()
