@@ -91,9 +91,12 @@ def fingerprint(model):
 
 
 def _state(value):
+    """Containers go by their contents, since tracing rebuilds them."""
     if isinstance(value, dict):
-        return [(key, id(each)) for key, each in value.items()]
-    return value if isinstance(value, bool | int | float | str | tuple | None) else id(value)
+        return [(key, _state(each)) for key, each in value.items()]
+    if isinstance(value, list | tuple):
+        return list(map(_state, value))
+    return value if isinstance(value, bool | int | float | str | None) else id(value)
 
 
 def op_types(session):

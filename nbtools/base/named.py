@@ -16,7 +16,9 @@ class NamedSequence(Displayable, Sequence[T]):
         self._items: Registry[T] = Registry(kind)
 
     def __getitem__(self, key: Any) -> Any:
-        return self._items[key] if isinstance(key, str) else list(self)[key]
+        if isinstance(key, slice) or (isinstance(key, int) and -len(self) <= key < len(self)):
+            return list(self)[key]
+        return self._items[str(key)]
 
     def __iter__(self) -> Iterator[T]:
         return iter(list(self._items.values()))

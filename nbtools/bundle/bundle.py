@@ -43,6 +43,8 @@ class SourceFacts:
     """Whether it varies in length, and so has a mask."""
     vocab_size: int | None = None
     longest: int | None = None
+    shifted_after: int | None = None
+    """Set if the decoder's default input is the source moved one place right, behind this token, as in BART."""
 
 
 @dataclass(frozen=True)

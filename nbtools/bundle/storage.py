@@ -47,7 +47,8 @@ def load_bundle(folder: Path) -> tuple[Bundle, Recipe]:
         advice = f"Load one of its files instead: {found}." if found else "For a checkpoint, use nb.export."
         raise Error(f"{folder} was not saved by nbtools: it has no {MANIFEST}. {advice}")
     saved = read_manifest(folder)
-    if missing := sorted(name for name in saved.files if not saved_file(folder, name).is_file()):
+    # A graph that was saved again by another tool may need none of our data, and says so itself if it does.
+    if missing := sorted(name for name in saved.files - set(saved.data) if not saved_file(folder, name).is_file()):
         raise Error(f"{folder} lacks {', '.join(missing)}. Copy the whole folder, or save the model again.")
     with progress.task("Loading"), explained(f"Cannot read {folder}", "Check its permissions."):
         parts = {name: read_model(saved_file(folder, part.file), folder) for name, part in saved.parts.items()}

@@ -9,10 +9,11 @@ from typing import Any
 
 import sympy
 
-from nbtools.conversion.plan import Case, PartPlan
+from nbtools.conversion.plan import LENGTH, SOURCE_LENGTH, Case, PartPlan
 from nbtools.conversion.whereabouts import place, source_line
 
 _SMALL_SIZES = range(1, 10)
+_LONG = 66
 
 
 @dataclass(frozen=True)
@@ -40,25 +41,19 @@ def assumptions_from(guards: Sequence[Any], modules: Sequence[str], axes: Mappin
     return list(found.values())
 
 
-def breaking_cases(assumptions: Sequence[Assumption], part: PartPlan) -> list[Case]:
+def breaking_cases(assumptions: Sequence[Assumption], part: PartPlan) -> Iterator[tuple[Assumption, Case]]:
     """Sizes that break the assumptions which the part's own checks all keep."""
-    return [case for _, case in _untried(assumptions, part) if case.is_affordable]
-
-
-def unverified(assumptions: Sequence[Assumption], part: PartPlan) -> list[str]:
-    return [
-        f"Not verified: tracing assumed {assumption}, and {case} is too large to try."
-        for assumption, case in _untried(assumptions, part)
-        if not case.is_affordable
-    ]
-
-
-def _untried(assumptions: Sequence[Assumption], part: PartPlan) -> Iterator[tuple[Assumption, Case]]:
     for assumption in assumptions:
-        if all(map(assumption.holds, part.checks)):
-            breaking = [case for case in _near(assumption, part) if part.fits(case) and not assumption.holds(case)]
-            if breaking:
-                yield assumption, max(breaking, key=lambda case: case.is_affordable)
+        if not all(map(assumption.holds, part.checks)):
+            continue
+        if breaking := [case for case in _near(assumption, part) if part.fits(case) and not assumption.holds(case)]:
+            case = max(breaking, key=lambda case: case.is_affordable)
+            yield assumption, case
+            # Behind this condition may wait another, which the trace never reached.
+            lengths = {axis: max(size, _LONG) for axis, size in case.sizes.items() if axis in (LENGTH, SOURCE_LENGTH)}
+            longer = Case({**case.sizes, **lengths})
+            if longer != case and longer.is_affordable and part.fits(longer) and not assumption.holds(longer):
+                yield assumption, longer
 
 
 def _near(assumption: Assumption, part: PartPlan) -> Iterator[Case]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nbtools.base.errors import Error
-from nbtools.conversion.assumptions import Assumption, assumptions_from, unverified
+from nbtools.conversion.assumptions import Assumption, assumptions_from
 from nbtools.conversion.blocks import TRACED, Shortcut, Stack
 from nbtools.conversion.plan import PartPlan
 from nbtools.conversion.samples import sample
@@ -53,7 +53,7 @@ def capture(model: Any, part: PartPlan, shortcuts: Sequence[Shortcut]) -> Captur
         program = torch.export.export(wrapper, tensors, dynamic_shapes=(dynamic,), strict=False)
     assumptions = assumptions_from(log.shape_env.guards, log.modules, log.axes)
     _refuse_frozen(program, traced, assumptions)
-    notes = (*(note for shortcut in shortcuts for note in shortcut.notes), *unverified(assumptions, part))
+    notes = tuple(note for shortcut in shortcuts for note in shortcut.notes)
     return Captured(part, program, traced, stacks, assumptions, weights, notes)
 
 

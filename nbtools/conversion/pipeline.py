@@ -22,7 +22,7 @@ from nbtools.conversion.plan import Plan
 from nbtools.conversion.samples import sample
 from nbtools.conversion.stages import Stage, Stages
 from nbtools.conversion.translate import translate
-from nbtools.conversion.verify import Verification, has_position_table, verify, verify_together
+from nbtools.conversion.verify import Check, Verification, cases_for, has_position_table, verify, verify_together
 from nbtools.conversion.weights import WeightStore
 from nbtools.conversion.whereabouts import following
 from nbtools.conversion.wrapper import FlatModel
@@ -168,12 +168,17 @@ class Pipeline:
         """Compare with the unpatched model, at sizes that were not traced."""
         plan, bundle, captured = self.result("plan"), self.result("clean up"), self.result("capture")
         engine, oracle = Engine(self._traced, Placement()), Oracle(self._model, plan)
-        checks = [check for name, each in captured.items() for check in verify(oracle, engine.runner(name), each)]
         has_table = has_position_table(engine.runner(plan.parts[-1].name), plan.parts[-1], plan.text)
+        checks, notes = list[Check](), list[str]()
+        for name, each in captured.items():
+            cases, untried = cases_for(each, has_table)
+            checks += verify(oracle, engine.runner(name), each, cases)
+            notes += untried
         if bundle is not self._traced:
             engine = Engine(bundle, Placement())
         if len(bundle) > 1:
             checks.append(verify_together(oracle, engine, plan))
-        engine.bundle = replace(bundle, text=replace(plan.text, has_position_table=has_table))
+        record = replace(bundle.record, notes=(*bundle.record.notes, *notes))
+        engine.bundle = replace(bundle, record=record, text=replace(plan.text, has_position_table=has_table))
         self.engine = engine
-        return Verification(tuple(checks))
+        return Verification(tuple(checks), tuple(notes))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -17,7 +17,7 @@ from nbtools.bundle.roles import Role
 from nbtools.conversion.assumptions import breaking_cases
 from nbtools.conversion.capture import PATCH_ADVICE, Captured
 from nbtools.conversion.oracle import Oracle
-from nbtools.conversion.plan import BATCH, LENGTH, Case, PartPlan, Plan, PortPlan
+from nbtools.conversion.plan import BATCH, LENGTH, TOTAL, Case, PartPlan, Plan, PortPlan
 from nbtools.conversion.samples import at_real_tokens, sample
 from nbtools.conversion.whereabouts import place
 from nbtools.graph.provenance import module_of, source_of
@@ -40,11 +40,25 @@ class Check:
 @dataclass(frozen=True, repr=False)
 class Verification(Displayable):
     checks: tuple[Check, ...]
+    notes: tuple[str, ...]
+    """What was too large to try."""
 
 
-def verify(oracle: Oracle, runner: Runner, captured: Captured) -> Iterator[Check]:
+def cases_for(captured: Captured, has_table: bool) -> tuple[list[Case], list[str]]:
+    """The sizes to try, and a note for each that is too large. With no position table a graph runs at any length."""
     part = captured.part
-    for case in (*part.checks, *breaking_cases(captured.assumptions, part)):
+    part = part if has_table else replace(part, longest={axis: n for axis, n in part.longest.items() if axis != TOTAL})
+    wanted = [("", case) for case in part.checks]
+    wanted += [(f" Tracing assumed {each}.", case) for each, case in breaking_cases(captured.assumptions, part)]
+    notes = [
+        f"Not verified at {case}, which is too large to try.{why}" for why, case in wanted if not case.is_affordable
+    ]
+    return [case for _, case in wanted if case.is_affordable], notes
+
+
+def verify(oracle: Oracle, runner: Runner, captured: Captured, cases: list[Case]) -> Iterator[Check]:
+    part = captured.part
+    for case in cases:
         inputs, expected = oracle.answer(part, case)
         progress.report(f"the {part.name} at {case}")
         try:

@@ -6,6 +6,7 @@ first step and all later ones: it takes those as inputs, and does not return the
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -61,6 +62,7 @@ class EncoderDecoder:
         inputs = [
             self._tokens("input_ids"),
             *[PortPlan("decoder_attention_mask", Port(Role.MASK), (BATCH, TOTAL))] * with_mask,
+            *self._positions * with_mask,
             *[replace(_SOURCE_MASK, name="encoder_attention_mask", keyword="attention_mask")] * self.source.is_masked,
             *cache_ports(entries, "past_key_values.{}.decoder.{}", Role.PAST, PAST),
             *self._cross("past_key_values"),
@@ -71,7 +73,7 @@ class EncoderDecoder:
 
     def _monolith(self) -> PartPlan:
         inputs = [*self._source_ports, self._tokens("decoder_input_ids")]
-        inputs.append(PortPlan("decoder_attention_mask", Port(Role.MASK), (BATCH, LENGTH)))
+        inputs += [PortPlan("decoder_attention_mask", Port(Role.MASK), (BATCH, LENGTH)), *self._positions]
         outputs = [self._logits, self._encoded("encoder_last_hidden_state")]
         stacks, overrides = self._stack("encoder") + self._stack("decoder"), {"use_cache": False, "return_dict": True}
         return self._part(MODEL, inputs, outputs, stacks=stacks, overrides=overrides)
@@ -99,6 +101,12 @@ class EncoderDecoder:
     def _source_ports(self) -> list[PortPlan]:
         source = PortPlan(self.source.name, Port(Role.SOURCE), (BATCH, *self.shape), vocab_size=self.source.vocab_size)
         return [source, *[_SOURCE_MASK] * self.source.is_masked]
+
+    @property
+    def _positions(self) -> list[PortPlan]:
+        name = "decoder_position_ids"
+        is_taken = name in inspect.signature(self.model.forward).parameters
+        return [PortPlan(name, Port(Role.POSITIONS), (BATCH, LENGTH))] * is_taken
 
     @property
     def _logits(self) -> PortPlan:

@@ -65,7 +65,7 @@ def sized_part(
     checks = [case(*each) for each in (*_CHECKS, *[(beyond, False)] * (reach > 0))]
     if axes == {BATCH}:
         checks = [Case({BATCH: batch}) for batch in _FIXED_SIZE_BATCHES]
-    distinct = tuple({str(check): check for check in checks if check.is_affordable}.values())
+    distinct = tuple({str(check): check for check in checks}.values())
     return PartPlan(
         name, tuple(inputs), tuple(outputs), case(_TRACED, axes != {BATCH}), distinct, longest=limits, **more
     )

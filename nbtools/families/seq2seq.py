@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import torch
 import transformers
 
 from nbtools.bundle.bundle import SourceFacts
@@ -26,9 +28,21 @@ def matches(config: Any, classes: Sequence[str]) -> bool:
 def plan(model: Any, layout: str | None) -> Plan:
     encoder = model.get_encoder()
     vocab_size = encoder.get_input_embeddings().weight.shape[0]
-    source = SourceFacts("input_ids", "text", True, vocab_size, declared_positions(encoder.config))
+    source = SourceFacts("input_ids", "text", True, vocab_size, declared_positions(encoder.config), _shift(model))
     reach = getattr(model.config, "relative_attention_max_distance", 0)
     return EncoderDecoder(model, source, [SOURCE_LENGTH], reach).plan(layout)
+
+
+def _shift(model: Any) -> int | None:
+    """Found by trying. Most models refuse to run with no decoder input, and mBART has a rule of its own."""
+    start, ids = getattr(model.config, "decoder_start_token_id", None), torch.tensor([[3, 4, 5]])
+    with suppress(ValueError, TypeError, RuntimeError), torch.no_grad():
+        default = model(input_ids=ids, use_cache=False, return_dict=True).logits
+        shifted = model(
+            input_ids=ids, decoder_input_ids=torch.tensor([[start, 3, 4]]), use_cache=False, return_dict=True
+        )
+        return start if torch.equal(default, shifted.logits) else None
+    return None
 
 
 FAMILY = Family(

@@ -27,7 +27,10 @@ class Configs:
     @cached_property
     def generation(self) -> Any:
         with explained(f"{_GENERATION} cannot be read", _ADVICE):
-            return transformers.GenerationConfig.from_dict(json.loads(self._assets[_GENERATION]))
+            fields = json.loads(self._assets[_GENERATION])
+            # These are copied from the model's config, change no token, and ask for what the export left out.
+            kept = {name: fields[name] for name in fields.keys() - {"output_attentions", "output_hidden_states"}}
+            return transformers.GenerationConfig.from_dict(kept)
 
     @cached_property
     def model(self) -> Any:

@@ -127,7 +127,7 @@ class Seq2SeqHost(_Host):
             encoded = encoder_outputs or self._encoder(attention_mask=attention_mask, **inputs)
             cache.decoding.context = encoded.for_each_row()
         return Seq2SeqLMOutput(
-            logits=cache.step(decoder_input_ids, decoder_attention_mask),
+            logits=cache.step(decoder_input_ids, decoder_attention_mask, inputs.get("decoder_position_ids")),
             cache=cache if use_cache else None,
             decoder_attentions=(),
             cross_attentions=tuple(map(torch.from_numpy, cache.decoding.cross_attentions)),

@@ -16,13 +16,13 @@ from nbtools.runtime.inputs import as_array
 _CHANNELS = (1, 2, 3, 4)
 
 
-def image_features(inputs: Any, image_processor: Any, name: str) -> Mapping[str, Any]:
+def image_features(inputs: Any, processor: Any, name: str) -> Mapping[str, Any]:
     pictures = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
     if not pictures:
         raise Error("The list of images is empty. Give at least one.")
     in_rgb = [_in_rgb(_opened(picture, name)) for picture in pictures]
     with explained("The images cannot be prepared", f"Run the processor yourself and pass {name}=."):
-        return dict(image_processor(images=in_rgb, return_tensors="pt"))
+        return dict(processor(images=in_rgb, return_tensors="pt"))
 
 
 def _opened(picture: Any, name: str) -> Image.Image:

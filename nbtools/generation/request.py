@@ -22,6 +22,10 @@ class Request:
     """The tokens that the decoder starts from; `None` where that is only its start token."""
 
     @property
+    def rows(self) -> int:
+        return len(next(iter(self.inputs.values())))
+
+    @property
     def uses_beams(self) -> bool:
         return bool(self.settings.get("num_beams", 1) > 1)
 

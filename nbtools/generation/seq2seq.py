@@ -43,7 +43,7 @@ class Seq2SeqGenerator(Generator):
                 raise Error("decoder_attention_mask= goes with decoder_input_ids=. Pass both, or neither.")
             name = "decoder_attention_mask"
             arrays[name] = checks.attention_mask(name, tensors[name], prompt.shape)
-        has_start = prompt is not None and (prompt[:, 0] == settings.get("decoder_start_token_id")).any()
+        has_start = prompt is not None and np.isin(prompt[:, 0], settings.get("decoder_start_token_id", [])).any()
         width = (0 if prompt is None else prompt.shape[1]) + (not has_start)
         self._check_length(width, width, settings)
         return arrays, prompt
@@ -53,16 +53,16 @@ class Seq2SeqGenerator(Generator):
         if self.source.kind == "text":
             value, mask = self._tokens(inputs, tensors, pad_left=False)
         elif value is None:
-            features = image_features(inputs, self._processor("image_processor"), self.source.name)
+            features = image_features(inputs, self._processor(), self.source.name)
             value, mask = features[self.source.name], features.get("attention_mask", mask)
         source, mask = checks.source(self.source, value, mask)
         return {self.source.name: source, **({} if mask is None else {"attention_mask": mask})}
 
-    def _processor(self, kind: str) -> Any:
-        found = getattr(self.configs.processor, kind, self.configs.processor)
-        if found is None or hasattr(found, "decode"):
+    def _processor(self) -> Any:
+        found = self.configs.processor
+        if found is None or found is self.configs.tokenizer:
             raise Error(
-                f"This model came with no {kind.replace('_', ' ')}. Pass {self.source.name}=, "
+                f"This model came with no {self.source.kind} processor. Pass {self.source.name}=, "
                 "or export it with processor=."
             )
         return found

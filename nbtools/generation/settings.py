@@ -28,7 +28,8 @@ _CALL_ARGUMENTS = (
 
 _UNSUPPORTED = {
     "the graph has no such output": ("output_attentions", "output_hidden_states"),
-    "the graph has no such input": ("inputs_embeds", "token_type_ids", "position_ids", "encoder_outputs"),
+    "the graph has no such input": ("inputs_embeds", "token_type_ids", "encoder_outputs"),
+    "positions are counted from the mask": ("position_ids", "decoder_position_ids"),
     "the graph keeps a cache of its own": ("cache", "past_key_values", "cache_implementation", "cache_config"),
     "speculative decoding needs the PyTorch model": (
         "assistant_model",
@@ -78,6 +79,10 @@ def _real(holds: Callable[[float], bool], wanted: str) -> Rule:
     return lambda value: isinstance(value, Real) and math.isfinite(value) and holds(float(value)), wanted
 
 
+def _is_flat(value: Any) -> bool:
+    return not isinstance(value, list | tuple) or not any(isinstance(each, list | tuple) for each in value)
+
+
 _RULES: dict[str, Rule] = {
     "max_new_tokens": _whole(1),
     "max_length": _whole(1),
@@ -88,6 +93,8 @@ _RULES: dict[str, Rule] = {
     "no_repeat_ngram_size": _whole(0),
     "repetition_penalty": _real(lambda value: value > 0, "a number above 0"),
     "length_penalty": _real(lambda value: True, "a number"),
+    "eos_token_id": (_is_flat, "an id or a list of ids"),
+    "decoder_start_token_id": (_is_flat, "an id or a list of ids"),
     "do_sample": (lambda value: isinstance(value, bool), "True or False"),
 }
 _SAMPLING_RULES: dict[str, Rule] = {
@@ -108,19 +115,17 @@ def effective_settings(saved: Any, given: Mapping[str, Any], vocab_size: int, ow
     passed = given.get("generation_config") or transformers.GenerationConfig()
     if not isinstance(passed, transformers.GenerationConfig):
         raise Error(f"generation_config must be a transformers.GenerationConfig, not {type(passed).__name__}.")
-    known = [name for name in {**vars(saved), **vars(passed)} if not name.startswith("_")] + [*_CALL_ARGUMENTS, *own]
+    known = {*vars(saved), *vars(transformers.GenerationConfig()), *_CALL_ARGUMENTS, *own}
     chosen = {name: value for name, value in vars(passed).items() if value is not None} | dict(given)
     settings = {name: value for name, value in {**vars(saved), **chosen}.items() if value is not None}
     _refuse_unsupported(settings, chosen)
-    if stray := [name for name in given if name not in known and not any(name in n for n in _UNSUPPORTED.values())]:
+    known.update(*_UNSUPPORTED.values())
+    if stray := [name for name in chosen if name not in known and not name.startswith("_")]:
         raise unknown("generation setting", stray[0], known)
     for name, (holds, wanted) in (_RULES | (_SAMPLING_RULES if settings.get("do_sample") else {})).items():
         if name in settings and name not in own and not holds(settings[name]):
             raise Error(f"{name} must be {wanted}, not {settings[name]!r}.")
-    # A model's own config may name special tokens that it never produces; only the caller's are held to this.
-    for name in _TOKEN_SETTINGS:
-        if wrong := [each for each in _flattened(chosen.get(name)) if not _whole(0, vocab_size - 1)[0](each)]:
-            raise Error(f"{name} holds {wrong[0]!r}, which is no id of the vocabulary (0 to {vocab_size - 1}).")
+    _check_tokens(saved, chosen, vocab_size)
     with explained("These generation settings do not go together", "Change one of them."):
         copy.deepcopy(saved).update(
             **{name: value for name, value in chosen.items() if name not in (*_CALL_ARGUMENTS, *own)}
@@ -139,6 +144,15 @@ def _refuse_unsupported(settings: Mapping[str, Any], chosen: Mapping[str, Any]) 
                     "Leave it out" if name in chosen else f"The model's generation_config sets it; pass {name}=None"
                 )
                 raise Error(f"The setting {name} is not supported: {reason}. {remedy}.")
+
+
+def _check_tokens(saved: Any, chosen: Mapping[str, Any], vocab_size: int) -> None:
+    """A model's own config may name special tokens that it never produces, so those pass."""
+    is_id, _ = _whole(0, vocab_size - 1)
+    own = [each for name in _TOKEN_SETTINGS for each in _flattened(getattr(saved, name, None))]
+    for name in _TOKEN_SETTINGS:
+        if wrong := [each for each in _flattened(chosen.get(name)) if not is_id(each) and each not in own]:
+            raise Error(f"{name} holds {wrong[0]!r}, which is no id of the vocabulary (0 to {vocab_size - 1}).")
 
 
 def _flattened(value: Any) -> Iterator[Any]:

@@ -35,6 +35,12 @@ class WhisperHost(WhisperGenerationMixin, Seq2SeqHost):
         self.model = SimpleNamespace(encoder=SimpleNamespace(**strides), config=SimpleNamespace())
         self.prefixes: list[list[int]] = []
 
+    def prepare_inputs_for_generation(self, input_ids: Any, **kwargs: Any) -> Any:
+        """Whisper pads the earlier text of a batch on the left, and counts positions from the mask."""
+        if (mask := kwargs.get("decoder_attention_mask")) is not None:
+            kwargs["decoder_position_ids"] = torch.from_numpy(checks.positions_from(mask.numpy()))
+        return super().prepare_inputs_for_generation(input_ids, **kwargs)
+
     def _retrieve_init_tokens(self, *args: Any, **kwargs: Any) -> Any:
         """The detected language is in these tokens, which Whisper leaves out of its result."""
         tokens = super()._retrieve_init_tokens(*args, **kwargs)
@@ -76,8 +82,6 @@ class WhisperGenerator(Seq2SeqGenerator):
         inputs = {name: np.repeat(array, count, axis=0) for name, array in request.inputs.items() if "decoder" in name}
         inputs["attention_mask"] = np.ones_like(rows[:, 0], np.int64)
         given = {**request.given, "return_dict_in_generate": True, "force_unique_generate_call": True}
-        # Asking PyTorch for these would switch the user's model to another attention for good.
-        given.pop("return_token_timestamps", None)
         return replace(request, inputs={_FEATURES: rows, **inputs}, given=given)
 
     def run(self, model: Any, request: Request, keep_scores: bool = False) -> Generation:
@@ -102,7 +106,7 @@ class WhisperGenerator(Seq2SeqGenerator):
         return int(self.configs.model.max_source_positions * FRAMES_PER_POSITION)
 
     def _features(self, inputs: Any, rate: Any) -> dict[str, Any]:
-        extractor = self._processor("feature_extractor")
+        extractor = getattr(self._processor(), "feature_extractor", self._processor())
         audio = recordings(inputs, rate, extractor.sampling_rate)
         # By default the extractor cuts everything after the first window off, without a word.
         padding = "longest" if max(map(len, audio)) > extractor.n_samples else "max_length"

@@ -21,8 +21,10 @@ _LENGTH = 8
 _IDS = 50
 
 
-def measure(before: ir.Model, after: ir.Model, given: Mapping[str, Any], placement: Placement) -> list[OutputGap]:
-    """Inputs that are not given are made up from the graph's signature."""
+def measure(
+    before: ir.Model, after: ir.Model, given: Mapping[str, Any], placement: Placement
+) -> tuple[list[OutputGap], list[str]]:
+    """The outputs that both have, and the names of the others. Inputs that are not given are made up."""
     inputs = {**_made_up(before.graph, given), **_made_up(after.graph, given), **given}
     if stray := {name: inputs[name] for name in given if name not in _input_names(before) | _input_names(after)}:
         feeds_for(after.graph, stray)
@@ -36,7 +38,7 @@ def measure(before: ir.Model, after: ir.Model, given: Mapping[str, Any], placeme
     actual = _run(after, inputs, placement)
     if not (shared := [name for name in expected if name in actual]):
         raise Error(f"The two graphs share no output: {list(expected)} against {list(actual)}. Give them one name.")
-    return [_gap(name, actual[name], expected[name]) for name in shared]
+    return [_gap(name, actual[name], expected[name]) for name in shared], sorted(expected.keys() ^ actual.keys())
 
 
 def _input_names(model: ir.Model) -> set[str]:
@@ -68,11 +70,16 @@ def _made_up(graph: ir.Graph, given: Mapping[str, Any]) -> dict[str, np.ndarray]
         if dims is None or value.dtype in (None, ir.DataType.STRING) or not isinstance(value.type, ir.TensorType):
             raise Error(f"No sample can be made up for the input {name}. Pass it to parity() by keyword.")
         shape = [
-            dim if isinstance(dim, int) and dim >= 0 else sizes.setdefault(str(dim or axis), _LENGTH if axis else 1)
+            dim if isinstance(dim, int) and dim >= 0 else sizes.setdefault(str(dim or axis), _size(name, axis))
             for axis, dim in enumerate(dims)
         ]
         arrays[name] = _values(name, value.type.dtype, shape, random).astype(value.type.dtype.numpy())
     return arrays
+
+
+def _size(name: str, axis: int) -> int:
+    """One row. A cache is empty, since only then does a mask as long as the tokens fit it."""
+    return 1 if axis == 0 else 0 if name.startswith("past") else _LENGTH
 
 
 def _values(name: str, dtype: ir.DataType, shape: list[int], random: np.random.Generator) -> np.ndarray:

@@ -18,7 +18,7 @@ NEW_TOKENS = 16
 
 # Of different lengths, so that one of them is padded.
 _TEXTS = ["The lighthouse keeper climbed the stairs, and saw", "Water boils at"]
-_RANDOM_LENGTH = 9
+_RANDOM_LENGTH = 24
 
 
 def default_inputs(generator: Generator, bundle: Bundle) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from nbtools.base import progress
 from nbtools.base.errors import Error, explained
 from nbtools.base.rounding import allowed_error, errors
 from nbtools.bundle.bundle import Bundle, TextFacts
+from nbtools.bundle.roles import Role
 from nbtools.generation.generator import Generator
 from nbtools.generation.request import Request
 from nbtools.generation.result import Generation
@@ -43,20 +45,37 @@ def parity_request(generator: Generator, bundle: Bundle, inputs: Any, keywords: 
             prompt = generator.request(bundle, inputs, {**given, "max_new_tokens": 1}).prompt
             taken = _LONGEST_PREFIX if prompt is None else prompt.shape[1]
             given["max_new_tokens"] = max(1, min(NEW_TOKENS, (generator.facts.declared_positions or 2**31) - taken))
-    return generator.comparable(generator.request(bundle, inputs, given))
+    # Asking PyTorch's Whisper for these would switch the user's model to another attention for good.
+    given.pop("return_token_timestamps", None)
+    return generator.request(bundle, inputs, given)
 
 
 def measure(generator: Generator, engine: Engine, reference: Any, request: Request) -> list[Trace]:
-    facts, tokenizer = generator.facts, generator.configs.tokenizer
+    tokenizer, pieces = generator.configs.tokenizer, generator.comparable(request)
     label: Label = str if tokenizer is None else lambda token: tokenizer.decode([token]) or f"<{token}>"
     with applied(inference_mode(reference)):
-        # Sampling draws the same numbers on both sides.
-        with torch.random.fork_rng(devices=[]):
-            expected = generator.run(reference, request, keep_scores=True)
-        width = request.prompt_width(expected.sequences)
-        tokens, mask, source = _teacher_inputs(expected.sequences, width, request, facts)
-        wanted = _reference_logits(reference, tokens, mask, source)
-    actual = generator.run(generator.host(engine), request)
+        traces = _traces(generator, engine, reference, pieces, label)
+        if pieces.rows == request.rows or any(trace.divergence for trace in traces):
+            return traces
+        # Long audio was compared window by window, so what carries over between windows is still to be tried.
+        expected, actual = _run_both(generator, engine, reference, request)
+    wholes = enumerate(zip(expected.sequences.tolist(), actual.sequences.tolist(), strict=True))
+    partings = (_divergence(expected, actual, row, 0, texts, label) for row, texts in wholes)
+    return [replace(traces[0], divergence=next(filter(None, partings), None)), *traces[1:]]
+
+
+def _run_both(generator: Generator, engine: Engine, reference: Any, request: Request) -> tuple[Generation, Generation]:
+    # Sampling draws the same numbers on both sides.
+    with torch.random.fork_rng(devices=[]):
+        expected = generator.run(reference, request, keep_scores=True)
+    return expected, generator.run(generator.host(engine), request)
+
+
+def _traces(generator: Generator, engine: Engine, reference: Any, request: Request, label: Label) -> list[Trace]:
+    expected, actual = _run_both(generator, engine, reference, request)
+    width = request.prompt_width(expected.sequences)
+    tokens, mask, source = _teacher_inputs(expected.sequences, width, request, generator.facts)
+    wanted = _reference_logits(reference, tokens, mask, source)
     got = _graph_logits(engine, tokens, mask, source, width)
     if wanted.shape[-1] != got.shape[-1]:
         raise Error(f"The reference has {wanted.shape[-1]} tokens and the graph {got.shape[-1]}. Pass its own model.")
@@ -98,8 +117,8 @@ def _reference_logits(
     """From one pass with no cache, so that the oracle shares nothing with the path under test."""
     prefix = "decoder_" if source else ""
     inputs = {**source, f"{prefix}input_ids": tokens, f"{prefix}attention_mask": mask}
-    if not source and "position_ids" in inspect.signature(reference.forward).parameters:
-        inputs["position_ids"] = positions_from(mask)
+    if f"{prefix}position_ids" in inspect.signature(reference.forward).parameters:
+        inputs[f"{prefix}position_ids"] = positions_from(mask)
     with torch.no_grad(), explained("The reference cannot run", "Pass the model that this graph came from."):
         tensors = {name: torch.tensor(array) for name, array in inputs.items()}
         return np.asarray(reference(**tensors, use_cache=False, return_dict=True).logits)
@@ -115,7 +134,11 @@ def _graph_logits(
         progress.report(f"teacher-forcing token {end}")
         new = slice(decoding.length, end)
         pieces.append(decoding.step(tokens[:, new], mask[:, :end], positions[:, new]))
-    return np.concatenate(pieces, axis=1)
+    logits = np.concatenate(pieces, axis=1)
+    if engine.bundle.named(engine.bundle.decoder, Role.LAST_LOGITS):
+        return logits
+    # Any other graph owes logits for every token, and what it leaves out counts as wrong.
+    return np.pad(logits, ((0, 0), (tokens.shape[1] - logits.shape[1], 0), (0, 0)), constant_values=np.nan)
 
 
 def _divergence(

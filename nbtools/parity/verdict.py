@@ -20,7 +20,7 @@ def judge_traces(traces: Sequence[Trace], max_kl: float | None) -> Parity:
     return Parity(finding, verdict, traces=tuple(traces))
 
 
-def judge_outputs(gaps: Sequence[OutputGap], lossy: bool, other: str) -> Parity:
+def judge_outputs(gaps: Sequence[OutputGap], left_out: Sequence[str], lossy: bool, other: str) -> Parity:
     finding: Finding
     if lossy:
         worst = min(gaps, key=lambda gap: gap.cosine)
@@ -35,6 +35,8 @@ def judge_outputs(gaps: Sequence[OutputGap], lossy: bool, other: str) -> Parity:
         largest = max(gap.error for gap in gaps)
         detail = f"over {counted(len(gaps), 'output')} the largest difference is {largest:.2g}"
         finding, verdict = "rounding", f"Matches {other}: {detail}, which is rounding noise."
+    if left_out:
+        verdict += f" Only one side has {', '.join(left_out)}, so that was not compared."
     return Parity(finding, verdict, outputs=tuple(gaps))
 
 
@@ -57,8 +59,8 @@ def _broken(wrong: Sequence[Trace], traces: Sequence[Trace]) -> str:
     worst = max(wrong, key=lambda trace: trace.errors.max())
     size = f"differ from PyTorch's by up to {worst.errors.max():.2g}, where rounding explains {worst.allowed:.2g}"
     if not np.isfinite(worst.errors.max()):
-        size = "are not finite"
-    only_cached = all(trace.errors[: trace.prompt_length].max() <= trace.allowed for trace in traces)
+        size = "are missing or not finite"
+    only_cached = all(trace.errors[: trace.prompt_length].max(initial=0) <= trace.allowed for trace in traces)
     first = worst.tokens[int(np.argmin(worst.errors <= worst.allowed))]
     where = f"first after {first!r}" + (", and only once the cache is in use" if only_cached else "")
     return f"The graph is broken: its logits {size}, {where}; {_texts(traces)}."

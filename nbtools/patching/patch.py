@@ -48,7 +48,9 @@ class Patch(Displayable):
     @property
     def is_called(self) -> bool:
         """Whether its uses can be counted. A plain value is only set."""
-        return inspect.isroutine(self.replacement) or isinstance(self.replacement, functools.partial)
+        if inspect.isroutine(self.replacement):
+            return True
+        return callable(self.replacement) and inspect.isroutine(getattr(*self.locate()))
 
     def locate(self) -> tuple[Any, str]:
         """The object and the attribute to swap. A missing target is an error."""
@@ -67,7 +69,7 @@ class Patch(Displayable):
         owner, attribute = self.locate()
         original = getattr(owner, attribute)
         new = _counted(self.replacement, on_hit) if self.is_called else self.replacement
-        if isinstance(owner, ModuleType) and inspect.isroutine(original) and self.is_called:
+        if isinstance(owner, ModuleType) and inspect.isroutine(original) and callable(self.replacement):
             new = _outermost_only(new, original)
             # A fresh search also finds the modules that imported the replacement in the meantime.
             undos.append(lambda: _rebind_everywhere(new, original))
@@ -81,7 +83,7 @@ class Patch(Displayable):
 
 
 def _counted(function: Callable[..., Any], on_hit: Callable[[], None]) -> Callable[..., Any]:
-    @functools.wraps(function)
+    @functools.wraps(function, updated=())
     def counted(*args: Any, **kwargs: Any) -> Any:
         on_hit()
         return function(*args, **kwargs)

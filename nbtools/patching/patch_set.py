@@ -79,6 +79,8 @@ class PatchSet(NamedSequence[Patch]):
         self._on_change()
 
     def disable(self, name: str) -> None:
+        if not self:
+            raise Error(f"There is no patch {name!r} yet. A family's patches appear once the load stage has run.")
         self._disabled.add(self[name].name)
         self._on_change()
 

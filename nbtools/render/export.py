@@ -125,7 +125,14 @@ def _verification(verification: Verification) -> Page:
         for check in verification.checks
     ]
     table = Table(("Part", "Sizes", "Closest output", "Error", "Allowed"), rows)
-    return Page("Verification", [Text(f"Matches PyTorch at {len(rows)} sizes that were not traced.", "good"), table])
+    return Page(
+        "Verification",
+        [
+            Text(f"Matches PyTorch at {len(rows)} sizes that were not traced.", "good"),
+            table,
+            *_notes(verification.notes),
+        ],
+    )
 
 
 def _notes(notes: Iterable[str]) -> list[Block]:

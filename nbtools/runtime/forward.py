@@ -16,6 +16,9 @@ from nbtools.runtime import inputs
 from nbtools.runtime.decoding import Arrays, Decoding, encode
 from nbtools.runtime.engine import Engine
 
+# Keywords that the graph honours at these values only.
+_DEFAULTS = {"return_dict": True, "output_attentions": False, "output_hidden_states": False, "logits_to_keep": 0}
+
 
 def forward(engine: Engine, given: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in given.items() if value is not None}
@@ -46,6 +49,10 @@ def _converted(value: ir.Value, array: np.ndarray) -> np.ndarray:
 def _run_decoder(engine: Engine, facts: TextFacts, given: Mapping[str, Any]) -> dict[str, Any]:
     prefix, source = ("decoder_", facts.source) if facts.source else ("", None)
     ids, masks = f"{prefix}input_ids", f"{prefix}attention_mask"
+    given = {name: value for name, value in given.items() if not _is_default(name, value)}
+    if source and source.shifted_after is not None and ids not in given and source.name in given:
+        shortened = inputs.source(source, given[source.name], None)[0][:, :-1]
+        given = {**given, ids: np.pad(shortened, ((0, 0), (1, 0)), constant_values=source.shifted_after)}
     required = [*([source.name] if source else []), ids]
     known = {*required, masks, "attention_mask", f"{prefix}position_ids", "cache", "past_key_values", "use_cache"}
     if stray := [name for name in given if name not in known]:
@@ -73,6 +80,10 @@ def _run_decoder(engine: Engine, facts: TextFacts, given: Mapping[str, Any]) -> 
     return {"logits": logits, **{name: each for name, each in optional.items() if each is not None}, **decoding.outputs}
 
 
+def _is_default(name: str, value: Any) -> bool:
+    return name in _DEFAULTS and isinstance(value, int) and value == _DEFAULTS[name]
+
+
 def _context(engine: Engine, facts: SourceFacts, given: Mapping[str, Any], rows: int) -> Arrays:
     source, mask = inputs.source(facts, given[facts.name], given.get("attention_mask"))
     if len(source) != rows:
@@ -88,7 +99,7 @@ def _positions(bundle: Bundle, facts: TextFacts, given: Any, mask: np.ndarray, p
     if facts.default_positions is None:
         raise Error("This model has a rule of its own for default positions. Pass position_ids=.")
     counted = mask if facts.default_positions == "mask" else np.ones_like(mask)
-    return inputs.positions_from(counted)[:, past:]
+    return (counted.cumsum(axis=1) * counted - 1)[:, past:]
 
 
 def _cache_entries(bundle: Bundle, cache: Any) -> Arrays:

@@ -59,6 +59,8 @@ class Workspace:
         if budget is not None and not (isinstance(budget, int | float) and budget >= 0):
             raise Error(f"max_kl must be a number of 0 or more, not {budget!r}.")
         request = text.parity_request(self.generator, bundle, inputs, keywords)
+        # Loaded anew, so that the verdict is on the graphs as they are, even if someone has edited them in place.
+        self._engine = None
         with progress.task("Parity"):
             traces = text.measure(self.generator, self.engine(bundle), self._pytorch(reference), request)
         return judge_traces(traces, budget)
@@ -80,9 +82,9 @@ class Workspace:
             raise Error(f"The reference has {len(others)} graphs. Pass one of them: {', '.join(others)}.")
         (other,), (model,) = others.values(), bundle.values()
         with progress.task("Parity"):
-            gaps = graphs.measure(other, model, {**(inputs or {}), **keywords}, self.placement)
+            gaps, left_out = graphs.measure(other, model, {**(inputs or {}), **keywords}, self.placement)
         earlier = "the file as opened" if before is self._start else "the graph before this step"
-        return judge_outputs(gaps, bundle.lossy, earlier if reference is None else "the reference")
+        return judge_outputs(gaps, left_out, bundle.lossy, earlier if reference is None else "the reference")
 
     def _pytorch(self, reference: Any) -> Any:
         from nbtools.session.exporting import pytorch_model

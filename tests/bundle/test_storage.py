@@ -146,7 +146,7 @@ def edit_manifest(**changes):
         (edit_manifest(assets=["../outside"]), "outside its folder"),
         (lambda folder: (folder / "nbtools.json").write_text("{"), "cannot be read as JSON"),
         (lambda folder: (folder / "nbtools.json").unlink(), "Load one of its files instead: model.onnx"),
-        (lambda folder: next(folder.glob("*.data")).unlink(), "lacks weights-"),
+        (lambda folder: next(folder.glob("*.data")).unlink(), "weights-"),
         (lambda folder: next(folder.glob("*.data")).write_bytes(b"short"), "weights-"),
         (
             lambda folder: (folder / "recipe.json").write_text(

@@ -44,6 +44,10 @@ def branch_on_one_row(x):
     return x * 2 if x.shape[0] == 1 else x
 
 
+def branch_on_two_sizes(x):
+    return x * 2 if x.shape[0] > 5 and x.shape[1] > 20 else x
+
+
 def untranslatable(x):
     return x + torch.special.bessel_j0(x)
 
@@ -112,8 +116,9 @@ def test_after_a_failure_a_patch_lets_the_export_go_on():
     ("function", "stage", "message"),
     [
         (freeze_length, "capture", r"froze sequence_length at 3.*mlp\.act \(test_stepwise\.py:\d+: return x\.reshape"),
-        (untranslatable, "translate", r"mlp\.act \(test_stepwise\.py:\d+: return x \+ torch\.special\.bessel_j0"),
+        (untranslatable, "translate", r"mlp\.act \(test_stepwise\.py:\d+: return self\.function.*bessel_j0"),
         (branch_on_length, "verify", r"sequence_length=101.*assumed sequence_length <= 100, in .*mlp\.act \(test_step"),
+        (branch_on_two_sizes, "verify", r"batch_size=6, sequence_length=66.*assumed batch_size <= 5"),
         (branch_on_one_row, "verify", r"does not match PyTorch at batch_size=1,"),
     ],
 )
@@ -122,6 +127,16 @@ def test_a_fault_is_named_with_its_module_and_line(function, stage, message):
     with pytest.raises(nb.Error, match=message):
         export.finish()
     assert export.stages[stage].status == "failed"
+
+
+def test_a_rotary_model_is_verified_past_its_declared_length_and_says_what_is_too_large():
+    model = small_decoder("llama", num_hidden_layers=1, max_position_embeddings=32)
+    model.model.layers[0].mlp.act_fn = Activation(branch_on_length)
+    with pytest.raises(nb.Error, match="assumed sequence_length <= 100"):
+        nb.export(model)
+    model.model.layers[0].mlp.act_fn = Activation(lambda x: x * 2 if x.shape[1] > 5000 else x)
+    (note,) = nb.export(model).record.notes
+    assert note.startswith("Not verified at batch_size=2, sequence_length=5001")
 
 
 def test_a_patch_that_changes_the_result_cannot_pass():

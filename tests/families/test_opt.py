@@ -22,3 +22,9 @@ def test_the_position_offset_costs_no_usable_position():
     assert_close(session.run(**inputs)["logits"], logits_of(model, **inputs))
     with pytest.raises(nb.Error, match="position table holds 256"):
         session.run(**batch(1, 257))
+
+
+def test_default_positions_follow_the_mask_also_at_padding():
+    model, session = exported("opt")
+    inputs = {name: tensor.flip(1) for name, tensor in batch(3, 5, padded=True).items()}
+    assert_close(session.run(**inputs)["logits"], logits_of(model, **inputs))

@@ -59,3 +59,11 @@ def test_bad_input_is_refused_before_any_work(arguments, message, monkeypatch):
     monkeypatch.setattr(Runner, "__init__", lambda *_: pytest.fail("the graph was loaded"))
     with pytest.raises(nb.Error, match=message):
         session.generate(**arguments)
+
+
+def test_run_has_barts_default_decoder_input_and_takes_keywords_at_their_defaults():
+    model, session = exported("bart")
+    inputs = {**source_for(model, 2), "return_dict": True, "output_attentions": False}
+    assert_close(session.run(**inputs)["logits"], logits_of(model, **inputs))
+    with pytest.raises(nb.Error, match="needs decoder_input_ids"):
+        exported("t5")[1].run(**inputs)

@@ -12,6 +12,7 @@ import torch
 
 import nbtools as nb
 from nbtools import surgery as S
+from nbtools.generation.whisper import WhisperHost
 from tests.models import exported, fingerprint
 
 ENGLISH = "The weather is very nice today. We are going to the park to play with the children. "
@@ -67,6 +68,14 @@ def test_token_timestamps_need_their_step_and_then_equal_transformers(options, b
     figure = result.plot(1)
     figure.savefig(BytesIO())
     assert figure.axes[1].lines[-1].get_xdata().tolist() == result.alignments[1].times.tolist()
+
+
+def test_parity_sees_a_fault_in_what_carries_over_between_windows(monkeypatch):
+    _, session = exported("whisper")
+    arguments = {"inputs": [noise(2.6), noise(1.3, seed=1)], "condition_on_prev_tokens": True, "num_beams": 2}
+    assert session.parity(**arguments).ok
+    monkeypatch.delattr(WhisperHost, "prepare_inputs_for_generation")
+    assert not session.parity(**arguments).ok
 
 
 def test_parity_covers_every_window_and_leaves_the_model_alone():

@@ -161,6 +161,8 @@ def test_a_rotary_model_runs_past_its_declared_length_like_pytorch():
         ({"inputs": "a", "do_sample": True, "top_p": 1.5}, "top_p must be"),
         ({"inputs": "a", "do_sample": True, "min_p": 7}, "min_p"),
         ({"inputs": "a", "eos_token_id": [2, 999]}, "eos_token_id holds 999"),
+        ({"inputs": "a", "eos_token_id": [[1, 2], 3]}, "a list of ids"),
+        ({"inputs": "a", "generation_config": transformers.GenerationConfig(num_beam=2)}, "Did you mean 'num_beams'"),
         ({"inputs": "a", "output_attentions": True}, "output_attentions is not supported"),
         ({"inputs": "a", "cache_implementation": "static"}, "cache_implementation is not supported"),
         ({"inputs": "a", "penalty_alpha": 0.6, "top_k": 4}, "penalty_alpha is not supported"),
@@ -185,3 +187,9 @@ def test_an_unsupported_setting_in_the_models_own_config_is_named(tmp_path):
     with pytest.raises(nb.Error, match="pass cache_implementation=None"):
         session.generate("a")
     assert session.generate("a", cache_implementation=None, max_new_tokens=2).sequences.shape == (1, 3)
+
+
+def test_the_models_own_config_may_name_tokens_outside_its_vocabulary_and_ask_for_hidden_states(tmp_path):
+    exported("gpt2")[1].save(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 50256, "output_hidden_states": true}')
+    assert nb.load(tmp_path).generate("a", pad_token_id=50256, max_new_tokens=2).sequences.shape == (1, 3)

@@ -53,3 +53,7 @@ def test_with_nothing_to_compare_it_does_not_pass(session, tmp_path):
 def test_an_unknown_input_is_refused(session):
     with pytest.raises(nb.Error, match="Unknown input 'z'"):
         session.preview(nudge()).parity(z=[1.0])
+
+
+def test_a_decoder_as_a_plain_file_gets_inputs_that_fit_together():
+    assert nb.load("tests/bundle/format_1/model.onnx").preview(S.fuse_norms()).parity().finding == "rounding"

@@ -2,6 +2,7 @@ import copy
 from io import BytesIO
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 import torch
 from matplotlib.figure import Figure
@@ -142,3 +143,27 @@ def test_tokens_label_the_plot_and_stay_text():
 def test_bad_input_is_refused(arguments, message):
     with pytest.raises(nb.Error, match=message):
         exported("gpt2")[1].parity(**arguments)
+
+
+def test_a_saved_graph_that_has_lost_logits_fails(tmp_path):
+    model, session = exported("gpt2")
+    session.apply(S.last_token_logits())
+    manifest = session.save(tmp_path) / "nbtools.json"
+    manifest.write_text(manifest.read_text().replace('"last_logits"', '"logits"'))
+    assert "missing" in nb.load(tmp_path).parity(reference=model).verdict
+
+
+def test_a_weight_replaced_in_place_is_not_hidden_by_the_loaded_runtime(tmp_path):
+    model, session = exported("gpt2")
+    loaded = nb.load(session.save(tmp_path))
+    assert loaded.parity(reference=model).ok
+    weight = loaded.bundle["decoder"].graph.initializers["transformer.ln_f.bias"]
+    weight.const_value = ir.tensor(np.zeros(32, np.float32), name=weight.name)
+    assert not loaded.parity(reference=model).ok
+
+
+def test_a_right_padded_row_under_last_token_logits_gets_a_verdict():
+    model, session = exported("gpt2")
+    session.apply(S.last_token_logits())
+    reference = altered(model, "transformer.ln_f.bias", torch.zeros_like)
+    assert not session.parity(input_ids=[[5, 6, 0]], attention_mask=[[1, 1, 0]], reference=reference).ok

@@ -85,6 +85,12 @@ def test_a_function_is_replaced_wherever_it_was_imported(modules):
     assert home.double is importer.double is importer.alias is importer.late is original
 
 
+def test_a_callable_object_replaces_a_function_like_any_other(modules):
+    with applied([patch("home.double", torch.nn.Identity())]) as hits:
+        assert modules[1].alias(5) == 5
+    assert hits == {"home.double": 1}
+
+
 def test_a_built_in_function_can_be_replaced():
     original = math.cbrt
     with applied([patch("math.cbrt", lambda x: "patched")]):
