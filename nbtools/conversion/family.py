@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import transformers
+
 from nbtools.base.errors import Error, unknown
 from nbtools.conversion.plan import Plan
 from nbtools.patching import Patch
@@ -28,6 +30,7 @@ class Family:
     """The exact surgeries that `optimize` applies."""
     tiny: Mapping[str, Callable[..., Any]]
     """Builders of small models, by `model_type`. The shared tests run over all of them."""
+    load_processor: Callable[..., Any] = transformers.AutoProcessor.from_pretrained
 
 
 def family_for(families: Collection[Family], config: Any, classes: Sequence[str], task: str | None) -> Family:

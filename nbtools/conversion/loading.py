@@ -46,7 +46,7 @@ def check_source(source: object, options: Options) -> None:
 
 def load(source: Any, options: Options, families: Collection[Family]) -> Loaded:
     model, family, hub_id = load_model(source, options, families)
-    processor = _processor(source, model, options)
+    processor = _processor(source, model, family, options)
     revision = _commit(hub_id, options) if hub_id else None
     origin = Origin(family.name, family.tasks[0], type(model).__name__, hub_id, revision)
     copied = isinstance(source, transformers.PreTrainedModel) and model is not source
@@ -111,12 +111,12 @@ def _commit(hub_id: str, options: Options) -> str:
     return Path(config).parent.name
 
 
-def _processor(source: Any, model: Any, options: Options) -> Any:
+def _processor(source: Any, model: Any, family: Family, options: Options) -> Any:
     given = getattr(source, OWN_PROCESSOR, None) if options.processor is None else options.processor
     trust = {"trust_remote_code": options.trust_remote_code}
     if isinstance(given, str | os.PathLike):
         with explained(f"Cannot load the processor {os.fspath(given)!r}", "Check its name or path."):
-            return transformers.AutoProcessor.from_pretrained(given, **trust)
+            return family.load_processor(given, **trust)
     if given is not None:
         if not (callable(given) and hasattr(given, "save_pretrained")):
             raise Error(f"processor= takes a tokenizer, a processor, or the name of one; not {type(given).__name__}.")
@@ -124,9 +124,7 @@ def _processor(source: Any, model: Any, options: Options) -> Any:
     is_live = isinstance(source, transformers.PreTrainedModel)
     try:
         # A live model is never the cause of a download.
-        found = transformers.AutoProcessor.from_pretrained(
-            model.name_or_path, revision=options.revision, local_files_only=is_live, **trust
-        )
+        found = family.load_processor(model.name_or_path, revision=options.revision, local_files_only=is_live, **trust)
     except (OSError, ValueError):
         return None
     # Where a checkpoint has no tokenizer, transformers makes one up that knows only the special tokens.

@@ -36,6 +36,12 @@ def plan(model: Any, layout: str | None) -> Plan:
     return EncoderDecoder(model, source, [config.num_channels, *sides]).plan(layout)
 
 
+def load_processor(name: str, **options: Any) -> Any:
+    """A checkpoint that names no processor class gives only one half. TrOCR's class is a plain pair of the two."""
+    found = transformers.AutoProcessor.from_pretrained(name, **options)
+    return found if hasattr(found, "image_processor") else transformers.TrOCRProcessor.from_pretrained(name, **options)
+
+
 def small_reader(decoder_type: str, **settings: Any) -> Any:
     """`settings` go to the decoder."""
     config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(
@@ -68,6 +74,7 @@ FAMILY = Family(
     plan=plan,
     patches=lambda model: [],
     recipe=decoder.FAMILY.recipe,
+    load_processor=load_processor,
     tiny={
         "trocr": partial(small_reader, "trocr"),
         "vision-encoder-decoder": partial(small_reader, "gpt2"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -98,6 +98,17 @@ def stored_tensors(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtoco
         for node in graph:
             if (tensor := literal_of(node)) is not None:
                 yield node.outputs[0], tensor
+
+
+def tensors_by_part(parts: Mapping[str, ir.Model]) -> Iterator[tuple[str, ir.Value, ir.TensorProtocol]]:
+    """An array that several parts share is saved once, and so comes once, with the first of them."""
+    owners: dict[int, tuple[str, object]] = {}
+    for part, model in parts.items():
+        for value, tensor in stored_tensors(model):
+            # The storage is kept beside its owner, so that no other object can take its id.
+            storage = tensor.raw if isinstance(tensor, ir.Tensor) else tensor
+            if owners.setdefault(id(storage), (part, storage))[0] == part:
+                yield part, value, tensor
 
 
 def type_of(tensor: ir.TensorProtocol) -> str:

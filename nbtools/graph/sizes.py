@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nbtools.base.display import Displayable
-from nbtools.graph.contents import Contents, dtype_name, stored_tensors, type_of
+from nbtools.graph.contents import Contents, dtype_name, tensors_by_part, type_of
 from nbtools.graph.provenance import module_of
 
 # Below this, repeats are scalars and lists of axes, which every graph has and nobody would merge.
@@ -76,13 +76,10 @@ class SizeAccount(Displayable):
 
 
 def size_account(parts: Mapping[str, ir.Model]) -> SizeAccount:
-    """An array that several parts share is saved once, and so counts once, with the first of them."""
-    weights, owners = [], dict[int, str]()
-    for part, model in parts.items():
-        for value, tensor in stored_tensors(model):
-            if not isinstance(tensor, ir.Tensor) or owners.setdefault(id(tensor.raw), part) == part:
-                module = next(filter(None, map(module_of, value.consumers())), "")
-                weights.append(Weight(part, value.name or "", module, tensor))
+    weights = [
+        Weight(part, value.name or "", next(filter(None, map(module_of, value.consumers())), ""), tensor)
+        for part, value, tensor in tensors_by_part(parts)
+    ]
     weights.sort(key=lambda weight: -weight.nbytes)
     duplicates = _duplicates([weight for weight in weights if weight.nbytes >= _SMALLEST_DUPLICATE])
     return SizeAccount(weights, sorted(duplicates, key=lambda duplicate: -duplicate.wasted_bytes))

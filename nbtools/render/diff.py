@@ -17,7 +17,9 @@ _MOST_ROWS = 48
 @describes("Diff")
 def diff_page(diff: Diff) -> Page:
     if not diff:
-        return Page(f"No differences: {counted(diff.nodes_after, 'node')}, {byte_size(diff.bytes_after)} of weights")
+        # Sharing an array between parts changes the bytes, and no graph.
+        weights = _before_and_after(byte_size(diff.bytes_before), byte_size(diff.bytes_after))
+        return Page(f"No differences: {counted(diff.nodes_after, 'node')}, {weights} of weights")
     several_parts = max(len(diff.before), len(diff.after)) > 1
     entries = [_entry(group, several_parts) for group in diff.groups]
     return Page(_totals(diff), [*_at_most(entries), *_unlisted(diff.unlisted, several_parts)])

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from nbtools.base.wording import byte_size, counted
+from nbtools.graph.contents import stored_tensors
 from nbtools.graph.provenance import without_indices
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.render.page import Block, Code, Fold, Page, Table, Text, describe, describes
@@ -53,8 +54,7 @@ def _bundle(bundle: Bundle) -> Page:
 
 
 def _summary(model: ir.Model) -> str:
-    tensors = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
-    weights = byte_size(sum(tensor.nbytes for tensor in tensors if tensor is not None))
+    weights = byte_size(sum(tensor.nbytes for _, tensor in stored_tensors(model)))
     nodes = counted(sum(1 for _ in model.graph.all_nodes()), "node")
     return f"{nodes}, {weights} of weights, opset {model.opset_imports.get('')}"
 

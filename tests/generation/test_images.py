@@ -4,6 +4,8 @@ import torch
 from PIL import Image
 
 import nbtools as nb
+from nbtools.families.small import byte_tokenizer
+from nbtools.generation.configs import Configs
 from nbtools.generation.images import image_features
 from tests.models import exported
 
@@ -69,3 +71,14 @@ def test_an_image_in_gives_the_text_of_transformers(name):
     )
     expected = model.generate(**session.processor(images=pictures, return_tensors="pt"), **settings)
     assert session.generate([INK, pictures[1]], **settings).sequences.tolist() == expected.tolist()
+
+
+def test_a_checkpoint_that_names_no_processor_class_still_takes_images(tmp_path):
+    model = nb.tiny("trocr")
+    model.save_pretrained(tmp_path)
+    for half in (model.nbtools_processor.image_processor, byte_tokenizer()):
+        half.save_pretrained(tmp_path)
+    export = nb.stepwise(tmp_path)
+    configs = Configs(export.next().result.assets)
+    assert configs.processor(images=[Image.fromarray(RGB)], return_tensors="pt").pixel_values.shape == (1, 3, 16, 16)
+    assert configs.tokenizer.eos_token == "</s>"

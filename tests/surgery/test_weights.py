@@ -52,7 +52,8 @@ def test_copies_in_two_parts_are_saved_once_again(tmp_path):
     once = saved_bytes()
     session.apply(unshare())
     assert saved_bytes() - once == session.sizes().wasted_bytes == 259 * 32 * 4
-    assert session.apply(S.share_weights()).matched == 1
+    step = session.apply(S.share_weights())
+    assert (step.matched, step.diff.bytes_before - step.diff.bytes_after) == (1, 259 * 32 * 4)
     assert (saved_bytes(), session.sizes().wasted_bytes) == (once, 0)
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import onnx_ir as ir
 
 from nbtools.base.display import Displayable
-from nbtools.graph.contents import graphs_of, stored_tensors
+from nbtools.graph.contents import graphs_of, tensors_by_part
 from nbtools.graph.diff.amounts import Amount, total
 from nbtools.graph.diff.matching import grouped
 from nbtools.graph.provenance import without_indices
@@ -157,4 +157,4 @@ def _node_count(parts: Mapping[str, ir.Model]) -> int:
 
 
 def _byte_count(parts: Mapping[str, ir.Model]) -> int:
-    return sum(tensor.nbytes for model in parts.values() for _, tensor in stored_tensors(model))
+    return sum(tensor.nbytes for _, _, tensor in tensors_by_part(parts))
