@@ -24,7 +24,7 @@ def read_document(file: Path, kind: type[T], newest: int) -> T:
         fields = json.loads(file.read_bytes())
     version = fields.pop("format", None) if isinstance(fields, dict) else None
     if not isinstance(version, int) or version < 1:
-        raise Error(f'{file} names no format version, such as "format": {newest}. {advice}')
+        raise Error(f'{file} needs a whole number as its version, such as "format": {newest}. {advice}')
     if version > newest:
         raise Error(f"{file} has format {version}, and this nbtools reads up to format {newest}. Upgrade nbtools.")
     try:

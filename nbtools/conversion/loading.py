@@ -16,6 +16,7 @@ import transformers
 from nbtools.base.display import Displayable
 from nbtools.base.errors import Error, explained
 from nbtools.bundle.bundle import Origin
+from nbtools.bundle.manifest import MANIFEST
 from nbtools.conversion.family import Family, family_for
 from nbtools.conversion.options import Options
 
@@ -97,7 +98,7 @@ def _location(source: str | os.PathLike[str]) -> tuple[str, bool]:
         advice = "Open it with nb.load." if path.suffix == ".onnx" else "Give the folder that holds config.json."
         raise Error(f"{source} is a file, not a checkpoint's folder. {advice}")
     if path.is_dir():
-        if (path / "nbtools.json").exists():
+        if (path / MANIFEST).exists():
             raise Error(f"{source} holds an export already. Open it with nb.load.")
         return str(path), True
     if not isinstance(source, str) or path.is_absolute() or source.startswith("."):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import os
 import re
 import threading
 import traceback
@@ -15,8 +16,9 @@ import torch
 
 from nbtools.base import progress
 from nbtools.base.errors import Error, gist
+from nbtools.graph.traces import portable_path
 
-_MACHINERY = tuple(str(Path(file).parent) + "/" for file in (torch.__file__, Path(__file__).parent))
+_MACHINERY = tuple(str(Path(file).parent) + os.sep for file in (torch.__file__, Path(__file__).parent))
 _GLUE = re.compile(r"[/\\](sympy|contextlib\.py)|^<(?!stdin|ipython|string)")
 
 
@@ -26,8 +28,7 @@ def source_line(frames: Iterable[tuple[str, int]]) -> str:
     if not own:
         return ""
     file, line = own[-1]
-    _, in_package, short = Path(file).as_posix().rpartition("-packages/")
-    return f"{short if in_package else Path(file).name}:{line}: {linecache.getline(file, line).strip()}"
+    return f"{portable_path(file)}:{line}: {linecache.getline(file, line).strip()}"
 
 
 def place(module: str, source: str) -> str:

@@ -127,9 +127,8 @@ def effective_settings(saved: Any, given: Mapping[str, Any], vocab_size: int, ow
             raise Error(f"{name} must be {wanted}, not {settings[name]!r}.")
     _check_tokens(saved, chosen, vocab_size)
     with explained("These generation settings do not go together", "Change one of them."):
-        copy.deepcopy(saved).update(
-            **{name: value for name, value in chosen.items() if name not in (*_CALL_ARGUMENTS, *own)}
-        )
+        fields = {name: value for name, value in chosen.items() if name not in (*_CALL_ARGUMENTS, *own)}
+        copy.deepcopy(saved).update(**{**fields, "return_dict_in_generate": True})
     return settings
 
 

@@ -51,13 +51,13 @@ def _module_in_name(scopes: str) -> str:
 def source_of(node: ir.Node) -> str:
     """The innermost line of torch.export's stack trace that is not in PyTorch itself."""
     frames = [
-        f"{_portable(frame['path'])}:{frame['line']}: {frame['code'] or ''}".rstrip(": ")
+        f"{portable_path(frame['path'])}:{frame['line']}: {frame['code'] or ''}".rstrip(": ")
         for frame in _FRAME.finditer(node.metadata_props.get(STACK_TRACE, ""))
     ]
     return ([frame for frame in frames if not frame.startswith("torch/")] or frames or [""])[-1]
 
 
-def _portable(path: str) -> str:
+def portable_path(path: str) -> str:
     """A file's path inside its installed package, or else its name: the rest describes someone's machine."""
     *outside, inside = re.split(r"(?:site|dist)-packages/", path.replace("\\", "/"))
     return inside if outside else inside.rpartition("/")[2]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -87,9 +88,10 @@ class Draft:
         self.matched += 1
 
     def constant(self, name: str, array: Any) -> ir.Value:
-        name = self._fresh(name)
-        tensor = ir.Tensor(np.array(array), name=name)
-        value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+        """A new initializer of the main graph. An array is copied, and an `onnx_ir` tensor shared."""
+        tensor = copy.copy(array) if isinstance(array, ir.Tensor) else ir.Tensor(np.array(array))
+        tensor.name = self._fresh(name)
+        value = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
         self.graph.register_initializer(value)
         return value
 

@@ -1,9 +1,5 @@
 from __future__ import annotations
 
-import copy
-
-import onnx_ir as ir
-
 from nbtools.graph.contents import Contents, literal_of
 from nbtools.graph.values import is_large, large_weights, name_of
 from nbtools.surgery.definition import define
@@ -31,20 +27,9 @@ def hoist_weights(draft: Draft) -> None:
                 continue
             number = contents.number(tensor)
             if number not in hoisted:
-                hoisted[number] = _in_main_graph(draft, name_of(value), tensor)
+                hoisted[number] = draft.constant(name_of(value), tensor)
             draft.replace(value, hoisted[number])
             graph.initializers.pop(name_of(value), None)
             draft.done()
     if not draft.matched and not draft.skipped:
         draft.skip(None, "no subgraph of it holds a weight")
-
-
-def _in_main_graph(draft: Draft, name: str, tensor: ir.TensorProtocol) -> ir.Value:
-    value = draft.constant(name, 0)
-    value.const_value, value.type, value.shape = (
-        copy.copy(tensor),
-        ir.TensorType(tensor.dtype),
-        ir.Shape(tensor.shape.numpy()),
-    )
-    value.const_value.name = value.name
-    return value

@@ -43,9 +43,10 @@ def _draw_trace(figure: Plot, trace: Trace) -> None:
     error_axes.axhline(
         max(trace.allowed, _SMALLEST_ERROR), color=ORANGE, linestyle="--", label="most that rounding explains"
     )
-    for colour, label in ((GREY, "prompt, in one pass"), (BLUE, "cached step")):
-        error_axes.plot([], [], "s", color=colour, label=label)
-    error_axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, fontsize=9)
+    for colour, label in ((GREY, "prompt, in one pass"), (BLUE, "cached step"), (RED, "beyond rounding")):
+        if colour in beyond:
+            error_axes.plot([], [], "s", color=colour, label=label)
+    error_axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize=9)
     error_axes.set(ylabel="largest logit error", xticks=[])
     _bars(kl_axes, shown, trace.kl[shown], beyond, _SMALLEST_KL, 0)
     kl_axes.set_xticks(shown, [visible(trace.tokens[place]) for place in shown], rotation=90, fontsize=9, **AS_TEXT)
