@@ -57,11 +57,11 @@ def small_reader(decoder_type: str, **settings: Any) -> Any:
 def small_pix2struct(**settings: Any) -> Any:
     """`settings` go to the decoder."""
     sizes = {"d_kv": 8, "d_ff": 48}
-    vision = small_config("pix2struct_vision_model", **sizes, patch_embed_hidden_size=3 * _PATCH**2, seq_len=64)
+    vision = small_config("pix2struct_vision_model", **sizes, patch_embed_hidden_size=3 * _PATCH**2)
     distances = {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 16}
     text = small_config("pix2struct_text_model", **{**sizes, **distances, **settings})
     config = transformers.Pix2StructConfig(text_config=text.to_dict(), vision_config=vision.to_dict())
-    patches = transformers.Pix2StructImageProcessorPil(patch_size={"height": _PATCH, "width": _PATCH}, max_patches=24)
+    patches = transformers.Pix2StructImageProcessorPil(patch_size={"height": _PATCH, "width": _PATCH})
     processor = transformers.Pix2StructProcessor(patches, byte_tokenizer())
     return built(lambda: transformers.Pix2StructForConditionalGeneration(config), processor)
 

@@ -83,7 +83,7 @@ def test_an_unknown_model_is_refused(source, message):
 def test_a_model_without_its_head_is_refused_and_gets_no_random_one(tmp_path):
     config = transformers.LlamaConfig(hidden_size=8, num_attention_heads=2, num_hidden_layers=1, vocab_size=9)
     model = transformers.LlamaModel(config)
-    with pytest.raises(nb.Error, match="LlamaModel is not a model for text-generation"):
+    with pytest.raises(nb.Error, match=r"LlamaModel is not a model for .*text-generation"):
         nb.export(model)
     model.save_pretrained(tmp_path)
     with pytest.raises(nb.Error, match=r"no weights for lm_head\.weight"):
