@@ -25,9 +25,12 @@ def session(tmp_path):
     return nb.load(tmp_path / "noisy.onnx")
 
 
-@S.define
-def nudge(draft):
-    draft.set_weight("w", draft.weight("w") + 0.5)
+def nudge():
+    @S.define
+    def add_a_half(draft):
+        draft.set_weight("w", draft.weight("w") + 0.5)
+
+    return add_a_half()
 
 
 def test_an_exact_step_passes_despite_random_operators(session):

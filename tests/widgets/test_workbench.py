@@ -30,7 +30,7 @@ def test_a_preview_shows_diff_panes_and_parity_and_changes_nothing(session, mous
     assert not mouse.can_click("Apply")
     mouse.click("Preview")
     assert "Sigmoid, Mul -> QuickGelu" in mouse.text
-    assert "Matches the graph before" in mouse.text
+    assert "Matches the file as opened" in mouse.text
     assert mouse.control.widget.panes.viewer.diff.nodes_after == 2
     assert session.history == []
 
