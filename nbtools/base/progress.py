@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 Listener = Callable[[str], None]
+
+_SECONDS_PER_TICK = 0.25
 
 _listener: ContextVar[Listener | None] = ContextVar("progress listener", default=None)
 
@@ -39,11 +42,27 @@ def task(title: str) -> Iterator[None]:
 
     # A notebook paints stderr red, as if something had gone wrong.
     stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
-    with tqdm(desc=title, bar_format="{desc} [{elapsed}]", file=stream, delay=1, leave=False, miniters=0) as line:
+    with (
+        tqdm(desc=title, bar_format="{desc} [{elapsed}]", file=stream, delay=1, leave=False, miniters=0) as line,
+        _ticking(line.update),
+        listening(lambda doing: line.set_description_str(f"{title}: {doing}", refresh=False)),
+    ):
+        yield
 
-        def show(doing: str) -> None:
-            line.set_description_str(f"{title}: {doing}", refresh=False)
-            line.update()
 
-        with listening(show):
-            yield
+@contextmanager
+def _ticking(tick: Callable[[], object]) -> Iterator[None]:
+    """Drawn by a clock, the line also shows during one long call that cannot report, such as the translation."""
+    done = threading.Event()
+
+    def run() -> None:
+        while not done.wait(_SECONDS_PER_TICK):
+            tick()
+
+    clock = threading.Thread(target=run, daemon=True)
+    clock.start()
+    try:
+        yield
+    finally:
+        done.set()
+        clock.join()
