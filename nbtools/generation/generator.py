@@ -12,7 +12,7 @@ from nbtools.base import progress
 from nbtools.base.errors import Error, explained
 from nbtools.bundle.bundle import Bundle, TextFacts
 from nbtools.generation.configs import Configs
-from nbtools.generation.host import DecoderHost
+from nbtools.generation.host import DecoderHost, to_numpy
 from nbtools.generation.prompts import is_text, tokenized
 from nbtools.generation.request import Request
 from nbtools.generation.result import Generation
@@ -112,11 +112,11 @@ class Generator:
         return Generation(
             sequences=output["sequences"].numpy(),
             text=None if tokenizer is None else [tokenizer.decode(row, skip_special_tokens=True) for row in new],
-            sequences_scores=_as_arrays(output.get("sequences_scores")),
-            scores=_as_arrays(output.get("scores")) if keep_scores else None,
-            logits=_as_arrays(output.get("logits")),
-            beam_indices=_as_arrays(output.get("beam_indices")),
-            token_timestamps=_as_arrays(output.get("token_timestamps")),
+            sequences_scores=to_numpy(output.get("sequences_scores")),
+            scores=to_numpy(output.get("scores")) if keep_scores else None,
+            logits=to_numpy(output.get("logits")),
+            beam_indices=to_numpy(output.get("beam_indices")),
+            token_timestamps=to_numpy(output.get("token_timestamps")),
         )
 
 
@@ -124,9 +124,3 @@ def _mask_by_padding(ids: np.ndarray, settings: Mapping[str, Any]) -> np.ndarray
     """transformers' rule for decoders: the pad token marks padding, unless it also ends a text."""
     padding = settings.get("pad_token_id")
     return None if padding is None or padding in np.ravel(settings.get("eos_token_id", [])) else ids != int(padding)
-
-
-def _as_arrays(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return tuple(tensor.numpy() for tensor in value)
-    return None if value is None else value.numpy()

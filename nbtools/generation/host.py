@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import Cache, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast, Seq2SeqLMOutput
@@ -32,7 +31,7 @@ class HostCache(Cache):
 
     def step(self, *tensors: Any) -> Any:
         progress.report(f"token {self.decoding.length + tensors[0].shape[1]}")
-        return torch.from_numpy(self.decoding.step(*map(_array, tensors)))
+        return torch.from_numpy(self.decoding.step(*to_numpy(tensors)))
 
 
 class _Host(PreTrainedModel, GenerationMixin):
@@ -92,9 +91,7 @@ class _Encoder(torch.nn.Module):
     def forward(self, attention_mask: Any = None, **inputs: Any) -> _Encoded:
         progress.report("encoding")
         source = inputs[self._source.name].numpy()
-        mask = _array(attention_mask) if self._source.is_masked else None
-        if mask is None and self._source.is_masked:
-            mask = np.ones(source.shape[:2], np.int64)
+        mask = to_numpy(attention_mask) if self._source.is_masked else None
         return _Encoded(encode(self._engine, source, mask), len(source))
 
 
@@ -134,5 +131,8 @@ class Seq2SeqHost(_Host):
         )
 
 
-def _array(tensor: Any) -> Any:
-    return None if tensor is None else tensor.numpy()
+def to_numpy(value: Any) -> Any:
+    """A tensor, a tuple of tensors, or `None`."""
+    if isinstance(value, tuple):
+        return tuple(map(to_numpy, value))
+    return None if value is None else value.numpy()
