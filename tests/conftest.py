@@ -1,4 +1,15 @@
+import os
+from tempfile import TemporaryDirectory
+
 import pytest
+
+
+def pytest_configure(config):
+    """The workers inherit the variable, and so share their exports."""
+    if "NBTOOLS_TEST_EXPORTS" not in os.environ:
+        folder = TemporaryDirectory(prefix="nbtools-exports-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["NBTOOLS_TEST_EXPORTS"] = folder.name
 
 
 @pytest.fixture(autouse=True)

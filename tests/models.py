@@ -1,13 +1,18 @@
 """Models and exports that the tests share. An export takes seconds, so each is made once."""
 
 import copy
+import os
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import torch
+from filelock import FileLock
 
 import nbtools as nb
+from nbtools.bundle.manifest import MANIFEST
 from nbtools.families import FAMILIES
+from nbtools.session.workspace import Workspace
 
 TINY = [name for family in FAMILIES.values() for name in family.tiny]
 DECODERS = [name for family in FAMILIES.values() if "text-generation" in family.tasks for name in family.tiny]
@@ -23,8 +28,28 @@ def finished(name, **options):
 
 def exported(name, **options):
     """A tiny model, not to be changed, and a fresh session on it."""
-    export = finished(name, **options)
-    return export.model, export.finish()
+    model, bundle = _shared(name, **options)
+    return model, nb.Session(bundle, Workspace(bundle, model))
+
+
+@cache
+def _shared(name, **options):
+    """Saved for the other test processes. Set NBTOOLS_TEST_EXPORTS to a folder to keep them between runs."""
+    folder = Path(os.environ["NBTOOLS_TEST_EXPORTS"], "-".join([name, *(f"{k}={v}" for k, v in options.items())]))
+    with FileLock(f"{folder}.lock"):
+        if not (folder / MANIFEST).exists():
+            _export_and_check_that_the_model_is_as_found(name, options).save(folder)
+    return nb.tiny(name), nb.load(folder).bundle
+
+
+def _export_and_check_that_the_model_is_as_found(name, options):
+    model = nb.tiny(name).train()
+    before, generator = fingerprint(model), torch.get_rng_state()
+    session = nb.export(model, **options)
+    session.parity()
+    assert fingerprint(model) == before
+    assert torch.equal(torch.get_rng_state(), generator)
+    return session
 
 
 def altered(model, name, change):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -47,6 +48,22 @@ class OutputGap:
     allowed: float
     cosine: float
     remark: str = ""
+
+
+class Exhibit(Protocol):
+    """What both sides made of the inputs, as the task's users would look at it: transcripts, masks, sounds."""
+
+    @property
+    def summary(self) -> str:
+        """One sentence on how the two compare."""
+
+    @property
+    def harm(self) -> float:
+        """The task's own measure of the difference. It is 0 for none."""
+
+    @property
+    def measure(self) -> str:
+        """What `harm` is, such as "KL" or "1 - cosine"."""
 
 
 def kl_divergence(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:

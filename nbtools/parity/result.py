@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from nbtools.base.display import Displayable, present
-from nbtools.parity.measurements import OutputGap, Trace
+from nbtools.parity.measurements import Exhibit, OutputGap, Trace
+from nbtools.parity.trial import Trial
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,6 +25,9 @@ class Parity(Displayable):
     """For a model that generates: one for each sequence."""
     outputs: tuple[OutputGap, ...] = ()
     """For any other graph: one for each output."""
+    exhibit: Exhibit | None = None
+    """Both sides' results in the task's own terms."""
+    trial: Trial | None = None
 
     @property
     def ok(self) -> bool:

@@ -24,8 +24,9 @@ SURGERIES: Registry[Definition] = Registry("surgery")
 class Definition(Displayable):
     """A kind of surgery. Calling it with its parameters gives a `Surgery`."""
 
-    def __init__(self, edit: Edit, promise: Promise) -> None:
+    def __init__(self, edit: Edit, promise: Promise, is_whole: bool = False) -> None:
         self.edit = edit
+        self.is_whole = is_whole
         self.promise = promise
         self.name = edit.__name__
         self.__doc__ = inspect.getdoc(edit) or ""
@@ -102,6 +103,16 @@ def define(edit: Edit | None = None, /, *, promise: Promise = "exact") -> Defini
         return definition
 
     return register if edit is None else register(edit)
+
+
+def define_whole(promise: Promise) -> Callable[[Edit], Definition]:
+    """`define` for `def name(rework, ...)`, which is called once for the whole bundle."""
+
+    def register(edit: Edit) -> Definition:
+        SURGERIES[edit.__name__] = Definition(edit, promise, is_whole=True)
+        return SURGERIES[edit.__name__]
+
+    return register
 
 
 def from_recipe(step: RecipeStep) -> Surgery:

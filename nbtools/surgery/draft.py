@@ -44,6 +44,8 @@ class Draft:
     """
 
     def __init__(self, bundle: Bundle, part: str, earlier: Sequence[Draft]) -> None:
+        self.bundle = bundle
+        """The whole model before this surgery, to be read only."""
         self.part = part
         self.earlier = tuple(earlier)
         """The finished drafts of the parts before this one."""

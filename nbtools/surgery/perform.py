@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -23,30 +25,76 @@ class Outcome:
     skipped: tuple[Skip, ...]
 
 
+class Rework:
+    """A whole bundle under a surgery that has prerequisites, or that adds, removes or joins graphs."""
+
+    def __init__(self, surgery: Surgery, bundle: Bundle) -> None:
+        self._surgery = surgery
+        self.bundle = bundle
+        """The state so far. Assign a new one to change the parts or the facts."""
+        self.matched = 0
+        self.skipped: list[Skip] = []
+
+    def require(self, surgery: Surgery) -> Outcome:
+        """Carry out another surgery first. Its places do not count as this one's."""
+        outcome = perform(surgery, self.bundle)
+        self.bundle = outcome.bundle
+        return outcome
+
+    @contextmanager
+    def editing(self, part: str, into: str | None = None) -> Iterator[Draft]:
+        """A draft of `part`, which on leaving takes its place, or becomes the part `into`."""
+        draft = Draft(self.bundle, part, ())
+        with _editing(self._surgery, draft):
+            yield draft
+        self.keep(draft, into or part)
+
+    def keep(self, draft: Draft, part: str) -> None:
+        parts, ports = {**self.bundle.parts, part: draft.model}, {**self.bundle.ports, part: draft.ports}
+        self.bundle = replace(self.bundle, parts=parts, ports=ports)
+        self.matched += draft.matched
+        self.skipped += draft.skipped
+
+    def done(self) -> None:
+        self.matched += 1
+
+    def skip(self, reason: str) -> None:
+        """Say why the whole model was left alone."""
+        self.skipped.append(Skip(next(iter(self.bundle)), "", reason, is_place=False))
+
+
 def perform(surgery: Surgery, bundle: Bundle) -> Outcome:
-    drafts: list[Draft] = []
+    rework = Rework(surgery, bundle)
     with progress.task(surgery.name):
-        for part in bundle:
-            drafts.append(_edited(surgery, Draft(bundle, part, drafts)))
-    after = replace(
-        bundle,
-        parts={draft.part: draft.model for draft in drafts},
-        ports={draft.part: draft.ports for draft in drafts},
-        lossy=bundle.lossy or surgery.promise == "lossy",
-    )
+        if surgery.definition.is_whole:
+            with explained(f"{surgery.name} failed", "The session is unchanged."):
+                surgery.definition.edit(rework, **surgery.parameters)
+        else:
+            _edit_each_part(surgery, rework)
+    after = replace(rework.bundle, lossy=rework.bundle.lossy or surgery.promise == "lossy")
     # That a whole part had nothing to offer is news only if no other part had anything either.
-    has_places = any(draft.matched or any(skip.is_place for skip in draft.skipped) for draft in drafts)
-    skipped = tuple(skip for draft in drafts for skip in draft.skipped if skip.is_place or not has_places)
-    return Outcome(after, sum(draft.matched for draft in drafts), skipped)
+    has_places = rework.matched or any(skip.is_place for skip in rework.skipped)
+    return Outcome(after, rework.matched, tuple(skip for skip in rework.skipped if skip.is_place or not has_places))
 
 
-def _edited(surgery: Surgery, draft: Draft) -> Draft:
+def _edit_each_part(surgery: Surgery, rework: Rework) -> None:
+    bundle, drafts = rework.bundle, list[Draft]()
+    for part in bundle:
+        draft = Draft(bundle, part, drafts)
+        with _editing(surgery, draft):
+            if surgery.definition.edit(draft, **surgery.parameters) is not None:
+                raise Error(f"{surgery.name} returned a value. Edit draft.graph in place, and return nothing.")
+        drafts.append(draft)
+        rework.keep(draft, part)
+
+
+@contextmanager
+def _editing(surgery: Surgery, draft: Draft) -> Iterator[None]:
     part = draft.part
     interface = {value: name_of(value) for value in _interface(draft.graph)}
     with explained(f"{surgery.name} failed on the {part}", "The session is unchanged."):
         with tracking_new_nodes(draft.model, surgery.name):
-            if surgery.definition.edit(draft, **surgery.parameters) is not None:
-                raise Error(f"{surgery.name} returned a value. Edit draft.graph in place, and return nothing.")
+            yield
             _adopt_loose_values(surgery, draft)
         tidy(draft.model)
     names = [name_of(value) for value in _interface(draft.graph)]
@@ -57,7 +105,6 @@ def _edited(surgery: Surgery, draft: Draft) -> Draft:
         )
     renamed = {name: name_of(value) for value, name in interface.items() if name not in names}
     draft.ports = {new: port for name, port in draft.ports.items() if (new := renamed.get(name, name)) in names}
-    return draft
 
 
 def _interface(graph: ir.Graph) -> list[ir.Value]:

@@ -1,4 +1,7 @@
-"""What holds for every family. A new tiny model is tested by being in the registry."""
+"""What holds for every family. A new tiny model is tested by being in the registry.
+
+That an export leaves the model as found is checked by `exported` itself, which saves a second export of each.
+"""
 
 import numpy as np
 import onnx
@@ -14,8 +17,6 @@ from tests.models import (
     assert_close,
     batch,
     exported,
-    fingerprint,
-    finished,
     logits_of,
     prompts_for,
     source_for,
@@ -89,16 +90,7 @@ def test_is_standard_onnx_that_runs_again_after_a_save(name, tmp_path):
 
 @pytest.mark.parametrize("name", TINY)
 def test_needs_no_plain_trace(name):
-    assert not [note for note in finished(name).finish().record.notes if "plain trace" in note]
-
-
-@pytest.mark.parametrize("name", TINY)
-def test_leaves_the_model_as_found(name):
-    model = nb.tiny(name).train()
-    before, generator = fingerprint(model), torch.get_rng_state()
-    nb.export(model).parity(max_new_tokens=2)
-    assert fingerprint(model) == before
-    assert torch.equal(torch.get_rng_state(), generator)
+    assert not [note for note in exported(name)[1].record.notes if "plain trace" in note]
 
 
 def test_an_unknown_tiny_model_offers_the_nearest():
