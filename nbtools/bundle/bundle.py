@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from nbtools.base.display import Displayable
 from nbtools.base.errors import Error, unknown
+from nbtools.bundle.forward import ForwardFacts
 from nbtools.bundle.roles import Port, Role
 
 DECODER = "decoder"
@@ -87,6 +88,8 @@ class Bundle(Displayable, Mapping[str, ir.Model]):
     assets: Mapping[str, bytes] = field(default_factory=dict)
     """The model, generation and processor configs, by file name."""
     lossy: bool = False
+    forward: ForwardFacts | None = None
+    """Set in place of `text` for an export that does not generate text. A foreign file has neither."""
 
     def __getitem__(self, part: str) -> ir.Model:
         if part not in self.parts:

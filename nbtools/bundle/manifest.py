@@ -8,6 +8,7 @@ from pathlib import Path, PureWindowsPath
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import ExportRecord, Origin, TextFacts
 from nbtools.bundle.documents import read_document
+from nbtools.bundle.forward import ForwardFacts
 from nbtools.bundle.recipe import RECIPE
 from nbtools.bundle.roles import Port
 
@@ -30,6 +31,7 @@ class Manifest:
     text: TextFacts | None
     record: ExportRecord
     lossy: bool
+    forward: ForwardFacts | None = None
 
     @property
     def files(self) -> set[str]:

@@ -29,7 +29,9 @@ def save_bundle(bundle: Bundle, steps: Recipe, folder: Path) -> None:
         graphs = {part: snapshot(model) for part, model in bundle.items()}
         data = _write_weights(graphs, staging)
         parts = {part: SavedPart(_file_name(part, bundle), dict(bundle.ports.get(part, {}))) for part in bundle}
-        contents = Manifest(parts, data, tuple(bundle.assets), bundle.origin, bundle.text, bundle.record, bundle.lossy)
+        contents = Manifest(
+            parts, data, tuple(bundle.assets), bundle.origin, bundle.text, bundle.record, bundle.lossy, bundle.forward
+        )
         files = {
             **{parts[part].file: ir.to_proto(model).SerializeToString() for part, model in graphs.items()},
             **bundle.assets,
@@ -58,7 +60,7 @@ def load_bundle(folder: Path) -> tuple[Bundle, Recipe]:
     # Each graph has read its own copy of what the data file holds once.
     share_storage(parts.values())
     ports = {name: part.ports for name, part in saved.parts.items()}
-    bundle = Bundle(parts, ports, saved.origin, saved.text, saved.record, assets, saved.lossy)
+    bundle = Bundle(parts, ports, saved.origin, saved.text, saved.record, assets, saved.lossy, saved.forward)
     return bundle, Recipe.load(saved_file(folder, RECIPE))
 
 

@@ -1,0 +1,55 @@
+"""What the host has to know about a model that does not generate text, to check its inputs and fill in the rest."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Plain = bool | int | float | str
+
+
+@dataclass(frozen=True)
+class Axis:
+    typical: int
+    """A size at which to make up a sample."""
+    least: int = 1
+    longest: int | None = None
+
+
+@dataclass(frozen=True)
+class InputFacts:
+    kind: Literal["ids", "mask", "values"]
+    """Ids index a table, and are refused outside `span`. A mask holds ones, and zeros for padding."""
+    shape: tuple[int | str, ...]
+    dtype: str = "float32"
+    span: tuple[float, float] = (-1, 2)
+    """The least and the greatest value of a sample."""
+    default: int | None = None
+    """What fills it when it is left out."""
+    empty_along: int | None = None
+    """Set if, left out, it reaches the graph with no entries along this axis."""
+
+
+@dataclass(frozen=True)
+class FixedShapes:
+    sizes: dict[str, int]
+    outputs: dict[str, tuple[int | str | None, ...]]
+    """Each output's shape as formulas over the axes, by which the padding is cut off again."""
+
+
+@dataclass(frozen=True)
+class ForwardFacts:
+    inputs: dict[str, InputFacts]
+    """By the model's keywords, which are also the graphs' names for them."""
+    axes: dict[str, Axis]
+    outputs: tuple[str, ...]
+    """Those of the model. What only passes from one part to the next is not among them."""
+    settings: dict[str, tuple[Plain, ...]] = field(default_factory=dict)
+    """Other keywords of the model, each with the values at which the graphs honour it."""
+    ignored: tuple[str, ...] = ()
+    """Keywords that come from the processor, and that the model does not read either."""
+    processor: str | None = None
+    """The name of its class in transformers."""
+    rounding: dict[str, float] = field(default_factory=dict)
+    """For outputs too narrow to show their own scale: what rounding explains over all the export's samples."""
+    fixed: FixedShapes | None = None
