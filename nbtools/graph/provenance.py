@@ -25,6 +25,12 @@ def module_of(node: ir.Node) -> str:
     return traces.module_of(node) if recorded is None else recorded
 
 
+def home_of(value: ir.Value) -> str:
+    """The module that computes `value` in PyTorch, even if a fusion has since given that work to another's node."""
+    maker = value.producer()
+    return value.metadata_props.get(MODULE, "" if maker is None else module_of(maker))
+
+
 def source_of(node: ir.Node) -> str:
     """The PyTorch line behind `node`, as `package/file.py:12: code`; empty if unknown."""
     return node.metadata_props.get(SOURCE) or traces.source_of(node)

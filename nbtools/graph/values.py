@@ -39,3 +39,9 @@ def large_weights(graph: ir.Graph) -> list[tuple[ir.Value, ir.TensorProtocol]]:
 
 def required_inputs(graph: ir.Graph) -> list[ir.Value]:
     return [value for value in graph.inputs if value.name not in graph.initializers]
+
+
+def only_user(value: ir.Value) -> ir.Node | None:
+    """The node that reads `value`, if nothing else does and it lies in the same graph."""
+    users = [use.node for use in value.uses()]
+    return users[0] if len(users) == 1 and not value.is_graph_output() and users[0].graph is value.graph else None

@@ -32,9 +32,8 @@ def catalogue(bundle: Bundle) -> Iterator[Entry]:
 
 def try_out(definition: Definition, bundle: Bundle) -> Entry:
     """Run a surgery with its defaults, and throw the result away. One that lacks a default is given the benefit."""
-    parameters = definition.__signature__.parameters.values()
-    if required := [each.name for each in parameters if each.default is each.empty]:
-        return Entry(definition, True, f"Needs {', '.join(required)}.")
+    if definition.required:
+        return Entry(definition, True, f"Needs {', '.join(definition.required)}.")
     try:
         outcome = perform(definition(), bundle)
     except Error as error:

@@ -7,6 +7,7 @@ from nbtools.surgery.fuse_norms import fuse_norms
 from nbtools.surgery.hoist_weights import hoist_weights
 from nbtools.surgery.last_token_logits import last_token_logits
 from nbtools.surgery.output_cross_attention import output_cross_attention
+from nbtools.surgery.pack_qkv import pack_qkv
 from nbtools.surgery.share_weights import share_weights
 
 __all__ = [
@@ -18,5 +19,6 @@ __all__ = [
     "hoist_weights",
     "last_token_logits",
     "output_cross_attention",
+    "pack_qkv",
     "share_weights",
 ]

@@ -6,6 +6,7 @@ import inspect
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from inspect import Parameter
 from typing import Any, Literal, get_args, overload
 
 from pydantic import TypeAdapter, ValidationError
@@ -32,28 +33,38 @@ class Definition(Displayable):
         self.__doc__ = inspect.getdoc(edit) or ""
         with explained(f"The signature of {self.name} cannot be read", "Import the types that it names."):
             parameters = list(inspect.signature(edit, eval_str=True).parameters.values())
-        if not parameters or any(each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL) for each in parameters):
+        kinds = [each.kind for each in parameters]
+        if not kinds or kinds[0] is Parameter.VAR_KEYWORD or Parameter.VAR_POSITIONAL in kinds:
             raise Error(f"{self.name} must take a draft, and then only named parameters: def {self.name}(draft, ...).")
         self.__signature__ = inspect.Signature(parameters[1:])
+        self._rest = next((each for each in parameters if each.kind is each.VAR_KEYWORD), None)
 
     @property
     def is_built_in(self) -> bool:
         return str(self.edit.__module__).startswith("nbtools.")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Surgery:
+    @property
+    def required(self) -> list[str]:
+        """The parameters that have no default."""
+        parameters = self.__signature__.parameters.values()
+        return [each.name for each in parameters if each.default is each.empty and each is not self._rest]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Surgery:
         signature = self.__signature__
-        if stray := [name for name in kwargs if name not in signature.parameters]:
+        if not self._rest and (stray := [name for name in kwargs if name not in signature.parameters]):
             raise unknown(f"{self.name} parameter", stray[0], signature.parameters)
         with explained(f"{self.name} cannot take these arguments", f"Call it as {self.name}{signature}."):
             given = signature.bind(*args, **kwargs).arguments
+        given.update(given.pop(self._rest.name, {}) if self._rest else {})
         return Surgery(self, {name: self._checked(name, value) for name, value in given.items()})
 
     def _checked(self, name: str, value: Any) -> Any:
         """`value` as it would come back from a recipe, so that a replay cannot differ from the first run."""
-        annotation = self.__signature__.parameters[name].annotation
+        parameters = self.__signature__.parameters
+        annotation = (self._rest if self._rest and name not in parameters else parameters[name]).annotation
         advice = "A recipe can store only numbers, text, booleans, None, lists and dicts."
         with explained(f"{self.name} cannot take this {name}", advice):
-            adapter: TypeAdapter[Any] = TypeAdapter(Any if annotation is inspect.Parameter.empty else annotation)
+            adapter: TypeAdapter[Any] = TypeAdapter(Any if annotation is Parameter.empty else annotation)
             try:
                 return adapter.validate_python(json.loads(json.dumps(value, allow_nan=False)))
             except ValidationError as error:

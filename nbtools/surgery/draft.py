@@ -15,7 +15,7 @@ from nbtools.base import progress
 from nbtools.base.errors import unknown
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
-from nbtools.graph.provenance import module_of
+from nbtools.graph.provenance import MODULE, home_of, module_of
 from nbtools.graph.snapshot import snapshot, values_of
 from nbtools.graph.tidy import inherit
 from nbtools.graph.values import name_of
@@ -54,6 +54,7 @@ class Draft:
         self.ports = dict(bundle.ports.get(part, {}))
         self.skipped: list[Skip] = []
         self.matched = 0
+        self._unnamed: dict[ir.Value, str | None] = {}
         self._taken = {value.name for value in values_of(self.model)} | {node.name for node in self.graph.all_nodes()}
 
     @property
@@ -111,15 +112,19 @@ class Draft:
         name = self._fresh(f"{module_of(beside)}/{op_type}")
         results = [ir.Value(name=self._fresh(f"{name}_output")) for _ in range(outputs)]
         node = ir.node(op_type, inputs, attributes, domain=domain, outputs=results, name=name)
+        self._unnamed.update((result, result.name) for result in results)
         inherit(node, beside)
         (beside.graph or self.graph).insert_after(beside, node)
         self.model.opset_imports.setdefault(domain, 1)
         return node
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """Let `new` stand wherever `old` did. An output of the graph keeps its name."""
+        """Let `new` stand wherever `old` did. The result of an added node also takes over its name and module."""
         new.type, new.shape = new.type or old.type, old.shape if new.shape is None else new.shape
-        if old.is_graph_output():
+        is_heir = self._unnamed.pop(new, "") == new.name and old.producer() is not None
+        if is_heir and home_of(old) != home_of(new):
+            new.metadata_props[MODULE] = home_of(old)
+        if is_heir or old.is_graph_output():
             new.name, old.name = old.name, self._fresh(name_of(old))
         ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
 

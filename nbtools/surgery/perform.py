@@ -12,6 +12,7 @@ from nbtools.base import progress
 from nbtools.base.errors import Error, explained
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.provenance import module_of
+from nbtools.graph.sharing import reuse_storage
 from nbtools.graph.tidy import tidy, tracking_new_nodes
 from nbtools.graph.values import name_of
 from nbtools.surgery.definition import Surgery
@@ -50,6 +51,8 @@ class Rework:
         self.keep(draft, into or part)
 
     def keep(self, draft: Draft, part: str) -> None:
+        # Parts that share a weight each work out its new form, which is still to be stored once.
+        reuse_storage(draft.model, self.bundle.values())
         parts, ports = {**self.bundle.parts, part: draft.model}, {**self.bundle.ports, part: draft.ports}
         self.bundle = replace(self.bundle, parts=parts, ports=ports)
         self.matched += draft.matched

@@ -122,6 +122,21 @@ def test_bad_parameters_are_refused_at_the_call(arguments, message):
         define_scale()(**arguments)
 
 
+def test_further_keywords_are_checked_and_reach_the_surgery_and_its_recipe():
+    seen = []
+
+    @S.define
+    def open_ended(draft, first: int = 1, **settings: int):
+        seen.append((first, settings))
+
+    _, session = exported("gpt2")
+    session.apply(open_ended(2, beams=4, settings=5))
+    session.replay(session.recipe)
+    assert seen == [(2, {"beams": 4, "settings": 5})] * 2
+    with pytest.raises(nb.Error, match="beams='many'"):
+        open_ended(beams="many")
+
+
 def test_a_built_in_name_cannot_be_taken():
     def fuse_norms(draft):
         pass

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -5,6 +7,8 @@ from onnx import helper, numpy_helper
 
 import nbtools as nb
 from nbtools import surgery as S
+from nbtools.surgery.definition import define_whole
+from nbtools.surgery.draft import Draft
 from tests.models import exported
 
 TABLE = np.random.default_rng(0).normal(size=(40, 16)).astype(np.float32)
@@ -41,9 +45,11 @@ def test_a_copy_and_a_transposed_copy_become_one_weight(tmp_path):
 
 
 def test_copies_in_two_parts_are_saved_once_again(tmp_path):
-    @S.define
-    def unshare(draft):
+    @define_whole("exact")
+    def unshare(rework):
+        draft = Draft(rework.bundle, "decoder", ())
         draft.set_weight("shared.weight", draft.weight("shared.weight"))
+        rework.bundle = replace(rework.bundle, parts={**rework.bundle, "decoder": draft.model})
 
     def saved_bytes():
         return next(session.save(tmp_path).glob("*.data")).stat().st_size
@@ -74,3 +80,13 @@ def test_the_branches_of_an_if_come_to_read_one_weight_outside(flag, tmp_path):
     assert (step.matched, len(session.bundle["model"].graph.initializers)) == (2, 1)
     assert session.sizes().total_bytes == TABLE.nbytes
     np.testing.assert_array_equal(session.run(flag=flag, x=TABLE)["y"], TABLE + TABLE if flag else TABLE * TABLE)
+
+
+def test_a_weight_that_two_parts_change_alike_stays_one_array():
+    @S.define(promise="lossy")
+    def halve(draft):
+        draft.set_weight("shared.weight", draft.weight("shared.weight") / 2)
+
+    _, session = exported("t5")
+    assert session.apply(halve()).matched == 2
+    assert session.sizes().wasted_bytes == 0

@@ -24,6 +24,7 @@ def form(session, mouse_on):
         module: str | None = "head",
         skip: tuple[str, ...] = (),
         untyped=1.5,
+        **settings,
     ):
         """Do nothing. `bits` is the width."""
 
@@ -44,6 +45,7 @@ def form(session, mouse_on):
         ("module", "h.0", ", module='h.0'"),
         ("skip", "['a', 'b']", ", skip=['a', 'b']"),
         ("untyped", "2.5", ", untyped=2.5"),
+        ("settings", "num_beams=4, stop = [1, 'a']", ", num_beams=4, stop=[1, 'a']"),
     ],
 )
 def test_a_field_becomes_an_argument_of_its_type(form, name, typed, written):
@@ -59,6 +61,14 @@ def test_a_bad_value_is_named(form, typed, message):
     form.type("varied.size", typed)
     form.click("Preview")
     assert message in form.error
+
+
+@pytest.mark.parametrize("typed", ["4", "a=len('x')", "**{'a': 1}", "a=1)(b=2", "a=", "bits=4"])
+def test_settings_are_plain_keywords_or_refused(form, typed):
+    form.type("varied.size", "3")
+    form.type("varied.settings", typed)
+    form.click("Preview")
+    assert "settings" in form.error
 
 
 def test_a_parameter_with_few_values_is_a_menu_that_starts_at_the_default(form):

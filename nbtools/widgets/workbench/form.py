@@ -24,21 +24,32 @@ class Form:
 
     def draw(self) -> Iterator[Element]:
         for parameter in self._parameters:
-            name, choices = self._name(parameter), list(_choices(parameter))
-            is_required = parameter.default is parameter.empty
-            if choices and self._desk.typed.get(name) not in choices:
-                self._desk.typed[name] = choices[0] if is_required else str(parameter.default)
-            placeholder = "required" if is_required else str(parameter.default)
-            label = parameter.name if choices else f"{parameter.name}{_kind(parameter)}"
-            field = self._desk.field(name, label, choices=choices, placeholder=placeholder, data_enter="Preview")
-            yield box("parameter", field, prose(help_for(parameter.name, str(self._definition.__doc__))))
+            yield box(
+                "parameter", self._field(parameter), prose(help_for(parameter.name, str(self._definition.__doc__)))
+            )
 
     def surgery(self) -> Surgery:
         typed = [(each, self._desk.text(self._name(each))) for each in self._parameters]
-        if missing := [each.name for each, text in typed if not text and each.default is each.empty]:
+        if missing := [each.name for each, text in typed if not text and each.name in self._definition.required]:
             raise Error(f"{self._definition.name} needs a value for {missing[0]}. Fill in that field.")
-        values = [(each, _value(each, text)) for each, text in typed if text]
-        return self._definition(**{each.name: value for each, value in values if value != each.default})
+        arguments: dict[str, Any] = {}
+        for each, text in typed:
+            if each.kind is each.VAR_KEYWORD:
+                arguments |= _keywords(each.name, text, taken=[other.name for other, _ in typed])
+            elif text and (value := _value(each, text)) != each.default:
+                arguments[each.name] = value
+        return self._definition(**arguments)
+
+    def _field(self, parameter: Parameter) -> Element:
+        name = self._name(parameter)
+        if parameter.kind is parameter.VAR_KEYWORD:
+            return self._desk.field(name, parameter.name, placeholder="name=value, ...", data_enter="Preview")
+        choices, is_required = list(_choices(parameter)), parameter.default is parameter.empty
+        if choices and self._desk.typed.get(name) not in choices:
+            self._desk.typed[name] = choices[0] if is_required else str(parameter.default)
+        placeholder = "required" if is_required else str(parameter.default)
+        label = parameter.name if choices else f"{parameter.name}{_kind(parameter)}"
+        return self._desk.field(name, label, choices=choices, placeholder=placeholder, data_enter="Preview")
 
     def _name(self, parameter: Parameter) -> str:
         return f"{self._definition.name}.{parameter.name}"
@@ -49,7 +60,7 @@ def help_for(name: str, docstring: str) -> str:
     if entry := re.search(rf"^( *){name}(?: \(.*?\))?: (.*(?:\n\1 +.*)*)", docstring, flags=re.M):
         return " ".join(entry[2].split())
     sentences = re.split(r"(?<=[.!?]) ", " ".join(docstring.split()))
-    return " ".join(sentence for sentence in sentences if re.search(rf"`{name}[`=]", sentence))
+    return " ".join(sentence for sentence in sentences if re.search(rf"`\**{name}[`=]", sentence))
 
 
 def _types(parameter: Parameter) -> tuple[Any, ...]:
@@ -84,3 +95,20 @@ def _value(parameter: Parameter, text: str) -> Any:
     takes_more_than_text = any(kind not in (str, type(None)) for kind in kinds)
     is_literal = str not in kinds or takes_more_than_text or type(literal) in kinds
     return literal if is_literal else text
+
+
+def _keywords(field: str, text: str, taken: list[str]) -> dict[str, Any]:
+    """`a=1, b=[2]` as a dict. The values are read as literals, and never run."""
+    refusal = Error(f"{field} cannot be read. Write it as in a call, with plain values: num_beams=4, do_sample=False.")
+    try:
+        call = ast.parse(f"f({text})", mode="eval").body
+        if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name) or call.args:
+            raise refusal
+        keywords = {each.arg or "": ast.literal_eval(each.value) for each in call.keywords}
+    except (ValueError, SyntaxError, TypeError) as error:
+        raise refusal from error
+    if "" in keywords:
+        raise refusal
+    if repeated := [name for name in keywords if name in taken and name != field]:
+        raise Error(f"{repeated[0]} has a field of its own. Take it out of {field}.")
+    return keywords
