@@ -24,6 +24,17 @@ class Role(StrEnum):
     CROSS_ATTENTION = "cross_attention"
     BRANCH = "branch"
     """Whether a merged decoder is to use its cache inputs."""
+    LOGITS_TO_KEEP = "logits_to_keep"
+    """For how many of the last positions logits are wanted. The default, 0, means all."""
+    PAST_LENGTH = "past_length"
+    """How much of a shared buffer is filled. With this input, each past and its present are one buffer."""
+    INDIRECTION = "indirection"
+    """For each beam and position, the beam whose row of the buffer holds that entry."""
+    BEAM_WIDTH = "beam_width"
+    CACHE_POSITIONS = "cache_positions"
+    """Where each row of a static cache writes its next entry."""
+    SLOT = "slot"
+    """The row of a static cache into which an encoder writes."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,7 @@ class Port:
     role: Role
     layer: int | None = None
     entry: Literal["key", "value"] | None = None
+    """`None` for a cache that stacks a layer's keys on its values."""
 
     @property
     def slot(self) -> tuple[int, str]:
