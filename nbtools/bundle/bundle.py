@@ -12,6 +12,7 @@ from nbtools.base.display import Displayable
 from nbtools.base.errors import Error, unknown
 from nbtools.bundle.forward import ForwardFacts
 from nbtools.bundle.roles import Port, Role
+from nbtools.bundle.search import Search
 
 DECODER = "decoder"
 ENCODER = "encoder"
@@ -90,6 +91,10 @@ class Bundle(Displayable, Mapping[str, ir.Model]):
     lossy: bool = False
     forward: ForwardFacts | None = None
     """Set in place of `text` for an export that does not generate text. A foreign file has neither."""
+    search: Search | None = None
+    """Set if the one part is a whole generation. That part has no roles: they stay with `inner`."""
+    inner: Bundle | None = None
+    """With `search`: the graphs that were put into the one part. They share its weights."""
 
     def __getitem__(self, part: str) -> ir.Model:
         if part not in self.parts:
@@ -101,6 +106,11 @@ class Bundle(Displayable, Mapping[str, ir.Model]):
 
     def __len__(self) -> int:
         return len(self.parts)
+
+    @property
+    def inside(self) -> Bundle:
+        """The graphs that run one pass at a time: those within a single file, or else these themselves."""
+        return self if self.inner is None else self.inner
 
     def part_with(self, *roles: Role) -> str:
         """The first part that has a port with one of `roles`."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
 from nbtools.base.errors import Error
@@ -11,6 +11,7 @@ from nbtools.bundle.documents import read_document
 from nbtools.bundle.forward import ForwardFacts
 from nbtools.bundle.recipe import RECIPE
 from nbtools.bundle.roles import Port
+from nbtools.bundle.search import Search
 
 FORMAT = 1
 MANIFEST = "nbtools.json"
@@ -32,11 +33,14 @@ class Manifest:
     record: ExportRecord
     lossy: bool
     forward: ForwardFacts | None = None
+    search: Search | None = None
+    inner: dict[str, SavedPart] = field(default_factory=dict)
 
     @property
     def files(self) -> set[str]:
         """All that the save wrote, apart from the manifest itself."""
-        return {*(part.file for part in self.parts.values()), *self.data, *self.assets, RECIPE}
+        graphs = (*self.parts.values(), *self.inner.values())
+        return {*(part.file for part in graphs), *self.data, *self.assets, RECIPE}
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -45,4 +49,6 @@ def read_manifest(folder: Path) -> Manifest:
     for name in manifest.files:
         if not name or PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
             raise Error(f"{folder / MANIFEST} names {name!r}, which is outside its folder. Save the model again.")
+    if manifest.search and not (manifest.inner and manifest.text and len(manifest.parts) == 1):
+        raise Error(f"{folder / MANIFEST} has a search, and lacks the graphs that go with one. Save the model again.")
     return manifest

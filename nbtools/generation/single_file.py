@@ -1,0 +1,154 @@
+"""`generate` on a graph that holds the whole search. transformers prepares the call, and the graph does the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.generation import GenerateBeamDecoderOnlyOutput
+
+from nbtools.base.errors import Error
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.search import Search
+from nbtools.generation.generator import Generator
+from nbtools.generation.request import Request
+from nbtools.runtime.engine import Engine
+from nbtools.runtime.searching import FORMS, NEEDS_THE_HOST, Query
+
+_SEEDS = 2**31 - 1
+_ONLY_FOR_SAMPLING = ("temperature", "top_k", "top_p")
+# Whisper takes the first two out of the config that it passes on, and beam search is always asked for the third.
+_AS_REQUESTED = ("suppress_tokens", "begin_suppress_tokens", "output_scores")
+
+
+def searching_in(file: Engine, generator: Generator) -> Generator:
+    """A generator for one call, whose hosts leave their search to `file`."""
+    searching: Any = _recast(generator, _SearchingGenerator)
+    searching.file = file
+    return searching
+
+
+def _recast(original: Any, mixin: type) -> Any:
+    """A shallow copy of `original`, in which the methods of `mixin` come first."""
+    recast: Any = object.__new__(_mixed(mixin, type(original)))
+    vars(recast).update(vars(original))
+    return recast
+
+
+@cache
+def _mixed(mixin: type, base: type) -> type:
+    return type(base.__name__, (mixin, base), {"__module__": base.__module__})
+
+
+class _SearchingGenerator(Generator):
+    file: Engine
+    own: dict[str, Any]
+    """The settings of the latest request that do not reach the search through transformers."""
+
+    @property
+    def search(self) -> Search:
+        assert self.file.bundle.search is not None
+        return self.file.bundle.search
+
+    def request(self, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> Request:
+        given = {**_defaults(self.search, keywords), **keywords}
+        _refuse_host_settings(given, given)
+        own = {name: given.pop(name, None) for name in ("seed", *FORMS[self.search.step.surgery].keywords)}
+        seed = own["seed"]
+        if seed is not None and (
+            isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= int(seed) < 2**63
+        ):
+            raise Error(f"seed must be a whole number from 0 to 2**63 - 1, not {seed!r}.")
+        request = super().request(bundle.inside, inputs, given)
+        _refuse_host_settings(request.settings, given)
+        self.own = {**own, **{name: request.settings.get(name) for name in _AS_REQUESTED}}
+        return request
+
+    def host(self, engine: Engine) -> Any:
+        """`engine` has the graphs inside the file. Only Whisper's language detection runs them."""
+        host = _recast(super().host(engine), _SearchingHost)
+        host.searcher = self
+        return host
+
+
+def _defaults(search: Search, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The file's own settings, less those that the call sets aside."""
+    passed = vars(keywords["generation_config"]) if hasattr(keywords.get("generation_config"), "to_dict") else {}
+    chosen = {**{name: value for name, value in passed.items() if value is not None}, **keywords}
+    dropped = set(chosen)
+    if "max_length" in chosen:
+        dropped.add("max_new_tokens")
+    if chosen.get("do_sample") is False:
+        dropped.update(_ONLY_FOR_SAMPLING)
+        if ({**search.settings, **chosen}.get("num_beams") or 1) == 1 and search.settings.get("do_sample"):
+            dropped.add("num_return_sequences")
+    return {name: value for name, value in search.settings.items() if name not in dropped}
+
+
+def _refuse_host_settings(settings: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    for name in NEEDS_THE_HOST:
+        value = settings.get(name)
+        if value is None or value is False or (isinstance(value, list) and not value):
+            continue
+        remedy = "Leave it out" if name in given else f"Pass {name}=None"
+        if name == "return_timestamps" and name not in given:
+            remedy = "Audio over 30 seconds switches it on, so cut that into pieces"
+        raise Error(
+            f"A single file cannot honour {name}, which acts between the steps of the search. "
+            f"{remedy}, or undo the step that made the single file."
+        )
+
+
+class _SearchingHost:
+    searcher: _SearchingGenerator
+
+    def _maybe_prepare_encoder_kwargs_for_generation(
+        self, source: Any, model_kwargs: dict[str, Any], *_: Any, **__: Any
+    ) -> dict[str, Any]:
+        """The encoder is in the file, so the source only has to get there."""
+        if self.searcher.facts.source is None:
+            return model_kwargs
+        self._source = source.numpy()
+        return {**model_kwargs, "encoder_outputs": {}}
+
+    def _prepare_cache_for_generation(self, *_: Any, **__: Any) -> None:
+        """The file keeps its own."""
+
+    def _sample(self, input_ids: Any, generation_config: Any, **model_kwargs: Any) -> Any:
+        searcher = self.searcher
+        query = self._query(input_ids, generation_config, model_kwargs)
+        found = FORMS[searcher.search.step.surgery].run(searcher.file, query)
+        fields = {name: torch.from_numpy(np.array(each)) for name, each in vars(found).items() if each is not None}
+        if not generation_config.return_dict_in_generate:
+            return fields["sequences"]
+        return GenerateBeamDecoderOnlyOutput(
+            **{name: tuple(each) if name == "scores" else each for name, each in fields.items()}
+        )
+
+    _beam_search = _sample
+
+    def _query(self, input_ids: Any, config: Any, model_kwargs: Mapping[str, Any]) -> Query:
+        # transformers has repeated each row for its beams by now, which the file does by itself.
+        each = slice(None, None, max(config.num_beams, config.num_return_sequences))
+        masks = {
+            name: mask[each].long().numpy()
+            for name in ("attention_mask", "decoder_attention_mask")
+            if (mask := model_kwargs.get(name)) is not None
+        }
+        facts, prompt = self.searcher.facts.source, input_ids[each].numpy()
+        source = self._source if facts else None
+        source_mask = masks.get("attention_mask") if facts and facts.is_masked else None
+        mask = masks.get("decoder_attention_mask" if facts else "attention_mask", np.ones_like(prompt))
+        settings = {
+            name: value
+            for name, value in {**vars(config), **self.searcher.own}.items()
+            if value is not None and not name.startswith("_")
+        }
+        # Drawn from torch's generator, so that `torch.manual_seed` repeats a text here as it does without the file.
+        seed = settings.pop("seed", None if config.do_sample else 0)
+        seed = torch.randint(1, _SEEDS, ()).item() if seed is None else seed
+        return Query(source, source_mask, prompt, mask, config.max_length - prompt.shape[1], int(seed), settings)

@@ -1,0 +1,35 @@
+"""A surgery on a single file is carried out on the graphs inside it, and the search is then built anew."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nbtools.base.errors import Error
+from nbtools.bundle.bundle import MODEL, Bundle
+from nbtools.surgery.definition import Surgery, from_recipe
+from nbtools.surgery.draft import Skip
+from nbtools.surgery.perform import Outcome, perform
+
+
+def perform_within(surgery: Surgery, bundle: Bundle) -> Outcome:
+    assert bundle.search is not None
+    step = bundle.search.step
+    if surgery.recipe_step == step:
+        reason = "it is a single file with these settings already"
+        return Outcome(bundle, 0, (Skip(MODEL, "", reason, is_place=False),))
+    outcome = perform(surgery, bundle.inside)
+    if outcome.bundle.search is not None:
+        return outcome
+    if outcome.skipped and not outcome.matched:
+        return replace(outcome, bundle=bundle)
+    try:
+        rebuilt = perform(from_recipe(step), outcome.bundle)
+    except Error as error:
+        raise _refusal(surgery, step.surgery, str(error)) from error
+    if rebuilt.bundle.search is None:
+        raise _refusal(surgery, step.surgery, "What it leaves does not generate text.")
+    return replace(outcome, bundle=rebuilt.bundle)
+
+
+def _refusal(surgery: Surgery, form: str, reason: str) -> Error:
+    return Error(f"{surgery.name} cannot be applied inside the single file. Undo {form} first. {reason}")
