@@ -65,6 +65,12 @@ def stored_matrix(value: ir.Value | None) -> tuple[ir.Value, bool] | None:
     return None if value is None or tensor is None or len(tensor.shape) != 2 else (value, is_transposed)
 
 
+def readers_of(weight: ir.Value) -> set[ir.Node]:
+    """The nodes that read `weight`, as it is or transposed."""
+    users = weight.consumers()
+    return {reader for node in users for reader in (node.successors() if node.op_type == "Transpose" else [node])}
+
+
 def array_of(constant: ir.Value) -> np.ndarray:
     tensor = constant_of(constant)
     assert tensor is not None

@@ -45,3 +45,15 @@ def only_user(value: ir.Value) -> ir.Node | None:
     """The node that reads `value`, if nothing else does and it lies in the same graph."""
     users = [use.node for use in value.uses()]
     return users[0] if len(users) == 1 and not value.is_graph_output() and users[0].graph is value.graph else None
+
+
+def is_open(size: int | str | None) -> bool:
+    """Whether it says nothing. ONNX's own inference calls a size that it has lost track of `unk__7`."""
+    return size is None or (size < 0 if isinstance(size, int) else not size or size.startswith("unk__"))
+
+
+def is_described(value: ir.Value) -> bool:
+    dims = dims_of(value)
+    return constant_of(value) is not None or (
+        value.type is not None and dims is not None and not any(map(is_open, dims))
+    )

@@ -12,6 +12,7 @@ from nbtools.graph.contents import stored_tensors
 from nbtools.graph.provenance import without_indices
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.render.page import Block, Code, Fold, Page, Table, Text, describe, describes
+from nbtools.render.single_file import search_blocks
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -38,7 +39,8 @@ def _session(session: Session) -> Page:
     if earlier := session.recipe.steps[: len(session.recipe.steps) - len(session.history)]:
         blocks.append(Text(f"Saved after {', '.join(map(str, earlier))}.", "quiet"))
     return Page(
-        f"Session: {origin.hub_id or origin.model_class or 'an ONNX file'}", [*blocks, _history(session.history)]
+        f"Session: {origin.hub_id or origin.model_class or 'an ONNX file'}",
+        [*blocks, *search_blocks(session.bundle), _history(session.history)],
     )
 
 
@@ -84,7 +86,10 @@ def _step(step: Step) -> Page:
         alike.setdefault(replace(skip, module=without_indices(skip.module)), []).append(skip)
     lines = [f"{folded} (x{len(each)})" if len(each) > 1 else str(each[0]) for folded, each in alike.items()]
     skips = [Text(f"Left alone: {line}", "quiet") for line in lines]
-    return Page(f"{step.surgery.recipe_step}: {_tally(step)}", [describe(step.diff), *skips])
+    notes = [Text(note, "warning") for note in getattr(step, "notes", ())]
+    return Page(
+        f"{step.surgery.recipe_step}: {_tally(step)}", [describe(step.diff), *notes, *skips, *search_blocks(step.after)]
+    )
 
 
 def _tally(step: Step) -> str:

@@ -3,11 +3,14 @@
 from nbtools.surgery.definition import Surgery, define
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.fuse_activations import fuse_activations
+from nbtools.surgery.fuse_linear import fuse_linear
 from nbtools.surgery.fuse_norms import fuse_norms
 from nbtools.surgery.hoist_weights import hoist_weights
+from nbtools.surgery.infer_shapes import infer_shapes
 from nbtools.surgery.last_token_logits import last_token_logits
 from nbtools.surgery.output_cross_attention import output_cross_attention
 from nbtools.surgery.pack_qkv import pack_qkv
+from nbtools.surgery.pad_vocab import pad_vocab
 from nbtools.surgery.share_weights import share_weights
 
 __all__ = [
@@ -15,10 +18,13 @@ __all__ = [
     "Surgery",
     "define",
     "fuse_activations",
+    "fuse_linear",
     "fuse_norms",
     "hoist_weights",
+    "infer_shapes",
     "last_token_logits",
     "output_cross_attention",
     "pack_qkv",
+    "pad_vocab",
     "share_weights",
 ]

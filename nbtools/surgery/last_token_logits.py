@@ -1,68 +1,84 @@
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
 from nbtools.bundle.roles import Port, Role
-from nbtools.graph.values import constant_of, dims_of, name_of
+from nbtools.graph.values import dims_of, name_of
 from nbtools.surgery.definition import define
 from nbtools.surgery.draft import Draft
+from nbtools.surgery.head import Head, head_of
+from nbtools.surgery.linear_nodes import LinearWriter
 
-# What models do to their logits after the projection: a bias, a scale, a soft cap.
-_PER_POSITION = ("Add", "Mul", "Div", "Tanh", "Cast", "Identity")
 _TO_THE_END = 2**63 - 1
+_KEPT = "kept_length"
 
 
 @define(promise="interface")
-def last_token_logits(draft: Draft) -> None:
+def last_token_logits(draft: Draft, optional: bool = False) -> None:
     """Compute logits for the last position only.
 
     Generation reads one row of the logits, yet the graph projects every token of the prompt onto the whole vocabulary,
     which is the largest matrix product in a small model. This cuts the hidden state down to its last position before
     that product. The logits then have the shape (batch, 1, vocabulary), so pad prompts on the left.
+
+    With `optional=True` the graph gets an input, `logits_to_keep`, whose default of 0 means all positions. Generation
+    sets it to 1, and `run` still returns every row.
     """
-    logits = draft.port(Role.LOGITS)
+    logits, switch = draft.port(Role.LOGITS), draft.port(Role.LOGITS_TO_KEEP)
     if logits is None:
         if done := draft.port(Role.LAST_LOGITS):
             draft.skip(done.producer(), "its logits are already cut to the last position")
         else:
             draft.skip(None, "it has no decoder's logits")
         return
-    head = _head(logits)
-    if head is None:
-        draft.skip(logits.producer(), "its logits do not come straight from a matrix product with a weight")
+    is_single = (dims_of(logits) or [])[1:2] == [1]
+    if optional and (switch or is_single):
+        draft.skip(logits.producer(), "it takes logits_to_keep already" if switch else "it has one position only")
         return
-    hidden = head[0].inputs[0]
-    assert hidden is not None
-    bounds = {"starts": -1, "ends": _TO_THE_END, "axes": 1}
-    operands = [draft.constant(f"last_token_{name}", [bound]) for name, bound in bounds.items()]
-    last = draft.add("Slice", [hidden, *operands], beside=head[0]).outputs[0]
-    last.type, last.shape = hidden.type, hidden.shape
-    head[0].replace_input_with(0, last)
-    for value in (last, *(node.outputs[0] for node in head)):
-        if dims := dims_of(value):
-            value.shape = ir.Shape([dims[0], 1, *dims[2:]])
-    draft.ports[name_of(logits)] = Port(Role.LAST_LOGITS)
+    if switch:
+        _fix_at_one(draft, switch)
+    elif not is_single:
+        if isinstance(head := head_of(logits), str):
+            draft.skip(logits.producer(), head)
+            return
+        _cut(draft, head, optional)
+    if not optional:
+        draft.ports[name_of(logits)] = Port(Role.LAST_LOGITS)
     draft.done()
 
 
-def _head(logits: ir.Value) -> list[ir.Node] | None:
-    """The projection onto the vocabulary and the nodes after it, if each treats every position alone."""
-    nodes: list[ir.Node] = []
-    value = logits
-    while (node := value.producer()) and len(value.uses()) + value.is_graph_output() == 1:
-        nodes.insert(0, node)
-        varying = [each for each in node.inputs if each and not _is_weight(each)]
-        if len(varying) != 1 or len(dims_of(varying[0]) or []) != 3:
-            return None
-        if node.op_type == "MatMul" and node.inputs[0] is varying[0]:
-            return nodes
-        if node.op_type not in _PER_POSITION:
-            return None
-        value = varying[0]
-    return None
+def _cut(draft: Draft, head: Head, optional: bool) -> None:
+    start = _switched_start(draft, head.product) if optional else draft.constant("last_token_starts", [-1])
+    bounds = [start, draft.constant("last_token_ends", [_TO_THE_END]), draft.constant("last_token_axes", [1])]
+    last = draft.add("Slice", [head.hidden, *bounds], beside=head.product).outputs[0]
+    last.type, last.shape = head.hidden.type, head.hidden.shape
+    rows, length = (dims_of(last) or [])[0], _KEPT if optional else 1
+    merged = f"{rows}*{_KEPT}" if optional else rows
+    for value in (last, *(output for node in head.nodes for output in node.outputs)):
+        if (dims := dims_of(value)) and len(dims) > 1:
+            value.shape = ir.Shape([rows, length, dims[2]] if len(dims) == 3 else [merged, dims[-1]])
+    for node in head.nodes:
+        for index in (index for index, value in enumerate(node.inputs) if value is head.hidden):
+            node.replace_input_with(index, last)
+        if node.op_type == "Reshape" and len(sizes := dims_of(node.outputs[0]) or []) == 3:
+            node.replace_input_with(1, LinearWriter(draft).shape_like(last, int(sizes[2] or -1), node))
 
 
-def _is_weight(value: ir.Value) -> bool:
-    maker = value.producer()
-    is_transposed = maker is not None and maker.op_type == "Transpose"
-    return constant_of(maker.inputs[0] if maker and is_transposed else value) is not None
+def _switched_start(draft: Draft, beside: ir.Node) -> ir.Value:
+    """An initializer that is also an input is that input's default."""
+    switch = draft.constant("logits_to_keep", np.zeros(1, np.int64))
+    draft.graph.inputs.append(switch)
+    draft.ports[name_of(switch)] = Port(Role.LOGITS_TO_KEEP)
+    start = draft.add("Neg", [switch], beside=beside).outputs[0]
+    start.type, start.shape = ir.TensorType(ir.DataType.INT64), ir.Shape([1])
+    return start
+
+
+def _fix_at_one(draft: Draft, switch: ir.Value) -> None:
+    for negation in switch.consumers():
+        draft.replace(negation.outputs[0], draft.constant("last_token_starts", [-1]))
+    draft.graph.inputs.remove(switch)
+    for value in (output for node in draft.graph for output in node.outputs):
+        if _KEPT in (dims := dims_of(value) or []):
+            value.shape = ir.Shape([1 if size == _KEPT else size for size in dims])

@@ -51,7 +51,7 @@ class LinearWriter:
         if rows is x:
             return result
         options = {"allowzero": 1} if self._draft.opset >= _FIRST_OPSET_WITH_ALLOWZERO else {}
-        y = self._add("Reshape", [result, self._shape(x, width, beside)], beside, _with_width(x, width), **options)
+        y = self._add("Reshape", [result, self.shape_like(x, width, beside)], beside, _with_width(x, width), **options)
         self._rows[beside.graph, y] = result
         return y
 
@@ -71,7 +71,7 @@ class LinearWriter:
             self._rows[beside.graph, x] = rows
         return self._rows[beside.graph, x]
 
-    def _shape(self, x: ir.Value, width: int, beside: ir.Node) -> ir.Value:
+    def shape_like(self, x: ir.Value, width: int, beside: ir.Node) -> ir.Value:
         """The shape of `x`, with `width` as its last size."""
         leading = (dims_of(x) or [])[:-1]
         numbers = [size for size in leading if isinstance(size, int)]

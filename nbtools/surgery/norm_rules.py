@@ -34,7 +34,7 @@ class _Norm(pattern.RewriteRuleClassBase):
         square = pattern.OrValue([op.Pow(x, 2), op.Mul(x, x)])
         variance = op.Add(op.ReduceMean(square, _allow_other_inputs=True, _check=_is_over_last_axis), epsilon)
         deviation = op.Sqrt(variance)
-        inverse = pattern.OrValue([op.Reciprocal(deviation), op.Pow(variance, -0.5)])
+        inverse = pattern.OrValue([op.Reciprocal(deviation), op.Div(1, deviation), op.Pow(variance, -0.5)])
         unit = pattern.OrValue([op.Div(x, deviation), op.Mul(x, inverse)])
         return op.Mul(scale, unit) if self._scale_first else op.Mul(unit, scale)
 

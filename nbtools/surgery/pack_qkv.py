@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nbtools.graph.attentions import Operands, operands_of, products_before
-from nbtools.graph.linears import Linear, array_of, linear_at, stored_matrix
+from nbtools.graph.linears import Linear, array_of, linear_at, readers_of, stored_matrix
 from nbtools.graph.provenance import MODULE, MODULE_CLASS, SOURCE, common_module, module_of, source_of
 from nbtools.graph.values import name_of
 from nbtools.surgery.definition import define
@@ -69,7 +69,7 @@ def _has_weight(product: ir.Node) -> bool:
 def _pack(draft: Draft, writer: LinearWriter, sites: Sequence[tuple[ir.Node, list[Linear]]]) -> None:
     """Several attentions share their weights in the branches of a merged decoder, and in ALBERT."""
     products = {linear.product for _, linears in sites for linear in linears}
-    if any(_readers(linear.weight) - products for linear in sites[0][1]):
+    if any(readers_of(linear.weight) - products for linear in sites[0][1]):
         for node, _ in sites:
             draft.skip(node, "another layer shares one of its weights, which would then be stored twice")
         return
@@ -92,11 +92,6 @@ def _stand_in(attention: ir.Node, linears: Sequence[Linear]) -> ir.Node:
         node.metadata_props[MODULE_CLASS] = attention.metadata_props[MODULE_CLASS]
     first.append(node)
     return node
-
-
-def _readers(weight: ir.Value) -> set[ir.Node]:
-    users = weight.consumers()
-    return {reader for node in users for reader in (node.successors() if node.op_type == "Transpose" else [node])}
 
 
 def _joined(draft: Draft, linears: Sequence[Linear]) -> tuple[ir.Value, ir.Value | None]:

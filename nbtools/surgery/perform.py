@@ -24,29 +24,33 @@ class Outcome:
     bundle: Bundle
     matched: int
     skipped: tuple[Skip, ...]
+    notes: tuple[str, ...] = ()
 
 
 class Rework:
     """A whole bundle under a surgery that has prerequisites, or that adds, removes or joins graphs."""
 
     def __init__(self, surgery: Surgery, bundle: Bundle) -> None:
-        self._surgery = surgery
+        self.surgery = surgery
         self.bundle = bundle
         """The state so far. Assign a new one to change the parts or the facts."""
         self.matched = 0
         self.skipped: list[Skip] = []
+        self.notes: list[str] = []
+        """What the user should know of the result, other than a place left alone."""
 
     def require(self, surgery: Surgery) -> Outcome:
         """Carry out another surgery first. Its places do not count as this one's."""
         outcome = perform(surgery, self.bundle)
         self.bundle = outcome.bundle
+        self.notes += outcome.notes
         return outcome
 
     @contextmanager
     def editing(self, part: str, into: str | None = None) -> Iterator[Draft]:
         """A draft of `part`, which on leaving takes its place, or becomes the part `into`."""
         draft = Draft(self.bundle, part, ())
-        with _editing(self._surgery, draft):
+        with _editing(self.surgery, draft):
             yield draft
         self.keep(draft, into or part)
 
@@ -67,6 +71,11 @@ class Rework:
 
 
 def perform(surgery: Surgery, bundle: Bundle) -> Outcome:
+    if bundle.search is not None:
+        # That module builds on this one.
+        from nbtools.surgery.within import perform_within
+
+        return perform_within(surgery, bundle)
     rework = Rework(surgery, bundle)
     with progress.task(surgery.name):
         if surgery.definition.is_whole:
@@ -77,7 +86,8 @@ def perform(surgery: Surgery, bundle: Bundle) -> Outcome:
     after = replace(rework.bundle, lossy=rework.bundle.lossy or surgery.promise == "lossy")
     # That a whole part had nothing to offer is news only if no other part had anything either.
     has_places = rework.matched or any(skip.is_place for skip in rework.skipped)
-    return Outcome(after, rework.matched, tuple(skip for skip in rework.skipped if skip.is_place or not has_places))
+    skipped = tuple(skip for skip in rework.skipped if skip.is_place or not has_places)
+    return Outcome(after, rework.matched, skipped, tuple(rework.notes))
 
 
 def _edit_each_part(surgery: Surgery, rework: Rework) -> None:

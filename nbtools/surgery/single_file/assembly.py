@@ -51,7 +51,7 @@ def finish(
     external_data: bool = False,
 ) -> None:
     """Let `model` take the place of the graphs in `inner`. Its nodes that name no module count as this surgery's."""
-    step = rework._surgery.recipe_step
+    step = rework.surgery.recipe_step
     tidy(model)
     for node in model.graph.all_nodes():
         if provenance.MODULE not in node.metadata_props:

@@ -1,0 +1,28 @@
+from __future__ import annotations
+
+from nbtools.graph.values import is_described
+from nbtools.surgery.definition import define
+from nbtools.surgery.draft import Draft
+
+
+@define
+def infer_shapes(draft: Draft) -> None:
+    """Work out the type and shape of every value that lacks one.
+
+    Many files describe only their inputs and outputs, so Netron shows bare arrows and a fusion cannot tell a residual
+    add from a broadcast. Sizes are given in terms of the inputs' own names, such as `batch*length`. One that depends
+    on the data gets a new name. Nothing is guessed, and no node changes.
+    """
+    # sympy is slow to import.
+    from nbtools.graph.shapes import Inference
+
+    improved = set(Inference(draft.model).improved)
+    for node in draft.nodes():
+        results = [value for value in node.outputs if value.uses() or value.is_graph_output()]
+        if any(value.type is None or value.shape is None for value in results):
+            is_first = all(value is None or is_described(value) for value in node.inputs)
+            draft.skip(node, f"no rule gives the shape of its {node.op_type}" if is_first else "an input has no shape")
+        elif improved.intersection(results):
+            draft.done()
+    if not draft.matched and not draft.skipped:
+        draft.skip(None, "each of its values has a type and a shape already")
