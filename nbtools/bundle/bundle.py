@@ -77,6 +77,17 @@ class ExportRecord(Displayable):
     notes: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True, eq=False)
+class Cutting:
+    """Where a module that stands alone was cut from."""
+
+    module: str
+    whole: Bundle
+    part: str
+    ports: Mapping[str, str]
+    """For each of the module's inputs and outputs, the name of that value in the whole graph."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Bundle(Displayable, Mapping[str, ir.Model]):
     """Named graphs with all that is needed to run them. It is never changed: a surgery makes a new one."""
@@ -95,6 +106,8 @@ class Bundle(Displayable, Mapping[str, ir.Model]):
     """Set if the one part is a whole generation. That part has no roles: they stay with `inner`."""
     inner: Bundle | None = None
     """With `search`: the graphs that were put into the one part. They share its weights."""
+    cutting: Cutting | None = None
+    """Set by `extract`, so that parity can feed the module its real inputs. It is not saved."""
 
     def __getitem__(self, part: str) -> ir.Model:
         if part not in self.parts:
