@@ -14,6 +14,10 @@ MODULE = "nbtools.module"
 MODULE_CLASS = "nbtools.class"
 SOURCE = "nbtools.source"
 STEP = "nbtools.step"
+# On a fused norm: the module of the residual add that it took in.
+ABSORBED = "nbtools.absorbed"
+# On a model: how many of its values `infer_shapes` has described.
+INFERRED = "nbtools.inferred"
 
 
 def module_of(node: ir.Node) -> str:
@@ -39,6 +43,11 @@ def source_of(node: ir.Node) -> str:
 def step_of(node: ir.Node) -> str:
     """The name of the surgery that made `node`; empty if it has been there from the start."""
     return node.metadata_props.get(STEP, "")
+
+
+def inferred_count(model: ir.Model) -> int:
+    noted = model.metadata_props.get(INFERRED, "")
+    return int(noted) if noted.isdecimal() else 0
 
 
 def is_inside(path: str, module: str) -> bool:

@@ -2,6 +2,8 @@
 
 from nbtools.surgery.definition import Surgery, define
 from nbtools.surgery.draft import Draft
+from nbtools.surgery.expose import expose
+from nbtools.surgery.extract import extract
 from nbtools.surgery.fuse_activations import fuse_activations
 from nbtools.surgery.fuse_linear import fuse_linear
 from nbtools.surgery.fuse_norms import fuse_norms
@@ -12,11 +14,14 @@ from nbtools.surgery.output_cross_attention import output_cross_attention
 from nbtools.surgery.pack_qkv import pack_qkv
 from nbtools.surgery.pad_vocab import pad_vocab
 from nbtools.surgery.share_weights import share_weights
+from nbtools.surgery.simplify import simplify
 
 __all__ = [
     "Draft",
     "Surgery",
     "define",
+    "expose",
+    "extract",
     "fuse_activations",
     "fuse_linear",
     "fuse_norms",
@@ -27,4 +32,5 @@ __all__ = [
     "pack_qkv",
     "pad_vocab",
     "share_weights",
+    "simplify",
 ]

@@ -4,7 +4,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from nbtools.graph.provenance import module_of
+from nbtools.graph.provenance import ABSORBED, module_of
 from nbtools.graph.values import dims_of, is_open
 from nbtools.surgery.definition import define
 from nbtools.surgery.draft import MICROSOFT, Draft
@@ -106,6 +106,7 @@ def _fuse_with_residual(draft: Draft, norm: ir.Node) -> None:
         outputs=4 if sum_is_used else 1,
         epsilon=norm.attributes.get_float("epsilon", _DEFAULT_EPSILON),
     )
+    fused.metadata_props[ABSORBED] = module_of(add)
     result = fused.outputs[0]
     if x is not total and (reshape := x.producer()):
         result.type, result.shape = total.type, total.shape

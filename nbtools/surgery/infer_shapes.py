@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from nbtools.graph.provenance import INFERRED, inferred_count
 from nbtools.graph.values import is_described
 from nbtools.surgery.definition import define
 from nbtools.surgery.draft import Draft
@@ -24,5 +25,7 @@ def infer_shapes(draft: Draft) -> None:
             draft.skip(node, f"no rule gives the shape of its {node.op_type}" if is_first else "an input has no shape")
         elif improved.intersection(results):
             draft.done()
+    if draft.matched:
+        draft.model.metadata_props[INFERRED] = str(inferred_count(draft.model) + len(improved))
     if not draft.matched and not draft.skipped:
         draft.skip(None, "each of its values has a type and a shape already")

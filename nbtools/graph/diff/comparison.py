@@ -16,6 +16,7 @@ from nbtools.graph.diff.interface import port_changes, storage_changes, version_
 from nbtools.graph.diff.outline import Numbering, Outline
 from nbtools.graph.diff.replacements import replacements
 from nbtools.graph.diff.story import Change, Diff
+from nbtools.graph.provenance import inferred_count
 
 
 def compare(before: Mapping[str, ir.Model], after: Mapping[str, ir.Model]) -> Diff:
@@ -64,3 +65,5 @@ def _model_changes(before: ir.Model, after: ir.Model) -> Iterator[Change]:
     yield from (change for _, change in by_depth)
     yield from port_changes(old.outputs, new.outputs)
     yield from storage_changes(old, new)
+    if (described := inferred_count(after) - inferred_count(before)) > 0:
+        yield Change("note", f"type and shape inferred for {counted(described, 'value')}")

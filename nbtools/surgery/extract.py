@@ -1,0 +1,112 @@
+from __future__ import annotations
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from nbtools.base.errors import Error, unknown
+from nbtools.bundle.bundle import MODEL, Bundle, Cutting, Origin
+from nbtools.graph.boundary import needs_of, size_values
+from nbtools.graph.provenance import is_inside, module_of, step_of
+from nbtools.graph.snapshot import snapshot
+from nbtools.graph.tidy import tidy
+from nbtools.graph.values import dims_of, name_of
+from nbtools.surgery.borders import parts_with, true_results
+from nbtools.surgery.definition import define_whole
+from nbtools.surgery.draft import Draft
+from nbtools.surgery.perform import Rework
+
+_EXTRACTED = "nbtools.extracted"
+_STATE = "hidden_states"
+# What an input is called, by the operator that reads it and its place there.
+_OPERANDS = {
+    ("Attention", 3): "attention_mask",
+    ("RotaryEmbedding", 1): "cos",
+    ("RotaryEmbedding", 2): "sin",
+    ("Gather", 1): "input_ids",
+}
+
+
+@define_whole("interface")
+def extract(rework: Rework, module: str, part: str | None = None) -> None:
+    """Keep one module as a model of its own, to run, time or send with a bug report.
+
+    `module` is its path, such as `transformer.h.0.mlp`. What it reads becomes the inputs, the main one called
+    `hidden_states`, and what it hands on becomes `output`. Caches keep their names. Parity feeds it the values that it
+    gets inside the whole model. `part` chooses among several graphs that hold the module.
+    """
+    bundle = rework.bundle
+    if any(model.metadata_props.get(_EXTRACTED) == module for model in bundle.values()):
+        rework.skip(f"it is {module} alone already")
+        return
+    parts = parts_with(bundle, module)
+    if part is not None and part not in parts:
+        raise unknown(f"part for {module},", part, parts)
+    part = part or parts[0]
+    with rework.editing(part) as draft:
+        results = true_results(draft, module)
+        whole = replace(bundle, parts={**bundle, part: snapshot(draft.model)})
+        ports = _cut_out(draft, module, results)
+        draft.model.metadata_props[_EXTRACTED] = module
+        draft.done()
+    cutting = Cutting(module, whole, part, ports)
+    origin = Origin(model_class=f"{module} of {bundle.origin.hub_id or bundle.origin.model_class or 'an ONNX file'}")
+    rework.bundle = Bundle({MODEL: draft.model}, origin=origin, lossy=bundle.lossy, cutting=cutting)
+
+
+def _cut_out(draft: Draft, module: str, results: list[ir.Value]) -> dict[str, str]:
+    """Returns, for each new input and output, the name that it has in the whole graph."""
+    for maker in (value.producer() for value in results):
+        if maker and not is_inside(module_of(maker), module):
+            raise Error(
+                f"{step_of(maker)} has merged {module} with its neighbours. Extract {module_of(maker)}, or undo that."
+            )
+    graph, sizes = draft.graph, size_values(draft.graph)
+    order = {value: index for index, node in enumerate(graph) for value in node.outputs}
+    needs = needs_of(results, module)
+    data = sorted((value for value in needs if value not in sizes), key=lambda value: -order.get(value, -1))
+    if wanted := [value for value in needs if value in sizes]:
+        # sympy is slow to import.
+        from nbtools.surgery.size_nodes import rebuild_sizes
+
+        data += rebuild_sizes(draft, wanted, data)
+    names = {**_input_names(data), **_output_names(results)}
+    ports = {name: name_of(value) for value, name in names.items()}
+    graph.inputs.clear()
+    graph.outputs.clear()
+    graph.outputs.extend([results[-1], *results[:-1]])
+    for value in results:
+        value.name = names[value]
+    for value in sorted(data, key=lambda value: names[value] != _STATE):
+        _make_input(draft, value, names[value], module)
+    tidy(draft.model)
+    return ports
+
+
+def _make_input(draft: Draft, value: ir.Value, name: str, module: str) -> None:
+    if value.type is None:
+        raise Error(f"The type of {value.name}, which {module} reads, cannot be inferred. Extract a larger module.")
+    if value.producer() is not None:
+        given = ir.Value(name=name, type=value.type, shape=value.shape)
+        ir.convenience.replace_all_uses_with(value, given)
+        value = given
+    draft.graph.inputs.append(value)
+
+
+def _input_names(needs: list[ir.Value]) -> dict[ir.Value, str]:
+    """`needs` come latest first, and the hidden state is the last thing to be computed before a module runs."""
+    names: dict[ir.Value, str] = {}
+    for value in needs:
+        roles = (_OPERANDS.get((use.node.op_type, use.idx)) for use in value.uses())
+        is_state = value.dtype is not None and value.dtype.is_floating_point() and len(dims_of(value) or []) > 1
+        name = next(filter(None, roles), _STATE if is_state else "input")
+        taken = {*names.values(), *(name_of(each) for each in needs if each.is_graph_input())}
+        if name in taken:
+            name = f"input_{len(names)}"
+        names[value] = name_of(value) if value.is_graph_input() else name
+    return names
+
+
+def _output_names(results: list[ir.Value]) -> dict[ir.Value, str]:
+    names = {value: f"output_{number}" for number, value in enumerate(results[:-1], 1)} | {results[-1]: "output"}
+    return {value: name_of(value) if value.is_graph_output() else name for value, name in names.items()}

@@ -1,0 +1,26 @@
+from __future__ import annotations
+
+from nbtools.graph.linears import readers_of, stored_matrix
+from nbtools.surgery.definition import define
+from nbtools.surgery.draft import Draft
+
+
+@define
+def simplify(draft: Draft) -> None:
+    """Take out the nodes that need not run: constant arithmetic, copies, idle casts and reshapes, and repeats.
+
+    An exporter writes down every step of Python's bookkeeping, which can be half of a graph. Sizes that are numbers
+    become constants, so this finds the most in another tool's file, or after the shapes have been fixed. Weights keep
+    their names, and nothing is folded that would store one twice. A fresh export of ours is simplified already.
+    """
+    # onnxscript and sympy take seconds to import.
+    from nbtools.surgery.folding import fold
+
+    before = list(draft.nodes())
+    fold(draft)
+    draft.matched = sum(node.graph is None for node in before)
+    for node in draft.nodes("Transpose"):
+        if (stored := stored_matrix(node.outputs[0])) and readers_of(stored[0]) - set(node.successors()):
+            draft.skip(node, f"folding its Transpose would store {stored[0].name} twice")
+    if not draft.matched and not draft.skipped:
+        draft.skip(None, "each of its nodes has work to do")
