@@ -34,7 +34,8 @@ def searching_in(file: Engine, generator: Generator) -> Generator:
 
 def _recast(original: Any, mixin: type) -> Any:
     """A shallow copy of `original`, in which the methods of `mixin` come first."""
-    recast: Any = object.__new__(_mixed(mixin, type(original)))
+    base: type = type(original)
+    recast: Any = object.__new__(_mixed(mixin, base))
     vars(recast).update(vars(original))
     return recast
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from nbtools.base.errors import explained
 from nbtools.bundle.bundle import MODEL, Bundle
+from nbtools.bundle.roles import Role
 from nbtools.bundle.search import Search
 from nbtools.graph import provenance
 from nbtools.graph.tidy import tidy
@@ -56,6 +57,17 @@ def finish(
     for node in model.graph.all_nodes():
         if provenance.MODULE not in node.metadata_props:
             node.metadata_props.update({provenance.MODULE: "", provenance.STEP: step.surgery})
-    search = Search(step, dict(settings), tuple(notes), snippet, external_data)
+    search = Search(step, dict(settings), (*notes, *_left_inside(inner)), snippet, external_data)
     rework.bundle = replace(inner, parts={MODEL: model}, ports={MODEL: {}}, search=search, inner=inner)
     rework.done()
+
+
+def _left_inside(inner: Bundle) -> list[str]:
+    """A search passes on none of the outputs that were added for looking at one pass."""
+    names = {
+        provenance.without_indices(str(value.name)): None
+        for part, model in inner.items()
+        for value in model.graph.outputs
+        if value.name not in inner.ports[part] or value.name in inner.named(part, Role.CROSS_ATTENTION)
+    }
+    return [f"The file does not output {', '.join(names)}. Only run() does, from the graphs inside."] if names else []

@@ -26,7 +26,6 @@ _OF_ONE_TYPE = {*_COMPARISONS, "Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", 
 _RESULT_TYPES = {
     **dict.fromkeys((*_COMPARISONS, "IsInf", "IsNaN"), BOOL),
     **dict.fromkeys(("Shape", "Size", "ArgMax", "ArgMin"), INT64),
-    "RandomUniform": FLOAT,
 }
 
 

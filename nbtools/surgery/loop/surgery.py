@@ -1,0 +1,96 @@
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import onnx_ir as ir
+
+from nbtools.base.errors import Error
+from nbtools.bundle.bundle import Bundle
+from nbtools.surgery.definition import define_whole
+from nbtools.surgery.last_token_logits import last_token_logits
+from nbtools.surgery.loop import whisper
+from nbtools.surgery.loop.beams import BeamSearch
+from nbtools.surgery.loop.decoder import Decoder, check_ports
+from nbtools.surgery.loop.greedy import greedy_search
+from nbtools.surgery.loop.guards import guarded
+from nbtools.surgery.loop.ports import declare
+from nbtools.surgery.loop.settings import UNSET, Settings, checked
+from nbtools.surgery.loop.snippet import snippet
+from nbtools.surgery.perform import Rework
+from nbtools.surgery.single_file.assembly import can_generate, finish, saved_json, saved_settings
+from nbtools.surgery.single_file.builder import Dims, building, graph_output
+from nbtools.surgery.single_file.embedding import Embedder
+
+_OUTPUTS: dict[str, Dims] = {
+    "sequences": ["rows", "total_length"],
+    "sequences_scores": ["rows"],
+    "beam_indices": ["rows", "new_length"],
+    "prefixed_sequences": ["rows", "prefixed_length"],
+    "scores": ["steps", "searched_rows", "vocabulary_or_0"],
+}
+
+
+@define_whole("interface")
+def generation_loop(rework: Rework, **settings: Any) -> None:
+    """Put the whole of `generate` into one graph, with the search as a standard ONNX `Loop`.
+
+    One `run` call then turns a prompt into tokens, and they are the ones that transformers gives. The encoder runs
+    once, and the decoder becomes the body of the loop, which carries its cache from step to step.
+
+    `settings` are those of `generate`, over the model's own. `num_beams` above 1 and `do_sample` choose the form of the
+    search. The others become the defaults of optional inputs: `length_penalty`, `early_stopping`,
+    `num_return_sequences`, `repetition_penalty`, `no_repeat_ngram_size`, the minimum lengths, the end, suppressed and
+    forced tokens, `temperature`, `top_k`, `top_p`, `seed`, and Whisper's `language` and `task`.
+    """
+    if not can_generate(rework):
+        return
+    inner = rework.bundle
+    assert inner.text is not None
+    check_ports(inner)
+    config, saved = saved_json(inner, "config.json"), saved_settings(inner)
+    whisper_config, searched = None, settings
+    if config.get("model_type") == "whisper":
+        settings = whisper.as_whisper_reads(settings)
+        whisper_config = {"forced_decoder_ids": config.get("forced_decoder_ids"), **saved, **settings}
+        searched = {name: value for name, value in settings.items() if name not in whisper.OWN_SETTINGS}
+        saved["do_sample"] = False
+    in_force = checked(saved, searched, inner.text.vocab_size)
+    rework.require(last_token_logits())
+    model = _model(rework.bundle, in_force, whisper_config)
+    finish(rework, model, inner=inner, settings=_for_generate(settings, in_force), snippet=snippet(inner, in_force))
+
+
+def _model(bundle: Bundle, settings: Settings, whisper_config: Mapping[str, Any] | None) -> ir.Model:
+    facts, embedder = bundle.text, Embedder(bundle)
+    assert facts is not None
+    start = [_start_token(settings)] if facts.source else None
+    prompt = whisper.default_prompt(start[0], whisper_config) if start and whisper_config else start
+    languages = list((whisper_config or {}).get("lang_to_id", {}).values())
+    with building("generate") as graph:
+        inputs = guarded(declare(bundle, settings, prompt), facts, whisper.DETECT if languages else 0)
+        decoder = Decoder.after_encoding(embedder, inputs, counts_real_tokens=bool(whisper_config or not facts.source))
+        if start and languages:
+            inputs = whisper.with_language(inputs, decoder, start[0], languages)
+        searched = whisper.for_the_best_beam(inputs) if whisper_config else inputs
+        if settings.num_beams > 1:
+            outputs = BeamSearch(decoder, searched, facts.vocab_size).outputs()
+        else:
+            outputs = greedy_search(decoder, searched, facts.vocab_size)
+        outputs = whisper.trimmed(outputs, inputs) if whisper_config else outputs
+        for name in (name for name in _OUTPUTS if name in outputs):
+            graph_output(outputs[name], name, _OUTPUTS[name])
+    return embedder.model(graph)
+
+
+def _start_token(settings: Settings) -> int:
+    for token in (settings.decoder_start_token_id, settings.bos_token_id):
+        if token != UNSET:
+            return token
+    raise Error("This model names no token for its decoder to start from. Pass decoder_start_token_id=.")
+
+
+def _for_generate(chosen: Mapping[str, Any], in_force: Settings) -> dict[str, Any]:
+    """transformers refuses a penalty of 2 where it takes 2.0."""
+    is_float = {name for name, value in in_force if isinstance(value, float)}
+    return {name: float(value) if name in is_float and type(value) is int else value for name, value in chosen.items()}
