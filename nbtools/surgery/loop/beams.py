@@ -64,7 +64,7 @@ class Beams:
 
 
 class BeamSearch:
-    @section("search")
+    @section("settings")
     def __init__(self, decoder: Decoder, inputs: Inputs, vocab_size: int) -> None:
         knobs = self._knobs = inputs.knobs
         self._inputs, self._vocab_size = inputs, vocab_size
@@ -81,11 +81,11 @@ class BeamSearch:
         has_end = op.Size(knobs["eos_token_id"]) > 0
         self._filler = op.Where(has_end & (padding > 0), padding, first_or(knobs["eos_token_id"], -1))
 
-    @section("search")
     def outputs(self) -> dict[str, Symbol]:
         last, scores = loop(self._knobs["max_new_tokens"], self._first_state(), self._step)
         return {**self._results(Beams.of(last, "finished")), "scores": scores}
 
+    @section("first_step")
     def _first_state(self) -> State:
         batch, beams, prompt, mask = self._batch, self._beams, self._inputs.prompt, self._inputs.prompt_mask
         tokens = shaped(op.Gather(prompt, self._items), batch, beams, -1)
@@ -113,8 +113,14 @@ class BeamSearch:
         scores = self._process(scores, op.Flatten(before.tokens, axis=2))
         if self._chance is not None:
             scores = warped(scores, self._knobs, least=self._per_beam)
-        candidates, count = self._candidates(before, scores, step), step + 1
-        ends = is_end(_last(candidates.tokens), self._knobs) | (count >= self._knobs["max_new_tokens"])
+        goes_on, after = self._advanced(state, stepped, self._candidates(before, scores, step), step + 1)
+        return goes_on, after, recorded(scores, self._knobs)
+
+    @section("next_step")
+    def _advanced(self, state: State, stepped: State, candidates: Beams, count: Symbol) -> tuple[Symbol, State]:
+        """Whether the search goes on, and its state with `count` new tokens. `stepped` is the decoder's."""
+        with section("candidates"):
+            ends = is_end(_last(candidates.tokens), self._knobs) | (count >= self._knobs["max_new_tokens"])
         running = self._running(candidates, ends)
         finished, is_finished = self._finished(state, candidates, ends, count)
         can_improve = state["can_improve"] & self._can_improve(running, finished, is_finished, count)
@@ -127,8 +133,7 @@ class BeamSearch:
             "decoder_rows": counting(self._batch * self._beams),
             **self._decoder.fed(stepped, shaped(_last(running.tokens), -1), parents),
         }
-        goes_on = some(can_improve) & ~(every(is_finished) & self._stops_early) & ~every(ends)
-        return goes_on, after, recorded(scores, self._knobs)
+        return some(can_improve) & ~(every(is_finished) & self._stops_early) & ~every(ends), after
 
     @section("candidates")
     def _candidates(self, running: Beams, scores: Symbol, step: Symbol) -> Beams:

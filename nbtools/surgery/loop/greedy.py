@@ -8,10 +8,9 @@ from nbtools.surgery.loop.ports import Inputs, Knobs
 from nbtools.surgery.loop.processors import Processors, is_end, recorded
 from nbtools.surgery.loop.sampling import drawn, warped
 from nbtools.surgery.loop.tensors import appended, filled, first_or, repeated_rows, size, some
-from nbtools.surgery.single_file.builder import Symbol, branch, loop, op, section
+from nbtools.surgery.single_file.builder import Symbol, branch, loop, op
 
 
-@section("search")
 def greedy_search(decoder: Decoder, inputs: Inputs, vocab_size: int) -> dict[str, Symbol]:
     prompt, mask, knobs = inputs.prompt, inputs.prompt_mask, inputs.knobs
     if "num_return_sequences" in knobs:

@@ -26,7 +26,7 @@ def guarded(inputs: Inputs, facts: TextFacts, least_id: int) -> Inputs:
 
 
 def _zero_if(holds: Symbol, demand: str) -> Symbol:
-    with section(demand):
+    with section(f"checks/{demand}"):
         return op.Gather([0], (~holds).to(INT64))
 
 

@@ -12,7 +12,7 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.graph.values import dims_of
 from nbtools.surgery.loop.settings import Settings
-from nbtools.surgery.single_file.builder import BOOL, FLOAT, INT64, Dims, Symbol, graph_input, op
+from nbtools.surgery.single_file.builder import BOOL, FLOAT, INT64, Dims, Symbol, graph_input, op, section
 
 EARLY_STOPPING = {False: 0, True: 1, "never": 2}
 
@@ -71,6 +71,7 @@ def source_ports(bundle: Bundle) -> dict[str, tuple[ir.DataType, Dims]]:
     return {facts.name: (INT64 if facts.vocab_size else FLOAT, dims), **mask}
 
 
+@section("decoder_prompt")
 def declare(bundle: Bundle, settings: Settings, start: list[int] | None) -> Inputs:
     """`start` is the default prompt of an encoder-decoder's decoder."""
     own, mask, *_ = [*(graph_input(name, *kind) for name, kind in source_ports(bundle).items()), None]

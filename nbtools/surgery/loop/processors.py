@@ -81,6 +81,7 @@ def _without_repeated_ngrams(scores: Symbol, sequences: Symbol, length: Symbol, 
     return branch((ngram > 0) & (length >= ngram), blocked, scores)
 
 
+@section("output_scores")
 def recorded(scores: Symbol, knobs: Knobs) -> Symbol:
     """A step's entry in the output `scores`. It is empty unless asked for, since all steps together are large."""
     return cut(scores, 0, op.Where(knobs["output_scores"], size(scores, 1), 0))

@@ -106,7 +106,7 @@ def building(name: str) -> Iterator[ir.Graph]:
 
 @contextmanager
 def section(name: str) -> Iterator[None]:
-    """Name the nodes made within after what they are for. It also works as a decorator."""
+    """Name the nodes made within after what they are for, which a view draws as one box. It is a decorator too."""
     with _at(replace(site(), prefix=f"{name}/")):
         yield
 
@@ -158,7 +158,10 @@ def node(
     name = site().fresh(f"{site().prefix}{op_type}")
     outputs = [_value(f"{name}_output", dtype, None) for dtype in types]
     values = [None if each is None else each.value for each in inputs]
-    site().graph.append(ir.node(op_type, values, attributes, domain=domain, outputs=outputs, name=name))
+    made = ir.node(op_type, values, attributes, domain=domain, outputs=outputs, name=name)
+    if site().prefix and op_type != "Loop":
+        made.metadata_props["nbtools.purpose"] = site().prefix.partition("/")[0]
+    site().graph.append(made)
     return list(map(Symbol, outputs))
 
 

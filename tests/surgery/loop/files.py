@@ -58,7 +58,7 @@ def common_tokens(name):
     inputs = prompts_for(model, 4)
     said = plainly(model, inputs, max_new_tokens=8, no_repeat_ngram_size=2).sequences[:, -8:]
     ranked = [token for token, _ in Counter(said.flatten().tolist()).most_common() if token > 9]
-    return (ranked + [10, 11, 12, 13, 14])[:5]
+    return [*ranked, 10, 11, 12, 13, 14][:5]
 
 
 def plainly(model, inputs, **settings):
