@@ -10,6 +10,7 @@ from nbtools.surgery.fuse_norms import fuse_norms
 from nbtools.surgery.hoist_weights import hoist_weights
 from nbtools.surgery.infer_shapes import infer_shapes
 from nbtools.surgery.last_token_logits import last_token_logits
+from nbtools.surgery.loop import generation_loop
 from nbtools.surgery.output_cross_attention import output_cross_attention
 from nbtools.surgery.pack_qkv import pack_qkv
 from nbtools.surgery.pad_vocab import pad_vocab
@@ -25,6 +26,7 @@ __all__ = [
     "fuse_activations",
     "fuse_linear",
     "fuse_norms",
+    "generation_loop",
     "hoist_weights",
     "infer_shapes",
     "last_token_logits",
