@@ -26,6 +26,7 @@ class Workspace:
         self._start = start
         self._model = model
         self._engine = engine
+        self._file: Engine | None = None
 
     @cached_property
     def generator(self) -> Generator:
@@ -39,31 +40,46 @@ class Workspace:
         return generator_for(self._start.text, self._start.assets)
 
     def engine(self, bundle: Bundle) -> Engine:
-        """Only the latest one is kept, since each holds a copy of the weights."""
-        engine = self._engine
+        """For single passes, so of a single file the graphs inside. Only the latest is kept: each holds the weights."""
+        self._engine = self._kept(self._engine, bundle.inside)
+        return self._engine
+
+    def generator_of(self, bundle: Bundle) -> Generator:
+        """`generator`, or for a single file one that leaves the search to it."""
+        if bundle.search is None:
+            self._file = None
+            return self.generator
+        from nbtools.generation.single_file import searching_in
+
+        self._file = self._kept(self._file, bundle)
+        return searching_in(self._file, self.generator)
+
+    def _kept(self, engine: Engine | None, bundle: Bundle) -> Engine:
         if engine is None or engine.bundle is not bundle or engine.placement != self.placement:
-            engine = self._engine = Engine(bundle, self.placement)
+            return Engine(bundle, self.placement)
         return engine
 
     def generate(self, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> Generation:
-        request = self.generator.request(bundle, inputs, keywords)
-        return self.generator.run(self.generator.host(self.engine(bundle)), request)
+        generator = self.generator_of(bundle)
+        request = generator.request(bundle, inputs, keywords)
+        return generator.run(generator.host(self.engine(bundle)), request)
 
     def parity(self, bundle: Bundle, before: Bundle, inputs: Any, reference: Any, keywords: dict[str, Any]) -> Parity:
         """`before` is what a foreign file is compared with, since it has no PyTorch model."""
         if bundle.text is None:
             return self._graph_parity(bundle, before, inputs, reference, keywords)
-        from nbtools.parity import text
+        from nbtools.parity import single_file, text
 
         budget = keywords.pop("max_kl", DEFAULT_MAX_KL if bundle.lossy else None)
         if budget is not None and not (isinstance(budget, int | float) and budget >= 0):
             raise Error(f"max_kl must be a number of 0 or more, not {budget!r}.")
-        request = text.parity_request(self.generator, bundle, inputs, keywords)
         # Loaded anew, so that the verdict is on the graphs as they are, even if someone has edited them in place.
-        self._engine = None
+        self._engine = self._file = None
+        generator, given = self.generator_of(bundle), single_file.without_chance(bundle, keywords)
+        request = text.parity_request(generator, bundle.inside, inputs, given)
         with progress.task("Parity"):
-            traces = text.measure(self.generator, self.engine(bundle), self._pytorch(reference), request)
-        return judge_traces(traces, budget)
+            traces = text.measure(generator, self.engine(bundle), self._pytorch(reference), request)
+        return single_file.attributed(judge_traces(traces, budget), bundle, keywords)
 
     def _graph_parity(
         self, bundle: Bundle, before: Bundle, inputs: Any, reference: Any, keywords: dict[str, Any]
