@@ -12,9 +12,12 @@ from filelock import FileLock
 import nbtools as nb
 from nbtools.bundle.manifest import MANIFEST
 from nbtools.families import FAMILIES
+from nbtools.families.forward_family import ForwardFamily
 from nbtools.session.workspace import Workspace
 
-TINY = [name for family in FAMILIES.values() for name in family.tiny]
+FORWARD = [name for family in FAMILIES.values() if isinstance(family, ForwardFamily) for name in family.tiny]
+TINY = [name for family in FAMILIES.values() for name in family.tiny if name not in FORWARD]
+"""Those that generate text."""
 DECODERS = [name for family in FAMILIES.values() if "text-generation" in family.tasks for name in family.tiny]
 ENCODER_DECODERS = [name for name in TINY if name not in DECODERS]
 
@@ -112,7 +115,8 @@ def fingerprint(model):
         for path, module in model.named_modules()
     }
     weights = {name: (tensor.dtype, tensor.float().numpy().tobytes()) for name, tensor in model.state_dict().items()}
-    return modules, weights, repr(vars(model.config)), model.generation_config.to_dict()
+    configs = [getattr(model, name, None) for name in ("config", "generation_config")]
+    return modules, weights, [repr(vars(config)) for config in configs if config]
 
 
 def _state(value):

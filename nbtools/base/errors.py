@@ -25,7 +25,9 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> Error:
 
 def gist(error: BaseException) -> str:
     """The first line of another library's exception, as a sentence."""
-    line = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+    # An import error's later lines hold the command that installs the package.
+    lines = [" ".join(str(error).split())] if isinstance(error, ImportError) else str(error).splitlines()
+    line = next((line for line in lines if line.strip()), type(error).__name__)
     return line.strip()[:500].rstrip(".") + "."
 
 

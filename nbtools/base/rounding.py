@@ -6,6 +6,7 @@ import numpy as np
 
 _OF_THE_SPREAD = 1e-4
 _OF_THE_SIZE = 1e-5
+_NARROW = 8
 
 
 def allowed_error(expected: np.ndarray) -> float:
@@ -20,6 +21,11 @@ def allowed_error(expected: np.ndarray) -> float:
     rows = np.atleast_1d(np.where(np.isfinite(expected), expected, finite.mean()))
     spread = np.abs(rows - rows.mean(axis=-1, keepdims=True)).max()
     return float(_OF_THE_SPREAD * spread + _OF_THE_SIZE * np.abs(finite).max())
+
+
+def is_narrow(array: np.ndarray) -> bool:
+    """Whether its rows are too short to show their spread, as with one score or two classes."""
+    return array.dtype.kind == "f" and (array.ndim < 2 or array.shape[-1] < _NARROW)
 
 
 def errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:

@@ -46,6 +46,8 @@ class ForwardFacts:
     """Those of the model. What only passes from one part to the next is not among them."""
     settings: dict[str, tuple[Plain, ...]] = field(default_factory=dict)
     """Other keywords of the model, each with the values at which the graphs honour it."""
+    passed: dict[str, Plain] = field(default_factory=dict)
+    """Those that the model got while it was traced, and that the reference needs too."""
     ignored: tuple[str, ...] = ()
     """Keywords that come from the processor, and that the model does not read either."""
     processor: str | None = None

@@ -47,12 +47,12 @@ def breaking_cases(assumptions: Sequence[Assumption], part: PartPlan) -> Iterato
         if not all(map(assumption.holds, part.checks)):
             continue
         if breaking := [case for case in _near(assumption, part) if part.fits(case) and not assumption.holds(case)]:
-            case = max(breaking, key=lambda case: case.is_affordable)
+            case = max(breaking, key=part.affords)
             yield assumption, case
             # Behind this condition may wait another, which the trace never reached.
             lengths = {axis: max(size, _LONG) for axis, size in case.sizes.items() if axis in (LENGTH, SOURCE_LENGTH)}
             longer = Case({**case.sizes, **lengths})
-            if longer != case and longer.is_affordable and part.fits(longer) and not assumption.holds(longer):
+            if longer != case and part.affords(longer) and part.fits(longer) and not assumption.holds(longer):
                 yield assumption, longer
 
 

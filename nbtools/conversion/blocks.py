@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from nbtools.conversion.assets import config_of
 from nbtools.patching import Patch
 
 TRACED = 2
@@ -63,7 +64,7 @@ def shortcut(model: Any, path: str, fault: str | None) -> Shortcut:
 def _difference(model: Any, stack: Stack) -> str | None:
     """The first way in which a later block differs from the template. What this misses, verification catches."""
     template, *later = range(TRACED - 1, stack.depth)
-    for name, value in vars(model.config.get_text_config(decoder=True)).items():
+    for name, value in vars(config_of(model).get_text_config(decoder=True)).items():
         per_block = isinstance(value, list | tuple) and len(value) == stack.depth and _INDEX_NAME.search(name)
         if per_block and any(value[index] != value[template] for index in later):
             return f"the config's {name} is not the same for every block"
@@ -82,12 +83,18 @@ def _traits(block: Any) -> dict[str, Any]:
         weights = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
         own = {
             "class": type(module),
-            "hooks": [*module._forward_pre_hooks.values(), *module._forward_hooks.values()],
+            "hooks": _hooks(module),
             **{name: (weight.shape, weight.dtype) for name, weight in weights},
             **{name: _comparable(value) for name, value in vars(module).items() if not name.startswith("_")},
         }
         traits.update({f"{path}.{name}".lstrip("."): value for name, value in own.items()})
     return traits
+
+
+def _hooks(module: Any) -> list[Any]:
+    """Not those that transformers leaves behind once hidden states were asked for, which only watch."""
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return [hook for hook in hooks if getattr(hook, "__module__", "") != "transformers.utils.output_capturing"]
 
 
 def _comparable(value: Any) -> Any:

@@ -20,6 +20,10 @@ from nbtools.patching import applied
 PATCH_ADVICE = "Add a patch that says the same in a traceable way, or switch one off (see nb.stepwise), and go on."
 
 
+class FrozenSize(Error):
+    """The model does this by itself, so tracing more of its blocks is no cure."""
+
+
 @dataclass(frozen=True)
 class Captured:
     part: PartPlan
@@ -83,7 +87,7 @@ def _refuse_frozen(program: Any, part: PartPlan, assumptions: list[Assumption]) 
                 equalities = [one for one in assumptions if one.condition.is_Equality]
                 causes = [one for one in equalities if {str(each) for each in one.condition.free_symbols} == {axis}]
                 cause = next(iter(causes + equalities), None)
-                raise Error(
+                raise FrozenSize(
                     f"Tracing froze {axis} at {size}{f': it assumed {cause}' if cause else ''}. A Python int(), "
                     f"len(), range() or comparison of a size does that. {PATCH_ADVICE}"
                 )

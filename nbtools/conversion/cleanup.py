@@ -50,4 +50,4 @@ def _label(model: ir.Model, captured: Captured) -> None:
     for value in values_of(model):
         value.metadata_props.clear()
     for value, each in zip(model.graph.outputs, captured.part.outputs, strict=True):
-        value.shape = ir.Shape(each.shape)
+        value.shape = value.shape if each.shape is None else ir.Shape(each.shape)

@@ -67,7 +67,9 @@ def _state_entering(graph: ir.Graph, template: list[ir.Node], stack: Stack) -> i
 
 def _port_names(part: PartPlan, stack: Stack, index: int) -> dict[str, str]:
     """From the names of the template's cache ports to those of block `index`."""
-    names = {each.port: each.name for each in (*part.inputs, *part.outputs) if stack.path == part.stacks[-1]}
+    names = {
+        each.port: each.name for each in (*part.inputs, *part.outputs) if each.port and stack.path == part.stacks[-1]
+    }
     return {name: names[replace(port, layer=index)] for port, name in names.items() if port.layer == _TEMPLATE}
 
 

@@ -9,41 +9,91 @@ from typing import Any
 import transformers
 
 from nbtools.base.errors import Error, unknown
+from nbtools.conversion.options import Options
 from nbtools.conversion.plan import Plan
 from nbtools.patching import Patch
 from nbtools.surgery import Surgery
 
+# Weights that a checkpoint may lack: many encoders are built with a pooler that nothing reads, and the other is the
+# stand-in for masked frames in training.
+_UNUSED = (".pooler.", "masked_spec_embed")
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Family:
     name: str
     tasks: Sequence[str]
     """The names of its task; the first is the one that gets recorded."""
-    auto_class: Any
+    auto_class: Any = None
     """The transformers class that loads its checkpoints."""
     matches: Callable[[Any, Sequence[str]], bool]
     """Whether a config, with the class names of its model, belongs here."""
-    plan: Callable[[Any, str | None], Plan]
-    """From the model and the layout."""
+    plan: Callable[[Any, Options], Plan]
+    """From the model and the options, whose processor is loaded by then."""
     patches: Callable[[Any], Sequence[Patch]]
     recipe: Sequence[Surgery]
     """The exact surgeries that `optimize` applies."""
     tiny: Mapping[str, Callable[..., Any]]
     """Builders of small models, by `model_type`. The shared tests run over all of them."""
     load_processor: Callable[..., Any] = transformers.AutoProcessor.from_pretrained
+    layouts: Sequence[str] = ("monolith", "merged")
+    own_options: Sequence[str] = ()
+    """Those of the options for single families that it takes."""
+    marker: str = "config.json"
+    """A file that each of its checkpoints has."""
+
+    def claims(self, source: Any, options: Options) -> bool:
+        """Whether a live model, or the name of a checkpoint, belongs here whatever its config says."""
+        return False
+
+    def task_of(self, model: Any) -> str:
+        return self.tasks[0]
+
+    def model_class(self, config: Any, task: str | None) -> Any:
+        return self.auto_class
+
+    def processor_of(self, model: Any) -> Any:
+        """The processor that the model itself holds, if any."""
+        return None
+
+    def read(self, name: str, config: Any, options: Options) -> Any:
+        """The model of a checkpoint, in float32."""
+        model, report = self.model_class(config, options.task).from_pretrained(
+            name, dtype="float32", output_loading_info=True, **options.hub
+        )
+        missing = sorted(key for key in report["missing_keys"] if not any(each in key for each in _UNUSED))
+        if missing and all(key.startswith("pooler.") for key in missing):
+            # A bare encoder that was trained without one. Its other outputs are sound.
+            model.pooler = None
+        elif missing:
+            raise Error(
+                f"{name} has no weights for {missing[0]} ({len(missing)} in all), so {type(model).__name__} would run "
+                "on random ones. Choose a checkpoint that was trained for this task."
+            )
+        return model
+
+    def check(self, options: Options) -> None:
+        if options.layout not in (None, *self.layouts):
+            choices = f"Choose {' or '.join(map(repr, self.layouts))}, or leave" if self.layouts else "Leave"
+            raise Error(f"layout={options.layout!r} does not apply to the {self.name} family. {choices} it out.")
+        for name, use in options.for_single_families.items():
+            if name not in self.own_options:
+                raise Error(f"{name}= does not apply to the {self.name} family. It is for {use}.")
 
 
-def family_for(families: Collection[Family], config: Any, classes: Sequence[str], task: str | None) -> Family:
+def families_for(families: Collection[Family], task: str | None) -> list[Family]:
     tasks = {name for family in families for name in family.tasks}
     if task is not None and task not in tasks:
         raise unknown("task", task, tasks)
-    candidates = [family for family in families if task is None or task in family.tasks]
-    if family := next((family for family in candidates if family.matches(config, classes)), None):
+    return [family for family in families if task is None or task in family.tasks]
+
+
+def family_for(families: Collection[Family], config: Any, classes: Sequence[str], task: str | None) -> Family:
+    if family := next((each for each in families_for(families, task) if each.matches(config, classes)), None):
         return family
-    supported = " or ".join(sorted({family.tasks[0] for family in candidates}))
     raise Error(
-        f"{classes[0] if classes else config.model_type} is not a model for {supported}. If its checkpoint has such "
-        "a head, name the task with task=, or load it with the transformers class for that task."
+        f"{classes[0] if classes else config.model_type} is not a model for {task}. If its checkpoint has such "
+        "a head, load it with the transformers class for that task. Otherwise leave task= out."
     )
 
 

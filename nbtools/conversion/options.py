@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -10,7 +11,11 @@ from nbtools.base.errors import Error, unknown
 from nbtools.patching import Patch
 
 _OPSETS = range(18, 24)
-_LAYOUTS = ("monolith", "merged")
+_LAYOUTS = ("monolith", "merged", "split")
+_FOR_SINGLE_FAMILIES = {
+    "sample": "a model with a plain forward pass; task='forward' exports any model that way",
+    "vocoder": "SpeechT5",
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,19 @@ class Options:
     copy_blocks: bool = True
     revision: str | None = None
     trust_remote_code: bool = False
+    cache_dir: str | os.PathLike[str] | None = None
+    sample: Any = None
+    vocoder: Any = None
+
+    @property
+    def hub(self) -> dict[str, Any]:
+        """The keywords for `from_pretrained`."""
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code, "cache_dir": self.cache_dir}
+
+    @property
+    def for_single_families(self) -> dict[str, str]:
+        """Those given that only some families take, each with what it is for."""
+        return {name: use for name, use in _FOR_SINGLE_FAMILIES.items() if getattr(self, name) is not None}
 
     @classmethod
     def of(cls, **given: Any) -> Options:
@@ -44,3 +62,5 @@ class Options:
         for name in ("task", "revision"):
             if not isinstance(getattr(self, name), str | None):
                 raise Error(f"{name} must be text, not {getattr(self, name)!r}.")
+        if not isinstance(self.cache_dir, str | os.PathLike | None):
+            raise Error(f"cache_dir must be the path of a folder, not {self.cache_dir!r}.")

@@ -47,9 +47,12 @@ class Oracle:
 
     def _inputs(self, part: PartPlan, case: Case) -> dict[str, np.ndarray]:
         inputs, past = sample(part, case), case.sizes.get(PAST, 0)
+        if part.draw:
+            return inputs
         present = self._outputs(part, Case({**case.sizes, LENGTH: min(past, _LONGEST_FILL), PAST: 0})) if past else {}
         for each in part.inputs:
-            port = each.port
+            if (port := each.port) is None:
+                continue
             if port.role in (Role.ENCODED, Role.CROSS):
                 inputs[each.name] = _repeated(self._encoding(case)[port], case.size(BATCH), 0)
             elif port.role == Role.PAST and past:
@@ -58,7 +61,7 @@ class Oracle:
 
     def _outputs(self, part: PartPlan, case: Case) -> dict[Port, np.ndarray]:
         outputs = FlatModel(self._model, part).run(self._inputs(part, case))
-        return {each.port: outputs[each.name] for each in part.outputs}
+        return {each.port: outputs[each.name] for each in part.outputs if each.port}
 
     def _encoding(self, case: Case) -> dict[Port, np.ndarray]:
         """What the parts before the decoder make of a source of this length."""

@@ -8,11 +8,14 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from nbtools.base import progress
 from nbtools.base.errors import Error, explained
 from nbtools.bundle.bundle import Bundle, ExportRecord, PatchUse
 from nbtools.conversion import blocks
-from nbtools.conversion.capture import PATCH_ADVICE, Captured, capture
+from nbtools.conversion.assets import class_name_of
+from nbtools.conversion.capture import PATCH_ADVICE, Captured, FrozenSize, capture
 from nbtools.conversion.cleanup import clean_up
 from nbtools.conversion.family import Family
 from nbtools.conversion.loading import Loaded, check_source, load
@@ -22,14 +25,15 @@ from nbtools.conversion.plan import Plan
 from nbtools.conversion.samples import sample
 from nbtools.conversion.stages import Stage, Stages
 from nbtools.conversion.translate import translate
-from nbtools.conversion.verify import Check, Verification, cases_for, has_position_table, verify, verify_together
+from nbtools.conversion.verify import Verification
+from nbtools.conversion.verify_forward import verify_forward
+from nbtools.conversion.verify_text import verify_text
 from nbtools.conversion.weights import WeightStore
 from nbtools.conversion.whereabouts import following
 from nbtools.conversion.wrapper import FlatModel
 from nbtools.patching import Patch, PatchSet, applied
 from nbtools.patching.inference import inference_mode
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.runner import Placement
 
 
 class Pipeline:
@@ -47,6 +51,7 @@ class Pipeline:
         }
         self._ran: dict[str, Stage] = {}
         self._copy_fault: str | None = None
+        self._first_plan: Stage | None = None
         self._is_copying = False
         self._traced = Bundle({})
         self.engine: Engine | None = None
@@ -69,24 +74,41 @@ class Pipeline:
         return self._ran[name].result
 
     def advance(self) -> Stage:
-        """Run the next stage. If it fails on copied blocks, everything up to it runs again on a plain trace."""
+        """Run the next stage. If it fails and there is a humbler way, everything up to it runs again that way."""
         if (stage := self.upcoming) is None:
             raise Error("Every stage has run. Call finish() to get the session.")
         try:
             self._run(stage)
         except Error as error:
-            if not self._is_copying:
+            if not self._retreat(error):
                 raise
-            self._rewind("capture")
-            self._copy_fault = str(error).removesuffix(PATCH_ADVICE).strip()
             while self.stages[stage.name].status != "done":
                 self.advance()
         return self._ran[stage.name]
 
+    def _retreat(self, error: Error) -> bool:
+        """From copied blocks to a plain trace, and from there to the plan's fallback."""
+        fault, planned = str(error).removesuffix(PATCH_ADVICE).strip(), self._ran.get("plan")
+        if self._is_copying and not isinstance(error, FrozenSize):
+            self._copy_fault = fault
+        elif planned and self.stages["patch"].status == "done" and (humbler := planned.result.fallback):
+            notes = (*humbler.notes[:-1], f"{humbler.notes[-1]} {fault}")
+            self._ran["plan"], self._copy_fault = replace(planned, result=replace(humbler, notes=notes)), None
+            self._first_plan = planned
+        else:
+            return False
+        self._rewind("capture")
+        return True
+
     def _run(self, stage: Stage) -> None:
         started = time.perf_counter()
         try:
-            with progress.task(stage.name), explained(f"The stage {stage.name!r} failed", PATCH_ADVICE):
+            with (
+                progress.task(stage.name),
+                explained(f"The stage {stage.name!r} failed", PATCH_ADVICE),
+                # Some models draw random numbers even at inference.
+                torch.random.fork_rng(devices=[]),
+            ):
                 result = self._work[stage.name]()
         except Error as error:
             self._ran[stage.name] = replace(stage, status="failed", error=error)
@@ -95,6 +117,8 @@ class Pipeline:
 
     def _patches_changed(self) -> None:
         self._rewind("patch")
+        if self._first_plan:
+            self._ran["plan"] = self._first_plan
         self._copy_fault = None
 
     def _rewind(self, first: str) -> None:
@@ -116,7 +140,8 @@ class Pipeline:
     def _plan(self) -> Plan:
         """Decide the parts, their ports and their dynamic axes."""
         with applied(inference_mode(self._model)), following(self._model, "running PyTorch", "Mend the model first."):
-            return self.result("load").family.plan(self._model, self._options.layout)
+            loaded = self.result("load")
+            return loaded.family.plan(self._model, replace(self._options, processor=loaded.processor))
 
     def _patch(self) -> PatchSet:
         """Try the patches on one real forward pass, and take them off again."""
@@ -151,11 +176,15 @@ class Pipeline:
         notes = [*loaded.notes, *plan.notes, *(note for each in captured.values() for note in each.notes)]
         self._traced = Bundle(
             parts={name: clean_up(self.result("translate")[name], each, store) for name, each in captured.items()},
-            ports={part.name: {each.name: each.port for each in part.inputs + part.outputs} for part in plan.parts},
+            ports={
+                part.name: {each.name: each.port for each in part.inputs + part.outputs if each.port}
+                for part in plan.parts
+            },
             origin=loaded.origin,
             text=plan.text,
             record=ExportRecord(tuple(map(self._use_of, self.patches.enabled)), tuple(dict.fromkeys(notes))),
             assets=loaded.assets,
+            forward=plan.forward and replace(plan.forward, processor=class_name_of(loaded.processor)),
         )
         assembled: Bundle = plan.assemble(self._traced)
         return assembled
@@ -167,18 +196,8 @@ class Pipeline:
     def _verify(self) -> Verification:
         """Compare with the unpatched model, at sizes that were not traced."""
         plan, bundle, captured = self.result("plan"), self.result("clean up"), self.result("capture")
-        engine, oracle = Engine(self._traced, Placement()), Oracle(self._model, plan)
-        has_table = has_position_table(engine.runner(plan.parts[-1].name), plan.parts[-1], plan.text)
-        checks, notes = list[Check](), list[str]()
-        for name, each in captured.items():
-            cases, untried = cases_for(each, has_table)
-            checks += verify(oracle, engine.runner(name), each, cases)
-            notes += untried
-        if bundle is not self._traced:
-            engine = Engine(bundle, Placement())
-        if len(bundle) > 1:
-            checks.append(verify_together(oracle, engine, plan))
-        record = replace(bundle.record, notes=(*bundle.record.notes, *notes))
-        engine.bundle = replace(bundle, record=record, text=replace(plan.text, has_position_table=has_table))
-        self.engine = engine
-        return Verification(tuple(checks), tuple(notes))
+        verified = verify_text if plan.text else verify_forward
+        verification, self.engine = verified(Oracle(self._model, plan), plan, captured, self._traced, bundle)
+        record = replace(bundle.record, notes=(*bundle.record.notes, *verification.notes))
+        self.engine.bundle = replace(self.engine.bundle, record=record)
+        return verification

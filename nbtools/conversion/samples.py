@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
+from nbtools.bundle.forward import Axis, InputFacts
 from nbtools.bundle.roles import Role
 from nbtools.conversion.plan import BATCH, LENGTH, SOURCE_LENGTH, TOTAL, Case, PartPlan, PortPlan
 from nbtools.runtime.inputs import positions_from, random_features
 
 
 def sample(part: PartPlan, case: Case) -> dict[str, np.ndarray]:
+    if part.draw:
+        return part.draw(case)
     random = np.random.default_rng(0)
 
     def array_for(each: PortPlan) -> np.ndarray:
-        shape = [case.size(dim) for dim in each.shape]
+        shape = [case.size(dim) for dim in each.shape or ()]
         if each.vocab_size:
             return random.integers(0, each.vocab_size, shape, np.int64)
-        match each.port.role:
+        match each.role:
             case Role.MASK:
                 return _mask(part, case, TOTAL)
             case Role.SOURCE_MASK:
@@ -28,10 +33,30 @@ def sample(part: PartPlan, case: Case) -> dict[str, np.ndarray]:
     return {each.name: array_for(each) for each in part.inputs}
 
 
+def drawn(
+    inputs: Mapping[str, InputFacts], axes: Mapping[str, Axis], case: Case, seed: int = 0
+) -> dict[str, np.ndarray]:
+    """Inputs with no roles. When padded, the first row is full and the last is half padding, on the right."""
+    random = np.random.default_rng(seed)
+
+    def array_for(each: InputFacts) -> np.ndarray:
+        shape, (low, high) = [case.size(dim) for dim in each.shape], each.span
+        if each.kind != "mask":
+            is_float = np.dtype(each.dtype).kind == "f"
+            return random.uniform(low, high, shape) if is_float else random.integers(int(low), int(high) + 1, shape)
+        if not case.padded or len(shape) != 2:
+            return np.ones(shape)
+        least = axes[str(each.shape[1])].least if each.shape[1] in axes else 1
+        real = np.linspace(shape[1], max(least, shape[1] // 2), shape[0]).astype(int)
+        return np.arange(shape[1]) < real[:, None]
+
+    return {name: np.asarray(array_for(each), each.dtype) for name, each in inputs.items()}
+
+
 def at_real_tokens(array: np.ndarray, output: PortPlan, part: PartPlan, case: Case) -> np.ndarray:
     """`array` without its padded positions, where values mean nothing and differ between attention kernels."""
     for index, axis in output.dynamic_axes.items():
-        if axis != BATCH:
+        if axis != BATCH and output.port:
             return np.moveaxis(array, index, 1)[_mask(part, case, axis)[:, -case.size(axis) :] == 1]
     return array
 
@@ -40,7 +65,7 @@ def _mask(part: PartPlan, case: Case, axis: str) -> np.ndarray:
     """When padded, the first row is full and the last holds one token. A source is padded on the right."""
     is_source = axis == SOURCE_LENGTH
     role, total = (Role.SOURCE_MASK, case.size(axis)) if is_source else (Role.MASK, case.size(TOTAL))
-    is_padded = case.padded and any(each.port.role == role for each in part.inputs)
+    is_padded = case.padded and any(each.role == role for each in part.inputs)
     padding = np.linspace(0, (total - 1) * is_padded, case.size(BATCH)).astype(int)
     places = np.arange(total)[::-1] if is_source else np.arange(total)
     return (places >= padding[:, None]).astype(np.int64)

@@ -76,7 +76,7 @@ def _name_ports(model: ir.Model, part: PartPlan) -> None:
     axes: dict[str, str] = {}
     for value, each in zip((*model.graph.inputs, *model.graph.outputs), (*part.inputs, *part.outputs), strict=True):
         value.name = each.name
-        for dim, declared in zip(dims_of(value) or [], each.shape, strict=True):
+        for dim, declared in zip(dims_of(value) or [], each.shape or (), strict=each.shape is not None):
             if isinstance(dim, str) and isinstance(declared, str):
                 axes.setdefault(dim, declared)
 

@@ -27,15 +27,15 @@ class FlatModel(torch.nn.Module):
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         part = self.part
         given = list(zip(part.inputs, tensors, strict=True))
-        arguments = {each.keyword or each.name: tensor for each, tensor in given if each.port.layer is None}
-        cached = {each.port.role for each in (*part.inputs, *part.outputs) if each.port.layer is not None}
+        arguments = {each.keyword or each.name: tensor for each, tensor in given if not each.cache_entry}
+        cached = {each.role for each in (*part.inputs, *part.outputs) if each.cache_entry}
         if cached:
-            entries = {each.port: tensor for each, tensor in given if each.port.layer is not None}
+            entries = {each.cache_entry: tensor for each, tensor in given if each.cache_entry}
             arguments[caches.ARGUMENT] = caches.pack(entries, with_cross=Role.CROSS in cached)
         result = part.call(getattr(self, PREFIX), **arguments, **part.overrides)
         kept = caches.unpack(result[caches.ARGUMENT]) if cached else {}
         return tuple(
-            kept[each.port] if each.port in kept else result[each.keyword or each.name] for each in part.outputs
+            kept[each.cache_entry] if each.cache_entry else result[each.keyword or each.name] for each in part.outputs
         )
 
     def tensors(self, arrays: Mapping[str, np.ndarray]) -> tuple[Any, ...]:

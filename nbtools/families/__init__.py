@@ -5,14 +5,35 @@ from typing import Any
 from nbtools.base.errors import explained, unknown
 from nbtools.base.registry import Registry
 from nbtools.conversion.family import Family
-from nbtools.families import decoder, falcon, mistral, opt, seq2seq, t5, vision_to_text, whisper
+from nbtools.families import (
+    clip,
+    decoder,
+    falcon,
+    general,
+    mgp_str,
+    mistral,
+    opt,
+    sam,
+    sentence_embedding,
+    seq2seq,
+    t5,
+    vision_to_text,
+    vitpose,
+    wav2vec2,
+    wavlm,
+    whisper,
+)
 
 FAMILIES: Registry[Family] = Registry("family")
 """In the order in which they are asked whether a model is theirs: the particular before the general."""
 FAMILIES.update(
     {
         module.FAMILY.name: module.FAMILY
-        for module in (opt, mistral, falcon, decoder, t5, seq2seq, whisper, vision_to_text)
+        for module in (
+            *(sentence_embedding, wavlm, wav2vec2, clip, sam, mgp_str, vitpose),
+            *(opt, mistral, falcon, decoder, t5, seq2seq, whisper, vision_to_text),
+            general,
+        )
     }
 )
 

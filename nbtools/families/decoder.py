@@ -17,6 +17,7 @@ from nbtools.bundle.roles import Port, Role
 from nbtools.conversion import caches
 from nbtools.conversion.blocks import find_stack
 from nbtools.conversion.family import Family, has_head
+from nbtools.conversion.options import Options
 from nbtools.conversion.plan import BATCH, LENGTH, PAST, TOTAL, Plan, PortPlan
 from nbtools.families.parts import cache_ports, declared_positions, sized_part
 from nbtools.families.small import small_decoder
@@ -33,7 +34,8 @@ def matches(config: Any, classes: Sequence[str]) -> bool:
     return is_causal and bool(classes or not config.is_encoder_decoder)
 
 
-def plan(model: Any, layout: str | None) -> Plan:
+def plan(model: Any, options: Options) -> Plan:
+    layout = options.layout
     if layout == "merged":
         raise Error("layout='merged' is for encoder-decoders. A decoder's one graph serves every step; leave it out.")
     config = model.config.get_text_config(decoder=True)

@@ -115,12 +115,16 @@ class EncoderDecoder:
     def _tokens(self, name: str) -> PortPlan:
         return PortPlan(name, Port(Role.TOKENS), (BATCH, LENGTH), "decoder_input_ids", self._probe.logits.shape[-1])
 
+    @property
+    def _encoded_length(self) -> int | str:
+        return SOURCE_LENGTH if self.source.is_masked else int(self._probe.encoder_last_hidden_state.shape[1])
+
     def _encoded(self, name: str) -> PortPlan:
-        _, length, width = self._probe.encoder_last_hidden_state.shape
-        return PortPlan(name, Port(Role.ENCODED), (BATCH, SOURCE_LENGTH if self.source.is_masked else length, width))
+        width = self._probe.encoder_last_hidden_state.shape[-1]
+        return PortPlan(name, Port(Role.ENCODED), (BATCH, self._encoded_length, width))
 
     def _cross(self, prefix: str) -> list[PortPlan]:
-        entries, length = caches.unpack(self._probe[caches.ARGUMENT]), self._encoded("").shape[1]
+        entries, length = caches.unpack(self._probe[caches.ARGUMENT]), self._encoded_length
         return cache_ports(entries, prefix + ".{}.encoder.{}", Role.CROSS, length)
 
     def _stack(self, side: str) -> tuple[str, ...]:

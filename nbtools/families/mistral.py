@@ -10,14 +10,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from nbtools.conversion.options import Options
 from nbtools.conversion.plan import Plan
 from nbtools.families import decoder
 from nbtools.families.small import small_decoder
 
 
-def plan(model: Any, layout: str | None) -> Plan:
-    general, window = decoder.plan(model, layout), model.config.sliding_window
-    if window is None or layout:
+def plan(model: Any, options: Options) -> Plan:
+    general, window = decoder.plan(model, options), model.config.sliding_window
+    if window is None or options.layout:
         return general
     note = f"Each token attends to the last {window}. The mask sees to that, and the cache keeps growing beyond it."
     return replace(general, notes=(*general.notes, note))

@@ -12,6 +12,7 @@ import transformers
 
 from nbtools.bundle.bundle import SourceFacts
 from nbtools.conversion.family import Family, has_head
+from nbtools.conversion.options import Options
 from nbtools.conversion.plan import SOURCE_LENGTH, Plan
 from nbtools.families import decoder
 from nbtools.families.encoder_decoder import EncoderDecoder
@@ -25,12 +26,12 @@ def matches(config: Any, classes: Sequence[str]) -> bool:
     return is_known and has_head(mapping, config, classes, "WithLMHeadModel")
 
 
-def plan(model: Any, layout: str | None) -> Plan:
+def plan(model: Any, options: Options) -> Plan:
     encoder = model.get_encoder()
     vocab_size = encoder.get_input_embeddings().weight.shape[0]
     source = SourceFacts("input_ids", "text", True, vocab_size, declared_positions(encoder.config), _shift(model))
     reach = getattr(model.config, "relative_attention_max_distance", 0)
-    return EncoderDecoder(model, source, [SOURCE_LENGTH], reach).plan(layout)
+    return EncoderDecoder(model, source, [SOURCE_LENGTH], reach).plan(options.layout)
 
 
 def _shift(model: Any) -> int | None:

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from nbtools.base.errors import unknown
-from nbtools.conversion.loading import OWN_PROCESSOR
+from nbtools.conversion.assets import OWN_PROCESSOR
 
 _SPECIAL = ("<pad>", "<s>", "</s>")
 _CHAT_TEMPLATE = (

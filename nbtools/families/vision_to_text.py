@@ -10,6 +10,7 @@ import transformers
 
 from nbtools.bundle.bundle import SourceFacts
 from nbtools.conversion.family import Family, has_head
+from nbtools.conversion.options import Options
 from nbtools.conversion.plan import SOURCE_LENGTH, Plan
 from nbtools.families import decoder
 from nbtools.families.encoder_decoder import EncoderDecoder
@@ -24,16 +25,18 @@ def matches(config: Any, classes: Sequence[str]) -> bool:
     return is_known and has_head(transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, config, classes)
 
 
-def plan(model: Any, layout: str | None) -> Plan:
+def plan(model: Any, options: Options) -> Plan:
     config = model.get_encoder().config
     if model.config.model_type == "pix2struct":
         # Any number of patches, each led by its row and its column.
         source = SourceFacts("flattened_patches", "image", is_masked=True)
         reach = model.config.text_config.relative_attention_max_distance
-        return EncoderDecoder(model, source, [SOURCE_LENGTH, 2 + config.patch_embed_hidden_size], reach).plan(layout)
+        return EncoderDecoder(model, source, [SOURCE_LENGTH, 2 + config.patch_embed_hidden_size], reach).plan(
+            options.layout
+        )
     sides = config.image_size if isinstance(config.image_size, Sequence) else [config.image_size] * 2
     source = SourceFacts("pixel_values", "image", is_masked=False)
-    return EncoderDecoder(model, source, [config.num_channels, *sides]).plan(layout)
+    return EncoderDecoder(model, source, [config.num_channels, *sides]).plan(options.layout)
 
 
 def load_processor(name: str, **options: Any) -> Any:

@@ -9,6 +9,7 @@ import transformers
 
 from nbtools.bundle.bundle import SourceFacts
 from nbtools.conversion.family import Family, has_head
+from nbtools.conversion.options import Options
 from nbtools.conversion.plan import Plan
 from nbtools.families import decoder
 from nbtools.families.encoder_decoder import EncoderDecoder
@@ -33,11 +34,11 @@ def matches(config: Any, classes: Sequence[str]) -> bool:
     return config.model_type == "whisper" and has_head(transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING, config, classes)
 
 
-def plan(model: Any, layout: str | None) -> Plan:
+def plan(model: Any, options: Options) -> Plan:
     encoder = model.get_encoder()
     frames = model.config.max_source_positions * encoder.conv1.stride[0] * encoder.conv2.stride[0]
     source = SourceFacts("input_features", "audio", is_masked=False)
-    return EncoderDecoder(model, source, [model.config.num_mel_bins, frames]).plan(layout)
+    return EncoderDecoder(model, source, [model.config.num_mel_bins, frames]).plan(options.layout)
 
 
 def small_whisper(**settings: Any) -> Any:

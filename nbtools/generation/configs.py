@@ -11,18 +11,20 @@ from typing import Any
 
 import transformers
 
-from nbtools.base.errors import explained
+from nbtools.base.errors import Error, explained
 
 _GENERATION = "generation_config.json"
 _MODEL_FILES = {"config.json", _GENERATION}
+_PROCESSORS = ("Processor", "ProcessorWithLM", "FeatureExtractor", "Tokenizer", "TokenizerFast", "Backend")
 _ADVICE = "Export or save the model again."
 
 
 class Configs:
     """They come from the saved bytes also right after an export, so a session acts the same before and after a save."""
 
-    def __init__(self, assets: Mapping[str, bytes]) -> None:
+    def __init__(self, assets: Mapping[str, bytes], processor_class: str | None = None) -> None:
         self._assets = assets
+        self._processor_class = processor_class or "AutoProcessor"
 
     @cached_property
     def generation(self) -> Any:
@@ -46,7 +48,15 @@ class Configs:
             for name, content in self._assets.items():
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, name).write_bytes(content)
-            return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+            if not self._processor_class.removesuffix("Pil").endswith(_PROCESSORS):
+                raise Error(f"{self._processor_class} is no processor. {_ADVICE}")
+            return getattr(transformers, self._processor_class).from_pretrained(folder, trust_remote_code=False)
+
+    @cached_property
+    def labels(self) -> dict[int, str]:
+        with explained("config.json cannot be read", _ADVICE):
+            names = json.loads(self._assets.get("config.json", b"{}")).get("id2label") or {}
+            return {int(index): str(name) for index, name in names.items()}
 
     @property
     def tokenizer(self) -> Any:

@@ -16,11 +16,15 @@ from nbtools.runtime.inputs import as_array
 _CHANNELS = (1, 2, 3, 4)
 
 
-def image_features(inputs: Any, processor: Any, name: str) -> Mapping[str, Any]:
+def opened_images(inputs: Any, name: str = "pixel_values") -> list[Image.Image]:
     pictures = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
     if not pictures:
         raise Error("The list of images is empty. Give at least one.")
-    in_rgb = [_in_rgb(_opened(picture, name)) for picture in pictures]
+    return [_in_rgb(_opened(picture, name)) for picture in pictures]
+
+
+def image_features(inputs: Any, processor: Any, name: str) -> Mapping[str, Any]:
+    in_rgb = opened_images(inputs, name)
     with explained("The images cannot be prepared", f"Run the processor yourself and pass {name}=."):
         return dict(processor(images=in_rgb, return_tensors="pt"))
 

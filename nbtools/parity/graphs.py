@@ -11,34 +11,33 @@ import onnx_ir as ir
 from nbtools.base.errors import Error
 from nbtools.base.rounding import allowed_error, errors
 from nbtools.graph.snapshot import snapshot
-from nbtools.graph.values import dims_of, name_of, required_inputs
+from nbtools.graph.values import name_of
 from nbtools.parity.measurements import OutputGap
 from nbtools.runtime.forward import feeds_for
+from nbtools.runtime.made_up import made_up
 from nbtools.runtime.runner import Placement, Runner
 
 _RANDOM_OPS = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
-_LENGTH = 8
-_IDS = 50
 
 
 def measure(
     before: ir.Model, after: ir.Model, given: Mapping[str, Any], placement: Placement
 ) -> tuple[list[OutputGap], list[str]]:
     """The outputs that both have, and the names of the others. Inputs that are not given are made up."""
-    inputs = {**_made_up(before.graph, given), **_made_up(after.graph, given), **given}
+    inputs = {**made_up(before.graph, given), **made_up(after.graph, given), **given}
     if stray := {name: inputs[name] for name in given if name not in _input_names(before) | _input_names(after)}:
         feeds_for(after.graph, stray)
     try:
         expected = _run(before, inputs, placement)
     except Error as error:
-        made_up = ", ".join(name for name in inputs if name not in given)
-        if not made_up:
+        invented = ", ".join(name for name in inputs if name not in given)
+        if not invented:
             raise
-        raise Error(f"{error} The values of {made_up} were made up; pass real ones to parity() by keyword.") from error
+        raise Error(f"{error} The values of {invented} were made up; pass real ones to parity() by keyword.") from error
     actual = _run(after, inputs, placement)
     if not (shared := [name for name in expected if name in actual]):
         raise Error(f"The two graphs share no output: {list(expected)} against {list(actual)}. Give them one name.")
-    return [_gap(name, actual[name], expected[name]) for name in shared], sorted(expected.keys() ^ actual.keys())
+    return [gap_between(name, actual[name], expected[name]) for name in shared], sorted(expected.keys() ^ actual.keys())
 
 
 def _input_names(model: ir.Model) -> set[str]:
@@ -55,45 +54,7 @@ def _run(model: ir.Model, inputs: Mapping[str, Any], placement: Placement) -> di
     return Runner(seeded, placement, "model").run(feeds)
 
 
-def _made_up(graph: ir.Graph, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    sizes = {
-        dim: size
-        for value in graph.inputs
-        for dim, size in zip(dims_of(value) or [], np.shape(given.get(name_of(value), 0)), strict=False)
-        if isinstance(dim, str)
-    }
-    random, arrays = np.random.default_rng(0), {}
-    for value in required_inputs(graph):
-        dims, name = dims_of(value), name_of(value)
-        if name in given:
-            continue
-        if dims is None or value.dtype in (None, ir.DataType.STRING) or not isinstance(value.type, ir.TensorType):
-            raise Error(f"No sample can be made up for the input {name}. Pass it to parity() by keyword.")
-        shape = [
-            dim if isinstance(dim, int) and dim >= 0 else sizes.setdefault(str(dim or axis), _size(name, axis))
-            for axis, dim in enumerate(dims)
-        ]
-        arrays[name] = _values(name, value.type.dtype, shape, random).astype(value.type.dtype.numpy())
-    return arrays
-
-
-def _size(name: str, axis: int) -> int:
-    """One row. A cache is empty, since only then does a mask as long as the tokens fit it."""
-    return 1 if axis == 0 else 0 if name.startswith("past") else _LENGTH
-
-
-def _values(name: str, dtype: ir.DataType, shape: list[int], random: np.random.Generator) -> np.ndarray:
-    """A foreign file has no roles, so its names are all there is to go by."""
-    if "mask" in name or dtype == ir.DataType.BOOL:
-        return np.ones(shape)
-    if dtype.is_floating_point():
-        return random.uniform(0.1, 1, shape)
-    if "length" in name:
-        return np.full(shape, _LENGTH)
-    return random.integers(0, _IDS if name in ("input", "input_ids") else 2, shape)
-
-
-def _gap(name: str, actual: Any, expected: Any) -> OutputGap:
+def gap_between(name: str, actual: Any, expected: Any) -> OutputGap:
     if not isinstance(expected, np.ndarray) or expected.dtype.kind not in "biuf":
         is_same = repr(actual) == repr(expected) if np.size(expected) < 2 else np.array_equal(actual, expected)
         return OutputGap(name, 0.0, 0.0, 1.0) if is_same else OutputGap(name, np.inf, 0.0, 0.0, "differs")

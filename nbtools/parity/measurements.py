@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
@@ -50,20 +49,29 @@ class OutputGap:
     remark: str = ""
 
 
-class Exhibit(Protocol):
+KL, COSINE, OVERLAP = "KL", "1 - cosine", "1 - IoU"
+_BUDGETS = {KL: 0.05, COSINE: 0.01, OVERLAP: 0.05}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Exhibit:
     """What both sides made of the inputs, as the task's users would look at it: transcripts, masks, sounds."""
 
-    @property
-    def summary(self) -> str:
-        """One sentence on how the two compare."""
+    summary: str
+    """One sentence on how the two compare."""
+    harm: float
+    """The task's own measure of the difference. It is 0 for none."""
+    measure: str = KL
 
     @property
-    def harm(self) -> float:
-        """The task's own measure of the difference. It is 0 for none."""
+    def budget(self) -> float:
+        """The harm that a lossy step may do, unless the user says otherwise."""
+        return _BUDGETS[self.measure]
 
-    @property
-    def measure(self) -> str:
-        """What `harm` is, such as "KL" or "1 - cosine"."""
+
+def probabilities(logits: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return np.asarray(np.exp(_log_softmax(logits)))
 
 
 def kl_divergence(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:

@@ -55,8 +55,8 @@ def _loaded(loaded: Loaded) -> Page:
     origin = loaded.origin
     rows = [
         ("Family", f"{origin.family} ({origin.task})"),
-        ("Parameters", f"{loaded.model.num_parameters():,}"),
-        ("Processor", "included" if loaded.has_processor else "none, so prompts are given as input_ids"),
+        ("Parameters", f"{sum(weight.numel() for weight in loaded.model.parameters()):,}"),
+        ("Processor", "none, so the inputs are given as tensors" if loaded.processor is None else "included"),
         *([("Hub", f"{origin.hub_id} at {str(origin.revision)[:12]}")] if origin.hub_id else []),
     ]
     return Page(str(origin.model_class), [Table(("", ""), rows), *_notes(loaded.notes)])

@@ -13,6 +13,7 @@ from nbtools.bundle.bundle import Bundle, SourceFacts, TextFacts
 from nbtools.bundle.roles import Port, Role
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.runtime import inputs
+from nbtools.runtime.chain import run_chain
 from nbtools.runtime.decoding import Arrays, Decoding, encode
 from nbtools.runtime.engine import Engine
 
@@ -24,6 +25,8 @@ def forward(engine: Engine, given: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in given.items() if value is not None}
     if engine.bundle.text:
         return _run_decoder(engine, engine.bundle.text, given)
+    if engine.bundle.forward:
+        return run_chain(engine, engine.bundle.forward, given)
     (part,) = engine.bundle
     feeds = feeds_for(engine.bundle[part].graph, given)
     return engine.runner(part).run(feeds)

@@ -75,10 +75,11 @@ def stepwise(
 
 
 def export(model: Any, *, task: str | None = None, processor: Any = None, opset: int = 23, **options: Any) -> Session:
-    """Export a hub id, a folder or a live transformers model to ONNX, and verify it against PyTorch.
+    """Export a hub id, a folder or a live PyTorch model to ONNX, and verify it against PyTorch.
 
-    The options are `layout` (`"monolith"` or `"merged"`), `patches` (a list of `nb.Patch`), `copy_blocks=False` (trace
-    every block), `revision` and `trust_remote_code`. A live model is left exactly as it was found.
+    The options are `layout` (`"monolith"`, `"merged"` or `"split"`), `sample` (an input for a model that no family
+    knows), `vocoder`, `patches` (a list of `nb.Patch`), `copy_blocks=False` (trace every block), `revision`,
+    `cache_dir` and `trust_remote_code`. A live model is left exactly as it was found.
     """
     return stepwise(model, task=task, processor=processor, opset=opset, **options).finish()
 

@@ -67,7 +67,7 @@ class Session(Displayable):
     @property
     def processor(self) -> Any:
         """The model's tokenizer or processor; `None` if it came with none."""
-        return self._workspace.generator.configs.processor if self._start.text else None
+        return self._workspace.configs.processor if self._start.assets else None
 
     def configure(self, *, device: str | None = None, threads: int | None = None, **unknown: Any) -> None:
         """Say where and how the graphs run. What is not named stays as it is."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, cast
 
 from nbtools.base import progress
 from nbtools.base.errors import Error
@@ -16,8 +16,11 @@ from nbtools.runtime.engine import Engine
 from nbtools.runtime.runner import Placement
 
 if TYPE_CHECKING:
+    from nbtools.families.forward_family import ForwardFamily
+    from nbtools.generation.configs import Configs
     from nbtools.generation.generator import Generator
     from nbtools.generation.result import Generation
+    from nbtools.parity.tasks.trial import ForwardTrial
 
 
 class Workspace:
@@ -30,6 +33,9 @@ class Workspace:
 
     @cached_property
     def generator(self) -> Generator:
+        if self._start.forward:
+            kind = self._start.origin.model_class
+            raise Error(f"{kind} generates nothing. Use run() on what s.processor makes of your inputs.")
         if self._start.text is None:
             raise Error(
                 "generate() needs a model that nbtools exported, since a plain file does not say what its inputs are "
@@ -38,6 +44,13 @@ class Workspace:
         from nbtools.generation.choice import generator_for
 
         return generator_for(self._start.text, self._start.assets)
+
+    @cached_property
+    def configs(self) -> Configs:
+        from nbtools.generation.configs import Configs
+
+        facts = self._start.forward
+        return Configs(self._start.assets, facts.processor) if facts else self.generator.configs
 
     def engine(self, bundle: Bundle) -> Engine:
         """For single passes, so of a single file the graphs inside. Only the latest is kept: each holds the weights."""
@@ -60,19 +73,21 @@ class Workspace:
         return engine
 
     def generate(self, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> Generation:
+        if bundle.forward and (generate := self._forward_family.generate):
+            return generate(self.engine(bundle), self.configs, inputs, keywords)
         generator = self.generator_of(bundle)
         request = generator.request(bundle, inputs, keywords)
         return generator.run(generator.host(self.engine(bundle)), request)
 
     def parity(self, bundle: Bundle, before: Bundle, inputs: Any, reference: Any, keywords: dict[str, Any]) -> Parity:
         """`before` is what a foreign file is compared with, since it has no PyTorch model."""
+        if bundle.forward:
+            return self._forward_parity(bundle, inputs, reference, keywords)
         if bundle.text is None:
             return self._graph_parity(bundle, before, inputs, reference, keywords)
         from nbtools.parity import single_file, text
 
-        budget = keywords.pop("max_kl", DEFAULT_MAX_KL if bundle.lossy else None)
-        if budget is not None and not (isinstance(budget, int | float) and budget >= 0):
-            raise Error(f"max_kl must be a number of 0 or more, not {budget!r}.")
+        budget = _budget(keywords, DEFAULT_MAX_KL if bundle.lossy else None)
         # Loaded anew, so that the verdict is on the graphs as they are, even if someone has edited them in place.
         self._engine = self._file = None
         generator, given = self.generator_of(bundle), single_file.without_chance(bundle, keywords)
@@ -80,6 +95,26 @@ class Workspace:
         with progress.task("Parity"):
             traces = text.measure(generator, self.engine(bundle), self._pytorch(reference), request)
         return single_file.attributed(judge_traces(traces, budget), bundle, keywords)
+
+    def forward_trial(
+        self, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any], reference: Any = None, variant: int = 0
+    ) -> ForwardTrial:
+        """The PyTorch model is fetched only once the trial needs it."""
+        fetch = partial(self._pytorch, reference)
+        return self._forward_family.trial(bundle, self.configs, fetch, inputs, keywords, variant)
+
+    @property
+    def _forward_family(self) -> ForwardFamily:
+        from nbtools.families import FAMILIES
+
+        return cast("ForwardFamily", FAMILIES[str(self._start.origin.family)])
+
+    def _forward_parity(self, bundle: Bundle, inputs: Any, reference: Any, keywords: dict[str, Any]) -> Parity:
+        from nbtools.parity.forward import compare
+
+        budget, self._engine = _budget(keywords, None), None
+        with progress.task("Parity"):
+            return compare(self.forward_trial(bundle, inputs, keywords, reference), self.engine(bundle), budget)
 
     def _graph_parity(
         self, bundle: Bundle, before: Bundle, inputs: Any, reference: Any, keywords: dict[str, Any]
@@ -114,3 +149,10 @@ class Workspace:
             self._model = pytorch_model(origin.hub_id, origin.task, origin.revision)
         # The user may have converted their own model since the export.
         return pytorch_model(self._model, origin.task)
+
+
+def _budget(keywords: dict[str, Any], default: float | None) -> float | None:
+    budget = keywords.pop("max_kl", default)
+    if budget is not None and not (isinstance(budget, int | float) and budget >= 0):
+        raise Error(f"max_kl must be a number of 0 or more, not {budget!r}.")
+    return budget

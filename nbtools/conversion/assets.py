@@ -1,0 +1,72 @@
+"""What travels with the graphs: the model's processor and its configs."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import transformers
+
+from nbtools.base.errors import Error, explained
+from nbtools.conversion.family import Family
+from nbtools.conversion.options import Options
+
+OWN_PROCESSOR = "nbtools_processor"
+"""The attribute under which a tiny model carries its processor."""
+
+
+def config_of(model: Any) -> Any:
+    """An empty config stands in for a plain module's, so that it reads like any other."""
+    config = getattr(model, "config", None)
+    return config if isinstance(config, transformers.PreTrainedConfig) else transformers.PreTrainedConfig()
+
+
+def processor_for(source: Any, model: Any, family: Family, options: Options) -> Any:
+    given = getattr(source, OWN_PROCESSOR, None) if options.processor is None else options.processor
+    if isinstance(given, str | os.PathLike):
+        with explained(f"Cannot load the processor {os.fspath(given)!r}", "Check its name or path."):
+            return family.load_processor(given, **{**options.hub, "revision": None})
+    if given is not None:
+        if not (callable(given) and hasattr(given, "save_pretrained")):
+            raise Error(f"processor= takes a tokenizer, a processor, or the name of one; not {type(given).__name__}.")
+        return given
+    if not getattr(model, "name_or_path", ""):
+        return family.processor_of(model)
+    is_live = isinstance(source, torch.nn.Module)
+    try:
+        # A live model is never the cause of a download.
+        found = family.load_processor(model.name_or_path, local_files_only=is_live, **options.hub)
+    except (OSError, ValueError):
+        return None
+    except Error:
+        if is_live:
+            return None
+        raise
+    return None if is_made_up(found) else found
+
+
+def is_made_up(tokenizer: Any) -> bool:
+    """Where a checkpoint has no tokenizer, transformers makes one up that knows only the special tokens."""
+    return hasattr(tokenizer, "get_vocab") and len(tokenizer) <= len(tokenizer.all_special_tokens) + 1
+
+
+def class_name_of(processor: Any) -> str | None:
+    """The nearest class that transformers itself has, under which the saved processor is opened again."""
+    return next((kind.__name__ for kind in type(processor).__mro__ if hasattr(transformers, kind.__name__)), None)
+
+
+def assets_of(model: Any, processor: Any) -> dict[str, bytes]:
+    with TemporaryDirectory() as name, explained("The model's configs cannot be saved", "Check their values."):
+        folder = Path(name)
+        if (config := config_of(model)).model_type:
+            config.to_json_file(folder / "config.json")
+        if settings := getattr(model, "generation_config", None):
+            # Not `save_pretrained`, which refuses settings that `generate` only warns about.
+            settings.to_json_file(folder / "generation_config.json")
+        if processor is not None:
+            processor.save_pretrained(folder)
+        files = sorted(file for file in folder.rglob("*") if file.is_file())
+        return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}

@@ -1,0 +1,70 @@
+"""What verification adds for a model that generates text."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from nbtools.base.errors import Error
+from nbtools.base.rounding import allowed_error, errors
+from nbtools.bundle.bundle import Bundle, TextFacts
+from nbtools.bundle.roles import Role
+from nbtools.conversion.capture import Captured
+from nbtools.conversion.oracle import Oracle
+from nbtools.conversion.plan import BATCH, LENGTH, Case, PartPlan, Plan
+from nbtools.conversion.samples import sample
+from nbtools.conversion.verify import Check, Verification, answers_for, cases_for, verify
+from nbtools.runtime.decoding import Decoding, encode
+from nbtools.runtime.engine import Engine
+from nbtools.runtime.runner import Placement, Runner
+
+
+def verify_text(
+    oracle: Oracle, plan: Plan, captured: Mapping[str, Captured], traced: Bundle, finished: Bundle
+) -> tuple[Verification, Engine]:
+    assert plan.text is not None
+    engine, checks, notes = Engine(traced, Placement()), list[Check](), list[str]()
+    has_table = _has_position_table(engine.runner(plan.parts[-1].name), plan.parts[-1], plan.text)
+    for name, each in captured.items():
+        cases, untried = cases_for(each, has_table)
+        checks += verify(answers_for(oracle, each.part, cases), engine.runner(name), each, {})
+        notes += untried
+    if finished is not traced:
+        engine = Engine(finished, Placement())
+    if len(finished) > 1:
+        checks.append(_verify_together(oracle, engine, plan.parts[0], plan.text))
+    engine.bundle = replace(finished, text=replace(plan.text, has_position_table=has_table))
+    return Verification(tuple(checks), tuple(notes)), engine
+
+
+def _verify_together(oracle: Oracle, engine: Engine, first: PartPlan, facts: TextFacts) -> Check:
+    """The finished graphs as generation drives them, against one whole pass of the model."""
+    case = Case({**first.traced.sizes, BATCH: 3, LENGTH: 4}, padded=True)
+    source = sample(first, case)
+    tokens = np.random.default_rng(0).integers(0, facts.vocab_size, (3, 4))
+    expected = oracle.logits(**source, decoder_input_ids=tokens)
+    decoding = Decoding(engine, encode(engine, *source.values()))
+    steps = [decoding.step(tokens[:, decoding.length : end]) for end in (2, 3, 4)]
+    error, allowed = float(errors(np.concatenate(steps, axis=1), expected).max()), allowed_error(expected)
+    if not error <= allowed:
+        raise Error(
+            f"Each part matches PyTorch, but together their logits are off by {error:.2g}, where rounding explains "
+            f"{allowed:.2g}. The decoder needs more of the source than its keys and values: try layout='monolith'."
+        )
+    return Check("all together", case, "logits", error, allowed)
+
+
+def _has_position_table(runner: Runner, part: PartPlan, facts: TextFacts) -> bool:
+    """Whether the graph ends at the config's number of positions. With rotary embeddings it runs on, like PyTorch."""
+    positions = next((each.name for each in part.inputs if each.role == Role.POSITIONS), None)
+    if positions is None or facts.declared_positions is None:
+        return facts.declared_positions is not None
+    inputs = sample(part, part.traced)
+    inputs[positions][:, -1] = facts.declared_positions
+    try:
+        runner.run(inputs)
+    except Error:
+        return True
+    return False

@@ -1,0 +1,1 @@
+"""Parity in each task's own terms, for the models that do not generate text."""

@@ -1,0 +1,165 @@
+"""One forward pass on both sides. Each task adds how its inputs are prepared and its results read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbtools.base.errors import Error, explained
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.forward import InputFacts
+from nbtools.conversion.outputs import whole_pass
+from nbtools.conversion.plan import Case
+from nbtools.conversion.samples import drawn
+from nbtools.generation.configs import Configs
+from nbtools.generation.features import audio_features, extractor_in, image_processor_in
+from nbtools.generation.images import image_features
+from nbtools.generation.prompts import is_text, tokenized
+from nbtools.parity.measurements import Exhibit
+from nbtools.parity.tasks.samples import scenes, sentences, sweeps
+from nbtools.patching import applied
+from nbtools.patching.inference import inference_mode
+from nbtools.runtime.engine import Engine
+from nbtools.runtime.feeding import Arrays, checked, sizes_of, with_defaults
+from nbtools.runtime.forward import forward
+from nbtools.runtime.padding import cropped, padded
+
+
+class ForwardTrial:
+    def __init__(
+        self,
+        bundle: Bundle,
+        configs: Configs,
+        reference: Callable[[], Any],
+        inputs: Any,
+        keywords: Mapping[str, Any],
+        variant: int = 0,
+    ) -> None:
+        """`inputs` are texts, images or audio, or what the processor made. With none, the samples of `variant` do."""
+        assert bundle.forward is not None
+        self.facts, self.task, self.configs, self.variant = bundle.forward, bundle.origin.task, configs, variant
+        self._fetch, self._made = reference, {value.name for part in bundle.values() for value in part.graph.outputs}
+        given = {name: value for name, value in keywords.items() if value is not None}
+        if isinstance(inputs, Mapping) and inputs.keys() & self.facts.inputs.keys():
+            inputs, given = None, {**inputs, **given}
+        self.feeds = [checked(self.facts, each) for each in self.passes(inputs, given)]
+        """The inputs of each pass. Most tasks need one."""
+
+    @cached_property
+    def model(self) -> Any:
+        return self._fetch()
+
+    @property
+    def masks(self) -> list[np.ndarray]:
+        return [array for each in self.feeds for name, array in each.items() if self.facts.inputs[name].kind == "mask"]
+
+    def passes(self, inputs: Any, given: dict[str, Any]) -> Sequence[Mapping[str, Any]]:
+        if inputs is not None:
+            return [self.prepared(inputs, given)]
+        return [given if given.keys() & self.facts.inputs.keys() else {**self.fitted(self.samples()), **given}]
+
+    def prepared(self, inputs: Any, given: dict[str, Any]) -> dict[str, Any]:
+        """The model's keywords, from `inputs` and what was `given` beside them."""
+        processor, names = self.configs.processor, self.facts.inputs.keys()
+        if "input_ids" in names and is_text(inputs):
+            made = dict(
+                zip(("input_ids", "attention_mask"), tokenized(inputs, self.configs.tokenizer, False), strict=True)
+            )
+        elif "pixel_values" in names and image_processor_in(processor):
+            made = self.pixels(inputs)
+        elif extractor := extractor_in(processor):
+            made = audio_features(inputs, given.pop("sampling_rate", None), extractor)
+        else:
+            raise Error(f"This model has no processor for such inputs. Pass tensors by keyword: {', '.join(names)}.")
+        return {**{name: each for name, each in made.items() if name in names}, **given}
+
+    def pixels(self, images: Any) -> dict[str, Any]:
+        if not (processor := image_processor_in(self.configs.processor)):
+            raise Error("This model came with no image processor. Pass pixel_values=.")
+        return dict(image_features(images, processor, "pixel_values"))
+
+    def samples(self) -> dict[str, Any]:
+        """Real inputs where the processor can make all that is needed, and random ones otherwise."""
+        processor, names, made = self.configs.processor, self.facts.inputs, dict[str, Any]()
+        if "input_ids" in names and self.configs.tokenizer is not None:
+            made |= self.prepared(sentences(self.variant), {})
+        if "pixel_values" in names and image_processor_in(processor):
+            made |= self.prepared(self.pictures(), {})
+        if extractor := extractor_in(processor):
+            made |= self.prepared(sweeps(extractor.sampling_rate, self.variant), {})
+        is_whole = all(name in made or each.default is not None for name, each in self._first_inputs.items())
+        return made if is_whole and self._takes(made) else self.random()
+
+    def pictures(self) -> list[Any]:
+        return scenes(self.variant)
+
+    def random(self) -> Arrays:
+        sizes = {name: axis.typical for name, axis in self.facts.axes.items()}
+        return drawn(self._first_inputs, self.facts.axes, Case(sizes | self._fixed_sizes, padded=True), self.variant)
+
+    def call(self, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
+        return whole_pass(self.model, **tensors, **self.facts.passed)
+
+    def expected(self) -> Arrays:
+        """Under fixed shapes PyTorch gets the padding too, since the graph cannot do without it."""
+        if self.facts.fixed is None:
+            return self.unpadded()
+        filled = [padded(self.facts, with_defaults(self.facts, arrays)) for arrays in self.feeds]
+        sizes = [sizes_of(self.facts, arrays) for arrays in self.feeds]
+        return _joined([cropped(self.facts, self._reference(a), s) for a, s in zip(filled, sizes, strict=True)])
+
+    def unpadded(self) -> Arrays:
+        return _joined([self._reference(arrays) for arrays in self.feeds])
+
+    def actual(self, engine: Engine) -> Arrays:
+        return _joined([forward(engine, arrays) for arrays in self.feeds])
+
+    def exhibit(self, expected: Arrays, actual: Arrays) -> Exhibit:
+        """Both have the same outputs, in the same shapes."""
+        raise NotImplementedError
+
+    def _reference(self, arrays: Arrays) -> Arrays:
+        with (
+            applied(inference_mode(self.model)),
+            torch.no_grad(),
+            torch.random.fork_rng(devices=[]),
+            explained(
+                "The reference cannot run", "Pass the model that this graph came from, and inputs that it takes."
+            ),
+        ):
+            outputs = self.call({name: torch.tensor(array) for name, array in arrays.items()})
+        return {name: outputs[name].numpy() for name in self.facts.outputs if name in outputs}
+
+    @property
+    def _first_inputs(self) -> dict[str, InputFacts]:
+        """Without those that one part makes for another."""
+        return {name: each for name, each in self.facts.inputs.items() if name not in self._made}
+
+    @property
+    def _fixed_sizes(self) -> dict[str, int]:
+        return self.facts.fixed.sizes if self.facts.fixed else {}
+
+    def _takes(self, made: Mapping[str, Any]) -> bool:
+        try:
+            padded(self.facts, checked(self.facts, self.fitted(made)))
+        except Error:
+            return False
+        return True
+
+    def fitted(self, made: Mapping[str, Any]) -> dict[str, Any]:
+        """Samples cut down to what the graph can take."""
+        limits = {name: axis.longest for name, axis in self.facts.axes.items()} | self._fixed_sizes
+
+        def cut(name: str, array: Any) -> Any:
+            return array[tuple(slice(limits.get(str(dim))) for dim in self.facts.inputs[name].shape)]
+
+        return {name: cut(name, each) if name in self.facts.inputs else each for name, each in made.items()}
+
+
+def _joined(passes: Sequence[Arrays]) -> Arrays:
+    first, *later = passes
+    return {name: np.concatenate([each[name] for each in passes]) for name in first} if later else first
