@@ -51,7 +51,9 @@ class _Probe:
         names = {place: name for name, each in found.items() for place in each.places}
         inputs = {name: self._facts(name, names) for name in self.sample}
         axes = {name: self._axis(name, each) for name, each in found.items()}
-        lengths = {name: _sizes(axes[name], each, nth) for nth, (name, each) in enumerate(found.items()) if each.places[0][1]}
+        lengths = {
+            name: _sizes(axes[name], each, nth) for nth, (name, each) in enumerate(found.items()) if each.places[0][1]
+        }
         signature = Signature(inputs, axes, lengths, partial(self._adjusted, inputs))
         is_known = isinstance(self.model, transformers.PreTrainedModel)
         stacks = find_stack(self.model, self.model) if is_known else ()

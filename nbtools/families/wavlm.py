@@ -10,8 +10,18 @@ from nbtools.conversion.options import Options
 from nbtools.conversion.plan import SAMPLES, Case, Plan
 from nbtools.families import wav2vec2
 
-_SMALL: dict[str, Any] = {"num_buckets": 16, "max_bucket_distance": 40, "feat_extract_norm": "layer", "do_stable_layer_norm": True}
-_SPEAKERS: dict[str, Any] = {"tdnn_dim": (16, 16), "tdnn_kernel": (3, 3), "tdnn_dilation": (1, 2), "xvector_output_dim": 16}
+_SMALL: dict[str, Any] = {
+    "num_buckets": 16,
+    "max_bucket_distance": 40,
+    "feat_extract_norm": "layer",
+    "do_stable_layer_norm": True,
+}
+_SPEAKERS: dict[str, Any] = {
+    "tdnn_dim": (16, 16),
+    "tdnn_kernel": (3, 3),
+    "tdnn_dilation": (1, 2),
+    "xvector_output_dim": 16,
+}
 
 
 def plan(model: Any, options: Options) -> Plan:
