@@ -14,6 +14,8 @@ MODULE = "nbtools.module"
 MODULE_CLASS = "nbtools.class"
 SOURCE = "nbtools.source"
 STEP = "nbtools.step"
+PURPOSE = "nbtools.purpose"
+"""For a node that no module stands behind: the stage of a search that it is part of."""
 # On a fused norm: the module of the residual add that it took in.
 ABSORBED = "nbtools.absorbed"
 # On a model: how many of its values `infer_shapes` has described.

@@ -15,6 +15,7 @@ from nbtools.graph.diff.edits import edits
 from nbtools.graph.diff.interface import port_changes, storage_changes, version_changes
 from nbtools.graph.diff.outline import Numbering, Outline
 from nbtools.graph.diff.replacements import replacements
+from nbtools.graph.diff.searches import into_a_single_file, is_single_file
 from nbtools.graph.diff.story import Change, Diff
 from nbtools.graph.provenance import inferred_count
 
@@ -24,6 +25,8 @@ def compare(before: Mapping[str, ir.Model], after: Mapping[str, ir.Model]) -> Di
 
     Where each side has exactly one part, the two are compared whatever their names, under the name in `after`.
     """
+    if is_single_file(after) and not is_single_file(before):
+        return into_a_single_file(before, after, compare)
     old = dict(zip(after, before.values(), strict=True)) if len(before) == len(after) == 1 else dict(before)
     with _collector_paused():
         changes = [

@@ -10,6 +10,7 @@ from itertools import pairwise
 
 import onnx_ir as ir
 
+from nbtools.graph.provenance import PURPOSE
 from nbtools.graph.view.atlas import Atlas, Place, span_label
 
 MAX_BOXES = 300  # Netron lays out this many in a few seconds. Constants are rows in boxes, and do not count.
@@ -36,6 +37,7 @@ def folds_of(atlas: Atlas, place: Place, nodes: Sequence[ir.Node]) -> list[Fold]
     if not place.around and place.span is None:
         children = _children(atlas, place.module, nodes)
         folds = _repeats(atlas, place, children)
+        folds += _purposes(place, nodes)
         if any(fold.blocks for fold in folds):
             folds += _preparation(place, nodes, folds)
         if _boxes(nodes, folds) > MAX_BOXES:
@@ -102,6 +104,18 @@ def _module_fold(place: Place, path: str, nodes: list[ir.Node]) -> Fold:
     index = _index(path)
     title = path.rpartition(".")[2] if index is None else f"Block {index}"
     return Fold(title, path, nodes, replace(place, module=path))
+
+
+def _purposes(place: Place, nodes: Sequence[ir.Node]) -> list[Fold]:
+    """One box for each stage of a search that a surgery built. A graph that is all one stage stays open."""
+    stages = defaultdict(list)
+    for node in nodes:
+        stages[node.metadata_props.get(PURPOSE, "")].append(node)
+    return [
+        Fold(name.replace("_", " ").capitalize(), name, held, replace(place, around=tuple(held)))
+        for name, held in stages.items()
+        if name and SMALLEST_FOLD <= len(held) < len(nodes) - 1
+    ]
 
 
 def _preparation(place: Place, nodes: Sequence[ir.Node], folds: Sequence[Fold]) -> list[Fold]:
