@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import numpy as np
 
-from nbtools.bundle.forward import Axis, InputFacts
 from nbtools.bundle.roles import Role
 from nbtools.conversion.plan import BATCH, LENGTH, SOURCE_LENGTH, TOTAL, Case, PartPlan, PortPlan
 from nbtools.runtime.inputs import positions_from, random_features
@@ -31,26 +28,6 @@ def sample(part: PartPlan, case: Case) -> dict[str, np.ndarray]:
         return random_features(shape, random)
 
     return {each.name: array_for(each) for each in part.inputs}
-
-
-def drawn(
-    inputs: Mapping[str, InputFacts], axes: Mapping[str, Axis], case: Case, seed: int = 0
-) -> dict[str, np.ndarray]:
-    """Inputs with no roles. When padded, the first row is full and the last is half padding, on the right."""
-    random = np.random.default_rng(seed)
-
-    def array_for(each: InputFacts) -> np.ndarray:
-        shape, (low, high) = [case.size(dim) for dim in each.shape], each.span
-        if each.kind != "mask":
-            is_float = np.dtype(each.dtype).kind == "f"
-            return random.uniform(low, high, shape) if is_float else random.integers(int(low), int(high) + 1, shape)
-        if not case.padded or len(shape) != 2:
-            return np.ones(shape)
-        least = axes[str(each.shape[1])].least if each.shape[1] in axes else 1
-        real = np.linspace(shape[1], max(least, shape[1] // 2), shape[0]).astype(int)
-        return np.arange(shape[1]) < real[:, None]
-
-    return {name: np.asarray(array_for(each), each.dtype) for name, each in inputs.items()}
 
 
 def at_real_tokens(array: np.ndarray, output: PortPlan, part: PartPlan, case: Case) -> np.ndarray:

@@ -12,10 +12,10 @@ import torch
 from nbtools.bundle.forward import Axis, ForwardFacts, InputFacts, Plain
 from nbtools.conversion.outputs import whole_pass
 from nbtools.conversion.plan import BATCH, LENGTH, Case, PartPlan, Plan, PortPlan
-from nbtools.conversion.samples import drawn
 from nbtools.families.parts import declared_positions
 from nbtools.runtime.feeding import Arrays
 from nbtools.runtime.inputs import LONGEST_SOURCE
+from nbtools.runtime.made_up import drawn
 
 ROWS = Axis(typical=2)
 AS_DICT: dict[str, Plain] = {"return_dict": True}
@@ -68,7 +68,7 @@ class Signature:
             tuple({str(check): check for check in checks}.values()),
             longest={axis: each.longest for axis, each in axes.items() if each.longest},
             least={axis: each.least for axis, each in axes.items()},
-            draw=lambda case: self.adjust(drawn(taken, axes, case)),
+            draw=lambda case: self.adjust(drawn(taken, axes, case.sizes, case.padded)),
             most_rows=min(PartPlan.most_rows, max(*_CHECKED_ROWS, int(_MOST_NUMBERS // per_row))),
             call=call,
             **more,

@@ -1,4 +1,4 @@
-"""Inputs for a graph of which nothing is known but its ports."""
+"""Inputs made up: from the ports of a foreign graph, or from what an export knows of its own."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nbtools.base.errors import Error
+from nbtools.bundle.forward import Axis, InputFacts
 from nbtools.graph.values import dims_of, name_of, required_inputs
 
 _LENGTH = 8
@@ -51,3 +52,23 @@ def _values(name: str, dtype: ir.DataType, shape: list[int], random: np.random.G
     if "length" in name:
         return np.full(shape, _LENGTH)
     return random.integers(0, _IDS if name in ("input", "input_ids") else 2, shape)
+
+
+def drawn(
+    inputs: Mapping[str, InputFacts], axes: Mapping[str, Axis], sizes: Mapping[str, int], padded: bool, seed: int = 0
+) -> dict[str, np.ndarray]:
+    """Inputs for an export. When padded, the first row is full and the last is half padding, on the right."""
+    random = np.random.default_rng(seed)
+
+    def array_for(each: InputFacts) -> np.ndarray:
+        shape, (low, high) = [dim if isinstance(dim, int) else sizes[dim] for dim in each.shape], each.span
+        if each.kind != "mask":
+            is_float = np.dtype(each.dtype).kind == "f"
+            return random.uniform(low, high, shape) if is_float else random.integers(int(low), int(high) + 1, shape)
+        if not padded or len(shape) != 2:
+            return np.ones(shape)
+        least = axes[str(each.shape[1])].least if each.shape[1] in axes else 1
+        real = np.linspace(shape[1], max(least, shape[1] // 2), shape[0]).astype(int)
+        return np.arange(shape[1]) < real[:, None]
+
+    return {name: np.asarray(array_for(each), each.dtype) for name, each in inputs.items()}

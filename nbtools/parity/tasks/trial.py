@@ -13,8 +13,6 @@ from nbtools.base.errors import Error, explained
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.forward import InputFacts
 from nbtools.conversion.outputs import whole_pass
-from nbtools.conversion.plan import Case
-from nbtools.conversion.samples import drawn
 from nbtools.generation.configs import Configs
 from nbtools.generation.features import audio_features, extractor_in, image_processor_in
 from nbtools.generation.images import image_features
@@ -26,6 +24,7 @@ from nbtools.patching.inference import inference_mode
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.feeding import Arrays, checked, sizes_of, with_defaults
 from nbtools.runtime.forward import forward
+from nbtools.runtime.made_up import drawn
 from nbtools.runtime.padding import cropped, padded
 
 
@@ -99,7 +98,7 @@ class ForwardTrial:
 
     def random(self) -> Arrays:
         sizes = {name: axis.typical for name, axis in self.facts.axes.items()}
-        return drawn(self._first_inputs, self.facts.axes, Case(sizes | self._fixed_sizes, padded=True), self.variant)
+        return drawn(self._first_inputs, self.facts.axes, sizes | self._fixed_sizes, True, self.variant)
 
     def call(self, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
         return whole_pass(self.model, **tensors, **self.facts.passed)

@@ -1,0 +1,100 @@
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import onnx_ir as ir
+from pydantic import PositiveInt
+
+from nbtools.base.errors import Error, unknown
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.forward import FixedShapes, ForwardFacts
+from nbtools.graph.snapshot import values_of
+from nbtools.graph.values import dims_of, name_of, required_inputs
+from nbtools.runtime.padding import masked_axes
+from nbtools.surgery.definition import define_whole
+from nbtools.surgery.draft import Skip
+from nbtools.surgery.infer_shapes import infer_shapes
+from nbtools.surgery.perform import Rework
+from nbtools.surgery.simplify import simplify
+
+_MOST_ROWS = 4096
+
+
+@define_whole("interface")
+def fix_shapes(
+    rework: Rework,
+    batch_size: PositiveInt = 1,
+    max_length: PositiveInt | None = None,
+    sizes: dict[str, PositiveInt] | None = None,
+) -> None:
+    """Make every size a number, for accelerators that compile a graph ahead of time.
+
+    `max_length` is in tokens, or in samples of audio. `sizes` fixes other axes by name, such as `{"height": 224}`.
+    `run` then pads a smaller batch or a shorter input, marks the padding in the mask, and cuts it off the outputs
+    again. Larger input is refused. A model that was trained without a mask, such as wav2vec2-base, gives slightly
+    other results on padded input, in PyTorch too; parity says by how much.
+    """
+    bundle = rework.bundle
+    if bundle.text or any(bundle.ports.values()) or str(bundle.origin.task).startswith("text-to-"):
+        rework.skip("its sizes change while it generates; for text, static_cache() fixes them")
+        return
+    axes = _open_axes(bundle)
+    chosen = _chosen(bundle, axes, batch_size, max_length, sizes or {})
+    for axis, part in ((axis, part) for axis, (part, _) in axes.items() if axis not in chosen):
+        rework.skipped.append(Skip(part, "", f"{axis} still varies: give max_length= or sizes={{{axis!r}: ...}}"))
+    if not chosen:
+        rework.skip("none of its sizes varies, or has a name")
+        return
+    for part in bundle:
+        with rework.editing(part) as draft:
+            for value in values_of(draft.model):
+                if value.shape is not None:
+                    value.shape = ir.Shape([_evaluated(dim, chosen) for dim in dims_of(value) or []])
+    rework.require(infer_shapes())
+    rework.require(simplify())
+    rework.matched = len(chosen)
+    if bundle.forward:
+        rework.bundle = replace(rework.bundle, forward=_with_padding(bundle, bundle.forward, chosen))
+
+
+def _open_axes(bundle: Bundle) -> dict[str, tuple[str, int]]:
+    """Each named axis that a caller sizes, with its part and its place in the shape."""
+    return {
+        dim: (part, index)
+        for part, model in bundle.items()
+        for value in required_inputs(model.graph)
+        for index, dim in enumerate(dims_of(value) or [])
+        if isinstance(dim, str) and dim.isidentifier()
+    }
+
+
+def _chosen(
+    bundle: Bundle, axes: Mapping[str, tuple[str, int]], rows: int, length: int | None, named: Mapping[str, int]
+) -> dict[str, int]:
+    if stray := [axis for axis in named if axis not in axes]:
+        raise unknown("dynamic axis", stray[0], axes)
+    lengths = masked_axes(bundle.forward) if bundle.forward else {axis for axis in axes if axes[axis][1] == 1}
+    if length is not None and not lengths & axes.keys():
+        raise Error("max_length= needs an input whose length varies, and this model has none. Name an axis in sizes=.")
+    if rows > _MOST_ROWS:
+        raise Error(f"batch_size={rows} is past the limit of {_MOST_ROWS}. Choose a smaller one.")
+    chosen = {axis: rows for axis, (_, index) in axes.items() if index == 0}
+    chosen |= {axis: length for axis in lengths & axes.keys() if length} | dict(named)
+    for name, axis in bundle.forward.axes.items() if bundle.forward else ():
+        if name in chosen and not axis.least <= chosen[name] <= (axis.longest or chosen[name]):
+            raise Error(f"{name} cannot be fixed at {chosen[name]}. Choose from {axis.least} to {axis.longest}.")
+    return chosen
+
+
+def _evaluated(dim: int | str | None, sizes: Mapping[str, int]) -> int | str | None:
+    if not isinstance(dim, str) or not any(axis in dim for axis in sizes):
+        return dim
+    size = ir.SymbolicDim(dim).evaluate(sizes)
+    return size if isinstance(size, int) else size.value
+
+
+def _with_padding(before: Bundle, facts: ForwardFacts, chosen: Mapping[str, int]) -> ForwardFacts:
+    earlier = facts.fixed or FixedShapes({}, {})
+    shapes = {name_of(value): tuple(dims_of(value) or ()) for model in before.values() for value in model.graph.outputs}
+    return replace(facts, fixed=FixedShapes({**earlier.sizes, **chosen}, {**shapes, **earlier.outputs}))
