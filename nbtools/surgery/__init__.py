@@ -4,6 +4,7 @@ from nbtools.surgery.definition import Surgery, define
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.expose import expose
 from nbtools.surgery.extract import extract
+from nbtools.surgery.fix_shapes import fix_shapes
 from nbtools.surgery.fuse_activations import fuse_activations
 from nbtools.surgery.fuse_linear import fuse_linear
 from nbtools.surgery.fuse_norms import fuse_norms
@@ -23,6 +24,7 @@ __all__ = [
     "define",
     "expose",
     "extract",
+    "fix_shapes",
     "fuse_activations",
     "fuse_linear",
     "fuse_norms",
