@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nbtools.parity.trial import Trial
+from nbtools.runtime.engine import Engine
+
 
 @dataclass(frozen=True)
 class Divergence:
@@ -36,6 +39,17 @@ class Trace:
     actual_text: list[str]
     """The new tokens of each side when it runs freely."""
     divergence: Divergence | None
+    scores: tuple[float, float] | None = None
+    """In beam search: PyTorch's score for its sequence, and the graph's for its own."""
+
+
+@dataclass(frozen=True)
+class Measured:
+    """The traces of a model that generates, and what it takes to run their comparison again."""
+
+    traces: tuple[Trace, ...]
+    trial: Trial
+    engine: Engine
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from nbtools.base.display import Displayable, present
-from nbtools.parity.measurements import Exhibit, OutputGap, Trace
+from nbtools.base.errors import Error
+from nbtools.parity.location import Location
+from nbtools.parity.measurements import KL, Exhibit, OutputGap, Trace
 from nbtools.parity.trial import Trial
+from nbtools.runtime.engine import Engine
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,6 +31,8 @@ class Parity(Displayable):
     exhibit: Exhibit | None = None
     """Both sides' results in the task's own terms."""
     trial: Trial | None = None
+    engine: Engine | None = None
+    """The graphs that were judged. It is never loaded, so it costs no memory."""
 
     @property
     def ok(self) -> bool:
@@ -45,6 +50,8 @@ class Parity(Displayable):
     @property
     def kl(self) -> float | None:
         """The mean KL divergence per position, in nats; `None` for a graph with no logits."""
+        if self.exhibit and self.exhibit.measure == KL:
+            return self.exhibit.harm
         return float(np.concatenate([trace.kl for trace in self.traces]).mean()) if self.traces else None
 
     @property
@@ -52,6 +59,19 @@ class Parity(Displayable):
         """The sequence that says the most: one whose text parts, or else the one with the largest error."""
         ranks = [(trace.divergence is not None, trace.errors.max() / (trace.allowed or 1)) for trace in self.traces]
         return ranks.index(max(ranks))
+
+    def locate(self) -> Location | None:
+        """The first module whose output departs from PyTorch's, on the same inputs; `None` if none does."""
+        if self.trial is None or self.engine is None:
+            raise Error(
+                "locate() compares modules with PyTorch's, and this comparison had no PyTorch model. "
+                "Use first_broken_step() to find the step, and its blame() to rank the modules."
+            )
+        from nbtools.parity.locate import locate
+
+        is_right = all(trace.errors.max() <= trace.allowed for trace in self.traces)
+        is_right &= all(gap.error <= gap.allowed for gap in self.outputs)
+        return locate(self.trial, self.engine, is_wrong=not is_right)
 
     def plot(self, row: int | None = None) -> Figure:
         """Error and KL per token with the two texts aligned, for sequence `row` or the most telling one."""

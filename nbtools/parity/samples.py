@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
 
 from nbtools.bundle.bundle import Bundle, SourceFacts
 from nbtools.bundle.roles import Role
 from nbtools.generation.generator import Generator
 from nbtools.generation.prompts import tokenized
 from nbtools.graph.values import dims_of
+from nbtools.parity.tasks.samples import picture_of
 from nbtools.runtime.inputs import random_features
 
 NEW_TOKENS = 16
@@ -30,7 +30,7 @@ def default_inputs(generator: Generator, bundle: Bundle) -> Any:
     if source.vocab_size:
         return _tokens(generator, source.vocab_size, source.longest, pad_left=False)
     if source.kind == "image" and hasattr(processor, "image_processor"):
-        return list(map(_picture_of, _TEXTS))
+        return list(map(picture_of, _TEXTS))
     if source.kind == "audio" and hasattr(processor, "feature_extractor"):
         return [_sweep(seconds, processor.feature_extractor.sampling_rate) for seconds in (0.9, 0.5)]
     return _features(bundle, source)
@@ -46,13 +46,6 @@ def _tokens(generator: Generator, vocab_size: int, longest: int | None, pad_left
     places = np.arange(length) if pad_left else np.arange(length)[::-1]
     ids = np.random.default_rng(0).integers(0, vocab_size, (2, length))
     return {"input_ids": ids, "attention_mask": (places >= [[0], [length // 2]]).astype(np.int64)}
-
-
-def _picture_of(text: str) -> Image.Image:
-    font = ImageFont.load_default(28)
-    picture = Image.new("RGB", (round(font.getlength(text)) + 20, 48), "white")
-    ImageDraw.Draw(picture).text((10, 6), text, "black", font)
-    return picture
 
 
 def _sweep(seconds: float, rate: int) -> np.ndarray:

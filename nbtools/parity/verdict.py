@@ -7,17 +7,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from nbtools.base.wording import counted
-from nbtools.parity.measurements import Divergence, OutputGap, Trace
+from nbtools.parity.measurements import Divergence, Measured, OutputGap, Trace
 from nbtools.parity.result import Finding, Parity
 
 DEFAULT_MAX_KL = 0.05
 LEAST_COSINE = 0.99
 
 
-def judge_traces(traces: Sequence[Trace], max_kl: float | None) -> Parity:
+def judge_traces(measured: Measured, max_kl: float | None) -> Parity:
     """`max_kl` is the budget of a lossy graph. Without one the graph has to be exact."""
+    traces = measured.traces
     finding, verdict = _exact(traces) if max_kl is None else _lossy(traces, max_kl)
-    return Parity(finding, verdict, traces=tuple(traces))
+    return Parity(finding, verdict, traces=traces, trial=measured.trial, engine=measured.engine)
 
 
 def judge_outputs(gaps: Sequence[OutputGap], left_out: Sequence[str], lossy: bool, other: str) -> Parity:
@@ -46,13 +47,26 @@ def _exact(traces: Sequence[Trace]) -> tuple[Finding, str]:
     largest = max(trace.errors.max() for trace in traces)
     noise = f"over {_positions(traces)} the logits differ by at most {largest:.2g}, which is rounding noise"
     partings = [(trace.divergence, trace.allowed) for trace in traces if trace.divergence]
+    if scores := next(filter(None, map(_unequal_scores, traces)), None):
+        found = f"the graph scores a sequence {scores[1]:.5g} where PyTorch scores it {scores[0]:.5g}"
+        return "different search", f"The search differs: {noise}, yet {found}, so compare their length penalties."
     if not partings:
-        return "rounding", f"Matches PyTorch: the tokens are the same, and {noise}."
+        same = "tokens and beam scores" if traces[0].scores else "tokens"
+        return "rounding", f"Matches PyTorch: the {same} are the same, and {noise}."
     # Each of two candidates may be off by the allowed error, in opposite directions.
     if clear := [divergence for divergence, allowed in partings if not divergence.gap <= 2 * allowed]:
         advice = "compare the generation settings of the two models"
         return "different search", f"The search differs: {noise}, yet {_parting(clear[0])} is no tie, so {advice}."
     return "near tie", f"A near tie, and no fault: {noise}, but {_parting(partings[0][0])} is small enough to flip."
+
+
+def _unequal_scores(trace: Trace) -> tuple[float, float] | None:
+    """A score sums a log-probability for each token, and a length penalty can scale that sum up."""
+    if trace.scores is None or trace.divergence:
+        return None
+    expected, actual = trace.scores
+    allowed = 2 * trace.allowed * max(1, len(trace.expected_text)) * max(1, abs(expected))
+    return None if expected == actual or abs(expected - actual) <= allowed else trace.scores
 
 
 def _broken(wrong: Sequence[Trace], traces: Sequence[Trace]) -> str:
@@ -69,11 +83,15 @@ def _broken(wrong: Sequence[Trace], traces: Sequence[Trace]) -> str:
 def _lossy(traces: Sequence[Trace], max_kl: float) -> tuple[Finding, str]:
     kl = np.concatenate([trace.kl for trace in traces]).mean()
     agreement = np.concatenate([trace.agrees for trace in traces]).mean()
-    finding: Finding = "within budget" if kl <= max_kl else "damaged"
-    return finding, (
-        f"{finding.capitalize()}: over {_positions(traces)} the KL from PyTorch is {kl:.2g} against a budget of "
-        f"{max_kl:g}, and the top token agrees at {agreement:.0%} of them; {_texts(traces)}."
+    cached = sum(len(trace.kl) - trace.prompt_length for trace in traces)
+    size = f"the KL from PyTorch is {kl:.2g}" if np.isfinite(kl) else "logits that are not finite make the KL infinite"
+    facts = (
+        f"over {_positions(traces)}, {cached} of them through the cache, {size} against a budget of {max_kl:g}, "
+        f"and top-1 agreement is {agreement:.0%}; {_texts(traces)}."
     )
+    if kl <= max_kl:
+        return "within budget", f"Within budget: {facts}"
+    return "damaged", f"Damaged: {facts} Call blame() on the lossy step to see which modules do the harm."
 
 
 def _texts(traces: Sequence[Trace]) -> str:

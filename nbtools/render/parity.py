@@ -5,7 +5,7 @@ from __future__ import annotations
 from io import BytesIO
 from typing import TYPE_CHECKING
 
-from nbtools.render.page import Block, Fold, Page, Picture, Table, Text, Tone, describes
+from nbtools.render.page import Block, Fold, Page, Picture, Table, Text, Tone, describe, describes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -15,20 +15,21 @@ if TYPE_CHECKING:
 
 @describes("Parity")
 def _parity(parity: Parity) -> Page:
-    return Page(
-        "Parity", [Text(parity.verdict, tone_of(parity)), _texts(parity) if parity.traces else _outputs(parity)]
-    )
+    details = [_texts(parity) if parity.traces else _outputs(parity)]
+    if parity.exhibit:
+        details = [*describe(parity.exhibit).blocks, Fold("Errors by output", details)]
+    return Page("Parity", [Text(parity.verdict, tone_of(parity)), *details])
 
 
 def tone_of(parity: Parity) -> Tone:
     return "bad" if not parity.ok else "warning" if parity.finding == "near tie" else "good"
 
 
-def plot_picture(figure: Figure) -> Picture:
-    """A parity plot, for a page that is shown where no figure can be."""
+def plot_picture(figure: Figure, description: str = "The parity plot") -> Picture:
+    """A plot, for a page that is shown where no figure can be."""
     picture = BytesIO()
     figure.savefig(picture, format="png")
-    return Picture(picture.getvalue(), "image/png", "The parity plot")
+    return Picture(picture.getvalue(), "image/png", description)
 
 
 def _texts(parity: Parity) -> Block:

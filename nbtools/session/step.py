@@ -9,7 +9,9 @@ from nbtools.base.display import Displayable
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.diff import Diff, compare
 from nbtools.graph.view import Comparison
+from nbtools.parity.blame import Blame
 from nbtools.parity.result import Parity
+from nbtools.session.blaming import blame_step
 from nbtools.session.workspace import Workspace
 from nbtools.surgery import Surgery
 from nbtools.surgery.draft import Skip
@@ -28,6 +30,8 @@ class Step(Displayable):
         """How many places it rewrote."""
         self.skipped: list[Skip] = list(outcome.skipped)
         """The places that it left alone, each with its `.module` and `.reason`."""
+        self.notes: list[str] = list(outcome.notes)
+        """What else the surgery found that its user should know."""
         self._workspace = workspace
 
     @cached_property
@@ -41,6 +45,13 @@ class Step(Displayable):
     def parity(self, inputs: Any = None, *, reference: Any = None, **kwargs: Any) -> Parity:
         """`Session.parity` for the model after this step. A foreign file is compared with itself before the step."""
         return self._workspace.parity(self.after, self.before, inputs, reference, kwargs)
+
+    def blame(self, texts: Any = None) -> Blame:
+        """Rank the modules by the harm that this step does in each, on `texts` or else on a built-in sample.
+
+        A model that reads no text takes its own inputs here. The PyTorch model is not needed.
+        """
+        return blame_step(self.surgery, self.before, self.after, self._workspace, texts)
 
 
 class History(Displayable, list[Step]):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from functools import cache
 from io import BytesIO
+from typing import Any
 
+import numpy as np
 from matplotlib import font_manager
 from matplotlib.figure import Figure
 
@@ -20,6 +22,14 @@ class Plot(Figure):
         picture = BytesIO()
         self.savefig(picture, format="png")
         return picture.getvalue()
+
+
+def log_bars(axes: Any, places: np.ndarray, values: np.ndarray, colours: list[str], floor: float, reach: float) -> None:
+    """On a log scale. A value that is not finite fills the height."""
+    top = 10 * max(values[np.isfinite(values)].max(initial=0), reach, 100 * floor)
+    axes.bar(places, values.clip(floor, top), color=colours, width=0.75)
+    axes.set(yscale="log", ylim=(floor, top), xlim=(places[0] - 0.7, places[-1] + 0.7))
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def visible(token: str, longest: int = 14) -> str:

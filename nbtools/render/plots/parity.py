@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbtools.base.errors import Error
-from nbtools.render.plots.canvas import AS_TEXT, BLUE, GREEN, GREY, ORANGE, RED, Plot, visible
+from nbtools.render.plots.canvas import AS_TEXT, BLUE, GREEN, GREY, ORANGE, RED, Plot, log_bars, visible
+from nbtools.render.plots.exhibits import draw_exhibit
 
 if TYPE_CHECKING:
     from nbtools.parity.measurements import OutputGap, Trace
@@ -24,13 +25,18 @@ _SMALLEST_KL = 1e-14
 def parity_figure(parity: Parity, row: int | None) -> Plot:
     if row is not None and (not isinstance(row, int) or not 0 <= row < len(parity.traces)):
         raise Error(f"There is no row {row!r}: this parity has {len(parity.traces)} sequences, counted from 0.")
-    figure = Plot(figsize=(_WIDTH, 6.4 if parity.traces else 3.6), layout="constrained")
+    figure = Plot(figsize=(_WIDTH, 6.4 if parity.traces else 4.8 if parity.exhibit else 3.6), layout="constrained")
     title = textwrap.fill(" ".join(visible(word, 40) for word in parity.verdict.split()), 135)
     figure.suptitle(title, color=GREEN if parity.ok else RED, fontsize=10.5, **AS_TEXT)
     if parity.traces:
         _draw_trace(figure, parity.traces[parity.telling_row if row is None else row])
+    elif parity.exhibit:
+        grid = figure.add_gridspec(1, 2, width_ratios=(3.4, 1))
+        left, right = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
+        draw_exhibit(left, parity.exhibit)
+        _draw_outputs(right.subplots(), parity.outputs, room=1)
     else:
-        _draw_outputs(figure.subplots(), parity.outputs)
+        _draw_outputs(figure.subplots(), parity.outputs, room=4)
     return figure
 
 
@@ -39,7 +45,7 @@ def _draw_trace(figure: Plot, trace: Trace) -> None:
     shown = _window(trace)
     colours = [GREY if place < trace.prompt_length else BLUE for place in shown]
     beyond = [colour if trace.errors[at] <= trace.allowed else RED for at, colour in zip(shown, colours, strict=True)]
-    _bars(error_axes, shown, trace.errors[shown], beyond, _SMALLEST_ERROR, trace.allowed)
+    log_bars(error_axes, shown, trace.errors[shown], beyond, _SMALLEST_ERROR, trace.allowed)
     error_axes.axhline(
         max(trace.allowed, _SMALLEST_ERROR), color=ORANGE, linestyle="--", label="most that rounding explains"
     )
@@ -48,7 +54,7 @@ def _draw_trace(figure: Plot, trace: Trace) -> None:
             error_axes.plot([], [], "s", color=colour, label=label)
     error_axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize=9)
     error_axes.set(ylabel="largest logit error", xticks=[])
-    _bars(kl_axes, shown, trace.kl[shown], beyond, _SMALLEST_KL, 0)
+    log_bars(kl_axes, shown, trace.kl[shown], beyond, _SMALLEST_KL, 0)
     kl_axes.set_xticks(shown, [visible(trace.tokens[place]) for place in shown], rotation=90, fontsize=9, **AS_TEXT)
     part = "" if len(shown) == len(trace.tokens) else f" ({shown[0] + 1} to {shown[-1] + 1} of {len(trace.tokens)})"
     kl_axes.set(ylabel="KL (nats)", xlabel=f"after each token, with both models fed PyTorch's text{part}")
@@ -60,14 +66,6 @@ def _window(trace: Trace) -> np.ndarray:
     centre = trace.prompt_length + trace.divergence.index if trace.divergence else int(trace.errors.argmax())
     start = max(0, min(centre - _MOST_TOKENS // 2, len(trace.tokens) - _MOST_TOKENS))
     return np.arange(start, min(start + _MOST_TOKENS, len(trace.tokens)))
-
-
-def _bars(axes: Any, places: np.ndarray, values: np.ndarray, colours: list[str], floor: float, reach: float) -> None:
-    """On a log scale. A value that is not finite fills the height."""
-    top = 10 * max(values[np.isfinite(values)].max(initial=0), reach, 100 * floor)
-    axes.bar(places, values.clip(floor, top), color=colours, width=0.75)
-    axes.set(yscale="log", ylim=(floor, top), xlim=(places[0] - 0.7, places[-1] + 0.7))
-    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _draw_texts(axes: Any, trace: Trace) -> None:
@@ -105,12 +103,13 @@ def _draw_texts(axes: Any, trace: Trace) -> None:
     axes.axis("off")
 
 
-def _draw_outputs(axes: Any, gaps: Sequence[OutputGap]) -> None:
+def _draw_outputs(axes: Any, gaps: Sequence[OutputGap], room: int) -> None:
+    """`room` is how many names fit side by side."""
     shown = sorted(gaps, key=lambda gap: -gap.error / (gap.allowed or 1))[:_MOST_TOKENS]
     places, allowed = np.arange(len(shown)), np.array([gap.allowed for gap in shown])
     colours = [BLUE if gap.error <= gap.allowed else RED for gap in shown]
-    _bars(axes, places, np.array([gap.error for gap in shown]), colours, _SMALLEST_ERROR, allowed.max())
+    log_bars(axes, places, np.array([gap.error for gap in shown]), colours, _SMALLEST_ERROR, allowed.max())
     axes.hlines(allowed, places - 0.45, places + 0.45, ORANGE, "dashed", label="most that rounding explains")
-    axes.set_xticks(places, [visible(gap.name, 28) for gap in shown], rotation=90 * (len(shown) > 4), **AS_TEXT)
+    axes.set_xticks(places, [visible(gap.name, 28) for gap in shown], rotation=90 * (len(shown) > room), **AS_TEXT)
     axes.set_ylabel("largest error")
-    axes.legend(frameon=False, fontsize=9)
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False, fontsize=8)

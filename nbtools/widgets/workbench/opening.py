@@ -19,7 +19,7 @@ from nbtools.widgets.workbench.script import Named, spelled, value_of
 from nbtools.widgets.workbench.stages import StagePanel
 
 _EXAMPLES = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
-_OPTIONS = {"task": "inferred", "opset": "default", "layout": "monolith or merged"}
+_OPTIONS = {"task": "inferred", "opset": "default", "layout": "monolith, merged or split"}
 _MOST_NEARBY = 8
 _MOST_FOLDERS = 200
 _DEEPEST = 2

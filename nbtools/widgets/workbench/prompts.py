@@ -32,10 +32,12 @@ class PromptPanel:
     def __init__(self, desk: Desk, session: Session) -> None:
         self._desk, self._session = desk, session
         self._latest: _Answer | None = None
-        facts = session.bundle.text
-        self._generates = facts is not None
-        self._kind = facts.source.kind if facts and facts.source else "text"
-        desk.typed |= {"prompts": _FIRST_PROMPT if self._kind == "text" else "", "max_new_tokens": "16"}
+        bundle = session.bundle
+        self._kind = _kind_read_by(bundle)
+        self._generates = bool(bundle.text) or str(bundle.origin.task).startswith("text-to-")
+        self._settings = _SETTINGS if bundle.text else {}
+        is_prompted = self._generates and self._kind == "text"
+        desk.typed |= {"prompts": _FIRST_PROMPT if is_prompted else "", "max_new_tokens": "16"}
 
     @property
     def pages(self) -> list[Page]:
@@ -47,7 +49,7 @@ class PromptPanel:
         return self._latest if self._latest and self._latest.bundle is self._session.bundle else None
 
     def draw(self) -> Element:
-        form = box("stack", *(self._text_form() if self._generates else self._graph_form()))
+        form = box("stack", *(self._text_form() if self._kind else self._graph_form()))
         return box("stack", form, *([self._rows(answer), answer.shown] if (answer := self._answer) else []))
 
     def _text_form(self) -> list[Child]:
@@ -56,8 +58,10 @@ class PromptPanel:
         prompts = desk.field(
             "prompts", f"{_INPUTS[self._kind]}, one on each line", wide=True, lines=2, placeholder=empty
         )
-        settings = [desk.field(name, label, placeholder="the model's default") for name, label in _SETTINGS.items()]
-        generate = button("Generate", desk.task("Generating", self._generate), "primary")
+        settings = [
+            desk.field(name, label, placeholder="the model's default") for name, label in self._settings.items()
+        ]
+        generate = button("Generate", desk.task("Generating", self._generate), "primary") if self._generates else None
         compare = button("Compare with PyTorch", desk.task("Parity", self._compare))
         other = fold(f"Compare with {desk.text('reference') or 'another model'}", reference_field(desk, self._session))
         return [box("row", prompts, *settings), box("row", generate, compare, other)]
@@ -83,11 +87,11 @@ class PromptPanel:
         return box("row", hint("Plot"), *chips)
 
     def _arguments(self) -> tuple[list[Any], dict[str, Any]]:
-        if not self._generates:
+        if not self._kind:
             return [], {}
         prompts = [line for line in self._desk.typed["prompts"].split("\n") if line.strip()]
         settings = {
-            name: whole_number(text, label) for name, label in _SETTINGS.items() if (text := self._desk.text(name))
+            name: whole_number(text, label) for name, label in self._settings.items() if (text := self._desk.text(name))
         }
         return [prompts] if prompts[1:] else prompts, settings
 
@@ -110,8 +114,18 @@ class PromptPanel:
         self._latest = _Answer(self._session.bundle, page, rendered(page), parity, row)
 
 
+def _kind_read_by(bundle: Bundle) -> str:
+    """Empty for a foreign file."""
+    if bundle.text:
+        return bundle.text.source.kind if bundle.text.source else "text"
+    if bundle.forward:
+        names = bundle.forward.inputs
+        return "text" if "input_ids" in names else "image" if "pixel_values" in names else "audio"
+    return ""
+
+
 def reference_field(desk: Desk, session: Session) -> Element:
-    kind = "an .onnx file" if session.bundle.text is None else "a hub id or a folder"
+    kind = "a hub id or a folder" if _kind_read_by(session.bundle) else "an .onnx file"
     return desk.field("reference", "Reference (optional)", wide=True, placeholder=kind)
 
 

@@ -1,0 +1,190 @@
+"""Find the first module whose output departs from PyTorch's.
+
+Nothing has to be recorded at export, or kept up by surgeries. A module is right if the graph computes its output
+anywhere. If it does not, the module is either at fault or was fused away, and what happens downstream tells which.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from nbtools.base import progress
+from nbtools.graph.provenance import common_module, is_inside, module_of, source_of, step_of
+from nbtools.graph.values import name_of
+from nbtools.parity.location import Depth, Location
+from nbtools.parity.recording import Call, record
+from nbtools.parity.rows import Rows
+from nbtools.parity.trial import Trial
+from nbtools.parity.wiring import Wiring
+from nbtools.runtime.engine import Engine
+from nbtools.runtime.probe import Probe
+
+# Relative errors. A second, closer look is taken only if the outputs are wrong and the first finds nothing.
+_ALLOWED_WHEN_RIGHT = (1e-3,)
+_ALLOWED_WHEN_WRONG = (2e-4, 2e-5)
+# Beyond this, a value may be no faulty copy of a module's output, but another quantity of the same width.
+_UNRELATED = 0.3
+
+
+def locate(trial: Trial, engine: Engine, is_wrong: bool) -> Location | None:
+    """`is_wrong` says whether the model's outputs differ by more than rounding."""
+    with progress.task("Locating"):
+        wiring, calls = Wiring(engine.bundle), record(trial)
+        values = _Values(trial, engine, wiring, {rows.width for call in calls for rows in (*call.inputs, call.output)})
+        for allowed in _ALLOWED_WHEN_WRONG if is_wrong else _ALLOWED_WHEN_RIGHT:
+            search = _Search(calls, values, wiring, allowed, is_wrong)
+            if search.first:
+                break
+    if search.first is None and not is_wrong:
+        return None
+    module, name = search.culprit()
+    depths = {reading: Depth(reading.path, reading.error) for reading in search.readings}
+    first = depths[search.first] if search.first else None
+    source, part = source_of(wiring.makers[name]), wiring.parts[name]
+    return Location(module, source, part, first, tuple(depths.values()), allowed, engine.bundle)
+
+
+class _Values:
+    """What the graphs computed at the modules' borders, over all their runs."""
+
+    def __init__(self, trial: Trial, engine: Engine, wiring: Wiring, widths: Collection[int]) -> None:
+        pieces: dict[int, dict[str, list[Rows]]] = defaultdict(lambda: defaultdict(list))
+
+        def hear(part: str, name: str, array: np.ndarray) -> None:
+            if array.dtype.kind != "f" or not array.size:
+                return
+            # Two reshapes in a row are merged, so a value may cross a border with its heads still apart.
+            joined = [array.reshape(*array.shape[:-2], -1)] if array.ndim > 2 else []
+            for form in (np.atleast_1d(array), *joined):
+                if form.shape[-1] in widths:
+                    pieces[form.shape[-1]][name].append(Rows.of(form))
+
+        trial.actual(Probe(engine.bundle, engine.placement, lambda value: value.name in wiring.watched, hear))
+        self._by_width = {
+            width: {name: Rows.joined(each) for name, each in named.items()} for width, named in pieces.items()
+        }
+
+    def like(self, expected: Rows) -> dict[str, Rows]:
+        return self._by_width.get(expected.width, {})
+
+    def equal_to(self, expected: Rows, allowed: float) -> dict[str, float]:
+        """Each with its error. One direction of one row rules out nearly all the others."""
+        if not len(expected.telling):
+            return {}
+        row, reach = expected.telling[-1], allowed * np.linalg.norm(expected.telling, axis=1).max()
+        near = (name for name, rows in self.like(expected).items() if _has_row(rows.finite, row, reach))
+        errors = {name: expected.error_of(self.like(expected)[name]) for name in near}
+        return {name: error for name, error in errors.items() if error <= allowed}
+
+
+def _has_row(points: np.ndarray, row: np.ndarray, reach: float) -> bool:
+    close = points[np.abs(points[:, 0] - row[0]) <= reach]
+    return bool(len(close) and (np.abs(close - row) <= reach).all(axis=1).any())
+
+
+@dataclass(frozen=True, eq=False)
+class _Reading:
+    """A call, and the value of the graph that comes nearest to its output."""
+
+    index: int
+    path: str
+    name: str
+    error: float
+
+
+class _Search:
+    def __init__(self, calls: Sequence[Call], values: _Values, wiring: Wiring, allowed: float, is_wrong: bool) -> None:
+        self._calls, self._values, self._wiring, self._allowed = calls, values, wiring, allowed
+        self._confirmed: dict[str, int] = {}
+        """The values that PyTorch also computed, each with the first call that shows it."""
+        self._right: set[Call] = set()
+        matches = [self._match(index, call) for index, call in enumerate(calls)]
+        found = [match or self._miss(index, calls[index]) for index, match in enumerate(matches)]
+        readings = [reading for reading in found if reading]
+        near_misses = {reading.name for reading in readings if allowed < reading.error < _UNRELATED}
+        self._wrong = wiring.results - self._confirmed.keys() if is_wrong else set()
+        # A value that only looks like a module's output leads nowhere but to values that are right.
+        harmful = wiring.upstream(near_misses | self._wrong, self._confirmed.__contains__)
+        self.readings = [reading for reading in readings if reading.error <= allowed or reading.name in harmful]
+        self.first = next((reading for reading in self.readings if reading.error > allowed), None)
+
+    def _match(self, index: int, call: Call) -> _Reading | None:
+        progress.report(f"comparing {call.paths[0]}")
+        for rows in (*call.inputs, *call.others):
+            self._confirm(index, rows)
+        errors = self._confirm(index, call.output)
+        if errors:
+            self._right.add(call)
+        errors = errors or (self._confirm(index, call.unbiased) if call.unbiased else {})
+        if not errors:
+            return None
+        name = min(errors, key=errors.__getitem__)
+        path = next((path for path in call.paths if name in self._wiring.leaving.get(path, ())), call.paths[0])
+        return _Reading(index, path, name, errors[name])
+
+    def _confirm(self, index: int, rows: Rows) -> dict[str, float]:
+        errors = self._values.equal_to(rows, self._allowed)
+        for name in errors:
+            self._confirmed.setdefault(name, index)
+        return errors
+
+    def _miss(self, index: int, call: Call) -> _Reading | None:
+        """Among the values that leave the module and are not accounted for."""
+        candidates, forms = self._values.like(call.output), [call.output, *filter(None, [call.unbiased])]
+        readings = (
+            _Reading(index, path, name, min(form.error_of(candidates[name]) for form in forms))
+            for path in call.paths
+            for name in sorted(self._wiring.leaving.get(path, ()))
+            if name in candidates and name not in self._confirmed and len(call.output.telling)
+        )
+        return min(readings, key=lambda reading: reading.error, default=None)
+
+    def culprit(self) -> tuple[str, str]:
+        """The smallest module around all that lies between what is right and the first error, and a value of it."""
+        wiring, first = self._wiring, self.first
+        if first is None and not self._wrong:
+            return "", next(name for name in reversed(wiring.makers) if name in wiring.results)
+        cleared = wiring.upstream(name for name, index in self._confirmed.items() if not first or index <= first.index)
+        ends = {first.name} if first else self._wrong - cleared or self._wrong
+        region = wiring.upstream(ends, lambda name: name in cleared or name not in wiring.activations)
+        nodes = {name: node for name, node in wiring.makers.items() if name in region}
+        # A node with a subgraph stands for many modules, and lies in none.
+        modules = [module_of(node) for node in nodes.values() if node.op_type != "If"]
+        modules += [owner for node in nodes.values() if step_of(node) for owner in self._owners(node)]
+        if first:
+            modules += [first.path, *self._unseen_feeders(first)]
+        module = first.path if first and self._is_alone_at_fault(first) else common_module(modules)
+
+        def promise(name: str) -> tuple[bool, bool, bool]:
+            is_earlier = first is not None and not is_inside(module_of(nodes[name]), first.path)
+            return bool(source_of(nodes[name])), is_earlier, any(map(_is_parameter, nodes[name].inputs))
+
+        return module, max(nodes, key=promise)
+
+    def _is_alone_at_fault(self, first: _Reading) -> bool:
+        """A layer that was packed with others, and whose input is right while its share of the output is not."""
+        call = self._calls[first.index]
+        was_moved = call.is_leaf and not is_inside(module_of(self._wiring.makers[first.name]), first.path)
+        return was_moved and bool(call.inputs) and bool(self._values.equal_to(call.inputs[0], self._allowed))
+
+    def _owners(self, node: ir.Node) -> Iterator[str]:
+        """The modules whose parameters a fused node has taken over, unless they are known to be right."""
+        owners = {name_of(value).rpartition(".")[0] for value in node.inputs if value and _is_parameter(value)}
+        return (path for call in self._calls if call not in self._right for path in call.paths if path in owners)
+
+    def _unseen_feeders(self, first: _Reading) -> Iterator[str]:
+        """Layers that the graph does not show at all, and whose output PyTorch hands straight to the wrong module."""
+        seen, taken = {reading.index for reading in self.readings}, self._calls[first.index].inputs
+        for index, call in enumerate(self._calls[: first.index]):
+            feeds = index not in seen and call.is_leaf and any(map(call.output.is_same, taken))
+            if feeds and not any(map(call.output.is_same, call.inputs)):
+                yield call.paths[0]
+
+
+def _is_parameter(value: ir.Value | None) -> bool:
+    return value is not None and value.const_value is not None and name_of(value).endswith((".weight", ".bias"))

@@ -1,0 +1,86 @@
+"""How a located fault, a blame and a repair read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from nbtools.base.wording import byte_size, counted
+from nbtools.render.page import Block, Code, Fold, Page, Picture, Table, Text, describes
+from nbtools.render.parity import plot_picture
+
+if TYPE_CHECKING:
+    from nbtools.parity.blame import Blame, Share
+    from nbtools.parity.location import Location
+    from nbtools.parity.repair import Repair
+    from nbtools.session.breakage import Breakage
+
+_MOST_ROWS = 5
+
+
+def named(module: str) -> str:
+    return module or "the top module"
+
+
+@describes("Location")
+def _location(location: Location) -> Page:
+    return Page(f"Located: {named(location.module)}", [*findings(location), _picture(location, "Error against depth")])
+
+
+def findings(location: Location) -> list[Block]:
+    first, module = location.first, named(location.module)
+    if first is None:
+        sentence = f"Every module that the graph shows is right, yet the result is not. The fault is in {module}."
+    else:
+        size = "is not finite" if first.error == float("inf") else f"is off by {_share(first.error)}"
+        sentence = f"{named(first.module)} is the first module to depart from PyTorch: its output {size}."
+        if first.module != location.module:
+            sentence += f" The fault may lie just before it, where no output shows, and {module} holds both."
+    lossy = "This graph is lossy, so its first module departs by design. To find what does harm, use step.blame()."
+    source = [Code(location.source)] if location.source else []
+    return [Text(sentence, "bad"), *source, *[Text(lossy, "warning")] * location.bundle.lossy]
+
+
+def _share(error: float) -> str:
+    return f"{100 * error:.0f}%" if error >= 0.1 else f"{100 * error:.2g}%"
+
+
+@describes("Breakage")
+def _breakage(breakage: Breakage) -> Page:
+    step = breakage.step
+    title = f"Step {breakage.number} broke parity: {step.surgery.recipe_step}" if step else "Broken before any step"
+    return Page(title, [Text(breakage.parity.verdict, "bad")])
+
+
+@describes("Blame")
+def _blame(blame: Blame) -> Page:
+    worst, rest = blame.ranking[:_MOST_ROWS], blame.ranking[_MOST_ROWS:]
+    more = [Fold(counted(len(rest), "other module"), [_shares(blame, rest)])] if rest else []
+    picture = _picture(blame, "The ranking, and quality against bytes")
+    return Page(f"Blame: {blame.surgery.recipe_step}", [Text(summary(blame)), _shares(blame, worst), *more, picture])
+
+
+def summary(blame: Blame) -> str:
+    worst = blame.ranking[0]
+    whole = f"Over {counted(blame.count, blame.unit)}, the step's {blame.measure} from the model before it is"
+    return f"{whole} {blame.kl:.2g}." + (f" {worst.module} does the most harm: {worst.kl:.2g} alone." * (worst.kl > 0))
+
+
+def _shares(blame: Blame, shares: Sequence[Share]) -> Table:
+    rows = [(share.module, f"{share.kl:.2g}", byte_size(share.nbytes)) for share in shares]
+    return Table(("Module", f"{blame.measure} alone", "Saves"), rows)
+
+
+@describes("Repair")
+def _repair(repair: Repair) -> Page:
+    sentence = (
+        f"Over {counted(repair.count, 'held-out ' + repair.unit)} the {repair.measure} is {repair.kl:.2g}, within the "
+        f"budget of {repair.max_kl:g}. The weights take {byte_size(repair.nbytes)}, which is "
+        f"{repair.nbytes / max(repair.nbytes_before, 1):.0%} of what they did before the step."
+    )
+    advice = "It takes the place of the step that was blamed: undo that one, if it was applied, and apply this."
+    return Page("Repair", [Text(sentence, "good"), Text(str(repair.recipe_step)), Text(advice, "quiet")])
+
+
+def _picture(result: Location | Blame, description: str) -> Picture:
+    return plot_picture(result.plot(), description)

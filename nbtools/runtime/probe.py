@@ -1,0 +1,81 @@
+"""Engines whose graphs have further inputs or outputs, of which the code that runs them knows nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from nbtools.bundle.bundle import Bundle
+from nbtools.graph.snapshot import snapshot
+from nbtools.graph.values import name_of
+from nbtools.runtime.engine import Engine
+from nbtools.runtime.runner import Placement, Runner
+
+Listener = Callable[[str, str, np.ndarray], None]
+"""Gets the part, the name of a value, and its array."""
+
+
+class Probe(Engine):
+    """Hands the values that `is_watched` picks in each main graph to `listener`, after every run."""
+
+    def __init__(
+        self, bundle: Bundle, placement: Placement, is_watched: Callable[[ir.Value], bool], listener: Listener
+    ) -> None:
+        super().__init__(bundle, placement)
+        self._is_watched, self._listener = is_watched, listener
+
+    def runner(self, part: str) -> Runner:
+        if part not in self._runners:
+            model = self.bundle[part]
+            names = [name_of(v) for node in model.graph for v in node.outputs if v.name and self._is_watched(v)]
+            self._runners[part] = _Watching(model, self.placement, part, names, self._listener)
+        return self._runners[part]
+
+
+class _Watching(Runner):
+    def __init__(self, model: ir.Model, placement: Placement, part: str, names: list[str], listener: Listener) -> None:
+        self._watched, self._listener = names, listener
+        self._added = set(names) - set(map(name_of, model.graph.outputs))
+        exposed = snapshot(model)
+        for value in (value for node in exposed.graph for value in node.outputs if value.name in self._added):
+            # A shape that an earlier surgery left stale would be checked on an output.
+            value.shape = None
+            exposed.graph.outputs.append(value)
+        super().__init__(exposed, placement, part)
+        self.model = model
+
+    def run(self, *args: Any, **kwargs: Any) -> dict[str, np.ndarray]:
+        results = super().run(*args, **kwargs)
+        for name in self._watched:
+            array = results.pop(name) if name in self._added else results.get(name)
+            if isinstance(array, np.ndarray):
+                self._listener(self._part, name, array)
+        return results
+
+
+class Switchboard(Engine):
+    """Runs `parts` in place of the bundle's graphs. Their extra input is fed from `switches`, which may be changed."""
+
+    def __init__(
+        self, bundle: Bundle, placement: Placement, parts: Mapping[str, ir.Model], switches: Mapping[str, np.ndarray]
+    ) -> None:
+        super().__init__(bundle, placement)
+        self._parts, self._switches = parts, switches
+
+    def runner(self, part: str) -> Runner:
+        if part not in self._runners:
+            self._runners[part] = _Switched(self._parts[part], self.placement, part, self._switches)
+            self._runners[part].model = self.bundle[part]
+        return self._runners[part]
+
+
+class _Switched(Runner):
+    def __init__(self, model: ir.Model, placement: Placement, part: str, switches: Mapping[str, np.ndarray]) -> None:
+        super().__init__(model, placement, part)
+        self._switches = switches
+
+    def run(self, feeds: Mapping[str, Any], *args: Any, **kwargs: Any) -> dict[str, np.ndarray]:
+        return super().run({**feeds, **self._switches}, *args, **kwargs)

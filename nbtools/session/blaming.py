@@ -1,0 +1,72 @@
+"""What a step is blamed on, for each kind of model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from nbtools.base import progress
+from nbtools.base.errors import Error
+from nbtools.bundle.bundle import Bundle
+from nbtools.parity.blame import Blame, blame
+from nbtools.parity.evidence import Evidence, FilePass, TaskPass
+from nbtools.runtime.engine import Engine
+from nbtools.runtime.forward import feeds_for
+from nbtools.runtime.made_up import made_up
+from nbtools.session.workspace import Workspace
+from nbtools.surgery import Surgery
+
+
+def blame_step(surgery: Surgery, before: Bundle, after: Bundle, workspace: Workspace, inputs: Any) -> Blame:
+    before, after = before.inside, after.inside
+    if _interface(before) != _interface(after):
+        raise Error(
+            f"blame() switches between the graphs before and after a step, and {surgery.name} changed their inputs or "
+            "outputs. Use step.parity().locate()."
+        )
+    ranked, spare = _split(inputs)
+
+    def checks(held_out: Any) -> list[Evidence]:
+        return _evidence(before, workspace, spare if held_out is None else held_out, is_held_out=True)
+
+    with progress.task("Blaming"):
+        evidence = _evidence(before, workspace, ranked, is_held_out=False)[0]
+        return blame(surgery, before, after, workspace.placement, evidence, checks)
+
+
+def _interface(bundle: Bundle) -> object:
+    names = {part: [v.name for v in (*model.graph.inputs, *model.graph.outputs)] for part, model in bundle.items()}
+    return names, {part: ports for part, ports in bundle.ports.items() if ports}
+
+
+def _split(inputs: Any) -> tuple[Any, Any]:
+    """Built-in text can check a repair. Built-in tones and drawings cannot, so some of a user's are set aside."""
+    if not isinstance(inputs, list | tuple) or len(inputs) < 2 or _is_text_or_numbers(inputs[0]):
+        return inputs, None
+    count = max(1, len(inputs) // 4)
+    return list(inputs[:-count]), list(inputs[-count:])
+
+
+def _is_text_or_numbers(item: Any) -> bool:
+    return isinstance(item, str | int | float | list) or (isinstance(item, Mapping) and "role" in item)
+
+
+def _evidence(bundle: Bundle, workspace: Workspace, inputs: Any, is_held_out: bool) -> list[Evidence]:
+    """For text there are two: in one pass, and through the cache. Dynamic scales make them differ."""
+    if bundle.text:
+        from nbtools.parity.text_evidence import evidence, forcings
+
+        engine = Engine(bundle, workspace.placement)
+        passes = forcings(workspace.generator, engine, inputs, is_held_out)
+        return [evidence(passes, engine, is_cached) for is_cached in (False, True)]
+    if bundle.forward:
+        trial = workspace.forward_trial(bundle, inputs, {}, variant=int(is_held_out))
+        outputs = trial.actual(Engine(bundle, workspace.placement))
+        count = sum(len(next(iter(feeds.values()))) for feeds in trial.feeds)
+        return [Evidence([TaskPass(trial, trial.exhibit(outputs, outputs).measure)], [count], "sample")]
+    given = [inputs or {}] if isinstance(inputs, Mapping | None) else inputs
+    if not isinstance(given, list | tuple) or not given or not all(isinstance(each, Mapping) for each in given):
+        raise Error("This file came with no tokenizer. Pass a dict of arrays by its input names, or a list of such.")
+    (graph,) = (model.graph for model in bundle.values())
+    runs = [FilePass(feeds_for(graph, {**made_up(graph, each), **each})) for each in given]
+    return [Evidence(runs, [1] * len(runs), "run")]

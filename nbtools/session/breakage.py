@@ -1,0 +1,51 @@
+"""Which step of a history broke parity."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nbtools.base import progress
+from nbtools.base.display import Displayable
+from nbtools.base.errors import Error
+from nbtools.bundle.bundle import Bundle
+from nbtools.parity.result import Parity
+from nbtools.session.step import Step
+from nbtools.session.workspace import Workspace
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Breakage(Displayable):
+    step: Step | None
+    """`None` if parity fails before any step."""
+    number: int
+    """The step's place in the history, counted from 1."""
+    parity: Parity
+    """Of the model right after it."""
+
+
+def first_broken(
+    start: Bundle, steps: Sequence[Step], workspace: Workspace, inputs: Any, reference: Any, keywords: Mapping[str, Any]
+) -> Breakage | None:
+    """Bisection would not do: a lossy step changes the standard, and a later step can hide a fault or mend it."""
+    is_foreign = start.text is None and start.forward is None
+    with progress.task("Checking the history"):
+        for number, step in enumerate([None, *steps]):
+            if step is None and is_foreign and reference is None:
+                continue
+            bundle, given = step.after if step else start, dict(keywords)
+            if not bundle.lossy and steps and steps[-1].after.lossy:
+                # A budget meant for the lossy steps must not excuse an exact one.
+                given.pop("max_kl", None)
+            try:
+                parity = workspace.parity(bundle, start, inputs, reference, given)
+            except Error as error:
+                if step is None:
+                    raise
+                raise Error(
+                    f"Step {number}, {step.surgery.name}, is the first whose parity cannot be run. {error}"
+                ) from error
+            if not parity.ok:
+                return Breakage(step, number, parity)
+    return None

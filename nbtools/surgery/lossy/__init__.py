@@ -1,0 +1,1 @@
+"""Surgeries that trade accuracy for bytes or speed."""
