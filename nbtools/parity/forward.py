@@ -28,7 +28,9 @@ def compare(trial: ForwardTrial, engine: Engine, budget: float | None = None) ->
     gaps = [gap_between(name, actual[name], expected[name]) for name in shared]
     gaps = [replace(gap, allowed=max(gap.allowed, floors.get(gap.name, 0))) for gap in gaps]
     left_out = [name for name in trial.facts.outputs if (name in expected) != (name in actual)]
-    parity = replace(judge_outputs(gaps, left_out, False, "PyTorch"), trial=trial)
+    parity = replace(
+        judge_outputs(gaps, left_out, False, "PyTorch"), trial=trial, engine=Engine(engine.bundle, engine.placement)
+    )
     if left_out or any(actual[name].shape != expected[name].shape for name in shared):
         return parity
     exhibit = trial.exhibit(expected, actual)

@@ -10,11 +10,15 @@ from nbtools.runtime.engine import Engine
 
 
 class Trial(Protocol):
-    """The same pass on both sides, with fixed inputs. Each module and each graph takes part once."""
+    """The same pass on both sides, with fixed inputs."""
 
     @property
     def model(self) -> Any:
         """The PyTorch reference."""
+
+    @property
+    def masks(self) -> list[np.ndarray]:
+        """The attention masks, by which padded positions are known."""
 
     def expected(self) -> dict[str, np.ndarray]:
         """The reference's outputs, by name."""

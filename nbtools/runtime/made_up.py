@@ -16,14 +16,14 @@ _LENGTH = 8
 _IDS = 50
 
 
-def made_up(graph: ir.Graph, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def made_up(graph: ir.Graph, given: Mapping[str, Any], seed: int = 0) -> dict[str, np.ndarray]:
     sizes = {
         dim: size
         for value in graph.inputs
         for dim, size in zip(dims_of(value) or [], np.shape(given.get(name_of(value), 0)), strict=False)
         if isinstance(dim, str)
     }
-    random, arrays = np.random.default_rng(0), {}
+    random, arrays = np.random.default_rng(seed), {}
     for value in required_inputs(graph):
         dims, name = dims_of(value), name_of(value)
         if name in given:

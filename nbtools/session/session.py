@@ -20,6 +20,7 @@ from nbtools.graph.sizes import SizeAccount, size_account
 from nbtools.graph.view import View
 from nbtools.parity.result import Parity
 from nbtools.runtime.forward import forward
+from nbtools.session.breakage import Breakage, first_broken
 from nbtools.session.step import History, Step
 from nbtools.session.workspace import Workspace
 from nbtools.surgery import fuse_activations, fuse_norms
@@ -139,6 +140,10 @@ class Session(Displayable):
     def parity(self, inputs: Any = None, *, reference: Any = None, **kwargs: Any) -> Parity:
         """Compare with PyTorch, on `inputs` or on built-in samples. `kwargs` are those of `generate`, and `max_kl`."""
         return self._workspace.parity(self.bundle, self._start, inputs, reference, kwargs)
+
+    def first_broken_step(self, inputs: Any = None, *, reference: Any = None, **kwargs: Any) -> Breakage | None:
+        """The first step of the history after which `parity` with these arguments fails; `None` if there is none."""
+        return first_broken(self._start, self.history, self._workspace, inputs, reference, kwargs)
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the graphs with all that is needed to run them. It happens whole or not at all."""
