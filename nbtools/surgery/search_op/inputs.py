@@ -1,0 +1,175 @@
+"""The inputs of the file, as `convert_generation` named them, and the checks that run before the operator does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from nbtools.surgery.loop.whisper import DETECT, default_prompt
+from nbtools.surgery.search_op.plan import Plan
+from nbtools.surgery.single_file.builder import (
+    BOOL,
+    FLOAT,
+    INT64,
+    Dims,
+    Symbol,
+    branch,
+    constant,
+    graph_input,
+    node,
+    op,
+    section,
+    site,
+)
+
+INT32 = ir.DataType.INT32
+SEEDS = 2**31 - 1
+"""The modulus of the operator's generator, which takes 0 for 1."""
+
+_BATCH, _LENGTH = "batch_size", "sequence_length"
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the file was given, with the defaults filled in."""
+
+    source: Symbol
+    """Token ids or audio features."""
+    numbers: dict[str, Symbol]
+    """`max_length` and its like, each of shape [1]."""
+    mask: Symbol | None
+    prompt: Symbol | None
+    """Whisper's."""
+    width: Symbol
+    """How many tokens of each sequence are not generated."""
+    allowed: Symbol | None
+    allowed_first: Symbol | None
+    present: Symbol | None
+    seed: Symbol | None
+
+
+def size(tensor: Symbol, axis: int) -> Symbol:
+    """As a tensor of shape [1]."""
+    return op.Gather(op.Shape(tensor), [axis])
+
+
+@section("inputs")
+def declare(plan: Plan, features: Dims) -> Given:
+    """`features` is the shape of one recording, for Whisper."""
+    form, variant, per_row = plan.contracts.form, plan.variant, (_BATCH, plan.vocab_size)
+    if form == "whisper":
+        source = _input("input_features", FLOAT, [_BATCH, *features])
+    else:
+        source = _input("input_ids", INT32, [_BATCH, _LENGTH])
+    counts = ["max_length", "min_length", *["num_beams", "num_return_sequences"] * plan.has_beams]
+    penalties = [*["length_penalty"] * plan.has_beams, "repetition_penalty"]
+    numbers = {name: _input(name, INT32 if name in counts else FLOAT, [1]) for name in (*counts, *penalties)}
+    allowed = _input("vocab_mask", INT32, [plan.vocab_size]) if variant.vocab_mask else None
+    allowed_first = _input("prefix_vocab_mask", INT32, per_row) if variant.prefix_vocab_mask else None
+    mask = None if form == "whisper" else _mask(plan, source)
+    present = _input("presence_mask", INT32, per_row) if variant.presence_mask else None
+    seed = _seed(variant.seed) if plan.operator == "Sampling" else None
+    prompt = _prompt(plan, source) if form == "whisper" else None
+
+    allowed = _without(allowed, plan.settings.banned, plan.vocab_size)
+    allowed_first = _without(allowed_first, set(plan.settings.begin_suppress_tokens), plan.vocab_size)
+    if allowed_first is not None:
+        allowed_first = op.Expand(allowed_first, op.Concat(size(source, 0), [plan.vocab_size], axis=0))
+    width = constant([1]) if form == "t5" else size(source if prompt is None else prompt, 1)
+    return Given(source, numbers, mask, prompt, width, allowed, allowed_first, present, seed)
+
+
+def _input(name: str, dtype: ir.DataType, dims: Dims, default: Any = None) -> Symbol:
+    site().taken.discard(name)
+    return graph_input(name, dtype, dims, default)
+
+
+def _mask(plan: Plan, ids: Symbol) -> Symbol:
+    if plan.variant.custom_attention_mask:
+        return (_input("attention_mask", INT32, [_BATCH, _LENGTH]) > 0).to(INT32)
+    is_real = ~op.Equal(ids, -1 if plan.padding is None else plan.padding)
+    # A row of nothing but pad tokens is a prompt all the same: GPT-2 starts a text from its end token.
+    is_last = op.Equal(op.CumSum(op.Expand(constant(1), op.Shape(ids)), 1), size(ids, 1))
+    derived = (is_real | (is_last & op.Equal(op.ReduceSum(is_real.to(INT32), [1]), 0))).to(INT32)
+    if plan.variant.custom_attention_mask is False:
+        return derived
+    given = _input("attention_mask", INT32, ["mask_rows", "mask_length"], np.zeros((0, 0)))
+    return branch(op.Size(given) > 0, lambda: (given > 0).to(INT32), derived)
+
+
+def _seed(choice: bool | int | None) -> Symbol:
+    """Left alone, the operator draws the same text on every run."""
+    fresh = _fresh_seed()
+    if choice is False:
+        return fresh
+    given = _input("seed", INT32, [1], None if choice is True else [-1 if choice is None else choice])
+    return op.Where(given < 0, fresh, op.Where(op.Equal(given, 0), SEEDS - 1, given))
+
+
+def _fresh_seed() -> Symbol:
+    """Thirty coin tosses. ONNX Runtime has no `RandomUniform` from opset 22 on, but it has `Dropout`."""
+    _, tosses = node("Dropout", [np.ones(30, np.float32), 0.5, True], [FLOAT, BOOL])
+    return op.ReduceSum(tosses.to(INT32) * 2 ** np.arange(30)) + 1
+
+
+def _prompt(plan: Plan, features: Symbol) -> Symbol:
+    """The operator cannot detect the language, so by default it is English."""
+    config = {**plan.saved, **plan.settings.model_dump(include={"language", "task"}, exclude_none=True)}
+    english = config.get("lang_to_id", {}).get("<|en|>", plan.start)
+    tokens = [english if token == DETECT else token for token in default_prompt(plan.start, config)]
+    given = _input("decoder_input_ids", INT32, ["prompt_rows", "prompt_length"], [tokens])
+    return op.Expand(given, op.Concat(size(features, 0), [1], axis=0))
+
+
+def _without(mask: Symbol | None, tokens: set[int], vocab_size: int) -> Symbol | None:
+    if not tokens:
+        return mask
+    kept = constant(~np.isin(np.arange(vocab_size), list(tokens)), INT32)
+    return kept if mask is None else mask * kept
+
+
+@section("checks")
+def guarded_max_length(plan: Plan, given: Given) -> Symbol:
+    """`max_length`, once every check has passed. The operator waits for it, so it never sees what would crash it."""
+    numbers, facts, form = given.numbers, plan.facts, plan.contracts.form
+    max_length, name = numbers["max_length"], given.source.value.name
+    faults = {f"{name} must not be empty": op.Size(given.source) < 1}
+    if given.prompt is not None:
+        faults["decoder_input_ids must not be empty"] = op.Size(given.prompt) < 1
+        faults["decoder_input_ids needs one row, or one for each recording"] = size(given.prompt, 0) > size(
+            given.source, 0
+        )
+        faults["decoder_input_ids must hold ids of the vocabulary"] = _strays(given.prompt, facts.vocab_size)
+    if given.mask is not None:
+        known = facts.source.vocab_size if facts.source else None
+        faults["input_ids must hold ids of the vocabulary"] = _strays(given.source, known or facts.vocab_size)
+        faults["attention_mask must have the shape of input_ids"] = ~op.Equal(
+            op.Shape(given.mask), op.Shape(given.source)
+        )
+        faults["attention_mask must keep a token in each row"] = op.ReduceSum(given.mask, [1]) < 1
+    faults["min_length must not be above max_length"] = numbers["min_length"] > max_length
+    if plan.has_beams:
+        returned = numbers["num_return_sequences"]
+        faults["num_return_sequences must be from 1 to num_beams"] = (returned < 1) | (returned > numbers["num_beams"])
+    if facts.has_position_table and (positions := facts.declared_positions):
+        real = op.ReduceSum(given.mask, [1]).to(INT64) if form == "gpt" else given.width
+        # The last new token is never fed back, so it needs no position.
+        needed = real + max_length.to(INT64) - given.width - 1
+        faults[f"max_length must stay within the model's {positions} positions"] = needed > positions
+    for rule, is_broken in faults.items():
+        max_length = _unless(is_broken, rule, max_length)
+    return max_length
+
+
+def _strays(ids: Symbol, vocab_size: int) -> Symbol:
+    return (ids < 0) | (ids >= vocab_size)
+
+
+def _unless(is_broken: Symbol, rule: str, number: Symbol) -> Symbol:
+    """`number`, of shape [1]. Otherwise a `Gather` fails, and ONNX Runtime's error quotes the name of that node."""
+    index = op.ReduceSum(op.Reshape(is_broken.to(INT32), [-1]))
+    with section(f"checks/{rule}"):
+        return op.Gather(number, index)
