@@ -4,7 +4,11 @@ import sys
 import pytest
 
 import nbtools as nb
+from nbtools import surgery as S
 from nbtools.cli import main
+from nbtools.session import exporting
+from nbtools.surgery.lossy.quantize_dynamic import quantize_dynamic
+from tests.models import altered, exported, op_types
 from tests.widgets.files import silu_file
 
 
@@ -53,3 +57,36 @@ def test_no_command_gives_the_usage(capsys):
     with pytest.raises(SystemExit, match="2"):
         main([])
     assert "usage: nbtools" in capsys.readouterr().err
+
+
+def test_export_replays_a_recipe_on_another_checkpoint_and_check_judges_the_folder(capsys):
+    model, session = exported("gpt2")
+    session.apply(S.fuse_activations())
+    session.apply(S.generation_loop(num_beams=2))
+    session.recipe.save("recipe.json")
+    model.save_pretrained("first")
+    altered(model, "transformer.h.1.mlp.c_fc.weight", lambda weight: -weight).save_pretrained("second")
+
+    assert main(["export", "second", "-o", "out", "--recipe", "recipe.json"]) == 0
+    assert "Matches PyTorch" in capsys.readouterr().out
+    assert {"FastGelu", "Loop"} <= set(op_types(nb.load("out")))
+    assert main(["check", "out", "--reference", "second"]) == 0
+    assert main(["check", "out", "--reference", "first"]) == 1
+    assert "broken" in capsys.readouterr().out
+    assert main(["check", "out"]) == 1
+    assert "--reference" in capsys.readouterr().err
+
+
+def test_export_fails_when_the_recipe_costs_more_than_the_budget(monkeypatch, capsys):
+    monkeypatch.setattr(exporting, "export", lambda name, **_: exported(name)[1])
+    _, session = exported("gpt2")
+    session.apply(quantize_dynamic())
+    session.save("lossy")
+    assert main(["export", "gpt2", "-o", "out", "--recipe", "lossy", "--max-kl", "1e-9"]) == 1
+    assert "Damaged" in capsys.readouterr().out
+
+
+def test_export_reads_the_recipe_before_the_model(tmp_path, capsys):
+    (tmp_path / "recipe.json").write_text('{"format": 1, "steps": [{"surgery": "fuse_norm"}]}')
+    assert main(["export", "./absent", "-o", "out", "--recipe", "recipe.json"]) == 1
+    assert "Did you mean 'fuse_norms'" in capsys.readouterr().err

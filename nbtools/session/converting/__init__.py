@@ -1,0 +1,1 @@
+"""What `nbtools convert-generation` needs beyond a session: ready-made decoders, and tests of the written file."""

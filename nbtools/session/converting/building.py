@@ -1,0 +1,56 @@
+"""From a checkpoint to the session that `generation_op` is applied to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+
+from nbtools.base.errors import Error
+from nbtools.session.exporting import Stepwise, stepwise
+from nbtools.session.session import Session
+from nbtools.surgery.search_op.settings import KEYWORDS, Variant
+from nbtools.surgery.single_file import saved_settings
+
+# What convert_generation leaves in float32 in GPT-2.
+_GPT_BLOCK_LIST = ("Add", "LayerNormalization", "SkipLayerNormalization", "FastGelu")
+_TOKEN_IDS = ("eos_token_id", "pad_token_id", "bos_token_id", "decoder_start_token_id")
+
+
+def planned(model: str, model_type: str, cache_dir: str, is_default_cache: bool) -> Stepwise:
+    """An export with its model loaded and nothing traced. `gpt2` stands for any decoder, and `t5` for its like."""
+    is_at_hand = is_default_cache and not Path(cache_dir).exists() and _is_in_usual_cache(model)
+    export = stepwise(model, cache_dir=None if is_at_hand else cache_dir or None)
+    while export.next().name != "plan":
+        pass
+    facts = export.plan.text
+    if facts is None or (facts.source and facts.source.kind != "text"):
+        raise Error(f"{model} does not turn text into text. For Whisper, see S.generation_op in docs/single_file.md.")
+    if (facts.source is None) != (model_type == "gpt2"):
+        kind, wanted = ("a decoder", "gpt2") if facts.source is None else ("an encoder-decoder", "t5")
+        raise Error(f"--model_type is {model_type}, and {model} is {kind}. Pass --model_type {wanted}.")
+    return export
+
+
+def _is_in_usual_cache(model: str) -> bool:
+    try:
+        return isinstance(try_to_load_from_cache(model, "config.json"), str)
+    except ValueError:  # A path is no hub id.
+        return False
+
+
+def block_list(session: Session, asked: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The operators to leave in float32, and those asked for that these graphs do not have."""
+    present = {node.op_type for model in session.bundle.values() for node in model.graph.all_nodes()}
+    if list(asked) == ["auto"]:
+        is_decoder = session.bundle.text is not None and session.bundle.text.source is None
+        return [name for name in _GPT_BLOCK_LIST if is_decoder and name in present], []
+    return [name for name in asked if name in present], [name for name in asked if name not in present]
+
+
+def overruled(session: Session, settings: Mapping[str, Any]) -> dict[str, None]:
+    """Keywords that switch off the rest of the model's `generation_config`, which convert_generation never read."""
+    saved = saved_settings(session.bundle).keys() & KEYWORDS - {*Variant.model_fields, *_TOKEN_IDS, *settings}
+    return dict.fromkeys(sorted(saved))
