@@ -12,6 +12,9 @@ from nbtools.surgery.hoist_weights import hoist_weights
 from nbtools.surgery.infer_shapes import infer_shapes
 from nbtools.surgery.last_token_logits import last_token_logits
 from nbtools.surgery.loop import generation_loop
+from nbtools.surgery.lossy.quantize_dynamic import quantize_dynamic
+from nbtools.surgery.lossy.quantize_weights import quantize_weights
+from nbtools.surgery.lossy.to_float16 import to_float16
 from nbtools.surgery.output_cross_attention import output_cross_attention
 from nbtools.surgery.pack_qkv import pack_qkv
 from nbtools.surgery.pad_vocab import pad_vocab
@@ -35,6 +38,9 @@ __all__ = [
     "output_cross_attention",
     "pack_qkv",
     "pad_vocab",
+    "quantize_dynamic",
+    "quantize_weights",
     "share_weights",
     "simplify",
+    "to_float16",
 ]
