@@ -18,6 +18,7 @@ from nbtools.surgery.lossy.to_float16 import to_float16
 from nbtools.surgery.output_cross_attention import output_cross_attention
 from nbtools.surgery.pack_qkv import pack_qkv
 from nbtools.surgery.pad_vocab import pad_vocab
+from nbtools.surgery.search_op import generation_op
 from nbtools.surgery.share_weights import share_weights
 from nbtools.surgery.simplify import simplify
 
@@ -32,6 +33,7 @@ __all__ = [
     "fuse_linear",
     "fuse_norms",
     "generation_loop",
+    "generation_op",
     "hoist_weights",
     "infer_shapes",
     "last_token_logits",
