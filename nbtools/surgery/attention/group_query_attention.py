@@ -1,0 +1,142 @@
+from __future__ import annotations
+
+from typing import Annotated
+
+import onnx_ir as ir
+from pydantic import Field
+
+from nbtools.base.errors import Error
+from nbtools.bundle.roles import Role
+from nbtools.graph.attentions import products_before
+from nbtools.graph.linears import linear_at
+from nbtools.graph.provenance import module_of
+from nbtools.graph.values import dims_of
+from nbtools.surgery.attention.kernels import install
+from nbtools.surgery.attention.lengths import LENGTH_AXIS, Lengths
+from nbtools.surgery.attention.masks import padding_bias
+from nbtools.surgery.attention.nodes import made_by, shaped
+from nbtools.surgery.attention.reading import attentions
+from nbtools.surgery.attention.rotary import Rotary
+from nbtools.surgery.attention.site import GROUP_QUERY, Cache, Site, Unfit
+from nbtools.surgery.attention.visibility import Survey
+from nbtools.surgery.definition import define_whole
+from nbtools.surgery.draft import Draft
+from nbtools.surgery.pack_qkv import pack_qkv
+from nbtools.surgery.perform import Rework
+
+_HEAD_MULTIPLE = 8
+_ROTARY_MULTIPLE = 16
+
+
+@define_whole("exact")
+def group_query_attention(rework: Rework, world_size: Annotated[int, Field(ge=1, strict=True)] = 1) -> None:
+    """Replace a decoder's self-attention with ONNX Runtime's `GroupQueryAttention`.
+
+    Query heads that share a key read it in place, and the kernel appends to the cache, hides later tokens and applies
+    a sliding window by itself. Only the padding, or a position bias such as alibi or T5's, is left of the mask. The
+    three projections are packed first. The kernel also takes over the rotary embedding, if the head size and the
+    rotated part are multiples of 16; it then reads the packed result as it is. Any head size must be a multiple of 8.
+
+    `world_size` divides the head counts, for a graph whose weights are one shard of so many.
+    """
+    start = rework.bundle
+    parts = [part for part in start if start.named(part, Role.PAST)]
+    if not parts:
+        rework.skip("it is no decoder with a cache; multi_head_attention() fuses any attention")
+        return
+    if start.named(start.decoder, Role.INDIRECTION, Role.CACHE_POSITIONS):
+        raise Error("GroupQueryAttention has no indirect or static cache. Undo the step that made this one.")
+    rework.require(pack_qkv())
+    for part in parts:
+        with rework.editing(part) as draft:
+            _rewrite_all(draft, world_size)
+    if not rework.matched:
+        rework.bundle = start
+
+
+def _rewrite_all(draft: Draft, world_size: int) -> None:
+    nodes = Lengths(draft)
+    survey = Survey(nodes)
+    for node, site in attentions(nodes):
+        try:
+            if isinstance(site, Unfit):
+                raise site
+            if site.cache:
+                _rewrite(site, site.cache, survey, nodes, world_size)
+        except Unfit as unfit:
+            draft.skip(node, str(unfit))
+
+
+def _rewrite(site: Site, cache: Cache, survey: Survey, nodes: Lengths, world_size: int) -> None:
+    _check(site)
+    seen, mask = survey.of(site), nodes.draft.port(Role.MASK)
+    bias = (mask and padding_bias(mask, site.dtype, nodes)) if seen.is_plain else site.bias
+    if site.rotary and (site.rotary.width % _ROTARY_MULTIPLE or site.query.head_size % _ROTARY_MULTIPLE):
+        site = site.rotated(nodes)
+    settings = {"scale": site.scale, **({"local_window_size": seen.window} if seen.window else {})}
+    if site.rotary:
+        settings |= {"do_rotary": 1, "rotary_interleaved": site.rotary.interleaved}
+    tables = _tables(site.rotary, nodes) if site.rotary else [None] * 3
+    total = nodes.int32(nodes.total)
+    last_places = nodes.op("Expand", nodes.int32(nodes.op("Sub", nodes.total, 1)), nodes.rows)
+    # Without these counts the kernel reads only a prompt's first position, and takes no batch of longer steps.
+    counts = nodes.op("Expand", nodes.int32(nodes.new), nodes.rows)
+    inputs = [*_projections(site, nodes), *cache.past, last_places, nodes.op("Squeeze", total), *tables, bias]
+    heads, kv_heads = _shard(site, cache, nodes.draft, world_size)
+    install(site, GROUP_QUERY, [*inputs, *[None] * 5, counts], nodes, num_heads=heads, kv_num_heads=kv_heads, **settings)
+    nodes.draft.done()
+
+
+def _check(site: Site) -> None:
+    if site.node.op_type == GROUP_QUERY:
+        raise Unfit(f"it is {GROUP_QUERY} already")
+    if (size := site.query.head_size) % _HEAD_MULTIPLE:
+        raise Unfit(
+            f"its head size is {size}, and ONNX Runtime needs a multiple of {_HEAD_MULTIPLE}. "
+            "multi_head_attention() and static_cache() have no such limit"
+        )
+    if site.value.head_size != size:
+        raise Unfit("its keys and values differ in size, which multi_head_attention() and static_cache() allow")
+
+
+def _projections(site: Site, nodes: Lengths) -> list[ir.Value | None]:
+    """Queries, keys and values, or the one value that they were split from."""
+    pieces = [each.flat(nodes, site.node) for each in (site.query, site.key, site.value)]
+    split = made_by(pieces[0], "Split")
+    is_packed = split and list(split.outputs) == pieces and split.attributes.get_int("axis", 0) in (-1, 2)
+    return [split.inputs[0], None, None] if split and is_packed else [*pieces]
+
+
+def _tables(rotary: Rotary, nodes: Lengths) -> list[ir.Value | None]:
+    """The kernel looks its angles up by position. The model's own angles for this step serve as that table.
+
+    So it sets no limit to the length, and stays right where the frequencies depend on the length.
+    """
+    if rotary.positions:
+        return [rotary.cos, rotary.sin, rotary.positions]
+    at, half = rotary.cos.producer(), rotary.width // 2
+    shape = nodes.op("Concat", nodes.rows, nodes.new, at=at, axis=0)
+    places = nodes.op("Reshape", nodes.count(nodes.op("Mul", nodes.rows, nodes.new)), shape, at=at)
+    # The kernel wants a row for each cached token too, though it reads none of them.
+    spare = nodes.op("Concat", [0, 0], nodes.past, [0], at=at, axis=0)
+    tables = [nodes.op("Pad", nodes.op("Reshape", each, [-1, half], at=at), spare, at=at) for each in (rotary.cos, rotary.sin)]
+    return [*(shaped(table, rotary.cos, [None, half]) for table in tables), places]
+
+
+def _shard(site: Site, cache: Cache, draft: Draft, world_size: int) -> tuple[int, int]:
+    """The head counts of one shard, which the cache's ports then declare too."""
+    heads, kv_heads = site.query.heads, site.key.heads
+    if world_size == 1:
+        return heads, kv_heads
+    if kv_heads % world_size:
+        raise Error(
+            f"world_size={world_size} does not divide the {heads} query heads and {kv_heads} key heads of "
+            f"{module_of(site.node)}. Choose one that divides both."
+        )
+    for entry in (*cache.past, *cache.present):
+        dims = dims_of(entry) or []
+        entry.shape = ir.Shape([dims[0], kv_heads // world_size, *dims[LENGTH_AXIS:]])
+    widths = [linear.width for node in products_before(site.value.value) if (linear := linear_at(node))]
+    if widths[:1] in ([kv_heads * site.value.head_size], [(heads + 2 * kv_heads) * site.value.head_size]):
+        draft.skip(site.node, f"its weights still hold all {heads} heads, so it runs only once they are sharded")
+    return heads // world_size, kv_heads // world_size

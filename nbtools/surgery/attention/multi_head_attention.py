@@ -1,0 +1,35 @@
+from __future__ import annotations
+
+from nbtools.surgery.attention.kernels import write_multi_head
+from nbtools.surgery.attention.lengths import Lengths
+from nbtools.surgery.attention.reading import attentions
+from nbtools.surgery.attention.site import Site, Unfit
+from nbtools.surgery.definition import define
+from nbtools.surgery.draft import Draft
+
+
+@define
+def multi_head_attention(draft: Draft) -> None:
+    """Replace each attention with ONNX Runtime's `MultiHeadAttention`, in encoders and decoders alike.
+
+    The kernel takes queries, keys and values as the projections give them. It parts the heads, appends to the cache
+    and joins the heads again, so the reshapes, transposes and `Concat`s around the attention go. It has no grouped
+    heads: where several query heads share a key, the keys are copied for it, and `group_query_attention` does better.
+    """
+    nodes = Lengths(draft)
+    for node, site in attentions(nodes):
+        try:
+            _rewrite(site, nodes)
+        except Unfit as unfit:
+            draft.skip(node, str(unfit))
+    if not draft.matched and not draft.skipped:
+        draft.skip(None, "it has no attention")
+
+
+def _rewrite(site: Site | Unfit, nodes: Lengths) -> None:
+    if isinstance(site, Unfit):
+        raise site
+    if site.is_fused:
+        raise Unfit(f"it is {site.node.op_type} already")
+    write_multi_head(site, nodes)
+    nodes.draft.done()

@@ -1,0 +1,95 @@
+"""Compute a value that depends only on sizes and on the mask, without running the model around it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from nbtools.bundle.roles import Role
+from nbtools.graph.values import dims_of, name_of
+from nbtools.surgery.attention.lengths import LENGTH_AXIS
+from nbtools.surgery.attention.site import Unfit
+from nbtools.surgery.draft import Draft
+
+_FED = (Role.MASK, Role.PAST_LENGTH)
+
+
+class Probe:
+    """The nodes behind one value of a decoder, as a model of their own. A `Shape` becomes an input of it."""
+
+    def __init__(self, draft: Draft, value: ir.Value, past: ir.Value) -> None:
+        from nbtools.runtime.runner import Placement, Runner
+
+        self._draft = draft
+        self._symbols = _symbols(draft, past)
+        self._copies: dict[ir.Value, ir.Value] = {}
+        self._inputs: dict[str, Role | ir.Shape] = {}
+        self._graph = ir.Graph([], [], nodes=[], opset_imports=dict(draft.model.opset_imports), name="probe")
+        last = ir.node("Identity", [self._copy(value)], outputs=[ir.Value(name="result", type=value.type)])
+        self._graph.append(last)
+        self._graph.outputs.append(last.outputs[0])
+        model = ir.Model(self._graph, ir_version=draft.model.ir_version)
+        self._runner = Runner(model, Placement(threads=1), "mask")
+
+    def __call__(self, mask: np.ndarray, new: int) -> np.ndarray:
+        """The value in a step of `new` tokens, whose mask covers the past too."""
+        rows, total = mask.shape
+        sizes = {"rows": rows, "new": new, "past": total - new, "total": total}
+        bindings = {symbol: sizes[meaning] for symbol, meaning in self._symbols.items()}
+        given = {Role.MASK: mask.astype(np.int64), Role.PAST_LENGTH: np.array([total - new], np.int32)}
+        feeds = {
+            name: given[source] if isinstance(source, Role) else np.array(source.evaluate(bindings).numpy(), np.int64)
+            for name, source in self._inputs.items()
+        }
+        return self._runner.run(feeds)["result"]
+
+    def _copy(self, value: ir.Value) -> ir.Value:
+        if value not in self._copies:
+            self._add(value)
+        return self._copies[value]
+
+    def _add(self, value: ir.Value) -> None:
+        node, port = value.producer(), self._draft.ports.get(name_of(value))
+        if node is None and port and port.role in _FED:
+            self._add_input(value, port.role, value.dtype)
+        elif node is None and value.const_value is not None:
+            self._copies[value] = self._fresh()
+            self._copies[value].const_value = copy.copy(value.const_value)
+            self._copies[value].const_value.name = self._copies[value].name  # type: ignore[union-attr]
+            self._graph.register_initializer(self._copies[value])
+        elif node is None or any(each.type == ir.AttributeType.GRAPH for each in node.attributes.values()):
+            raise Unfit("its mask or its positions depend on more than the lengths and the padding")
+        elif (shape := self._known_shape(node)) is not None:
+            self._add_input(value, shape, ir.DataType.INT64)
+        else:
+            inputs = [each and self._copy(each) for each in node.inputs]
+            self._copies.update((each, self._fresh()) for each in node.outputs)
+            outputs = [self._copies[each] for each in node.outputs]
+            self._graph.append(ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs))
+
+    def _add_input(self, value: ir.Value, source: Role | ir.Shape, dtype: ir.DataType | None) -> None:
+        fed = self._copies[value] = self._fresh()
+        fed.type = ir.TensorType(dtype or ir.DataType.INT64)
+        self._graph.inputs.append(fed)
+        self._inputs[name_of(fed)] = source
+
+    def _known_shape(self, node: ir.Node) -> ir.Shape | None:
+        dims = dims_of(node.inputs[0]) if node.op_type == "Shape" and node.inputs[0] else None
+        read = (dims or [None])[node.attributes.get_int("start", 0) : node.attributes.get_int("end")] if dims else [None]
+        is_known = None not in read and ir.Shape(read).free_symbols() <= self._symbols.keys()
+        return ir.Shape(read) if is_known else None
+
+    def _fresh(self) -> ir.Value:
+        return ir.Value(name=f"value_{len(self._copies)}")
+
+
+def _symbols(draft: Draft, past: ir.Value) -> Mapping[str, str]:
+    """What the graph's names for its axes stand for."""
+    axes = [(draft.port(Role.TOKENS), 0, "rows"), (draft.port(Role.TOKENS), 1, "new"), (draft.port(Role.MASK), 1, "total")]
+    if draft.port(Role.PAST_LENGTH) is None:
+        axes += [(past, LENGTH_AXIS, "past"), (draft.port(Role.PRESENT), LENGTH_AXIS, "total")]
+    named = (((dims_of(value) or [])[axis], meaning) for value, axis, meaning in axes if value)
+    return {symbol: meaning for symbol, meaning in named if isinstance(symbol, str)}
