@@ -5,92 +5,163 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import numpy as np
-import onnx_ir as ir
 
 from nbtools.base.errors import Error
 from nbtools.bundle.roles import Port, Role
-from nbtools.graph.values import dims_of, name_of
+from nbtools.runtime.buffers import Moves
+from nbtools.runtime.caches import aligned_cache
 from nbtools.runtime.engine import Engine
+from nbtools.runtime.layout import prompt_part, room_of
+from nbtools.runtime.slots import Static
+from nbtools.runtime.stage import MASK, POSITIONS, SOURCE, SOURCE_MASK, TOKENS, Arrays, Results, Stage
 
-Arrays = dict[Port, np.ndarray]
+__all__ = ["Arrays", "Decoding", "encode", "prompt_part"]
 
-_TOKENS, _POSITIONS = Port(Role.TOKENS), Port(Role.POSITIONS)
+_LOGITS = (Role.LOGITS, Role.LAST_LOGITS)
 
 
-def encode(engine: Engine, source: np.ndarray, mask: np.ndarray | None = None) -> Arrays:
-    """All that the decoder can need of a source. A monolith has no encoder apart, and takes the source itself."""
-    context = {Port(Role.SOURCE): source, **({} if mask is None else {Port(Role.SOURCE_MASK): mask})}
-    part = engine.bundle.part_with(Role.SOURCE)
-    return context if part == engine.bundle.decoder else {**context, **_run(engine, part, context)[0]}
+class Context(Arrays):
+    """All that a decoder can need of its source."""
+
+    outputs: Mapping[str, np.ndarray] = {}
+    """Those outputs of the encoder that have no role."""
+
+
+def encode(engine: Engine, source: np.ndarray, mask: np.ndarray | None = None) -> Context:
+    """A monolith takes the source itself, and the encoder of a static cache runs only once there is a slot."""
+    bundle, context = engine.bundle, Context({SOURCE: source, **({} if mask is None else {SOURCE_MASK: mask})})
+    part = bundle.part_with(Role.SOURCE)
+    if bundle.named(part, Role.SLOT):
+        room_of(bundle).check_source(source.shape[1])
+    elif part != bundle.decoder:
+        results = Stage(engine, part).run(context)
+        context.update(results.ports)
+        context.outputs = results.others
+    return context
 
 
 class Decoding:
-    """Feeds tokens to the decoder and keeps what it has seen: the keys and values, or the tokens if it has no cache."""
+    """Feeds tokens to the decoder and keeps what it has seen: the keys and values, or the tokens if it has no cache.
 
-    def __init__(self, engine: Engine, context: Mapping[Port, np.ndarray] | None = None) -> None:
-        self._engine = engine
-        self._part = engine.bundle.decoder
-        self._is_cached = bool(engine.bundle.named(self._part, Role.PAST))
+    `copies` says that so many rows in a run start alike, as beams do, so that their prompt runs once. `expected` is the
+    likely final length, for which a buffer is made. With `last_only`, a step gives only its last token's logits.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        context: Mapping[Port, np.ndarray] | None = None,
+        *,
+        copies: int = 1,
+        expected: int = 0,
+        last_only: bool = False,
+    ) -> None:
+        bundle = engine.bundle
+        self._roles = {port.role for port in bundle.ports[bundle.decoder].values()}
+        form = Static if Role.CACHE_POSITIONS in self._roles else aligned_cache
+        self._cache = form(engine, prompt_part(bundle), bundle.decoder, expected)
+        self._copies, self._last_only = copies, last_only or Role.LAST_LOGITS in self._roles
         self._earlier: Arrays = {}
+        self._writers = np.zeros((0, 0), np.int64)
+        """For each row and position, the row that computed its entry. Rows that agree there hold the same entry."""
+        self._encoder_outputs = context.outputs if isinstance(context, Context) else {}
         self.context: Arrays = dict(context or {})
         """What belongs to the source. A row's beams all share it, so it is never reordered."""
-        self.cache: Arrays = {}
         self.length = 0
         self.cross_attentions: list[np.ndarray] = []
         self.outputs: dict[str, np.ndarray] = {}
-        """Those outputs of the latest step that have no role, such as one that a surgery exposed."""
+        """Those outputs of the encoder and of the latest step that have no role, such as one that a surgery exposed."""
+
+    @property
+    def cache(self) -> Arrays:
+        """The keys and values so far. Set it, together with `length`, before the first step."""
+        return self._cache.read(self.length)
+
+    @cache.setter
+    def cache(self, entries: Arrays) -> None:
+        self._cache.write(entries)
 
     def step(
         self, tokens: np.ndarray, mask: np.ndarray | None = None, positions: np.ndarray | None = None
     ) -> np.ndarray:
         """The logits for `tokens`, or for the last of them if the graph gives no more. `mask` covers the past too."""
+        given = self._given(tokens, mask, positions)
+        copies = self._copies if self._starts_alike(given) else 1
+        results = self._run({port: array[::copies] for port, array in given.items()} if copies > 1 else given)
+        logits = results.ports.pop(next(port for port in results.ports if port.role in _LOGITS))
+        logits = logits[:, -1 if self._last_only else -tokens.shape[1] :]
+        if copies > 1:
+            self._cache.fork(copies, self.length)
+            self._writers, logits = (self._writers * copies).repeat(copies, axis=0), logits.repeat(copies, axis=0)
+            results.ports = {port: array.repeat(copies, axis=0) for port, array in results.ports.items()}
+        self._keep(results)
+        return logits
+
+    def reorder(self, rows: np.ndarray) -> None:
+        """Continue each row from the one named for it, as beam search asks. Only entries that differ are moved."""
+        inherited = self._writers[rows]
+        targets, columns = np.nonzero(inherited != self._writers)
+        if targets.size:
+            self._cache.move(Moves(targets, rows[targets], columns))
+        self._writers = inherited
+        self._earlier = {port: array[rows] for port, array in self._earlier.items()}
+
+    def _given(self, tokens: np.ndarray, mask: np.ndarray | None, positions: np.ndarray | None) -> Arrays:
         total = self.length + tokens.shape[1]
         positions = np.arange(self.length, total) if positions is None else positions
-        given = {_TOKENS: tokens, _POSITIONS: np.broadcast_to(positions, tokens.shape)}
-        if not self._is_cached:
+        given = {TOKENS: tokens, POSITIONS: np.broadcast_to(positions, tokens.shape)}
+        if Role.PAST not in self._roles:
             given = self._earlier = {
                 port: np.concatenate([self._earlier.get(port, new[:, :0]), new], axis=1) for port, new in given.items()
             }
-        if mask is not None and not mask.all() and not self._engine.bundle.named(self._part, Role.MASK):
+        if Role.MASK not in self._roles and mask is not None and not mask.all():
             raise Error("This decoder takes no mask, so its prompts cannot be padded. Export it without layout=.")
+        return {**given, MASK: np.ones((len(tokens), total), np.int64) if mask is None else mask, **self.context}
+
+    def _starts_alike(self, given: Arrays) -> bool:
+        if self.length or self._copies == 1 or Role.PAST not in self._roles or len(given[TOKENS]) % self._copies:
+            return False
+        prompts = (given[port] for port in (TOKENS, MASK, POSITIONS))
+        return all(np.array_equal(each[:: self._copies].repeat(self._copies, axis=0), each) for each in prompts)
+
+    def _run(self, given: Arrays) -> Results:
+        count = given[TOKENS].shape[1]
+        if count == 1 or self._cache.takes_many(self.length):
+            return self._run_at_once(given)
+        steps = []
+        for index in range(count):
+            one = {port: given[port][:, index : index + 1] for port in (TOKENS, POSITIONS)}
+            steps.append(self._run_at_once({**given, **one, MASK: given[MASK][:, : self.length + 1]}))
+        return _in_sequence(steps)
+
+    def _run_at_once(self, given: Arrays) -> Results:
+        (rows, total), known = given[MASK].shape, self._writers.shape[1]
+        own = np.broadcast_to(np.arange(rows)[:, None], (rows, total - known))
+        self._writers = np.concatenate([self._writers, own], axis=1) if known else own
         switches = {
-            Port(Role.MASK): np.ones((len(tokens), total), np.int64) if mask is None else mask,
             Port(Role.BRANCH): np.array([self.length > 0]),
+            Port(Role.LOGITS_TO_KEEP): np.array([int(self._last_only)]),
         }
-        results, self.outputs = _run(self._engine, self._part, {**given, **switches, **self.context, **self.cache})
+        results = self._cache.run({**given, **switches}, self.length, self._writers)
         self.length = total
-        self._keep(results)
-        logits = next(array for port, array in results.items() if port.role in (Role.LOGITS, Role.LAST_LOGITS))
-        return logits[:, -tokens.shape[1] :]
+        return results
 
-    def reorder(self, rows: np.ndarray) -> None:
-        """Continue each row from the one named for it, as beam search asks."""
-        self.cache = {port: array[rows] for port, array in self.cache.items()}
-        self._earlier = {port: array[rows] for port, array in self._earlier.items()}
-
-    def _keep(self, results: Arrays) -> None:
-        self.cross_attentions = []
-        for port in sorted(results, key=lambda port: port.slot):
-            if port.role == Role.PRESENT:
-                self.cache[Port(Role.PAST, port.layer, port.entry)] = results[port]
-            elif port.role in (Role.CROSS, Role.ENCODED):
-                self.context.setdefault(port, results[port])
+    def _keep(self, results: Results) -> None:
+        self.cross_attentions, self.outputs = [], {**self._encoder_outputs, **results.others}
+        for port in sorted(results.ports, key=lambda port: port.slot):
+            if port.role in (Role.CROSS, Role.ENCODED):
+                self.context.setdefault(port, results.ports[port])
             elif port.role == Role.CROSS_ATTENTION:
-                self.cross_attentions.append(results[port])
+                self.cross_attentions.append(results.ports[port])
 
 
-def _run(engine: Engine, part: str, given: Arrays) -> tuple[Arrays, dict[str, np.ndarray]]:
-    """The outputs that have a role, and by name those that have none."""
-    runner, ports = engine.runner(part), engine.bundle.ports[part]
-    inputs = {name_of(value): value for value in runner.model.graph.inputs if value.name in ports}
-    results = runner.run({name: _feed(value, ports[name], given) for name, value in inputs.items()})
-    others = {name: array for name, array in results.items() if name not in ports}
-    return {ports[name]: array for name, array in results.items() if name in ports}, others
-
-
-def _feed(value: ir.Value, port: Port, given: Arrays) -> np.ndarray:
-    dtype = value.dtype.numpy() if value.dtype else None
-    if port in given:
-        return np.ascontiguousarray(given[port], dtype)
-    per_row = [dim if isinstance(dim, int) else 0 for dim in (dims_of(value) or [])[1:]]
-    return np.zeros((len(given[_TOKENS]), *per_row), dtype)
+def _in_sequence(steps: list[Results]) -> Results:
+    """The results of single tokens, as one pass over all of them would give them."""
+    whole, last = steps[0], steps[-1]
+    for port in last.ports:
+        if axis := 1 if port.role in _LOGITS else 2 if port.role == Role.CROSS_ATTENTION else 0:
+            whole.ports[port] = np.concatenate([step.ports[port] for step in steps], axis=axis)
+    for name, array in last.others.items():
+        is_per_token = array.ndim == 3 and array.shape[1] == 1
+        whole.others[name] = np.concatenate([step.others[name] for step in steps], axis=1) if is_per_token else array
+    return whole

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -18,6 +18,9 @@ from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import large_weights, name_of
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+# Without the strict option, CUDA's SkipLayerNormalization sums in half precision, and large residuals overflow.
+_PROVIDER_OPTIONS = {"cuda": {"enable_skip_layer_norm_strict_mode": "1"}}
+_NO_KERNEL = re.compile(r"Could not find an implementation for (\w+)")
 _MOST_THREADS = 1024
 _ONLY_FATAL_LOGS = 4
 
@@ -41,11 +44,40 @@ class Placement:
             raise Error(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {self.threads!r}.")
 
 
+class Binding:
+    """Inputs and outputs that stay where they are from one run to the next."""
+
+    def __init__(self, session: ort.InferenceSession, outputs: Sequence[str], fixed: Mapping[str, ort.OrtValue]) -> None:
+        self._session, self._io = session, session.io_binding()
+        self._free = [name for name in outputs if name not in fixed]
+        self._fed: dict[str, np.ndarray] = {}
+        self._renew_outputs()
+        for name, value in fixed.items():
+            (self._io.bind_ortvalue_output if name in outputs else self._io.bind_ortvalue_input)(name, value)
+
+    def run(self, feeds: Mapping[str, np.ndarray], options: ort.RunOptions | None) -> dict[str, np.ndarray]:
+        """An array that was fed last time is taken to be unchanged, which spares a device the copy."""
+        for name, array in feeds.items():
+            if self._fed.get(name) is not array:
+                self._io.bind_cpu_input(name, array)
+                self._fed[name] = array
+        self._session.run_with_iobinding(self._io, options)
+        results = {name: value.numpy() for name, value in zip(self._free, self._io.get_outputs(), strict=False)}
+        self._renew_outputs()
+        return results
+
+    def _renew_outputs(self) -> None:
+        """Or the next run would write over the results of this one, and insist on their shapes."""
+        for name in self._free:
+            self._io.bind_output(name)
+
+
 class Runner:
     def __init__(self, model: ir.Model, placement: Placement, part: str) -> None:
         progress.report(f"loading the {part} into ONNX Runtime")
         self.model = model
         self._part = part
+        self._device = placement.device
         options = ort.SessionOptions()
         options.intra_op_num_threads = placement.threads or 0
         options.log_severity_level = _ONLY_FATAL_LOGS
@@ -55,14 +87,24 @@ class Runner:
             options.add_external_initializers(list(self._weights), list(self._weights.values()))
         provider = _PROVIDERS[placement.device]
         with self._explained("load", "If a surgery made this graph, undo it."):
-            self._session = ort.InferenceSession(graph, options, providers=[provider], enable_fallback=False)
+            providers = [(provider, _PROVIDER_OPTIONS.get(placement.device, {}))]
+            self._session = ort.InferenceSession(graph, options, providers=providers, enable_fallback=False)
         if provider not in self._session.get_providers():
             raise Error(f"ONNX Runtime could not start its {provider}. Check the driver, or use device='cpu'.")
         self._outputs = [name_of(value) for value in model.graph.outputs]
 
-    def run(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def run(
+        self, feeds: Mapping[str, np.ndarray], *, options: ort.RunOptions | None = None, binding: Binding | None = None
+    ) -> dict[str, np.ndarray]:
+        """The outputs by name, apart from those that `binding` holds."""
         with self._explained("run", "Check the shapes and values of the inputs."):
-            return dict(zip(self._outputs, self._session.run(self._outputs, feeds), strict=True))
+            if binding:
+                return binding.run(feeds, options)
+            return dict(zip(self._outputs, self._session.run(self._outputs, feeds, options), strict=True))
+
+    def bind(self, fixed: Mapping[str, ort.OrtValue]) -> Binding:
+        """An input and an output that are given the same value are written in place."""
+        return Binding(self._session, self._outputs, fixed)
 
     @contextmanager
     def _explained(self, verb: str, advice: str) -> Iterator[None]:
@@ -70,6 +112,12 @@ class Runner:
             yield
         except Exception as error:
             place = _place(self.model, str(error))
+            if lacking := _NO_KERNEL.search(str(error)):
+                raise Error(
+                    f"ONNX Runtime has no {self._device.upper()} kernel for this {lacking[1]} in the {self._part}{place}. "
+                    "The graph can be viewed and saved, but not run here. If it was made for another device, choose "
+                    "that with configure(device=...); or undo the surgery that made it."
+                ) from error
             raise Error(f"ONNX Runtime cannot {verb} the {self._part}{place}: {gist(error)} {advice}") from error
 
 

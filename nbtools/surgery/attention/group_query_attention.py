@@ -1,9 +1,7 @@
 from __future__ import annotations
 
-from typing import Annotated
 
 import onnx_ir as ir
-from pydantic import Field
 
 from nbtools.base.errors import Error
 from nbtools.bundle.roles import Role
@@ -11,6 +9,7 @@ from nbtools.graph.attentions import products_before
 from nbtools.graph.linears import linear_at
 from nbtools.graph.provenance import module_of
 from nbtools.graph.values import dims_of
+from nbtools.surgery.attention.buffering import Size
 from nbtools.surgery.attention.kernels import install
 from nbtools.surgery.attention.lengths import LENGTH_AXIS, Lengths
 from nbtools.surgery.attention.masks import padding_bias
@@ -29,7 +28,7 @@ _ROTARY_MULTIPLE = 16
 
 
 @define_whole("exact")
-def group_query_attention(rework: Rework, world_size: Annotated[int, Field(ge=1, strict=True)] = 1) -> None:
+def group_query_attention(rework: Rework, world_size: Size = 1) -> None:
     """Replace a decoder's self-attention with ONNX Runtime's `GroupQueryAttention`.
 
     Query heads that share a key read it in place, and the kernel appends to the cache, hides later tokens and applies

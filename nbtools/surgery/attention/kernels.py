@@ -14,7 +14,7 @@ from nbtools.surgery.attention.lengths import LENGTH_AXIS, Lengths
 from nbtools.surgery.attention.masks import whole_bias
 from nbtools.surgery.attention.nodes import Nodes, shaped
 from nbtools.surgery.attention.operands import BY_HEAD, BY_TOKEN, Operand
-from nbtools.surgery.attention.site import MASKED, MULTI_HEAD, Site, Unfit
+from nbtools.surgery.attention.site import MASKED, MULTI_HEAD, Site
 from nbtools.surgery.draft import MICROSOFT
 
 
@@ -46,8 +46,6 @@ def replace_result(site: Site, flat: ir.Value, nodes: Nodes) -> None:
 
 def write_multi_head(site: Site, nodes: Lengths, op_type: str = MULTI_HEAD) -> None:
     """For the cache that the graph's ports describe: growing, shared or indirect."""
-    if site.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
-        raise Unfit(f"it computes in {site.dtype.name.lower()}, for which there is no fused kernel")
     site = site.rotated(nodes)
     at, heads = site.node, site.query.heads
     settings = {"num_heads": heads, "scale": site.scale}
@@ -64,7 +62,7 @@ def write_multi_head(site: Site, nodes: Lengths, op_type: str = MULTI_HEAD) -> N
         install(site, MULTI_HEAD, [query, key, value, None, None, site.bias], nodes, **settings, **causal)
         return
     key, value = site.key.flat(nodes, at), site.value.flat(nodes, at)
-    bias = bias_by_item(site, nodes)
+    bias = bias_by_prompt(site.bias, heads, nodes)
     if op_type == MASKED:
         inputs = [query, key, value, None, bias, *site.cache.past, length, width, table]
         install(site, MASKED, inputs, nodes, past_present_share_buffer=1, **settings)
@@ -72,14 +70,17 @@ def write_multi_head(site: Site, nodes: Lengths, op_type: str = MULTI_HEAD) -> N
         install(site, MULTI_HEAD, [query, key, value, None, None, bias, *site.cache.past, length, table], nodes, **settings)
 
 
-def bias_by_item(site: Site, nodes: Lengths) -> ir.Value | None:
-    """With a table of beams the kernels read the bias at row // beams, so each item's bias is put in that row."""
+def bias_by_prompt(bias: ir.Value | None, heads: int, nodes: Lengths) -> ir.Value | None:
+    """With a table of beams the kernels read the bias at row // beams, so each prompt's bias is put in that row.
+
+    They also step from row to row as if there were a bias for each head, so there has to be one.
+    """
     width = nodes.draft.port(Role.BEAM_WIDTH)
-    if site.bias is None or width is None:
-        return site.bias
-    rows = nodes.op("Shape", site.bias, end=1)
+    if bias is None or width is None:
+        return bias
+    rows = nodes.op("Shape", bias, end=1)
     firsts = nodes.op("Mul", nodes.count(rows), nodes.op("Cast", width, to=ir.DataType.INT64))
-    return nodes.op("Gather", site.bias, nodes.op("Mod", firsts, rows), axis=0)
+    return nodes.op("Gather", nodes.op("Expand", bias, [1, heads, 1, 1]), nodes.op("Mod", firsts, rows), axis=0)
 
 
 def _ungrouped(site: Site) -> Site:

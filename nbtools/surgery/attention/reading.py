@@ -69,6 +69,8 @@ def _spelled_out(softmax: ir.Node, nodes: Lengths) -> Site:
 def _joined(node: ir.Node, query: Operand | None, key: Operand | None, value: Operand | None, output: ir.Value) -> Site:
     if not (query and key and value) or not (result := destination(output, {**query.sizes, "d": value.head_size})):
         raise Unfit(_UNKNOWN_HEADS)
+    if query.value.dtype == ir.DataType.DOUBLE:
+        raise Unfit("it computes in double precision, for which there is no fused kernel")
     if key.heads != value.heads or query.heads % key.heads or query.sizes["b"] != key.sizes["b"]:
         raise Unfit("its queries, keys and values do not have matching rows and heads")
     return Site(node, query, key, value, result, query.scale * key.scale)
@@ -111,8 +113,8 @@ def _fused(node: ir.Node, nodes: Lengths) -> Site:
     if not (query and key and value) or not (result := flat_operand(node.outputs[0], query.heads)):
         raise Unfit(_UNKNOWN_HEADS)
     bias, past_key, past_value = (input_of(node, index) for index in (bias_at, past_at, past_at + 1))
-    if table_at and input_of(node, table_at) and (by_item := made_by(bias, "Gather")):
-        bias = by_item.inputs[0]
+    if table_at and input_of(node, table_at) and (by_prompt := made_by(bias, "Gather")):
+        bias = by_prompt.inputs[0]
     cache = Cache((past_key, past_value), (node.outputs[1], node.outputs[2])) if past_key and past_value else None
     is_grouped, window = node.op_type == GROUP_QUERY, settings.get_int("local_window_size", -1)
     site = Site(

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbtools.bundle.roles import Role
-from nbtools.runtime.inputs import LONGEST_WITHOUT_TABLE
+from nbtools.runtime.layout import takes_one_token
+from nbtools.surgery.attention.buffering import longest_text
 from nbtools.surgery.attention.lengths import Lengths
 from nbtools.surgery.attention.masks import hides, whole_bias
 from nbtools.surgery.attention.probe import Probe
@@ -17,7 +18,7 @@ from nbtools.surgery.draft import Draft
 _FEW = 5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Visibility:
     """A causal mask."""
 
@@ -44,12 +45,6 @@ class Survey:
         return self._known[bias]
 
 
-def longest_text(draft: Draft) -> int:
-    facts = draft.bundle.text
-    declared = (facts.declared_positions if facts else None) or 0
-    return declared if facts and facts.has_position_table and declared else max(declared, LONGEST_WITHOUT_TABLE)
-
-
 def trial_masks(draft: Draft, total: int) -> np.ndarray:
     """A full row, one padded on the left and one with a gap, if the graph takes a mask at all."""
     mask = np.ones((3, total), np.int64)
@@ -59,11 +54,11 @@ def trial_masks(draft: Draft, total: int) -> np.ndarray:
 
 
 def _tried(probe: Probe, site: Site, draft: Draft) -> Visibility:
-    longest = longest_text(draft)
+    longest = longest_text(draft.bundle)
     last_row = probe(np.ones((1, longest)), 1)
     seen = int((~hides(last_row[0, 0, 0], site.dtype)).sum())
     window, is_plain = seen if seen < longest else None, not last_row[~hides(last_row, site.dtype)].any()
-    most_new = 1 if _takes_one_token(draft) else _FEW
+    most_new = 1 if takes_one_token(draft.bundle, draft.part) else _FEW
     for total in {min(each, longest) for each in (1, _FEW, 2 * _FEW, seen + 2 if window else 1)}:
         mask, new = trial_masks(draft, total), min(total, most_new)
         bias = probe(mask, new)
@@ -74,8 +69,3 @@ def _tried(probe: Probe, site: Site, draft: Draft) -> Visibility:
         expected = (distances >= 0) & (distances < seen) & (mask[:, None, None] == 1)
         is_plain = is_plain and bool((visible == expected).all()) and not bias[visible].any()
     return Visibility(window if is_plain else None, is_plain, probe)
-
-
-def _takes_one_token(draft: Draft) -> bool:
-    tokens = draft.port(Role.TOKENS)
-    return tokens is not None and tokens.shape is not None and tokens.shape[1] == 1

@@ -1,0 +1,65 @@
+"""What the ports of a bundle say about its cache, and about how much fits into it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbtools.base.errors import Error
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.roles import Role
+from nbtools.graph.values import dims_of
+
+
+@dataclass(frozen=True)
+class Room:
+    """The sizes that are fixed in the graphs; `None` where any size will do."""
+
+    slots: int | None = None
+    length: int | None = None
+    source_length: int | None = None
+
+    def check_length(self, tokens: int, asked: str) -> None:
+        if self.length is not None and tokens > self.length:
+            raise Error(
+                f"{asked} needs room for {tokens} tokens, and the cache was made with max_length={self.length}. "
+                "Shorten the prompt or lower max_new_tokens, or make the cache anew with a larger max_length."
+            )
+
+    def check_source(self, tokens: int) -> None:
+        if self.source_length is not None and tokens > self.source_length:
+            raise Error(
+                f"The input has {tokens} tokens, and the cache was made with max_input_length={self.source_length}. "
+                "Shorten it, or make the cache anew with a larger max_input_length."
+            )
+
+    def check_rows(self, rows: int) -> None:
+        if self.slots is not None and rows > self.slots:
+            raise Error(
+                f"This call needs {rows} slots, one for each beam or sequence of each prompt, and the cache was made with "
+                f"slots={self.slots}. Make it anew with more, or use generate_many(), which lets prompts take turns."
+            )
+
+
+def room_of(bundle: Bundle) -> Room:
+    if not any(bundle.named(part, Role.PAST_LENGTH, Role.CACHE_POSITIONS) for part in bundle):
+        return Room()
+    decoder = bundle.decoder
+    slots, length = _size(bundle, decoder, Role.CACHE_POSITIONS, 0), _size(bundle, decoder, Role.PAST, -2)
+    return Room(slots, length, _size(bundle, decoder, Role.SOURCE_MASK, 1))
+
+
+def takes_one_token(bundle: Bundle, part: str) -> bool:
+    return _size(bundle, part, Role.TOKENS, 1) == 1
+
+
+def prompt_part(bundle: Bundle) -> str:
+    """The decoder that takes many tokens at once. Where there is none, it is the one that takes a single token."""
+    decoders = (part for part in bundle if bundle.named(part, Role.LOGITS, Role.LAST_LOGITS))
+    return next((part for part in decoders if not takes_one_token(bundle, part)), bundle.decoder)
+
+
+def _size(bundle: Bundle, part: str, role: Role, axis: int) -> int | None:
+    names = bundle.named(part, role)
+    dims = next((dims_of(value) for value in bundle[part].graph.inputs if value.name in names), None)
+    size = dims[axis] if dims else None
+    return size if isinstance(size, int) else None

@@ -1,0 +1,73 @@
+"""One graph of a bundle, fed and read by the roles of its ports."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from nbtools.bundle.roles import Port, Role
+from nbtools.graph.values import dims_of, name_of
+from nbtools.runtime.engine import Engine
+from nbtools.runtime.runner import Binding
+
+Arrays = dict[Port, np.ndarray]
+
+TOKENS, MASK, POSITIONS = Port(Role.TOKENS), Port(Role.MASK), Port(Role.POSITIONS)
+SOURCE, SOURCE_MASK, ENCODED = Port(Role.SOURCE), Port(Role.SOURCE_MASK), Port(Role.ENCODED)
+
+
+@dataclass
+class Results:
+    ports: Arrays
+    others: dict[str, np.ndarray]
+    """By name, the outputs that have no role, such as one that a surgery exposed."""
+
+
+class Stage:
+    def __init__(self, engine: Engine, part: str) -> None:
+        self._engine, self._part = engine, part
+        self.graph, self.ports = engine.bundle[part].graph, engine.bundle.ports[part]
+        self._inputs = [
+            (name_of(value), self.ports[name_of(value)], value.dtype.numpy() if value.dtype else None, value)
+            for value in self.graph.inputs
+            if value.name in self.ports
+        ]
+
+    def inputs(self, *roles: Role) -> dict[Port, ir.Value]:
+        return {port: value for _, port, _, value in self._inputs if port.role in roles}
+
+    def bind(self, fixed: Mapping[str, Any]) -> Binding:
+        return self._engine.runner(self._part).bind(fixed)
+
+    def run(self, given: Arrays, binding: Binding | None = None, bound: Container[Role] = ()) -> Results:
+        """A cache that is neither `given` nor of a `bound` role is fed empty."""
+        feeds = {}
+        for name, port, dtype, value in self._inputs:
+            if port.role in bound:
+                continue
+            if port in given:
+                feeds[name] = np.ascontiguousarray(given[port], dtype)
+            elif not value.is_initializer():
+                feeds[name] = np.zeros(_empty_shape(value, port, len(given[TOKENS])), dtype)
+        outputs = self._engine.runner(self._part).run(feeds, **({"binding": binding} if binding else {}))  # type: ignore[arg-type]
+        others = {name: array for name, array in outputs.items() if name not in self.ports}
+        return Results({self.ports[name]: array for name, array in outputs.items() if name in self.ports}, others)
+
+
+def is_stacked(port: Port) -> bool:
+    """Whether a layer's keys and values are one array, with the rows on its second axis."""
+    return port.role in (Role.PAST, Role.PRESENT) and port.entry is None
+
+
+def as_past(port: Port) -> Port:
+    return Port(Role.PAST, port.layer, port.entry) if port.role == Role.PRESENT else port
+
+
+def _empty_shape(value: ir.Value, port: Port, rows: int) -> list[int]:
+    shape = [dim if isinstance(dim, int) else 0 for dim in dims_of(value) or [0]]
+    shape[is_stacked(port)] = rows
+    return shape

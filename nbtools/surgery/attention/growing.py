@@ -1,0 +1,47 @@
+"""Back from a shared or indirect buffer to the growing cache, for surgeries that can only build on that one."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nbtools.base.errors import Error
+from nbtools.bundle.roles import Role
+from nbtools.graph.values import dims_of
+from nbtools.runtime.layout import prompt_part
+from nbtools.surgery.attention import buffering
+from nbtools.surgery.attention.kernels import write_multi_head
+from nbtools.surgery.attention.lengths import LENGTH_AXIS, Lengths
+from nbtools.surgery.attention.site import GROUP_QUERY
+from nbtools.surgery.draft import Draft
+from nbtools.surgery.perform import Rework
+
+
+def growing(rework: Rework) -> None:
+    """Leave one decoder, which takes any number of tokens and has a growing cache. Fused attention stays fused."""
+    bundle = rework.bundle
+    if bundle.named(bundle.decoder, Role.CACHE_POSITIONS):
+        raise Error("This cannot follow static_cache, which has fixed every shape. Undo that step first.")
+    general = prompt_part(bundle)
+    if general == bundle.decoder and not bundle.named(general, Role.PAST_LENGTH):
+        return
+    with rework.editing(general, into=bundle.decoder) as draft:
+        make_growing(draft)
+    kept = [part for part in bundle if part == bundle.decoder or part != general]
+    parts, ports = ({part: each[part] for part in kept} for each in (rework.bundle.parts, rework.bundle.ports))
+    rework.bundle = replace(rework.bundle, parts=parts, ports=ports)  # type: ignore[arg-type]
+
+
+def make_growing(draft: Draft) -> None:
+    if draft.port(Role.PAST_LENGTH) is None:
+        return
+    nodes, mask = Lengths(draft), draft.port(Role.MASK)
+    sites = buffering.cached_sites(nodes, "Undoing the shared buffer")
+    measured = nodes.op("Shape", draft.port(Role.PAST), start=LENGTH_AXIS, end=LENGTH_AXIS + 1)
+    buffering.drop_input(nodes, Role.PAST_LENGTH, nodes.int32(measured))
+    buffering.drop_input(nodes, Role.BEAM_WIDTH)
+    buffering.drop_input(nodes, Role.INDIRECTION)
+    buffering.set_length(draft, Role.PAST, "past_sequence_length")
+    buffering.set_length(draft, Role.PRESENT, str((dims_of(mask) or [])[1]) if mask else "total_sequence_length")
+    for site in sites:
+        if site.node.op_type != GROUP_QUERY:
+            write_multi_head(site, nodes)

@@ -1,0 +1,47 @@
+"""Turn named axes into numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+
+import onnx_ir as ir
+
+from nbtools.graph.snapshot import values_of
+from nbtools.graph.tidy import tidy
+from nbtools.graph.values import dims_of
+from nbtools.surgery.draft import Draft
+
+
+def fix_sizes(draft: Draft, sizes: Mapping[str, int], *, all_of_them: bool = False) -> None:
+    """Put in `sizes` and fold the shape arithmetic. With `all_of_them`, other axes are worked out from those."""
+    from onnxscript import optimizer
+
+    from nbtools.graph.shapes import Inference
+
+    @cache
+    def fixed(name: str) -> int | str | None:
+        size = sizes.get(name) or ir.SymbolicDim(name).evaluate(sizes)
+        return size if isinstance(size, int) else None if all_of_them else size.value if _mentions(name, sizes) else name
+
+    tidy(draft.model)
+    for value in values_of(draft.model):
+        if dims := dims_of(value):
+            dims = [fixed(size) if isinstance(size, str) else size for size in dims]
+            value.shape = None if all_of_them and None in dims and value.is_graph_output() else ir.Shape(dims)
+    if all_of_them:
+        Inference(draft.model)
+    optimizer.fold_constants(draft.model, should_fold=lambda node: None if _is_index_arithmetic(node) else False)
+
+
+def axis_name(value: ir.Value | None, axis: int) -> str:
+    return str((dims_of(value) or [])[axis]) if value else ""
+
+
+def _mentions(name: str, sizes: Mapping[str, int]) -> bool:
+    return not ir.SymbolicDim(name).free_symbols().isdisjoint(sizes)
+
+
+def _is_index_arithmetic(node: ir.Node) -> bool:
+    """Folding anything else could store a tied or quantized weight a second time."""
+    return node.outputs[0].dtype in (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)

@@ -1,0 +1,147 @@
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from nbtools.base.errors import Error
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.roles import Port, Role
+from nbtools.graph.values import dims_of, name_of
+from nbtools.runtime.inputs import LONGEST_SOURCE
+from nbtools.runtime.layout import Room, room_of
+from nbtools.surgery.attention import buffering
+from nbtools.surgery.attention.buffering import Size
+from nbtools.surgery.attention.growing import growing
+from nbtools.surgery.attention.kernels import replace_result
+from nbtools.surgery.attention.lengths import LENGTH_AXIS, Lengths
+from nbtools.surgery.attention.nodes import Nodes, shaped
+from nbtools.surgery.attention.per_row import PerRow
+from nbtools.surgery.attention.site import Site, Unfit
+from nbtools.surgery.attention.sizes import axis_name, fix_sizes
+from nbtools.surgery.attention.split_prefill import PREFILL
+from nbtools.surgery.attention.visibility import Survey
+from nbtools.surgery.definition import define_whole
+from nbtools.surgery.draft import Draft
+from nbtools.surgery.perform import Rework
+
+_NAME = "static_cache"
+_MOST_SLOTS = 1024
+_USUAL_LENGTH = 256
+# The first with TensorScatter. No operator that a decoder uses has changed its meaning since opset 18.
+_OPSET = 24
+
+
+@define_whole("interface")
+def static_cache(
+    rework: Rework, slots: Size = 8, max_length: Size | None = None, max_input_length: Size | None = None
+) -> None:
+    """Give the cache a fixed number of rows of a fixed length, so that every shape in the step graph is a number.
+
+    Each row, or slot, has its own entry in the new input `cache_position`. The standard `TensorScatter` writes there,
+    and the mask and any position bias are worked out for each row. So sequences of different ages share a step, which
+    `generate_many` uses for continuous batching. The step graph moves to opset 24, and gains no vendor's operator.
+
+    `max_length` counts prompt and new tokens, and is 256 unless the model has fewer positions. A decoder keeps its
+    present graph as `prefill`, for prompts. An encoder reads one input at a time, padded to `max_input_length` (by
+    default as long as `max_length`), and writes its cross cache into the slot that it is told.
+    """
+    if not buffering.cached_parts(rework, _NAME):
+        return
+    room = _room(rework.bundle, slots, max_length, max_input_length)
+    if room == room_of(rework.bundle):
+        rework.skip("its cache is static already")
+        return
+    buffering.refuse_static(rework.bundle, f"Another {_NAME}")
+    growing(rework)
+    bundle = rework.bundle
+    if bundle.named(bundle.decoder, Role.CROSS):
+        with rework.editing(bundle.part_with(Role.SOURCE)) as draft:
+            _write_to_a_slot(draft, room)
+    else:
+        with rework.editing(bundle.decoder, into=PREFILL):
+            pass
+    with rework.editing(bundle.decoder) as draft:
+        try:
+            _fix_step(draft, slots, room.length or 1, room.source_length)
+        except Unfit as unfit:
+            raise buffering.refusal(_NAME, f"the {draft.part}: {unfit}") from None
+    _check_fixed(rework.bundle)
+
+
+def _room(bundle: Bundle, slots: int, max_length: int | None, max_input_length: int | None) -> Room:
+    if slots > _MOST_SLOTS:
+        raise Error(f"slots={slots} is more than the limit of {_MOST_SLOTS}. Lower it.")
+    buffering.check_max_length(bundle, max_length)
+    length = max_length or min(_USUAL_LENGTH, buffering.longest_text(bundle))
+    source = bundle.text.source if bundle.text else None
+    if source is None or not source.is_masked:
+        if max_input_length:
+            raise Error("max_input_length sizes an encoder whose input varies in length, and this model has none. Leave it out.")
+        return Room(slots, length)
+    longest = source.longest or LONGEST_SOURCE
+    if max_input_length and max_input_length > longest:
+        raise Error(f"max_input_length={max_input_length} is more than the {longest} that the encoder reads. Lower it.")
+    return Room(slots, length, max_input_length or min(length, longest))
+
+
+def _fix_step(draft: Draft, slots: int, length: int, source_length: int | None) -> None:
+    nodes, tokens, old_mask = Lengths(draft), draft.port(Role.TOKENS), draft.port(Role.MASK)
+    assert old_mask is not None
+    survey, sites = Survey(nodes), buffering.cached_sites(nodes, _NAME)
+    masks = [survey.of(site) for site in sites]
+    places = nodes.input("cache_position", Port(Role.CACHE_POSITIONS), ir.DataType.INT64, [slots])
+    mask = nodes.input("mask_of_the_slots", Port(Role.MASK), ir.DataType.INT64, [slots, length])
+    per_row = PerRow(nodes, places, mask, length)
+    draft.model.opset_imports[""] = max(draft.opset, _OPSET)
+    for site, seen in zip(sites, masks, strict=True):
+        _scatter_and_attend(site.rotated(nodes), places, per_row.bias(seen, site.dtype), nodes)
+        draft.done()
+    per_row.look_up_positions()
+    draft.graph.inputs.remove(mask)
+    mask.replace_all_uses_with(old_mask)
+    old_mask.shape = mask.shape
+    buffering.drop_input(nodes, Role.LOGITS_TO_KEEP, nodes.constant([0]))
+    buffering.set_capacity(draft, length)
+    sizes = {axis_name(tokens, 0): slots, axis_name(tokens, 1): 1}
+    if source_length:
+        sizes[axis_name(draft.port(Role.SOURCE_MASK), 1)] = source_length
+    fix_sizes(draft, sizes, all_of_them=True)
+
+
+def _scatter_and_attend(site: Site, places: ir.Value, bias: ir.Value, nodes: Nodes) -> None:
+    assert site.cache is not None
+    at = site.node
+    # With a single token, parting the heads moves no number.
+    query, *new = (
+        nodes.op("Reshape", each.flat(nodes, at), [0, each.heads, 1, each.head_size], at=at)
+        for each in (site.query, site.key, site.value)
+    )
+    buffers = [
+        nodes.op("TensorScatter", past, entry, places, at=at, axis=LENGTH_AXIS)
+        for past, entry in zip(site.cache.past, new, strict=True)
+    ]
+    attended = nodes.op("Attention", query, *buffers, bias, at=at, scale=site.scale)
+    replace_result(site, nodes.op("Reshape", attended, [0, 1, -1], at=at), nodes)
+    for present, buffer in zip(site.cache.present, buffers, strict=True):
+        nodes.draft.replace(present, buffer)
+
+
+def _write_to_a_slot(draft: Draft, room: Room) -> None:
+    nodes, source, bundle = Nodes(draft), draft.port(Role.SOURCE), draft.bundle
+    sizes = {axis_name(source, 0): 1} | ({axis_name(source, 1): room.source_length} if room.source_length else {})
+    fix_sizes(draft, sizes, all_of_them=True)
+    row = nodes.op("Unsqueeze", nodes.input("slot", Port(Role.SLOT), ir.DataType.INT64, [1]), [1])
+    names = {port: name for name, port in bundle.named(bundle.decoder, Role.CROSS).items()}
+    for computed in list(buffering.entries(draft, Role.CROSS)):
+        port, dims = draft.ports[name_of(computed)], [room.slots, *(dims_of(computed) or [])[1:]]
+        buffer = nodes.input(names[port], port, computed.dtype or ir.DataType.FLOAT, dims)
+        written = shaped(nodes.op("ScatterND", buffer, row, computed, at=computed.producer()), computed, dims)
+        draft.graph.outputs[draft.graph.outputs.index(computed)] = written
+        written.name, computed.name = computed.name, written.name
+    shaped(row, draft.port(Role.SLOT) or row, [1, 1])
+
+
+def _check_fixed(bundle: Bundle) -> None:
+    graph = bundle[bundle.decoder].graph
+    for value in (*graph.inputs, *graph.outputs):
+        if not all(isinstance(size, int) for size in dims_of(value) or [None]):
+            raise buffering.refusal(_NAME, f"the {bundle.decoder}: the shape of {value.name} depends on its inputs' values")
