@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from nbtools.generation.result import Generation
 from nbtools.generation.settings import effective_settings
 from nbtools.runtime import inputs as checks
 from nbtools.runtime.engine import Engine
+from nbtools.runtime.layout import room_of
 
 # What transformers generates when no length is set.
 _DEFAULT_NEW_TOKENS = 20
@@ -49,7 +51,7 @@ class Generator:
 
     def comparable(self, request: Request) -> Request:
         """`request` in a form whose sequences are all that the decoder was fed, as parity needs."""
-        return request
+        return replace(request, may_take_turns=True)
 
     def run(self, model: Any, request: Request, keep_scores: bool = False) -> Generation:
         """`model` is a host, or the PyTorch model. Beam search reports its final scores only with all the others."""
@@ -101,6 +103,8 @@ class Generator:
         return implied
 
     def _call(self, model: Any, request: Request, **more: Any) -> Any:
+        if isinstance(engine := getattr(model, "engine", None), Engine) and not request.may_take_turns:
+            room_of(engine.bundle).check_rows(request.sequences)
         # A status line would break up the text that a streamer prints.
         shown = nullcontext() if "streamer" in request.settings else progress.task("Generating")
         with shown, explained("Generation failed", "Check the settings that were passed."):

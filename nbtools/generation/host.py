@@ -12,6 +12,7 @@ from nbtools.base import progress
 from nbtools.bundle.bundle import SourceFacts, TextFacts
 from nbtools.runtime.decoding import Arrays, Decoding, encode
 from nbtools.runtime.engine import Engine
+from nbtools.runtime.layout import room_of
 
 
 class HostCache(Cache):
@@ -19,9 +20,9 @@ class HostCache(Cache):
 
     is_compileable = False
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, **hints: Any) -> None:
         super().__init__(layers=[])
-        self.decoding = Decoding(engine)
+        self.decoding = Decoding(engine, **hints)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.decoding.length
@@ -48,8 +49,12 @@ class _Host(PreTrainedModel, GenerationMixin):
         """The request has been checked, and with better messages."""
 
     def _prepare_cache_for_generation(self, generation_config: Any, model_kwargs: dict[str, Any], *_: Any) -> None:
+        # Only here is the length final: transformers has added its defaults, and Whisper its prefix.
+        longest = generation_config.max_length
+        room_of(self.engine.bundle).check_length(longest, "The prompt with its new tokens")
         if generation_config.use_cache:
-            model_kwargs["cache"] = HostCache(self.engine)
+            copies = max(generation_config.num_beams, generation_config.num_return_sequences)
+            model_kwargs["cache"] = HostCache(self.engine, copies=copies, expected=longest, last_only=True)
 
 
 class DecoderHost(_Host):

@@ -20,6 +20,8 @@ class Request:
     """All that is in force, the model's own settings included."""
     prompt: np.ndarray | None
     """The tokens that the decoder starts from; `None` where that is only its start token."""
+    may_take_turns: bool = False
+    """Whether rows beyond the slots of a static cache get further buffers, so that parity can try any batch."""
 
     @property
     def rows(self) -> int:
@@ -28,6 +30,11 @@ class Request:
     @property
     def uses_beams(self) -> bool:
         return bool(self.settings.get("num_beams", 1) > 1)
+
+    @property
+    def sequences(self) -> int:
+        """How many rows the decoder runs."""
+        return self.rows * int(max(self.settings.get("num_beams", 1), self.settings.get("num_return_sequences", 1)))
 
     def arguments(self) -> dict[str, Any]:
         return {**self.given, **{name: torch.tensor(array) for name, array in self.inputs.items()}}

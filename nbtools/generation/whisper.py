@@ -82,7 +82,7 @@ class WhisperGenerator(Seq2SeqGenerator):
         inputs = {name: np.repeat(array, count, axis=0) for name, array in request.inputs.items() if "decoder" in name}
         inputs["attention_mask"] = np.ones_like(rows[:, 0], np.int64)
         given = {**request.given, "return_dict_in_generate": True, "force_unique_generate_call": True}
-        return replace(request, inputs={_FEATURES: rows, **inputs}, given=given)
+        return replace(super().comparable(request), inputs={_FEATURES: rows, **inputs}, given=given)
 
     def run(self, model: Any, request: Request, keep_scores: bool = False) -> Generation:
         """Unlike other models, Whisper returns other tokens when asked for a dict, so that choice stays the user's."""

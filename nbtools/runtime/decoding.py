@@ -13,11 +13,10 @@ from nbtools.runtime.caches import aligned_cache
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.layout import prompt_part, room_of
 from nbtools.runtime.slots import Static
-from nbtools.runtime.stage import MASK, POSITIONS, SOURCE, SOURCE_MASK, TOKENS, Arrays, Results, Stage
+from nbtools.runtime.stage import LOGITS, LOGITS_TO_KEEP, MASK, POSITIONS, SOURCE, SOURCE_MASK, TOKENS, Arrays, Results, Stage
 
 __all__ = ["Arrays", "Decoding", "encode", "prompt_part"]
 
-_LOGITS = (Role.LOGITS, Role.LAST_LOGITS)
 
 
 class Context(Arrays):
@@ -88,8 +87,8 @@ class Decoding:
         given = self._given(tokens, mask, positions)
         copies = self._copies if self._starts_alike(given) else 1
         results = self._run({port: array[::copies] for port, array in given.items()} if copies > 1 else given)
-        logits = results.ports.pop(next(port for port in results.ports if port.role in _LOGITS))
-        logits = logits[:, -1 if self._last_only else -tokens.shape[1] :]
+        logits = results.logits[:, -1 if self._last_only else -tokens.shape[1] :]
+        results.ports = {port: array for port, array in results.ports.items() if port.role not in LOGITS}
         if copies > 1:
             self._cache.fork(copies, self.length)
             self._writers, logits = (self._writers * copies).repeat(copies, axis=0), logits.repeat(copies, axis=0)
@@ -140,7 +139,7 @@ class Decoding:
         self._writers = np.concatenate([self._writers, own], axis=1) if known else own
         switches = {
             Port(Role.BRANCH): np.array([self.length > 0]),
-            Port(Role.LOGITS_TO_KEEP): np.array([int(self._last_only)]),
+            LOGITS_TO_KEEP: np.array([int(self._last_only)]),
         }
         results = self._cache.run({**given, **switches}, self.length, self._writers)
         self.length = total
@@ -159,7 +158,7 @@ def _in_sequence(steps: list[Results]) -> Results:
     """The results of single tokens, as one pass over all of them would give them."""
     whole, last = steps[0], steps[-1]
     for port in last.ports:
-        if axis := 1 if port.role in _LOGITS else 2 if port.role == Role.CROSS_ATTENTION else 0:
+        if axis := 1 if port.role in LOGITS else 2 if port.role == Role.CROSS_ATTENTION else 0:
             whole.ports[port] = np.concatenate([step.ports[port] for step in steps], axis=axis)
     for name, array in last.others.items():
         is_per_token = array.ndim == 3 and array.shape[1] == 1

@@ -18,6 +18,8 @@ Arrays = dict[Port, np.ndarray]
 
 TOKENS, MASK, POSITIONS = Port(Role.TOKENS), Port(Role.MASK), Port(Role.POSITIONS)
 SOURCE, SOURCE_MASK, ENCODED = Port(Role.SOURCE), Port(Role.SOURCE_MASK), Port(Role.ENCODED)
+LOGITS_TO_KEEP = Port(Role.LOGITS_TO_KEEP)
+LOGITS = (Role.LOGITS, Role.LAST_LOGITS)
 
 
 @dataclass
@@ -25,6 +27,10 @@ class Results:
     ports: Arrays
     others: dict[str, np.ndarray]
     """By name, the outputs that have no role, such as one that a surgery exposed."""
+
+    @property
+    def logits(self) -> np.ndarray:
+        return next(array for port, array in self.ports.items() if port.role in LOGITS)
 
 
 class Stage:

@@ -42,6 +42,13 @@ def refuse_static(bundle: Bundle, surgery: str) -> None:
         raise Error(f"{surgery} cannot follow static_cache, which has fixed every shape. Undo that step first.")
 
 
+def is_fused(bundle: Bundle, part: str) -> bool:
+    """Whether a fused kernel appends to the cache in every layer."""
+    names = bundle.named(part, Role.PRESENT)
+    presents = (value for value in bundle[part].graph.outputs if value.name in names)
+    return all((node := value.producer()) and node.domain for value in presents)
+
+
 def longest_text(bundle: Bundle) -> int:
     """How many positions `generate` allows."""
     facts = bundle.text

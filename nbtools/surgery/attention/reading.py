@@ -147,4 +147,14 @@ def _fused_rotary(node: ir.Node) -> Rotary:
     half = (dims_of(cos) or [None])[-1] if cos else None
     if not (cos and sin and positions and isinstance(half, int)):
         raise Unfit(f"it is {node.op_type} already, and counts the positions by itself")
-    return Rotary(cos, sin, positions, node.attributes.get_int("rotary_interleaved", 0), 2 * half)
+    interleaved, own_cos, own_sin = node.attributes.get_int("rotary_interleaved", 0), *map(_own_angles, (cos, sin))
+    if own_cos and own_sin and (places := made_by(positions, "Reshape")) and made_by(places.inputs[0], "Range"):
+        return Rotary(own_cos, own_sin, None, interleaved, 2 * half)
+    return Rotary(cos, sin, positions, interleaved, 2 * half)
+
+
+def _own_angles(table: ir.Value) -> ir.Value | None:
+    """The model's angles for each token, of which `group_query_attention` made `table`."""
+    padding = made_by(table, "Pad")
+    rows = made_by(padding.inputs[0], "Reshape") if padding else None
+    return rows.inputs[0] if rows else None

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.runtime.layout import room_of
 from nbtools.surgery.attention import buffering
@@ -34,7 +33,7 @@ def shared_buffer(rework: Rework, max_length: Size | None = None) -> None:
     if rework.bundle.named(parts[0], Role.PAST_LENGTH):
         resize(rework, parts, max_length, "its past and present share a buffer already")
         return
-    if not _is_fused(rework.bundle, parts[0]):
+    if not buffering.is_fused(rework.bundle, parts[0]):
         rework.require(group_query_attention())
     for part in parts:
         with rework.editing(part) as draft:
@@ -51,11 +50,6 @@ def resize(rework: Rework, parts: list[str], max_length: int | None, otherwise: 
         with rework.editing(part) as draft:
             buffering.set_capacity(draft, max_length)
     rework.done()
-
-
-def _is_fused(bundle: Bundle, part: str) -> bool:
-    presents = (value for value in bundle[part].graph.outputs if value.name in bundle.named(part, Role.PRESENT))
-    return all((node := value.producer()) and node.domain for value in presents)
 
 
 def _share(draft: Draft, max_length: int | None) -> None:

@@ -15,9 +15,9 @@ from nbtools.surgery.draft import Draft
 
 def fix_sizes(draft: Draft, sizes: Mapping[str, int], *, all_of_them: bool = False) -> None:
     """Put in `sizes` and fold the shape arithmetic. With `all_of_them`, other axes are worked out from those."""
-    from onnxscript import optimizer
-
+    # onnxscript and sympy take seconds to import.
     from nbtools.graph.shapes import Inference
+    from nbtools.surgery.folding import fold
 
     @cache
     def fixed(name: str) -> int | str | None:
@@ -29,9 +29,8 @@ def fix_sizes(draft: Draft, sizes: Mapping[str, int], *, all_of_them: bool = Fal
         if dims := dims_of(value):
             dims = [fixed(size) if isinstance(size, str) else size for size in dims]
             value.shape = None if all_of_them and None in dims and value.is_graph_output() else ir.Shape(dims)
-    if all_of_them:
-        Inference(draft.model)
-    optimizer.fold_constants(draft.model, should_fold=lambda node: None if _is_index_arithmetic(node) else False)
+    fold(draft)
+    Inference(draft.model)
 
 
 def axis_name(value: ir.Value | None, axis: int) -> str:
@@ -40,8 +39,3 @@ def axis_name(value: ir.Value | None, axis: int) -> str:
 
 def _mentions(name: str, sizes: Mapping[str, int]) -> bool:
     return not ir.SymbolicDim(name).free_symbols().isdisjoint(sizes)
-
-
-def _is_index_arithmetic(node: ir.Node) -> bool:
-    """Folding anything else could store a tied or quantized weight a second time."""
-    return node.outputs[0].dtype in (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)

@@ -1,0 +1,104 @@
+"""`generate_many`: from the user's prompts to one result for each."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtools.base import progress
+from nbtools.base.errors import Error, explained
+from nbtools.bundle.bundle import Bundle
+from nbtools.generation.batching import Scheduler
+from nbtools.generation.generations import Generations
+from nbtools.generation.generator import Generator
+from nbtools.generation.job import Job
+from nbtools.generation.prompts import is_text
+from nbtools.generation.request import Request
+from nbtools.generation.result import Generation
+from nbtools.runtime import inputs as checks
+from nbtools.runtime.engine import Engine
+from nbtools.runtime.layout import room_of
+
+_ONE_SLOT = "a prompt has one slot"
+# Each with the value at which it does nothing, and why it can have no other.
+_FIXED = {
+    "num_beams": (1, _ONE_SLOT),
+    "num_return_sequences": (1, _ONE_SLOT),
+    "guidance_scale": (1, _ONE_SLOT),
+    "streamer": (None, "the prompts' tokens come interleaved"),
+    "max_time": (None, "a prompt may have to wait for its slot"),
+    "output_scores": (False, "only tokens are kept"),
+    "output_logits": (False, "only tokens are kept"),
+}
+
+
+def generate_many(
+    generator: Generator, engine: Engine, prompts: Any, max_new_tokens: Any, settings: Mapping[str, Any]
+) -> Generations:
+    slots, source = _slots_of(engine.bundle), generator.facts.source
+    if source and source.kind == "audio":
+        raise Error("generate_many() cannot run Whisper's loop over languages and windows. Pass the list to generate().")
+    if stray := [name for name in generator.input_names if name in settings]:
+        raise Error(f"generate_many() takes no {stray[0]}=. Give each prompt as a text, or as its ids with no padding.")
+    prompts = _listed(prompts)
+    host, jobs = generator.host(engine), []
+    with progress.task("Generating"):
+        for index, (prompt, limit) in enumerate(zip(prompts, _limits(max_new_tokens, len(prompts)), strict=True)):
+            progress.report(f"checking prompt {index}")
+            try:
+                request = _request(generator, engine.bundle, prompt, {**settings, "max_new_tokens": limit})
+                jobs.append(Job(host, request, source, prompt if isinstance(prompt, str) else ""))
+            except Error as error:
+                raise Error(f"Prompt {index}: {error}") from error
+        with explained("Generation failed", "Check the settings that were passed."):
+            stays = Scheduler(engine, slots, jobs).run()
+    return Generations((_result(job, generator.configs.tokenizer) for job in jobs), stays, slots)
+
+
+def _slots_of(bundle: Bundle) -> int:
+    if bundle.search:
+        raise Error("generate_many() steps the decoder itself, which a single file rules out. Undo the step that made it.")
+    if (slots := room_of(bundle).slots) is None:
+        raise Error("generate_many() runs on the slots of a static cache. Apply S.static_cache(slots=..., max_length=...) first.")
+    return slots
+
+
+def _listed(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__iter__"):
+        raise Error(f"generate_many() takes a list of prompts, not {type(prompts).__name__}. For one, use generate().")
+    if not (listed := list(prompts)):
+        raise Error("The list of prompts is empty. Give at least one.")
+    return listed
+
+
+def _limits(given: Any, count: int) -> Sequence[Any]:
+    given = given.tolist() if hasattr(given, "tolist") else given
+    limits = given if isinstance(given, Sequence) and not isinstance(given, str) else [given] * count
+    if len(limits) != count:
+        raise Error(f"max_new_tokens has {len(limits)} numbers for {count} prompts. Give one for all, or one for each.")
+    if None in limits:
+        raise Error("max_new_tokens must be a whole number of 1 or more, not None.")
+    return limits
+
+
+def _request(generator: Generator, bundle: Bundle, prompt: Any, settings: Mapping[str, Any]) -> Request:
+    source = generator.facts.source
+    if not is_text(prompt) and not isinstance(prompt, Mapping) and (not source or source.vocab_size):
+        ids = np.atleast_2d(checks.as_array("A prompt", prompt))
+        prompt = {"input_ids": ids, "attention_mask": np.ones(ids.shape, np.int64)}
+    request = generator.request(bundle, prompt, settings)
+    if request.rows != 1:
+        raise Error(f"It is a batch of {request.rows}. Give each of them as a prompt of its own.")
+    if not request.inputs.get("decoder_attention_mask" if source else "attention_mask", np.ones(1)).all():
+        raise Error("It is padded, which a slot of its own makes needless. Leave the padding out.")
+    for name, (idle, reason) in _FIXED.items():
+        if request.settings.get(name, idle) != idle:
+            raise Error(f"generate_many() cannot honour {name}, since {reason}. Pass {name}={idle}, or use generate().")
+    return request
+
+
+def _result(job: Job, tokenizer: Any) -> Generation:
+    (new,) = job.request.new_tokens(job.tokens)
+    return Generation(job.tokens, None if tokenizer is None else [tokenizer.decode(new, skip_special_tokens=True)])

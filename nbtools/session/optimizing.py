@@ -1,0 +1,68 @@
+"""The exact recipe of `Session.optimize`, chosen by what the graphs are and where they run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.roles import Role
+from nbtools.session.step import Step
+from nbtools.surgery import Surgery, fuse_activations, fuse_norms, last_token_logits, pack_qkv
+from nbtools.surgery.attention.buffering import is_fused
+from nbtools.surgery.attention.group_query_attention import group_query_attention
+from nbtools.surgery.attention.multi_head_attention import multi_head_attention
+from nbtools.surgery.attention.shared_buffer import shared_buffer
+
+Condition = Callable[[Bundle], bool]
+
+
+def optimizing_steps(bundle: Bundle, device: str, preview: Callable[[Surgery, Bundle], Step]) -> list[Step]:
+    """One step for each surgery of the recipe that finds something to do."""
+    steps: list[Step] = []
+    for surgery, applies in _recipe(device):
+        if applies(bundle) and (step := preview(surgery, bundle)).matched:
+            steps.append(step)
+            bundle = step.after
+    return steps
+
+
+def _recipe(device: str) -> list[tuple[Surgery, Condition]]:
+    """A form of attention or of the cache that the user has chosen stays."""
+    attention: list[tuple[Surgery, Condition]]
+    if device == "cpu":
+        attention = [(group_query_attention(), _has_a_plain_cache), (shared_buffer(), _can_share)]
+    else:
+        # CUDA's GroupQueryAttention is for half precision, and an exact recipe stays in float32.
+        attention = [(multi_head_attention(), lambda bundle: _is_ours(bundle) and not _is_static(bundle))]
+    return [
+        (fuse_activations(), lambda bundle: True),
+        (fuse_norms(), lambda bundle: True),
+        (pack_qkv(), _is_ours),
+        *attention,
+        (last_token_logits(optional=True), lambda bundle: bundle.text is not None and bundle.search is None),
+    ]
+
+
+def _is_ours(bundle: Bundle) -> bool:
+    """Another tool's file has no PyTorch model to be checked against, and gets only the small fusions."""
+    return bundle.origin.family is not None
+
+
+def _is_static(bundle: Bundle) -> bool:
+    return any(bundle.named(part, Role.CACHE_POSITIONS) for part in bundle)
+
+
+def _has_a_growing_cache(bundle: Bundle) -> bool:
+    roles = {port.role for ports in bundle.ports.values() for port in ports.values()}
+    return Role.PAST in roles and roles.isdisjoint((Role.PAST_LENGTH, Role.CACHE_POSITIONS))
+
+
+def _has_a_plain_cache(bundle: Bundle) -> bool:
+    return _has_a_growing_cache(bundle) and not is_fused(bundle, bundle.decoder)
+
+
+def _can_share(bundle: Bundle) -> bool:
+    """A merged decoder is made for other programs, which drive its cache in their own way."""
+    if not _has_a_growing_cache(bundle) or bundle.named(bundle.decoder, Role.BRANCH):
+        return False
+    return is_fused(bundle, bundle.decoder)
