@@ -39,7 +39,9 @@ def generate_many(
 ) -> Generations:
     slots, source = _slots_of(engine.bundle), generator.facts.source
     if source and source.kind == "audio":
-        raise Error("generate_many() cannot run Whisper's loop over languages and windows. Pass the list to generate().")
+        raise Error(
+            "generate_many() cannot run Whisper's loop over languages and windows. Pass the list to generate()."
+        )
     if stray := [name for name in generator.input_names if name in settings]:
         raise Error(f"generate_many() takes no {stray[0]}=. Give each prompt as a text, or as its ids with no padding.")
     prompts = _listed(prompts)
@@ -59,9 +61,13 @@ def generate_many(
 
 def _slots_of(bundle: Bundle) -> int:
     if bundle.search:
-        raise Error("generate_many() steps the decoder itself, which a single file rules out. Undo the step that made it.")
+        raise Error(
+            "generate_many() steps the decoder itself, which a single file rules out. Undo the step that made it."
+        )
     if (slots := room_of(bundle).slots) is None:
-        raise Error("generate_many() runs on the slots of a static cache. Apply S.static_cache(slots=..., max_length=...) first.")
+        raise Error(
+            "generate_many() runs on the slots of a static cache. Apply S.static_cache(slots=..., max_length=...) first."
+        )
     return slots
 
 

@@ -41,7 +41,9 @@ class Growing:
 
     def fork(self, copies: int, filled: int) -> None:
         """Let `copies` rows in a run go on from each one."""
-        self._entries = {port: array.repeat(copies, axis=int(is_stacked(port))) for port, array in self._entries.items()}
+        self._entries = {
+            port: array.repeat(copies, axis=int(is_stacked(port))) for port, array in self._entries.items()
+        }
 
     def move(self, moves: Moves) -> None:
         for port, array in self._entries.items():
@@ -65,7 +67,7 @@ class Shared(Growing):
     _buffers: Buffers
 
     def run(self, given: Arrays, past: int, writers: np.ndarray) -> Results:
-        self._reserve(*writers.shape, past)
+        self._reserve(len(writers), writers.shape[1], past)
         sizes = {Port(Role.PAST_LENGTH): np.array([past], np.int32), **self._tables(writers)}
         return self._buffers.run(self._stage(given, past), {**given, **sizes})
 

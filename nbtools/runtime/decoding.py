@@ -13,10 +13,20 @@ from nbtools.runtime.caches import aligned_cache
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.layout import prompt_part, room_of
 from nbtools.runtime.slots import Static
-from nbtools.runtime.stage import LOGITS, LOGITS_TO_KEEP, MASK, POSITIONS, SOURCE, SOURCE_MASK, TOKENS, Arrays, Results, Stage
+from nbtools.runtime.stage import (
+    LOGITS,
+    LOGITS_TO_KEEP,
+    MASK,
+    POSITIONS,
+    SOURCE,
+    SOURCE_MASK,
+    TOKENS,
+    Arrays,
+    Results,
+    Stage,
+)
 
 __all__ = ["Arrays", "Decoding", "encode", "prompt_part"]
-
 
 
 class Context(Arrays):

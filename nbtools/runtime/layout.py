@@ -35,7 +35,7 @@ class Room:
     def check_rows(self, rows: int) -> None:
         if self.slots is not None and rows > self.slots:
             raise Error(
-                f"This call needs {rows} slots, one for each beam or sequence of each prompt, and the cache was made with "
+                f"This call needs {rows} slots, one for each beam of each prompt, and the cache was made with "
                 f"slots={self.slots}. Make it anew with more, or use generate_many(), which lets prompts take turns."
             )
 

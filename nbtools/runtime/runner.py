@@ -47,7 +47,9 @@ class Placement:
 class Binding:
     """Inputs and outputs that stay where they are from one run to the next."""
 
-    def __init__(self, session: ort.InferenceSession, outputs: Sequence[str], fixed: Mapping[str, ort.OrtValue]) -> None:
+    def __init__(
+        self, session: ort.InferenceSession, outputs: Sequence[str], fixed: Mapping[str, ort.OrtValue]
+    ) -> None:
         self._session, self._io = session, session.io_binding()
         self._free = [name for name in outputs if name not in fixed]
         self._fed: dict[str, np.ndarray] = {}
@@ -114,9 +116,9 @@ class Runner:
             place = _place(self.model, str(error))
             if lacking := _NO_KERNEL.search(str(error)):
                 raise Error(
-                    f"ONNX Runtime has no {self._device.upper()} kernel for this {lacking[1]} in the {self._part}{place}. "
-                    "The graph can be viewed and saved, but not run here. If it was made for another device, choose "
-                    "that with configure(device=...); or undo the surgery that made it."
+                    f"ONNX Runtime has no {self._device.upper()} kernel for the {lacking[1]} of the {self._part}"
+                    f"{place}. The graph can be viewed and saved, but not run here. If it was made for another device, "
+                    "choose that with configure(device=...); or undo the surgery that made it."
                 ) from error
             raise Error(f"ONNX Runtime cannot {verb} the {self._part}{place}: {gist(error)} {advice}") from error
 

@@ -58,7 +58,10 @@ class Slots:
         mask = np.ones((self._rows, self._length), np.int64)
         if MASK in given:
             mask[:, : given[MASK].shape[1]] = given[MASK]
-        feeds = {port: given[port] for port in (TOKENS, POSITIONS, PLACES)} | {MASK: mask, SOURCE_MASK: self._source_mask}
+        feeds = {port: given[port] for port in (TOKENS, POSITIONS, PLACES)} | {
+            MASK: mask,
+            SOURCE_MASK: self._source_mask,
+        }
         turns = []
         for turn in map(self._turn, range(0, self._rows, self._width)):
             # Spare slots repeat the last row, so that every row sees a key.
@@ -109,7 +112,10 @@ class Static(Growing):
     def _start(self, given: Arrays) -> Results:
         self._slots = Slots(self._engine, self._rows)
         ports = self._step.inputs(Role.PAST)
-        fill(self._slots.buffers, {port: fitted(each, dims_of(ports[port]) or []) for port, each in self._entries.items()})
+        fill(
+            self._slots.buffers,
+            {port: fitted(each, dims_of(ports[port]) or []) for port, each in self._entries.items()},
+        )
         if SOURCE not in given:
             return Results({}, {})
         masks = given.get(SOURCE_MASK, [None] * self._rows)

@@ -59,7 +59,7 @@ class Stage:
                 feeds[name] = np.ascontiguousarray(given[port], dtype)
             elif not value.is_initializer():
                 feeds[name] = np.zeros(_empty_shape(value, port, len(given[TOKENS])), dtype)
-        outputs = self._engine.runner(self._part).run(feeds, **({"binding": binding} if binding else {}))  # type: ignore[arg-type]
+        outputs = self._engine.runner(self._part).run(feeds, binding=binding)
         others = {name: array for name, array in outputs.items() if name not in self.ports}
         return Results({self.ports[name]: array for name, array in outputs.items() if name in self.ports}, others)
 

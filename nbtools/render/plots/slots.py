@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from matplotlib.ticker import MaxNLocator
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 _CHARACTERS_ACROSS = 110
 _MOST_LABELLED_SLOTS = 24
+_LABEL: dict[str, Any] = {"color": "white", "size": 8, "ha": "center", "va": "center", **AS_TEXT}
 
 
 def slots_figure(results: Generations) -> Plot:
@@ -29,7 +30,9 @@ def slots_figure(results: Generations) -> Plot:
         room = _CHARACTERS_ACROSS * length // steps - len(str(index)) - 2
         if room >= -1 and results.slots <= _MOST_LABELLED_SLOTS:
             label = f"{index} {visible(stay.label, room)}" if stay.label and room > 3 else str(index)
-            axes.text(stay.start + length / 2, stay.slot, label, color="white", size=8, ha="center", va="center", **AS_TEXT)  # type: ignore[arg-type]
+            axes.text(
+                stay.start + length / 2, stay.slot, label, **_LABEL
+            )
     axes.set(xlabel="Step of the decoder", ylabel="Slot", xlim=(0, steps), ylim=(results.slots - 0.5, -0.5))
     axes.set_title(f"The slots were {results.use:.0%} in use", loc="left")
     for axis in (axes.xaxis, axes.yaxis):

@@ -33,7 +33,9 @@ def cached_parts(rework: Rework, surgery: str) -> list[str]:
     if not parts:
         rework.skip("it is no decoder with a cache")
     elif bundle.named(parts[0], Role.BRANCH):
-        raise Error(f"{surgery} cannot change the cache of a merged decoder, where an If chooses it. Export without layout=.")
+        raise Error(
+            f"{surgery} cannot change the cache of a merged decoder, where an If chooses it. Export without layout=."
+        )
     return parts
 
 
@@ -114,4 +116,6 @@ def check_only_attention_reads(bundle: Bundle, part: str, surgery: str) -> None:
     graph, names = bundle[part].graph, bundle.named(part, Role.PAST, Role.PRESENT)
     for entry in (value for value in (*graph.inputs, *graph.outputs) if value.name in names):
         if other := next((node for node in entry.consumers() if "Attention" not in node.op_type), None):
-            raise refusal(surgery, f"the {part}: a {other.op_type} in {module_of(other) or 'it'} reads {entry.name} too")
+            raise refusal(
+                surgery, f"the {part}: a {other.op_type} in {module_of(other) or 'it'} reads {entry.name} too"
+            )

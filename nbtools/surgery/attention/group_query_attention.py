@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-
 import onnx_ir as ir
 
 from nbtools.base.errors import Error
@@ -82,7 +81,9 @@ def _rewrite(site: Site, cache: Cache, survey: Survey, nodes: Lengths, world_siz
     counts = nodes.op("Expand", nodes.int32(nodes.new), nodes.rows)
     inputs = [*_projections(site, nodes), *cache.past, last_places, nodes.op("Squeeze", total), *tables, bias]
     heads, kv_heads = _shard(site, cache, nodes.draft, world_size)
-    install(site, GROUP_QUERY, [*inputs, *[None] * 5, counts], nodes, num_heads=heads, kv_num_heads=kv_heads, **settings)
+    install(
+        site, GROUP_QUERY, [*inputs, *[None] * 5, counts], nodes, num_heads=heads, kv_num_heads=kv_heads, **settings
+    )
     nodes.draft.done()
 
 
@@ -118,7 +119,9 @@ def _tables(rotary: Rotary, nodes: Lengths) -> list[ir.Value | None]:
     places = nodes.op("Reshape", nodes.count(nodes.op("Mul", nodes.rows, nodes.new)), shape, at=at)
     # The kernel wants a row for each cached token too, though it reads none of them.
     spare = nodes.op("Concat", [0, 0], nodes.past, [0], at=at, axis=0)
-    tables = [nodes.op("Pad", nodes.op("Reshape", each, [-1, half], at=at), spare, at=at) for each in (rotary.cos, rotary.sin)]
+    tables = [
+        nodes.op("Pad", nodes.op("Reshape", each, [-1, half], at=at), spare, at=at) for each in (rotary.cos, rotary.sin)
+    ]
     return [*(shaped(table, rotary.cos, [None, half]) for table in tables), places]
 
 

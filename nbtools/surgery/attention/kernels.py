@@ -67,7 +67,9 @@ def write_multi_head(site: Site, nodes: Lengths, op_type: str = MULTI_HEAD) -> N
         inputs = [query, key, value, None, bias, *site.cache.past, length, width, table]
         install(site, MASKED, inputs, nodes, past_present_share_buffer=1, **settings)
     else:
-        install(site, MULTI_HEAD, [query, key, value, None, None, bias, *site.cache.past, length, table], nodes, **settings)
+        install(
+            site, MULTI_HEAD, [query, key, value, None, None, bias, *site.cache.past, length, table], nodes, **settings
+        )
 
 
 def bias_by_prompt(bias: ir.Value | None, heads: int, nodes: Lengths) -> ir.Value | None:
@@ -88,7 +90,8 @@ def _ungrouped(site: Site) -> Site:
     if site.cache is None or site.key.heads == site.query.heads:
         return site
     key, value = (
-        Operand(present, BY_HEAD, dict(zip(BY_HEAD, dims_of(present) or [], strict=True))) for present in site.cache.present
+        Operand(present, BY_HEAD, dict(zip(BY_HEAD, dims_of(present) or [], strict=True)))
+        for present in site.cache.present
     )
     return replace(site, key=key, value=value, cache=None)
 

@@ -46,7 +46,16 @@ class Lengths(Nodes):
         """Let whatever reads the shape of a cache `entry` see `length`, and not the entry."""
         _, heads, _, head_size = dims_of(entry) or []
         for node in [node for node in entry.consumers() if node.op_type == "Shape"]:
-            axes = slice(node.attributes.get_int("start", 0), node.attributes.get_int("end"))
-            sizes = [self.rows, self.constant([heads]), length, self.constant([head_size])][axes]
+            sizes = [self.rows, self.constant([heads]), length, self.constant([head_size])][_axes_read(node)]
             shape = sizes[0] if len(sizes) == 1 else self.op("Concat", *sizes, axis=0)
             node.outputs[0].replace_all_uses_with(shape)
+
+
+def measured_by(node: ir.Node) -> list[int | str | None]:
+    """The sizes that a `Shape` node gives. Any other node gives none that are known."""
+    dims = dims_of(node.inputs[0]) if node.op_type == "Shape" and node.inputs[0] else None
+    return [None] if dims is None else dims[_axes_read(node)]
+
+
+def _axes_read(shape: ir.Node) -> slice:
+    return slice(shape.attributes.get_int("start", 0), shape.attributes.get_int("end"))

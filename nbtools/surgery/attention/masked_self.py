@@ -1,7 +1,8 @@
-"""`DecoderMaskedSelfAttention`, which projects the hidden state by itself and keeps one stacked cache for each layer."""
+"""`DecoderMaskedSelfAttention`, which does the projections itself and stacks each layer's keys on its values."""
 
 from __future__ import annotations
 
+from collections.abc import MutableSequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -67,7 +68,7 @@ def _projection(operand: Operand) -> _Projection:
     return _Projection(linear.x, linear.matrix[:, columns], bias[columns])
 
 
-def _stack(draft: Draft, ends: list[ir.Value], pair: tuple[ir.Value, ir.Value], stacked: ir.Value) -> None:
+def _stack(draft: Draft, ends: MutableSequence[ir.Value], pair: tuple[ir.Value, ir.Value], stacked: ir.Value) -> None:
     """Let one port stand for a layer's two."""
     key, value = pair
     port = draft.ports[name_of(key)]

@@ -54,7 +54,7 @@ class Nodes:
 
 def shaped(value: ir.Value, like: ir.Value, dims: Dims) -> ir.Value:
     """`value` with the type of `like` and these axes, so that a later surgery can read it."""
-    value.type, value.shape = like.dtype and ir.TensorType(like.dtype), ir.Shape(dims)
+    value.type, value.shape = ir.TensorType(like.dtype) if like.dtype else None, ir.Shape(dims)
     return value
 
 

@@ -44,7 +44,9 @@ class Operand:
     def flat(self, nodes: Nodes, at: ir.Node) -> ir.Value:
         if self.is_flat:
             return self.value
-        return shaped(nodes.op("Reshape", self.ordered(BY_TOKEN, nodes, at), [0, 0, -1], at=at), self.value, self.flat_dims)
+        return shaped(
+            nodes.op("Reshape", self.ordered(BY_TOKEN, nodes, at), [0, 0, -1], at=at), self.value, self.flat_dims
+        )
 
     def ordered(self, order: str, nodes: Nodes, at: ir.Node) -> ir.Value:
         """With four axes, in `order`."""

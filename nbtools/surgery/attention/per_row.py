@@ -8,7 +8,7 @@ import onnx_ir as ir
 from nbtools.bundle.roles import Role
 from nbtools.graph.provenance import module_of
 from nbtools.graph.values import dims_of
-from nbtools.surgery.attention.lengths import LENGTH_AXIS
+from nbtools.surgery.attention.lengths import LENGTH_AXIS, measured_by
 from nbtools.surgery.attention.masks import hides, where_visible
 from nbtools.surgery.attention.nodes import Nodes, shaped
 from nbtools.surgery.attention.probe import Probe
@@ -85,7 +85,9 @@ class PerRow:
         return np.stack(rows).reshape(self._length, *shape[1:])
 
     def _totals(self) -> set[int]:
-        return {min(total, self._length) for total in (1, 2, 7, self._length // 2 + 1, self._length - 1 or 1, self._length)}
+        return {
+            min(total, self._length) for total in (1, 2, 7, self._length // 2 + 1, self._length - 1 or 1, self._length)
+        }
 
 
 def _readers_of_the_length(nodes: Nodes) -> list[tuple[ir.Node, int, ir.Value]]:
@@ -97,8 +99,7 @@ def _readers_of_the_length(nodes: Nodes) -> list[tuple[ir.Node, int, ir.Value]]:
     for node in _live_nodes(draft.graph):
         inputs = [each for each in node.inputs if each]
         if node.op_type == "Shape" and (inputs[0] in data or inputs[0] is mask):
-            axes = slice(node.attributes.get_int("start", 0), node.attributes.get_int("end"))
-            varying.update(node.outputs if lengths & set((dims_of(inputs[0]) or [])[axes]) else ())
+            varying.update(node.outputs if lengths.intersection(measured_by(node)) else ())
         elif data.intersection(inputs):
             data.update(node.outputs)
             readers += [(node, index, each) for index, each in enumerate(node.inputs) if each and each in varying]

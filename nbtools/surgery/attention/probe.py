@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from nbtools.bundle.roles import Role
 from nbtools.graph.values import dims_of, name_of
-from nbtools.surgery.attention.lengths import LENGTH_AXIS
+from nbtools.surgery.attention.lengths import LENGTH_AXIS, measured_by
 from nbtools.surgery.attention.site import Unfit
 from nbtools.surgery.draft import Draft
 
@@ -39,7 +39,7 @@ class Probe:
         rows, total = mask.shape
         sizes = {"rows": rows, "new": new, "past": total - new, "total": total}
         bindings = {symbol: sizes[meaning] for symbol, meaning in self._symbols.items()}
-        given = {Role.MASK: mask.astype(np.int64), Role.PAST_LENGTH: np.array([total - new], np.int32)}
+        given: dict[Role, np.ndarray] = {Role.MASK: mask.astype(np.int64), Role.PAST_LENGTH: np.array([total - new], np.int32)}
         feeds = {
             name: given[source] if isinstance(source, Role) else np.array(source.evaluate(bindings).numpy(), np.int64)
             for name, source in self._inputs.items()
@@ -77,10 +77,8 @@ class Probe:
         self._inputs[name_of(fed)] = source
 
     def _known_shape(self, node: ir.Node) -> ir.Shape | None:
-        dims = dims_of(node.inputs[0]) if node.op_type == "Shape" and node.inputs[0] else None
-        read = (dims or [None])[node.attributes.get_int("start", 0) : node.attributes.get_int("end")] if dims else [None]
-        is_known = None not in read and ir.Shape(read).free_symbols() <= self._symbols.keys()
-        return ir.Shape(read) if is_known else None
+        read = measured_by(node)
+        return ir.Shape(read) if None not in read and ir.Shape(read).free_symbols() <= self._symbols.keys() else None
 
     def _fresh(self) -> ir.Value:
         return ir.Value(name=f"value_{len(self._copies)}")
@@ -88,7 +86,11 @@ class Probe:
 
 def _symbols(draft: Draft, past: ir.Value) -> Mapping[str, str]:
     """What the graph's names for its axes stand for."""
-    axes = [(draft.port(Role.TOKENS), 0, "rows"), (draft.port(Role.TOKENS), 1, "new"), (draft.port(Role.MASK), 1, "total")]
+    axes = [
+        (draft.port(Role.TOKENS), 0, "rows"),
+        (draft.port(Role.TOKENS), 1, "new"),
+        (draft.port(Role.MASK), 1, "total"),
+    ]
     if draft.port(Role.PAST_LENGTH) is None:
         axes += [(past, LENGTH_AXIS, "past"), (draft.port(Role.PRESENT), LENGTH_AXIS, "total")]
     named = (((dims_of(value) or [])[axis], meaning) for value, axis, meaning in axes if value)

@@ -86,7 +86,9 @@ def _completed(site: Site, mask: ir.Value | None, nodes: Lengths) -> Site:
 def _with_cache_and_rotary(site: Site, nodes: Lengths) -> Site:
     key, value = _appended(site.key), _appended(site.value)
     if key and value:
-        site = replace(site, key=key[1], value=value[1], cache=Cache((key[0], value[0]), (site.key.value, site.value.value)))
+        site = replace(
+            site, key=key[1], value=value[1], cache=Cache((key[0], value[0]), (site.key.value, site.value.value))
+        )
     if site.cache:
         nodes.learn(site.query.flat(nodes, site.node), site.cache.past[0])
     if site.rotary:
@@ -139,7 +141,7 @@ def _fused_operands(node: ir.Node, nodes: Nodes) -> list[Operand | None]:
         pieces = zip(split.outputs, widths, strict=True)
         values = [shaped(piece, packed.value, [*packed.flat_dims[:2], width]) for piece, width in pieces]
     pairs = zip(values, counts, strict=True)
-    return [value and (flat_operand(value, count) or origin(value, BY_HEAD)) for value, count in pairs]
+    return [(flat_operand(value, count) if value else None) or origin(value, BY_HEAD) for value, count in pairs]
 
 
 def _fused_rotary(node: ir.Node) -> Rotary:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from functools import cache
 
@@ -21,8 +22,10 @@ def fix_sizes(draft: Draft, sizes: Mapping[str, int], *, all_of_them: bool = Fal
 
     @cache
     def fixed(name: str) -> int | str | None:
-        size = sizes.get(name) or ir.SymbolicDim(name).evaluate(sizes)
-        return size if isinstance(size, int) else None if all_of_them else size.value if _mentions(name, sizes) else name
+        if _symbols_in(name).isdisjoint(sizes):
+            return None if all_of_them else name
+        size = ir.SymbolicDim(name).evaluate(sizes)
+        return size if isinstance(size, int) else None if all_of_them else size.value
 
     tidy(draft.model)
     for value in values_of(draft.model):
@@ -37,5 +40,6 @@ def axis_name(value: ir.Value | None, axis: int) -> str:
     return str((dims_of(value) or [])[axis]) if value else ""
 
 
-def _mentions(name: str, sizes: Mapping[str, int]) -> bool:
-    return not ir.SymbolicDim(name).free_symbols().isdisjoint(sizes)
+def _symbols_in(name: str) -> set[str]:
+    """An axis may be named by a formula, such as `batch_size*sequence_length`."""
+    return set(re.findall(r"\w+", name))

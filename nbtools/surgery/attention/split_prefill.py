@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from nbtools.bundle.roles import Role
-
 from nbtools.runtime.layout import takes_one_token
 from nbtools.surgery.attention.sizes import axis_name, fix_sizes
 from nbtools.surgery.definition import define_whole

@@ -75,7 +75,9 @@ def _room(bundle: Bundle, slots: int, max_length: int | None, max_input_length: 
     source = bundle.text.source if bundle.text else None
     if source is None or not source.is_masked:
         if max_input_length:
-            raise Error("max_input_length sizes an encoder whose input varies in length, and this model has none. Leave it out.")
+            raise Error(
+                "This model has no encoder whose input varies in length. Leave max_input_length out."
+            )
         return Room(slots, length)
     longest = source.longest or LONGEST_SOURCE
     if max_input_length and max_input_length > longest:
@@ -144,4 +146,6 @@ def _check_fixed(bundle: Bundle) -> None:
     graph = bundle[bundle.decoder].graph
     for value in (*graph.inputs, *graph.outputs):
         if not all(isinstance(size, int) for size in dims_of(value) or [None]):
-            raise buffering.refusal(_NAME, f"the {bundle.decoder}: the shape of {value.name} depends on its inputs' values")
+            raise buffering.refusal(
+                _NAME, f"the {bundle.decoder}: the shape of {value.name} depends on its inputs' values"
+            )
