@@ -18,6 +18,10 @@ class Room:
     length: int | None = None
     source_length: int | None = None
 
+    def longest(self, declared: int | None) -> int | None:
+        """The most tokens that fit both the cache and the model's own `declared` positions."""
+        return min(filter(None, (self.length, declared)), default=None)
+
     def check_length(self, tokens: int, asked: str) -> None:
         if self.length is not None and tokens > self.length:
             raise Error(

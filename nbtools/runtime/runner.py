@@ -80,9 +80,7 @@ class Runner:
         self.model = model
         self._part = part
         self._device = placement.device
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = placement.threads or 0
-        options.log_severity_level = _ONLY_FATAL_LOGS
+        options = self._options(placement)
         # The session may point into these for as long as it lives.
         graph, self._weights = _without_weights(model)
         if self._weights:
@@ -107,6 +105,12 @@ class Runner:
     def bind(self, fixed: Mapping[str, ort.OrtValue]) -> Binding:
         """An input and an output that are given the same value are written in place."""
         return Binding(self._session, self._outputs, fixed)
+
+    def _options(self, placement: Placement) -> ort.SessionOptions:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = placement.threads or 0
+        options.log_severity_level = _ONLY_FATAL_LOGS
+        return options
 
     @contextmanager
     def _explained(self, verb: str, advice: str) -> Iterator[None]:

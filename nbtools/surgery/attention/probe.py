@@ -39,7 +39,10 @@ class Probe:
         rows, total = mask.shape
         sizes = {"rows": rows, "new": new, "past": total - new, "total": total}
         bindings = {symbol: sizes[meaning] for symbol, meaning in self._symbols.items()}
-        given: dict[Role, np.ndarray] = {Role.MASK: mask.astype(np.int64), Role.PAST_LENGTH: np.array([total - new], np.int32)}
+        given: dict[Role, np.ndarray] = {
+            Role.MASK: mask.astype(np.int64),
+            Role.PAST_LENGTH: np.array([total - new], np.int32),
+        }
         feeds = {
             name: given[source] if isinstance(source, Role) else np.array(source.evaluate(bindings).numpy(), np.int64)
             for name, source in self._inputs.items()

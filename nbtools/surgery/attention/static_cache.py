@@ -75,9 +75,7 @@ def _room(bundle: Bundle, slots: int, max_length: int | None, max_input_length: 
     source = bundle.text.source if bundle.text else None
     if source is None or not source.is_masked:
         if max_input_length:
-            raise Error(
-                "This model has no encoder whose input varies in length. Leave max_input_length out."
-            )
+            raise Error("This model has no encoder whose input varies in length. Leave max_input_length out.")
         return Room(slots, length)
     longest = source.longest or LONGEST_SOURCE
     if max_input_length and max_input_length > longest:
