@@ -44,5 +44,5 @@ class Generations(Displayable, list[Generation]):
 
     def plot(self) -> Figure:
         """Which prompt held each slot at each step."""
-        figure: Figure = present("figure", self, None)
+        figure: Figure = present("figure", self)
         return figure

@@ -112,7 +112,7 @@ class Seq2SeqHost(_Host):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         output = super().generate(*args, **kwargs)
         # Whisper's loop would take the cache apart row by row, and ours has no layers to take.
-        return output if torch.is_tensor(output) else type(output)(**{**output, "cache": None})
+        return type(output)(**{**output, "cache": None}) if isinstance(output, dict) else output
 
     def forward(
         self,

@@ -60,14 +60,8 @@ def generate_many(
 
 
 def _slots_of(bundle: Bundle) -> int:
-    if bundle.search:
-        raise Error(
-            "generate_many() steps the decoder itself, which a single file rules out. Undo the step that made it."
-        )
     if (slots := room_of(bundle).slots) is None:
-        raise Error(
-            "generate_many() runs on the slots of a static cache. Apply S.static_cache(slots=..., max_length=...) first."
-        )
+        raise Error("generate_many() runs on the slots of a static cache. Apply S.static_cache() first.")
     return slots
 
 

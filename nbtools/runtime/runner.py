@@ -23,6 +23,7 @@ _PROVIDER_OPTIONS = {"cuda": {"enable_skip_layer_norm_strict_mode": "1"}}
 _NO_KERNEL = re.compile(r"Could not find an implementation for (\w+)")
 _MOST_THREADS = 1024
 _ONLY_FATAL_LOGS = 4
+_FIRST_IR_WITH_DEFAULTS = 4
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,9 @@ class Runner:
         self._device = placement.device
         options = self._options(placement)
         # The session may point into these for as long as it lives.
-        graph, self._weights = _without_weights(model)
+        light = snapshot(model)
+        self._defaults, self._weights = _take_defaults(light), _take_weights(light)
+        graph = ir.to_proto(light).SerializeToString()
         if self._weights:
             options.add_external_initializers(list(self._weights), list(self._weights.values()))
         provider = _PROVIDERS[placement.device]
@@ -97,6 +100,7 @@ class Runner:
         self, feeds: Mapping[str, np.ndarray], *, options: ort.RunOptions | None = None, binding: Binding | None = None
     ) -> dict[str, np.ndarray]:
         """The outputs by name, apart from those that `binding` holds."""
+        feeds = {**self._defaults, **feeds}
         with self._explained("run", "Check the shapes and values of the inputs."):
             if binding:
                 return binding.run(feeds, options)
@@ -127,9 +131,19 @@ class Runner:
             raise Error(f"ONNX Runtime cannot {verb} the {self._part}{place}: {gist(error)} {advice}") from error
 
 
-def _without_weights(model: ir.Model) -> tuple[bytes, dict[str, ort.OrtValue]]:
-    """The graph as a small protobuf, and its weights apart. That needs no file, and has no 2 GB limit."""
-    light, weights = snapshot(model), {}
+def _take_defaults(light: ir.Model) -> dict[str, np.ndarray]:
+    """IO binding refuses an input that has a default, so a switch such as `logits_to_keep` gets its default from us."""
+    defaults = {}
+    for value in light.graph.inputs if light.ir_version >= _FIRST_IR_WITH_DEFAULTS else ():
+        if (tensor := value.const_value) is not None and tensor.size == 1 and tensor.dtype == ir.DataType.INT64:
+            defaults[name_of(value)] = tensor.numpy()
+            light.graph.initializers.pop(name_of(value), None)
+    return defaults
+
+
+def _take_weights(light: ir.Model) -> dict[str, ort.OrtValue]:
+    """Leave a small protobuf, with its weights apart. That needs no file, and has no 2 GB limit."""
+    weights = {}
     for value, tensor in large_weights(light.graph):
         # ONNX Runtime takes only numpy's own types this way, so int4 and the like stay in the protobuf.
         if tensor.dtype.numpy().isbuiltin == 1:
@@ -138,7 +152,7 @@ def _without_weights(model: ir.Model) -> tuple[bytes, dict[str, ort.OrtValue]]:
             value.const_value = ir.ExternalTensor(
                 "memory", 0, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=name
             )
-    return ir.to_proto(light).SerializeToString(), weights
+    return weights
 
 
 def _place(model: ir.Model, message: str) -> str:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.session.step import Step
 from nbtools.surgery import Surgery, fuse_activations, fuse_norms, last_token_logits, pack_qkv
-from nbtools.surgery.attention.buffering import is_fused
+from nbtools.surgery.attention.buffering import Refusal, is_fused
 from nbtools.surgery.attention.group_query_attention import group_query_attention
 from nbtools.surgery.attention.multi_head_attention import multi_head_attention
 from nbtools.surgery.attention.shared_buffer import shared_buffer
@@ -20,9 +21,10 @@ def optimizing_steps(bundle: Bundle, device: str, preview: Callable[[Surgery, Bu
     """One step for each surgery of the recipe that finds something to do."""
     steps: list[Step] = []
     for surgery, applies in _recipe(device):
-        if applies(bundle) and (step := preview(surgery, bundle)).matched:
-            steps.append(step)
-            bundle = step.after
+        with suppress(Refusal):
+            if applies(bundle) and (step := preview(surgery, bundle)).matched:
+                steps.append(step)
+                bundle = step.after
     return steps
 
 
@@ -63,6 +65,4 @@ def _has_a_plain_cache(bundle: Bundle) -> bool:
 
 def _can_share(bundle: Bundle) -> bool:
     """A merged decoder is made for other programs, which drive its cache in their own way."""
-    if not _has_a_growing_cache(bundle) or bundle.named(bundle.decoder, Role.BRANCH):
-        return False
-    return is_fused(bundle, bundle.decoder)
+    return _has_a_growing_cache(bundle) and not bundle.named(bundle.decoder, Role.BRANCH)

@@ -30,9 +30,7 @@ def slots_figure(results: Generations) -> Plot:
         room = _CHARACTERS_ACROSS * length // steps - len(str(index)) - 2
         if room >= -1 and results.slots <= _MOST_LABELLED_SLOTS:
             label = f"{index} {visible(stay.label, room)}" if stay.label and room > 3 else str(index)
-            axes.text(
-                stay.start + length / 2, stay.slot, label, **_LABEL
-            )
+            axes.text(stay.start + length / 2, stay.slot, label, **_LABEL)
     axes.set(xlabel="Step of the decoder", ylabel="Slot", xlim=(0, steps), ylim=(results.slots - 0.5, -0.5))
     axes.set_title(f"The slots were {results.use:.0%} in use", loc="left")
     for axis in (axes.xaxis, axes.yaxis):

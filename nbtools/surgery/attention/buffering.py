@@ -26,6 +26,10 @@ Size = Annotated[int, Field(ge=1, strict=True)]
 CAPACITY = "max_sequence_length"
 
 
+class Refusal(Error):
+    """The model's attention is such that its cache cannot take the form that was asked for."""
+
+
 def cached_parts(rework: Rework, surgery: str) -> list[str]:
     """The decoders whose cache can take another form. If there is none, the step says why."""
     bundle = rework.bundle
@@ -79,8 +83,8 @@ def cached_sites(nodes: Lengths, surgery: str) -> list[Site]:
     raise refusal(surgery, cause)
 
 
-def refusal(surgery: str, cause: str) -> Error:
-    return Error(f"{surgery} cannot rewrite {cause}. Keep the cache as it is, or undo the step that is the cause.")
+def refusal(surgery: str, cause: str) -> Refusal:
+    return Refusal(f"{surgery} cannot rewrite {cause}. Keep the cache as it is, or undo the step that is the cause.")
 
 
 def set_length(draft: Draft, role: Role, length: int | str) -> None:

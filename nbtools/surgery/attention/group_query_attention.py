@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+from dataclasses import replace
+
 import onnx_ir as ir
 
 from nbtools.base.errors import Error
@@ -7,10 +9,9 @@ from nbtools.bundle.roles import Role
 from nbtools.graph.attentions import products_before
 from nbtools.graph.linears import linear_at
 from nbtools.graph.provenance import module_of
-from nbtools.graph.values import dims_of
 from nbtools.surgery.attention.buffering import Size
-from nbtools.surgery.attention.kernels import install
-from nbtools.surgery.attention.lengths import LENGTH_AXIS, Lengths
+from nbtools.surgery.attention.kernels import install, set_heads
+from nbtools.surgery.attention.lengths import Lengths
 from nbtools.surgery.attention.masks import padding_bias
 from nbtools.surgery.attention.nodes import made_by, shaped
 from nbtools.surgery.attention.reading import attentions
@@ -63,12 +64,16 @@ def _rewrite_all(draft: Draft, world_size: int) -> None:
                 _rewrite(site, site.cache, survey, nodes, world_size)
         except Unfit as unfit:
             draft.skip(node, str(unfit))
+    if not draft.matched and not draft.skipped:
+        draft.skip(None, "none of its attentions reads its cache straight from a Concat of past and new entries")
 
 
 def _rewrite(site: Site, cache: Cache, survey: Survey, nodes: Lengths, world_size: int) -> None:
     _check(site)
     seen, mask = survey.of(site), nodes.draft.port(Role.MASK)
     bias = (mask and padding_bias(mask, site.dtype, nodes)) if seen.is_plain else site.bias
+    if world_size > 1:
+        site = _sharded(site, cache, nodes.draft, world_size)
     if site.rotary and (site.rotary.width % _ROTARY_MULTIPLE or site.query.head_size % _ROTARY_MULTIPLE):
         site = site.rotated(nodes)
     settings = {"scale": site.scale, **({"local_window_size": seen.window} if seen.window else {})}
@@ -80,10 +85,8 @@ def _rewrite(site: Site, cache: Cache, survey: Survey, nodes: Lengths, world_siz
     # Without these counts the kernel reads only a prompt's first position, and takes no batch of longer steps.
     counts = nodes.op("Expand", nodes.int32(nodes.new), nodes.rows)
     inputs = [*_projections(site, nodes), *cache.past, last_places, nodes.op("Squeeze", total), *tables, bias]
-    heads, kv_heads = _shard(site, cache, nodes.draft, world_size)
-    install(
-        site, GROUP_QUERY, [*inputs, *[None] * 5, counts], nodes, num_heads=heads, kv_num_heads=kv_heads, **settings
-    )
+    settings |= {"num_heads": site.query.heads, "kv_num_heads": site.key.heads}
+    install(site, GROUP_QUERY, [*inputs, *[None] * 5, counts], nodes, **settings)
     nodes.draft.done()
 
 
@@ -125,20 +128,20 @@ def _tables(rotary: Rotary, nodes: Lengths) -> list[ir.Value | None]:
     return [*(shaped(table, rotary.cos, [None, half]) for table in tables), places]
 
 
-def _shard(site: Site, cache: Cache, draft: Draft, world_size: int) -> tuple[int, int]:
-    """The head counts of one shard, which the cache's ports then declare too."""
+def _sharded(site: Site, cache: Cache, draft: Draft, world_size: int) -> Site:
+    """The site with the head counts of one shard, which the cache's ports then declare too."""
     heads, kv_heads = site.query.heads, site.key.heads
-    if world_size == 1:
-        return heads, kv_heads
     if kv_heads % world_size:
         raise Error(
             f"world_size={world_size} does not divide the {heads} query heads and {kv_heads} key heads of "
             f"{module_of(site.node)}. Choose one that divides both."
         )
-    for entry in (*cache.past, *cache.present):
-        dims = dims_of(entry) or []
-        entry.shape = ir.Shape([dims[0], kv_heads // world_size, *dims[LENGTH_AXIS:]])
     widths = [linear.width for node in products_before(site.value.value) if (linear := linear_at(node))]
     if widths[:1] in ([kv_heads * site.value.head_size], [(heads + 2 * kv_heads) * site.value.head_size]):
         draft.skip(site.node, f"its weights still hold all {heads} heads, so it runs only once they are sharded")
-    return heads // world_size, kv_heads // world_size
+    set_heads(cache, kv_heads // world_size)
+    query, key, value, result = (
+        replace(each, sizes={**each.sizes, "h": each.heads // world_size})
+        for each in (site.query, site.key, site.value, site.result)
+    )
+    return replace(site, query=query, key=key, value=value, result=result)

@@ -14,7 +14,7 @@ from nbtools.surgery.attention.lengths import LENGTH_AXIS, Lengths
 from nbtools.surgery.attention.masks import whole_bias
 from nbtools.surgery.attention.nodes import Nodes, shaped
 from nbtools.surgery.attention.operands import BY_HEAD, BY_TOKEN, Operand
-from nbtools.surgery.attention.site import MASKED, MULTI_HEAD, Site
+from nbtools.surgery.attention.site import MASKED, MULTI_HEAD, Cache, Site
 from nbtools.surgery.draft import MICROSOFT
 
 
@@ -50,9 +50,9 @@ def write_multi_head(site: Site, nodes: Lengths, op_type: str = MULTI_HEAD) -> N
     at, heads = site.node, site.query.heads
     settings = {"num_heads": heads, "scale": site.scale}
     length, width, table = map(nodes.draft.port, (Role.PAST_LENGTH, Role.BEAM_WIDTH, Role.INDIRECTION))
-    if site.cache:
+    if cache := site.cache:
         site = replace(site, bias=whole_bias(site, nodes), is_causal=False, window=None)
-        site = _with_a_key_for_each_head(site, nodes) if length else _ungrouped(site)
+        site = _with_a_key_for_each_head(site, cache, nodes) if length else _ungrouped(site)
     query = site.query.flat(nodes, at)
     if site.cache is None:
         order = BY_HEAD if site.key.order == site.value.order == BY_HEAD else BY_TOKEN
@@ -85,6 +85,12 @@ def bias_by_prompt(bias: ir.Value | None, heads: int, nodes: Lengths) -> ir.Valu
     return nodes.op("Gather", nodes.op("Expand", bias, [1, heads, 1, 1]), nodes.op("Mod", firsts, rows), axis=0)
 
 
+def set_heads(cache: Cache, heads: int) -> None:
+    for entry in (*cache.past, *cache.present):
+        dims = dims_of(entry) or []
+        entry.shape = ir.Shape([dims[0], heads, *dims[LENGTH_AXIS:]])
+
+
 def _ungrouped(site: Site) -> Site:
     """The kernel has no grouped heads. A cache of them stays with its `Concat`, and is read as a whole."""
     if site.cache is None or site.key.heads == site.query.heads:
@@ -96,12 +102,10 @@ def _ungrouped(site: Site) -> Site:
     return replace(site, key=key, value=value, cache=None)
 
 
-def _with_a_key_for_each_head(site: Site, nodes: Nodes) -> Site:
+def _with_a_key_for_each_head(site: Site, cache: Cache, nodes: Nodes) -> Site:
     """A buffer is written by the kernel itself, so it has to hold the repeated heads."""
     heads = site.query.heads
-    for entry in (*site.cache.past, *site.cache.present) if site.cache else ():
-        dims = dims_of(entry) or []
-        entry.shape = ir.Shape([dims[0], heads, *dims[LENGTH_AXIS:]])
+    set_heads(cache, heads)
     key, value = (each.repeated(heads, BY_TOKEN, nodes, site.node) for each in (site.key, site.value))
     return replace(site, key=key, value=value)
 

@@ -88,7 +88,8 @@ def origin(value: ir.Value | None, order: str, scalable: bool = False) -> Operan
         if order == BY_HEAD and (shared := origin(_before_repeat(value), order)):
             return replace(shared, scale=scale)
         if transpose := made_by(value, "Transpose"):
-            if (found and not here) or not (order := _permuted(order, transpose, backwards=True)):
+            is_plain = not found or here or _has_heads_in_its_batch(value, order, found)
+            if not is_plain or not (order := _permuted(order, transpose, backwards=True)):
                 break
             value = transpose.inputs[0]
         elif scalable and (scaled := unscaled(value)):
@@ -140,6 +141,10 @@ def _recognized(value: ir.Value, order: str, known: Operand | None) -> Operand |
     sizes = dict(zip(order, dims, strict=True))
     is_fixed = isinstance(sizes["h"], int) and isinstance(sizes["d"], int)
     return Operand(value, order, sizes) if is_fixed and (known is None or known.sizes == sizes) else None
+
+
+def _has_heads_in_its_batch(value: ir.Value, order: str, known: Operand) -> bool:
+    return order.startswith("bh") and (dims_of(value) or [])[1:] == [known.sizes[axis] for axis in order[2:]]
 
 
 def _permuted(order: str, transpose: ir.Node, backwards: bool) -> str:
