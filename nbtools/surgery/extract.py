@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from nbtools.base.errors import Error, unknown
+from nbtools.base.errors import Error
 from nbtools.bundle.bundle import MODEL, Bundle, Cutting, Origin
 from nbtools.graph.boundary import needs_of, size_values
 from nbtools.graph.provenance import is_inside, module_of, step_of
@@ -17,7 +17,7 @@ from nbtools.surgery.draft import Draft
 from nbtools.surgery.perform import Rework
 
 _EXTRACTED = "nbtools.extracted"
-_STATE = "hidden_states"
+STATE = "hidden_states"
 # What an input is called, by the operator that reads it and its place there.
 _OPERANDS = {
     ("Attention", 3): "attention_mask",
@@ -41,7 +41,7 @@ def extract(rework: Rework, module: str, part: str | None = None) -> None:
         return
     parts = parts_with(bundle, module)
     if part is not None and part not in parts:
-        raise unknown(f"part for {module},", part, parts)
+        raise Error(f"{module} is not in the part {part!r}. Choose from: {', '.join(parts)}.")
     part = part or parts[0]
     with rework.editing(part) as draft:
         results = true_results(draft, module)
@@ -77,7 +77,7 @@ def _cut_out(draft: Draft, module: str, results: list[ir.Value]) -> dict[str, st
     graph.outputs.extend([results[-1], *results[:-1]])
     for value in results:
         value.name = names[value]
-    for value in sorted(data, key=lambda value: names[value] != _STATE):
+    for value in sorted(data, key=lambda value: names[value] != STATE):
         _make_input(draft, value, names[value], module)
     tidy(draft.model)
     return ports
@@ -99,7 +99,7 @@ def _input_names(needs: list[ir.Value]) -> dict[ir.Value, str]:
     for value in needs:
         roles = (_OPERANDS.get((use.node.op_type, use.idx)) for use in value.uses())
         is_state = value.dtype is not None and value.dtype.is_floating_point() and len(dims_of(value) or []) > 1
-        name = next(filter(None, roles), _STATE if is_state else "input")
+        name = next(filter(None, roles), STATE if is_state else "input")
         taken = {*names.values(), *(name_of(each) for each in needs if each.is_graph_input())}
         if name in taken:
             name = f"input_{len(names)}"

@@ -11,7 +11,7 @@ def simplify(draft: Draft) -> None:
 
     An exporter writes down every step of Python's bookkeeping, which can be half of a graph. Sizes that are numbers
     become constants, so this finds the most in another tool's file, or after the shapes have been fixed. Weights keep
-    their names, and nothing is folded that would store one twice. A fresh export of ours is simplified already.
+    their names, and nothing is folded that would store one twice. A fresh export of ours has little left to take.
     """
     # onnxscript and sympy take seconds to import.
     from nbtools.surgery.folding import fold

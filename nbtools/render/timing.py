@@ -1,0 +1,69 @@
+"""How a benchmark and a profile read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from nbtools.base.wording import byte_size
+from nbtools.render.page import Block, Fold, Page, Table, Text, describes
+
+if TYPE_CHECKING:
+    from nbtools.session.benchmark import Benchmark, Timing
+    from nbtools.session.profile import Profile
+
+_NOISY = 0.2
+_MOST_ROWS = 12
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+
+
+def rate(tokens_per_second: float | None) -> str:
+    return "" if tokens_per_second is None else f"{tokens_per_second:,.{int(tokens_per_second < 100)}f}"
+
+
+@describes("Benchmark")
+def _benchmark(benchmark: Benchmark) -> Page:
+    rows = benchmark.rows
+    base = next(row for row in rows if row.latency)
+    columns = {
+        "": [row.name for row in rows],
+        "Prompt": [duration(row.prompt_time) for row in rows],
+        "Tokens/s": [rate(row.tokens_per_second) for row in rows],
+        "Latency": [duration(row.latency) for row in rows],
+        f"Against {base.name}": [_speed_up(row, base) for row in rows],
+        "Size": [byte_size(row.size) for row in rows],
+    }
+    filled = {header: cells for header, cells in columns.items() if any(cells)}
+    blocks: list[Block] = [Table(list(filled), list(zip(*filled.values(), strict=True)))]
+    blocks += [Text(f"{row.name}: {row.remark}", "warning") for row in rows if row.remark]
+    if (noise := max(row.noise for row in rows)) > _NOISY:
+        blocks.append(Text(f"Repeats differed by up to {noise:.0%}, so smaller gaps mean nothing.", "warning"))
+    return Page(f"Benchmark: {benchmark.work}", [*blocks, *(Text(note, "quiet") for note in benchmark.notes)])
+
+
+def _speed_up(row: Timing, base: Timing) -> str:
+    """A row with a remark did other work."""
+    return f"{base.latency / row.latency:.2f}x" if base.latency and row.latency and not row.remark else ""
+
+
+@describes("Profile")
+def _profile(profile: Profile) -> Page:
+    summary = (
+        f"The kernels took {duration(profile.seconds)} of the call's {duration(profile.latency)}. "
+        "Recording slows the call, so take totals from benchmark()."
+    )
+    tables = [*_shares("Module", profile.by_module), *_shares("Operator", profile.by_operator)]
+    return Page(f"Profile: {profile.work}", [*tables, Text(summary, "quiet")])
+
+
+def _shares(header: str, seconds: Mapping[str, float]) -> list[Block]:
+    total = sum(seconds.values()) or 1
+    rows = [(name, duration(each), f"{each / total:.1%}") for name, each in seconds.items()]
+    rest = sum(list(seconds.values())[_MOST_ROWS:]) / total
+    first, others = (Table((header, "Time", "Share"), some) for some in (rows[:_MOST_ROWS], rows[_MOST_ROWS:]))
+    return [first, Fold(f"and {len(others.rows)} more, {rest:.1%} in all", [others])] if others.rows else [first]

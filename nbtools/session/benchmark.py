@@ -1,0 +1,149 @@
+"""Time every state of a history, and PyTorch, on the same work."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from statistics import median
+from typing import TYPE_CHECKING, Any
+
+from nbtools.base import progress
+from nbtools.base.display import Displayable, present
+from nbtools.base.errors import Error
+from nbtools.bundle.bundle import Bundle
+from nbtools.graph.contents import tensors_by_part
+from nbtools.runtime.engine import Engine
+from nbtools.runtime.runner import Placement
+from nbtools.session.step import Step
+from nbtools.session.workload import Work, Workload
+from nbtools.session.workspace import Workspace
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+PYTORCH = "PyTorch"
+_MOST_REPEATS = 1000
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One row. Times are in seconds, each the best of its repeats, and `None` where they were not measured."""
+
+    name: str
+    size: int
+    """The bytes of its weights, shared ones counted once."""
+    latency: float | None = None
+    """For the whole call."""
+    prompt_time: float | None = None
+    """Up to the first new token, so with the encoder."""
+    tokens_per_second: float | None = None
+    """After the first token, over all rows."""
+    noise: float = 0.0
+    """By what share the median repeat was slower than the best."""
+    remark: str = ""
+
+
+@dataclass(frozen=True, repr=False)
+class Benchmark(Displayable):
+    rows: tuple[Timing, ...]
+    """PyTorch if it is at hand, then the start of the history, then each step."""
+    work: str
+    notes: tuple[str, ...]
+
+    def plot(self) -> Figure:
+        """A bar for each row, in one panel for each measure."""
+        figure: Figure = present("figure", self)
+        return figure
+
+
+def benchmark(
+    workspace: Workspace,
+    start: Bundle,
+    steps: Sequence[Step],
+    inputs: Any,
+    reference: Any,
+    repeats: int,
+    keywords: Mapping[str, Any],
+) -> Benchmark:
+    if type(repeats) is not int or not 1 <= repeats <= _MOST_REPEATS:
+        raise Error(f"repeats must be a whole number from 1 to {_MOST_REPEATS}, not {repeats!r}.")
+    states = [("start", start), *((f"{n} {step.surgery.name}", step.after) for n, step in enumerate(steps, 1))]
+    workload, placement = Workload(workspace, states[-1][1], inputs, keywords), workspace.placement
+    rows, works, failures = list[Timing](), list[str](), list[Error]()
+    with progress.task("Benchmark"):
+        model, notes = _pytorch(workspace, start, reference)
+        for name, bundle in states:
+            size = sum(tensor.nbytes for _, _, tensor in tensors_by_part(bundle))
+            try:
+                work = workload.on_graphs(bundle, Engine(bundle, placement))
+                works.append(work.description)
+                rows.append(_timed(name, size, work, repeats, "" if works[-1] == works[0] else works[-1]))
+                del work
+            except Error as error:
+                failures.append(error)
+                rows.append(Timing(name, size, remark=f"Not timed. {error}"))
+        if len(failures) == len(states):
+            raise failures[0]
+        if model is not None:
+            size = sum(weight.numel() * weight.element_size() for weight in model.parameters())
+            with _as_for_the_graphs(model, placement):
+                rows.insert(0, _timed(PYTORCH, size, workload.on_pytorch(model), repeats))
+    if model is not None and placement.device != "cpu":
+        notes.append(f"PyTorch ran on the CPU, and the graphs on {placement.device}.")
+    threads = f"threads={placement.threads}" if placement.threads else "default threads"
+    return Benchmark(tuple(rows), f"{works[0]}; {placement.device}, {threads}, best of {repeats}", tuple(notes))
+
+
+def _pytorch(workspace: Workspace, start: Bundle, reference: Any) -> tuple[Any, list[str]]:
+    if start.text is None and start.forward is None:
+        if reference is not None:
+            raise Error("This file does not say how its inputs map to a PyTorch model's. Leave reference= out.")
+        return None, ["There is no row for PyTorch, since this file has no PyTorch model behind it."]
+    try:
+        return workspace.pytorch(reference), []
+    except Error as error:
+        if reference is not None:
+            raise
+        cause = "the model is not from the hub" if start.origin.hub_id is None else str(error).rstrip(".")
+        return None, [f"There is no row for PyTorch: {cause}. Pass reference= to add it."]
+
+
+@contextmanager
+def _as_for_the_graphs(model: Any, placement: Placement) -> Iterator[None]:
+    import torch
+
+    from nbtools.patching import applied
+    from nbtools.patching.inference import inference_mode
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(placement.threads or threads)
+    try:
+        with applied(inference_mode(model)):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _timed(name: str, size: int, work: Work, repeats: int, remark: str = "") -> Timing:
+    progress.report(name)
+    # The first call loads the graphs and grows their memory.
+    tokens = work.whole()
+    calls = [work.whole, *([work.prompt] if work.prompt else [])]
+    # In turns, so that a busy spell of the machine slows both.
+    wholes, *others = zip(*([_seconds(call, name) for call in calls] for _ in range(repeats)), strict=True)
+    latency, noise = min(wholes), median(wholes) / min(wholes) - 1
+    if work.prompt is None:
+        return Timing(name, size, latency, noise=noise, remark=remark)
+    prompt, later = min(others[0]), tokens - work.prompt()
+    if later <= 0 or latency <= prompt:
+        return Timing(name, size, latency, prompt, None, noise, "Too few tokens for a rate. Raise max_new_tokens.")
+    return Timing(name, size, latency, prompt, later / (latency - prompt), noise, remark)
+
+
+def _seconds(call: Callable[[], object], name: str) -> float:
+    progress.report(name)
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start

@@ -1,0 +1,80 @@
+"""Where the time of one call goes, by module and by operator."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
+
+from nbtools.base import progress
+from nbtools.base.display import Displayable, present
+from nbtools.base.errors import Error
+from nbtools.bundle.bundle import Bundle
+from nbtools.graph.provenance import without_indices
+from nbtools.runtime.profiling import Kernel, Profiler
+from nbtools.session.workload import Workload
+from nbtools.session.workspace import Workspace
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# The record takes a kilobyte for each node and token, and ONNX Runtime cuts it off at a million entries.
+_MOST_TOKENS = 64
+
+
+@dataclass(frozen=True, repr=False)
+class Profile(Displayable):
+    kernels: tuple[Kernel, ...]
+    """Each has `.part`, `.module`, `.operator`, `.seconds` and `.calls`."""
+    work: str
+    latency: float
+    """The seconds of the whole call, with the host's share and the cost of the recording."""
+
+    @property
+    def seconds(self) -> float:
+        """The time inside the kernels."""
+        return sum(kernel.seconds for kernel in self.kernels)
+
+    @property
+    def by_module(self) -> dict[str, float]:
+        """Seconds in each module's own nodes, the slowest first. Repeated blocks are summed, as `h.*.mlp`."""
+        return self._totals(_module_label)
+
+    @property
+    def by_operator(self) -> dict[str, float]:
+        """Seconds in each operator, the slowest first. They are those left after ONNX Runtime's own fusions."""
+        return self._totals(lambda kernel: kernel.operator)
+
+    def plot(self) -> Figure:
+        figure: Figure = present("figure", self)
+        return figure
+
+    def _totals(self, label: Callable[[Kernel], str]) -> dict[str, float]:
+        totals: Any = Counter()
+        for kernel in self.kernels:
+            totals[label(kernel)] += kernel.seconds
+        return dict(totals.most_common())
+
+
+def _module_label(kernel: Kernel) -> str:
+    return "(made by ONNX Runtime)" if kernel.module is None else without_indices(kernel.module) or "(no module)"
+
+
+def profile(workspace: Workspace, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> Profile:
+    length = keywords.get("max_new_tokens")
+    if isinstance(length, int) and length > _MOST_TOKENS:
+        raise Error(f"profile() records up to {_MOST_TOKENS} new tokens, not {length}. Use benchmark() for more.")
+    with progress.task("Profile"), TemporaryDirectory(prefix="nbtools-profile-", ignore_cleanup_errors=True) as folder:
+        profiler = Profiler(bundle, workspace.placement, Path(folder))
+        work = Workload(workspace, bundle, inputs, keywords).on_graphs(bundle, profiler)
+        # The first call loads the graphs and grows their memory.
+        work.whole()
+        profiler.forget()
+        start = time.perf_counter()
+        work.whole()
+        latency = time.perf_counter() - start
+        return Profile(tuple(profiler.finish()), work.description, latency)

@@ -1,0 +1,31 @@
+import onnx_ir as ir
+import pytest
+
+import nbtools as nb
+from nbtools.graph.snapshot import snapshot
+
+
+@pytest.fixture
+def load(tmp_path):
+    """A session on a foreign file, written in ONNX's text form."""
+
+    def from_text(signature, body, opset=18):
+        header = f'<ir_version: 8, opset_import: ["": {opset}, "com.microsoft": 1, "custom": 1]>'
+        ir.save(ir.from_onnx_text(f"{header} g {signature} {{ {body} }}"), tmp_path / "g.onnx")
+        return nb.load(tmp_path / "g.onnx")
+
+    return from_text
+
+
+@pytest.fixture
+def bare(tmp_path):
+    """A session on one of an export's graphs as a foreign file, with nothing said of its inner values."""
+
+    def stripped(session, part="decoder"):
+        model = snapshot(session.bundle[part])
+        for value in (value for node in model.graph for value in node.outputs if not value.is_graph_output()):
+            value.type = value.shape = None
+        ir.save(model, tmp_path / "bare.onnx")
+        return nb.load(tmp_path / "bare.onnx")
+
+    return stripped
