@@ -38,6 +38,20 @@ class FixedShapes:
 
 
 @dataclass(frozen=True)
+class SoundFacts:
+    """What the host has to know about a model that makes sound from text, a step at a time."""
+
+    kind: Literal["speech", "music"]
+    sampling_rate: int | None
+    """`None` for speech that ends at the spectrogram."""
+    codebooks: int = 0
+    keep_rate: float = 0
+    """The share of its units that the prenet's dropout keeps."""
+    vocoder_id: str | None = None
+    vocoder_revision: str | None = None
+
+
+@dataclass(frozen=True)
 class ForwardFacts:
     inputs: dict[str, InputFacts]
     """By the model's keywords, which are also the graphs' names for them."""
@@ -55,3 +69,4 @@ class ForwardFacts:
     rounding: dict[str, float] = field(default_factory=dict)
     """For outputs too narrow to show their own scale: what rounding explains over all the export's samples."""
     fixed: FixedShapes | None = None
+    sound: SoundFacts | None = None

@@ -56,6 +56,10 @@ class Family:
         """The processor that the model itself holds, if any."""
         return None
 
+    def completed(self, model: Any, options: Options) -> Any:
+        """What is traced: `model`, or a stand-in that also holds a module which the options bring."""
+        return model
+
     def read(self, name: str, config: Any, options: Options) -> Any:
         """The model of a checkpoint, in float32."""
         model, report = self.model_class(config, options.task).from_pretrained(

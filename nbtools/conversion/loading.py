@@ -50,7 +50,7 @@ def load(source: Any, options: Options, families: Collection[Family]) -> Loaded:
     copied = isinstance(source, torch.nn.Module) and model is not source
     first = next(source.parameters(), None) if copied else None
     notes = () if first is None else (f"The model is {first.dtype} on {first.device}, so a float32 copy was exported.",)
-    return Loaded(model, family, origin, assets_of(model, processor), processor, notes)
+    return Loaded(family.completed(model, options), family, origin, assets_of(model, processor), processor, notes)
 
 
 def load_model(source: Any, options: Options, families: Collection[Family]) -> tuple[Any, Family, str | None]:

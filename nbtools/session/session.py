@@ -20,7 +20,9 @@ from nbtools.graph.sizes import SizeAccount, size_account
 from nbtools.graph.view import View
 from nbtools.parity.result import Parity
 from nbtools.runtime.forward import forward
+from nbtools.session.benchmark import Benchmark, benchmark
 from nbtools.session.breakage import Breakage, first_broken
+from nbtools.session.profile import Profile, profile
 from nbtools.session.step import History, Step
 from nbtools.session.workspace import Workspace
 from nbtools.surgery import fuse_activations, fuse_norms
@@ -107,7 +109,7 @@ class Session(Displayable):
 
     def optimize(self) -> History:
         """Apply the family's exact recipe, one history step for each surgery that finds something to do."""
-        return self._extend(self._chain(_exact_recipe(self._start), lambda step: step.matched > 0))
+        return self._extend(self._chain(_exact_recipe(self.bundle), lambda step: step.matched > 0))
 
     def replay(self, recipe: Recipe | str | os.PathLike[str]) -> History:
         """Apply a recipe, or the one in a file or saved folder. If one of its surgeries fails, none is applied."""
@@ -144,6 +146,14 @@ class Session(Displayable):
     def first_broken_step(self, inputs: Any = None, *, reference: Any = None, **kwargs: Any) -> Breakage | None:
         """The first step of the history after which `parity` with these arguments fails; `None` if there is none."""
         return first_broken(self._start, self.history, self._workspace, inputs, reference, kwargs)
+
+    def benchmark(self, inputs: Any = None, *, reference: Any = None, repeats: int = 3, **kwargs: Any) -> Benchmark:
+        """Time and size of each step of the history, beside PyTorch. `inputs` and `kwargs` are as for `parity`."""
+        return benchmark(self._workspace, self._start, self.history, inputs, reference, repeats, kwargs)
+
+    def profile(self, inputs: Any = None, **kwargs: Any) -> Profile:
+        """Where one call spends its time, by module and by operator. `inputs` and `kwargs` are as for `parity`."""
+        return profile(self._workspace, self.bundle, inputs, kwargs)
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the graphs with all that is needed to run them. It happens whole or not at all."""

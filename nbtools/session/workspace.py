@@ -14,6 +14,7 @@ from nbtools.parity.result import Parity
 from nbtools.parity.verdict import DEFAULT_MAX_KL, judge_outputs, judge_traces
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.runner import Placement
+from nbtools.session.module_parity import module_parity
 
 if TYPE_CHECKING:
     from nbtools.families.forward_family import ForwardFamily
@@ -73,6 +74,8 @@ class Workspace:
         return engine
 
     def generate(self, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> Generation:
+        if bundle.cutting:
+            raise Error(f"This is {bundle.cutting.module} alone, which generates nothing. Use run(), or undo extract.")
         if bundle.forward and (generate := self._forward_family.generate):
             return generate(self.engine(bundle), self.configs, inputs, keywords)
         generator = self.generator_of(bundle)
@@ -81,6 +84,8 @@ class Workspace:
 
     def parity(self, bundle: Bundle, before: Bundle, inputs: Any, reference: Any, keywords: dict[str, Any]) -> Parity:
         """`before` is what a foreign file is compared with, since it has no PyTorch model."""
+        if bundle.cutting:
+            return module_parity(self, bundle, inputs, reference, keywords)
         if bundle.forward:
             return self._forward_parity(bundle, inputs, reference, keywords)
         if bundle.text is None:
@@ -93,14 +98,14 @@ class Workspace:
         generator, given = self.generator_of(bundle), single_file.without_chance(bundle, keywords)
         request = text.parity_request(generator, bundle.inside, inputs, given)
         with progress.task("Parity"):
-            traces = text.measure(generator, self.engine(bundle), self._pytorch(reference), request)
+            traces = text.measure(generator, self.engine(bundle), self.pytorch(reference), request)
         return single_file.attributed(judge_traces(traces, budget), bundle, keywords)
 
     def forward_trial(
         self, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any], reference: Any = None, variant: int = 0
     ) -> ForwardTrial:
         """The PyTorch model is fetched only once the trial needs it."""
-        fetch = partial(self._pytorch, reference)
+        fetch = partial(self.pytorch, reference)
         return self._forward_family.trial(bundle, self.configs, fetch, inputs, keywords, variant)
 
     @property
@@ -137,7 +142,7 @@ class Workspace:
         earlier = "the file as opened" if before is self._start else "the graph before this step"
         return judge_outputs(gaps, left_out, bundle.lossy, earlier if reference is None else "the reference")
 
-    def _pytorch(self, reference: Any) -> Any:
+    def pytorch(self, reference: Any) -> Any:
         from nbtools.session.exporting import pytorch_model
 
         origin = self._start.origin
