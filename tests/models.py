@@ -15,7 +15,9 @@ from nbtools.families import FAMILIES
 from nbtools.families.forward_family import ForwardFamily
 from nbtools.session.workspace import Workspace
 
-FORWARD = [name for family in FAMILIES.values() if isinstance(family, ForwardFamily) for name in family.tiny]
+_OTHERS = [family for family in FAMILIES.values() if isinstance(family, ForwardFamily)]
+FORWARD = [name for family in _OTHERS for name in family.tiny]
+ONE_PASS = [name for family in _OTHERS if not family.generate for name in family.tiny]
 TINY = [name for family in FAMILIES.values() for name in family.tiny if name not in FORWARD]
 """Those that generate text."""
 DECODERS = [name for family in FAMILIES.values() if "text-generation" in family.tasks for name in family.tiny]

@@ -12,7 +12,6 @@ from nbtools.base.errors import Error, unknown
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import Plan
 from nbtools.patching import Patch
-from nbtools.surgery import Surgery
 
 # Weights that a checkpoint may lack: many encoders are built with a pooler that nothing reads, and the other is the
 # stand-in for masked frames in training.
@@ -31,8 +30,6 @@ class Family:
     plan: Callable[[Any, Options], Plan]
     """From the model and the options, whose processor is loaded by then."""
     patches: Callable[[Any], Sequence[Patch]]
-    recipe: Sequence[Surgery]
-    """The exact surgeries that `optimize` applies."""
     tiny: Mapping[str, Callable[..., Any]]
     """Builders of small models, by `model_type`. The shared tests run over all of them."""
     load_processor: Callable[..., Any] = transformers.AutoProcessor.from_pretrained

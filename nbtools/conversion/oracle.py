@@ -11,7 +11,8 @@ import torch
 
 from nbtools.bundle.roles import Port, Role
 from nbtools.conversion.plan import BATCH, LENGTH, PAST, SOURCE_LENGTH, Case, PartPlan, Plan
-from nbtools.conversion.samples import sample
+from nbtools.conversion.precision import Arrays, in_float64, measured_rounding
+from nbtools.conversion.samples import at_real_tokens, sample
 from nbtools.conversion.whereabouts import following
 from nbtools.conversion.wrapper import FlatModel
 from nbtools.patching import applied
@@ -34,6 +35,16 @@ class Oracle:
         with self._running(f"The model itself cannot run at {case}."):
             inputs = self._inputs(part, case)
             return inputs, FlatModel(self._model, part).run(inputs)
+
+    def rounding(self, part: PartPlan, case: Case, inputs: Arrays, expected: Arrays) -> dict[str, float]:
+        """What this model's own rounding explains in `expected`, which holds the real positions alone."""
+
+        def run(model: Any) -> Arrays:
+            outputs = FlatModel(model, part).run(in_float64(inputs))
+            return {each.name: at_real_tokens(outputs[each.name], each, part, case) for each in part.outputs}
+
+        with applied(inference_mode(self._model)):
+            return measured_rounding(self._model, run, expected)
 
     def logits(self, **inputs: np.ndarray) -> np.ndarray:
         with self._running("Mend the model first."), torch.no_grad():

@@ -17,6 +17,7 @@ from nbtools.conversion.assumptions import breaking_cases
 from nbtools.conversion.capture import PATCH_ADVICE, Captured
 from nbtools.conversion.oracle import Oracle
 from nbtools.conversion.plan import TOTAL, Case, PartPlan, PortPlan
+from nbtools.conversion.precision import is_in_doubt
 from nbtools.conversion.samples import at_real_tokens
 from nbtools.conversion.whereabouts import place
 from nbtools.graph.provenance import module_of, source_of
@@ -70,7 +71,7 @@ def answers_for(oracle: Oracle, part: PartPlan, cases: list[Case]) -> Iterator[A
 
 
 def verify(
-    answers: Iterable[Answer], runner: Runner, captured: Captured, floors: Mapping[str, float]
+    oracle: Oracle, answers: Iterable[Answer], runner: Runner, captured: Captured, floors: Mapping[str, float]
 ) -> Iterator[Check]:
     part = captured.part
     for case, inputs, expected in answers:
@@ -80,10 +81,17 @@ def verify(
         except Error as error:
             raise _failure(captured, case, str(error)) from error
         checks = [_check(part, case, each, actual[each.name], expected[each.name]) for each in part.outputs]
-        checks = [replace(check, allowed=max(check.allowed, floors.get(check.output, 0))) for check in checks]
+        checks = _with_floors(checks, floors)
+        if any(is_in_doubt(check.error, check.allowed) for check in checks):
+            real = {each.name: at_real_tokens(expected[each.name], each, part, case) for each in part.outputs}
+            checks = _with_floors(checks, oracle.rounding(part, case, inputs, real))
         if failed := [check for check in checks if not check.error <= check.allowed]:
             raise _failure(captured, case, _first_departure(failed, runner.model.graph))
         yield max(checks, key=lambda check: check.error / (check.allowed or 1))
+
+
+def _with_floors(checks: list[Check], floors: Mapping[str, float]) -> list[Check]:
+    return [replace(check, allowed=max(check.allowed, floors.get(check.output, 0))) for check in checks]
 
 
 def _check(part: PartPlan, case: Case, output: PortPlan, actual: np.ndarray, expected: np.ndarray) -> Check:

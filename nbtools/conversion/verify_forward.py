@@ -28,7 +28,7 @@ def verify_forward(
         cases, untried = cases_for(each, has_table=True)
         answers = list(answers_for(oracle, each.part, cases))
         floors |= _pooled_rounding(answer.outputs for answer in answers)
-        checks += verify(answers, engine.runner(name), each, floors)
+        checks += verify(oracle, answers, engine.runner(name), each, floors)
         notes += untried
     if finished is not traced:
         engine = Engine(finished, Placement())

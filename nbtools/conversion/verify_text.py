@@ -29,7 +29,7 @@ def verify_text(
     has_table = _has_position_table(engine.runner(plan.parts[-1].name), plan.parts[-1], plan.text)
     for name, each in captured.items():
         cases, untried = cases_for(each, has_table)
-        checks += verify(answers_for(oracle, each.part, cases), engine.runner(name), each, {})
+        checks += verify(oracle, answers_for(oracle, each.part, cases), engine.runner(name), each, {})
         notes += untried
     if finished is not traced:
         engine = Engine(finished, Placement())

@@ -22,7 +22,6 @@ from nbtools.conversion.plan import BATCH, LENGTH, PAST, TOTAL, Plan, PortPlan
 from nbtools.families.parts import cache_ports, declared_positions, sized_part
 from nbtools.families.small import small_decoder
 from nbtools.patching import Patch
-from nbtools.surgery import fuse_activations, fuse_norms
 
 _NO_CACHE = "This model keeps no plain key-value cache, so its graph has none and each token costs a whole pass."
 
@@ -119,7 +118,6 @@ FAMILY = Family(
     matches=matches,
     plan=plan,
     patches=patches,
-    recipe=(fuse_activations(), fuse_norms()),
     tiny={
         "gpt2": partial(small_decoder, "gpt2"),
         "llama": partial(small_decoder, "llama", num_key_value_heads=2, tie_word_embeddings=True),

@@ -15,7 +15,6 @@ from nbtools.conversion.family import Family
 from nbtools.parity.tasks.general import GeneralTrial
 from nbtools.parity.tasks.trial import ForwardTrial
 from nbtools.patching import Patch
-from nbtools.surgery import Surgery, fuse_activations, fuse_norms
 
 if TYPE_CHECKING:
     from nbtools.generation.configs import Configs
@@ -70,7 +69,6 @@ class ForwardFamily(Family):
     generate: Callable[[Engine, Configs, Any, Mapping[str, Any]], Generation] | None = None
     """Set if `generate` drives its parts in a loop."""
     patches: Callable[[Any], Sequence[Patch]] = lambda model: []
-    recipe: Sequence[Surgery] = (fuse_activations(), fuse_norms())
     load_processor: Callable[..., Any] = any_processor
     layouts: Sequence[str] = ()
 

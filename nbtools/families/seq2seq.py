@@ -53,6 +53,5 @@ FAMILY = Family(
     matches=matches,
     plan=plan,
     patches=decoder.patches,
-    recipe=decoder.FAMILY.recipe,
     tiny={"bart": partial(small_seq2seq, "bart")},
 )

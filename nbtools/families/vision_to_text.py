@@ -12,7 +12,6 @@ from nbtools.bundle.bundle import SourceFacts
 from nbtools.conversion.family import Family, has_head
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import SOURCE_LENGTH, Plan
-from nbtools.families import decoder
 from nbtools.families.encoder_decoder import EncoderDecoder
 from nbtools.families.small import TOKENS, built, byte_tokenizer, small_config
 
@@ -76,7 +75,6 @@ FAMILY = Family(
     matches=matches,
     plan=plan,
     patches=lambda model: [],
-    recipe=decoder.FAMILY.recipe,
     load_processor=load_processor,
     tiny={
         "trocr": partial(small_reader, "trocr"),

@@ -11,7 +11,6 @@ from nbtools.bundle.bundle import SourceFacts
 from nbtools.conversion.family import Family, has_head
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import Plan
-from nbtools.families import decoder
 from nbtools.families.encoder_decoder import EncoderDecoder
 from nbtools.families.small import BYTES, built, small_config
 
@@ -76,6 +75,5 @@ FAMILY = Family(
     matches=matches,
     plan=plan,
     patches=lambda model: [],
-    recipe=decoder.FAMILY.recipe,
     tiny={"whisper": small_whisper},
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from nbtools.base.paths import as_path
 from nbtools.bundle.bundle import Bundle, ExportRecord
 from nbtools.bundle.recipe import Recipe
 from nbtools.bundle.storage import save_bundle
+from nbtools.generation.generations import Generations
 from nbtools.generation.result import Generation
 from nbtools.graph.diff import Diff, compare
 from nbtools.graph.sizes import SizeAccount, size_account
@@ -22,10 +24,10 @@ from nbtools.parity.result import Parity
 from nbtools.runtime.forward import forward
 from nbtools.session.benchmark import Benchmark, benchmark
 from nbtools.session.breakage import Breakage, first_broken
+from nbtools.session.optimizing import optimizing_steps
 from nbtools.session.profile import Profile, profile
 from nbtools.session.step import History, Step
 from nbtools.session.workspace import Workspace
-from nbtools.surgery import fuse_activations, fuse_norms
 from nbtools.surgery.definition import Definition, Surgery, from_recipe
 
 _NO_STEPS = Recipe(())
@@ -108,13 +110,14 @@ class Session(Displayable):
         return self._steps[self._cursor - 1]
 
     def optimize(self) -> History:
-        """Apply the family's exact recipe, one history step for each surgery that finds something to do."""
-        return self._extend(self._chain(_exact_recipe(self.bundle), lambda step: step.matched > 0))
+        """Apply the best exact recipe for the device, one history step for each surgery that finds something to do."""
+        preview = partial(Step, workspace=self._workspace)
+        return self._extend(optimizing_steps(self.bundle, self._workspace.placement.device, preview))
 
     def replay(self, recipe: Recipe | str | os.PathLike[str]) -> History:
         """Apply a recipe, or the one in a file or saved folder. If one of its surgeries fails, none is applied."""
         steps = (recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)).steps
-        return self._extend(self._chain([from_recipe(step) for step in steps], lambda step: True))
+        return self._extend(self._chain([from_recipe(step) for step in steps]))
 
     def diff(self, start: int = 0, end: int | None = None) -> Diff:
         """What changed from `start` applied steps to `end`. By default, from the export to now."""
@@ -138,6 +141,13 @@ class Session(Displayable):
     def generate(self, inputs: Any = None, **kwargs: Any) -> Generation:
         """transformers' `generate` on ONNX Runtime. `inputs` is a text, a chat, audio or an image, or a list."""
         return self._workspace.generate(self.bundle, inputs, kwargs)
+
+    def generate_many(self, prompts: Any, *, max_new_tokens: Any, **kwargs: Any) -> Generations:
+        """Continuous batching on the slots of `S.static_cache`. `max_new_tokens` is one number, or one per prompt."""
+        from nbtools.generation.many import generate_many
+
+        workspace = self._workspace
+        return generate_many(workspace.generator, workspace.engine(self.bundle), prompts, max_new_tokens, kwargs)
 
     def parity(self, inputs: Any = None, *, reference: Any = None, **kwargs: Any) -> Parity:
         """Compare with PyTorch, on `inputs` or on built-in samples. `kwargs` are those of `generate`, and `max_kl`."""
@@ -172,11 +182,10 @@ class Session(Displayable):
         self._observers.append(callback)
         return lambda: self._observers.remove(callback)
 
-    def _chain(self, surgeries: Iterable[Surgery], keep: Callable[[Step], bool]) -> list[Step]:
+    def _chain(self, surgeries: Iterable[Surgery]) -> list[Step]:
         steps: list[Step] = []
         for surgery in surgeries:
-            step = Step(surgery, steps[-1].after if steps else self.bundle, self._workspace)
-            steps += [step] * keep(step)
+            steps.append(Step(surgery, steps[-1].after if steps else self.bundle, self._workspace))
         return steps
 
     def _extend(self, steps: list[Step]) -> History:
@@ -197,11 +206,3 @@ def _as_surgery(given: object) -> Surgery:
         raise Error(f"{given.name} has to be called first: write {given.name}() with its parentheses.")
     advice = "Decorate your function with @S.define and call it." if callable(given) else "Try S.fuse_activations()."
     raise Error(f"Expected a surgery, but got {type(given).__name__}. {advice}")
-
-
-def _exact_recipe(bundle: Bundle) -> Iterable[Surgery]:
-    if bundle.origin.family is None:
-        return fuse_activations(), fuse_norms()
-    from nbtools.families import FAMILIES
-
-    return FAMILIES[bundle.origin.family].recipe

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from nbtools.base.errors import Error, explained
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.forward import InputFacts
 from nbtools.conversion.outputs import whole_pass
+from nbtools.conversion.precision import in_float64, measured_rounding
 from nbtools.generation.configs import Configs
 from nbtools.generation.features import audio_features, extractor_in, image_processor_in
 from nbtools.generation.images import image_features
@@ -116,6 +118,16 @@ class ForwardTrial:
 
     def actual(self, engine: Engine) -> Arrays:
         return _joined([forward(engine, arrays) for arrays in self.feeds])
+
+    def rounding(self, expected: Arrays) -> dict[str, float]:
+        """What this model's own rounding explains on these inputs."""
+
+        def run(model: Any) -> Arrays:
+            precise = copy.copy(self)
+            precise.model, precise.feeds = model, list(map(in_float64, self.feeds))
+            return precise.expected()
+
+        return measured_rounding(self.model, run, expected)
 
     def exhibit(self, expected: Arrays, actual: Arrays) -> Exhibit:
         """Both have the same outputs, in the same shapes."""
