@@ -1,5 +1,11 @@
 """Named edits of a model's graphs. Call one to get a `Surgery`, and hand that to `Session.preview` or `apply`."""
 
+from nbtools.surgery.attention.group_query_attention import group_query_attention
+from nbtools.surgery.attention.indirect_cache import indirect_cache
+from nbtools.surgery.attention.multi_head_attention import multi_head_attention
+from nbtools.surgery.attention.shared_buffer import shared_buffer
+from nbtools.surgery.attention.split_prefill import split_prefill
+from nbtools.surgery.attention.static_cache import static_cache
 from nbtools.surgery.definition import Surgery, define
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.expose import expose
@@ -34,15 +40,21 @@ __all__ = [
     "fuse_norms",
     "generation_loop",
     "generation_op",
+    "group_query_attention",
     "hoist_weights",
+    "indirect_cache",
     "infer_shapes",
     "last_token_logits",
+    "multi_head_attention",
     "output_cross_attention",
     "pack_qkv",
     "pad_vocab",
     "quantize_dynamic",
     "quantize_weights",
     "share_weights",
+    "shared_buffer",
     "simplify",
+    "split_prefill",
+    "static_cache",
     "to_float16",
 ]
