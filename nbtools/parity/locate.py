@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -20,13 +21,14 @@ from nbtools.parity.location import Depth, Location
 from nbtools.parity.recording import Call, record
 from nbtools.parity.rows import Rows
 from nbtools.parity.trial import Trial
-from nbtools.parity.wiring import Wiring
+from nbtools.parity.wiring import Wiring, is_parameter
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.probe import Probe
 
 # Relative errors. A second, closer look is taken only if the outputs are wrong and the first finds nothing.
+_NOISE = 2e-5
 _ALLOWED_WHEN_RIGHT = (1e-3,)
-_ALLOWED_WHEN_WRONG = (2e-4, 2e-5)
+_ALLOWED_WHEN_WRONG = (2e-4, _NOISE)
 # Beyond this, a value may be no faulty copy of a module's output, but another quantity of the same width.
 _UNRELATED = 0.3
 
@@ -42,11 +44,26 @@ def locate(trial: Trial, engine: Engine, is_wrong: bool) -> Location | None:
                 break
     if search.first is None and not is_wrong:
         return None
-    module, name = search.culprit()
+    module, name = next(_wrong_tables(trial.model, calls, wiring), None) or search.culprit()
     depths = {reading: Depth(reading.path, reading.error) for reading in search.readings}
     first = depths[search.first] if search.first else None
     source, part = source_of(wiring.makers[name]), wiring.parts[name]
     return Location(module, source, part, first, tuple(depths.values()), allowed, engine.bundle)
+
+
+def _wrong_tables(model: Any, calls: Sequence[Call], wiring: Wiring) -> Iterator[tuple[str, str]]:
+    """Modules that are never called, since others read their weights, have no output. So those are compared."""
+    called, named = {path for call in calls for path in call.paths}, model.named_parameters(remove_duplicate=False)
+    parameters = dict(named)
+    in_use = {id(each) for name, each in parameters.items() if name.rpartition(".")[0] in called}
+    for name, node in wiring.makers.items():
+        for value in filter(None, node.inputs):
+            if value.const_value is None or value.name not in parameters or id(parameters[value.name]) in in_use:
+                continue
+            ours, theirs = value.const_value.numpy(), parameters[value.name].detach().numpy()
+            is_comparable = ours.dtype == theirs.dtype and ours.size == theirs.size
+            if is_comparable and not any(np.array_equal(ours, each) for each in (theirs, theirs.T)):
+                yield name_of(value).rpartition(".")[0], name
 
 
 class _Values:
@@ -102,20 +119,31 @@ class _Search:
         self._calls, self._values, self._wiring, self._allowed = calls, values, wiring, allowed
         self._confirmed: dict[str, int] = {}
         """The values that PyTorch also computed, each with the first call that shows it."""
+        self._exact: set[str] = set()
         self._right: set[Call] = set()
         matches = [self._match(index, call) for index, call in enumerate(calls)]
         found = [match or self._miss(index, calls[index]) for index, match in enumerate(matches)]
         readings = [reading for reading in found if reading]
-        near_misses = {reading.name for reading in readings if allowed < reading.error < _UNRELATED}
         self._wrong = wiring.results - self._confirmed.keys() if is_wrong else set()
-        # A value that only looks like a module's output leads nowhere but to values that are right.
-        harmful = wiring.upstream(near_misses | self._wrong, self._confirmed.__contains__)
+        harmful = self._harmful({reading.name for reading in readings if allowed < reading.error < _UNRELATED})
         self.readings = [reading for reading in readings if reading.error <= allowed or reading.name in harmful]
         self.first = next((reading for reading in self.readings if reading.error > allowed), None)
 
+    def _harmful(self, near_misses: set[str]) -> set[str]:
+        """A value that only looks like a module's output leads nowhere but to values that are right.
+
+        A slight fault may fade on its way, so for a near miss any trace of it downstream is enough.
+        """
+        is_confirmed = self._confirmed.__contains__
+        traces = self._wiring.feeding(near_misses | (self._confirmed.keys() - self._exact))
+        slight = near_misses & self._wiring.upstream(traces - self._confirmed.keys(), is_confirmed)
+        return self._wiring.upstream(slight | self._wrong, is_confirmed)
+
     def _match(self, index: int, call: Call) -> _Reading | None:
         progress.report(f"comparing {call.paths[0]}")
-        for rows in (*call.inputs, *call.others):
+        for rows in call.inputs:
+            self._confirm(call.start, rows)
+        for rows in call.others:
             self._confirm(index, rows)
         errors = self._confirm(index, call.output)
         if errors:
@@ -129,8 +157,10 @@ class _Search:
 
     def _confirm(self, index: int, rows: Rows) -> dict[str, float]:
         errors = self._values.equal_to(rows, self._allowed)
-        for name in errors:
-            self._confirmed.setdefault(name, index)
+        for name, error in errors.items():
+            self._confirmed[name] = min(index, self._confirmed.get(name, index))
+            if error <= _NOISE:
+                self._exact.add(name)
         return errors
 
     def _miss(self, index: int, call: Call) -> _Reading | None:
@@ -162,7 +192,7 @@ class _Search:
 
         def promise(name: str) -> tuple[bool, bool, bool]:
             is_earlier = first is not None and not is_inside(module_of(nodes[name]), first.path)
-            return bool(source_of(nodes[name])), is_earlier, any(map(_is_parameter, nodes[name].inputs))
+            return bool(source_of(nodes[name])), is_earlier, any(map(is_parameter, nodes[name].inputs))
 
         return module, max(nodes, key=promise)
 
@@ -174,7 +204,7 @@ class _Search:
 
     def _owners(self, node: ir.Node) -> Iterator[str]:
         """The modules whose parameters a fused node has taken over, unless they are known to be right."""
-        owners = {name_of(value).rpartition(".")[0] for value in node.inputs if value and _is_parameter(value)}
+        owners = {name_of(value).rpartition(".")[0] for value in node.inputs if value and is_parameter(value)}
         return (path for call in self._calls if call not in self._right for path in call.paths if path in owners)
 
     def _unseen_feeders(self, first: _Reading) -> Iterator[str]:
@@ -184,7 +214,3 @@ class _Search:
             feeds = index not in seen and call.is_leaf and any(map(call.output.is_same, taken))
             if feeds and not any(map(call.output.is_same, call.inputs)):
                 yield call.paths[0]
-
-
-def _is_parameter(value: ir.Value | None) -> bool:
-    return value is not None and value.const_value is not None and name_of(value).endswith((".weight", ".bias"))

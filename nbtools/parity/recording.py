@@ -20,6 +20,8 @@ class Call:
     paths: tuple[str, ...]
     """A module that the model holds in several places, such as a shared embedding, has several."""
     is_leaf: bool
+    start: int
+    """How many calls had ended when this one began."""
     inputs: tuple[Rows, ...]
     output: Rows
     others: tuple[Rows, ...]
@@ -33,7 +35,7 @@ def record(trial: Trial) -> list[Call]:
     paths: dict[int, list[str]] = defaultdict(list)
     for path, module in trial.model.named_modules(remove_duplicate=False):
         paths[id(module)].append(path)
-    calls, entered, thread = list[Call](), list[tuple[Rows, ...]](), threading.get_ident()
+    calls, entered, thread = list[Call](), list[tuple[int, tuple[Rows, ...]]](), threading.get_ident()
 
     def rows(tensor: Any) -> Rows:
         return Rows.of(tensor.detach().float().cpu().numpy(), trial.masks)
@@ -41,19 +43,19 @@ def record(trial: Trial) -> list[Call]:
     def enter(module: Any, arguments: Any) -> None:
         if id(module) in paths and threading.get_ident() == thread:
             progress.report(f"running {paths[id(module)][0] or 'PyTorch'}")
-            entered.append(tuple(map(rows, _floats(arguments))))
+            entered.append((len(calls), tuple(map(rows, _floats(arguments)))))
 
     def leave(module: Any, _: Any, result: Any) -> None:
         if id(module) not in paths or threading.get_ident() != thread:
             return
-        inputs, outputs = entered.pop(), list(_floats(result))
+        (start, inputs), outputs = entered.pop(), list(_floats(result))
         if outputs:
             bias = getattr(module, "bias", None)
             has_bias = isinstance(bias, torch.Tensor) and bias.shape == outputs[0].shape[-1:]
             first, *others = map(rows, outputs)
             unbiased = rows(outputs[0] - bias) if has_bias else None
             is_leaf = not any(module.children())
-            calls.append(Call(tuple(paths[id(module)]), is_leaf, inputs, first, tuple(others), unbiased))
+            calls.append(Call(tuple(paths[id(module)]), is_leaf, start, inputs, first, tuple(others), unbiased))
 
     # These hooks are global, so that the user's modules stay untouched.
     hooks = torch.nn.modules.module

@@ -19,6 +19,7 @@ from nbtools.parity.samples import default_inputs
 from nbtools.parity.text import parity_request
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.inputs import token_ids
+from nbtools.runtime.layout import room_of
 
 # The logits of the model before the step are kept for each of them.
 MOST_POSITIONS = 4096
@@ -28,7 +29,9 @@ _SAMPLE_LENGTH = 64
 
 def forcings(generator: Generator, engine: Engine, inputs: Any, is_held_out: bool) -> list[Forcing]:
     """A decoder is fed the texts themselves. An encoder-decoder is fed what it makes of them in `engine`."""
-    longest = min(_LONGEST_WINDOW, generator.facts.declared_positions or _LONGEST_WINDOW)
+    longest = min(
+        _LONGEST_WINDOW, room_of(engine.bundle).longest(generator.facts.declared_positions) or _LONGEST_WINDOW
+    )
     if generator.facts.source:
         sources = _built_in_sources(generator, engine, is_held_out) if inputs is None else _items(inputs)
         return [_generated(generator, engine, source) for source in sources]
@@ -70,7 +73,10 @@ def _given_rows(generator: Generator, engine: Engine, inputs: Any) -> list[np.nd
 
 def _built_in_sources(generator: Generator, engine: Engine, is_held_out: bool) -> list[Any]:
     if generator.facts.source and generator.facts.source.vocab_size:
-        return [{"input_ids": row[None]} for row in _built_in_rows(generator, is_held_out)]
+        return [
+            {"input_ids": row[None, : room_of(engine.bundle).source_length]}
+            for row in _built_in_rows(generator, is_held_out)
+        ]
     return list(_items(default_inputs(generator, engine.bundle)))[is_held_out::2]
 
 

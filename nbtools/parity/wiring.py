@@ -18,6 +18,9 @@ from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import is_large, name_of
 from nbtools.surgery.lossy.selection import enclosing
 
+# What these make of a weight is no module's output, and watching it would copy the weight on every run.
+_REARRANGING = ("Constant", "Transpose", "Reshape", "Cast", "Identity")
+
 
 class Wiring:
     def __init__(self, bundle: Bundle) -> None:
@@ -32,7 +35,6 @@ class Wiring:
         self.activations: set[str] = set()
         """What depends on a weight or on a float input, and so is no mask or position."""
         self._before: dict[str, set[str]] = defaultdict(set)
-        self._after: dict[str, set[str]] = defaultdict(set)
         for part, model in bundle.items():
             typed = snapshot(model)
             fill_in_dtypes(typed)
@@ -40,15 +42,22 @@ class Wiring:
 
     def upstream(self, starts: Iterable[str], is_end: Callable[[str], bool] = lambda name: False) -> set[str]:
         """`starts` and what they are computed from, up to but without the values at which `is_end` stops."""
-        return _reach(starts, self._before, is_end)
+        reached = set(starts)
+        pending = list(reached)
+        while pending:
+            new = [name for name in self._before.get(pending.pop(), ()) if name not in reached and not is_end(name)]
+            reached.update(new)
+            pending += new
+        return reached
 
-    def downstream(self, starts: Iterable[str], is_end: Callable[[str], bool]) -> set[str]:
-        return _reach(starts, self._after, is_end)
+    def feeding(self, names: Iterable[str]) -> set[str]:
+        """What the nodes that make `names` read."""
+        return {source for name in names for source in self._before.get(name, ())}
 
     def _read(self, part: str, graph: ir.Graph, cache: Collection[str]) -> None:
         constants: set[ir.Value | None] = {None, *graph.initializers.values()}
         for node in graph:
-            if constants.issuperset(node.inputs):
+            if node.op_type in _REARRANGING and constants.issuperset(node.inputs):
                 constants.update(node.outputs)
             sources = [value for value in node.inputs if value and _may_be_float(value)]
             for value in (value for value in node.outputs if value.name and _may_be_float(value)):
@@ -61,8 +70,7 @@ class Wiring:
         self.parts.setdefault(name, part)
         for source in sources:
             self._before[name].add(name_of(source))
-            self._after[name_of(source)].add(name)
-            is_weight = source.const_value is not None and is_large(source.const_value)
+            is_weight = is_parameter(source) or (source.const_value is not None and is_large(source.const_value))
             if is_weight or source.is_graph_input() or source.name in self.activations:
                 self.activations.add(name)
 
@@ -78,16 +86,9 @@ class Wiring:
             self.watched.add(name)
 
 
+def is_parameter(value: ir.Value | None) -> bool:
+    return value is not None and value.const_value is not None and name_of(value).endswith((".weight", ".bias"))
+
+
 def _may_be_float(value: ir.Value) -> bool:
     return value.dtype is None or value.dtype.is_floating_point()
-
-
-def _reach(starts: Iterable[str], edges: dict[str, set[str]], is_end: Callable[[str], bool]) -> set[str]:
-    reached = set(starts)
-    pending = list(reached)
-    while pending:
-        for name in edges.get(pending.pop(), ()):
-            if name not in reached and not is_end(name):
-                reached.add(name)
-                pending.append(name)
-    return reached

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nbtools.base.wording import byte_size, counted
+from nbtools.graph.provenance import is_inside
 from nbtools.render.page import Block, Code, Fold, Page, Picture, Table, Text, describes
 from nbtools.render.parity import plot_picture
 
@@ -34,7 +35,9 @@ def findings(location: Location) -> list[Block]:
     else:
         size = "is not finite" if first.error == float("inf") else f"is off by {_share(first.error)}"
         sentence = f"{named(first.module)} is the first module to depart from PyTorch: its output {size}."
-        if first.module != location.module:
+        if not is_inside(first.module, location.module):
+            sentence = f"The weight of {module}, which other modules read, differs from PyTorch's."
+        elif first.module != location.module:
             sentence += f" The fault may lie just before it, where no output shows, and {module} holds both."
     lossy = "This graph is lossy, so its first module departs by design. To find what does harm, use step.blame()."
     source = [Code(location.source)] if location.source else []

@@ -78,4 +78,6 @@ class _Switched(Runner):
         self._switches = switches
 
     def run(self, feeds: Mapping[str, Any], *args: Any, **kwargs: Any) -> dict[str, np.ndarray]:
-        return super().run({**feeds, **self._switches}, *args, **kwargs)
+        # Copies, since a binding takes an array that it has seen to be unchanged.
+        switches = {name: array.copy() for name, array in self._switches.items()}
+        return super().run({**feeds, **switches}, *args, **kwargs)

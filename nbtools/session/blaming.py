@@ -68,5 +68,5 @@ def _evidence(bundle: Bundle, workspace: Workspace, inputs: Any, is_held_out: bo
     if not isinstance(given, list | tuple) or not given or not all(isinstance(each, Mapping) for each in given):
         raise Error("This file came with no tokenizer. Pass a dict of arrays by its input names, or a list of such.")
     (graph,) = (model.graph for model in bundle.values())
-    runs = [FilePass(feeds_for(graph, {**made_up(graph, each), **each})) for each in given]
+    runs = [FilePass(feeds_for(graph, {**made_up(graph, each, int(is_held_out)), **each})) for each in given]
     return [Evidence(runs, [1] * len(runs), "run")]

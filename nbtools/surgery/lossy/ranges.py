@@ -20,7 +20,8 @@ from nbtools.runtime.decoding import Decoding, encode
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.forward import forward
 from nbtools.runtime.inputs import random_features
-from nbtools.runtime.made_up import made_up
+from nbtools.runtime.layout import room_of
+from nbtools.runtime.made_up import drawn, made_up
 from nbtools.runtime.probe import Probe
 from nbtools.runtime.runner import Placement
 from nbtools.surgery.lossy.halving import FLOAT, MASKED, is_float
@@ -85,7 +86,9 @@ def _run_text(engine: Engine, facts: TextFacts, texts: list[str] | str | None) -
     if texts is not None and not reads_text:
         raise Error("This model reads no text. Pass samples as a dict of what run() takes, in lists.")
     vocab_size = min(facts.vocab_size, (source and source.vocab_size) or facts.vocab_size)
-    longest = min(_LONGEST, facts.declared_positions or _LONGEST, (source and source.longest) or _LONGEST)
+    room = room_of(bundle)
+    limits = facts.declared_positions, source.longest if source else None, room.length, room.source_length
+    longest = min(filter(None, (_LONGEST, *limits)))
     for ids in _token_rows(bundle, texts, vocab_size, longest):
         context = None
         if source:
@@ -129,5 +132,9 @@ def _run_parts(engine: Engine, texts: list[str] | str | None) -> None:
     bundle = engine.bundle
     if texts is not None:
         raise Error("This model takes no text as samples. Pass a dict of what run() takes, in lists.")
+    if facts := bundle.forward:
+        sizes = {name: axis.typical for name, axis in facts.axes.items()} | (facts.fixed.sizes if facts.fixed else {})
+        forward(engine, drawn(facts.inputs, facts.axes, sizes, padded=False))
+        return
     for part, model in bundle.items():
         engine.runner(part).run(made_up(model.graph, {}))
