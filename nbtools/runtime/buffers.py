@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
+from nbtools.base.errors import explained
 from nbtools.bundle.roles import Port, Role
 from nbtools.graph.values import dims_of, name_of
 from nbtools.runtime.runner import Binding
@@ -44,9 +45,8 @@ class Buffers:
             _, heads, length, size = dims_of(ports[port]) or []
             shape = rows, heads, capacity if port.role == Role.PAST else length, size
             groups.setdefault((port.role, (ports[port].dtype or ir.DataType.FLOAT).numpy(), shape), []).append(port)
-        self._blocks = [
-            (members, np.zeros((len(members), *shape), dtype)) for (_, dtype, shape), members in groups.items()
-        ]
+        with explained(f"A cache of {rows} rows and {capacity} positions does not fit", "Make it smaller."):
+            self._blocks = [(each, np.zeros((len(each), *shape), dtype)) for (_, dtype, shape), each in groups.items()]
         self._places = {port: (block, index) for members, block in self._blocks for index, port in enumerate(members)}
         self._bindings: dict[tuple[Stage, int], Binding] = {}
         self._on_device: list[tuple[np.ndarray, ort.OrtValue]] = []

@@ -18,6 +18,7 @@ from nbtools.surgery.attention.site import MASKED_SELF, MULTI_HEAD, Unfit
 from nbtools.surgery.attention.split_prefill import split_prefill
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft
+from nbtools.surgery.pack_qkv import pack_qkv
 from nbtools.surgery.perform import Rework
 
 Operator = Literal["MultiHeadAttention", "DecoderMaskedMultiHeadAttention", "DecoderMaskedSelfAttention"]
@@ -47,6 +48,8 @@ def indirect_cache(rework: Rework, operator: Operator = "MultiHeadAttention", ma
         return
     if _operator(rework) == MASKED_SELF:
         raise Error(f"{MASKED_SELF} has taken in the projections, and cannot be rewritten. Undo that step first.")
+    if operator == MASKED_SELF:
+        rework.require(pack_qkv())
     if operator != MULTI_HEAD:
         rework.require(split_prefill())
     for part in buffering.cached_parts(rework, _NAME):

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nbtools.bundle.roles import Port
+from nbtools.graph.provenance import MODULE
 from nbtools.graph.values import name_of
 from nbtools.surgery.draft import Draft
 
@@ -28,7 +29,11 @@ class Nodes:
         values = [each if each is None or isinstance(each, ir.Value) else self.constant(each) for each in inputs]
         key = (beside.graph, op_type, *values, repr(attributes))
         if key not in self._made:
-            self._made[key] = self.draft.add(op_type, values, beside=beside, **attributes).outputs[0]
+            node = self.draft.add(op_type, values, beside=beside, **attributes)
+            if at is None:
+                node.metadata_props.clear()
+                node.metadata_props[MODULE] = ""
+            self._made[key] = node.outputs[0]
         return self._made[key]
 
     def constant(self, numbers: Any) -> ir.Value:

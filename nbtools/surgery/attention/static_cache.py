@@ -25,7 +25,7 @@ from nbtools.surgery.perform import Rework
 
 _NAME = "static_cache"
 _MOST_SLOTS = 1024
-_USUAL_LENGTH = 256
+_USUAL_LENGTH = 512
 # The first with TensorScatter. No operator that a decoder uses has changed its meaning since opset 18.
 _OPSET = 24
 
@@ -40,7 +40,7 @@ def static_cache(
     and the mask and any position bias are worked out for each row. So sequences of different ages share a step, which
     `generate_many` uses for continuous batching. The step graph moves to opset 24, and gains no vendor's operator.
 
-    `max_length` counts prompt and new tokens, and is 256 unless the model has fewer positions. A decoder keeps its
+    `max_length` counts prompt and new tokens, and is 512 unless the model has fewer positions. A decoder keeps its
     present graph as `prefill`, for prompts. An encoder reads one input at a time, padded to `max_input_length` (by
     default as long as `max_length`), and writes its cross cache into the slot that it is told.
     """
