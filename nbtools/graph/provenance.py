@@ -18,6 +18,8 @@ PURPOSE = "nbtools.purpose"
 """For a node that no module stands behind: the stage of a search that it is part of."""
 # On a fused norm: the module of the residual add that it took in.
 ABSORBED = "nbtools.absorbed"
+# On a model: the module that `extract` has cut it down to.
+EXTRACTED = "nbtools.extracted"
 # On a model: how many of its values `infer_shapes` has described.
 INFERRED = "nbtools.inferred"
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from nbtools.surgery.definition import Definition, Surgery
     from nbtools.surgery.draft import Skip
 
+_MOST_PLACES = 4
 _PROMISES = {
     "exact": "Exact: the same numbers, to rounding.",
     "lossy": "Lossy: the numbers change, so check its parity.",
@@ -81,15 +82,23 @@ def _history(history: History) -> Page:
 
 @describes("Step")
 def _step(step: Step) -> Page:
-    alike: dict[Skip, list[Skip]] = {}
+    alike: dict[str, list[Skip]] = {}
     for skip in step.skipped:
-        alike.setdefault(replace(skip, module=without_indices(skip.module)), []).append(skip)
-    lines = [f"{folded} (x{len(each)})" if len(each) > 1 else str(each[0]) for folded, each in alike.items()]
-    skips = [Text(f"Left alone: {line}", "quiet") for line in lines]
-    notes = [Text(note, "warning") for note in getattr(step, "notes", ())]
+        alike.setdefault(skip.reason, []).append(skip)
+    skips = [Text(f"Left alone: {_folded(each)}", "quiet") for each in alike.values()]
+    notes = [Text(note, "warning") for note in step.notes]
     return Page(
         f"{step.surgery.recipe_step}: {_tally(step)}", [describe(step.diff), *notes, *skips, *search_blocks(step.after)]
     )
+
+
+def _folded(skips: Sequence[Skip]) -> str:
+    """Places that have one reason, on one line."""
+    if len(skips) == 1:
+        return str(skips[0])
+    places = list(dict.fromkeys(without_indices(skip.module) or skip.part for skip in skips))
+    others = f" and {len(places) - _MOST_PLACES} more" if len(places) > _MOST_PLACES else ""
+    return f"{', '.join(places[:_MOST_PLACES])}{others}: {skips[0].reason} (x{len(skips)})"
 
 
 def _tally(step: Step) -> str:

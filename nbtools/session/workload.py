@@ -73,7 +73,7 @@ class Workload:
             raise Error(f"Timing takes no {min(refused)}. Use max_new_tokens, and name each other setting.")
         # A single file may have its kind of search built in, and then the other states do the same.
         built_in = self._last.search.settings if self._last.search else {}
-        search = {name: built_in[name] for name in ("num_beams", "do_sample") if name in built_in}
+        search: dict[str, Any] = {name: built_in[name] for name in ("num_beams", "do_sample") if name in built_in}
         given: dict[str, Any] = {"do_sample": False, **search, **self._keywords}
         inputs = self._inputs
         if inputs is None and generator.input_names[0] not in given:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import MODEL, Bundle, Cutting, Origin
 from nbtools.graph.boundary import needs_of, size_values
-from nbtools.graph.provenance import is_inside, module_of, step_of
+from nbtools.graph.provenance import EXTRACTED, is_inside, module_of, step_of
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.tidy import tidy
 from nbtools.graph.values import dims_of, name_of
@@ -16,7 +16,6 @@ from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.perform import Rework
 
-_EXTRACTED = "nbtools.extracted"
 STATE = "hidden_states"
 # What an input is called, by the operator that reads it and its place there.
 _OPERANDS = {
@@ -36,7 +35,7 @@ def extract(rework: Rework, module: str, part: str | None = None) -> None:
     gets inside the whole model. `part` chooses among several graphs that hold the module.
     """
     bundle = rework.bundle
-    if any(model.metadata_props.get(_EXTRACTED) == module for model in bundle.values()):
+    if any(model.metadata_props.get(EXTRACTED) == module for model in bundle.values()):
         rework.skip(f"it is {module} alone already")
         return
     parts = parts_with(bundle, module)
@@ -47,7 +46,7 @@ def extract(rework: Rework, module: str, part: str | None = None) -> None:
         results = true_results(draft, module)
         whole = replace(bundle, parts={**bundle, part: snapshot(draft.model)})
         ports = _cut_out(draft, module, results)
-        draft.model.metadata_props[_EXTRACTED] = module
+        draft.model.metadata_props[EXTRACTED] = module
         draft.done()
     cutting = Cutting(module, whole, part, ports)
     origin = Origin(model_class=f"{module} of {bundle.origin.hub_id or bundle.origin.model_class or 'an ONNX file'}")

@@ -37,7 +37,9 @@ def fold(draft: Draft) -> None:
         _fold_sizes(draft)
         _fold_weight_transposes(draft)
         progress.report("folding constants")
-        optimizer.fold_constants(model, should_fold=_may_fold)
+        # T5 takes the logarithm of 0 on purpose, and masks the result.
+        with np.errstate(all="ignore"):
+            optimizer.fold_constants(model, should_fold=_may_fold)
         rewriter.pattern.RewriteRuleSet(_RULES).apply_to_model(model)
         _drop_idle_nodes(draft)
         _drop_neutral_arithmetic(draft)
@@ -78,10 +80,9 @@ def _is_shared(draft: Draft, tensor: ir.TensorProtocol) -> bool:
 
 def _may_fold(node: ir.Node) -> bool | None:
     """`None` leaves it to the library's limits on size. Unpacking a weight would make the file larger."""
-    tensors = [value.const_value for value in node.inputs if value and value.const_value is not None]
-    return (
-        False if node.op_type in ("DequantizeLinear", "Transpose", "Identity") or any(map(is_large, tensors)) else None
-    )
+    is_heavy = any(value and value.const_value is not None and is_large(value.const_value) for value in node.inputs)
+    is_kept = node.op_type in ("DequantizeLinear", "Transpose", "Identity") or len(node.outputs) > 1
+    return False if is_heavy or is_kept else None
 
 
 def _drop_idle_nodes(draft: Draft) -> None:

@@ -46,3 +46,11 @@ def test_own_surgeries_come_first_and_are_judged_by_what_they_do(session):
     assert not found["faulty"][0]
     assert "no luck" in found["faulty"][1]
     assert [node.op_type for node in session.bundle["model"].graph] == ["MatMul", "Sigmoid", "Mul"]
+
+
+def test_the_weights_of_a_large_model_are_not_converted_on_trial(session, monkeypatch):
+    assert "not tried" not in entries(session)["to_float16"][1]
+    monkeypatch.setattr("nbtools.session.catalogue._MOST_BYTES_TO_CONVERT", 0)
+    found = entries(session)
+    assert "not tried" in found["to_float16"][1]
+    assert found["fuse_activations"] == (True, "Rewrites 1 place.")

@@ -1,5 +1,4 @@
 import numpy as np
-import onnx_ir as ir
 import pytest
 from transformers.activations import ACT2FN
 
@@ -7,18 +6,6 @@ import nbtools as nb
 from nbtools import surgery as S
 from nbtools.families.small import small_decoder
 from tests.models import assert_close, batch, exported, logits_of, op_types
-
-
-@pytest.fixture
-def load(tmp_path):
-    def from_text(signature, body, opset=18):
-        ir.save(
-            ir.from_onnx_text(f'<ir_version: 8, opset_import: ["": {opset}]> g {signature} {{ {body} }}'),
-            tmp_path / "g.onnx",
-        )
-        return nb.load(tmp_path / "g.onnx")
-
-    return from_text
 
 
 def test_gelu_is_one_group_by_module():
@@ -93,6 +80,58 @@ def test_a_spelled_out_layer_norm_in_an_old_file(load, other, axis, left):
     step = session.apply(S.fuse_norms())
     assert op_types(session) == (left or before)
     assert step.parity().finding == "rounding"
+
+
+@pytest.mark.parametrize("options", [{}, {"opset": 18}], ids=str)
+def test_a_file_with_no_shapes_has_its_residual_adds_fused_too(bare, options):
+    session = bare(exported("gpt2", **options)[1])
+    step = session.apply(S.fuse_norms())
+    assert step.matched == op_types(session).count("SkipLayerNormalization") == 7
+    assert step.parity().finding == "rounding"
+
+
+def test_an_add_whose_shapes_cannot_be_inferred_counts_as_a_miss(load):
+    signature = f"(float[b, n, 3] x) => (float[b, n, 3] y) {CONSTANTS}"
+    session = load(signature, "other = custom.Unknown(x)" + SPELLED_OUT.format(axis=-1), opset=11)
+    step = session.apply(S.fuse_norms())
+    assert op_types(session) == ["Unknown", "Add", "LayerNormalization"]
+    assert "0 of 1" in str(step)
+    assert "shapes around its add are not known" in step.skipped[0].reason
+
+
+def test_the_older_exporters_rms_norm_is_found_between_its_casts(load):
+    body = """
+        total = Add(x, other)
+        wide = Cast<to = 1>(total)
+        square = Pow(wide, two)
+        variance = ReduceMean<axes = [-1]>(square)
+        safe = Add(variance, epsilon)
+        deviation = Sqrt(safe)
+        one = Constant<value = float {1}>()
+        inverse = Div(one, deviation)
+        unit = Mul(wide, inverse)
+        narrow = Cast<to = 1>(unit)
+        y = Mul(scale, narrow)
+    """
+    session = load(f"(float[b, n, 3] x, float[b, n, 3] other) => (float[b, n, 3] y) {CONSTANTS}", body, opset=14)
+    assert session.apply(S.fuse_norms()).parity().finding == "rounding"
+    assert op_types(session) == ["SkipSimplifiedLayerNormalization"]
+
+
+def test_the_reshape_between_opts_add_and_norm_is_no_obstacle():
+    assert "7 of 7" in str(exported("opt")[1].preview(S.fuse_norms()))
+
+
+def test_optional_last_token_logits_keep_run_whole_and_can_then_be_fixed():
+    model, session = exported("bart")
+    inputs = {**batch(2, 5), "decoder_input_ids": batch(2, 4)["input_ids"]}
+    expected = logits_of(model, **inputs)
+    for surgery in (S.fuse_linear(), S.pad_vocab(), S.last_token_logits(optional=True)):
+        session.apply(surgery)
+    assert_close(session.run(**inputs)["logits"], expected)
+    session.apply(S.last_token_logits())
+    assert_close(session.run(**inputs)["logits"], expected[:, -1:])
+    assert "logits_to_keep" not in [value.name for value in session.bundle["decoder"].graph.inputs]
 
 
 def test_last_token_logits_are_the_last_row_and_generate_the_same():

@@ -58,6 +58,12 @@ def test_a_residual_goes_to_the_fusion_that_comes_first():
     assert session.preview(S.fuse_linear()).matched == 0
 
 
+def test_a_residual_add_and_its_product_are_one_entry_of_the_diff():
+    step = exported("llama")[1].preview(S.fuse_linear())
+    assert [group.summary.split(" -> ")[0] for group in step.diff.groups] == ["MatMul, Add"] * 3
+    assert str(step).count("Left alone") == 1
+
+
 @pytest.mark.parametrize("first", [[], [S.fuse_linear()]], ids=["MatMul", "Gemm"])
 def test_the_packed_weight_is_the_three_side_by_side_and_a_missing_bias_is_zero(first):
     model, session = exported("whisper")

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from nbtools.base.wording import counted
 from nbtools.graph.diff.align import align
+from nbtools.graph.diff.cuttings import cutting_changes, is_cut_from
 from nbtools.graph.diff.edits import edits
 from nbtools.graph.diff.interface import port_changes, storage_changes, version_changes
 from nbtools.graph.diff.outline import Numbering, Outline
@@ -25,6 +26,8 @@ def compare(before: Mapping[str, ir.Model], after: Mapping[str, ir.Model]) -> Di
 
     Where each side has exactly one part, the two are compared whatever their names, under the name in `after`.
     """
+    if is_cut_from(before, after):
+        return Diff(before, after, list(cutting_changes(before, after)))
     if is_single_file(after) and not is_single_file(before):
         return into_a_single_file(before, after, compare)
     old = dict(zip(after, before.values(), strict=True)) if len(before) == len(after) == 1 else dict(before)

@@ -69,6 +69,9 @@ def rewrites(old: Outline, new: Outline) -> list[Region]:
         # What one matrix is applied to on both sides is one value, so the rewrite above it ends there.
         if weight.tensor.shape.rank() > 1 and (above := _loose_origin(before)) and (other := _loose_origin(after)):
             partition.join(above, other)
+        # A product that has gained an operand has taken in the node after it, as a `Gemm` does a residual add.
+        if len(after.sources) > len(before.sources) == 1 and len(users := _loose_users(before)) == 1:
+            partition.join(before, users[0])
     ends = partition.joined()
     for vertex in reversed((*partition.removed, *partition.added)):
         if vertex not in ends and (user := _only_rewrite_below(vertex, partition)):
