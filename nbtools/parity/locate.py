@@ -191,16 +191,17 @@ class _Search:
         module = first.path if first and self._is_alone_at_fault(first) else common_module(modules)
 
         def promise(name: str) -> tuple[bool, bool, bool]:
-            is_earlier = first is not None and not is_inside(module_of(nodes[name]), first.path)
+            is_earlier = (
+                first is not None and first.path != module and not is_inside(module_of(nodes[name]), first.path)
+            )
             return bool(source_of(nodes[name])), is_earlier, any(map(is_parameter, nodes[name].inputs))
 
         return module, max(nodes, key=promise)
 
     def _is_alone_at_fault(self, first: _Reading) -> bool:
-        """A layer that was packed with others, and whose input is right while its share of the output is not."""
+        """A layer whose input is right and whose output is not, whichever nodes have taken over its work."""
         call = self._calls[first.index]
-        was_moved = call.is_leaf and not is_inside(module_of(self._wiring.makers[first.name]), first.path)
-        return was_moved and bool(call.inputs) and bool(self._values.equal_to(call.inputs[0], self._allowed))
+        return call.is_leaf and bool(call.inputs) and bool(self._values.equal_to(call.inputs[0], self._allowed))
 
     def _owners(self, node: ir.Node) -> Iterator[str]:
         """The modules whose parameters a fused node has taken over, unless they are known to be right."""

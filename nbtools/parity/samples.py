@@ -13,6 +13,7 @@ from nbtools.generation.prompts import tokenized
 from nbtools.graph.values import dims_of
 from nbtools.parity.tasks.samples import picture_of
 from nbtools.runtime.inputs import random_features
+from nbtools.runtime.layout import room_of
 
 NEW_TOKENS = 16
 
@@ -26,9 +27,9 @@ def default_inputs(generator: Generator, bundle: Bundle) -> Any:
     facts, processor = generator.facts, generator.configs.processor
     source = facts.source
     if source is None:
-        return _tokens(generator, facts.vocab_size, facts.declared_positions, pad_left=True)
+        return _tokens(generator, facts.vocab_size, room_of(bundle).longest(facts.declared_positions), pad_left=True)
     if source.vocab_size:
-        return _tokens(generator, source.vocab_size, source.longest, pad_left=False)
+        return _tokens(generator, source.vocab_size, room_of(bundle).source_length or source.longest, pad_left=False)
     if source.kind == "image" and hasattr(processor, "image_processor"):
         return list(map(picture_of, _TEXTS))
     if source.kind == "audio" and hasattr(processor, "feature_extractor"):
@@ -37,7 +38,7 @@ def default_inputs(generator: Generator, bundle: Bundle) -> Any:
 
 
 def _tokens(generator: Generator, vocab_size: int, longest: int | None, pad_left: bool) -> dict[str, np.ndarray]:
-    room = (longest or 2**31) // 2
+    room = max(1, (longest or 2**31) // 2)
     if generator.configs.tokenizer is not None:
         ids, mask = tokenized(_TEXTS, generator.configs.tokenizer, pad_left)
         if ids.shape[1] <= room and ids.max() < vocab_size:

@@ -21,6 +21,7 @@ from nbtools.parity.samples import NEW_TOKENS, default_inputs
 from nbtools.patching import applied
 from nbtools.patching.inference import inference_mode
 from nbtools.runtime.engine import Engine
+from nbtools.runtime.layout import room_of
 
 Label = Callable[[int], str]
 
@@ -43,7 +44,8 @@ def parity_request(generator: Generator, bundle: Bundle, inputs: Any, keywords: 
             prompt = generator.request(bundle, inputs, {**given, "max_new_tokens": 1}).prompt
             taken = _LONGEST_PREFIX if prompt is None else prompt.shape[1]
             wanted = _NEW_TOKENS_WHEN_LOSSY if bundle.lossy else NEW_TOKENS
-            given["max_new_tokens"] = max(1, min(wanted, (generator.facts.declared_positions or 2**31) - taken))
+            longest = room_of(bundle.inside).longest(generator.facts.declared_positions)
+            given["max_new_tokens"] = max(1, min(wanted, (longest or 2**31) - taken))
     # Asking PyTorch's Whisper for these would switch the user's model to another attention for good.
     given.pop("return_token_timestamps", None)
     return generator.request(bundle, inputs, given)

@@ -10,6 +10,7 @@ from nbtools.render.plots.canvas import Plot
 _FIGURES = {
     "Blame": "diagnosis:blame_figure",
     "Generation": "alignment:alignment_figure",
+    "Generations": "slots:slots_figure",
     "Location": "diagnosis:location_figure",
     "Parity": "parity:parity_figure",
 }
