@@ -7,7 +7,6 @@ import nbtools as nb
 from nbtools import surgery as S
 from nbtools.cli import main
 from nbtools.session import exporting
-from nbtools.surgery.lossy.quantize_dynamic import quantize_dynamic
 from tests.models import altered, exported, op_types
 from tests.widgets.files import silu_file
 
@@ -80,7 +79,7 @@ def test_export_replays_a_recipe_on_another_checkpoint_and_check_judges_the_fold
 def test_export_fails_when_the_recipe_costs_more_than_the_budget(monkeypatch, capsys):
     monkeypatch.setattr(exporting, "export", lambda name, **_: exported(name)[1])
     _, session = exported("gpt2")
-    session.apply(quantize_dynamic())
+    session.apply(S.quantize_dynamic())
     session.save("lossy")
     assert main(["export", "gpt2", "-o", "out", "--recipe", "lossy", "--max-kl", "1e-9"]) == 1
     assert "Damaged" in capsys.readouterr().out

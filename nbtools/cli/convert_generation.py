@@ -12,9 +12,7 @@ from nbtools.bundle.storage import write_single_file
 from nbtools.cli import check, generation_flags
 from nbtools.cli.generation_settings import idle, is_cpu_buffer, settings_for
 from nbtools.session.session import Session
-from nbtools.surgery import fuse_activations, fuse_norms, infer_shapes
-from nbtools.surgery.lossy.to_float16 import to_float16
-from nbtools.surgery.search_op import generation_op
+from nbtools.surgery import fuse_activations, fuse_norms, generation_op, infer_shapes, to_float16
 from nbtools.surgery.search_op.running import plan_of
 from nbtools.surgery.search_op.statement import needs_gpu
 

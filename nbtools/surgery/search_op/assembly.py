@@ -14,6 +14,7 @@ from nbtools.bundle.roles import Port, Role
 from nbtools.graph.values import dims_of, name_of
 from nbtools.surgery.draft import MICROSOFT
 from nbtools.surgery.search_op import inputs, results
+from nbtools.surgery.search_op.guards import guarded_max_length
 from nbtools.surgery.search_op.inputs import INT32, Given
 from nbtools.surgery.search_op.plan import Plan
 from nbtools.surgery.search_op.subgraphs import ENCODER, Adapter, Subgraph
@@ -53,7 +54,7 @@ def _ranking_penalty(given: Given) -> Symbol:
 def _operands(plan: Plan, given: Given, penalty: Symbol | None) -> list[Symbol | None]:
     numbers = given.numbers
     # Without an end token, a minimum length would have the operator write outside its scores.
-    lengths = [inputs.guarded_max_length(plan, given), numbers["min_length"] if plan.ends else constant([0], INT32)]
+    lengths = [guarded_max_length(plan, given), numbers["min_length"] if plan.ends else constant([0], INT32)]
     # Every beam is returned, to be ranked anew.
     beams = [numbers["num_beams"], numbers["num_beams"], penalty] if plan.has_beams else []
     masks = [given.allowed, given.allowed_first, given.mask]

@@ -6,13 +6,17 @@ from typing import Any
 
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
+from nbtools.runtime.layout import prompt_part
 from nbtools.runtime.searching import runs
+from nbtools.surgery.attention.growing import growing
+from nbtools.surgery.attention.indirect_cache import indirect_cache
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.last_token_logits import last_token_logits
 from nbtools.surgery.pad_vocab import pad_vocab
 from nbtools.surgery.perform import Rework, perform
 from nbtools.surgery.search_op import running, statement
 from nbtools.surgery.search_op.assembly import assemble
+from nbtools.surgery.search_op.fitting import contracts_for
 from nbtools.surgery.search_op.plan import Plan
 from nbtools.surgery.search_op.settings import Variant
 from nbtools.surgery.search_op.subgraphs import ENCODER, PROMPT, STEP
@@ -37,9 +41,10 @@ def generation_op(rework: Rework, **settings: Any) -> None:
     if not can_generate(rework):
         return
     plan = Plan.of(rework.bundle, settings)
+    growing(rework)
     if plan.variant.pad_vocab:
         rework.require(pad_vocab())
-    model, subgraphs = assemble(plan, _parts(rework.bundle))
+    model, subgraphs = assemble(*_fitted(plan, rework.bundle))
     finish(
         rework,
         model,
@@ -61,15 +66,24 @@ def _for_generate(plan: Plan, given: Mapping[str, Any]) -> dict[str, Any]:
     return chosen | ({"seed": plan.variant.seed} if type(plan.variant.seed) is int else {})
 
 
-def _parts(bundle: Bundle) -> Bundle:
-    """The graphs that go into the file, under the names of their tasks."""
+def _fitted(plan: Plan, bundle: Bundle) -> tuple[Plan, Bundle]:
+    """The graphs that go into the file, under the names of their tasks. `bundle` has a growing cache."""
     if not bundle.named(bundle.decoder, Role.LOGITS_TO_KEEP):
         bundle = perform(last_token_logits(), bundle).bundle
-    names = {PROMPT: bundle.decoder, STEP: bundle.decoder}
-    if bundle.text and bundle.text.source:
-        names[ENCODER] = bundle.part_with(Role.SOURCE)
-    parts = {task: bundle[part] for task, part in names.items()}
-    return replace(bundle, parts=parts, ports={task: bundle.ports[part] for task, part in names.items()})
+    tasks = {PROMPT: (bundle, bundle.decoder), STEP: (bundle, bundle.decoder)}
+    if plan.contracts.form != "gpt":
+        tasks[ENCODER] = bundle, bundle.part_with(Role.SOURCE)
+    if plan.variant.masked_attention:
+        masked = perform(indirect_cache("DecoderMaskedMultiHeadAttention"), bundle).bundle
+        tasks[STEP] = masked, masked.decoder
+        # An encoder's first step gives a cache of its own length, which the operator copies into the buffer.
+        if plan.contracts.form == "gpt":
+            tasks[PROMPT] = masked, prompt_part(masked)
+        # That kernel has no grouped heads, so the sizes may have changed.
+        plan = replace(plan, contracts=replace(contracts_for(masked, plan.variant), is_indirect=plan.has_beams))
+    parts = {task: source[part] for task, (source, part) in tasks.items()}
+    ports = {task: source.ports[part] for task, (source, part) in tasks.items()}
+    return plan, replace(bundle, parts=parts, ports=ports)
 
 
 runs(generation_op.name, keywords=running.MASKS)(running.run)

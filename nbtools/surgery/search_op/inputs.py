@@ -1,4 +1,4 @@
-"""The inputs of the file, as `convert_generation` named them, and the checks that run before the operator does."""
+"""The inputs of the file, as `convert_generation` named them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from nbtools.surgery.search_op.plan import Plan
 from nbtools.surgery.single_file.builder import (
     BOOL,
     FLOAT,
-    INT64,
     Dims,
     Symbol,
     branch,
@@ -129,47 +128,3 @@ def _without(mask: Symbol | None, tokens: set[int], vocab_size: int) -> Symbol |
         return mask
     kept = constant(~np.isin(np.arange(vocab_size), list(tokens)), INT32)
     return kept if mask is None else mask * kept
-
-
-@section("checks")
-def guarded_max_length(plan: Plan, given: Given) -> Symbol:
-    """`max_length`, once every check has passed. The operator waits for it, so it never sees what would crash it."""
-    numbers, facts, form = given.numbers, plan.facts, plan.contracts.form
-    max_length, name = numbers["max_length"], given.source.value.name
-    faults = {f"{name} must not be empty": op.Size(given.source) < 1}
-    if given.prompt is not None:
-        faults["decoder_input_ids must not be empty"] = op.Size(given.prompt) < 1
-        faults["decoder_input_ids needs one row, or one for each recording"] = size(given.prompt, 0) > size(
-            given.source, 0
-        )
-        faults["decoder_input_ids must hold ids of the vocabulary"] = _strays(given.prompt, facts.vocab_size)
-    if given.mask is not None:
-        known = facts.source.vocab_size if facts.source else None
-        faults["input_ids must hold ids of the vocabulary"] = _strays(given.source, known or facts.vocab_size)
-        faults["attention_mask must have the shape of input_ids"] = ~op.Equal(
-            op.Shape(given.mask), op.Shape(given.source)
-        )
-        faults["attention_mask must keep a token in each row"] = op.ReduceSum(given.mask, [1]) < 1
-    faults["min_length must not be above max_length"] = numbers["min_length"] > max_length
-    if plan.has_beams:
-        returned = numbers["num_return_sequences"]
-        faults["num_return_sequences must be from 1 to num_beams"] = (returned < 1) | (returned > numbers["num_beams"])
-    if facts.has_position_table and (positions := facts.declared_positions):
-        real = op.ReduceSum(given.mask, [1]).to(INT64) if form == "gpt" else given.width
-        # The last new token is never fed back, so it needs no position.
-        needed = real + max_length.to(INT64) - given.width - 1
-        faults[f"max_length must stay within the model's {positions} positions"] = needed > positions
-    for rule, is_broken in faults.items():
-        max_length = _unless(is_broken, rule, max_length)
-    return max_length
-
-
-def _strays(ids: Symbol, vocab_size: int) -> Symbol:
-    return (ids < 0) | (ids >= vocab_size)
-
-
-def _unless(is_broken: Symbol, rule: str, number: Symbol) -> Symbol:
-    """`number`, of shape [1]. Otherwise a `Gather` fails, and ONNX Runtime's error quotes the name of that node."""
-    index = op.ReduceSum(op.Reshape(is_broken.to(INT32), [-1]))
-    with section(f"checks/{rule}"):
-        return op.Gather(number, index)

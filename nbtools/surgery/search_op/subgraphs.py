@@ -22,6 +22,7 @@ Ports = Mapping[Port, Symbol]
 
 _TOKENS, _MASK, _LOGITS = Port(Role.TOKENS), Port(Role.MASK), Port(Role.LOGITS)
 _PAST_LENGTH = Port(Role.PAST_LENGTH)
+_HAVE_DEFAULTS = (Role.LOGITS_TO_KEEP, Role.BEAM_WIDTH, Role.INDIRECTION)
 _TO_THE_END = 2**63 - 1
 
 
@@ -94,7 +95,10 @@ class Adapter:
                 return _past(fed, port, past if is_windowed else None)
             if port.role == Role.POSITIONS:
                 return op.Slice((op.CumSum(mask, 1) - 1) * mask, past, length, [1])
-            return mask if port == _MASK else fed[port] if port in fed else _default(port, fed)
+            # The kernels follow the operator's table only in a step of one token.
+            if port.role in _HAVE_DEFAULTS and (port not in fed or part == PROMPT):
+                return _default(port, fed)
+            return mask if port == _MASK else fed[port]
 
         results = self.embedder.call(part, feed)
         last = self._last_logits(results)
@@ -120,7 +124,7 @@ def _default(port: Port, fed: Ports) -> Symbol:
     if port.role == Role.INDIRECTION:
         shape = op.Concat(size(fed[_TOKENS], 0), [1], size(_first_past(fed), -2), axis=0)
         return op.Expand(constant(np.int32(0)), shape)
-    return {Role.LOGITS_TO_KEEP: constant, Role.BEAM_WIDTH: constant}[port.role]([1])
+    return constant([1])
 
 
 def _past(fed: Ports, port: Port, filled: Symbol | None) -> Symbol:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 import torch
 
-from nbtools.surgery.search_op import generation_op
+from nbtools.surgery import generation_op
 from tests.models import exported, prompts_for
 
 

@@ -153,7 +153,15 @@ FAULTS = [
     ({"max_length": -5, "min_length": -9}, "max_length"),
     ({"repetition_penalty": 0}, "repetition_penalty"),
 ]
-BEAM_FAULTS = [({"num_return_sequences": 4}, "from 1 to num_beams"), ({"num_beams": 129}, "num_beams")]
+BEAM_FAULTS = [
+    ({"num_return_sequences": 4}, "from 1 to num_beams"),
+    ({"num_beams": 129}, "num_beams"),
+    ({"length_penalty": 60}, "must fit a float"),
+]
+MASK_FAULTS = [
+    ({"vocab_mask": np.zeros(259)}, "allow a token"),
+    ({"presence_mask": np.zeros((0, 259))}, "row for each"),
+]
 TOO_LONG = [({"max_length": 258}, "positions")]
 WHISPER_FAULTS = [
     ({"input_features": np.zeros((0, 8, 100))}, EMPTY),
@@ -168,7 +176,7 @@ WHISPER_FAULTS = [
     ("name", "settings", "faults"),
     [
         ("gpt2", {}, FAULTS + TOO_LONG),
-        ("gpt2", {"do_sample": True}, FAULTS + TOO_LONG),
+        ("gpt2", {"do_sample": True, "vocab_mask": True, "presence_mask": True}, FAULTS + MASK_FAULTS),
         ("gpt2", {"num_beams": 2}, FAULTS + BEAM_FAULTS + TOO_LONG),
         ("t5", {}, FAULTS + BEAM_FAULTS),
         ("whisper", {}, WHISPER_FAULTS + TOO_LONG),
@@ -177,6 +185,8 @@ WHISPER_FAULTS = [
 def test_the_file_itself_refuses_what_would_crash_the_operator_or_pass_in_silence(name, settings, faults):
     runtime = loaded(searching(name, **settings)[1])
     good = {"input_features": np.zeros((1, 8, 100))} if name == "whisper" else {"input_ids": [[5, 6]]}
+    if "vocab_mask" in settings:
+        good |= {"vocab_mask": np.ones(259), "presence_mask": np.zeros((1, 259))}
     for fault, message in faults:
         with pytest.raises(Exception, match=message):
             runtime.run(None, feeds_for(runtime, **good | fault))

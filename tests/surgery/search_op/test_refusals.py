@@ -4,8 +4,8 @@ import pytest
 
 import nbtools as nb
 from nbtools import surgery as S
+from nbtools.surgery import generation_op
 from nbtools.surgery.definition import SURGERIES
-from nbtools.surgery.search_op import generation_op
 from tests.models import exported
 from tests.surgery.search_op.searches import searching
 
