@@ -57,3 +57,34 @@ class Generation(Displayable):
         """Whisper, with `return_token_timestamps=True`: the tokens against the audio, over the cross-attention."""
         figure: Figure = present("figure", self, row)
         return figure
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Sound(Generation):
+    """Speech or music. `sequences` holds MusicGen's codes, as (batch, codebook, frame), and nothing for SpeechT5."""
+
+    text: list[str] | None = None
+    audio: np.ndarray | None
+    """In the shape that transformers returns; `None` for speech with no vocoder."""
+    sampling_rate: int | None
+    audio_lengths: list[int] | None
+    """How many samples of each row are not padding."""
+    spectrogram: np.ndarray | None = None
+    """SpeechT5: what the vocoder reads, in the shape that transformers returns without one."""
+    spectrogram_lengths: list[int] | None = None
+
+    @property
+    def clips(self) -> list[np.ndarray]:
+        """Each row's sound without its padding, as (channel, sample)."""
+        if self.audio is None or self.audio_lengths is None:
+            return []
+        rows = self.audio.reshape(len(self.sequences), -1, self.audio.shape[-1])
+        return [row[:, :length] for row, length in zip(rows, self.audio_lengths, strict=True)]
+
+    @property
+    def mels(self) -> list[np.ndarray]:
+        """Each row's spectrogram without its padding, as (frame, mel bin)."""
+        if self.spectrogram is None or self.spectrogram_lengths is None:
+            return []
+        rows = self.spectrogram.reshape(-1, *self.spectrogram.shape[-2:])
+        return [row[:length] for row, length in zip(rows, self.spectrogram_lengths, strict=True)]

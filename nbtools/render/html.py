@@ -6,7 +6,7 @@ from base64 import b64encode
 from collections.abc import Sequence
 from html import escape
 
-from nbtools.render.page import Block, Code, Fold, Page, Picture, Table, Text, describe
+from nbtools.render.page import Audio, Block, Code, Fold, Page, Picture, Table, Text, describe
 
 _RULE = "1px solid rgba(128,128,128,0.3)"
 _CELL = f"text-align:left;vertical-align:top;padding:3px 14px 3px 0;white-space:pre-wrap;border-bottom:{_RULE}"
@@ -40,6 +40,10 @@ def _html(block: Block) -> str:
         case Picture(data, mime_type, description):
             source = f"data:{mime_type};base64,{b64encode(data).decode()}"
             return f'<img style="max-width:100%" alt="{escape(description)}" src="{source}">'
+        case Audio(wav, label):
+            source = f"data:audio/wav;base64,{b64encode(wav).decode()}"
+            player = f'<audio controls style="height:32px;vertical-align:middle" src="{source}"></audio>'
+            return f'<div style="margin:4px 0">{player} {escape(label)}</div>'
 
 
 def _all(blocks: Sequence[Block]) -> str:

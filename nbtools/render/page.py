@@ -36,6 +36,14 @@ class Picture:
 
 
 @dataclass(frozen=True)
+class Audio:
+    """A player for HTML; text shows its label."""
+
+    wav: bytes
+    label: str
+
+
+@dataclass(frozen=True)
 class Fold:
     """Detail that starts closed in HTML. Text shows only its summary."""
 
@@ -49,7 +57,7 @@ class Page:
     blocks: Sequence[Block] = ()
 
 
-Block = Text | Code | Table | Picture | Fold | Page
+Block = Text | Code | Table | Picture | Audio | Fold | Page
 
 Describer = TypeVar("Describer", bound=Callable[[Any], Page])
 _describers: dict[str, Callable[[Any], Page]] = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 
-from nbtools.render.page import Block, Code, Fold, Page, Picture, Table, Text, describe
+from nbtools.render.page import Audio, Block, Code, Fold, Page, Picture, Table, Text, describe
 
 
 def to_text(result: object) -> str:
@@ -22,6 +22,8 @@ def _text(block: Block) -> str:
             return _table(block)
         case Fold(summary):
             return summary
+        case Audio(_, label):
+            return label
         case Picture():
             return ""
 

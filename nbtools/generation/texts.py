@@ -1,0 +1,34 @@
+"""The text of a call that generates sound, apart from its settings."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from nbtools.base.errors import Error
+from nbtools.bundle.forward import ForwardFacts
+from nbtools.generation.configs import Configs
+from nbtools.generation.prompts import is_text, tokenized
+from nbtools.runtime.feeding import Arrays, checked
+
+
+def merged(inputs: Any, keywords: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """What a processor made counts as keywords."""
+    if isinstance(inputs, Mapping):
+        inputs, keywords = None, {**inputs, **keywords}
+    return inputs, {name: each.item() if isinstance(each, np.generic) else each for name, each in keywords.items()}
+
+
+def take_text(facts: ForwardFacts, configs: Configs, inputs: Any, given: dict[str, Any]) -> Arrays:
+    """The ids, and their mask if there is one. Both are taken out of `given`."""
+    ids, mask = given.pop("input_ids", None), given.pop("attention_mask", None)
+    if (inputs is None) == (ids is None):
+        raise Error("Give one text or a list of them, or else input_ids=.")
+    if is_text(inputs):
+        if mask is not None:
+            raise Error("attention_mask= goes with input_ids=. For text it is made for you, so leave it out.")
+        inputs, mask = tokenized(inputs, configs.tokenizer, pad_left=False)
+    masks = {} if mask is None else {"attention_mask": mask}
+    return checked(facts, {"input_ids": ids if inputs is None else inputs, **masks})

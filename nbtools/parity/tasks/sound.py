@@ -1,0 +1,154 @@
+"""Parity for a model that makes sound.
+
+One side performs freely first: PyTorch, or where there is none the first graph that is asked. Both are then fed that
+performance, so that rounding cannot pile up from step to step. What the graph makes by itself is there to be heard.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbtools.base.errors import Error, explained
+from nbtools.bundle.bundle import Bundle
+from nbtools.conversion.plan import SOURCE_LENGTH
+from nbtools.generation.configs import Configs
+from nbtools.generation.prompts import tokenized
+from nbtools.generation.result import Sound
+from nbtools.generation.texts import merged
+from nbtools.parity.measurements import Exhibit
+from nbtools.parity.spectra import magnitudes
+from nbtools.parity.tasks.samples import sentences
+from nbtools.parity.tasks.trial import ForwardTrial
+from nbtools.patching import applied
+from nbtools.patching.inference import inference_mode
+from nbtools.runtime.engine import Engine
+from nbtools.runtime.feeding import Arrays
+from nbtools.runtime.made_up import drawn
+
+_SAMPLE_ROWS = 2
+_BUDGET = 0.05
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Performances(Exhibit):
+    expected: Sound
+    actual: Sound | None
+    """`None` if the graph could not finish by itself."""
+
+    @property
+    def budget(self) -> float:
+        return _BUDGET
+
+
+class SoundTrial(ForwardTrial):
+    def __init__(
+        self,
+        bundle: Bundle,
+        configs: Configs,
+        reference: Callable[[], Any],
+        inputs: Any,
+        keywords: Mapping[str, Any],
+        variant: int = 0,
+    ) -> None:
+        self._script: Sound | None = None
+        self._own: Sound | None = None
+        self._is_due = False
+        # To `generate`, a `None` switches one of the model's own settings off.
+        self._unset = {name: None for name, value in keywords.items() if value is None}
+        super().__init__(bundle, configs, reference, inputs, keywords, variant)
+        # What can be compared depends on the reference, and the exhibit says what was left out.
+        self.facts = replace(self.facts, outputs=())
+
+    def passes(self, inputs: Any, given: dict[str, Any]) -> list[Arrays]:
+        inputs, given = merged(inputs, {**self._unset, **given})
+        if inputs is None and given.get("input_ids") is None:
+            given |= self._sample_text()
+        return [self.prepare(inputs, given)]
+
+    def expected(self) -> Arrays:
+        if self._script is None:
+            self._script, self._is_due = self.freely(None), True
+        with self._in_pytorch():
+            return self.reference_follows(self._script)
+
+    def actual(self, engine: Engine) -> Arrays:
+        if self._script is None:
+            self._script = self._own = self.freely(engine)
+        elif self._is_due:
+            self._is_due = False
+            # A damaged graph may never stop, or give nothing to sample from. Its numbers below then say why.
+            with suppress(Error):
+                self._own = self.freely(engine)
+        return self.graph_follows(engine, self._script)
+
+    def freely(self, engine: Engine | None) -> Sound:
+        """One whole generation from a fixed seed: by the graphs in `engine`, or else by PyTorch."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.variant)
+            if engine is not None:
+                return self.graph_performs(engine)
+            with self._in_pytorch():
+                return self.reference_performs()
+
+    def exhibit(self, expected: Arrays, actual: Arrays) -> Performances:
+        assert self._script is not None
+        summary = "By itself the graph could not finish." if self._own is None else self.told(self._script, self._own)
+        measure, harm = self.harm(expected, actual)
+        return Performances(summary=summary, harm=harm, measure=measure, expected=self._script, actual=self._own)
+
+    def prepare(self, inputs: Any, given: dict[str, Any]) -> Arrays:
+        """Check the call and keep it. Returns the inputs that all steps share."""
+        raise NotImplementedError
+
+    def reference_performs(self) -> Sound:
+        raise NotImplementedError
+
+    def graph_performs(self, engine: Engine) -> Sound:
+        raise NotImplementedError
+
+    def reference_follows(self, script: Sound) -> Arrays:
+        """In one pass."""
+        raise NotImplementedError
+
+    def graph_follows(self, engine: Engine, script: Sound) -> Arrays:
+        """A step at a time, through the cache."""
+        raise NotImplementedError
+
+    def told(self, expected: Sound, actual: Sound) -> str:
+        raise NotImplementedError
+
+    def harm(self, expected: Arrays, actual: Arrays) -> tuple[str, float]:
+        """The name of the measure, and its value."""
+        raise NotImplementedError
+
+    @contextmanager
+    def _in_pytorch(self) -> Iterator[None]:
+        advice = "Pass the model that this graph came from, and inputs that it takes."
+        with applied(inference_mode(self.model)), torch.no_grad(), explained("The reference cannot run", advice):
+            yield
+
+    def _sample_text(self) -> Arrays:
+        facts, axes = {name: self.facts.inputs[name] for name in ("input_ids", "attention_mask")}, self.facts.axes
+        if self.configs.tokenizer is None:
+            sizes = {name: axis.typical for name, axis in axes.items()}
+            return drawn(facts, axes, sizes, True, self.variant)
+        made = tokenized(sentences(self.variant)[-_SAMPLE_ROWS:], self.configs.tokenizer, pad_left=False)
+        return {name: array[:, : axes[SOURCE_LENGTH].longest] for name, array in zip(facts, made, strict=True)}
+
+
+def relative_error(expected: np.ndarray, actual: np.ndarray) -> float:
+    """The root of the mean squared difference, as a share of how much `expected` itself varies."""
+    with np.errstate(all="ignore"):
+        error = np.sqrt(np.mean(np.square(actual.astype(np.float64) - expected))) / (expected.std() or 1)
+    return float(np.nan_to_num(error, nan=np.inf, posinf=np.inf))
+
+
+def spectral_error(expected: np.ndarray, actual: np.ndarray) -> float:
+    """Between two waveforms. It leaves phase aside, as the ear largely does."""
+    return relative_error(magnitudes(expected), magnitudes(actual))
