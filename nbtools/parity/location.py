@@ -42,8 +42,12 @@ class Location(Displayable):
         figure: Figure = present("figure", self)
         return figure
 
-    def view(self) -> View:
-        """Netron, opened on the module or, if a fusion took its nodes, on the smallest one around it."""
-        modules = {module_of(node) for node in self.bundle[self.part].graph.all_nodes()}
-        shown = max((common_module([self.module, each]) for each in modules), key=len)
-        return View(self.bundle, shown or None, part=self.part)
+    def view(self, module: str | None = None) -> View:
+        """Netron on the fault, or on another of the `depths`. If a fusion took its nodes, on the module around it."""
+        if module not in (None, self.module, *(depth.module for depth in self.depths)):
+            return View(self.bundle, module)
+        wanted = self.module if module is None else module
+        nodes = ((part, node) for part in (self.part, *self.bundle) for node in self.bundle[part].graph.all_nodes())
+        places = ((part, common_module([wanted, module_of(node)])) for part, node in nodes)
+        part, shown = max(places, key=lambda place: len(place[1]))
+        return View(self.bundle, shown or None, part=part)

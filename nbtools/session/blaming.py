@@ -10,6 +10,7 @@ from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.parity.blame import Blame, blame
 from nbtools.parity.evidence import Evidence, FilePass, TaskPass
+from nbtools.parity.kinds import kind_read_by
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.forward import feeds_for
 from nbtools.runtime.made_up import made_up
@@ -24,7 +25,7 @@ def blame_step(surgery: Surgery, before: Bundle, after: Bundle, workspace: Works
             f"blame() switches between the graphs before and after a step, and {surgery.name} changed their inputs or "
             "outputs. Use step.parity().locate()."
         )
-    ranked, spare = _split(inputs)
+    ranked, spare = _split(before, inputs)
 
     def checks(held_out: Any) -> list[Evidence]:
         return _evidence(before, workspace, spare if held_out is None else held_out, is_held_out=True)
@@ -39,16 +40,13 @@ def _interface(bundle: Bundle) -> object:
     return names, {part: ports for part, ports in bundle.ports.items() if ports}
 
 
-def _split(inputs: Any) -> tuple[Any, Any]:
+def _split(bundle: Bundle, inputs: Any) -> tuple[Any, Any]:
     """Built-in text can check a repair. Built-in tones and drawings cannot, so some of a user's are set aside."""
-    if not isinstance(inputs, list | tuple) or len(inputs) < 2 or _is_text_or_numbers(inputs[0]):
+    is_several = isinstance(inputs, list | tuple) and len(inputs) > 1 and not isinstance(inputs[0], int | float)
+    if not is_several or kind_read_by(bundle) == "text":
         return inputs, None
     count = max(1, len(inputs) // 4)
     return list(inputs[:-count]), list(inputs[-count:])
-
-
-def _is_text_or_numbers(item: Any) -> bool:
-    return isinstance(item, str | int | float | list) or (isinstance(item, Mapping) and "role" in item)
 
 
 def _evidence(bundle: Bundle, workspace: Workspace, inputs: Any, is_held_out: bool) -> list[Evidence]:

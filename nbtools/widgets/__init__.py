@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 from nbtools.base.errors import Error
 
 if TYPE_CHECKING:
+    from nbtools.widgets.pointing import pointer
     from nbtools.widgets.workbench import parity_explorer, stepper, surgery_picker
 
-__all__ = ["parity_explorer", "stepper", "surgery_picker"]
+__all__ = ["parity_explorer", "pointer", "stepper", "surgery_picker"]
 
 # A result's class name, and the widget that is called with it. Both go by name, since some of them import torch.
 WIDGETS = {
@@ -22,7 +23,7 @@ def __getattr__(name: str) -> Any:
     """The panels are imported on first use, since a view needs none of them."""
     if name not in __all__:
         raise AttributeError(f"module 'nbtools.widgets' has no attribute {name!r}")
-    return pkgutil.resolve_name(f"nbtools.widgets.workbench:{name}")
+    return pkgutil.resolve_name(f"nbtools.widgets.{'pointing' if name == 'pointer' else 'workbench'}:{name}")
 
 
 def __dir__() -> list[str]:

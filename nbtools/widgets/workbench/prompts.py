@@ -7,6 +7,7 @@ from typing import Any
 
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
+from nbtools.parity.kinds import kind_read_by
 from nbtools.parity.result import Parity
 from nbtools.render.page import Page, describe
 from nbtools.render.parity import plot_picture
@@ -33,7 +34,7 @@ class PromptPanel:
         self._desk, self._session = desk, session
         self._latest: _Answer | None = None
         bundle = session.bundle
-        self._kind = _kind_read_by(bundle)
+        self._kind = kind_read_by(bundle)
         self._generates = bool(bundle.text) or str(bundle.origin.task).startswith("text-to-")
         self._settings = _SETTINGS if bundle.text else {}
         is_prompted = self._generates and self._kind == "text"
@@ -54,10 +55,7 @@ class PromptPanel:
 
     def _text_form(self) -> list[Child]:
         desk = self._desk
-        empty = "With none, the comparison uses built-in samples."
-        prompts = desk.field(
-            "prompts", f"{_INPUTS[self._kind]}, one on each line", wide=True, lines=2, placeholder=empty
-        )
+        prompts = inputs_field(desk, self._session, "prompts")
         settings = [
             desk.field(name, label, placeholder="the model's default") for name, label in self._settings.items()
         ]
@@ -114,18 +112,15 @@ class PromptPanel:
         self._latest = _Answer(self._session.bundle, page, rendered(page), parity, row)
 
 
-def _kind_read_by(bundle: Bundle) -> str:
-    """Empty for a foreign file."""
-    if bundle.text:
-        return bundle.text.source.kind if bundle.text.source else "text"
-    if bundle.forward:
-        names = bundle.forward.inputs
-        return "text" if "input_ids" in names else "image" if "pixel_values" in names else "audio"
-    return ""
+def inputs_field(desk: Desk, session: Session, name: str) -> Element | None:
+    if not (kind := kind_read_by(session.bundle)):
+        return None
+    empty = "With none, built-in samples are used."
+    return desk.field(name, f"{_INPUTS[kind]}, one on each line", wide=True, lines=2, placeholder=empty)
 
 
 def reference_field(desk: Desk, session: Session) -> Element:
-    kind = "a hub id or a folder" if _kind_read_by(session.bundle) else "an .onnx file"
+    kind = "a hub id or a folder" if kind_read_by(session.bundle) else "an .onnx file"
     return desk.field("reference", "Reference (optional)", wide=True, placeholder=kind)
 
 

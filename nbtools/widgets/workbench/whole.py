@@ -12,13 +12,14 @@ from nbtools.render.page import Block, Text
 from nbtools.session.session import Session
 from nbtools.widgets.workbench.control import GIVEN_SESSION, Control, as_session
 from nbtools.widgets.workbench.desk import Desk
+from nbtools.widgets.workbench.diagnosis import DiagnosisPanel
 from nbtools.widgets.workbench.elements import Child, Element, box, button, heading, hint, rendered, span
 from nbtools.widgets.workbench.history import history_bar
 from nbtools.widgets.workbench.opening import ModelPanel
 from nbtools.widgets.workbench.prompts import PromptPanel, reference_of
 from nbtools.widgets.workbench.surgeries import SurgeryPanel
 
-_TABS = ("Model", "Graph", "Surgeries", "Try", "Save")
+_TABS = ("Model", "Graph", "Surgeries", "Try", "Diagnose", "Save")
 
 
 class Panel(Protocol):
@@ -50,6 +51,7 @@ class Workbench(Control):
                 "Graph": GraphPanel,
                 "Surgeries": SurgeryPanel,
                 "Try": PromptPanel,
+                "Diagnose": DiagnosisPanel,
                 "Save": SavePanel,
             }
             self._panels |= {tab: kind(self._desk, session) for tab, kind in kinds.items()}

@@ -1,0 +1,45 @@
+import nbtools as nb
+from nbtools import surgery as S
+from tests.models import exported
+from tests.parity.test_locate import scaling
+
+
+def test_locate_names_the_step_and_the_module_and_a_bar_opens_another(mouse_on):
+    _, session = exported("gpt2")
+    mouse = mouse_on(nb.workbench(session))
+    mouse.click("tab Diagnose", "Locate")
+    assert "No module departs" in mouse.text
+    assert not mouse.can_click("Blame")
+
+    session.apply(scaling("transformer.h.2.mlp.c_fc.weight"))
+    assert "No module departs" not in mouse.text
+    mouse.click("First broken step")
+    assert "Step 1 broke parity" in mouse.text
+    mouse.click("Locate")
+    assert "transformer.h.2.mlp.c_fc is the first module" in mouse.text
+    assert "h / 2 / mlp / c_fc" in str(mouse.control.widget.panes.viewer)
+    mouse.click("bar 0")
+    assert "wte" in str(mouse.control.widget.panes.viewer)
+
+
+def test_blame_repair_and_the_python_that_repeats_them(mouse_on):
+    _, session = exported("gpt2")
+    session.apply(S.quantize_weights())
+    mouse = mouse_on(nb.workbench(session))
+    mouse.click("tab Diagnose")
+    mouse.type("evidence", "Tea is made from leaves.")
+    mouse.click("Blame step 1", "bar transformer.h.1.mlp.c_proj")
+    assert "Over 24 positions" in mouse.text
+    assert "h / 1 / mlp / c_proj" in str(mouse.control.widget.panes.viewer)
+    for budget, complaint in (("much", "has to be a number"), ("0", "cannot be met"), ("0.004", "")):
+        mouse.type("max_kl", budget)
+        mouse.click("Repair")
+        assert complaint in mouse.error
+        assert mouse.can_click("Replace the step") == (not complaint)
+    mouse.click("Replace the step")
+    assert session.history[0].surgery.parameters["eight_bits"]
+
+    _, again = exported("gpt2")
+    again.apply(S.quantize_weights())
+    exec(mouse.control.code, {"s": again})
+    assert again.recipe == session.recipe
