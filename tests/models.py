@@ -110,10 +110,14 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, atol=5e-5, rtol=0, equal_nan=False)
 
 
+# sentence-transformers fills this on any forward pass.
+_MEMO = "_method_signature_cache"
+
+
 def fingerprint(model):
     """All that an export could leave behind on a model."""
     modules = {
-        path: (type(module), {name: _state(value) for name, value in vars(module).items()})
+        path: (type(module), {name: _state(value) for name, value in vars(module).items() if name != _MEMO})
         for path, module in model.named_modules()
     }
     weights = {name: (tensor.dtype, tensor.float().numpy().tobytes()) for name, tensor in model.state_dict().items()}

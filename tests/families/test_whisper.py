@@ -1,7 +1,4 @@
 import copy
-import os
-import shutil
-import subprocess
 from io import BytesIO
 
 import numpy as np
@@ -14,6 +11,7 @@ import nbtools as nb
 from nbtools import surgery as S
 from nbtools.generation.whisper import WhisperHost
 from tests.models import exported, fingerprint
+from tests.speech import spoken
 
 ENGLISH = "The weather is very nice today. We are going to the park to play with the children. "
 GERMAN = "Guten Morgen. Das Haus ist wunderbar, und das Wetter ist heute sehr schön."
@@ -109,16 +107,8 @@ def test_a_result_without_timestamps_says_how_to_get_a_plot():
 
 @pytest.fixture(scope="module")
 def speak(tmp_path_factory):
-    if not shutil.which("espeak-ng"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("espeak-ng is not installed")
     folder = tmp_path_factory.mktemp("speech")
-
-    def spoken(text, voice):
-        file = folder / f"{voice}-{len(text)}.wav"
-        subprocess.run(["espeak-ng", "-v", voice, "-s", "140", "-w", file, text], check=True)
-        return file
-
-    return spoken
+    return lambda text, voice: spoken(text, folder / f"{voice}-{len(text)}.wav", voice)
 
 
 @pytest.fixture(scope="module")

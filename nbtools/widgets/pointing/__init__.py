@@ -1,0 +1,71 @@
+"""An image to point at. It passes clicks and boxes to the user's function, and shows the mask that comes back."""
+
+from __future__ import annotations
+
+from base64 import b64encode
+from collections.abc import Callable
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import numpy as np
+import traitlets
+from PIL import Image
+
+from nbtools.base.errors import Error, explained
+from nbtools.generation.images import opened_images
+from nbtools.runtime.inputs import as_array
+from nbtools.widgets.saved import display_with_fallback
+
+_TINT, _OPACITY = (30, 144, 255), 140
+_LARGEST_SHOWN = (900, 900)
+
+
+class Pointer(anywidget.AnyWidget):
+    _esm = Path(__file__).with_name("pointer.js").read_text(encoding="utf-8")
+
+    _size: Any = traitlets.List().tag(sync=True)
+    _picture = traitlets.Unicode().tag(sync=True)
+    _error = traitlets.Unicode().tag(sync=True)
+    prompt = traitlets.Dict().tag(sync=True)
+    """The `points` as x and y in the image's pixels, their `labels`, and the `box` or `None`."""
+
+    def __init__(self, image: Image.Image, segment: Callable[..., Any]) -> None:
+        super().__init__(
+            _size=list(image.size), _picture=_data_url(image), prompt={"points": [], "labels": [], "box": None}
+        )
+        self._image, self._segment = image, segment
+        self.observe(self._show_mask, "prompt")
+
+    def _show_mask(self, _change: object) -> None:
+        shown, self._error = self._image.copy(), ""
+        try:
+            if self.prompt["points"] or self.prompt["box"]:
+                with explained("The function failed", "Call it by hand to see where."):
+                    mask = as_array("The mask", self._segment(**self.prompt))
+                if mask.shape != self._image.size[::-1]:
+                    raise Error(f"The mask has the shape {mask.shape}. Return one of {self._image.size[::-1]}.")
+                shown.paste(_TINT, mask=Image.fromarray(((mask > 0) * _OPACITY).astype(np.uint8)))
+        except Error as error:
+            self._error = str(error)
+        self._picture = _data_url(shown)
+
+    def _ipython_display_(self) -> None:
+        shown = self._repr_mimebundle_()
+        still = f'<img style="max-width:100%" alt="The image to point at" src="{self._picture}">'
+        display_with_fallback({**(shown[0] if shown else {}), "text/plain": "An image to point at", "text/html": still})
+
+
+def pointer(image: Any, segment: Callable[..., Any]) -> Pointer:
+    """Show `image`, and call `segment(points, labels, box)` for a mask whenever the user clicks or drags on it."""
+    if not callable(segment):
+        raise Error(f"segment must be a function of points, labels and box, not {type(segment).__name__}.")
+    return Pointer(opened_images([image])[0], segment)
+
+
+def _data_url(image: Image.Image) -> str:
+    small, file = image.copy(), BytesIO()
+    small.thumbnail(_LARGEST_SHOWN)
+    small.save(file, "JPEG", quality=90)
+    return f"data:image/jpeg;base64,{b64encode(file.getvalue()).decode()}"
