@@ -12,10 +12,12 @@ from nbtools.families import (
     general,
     mgp_str,
     mistral,
+    musicgen,
     opt,
     sam,
     sentence_embedding,
     seq2seq,
+    speecht5,
     t5,
     vision_to_text,
     vitpose,
@@ -30,7 +32,7 @@ FAMILIES.update(
     {
         module.FAMILY.name: module.FAMILY
         for module in (
-            *(sentence_embedding, wavlm, wav2vec2, clip, sam, mgp_str, vitpose),
+            *(sentence_embedding, wavlm, wav2vec2, clip, sam, mgp_str, vitpose, speecht5, musicgen),
             *(opt, mistral, falcon, decoder, t5, seq2seq, whisper, vision_to_text),
             general,
         )

@@ -16,6 +16,7 @@ from nbtools.runtime import inputs
 from nbtools.runtime.chain import run_chain
 from nbtools.runtime.decoding import Arrays, Decoding, encode
 from nbtools.runtime.engine import Engine
+from nbtools.runtime.sound import run_whole
 
 # Keywords that the graph honours at these values only.
 _DEFAULTS = {"return_dict": True, "output_attentions": False, "output_hidden_states": False, "logits_to_keep": 0}
@@ -25,6 +26,8 @@ def forward(engine: Engine, given: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in given.items() if value is not None}
     if engine.bundle.text:
         return _run_decoder(engine, engine.bundle.text, given)
+    if engine.bundle.forward and engine.bundle.forward.sound:
+        return run_whole(engine, given)
     if engine.bundle.forward:
         return run_chain(engine, engine.bundle.forward, given)
     (part,) = engine.bundle

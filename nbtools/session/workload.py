@@ -52,7 +52,7 @@ class Workload:
             return self._generation(generator, bundle, lambda: generator.host(inside))
         if bundle.forward:
             trial = self._workspace.forward_trial(self._last, self._inputs, self._keywords)
-            return Work(_passes(trial.feeds), _counting_nothing(lambda: trial.actual(engine)))
+            return _work_of(trial, engine)
         ((part, model),) = bundle.items()
         if not isinstance(self._inputs, Mapping | None):
             raise Error("This graph has no tokenizer or processor. Pass arrays by the graph's input names.")
@@ -64,7 +64,7 @@ class Workload:
         if self._last.text:
             return self._generation(self._workspace.generator, self._last, lambda: model)
         trial = self._workspace.forward_trial(self._last, self._inputs, self._keywords, model)
-        return Work(_passes(trial.feeds), _counting_nothing(trial.expected))
+        return _work_of(trial, None)
 
     def _generation(self, generator: Generator, bundle: Bundle, model: Callable[[], Any]) -> Work:
         from nbtools.parity.samples import default_inputs
@@ -93,6 +93,14 @@ class Workload:
         shape = next(iter(first.inputs.values())).shape
         source = f"{counted(shape[0], 'row')} of {' x '.join(map(str, shape[1:]))}{' tokens' * (len(shape) == 2)}"
         return Work(f"{source}, {counted(length, 'new token')}{beams}", running(request(length)), running(first))
+
+
+def _work_of(trial: Any, engine: Engine | None) -> Work:
+    """With no engine, PyTorch does it. Speech and music are timed over a whole generation."""
+    if trial.facts.sound:
+        shape = list(trial.feeds[0]["input_ids"].shape)
+        return Work(f"One generation from input_ids {shape}", _counting_nothing(lambda: trial.freely(engine)))
+    return Work(_passes(trial.feeds), _counting_nothing(lambda: trial.actual(engine) if engine else trial.expected()))
 
 
 def _first_row(samples: Any) -> Any:
