@@ -70,9 +70,7 @@ def _samples_for(frames: int, config: Any) -> int:
 
 def _xvector(self: Any, input_values: Any, attention_mask: Any, **_: Any) -> Mapping[str, Any]:
     is_weighted = self.config.use_weighted_layer_sum
-    # Even a False would make transformers leave its hooks on the model.
-    asked = {"output_hidden_states": True} if is_weighted else {}
-    encoded = self.base_model(input_values, attention_mask=attention_mask, **asked)
+    encoded = self.base_model(input_values, attention_mask=attention_mask, output_hidden_states=is_weighted)
     states = encoded.last_hidden_state
     if is_weighted:
         states = (torch.stack(encoded.hidden_states, dim=1) * self.layer_weights.softmax(-1)[:, None, None]).sum(dim=1)
