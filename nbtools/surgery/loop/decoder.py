@@ -52,8 +52,10 @@ class Decoder:
         wanted = embedder.inputs(bundle.decoder)
         return cls(embedder, {port: value for port, value in context.items() if port in wanted}, counts_real_tokens)
 
+    @section("first_step")
     def for_rows(self, rows: Symbol) -> Decoder:
-        return replace(self, context={port: op.Gather(value, rows) for port, value in self.context.items()})
+        context = {port: op.Gather(value, rows).named(_name(port)) for port, value in self.context.items()}
+        return replace(self, context=context)
 
     @section("first_step")
     def start(self, prompt: Symbol, mask: Symbol) -> State:

@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx_ir as ir
 
+from nbtools.graph.provenance import PURPOSE
+
 BOOL, INT64, FLOAT, DOUBLE = ir.DataType.BOOL, ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE
 
 Dims = Sequence[int | str | None]
@@ -60,6 +62,10 @@ class Symbol:
     def dtype(self) -> ir.DataType:
         assert self.value.dtype is not None
         return self.value.dtype
+
+    def named(self, name: str) -> Symbol:
+        self.value.name = site().fresh(name)
+        return self
 
     def to(self, dtype: ir.DataType) -> Symbol:
         return self if dtype == self.dtype else op.Cast(self, to=dtype)
@@ -160,7 +166,7 @@ def node(
     values = [None if each is None else each.value for each in inputs]
     made = ir.node(op_type, values, attributes, domain=domain, outputs=outputs, name=name)
     if site().prefix and op_type != "Loop":
-        made.metadata_props["nbtools.purpose"] = site().prefix.partition("/")[0]
+        made.metadata_props[PURPOSE] = site().prefix.partition("/")[0]
     site().graph.append(made)
     return list(map(Symbol, outputs))
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from nbtools.surgery.loop import generation_loop
+from nbtools.surgery import generation_loop
 from tests.models import exported, prompts_for
 
 FORMS = {
@@ -79,8 +79,8 @@ def random_settings(random, common, has_beams):
         "pad_token_id": [0, 5],
         "suppress_tokens": [tokens[3:4], tokens[3:5]],
         "begin_suppress_tokens": [tokens[:1], tokens[:4]],
-        "forced_bos_token_id": [7],
-        "forced_eos_token_id": [8, [8, 9]][: 1 if has_beams else 2],
+        "forced_bos_token_id": [3],
+        "forced_eos_token_id": [4, [4, 6]][: 1 if has_beams else 2],
     }
     settings = {name: _one_of(random, each) for name, each in choices.items() if random.random() < 0.35}
     settings.update(eos_token_id=_one_of(random, choices["eos_token_id"]), max_new_tokens=int(random.integers(3, 11)))
