@@ -125,7 +125,7 @@ def run_file(engine: Engine, feeds: Mapping[str, np.ndarray]) -> dict[str, np.nd
     runner, options = engine.runner(MODEL), ort.RunOptions()
     with ThreadPoolExecutor(1) as pool:
         try:
-            running = pool.submit(runner.run, feeds)
+            running = pool.submit(runner.run, feeds, options=options)
             while not wait([running], _SECONDS_PER_LOOK).done:
                 progress.report("searching")
         finally:

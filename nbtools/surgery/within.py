@@ -28,6 +28,9 @@ def perform_within(surgery: Surgery, bundle: Bundle) -> Outcome:
         raise _refusal(surgery, step.surgery, str(error)) from error
     if rebuilt.bundle.search is None:
         raise _refusal(surgery, step.surgery, "What it leaves does not generate text.")
+    # Building the search takes back what cannot work in it, such as a shared buffer.
+    if rebuilt.bundle.inside.ports != outcome.bundle.ports:
+        raise _refusal(surgery, step.surgery, " ".join(rebuilt.notes))
     return replace(outcome, bundle=rebuilt.bundle)
 
 

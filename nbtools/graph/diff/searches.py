@@ -31,6 +31,7 @@ def into_a_single_file(before: Parts, after: Parts, compare: Callable[[Parts, Pa
     earlier = [
         replace(change, part=change.part if len(before) > 1 else part, added=(), changed=())
         for change in compare(before, inside(after)).changes
+        if change.kind != "plumbing" or change.removed
     ]
     search = [replace(change, part=part) for change in _search(list(inside(after)), model.graph)]
     return Diff(before, after, [*earlier, *search])

@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nbtools.base.errors import Error
-from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Port, Role
 from nbtools.graph.values import dims_of
 from nbtools.surgery.loop.ports import Inputs
@@ -20,18 +18,6 @@ State = dict[str, Symbol]
 """What the loop carries from step to step, by the names of its body's inputs."""
 
 _TOKENS, _MASK, _POSITIONS = Port(Role.TOKENS), Port(Role.MASK), Port(Role.POSITIONS)
-_OF_THE_SOURCE = (Role.SOURCE, Role.SOURCE_MASK, Role.ENCODED, Role.CROSS)
-_FILLED = (Role.TOKENS, Role.MASK, Role.POSITIONS, Role.PAST, Role.BRANCH, Role.LOGITS_TO_KEEP, *_OF_THE_SOURCE)
-
-
-def check_ports(bundle: Bundle) -> None:
-    ports = bundle.ports[bundle.decoder]
-    for value in bundle[bundle.decoder].graph.inputs:
-        if (port := ports.get(str(value.name))) and port.role not in _FILLED:
-            raise Error(
-                f"generation_loop needs a cache that grows, and this decoder takes {value.name}, which belongs to a "
-                "fixed one. Undo the step that changed the cache, such as static_cache."
-            )
 
 
 @dataclass(frozen=True)

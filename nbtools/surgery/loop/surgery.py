@@ -7,11 +7,12 @@ import onnx_ir as ir
 
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
+from nbtools.surgery.attention.growing import growing
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.last_token_logits import last_token_logits
 from nbtools.surgery.loop import whisper
 from nbtools.surgery.loop.beams import BeamSearch
-from nbtools.surgery.loop.decoder import Decoder, check_ports
+from nbtools.surgery.loop.decoder import Decoder
 from nbtools.surgery.loop.greedy import greedy_search
 from nbtools.surgery.loop.guards import guarded
 from nbtools.surgery.loop.ports import declare
@@ -45,9 +46,8 @@ def generation_loop(rework: Rework, **settings: Any) -> None:
     """
     if not can_generate(rework):
         return
-    inner = rework.bundle
+    inner = _with_a_growing_cache(rework)
     assert inner.text is not None
-    check_ports(inner)
     config, saved = saved_json(inner, "config.json"), saved_settings(inner)
     whisper_config, searched = None, settings
     if config.get("model_type") == "whisper":
@@ -59,6 +59,18 @@ def generation_loop(rework: Rework, **settings: Any) -> None:
     rework.require(last_token_logits())
     model = _model(rework.bundle, in_force, whisper_config)
     finish(rework, model, inner=inner, settings=_for_generate(settings, in_force), snippet=snippet(inner, in_force))
+
+
+def _with_a_growing_cache(rework: Rework) -> Bundle:
+    before = rework.bundle
+    growing(rework)
+    if rework.bundle is not before:
+        rework.notes.append(
+            "The loop has one decoder, whose cache grows: writing into a buffer in place takes IO binding, which a "
+            "loop does not have. Fused attention stays fused."
+        )
+    rework.matched = 0
+    return rework.bundle
 
 
 def _model(bundle: Bundle, settings: Settings, whisper_config: Mapping[str, Any] | None) -> ir.Model:

@@ -62,9 +62,14 @@ def common_tokens(name):
 
 
 def plainly(model, inputs, **settings):
-    """transformers' result with its scores, and for Whisper of one window, with the prompt."""
+    """transformers' result with its scores."""
+    return model.generate(**inputs, **settings, **in_one_window(model), output_scores=True)
+
+
+def in_one_window(model):
+    """Keywords under which Whisper too returns the result of one search, with its prompt."""
     once = {"force_unique_generate_call": True} if model.config.model_type == "whisper" else {}
-    return model.generate(**inputs, **settings, **once, return_dict_in_generate=True, output_scores=True)
+    return {**once, "return_dict_in_generate": True}
 
 
 def random_settings(random, common, has_beams):

@@ -7,7 +7,7 @@ import nbtools as nb
 from nbtools.surgery import generation_loop
 from tests.families.test_whisper import ENGLISH, GERMAN, at_16_khz, features, speak  # noqa: F401
 from tests.models import size_of
-from tests.surgery.loop.files import FORMS, File, assert_same_search, plainly, random_settings
+from tests.surgery.loop.files import FORMS, File, assert_same_search, in_one_window, plainly, random_settings
 
 pytestmark = pytest.mark.hub
 
@@ -28,13 +28,8 @@ def assert_equal_over_random_settings(model, session, inputs, common, rounds):
         session.apply(generation_loop(**FORMS[form]))
         for _ in range(rounds):
             settings = random_settings(random, common, form == "beams")
-            found = session.generate(**inputs, **settings, **once(model))
+            found = session.generate(**inputs, **settings, **in_one_window(model))
             assert_same_search(vars(found), plainly(model, inputs, **settings), str(settings))
-
-
-def once(model):
-    is_whisper = model.config.model_type == "whisper"
-    return {"force_unique_generate_call": True, "return_dict_in_generate": True} if is_whisper else {}
 
 
 class TestDistilgpt2:
@@ -66,9 +61,9 @@ class TestDistilgpt2:
     def test_sampling(self, distilgpt2):
         _, session = distilgpt2
         session.apply(generation_loop(do_sample=True, top_k=5, num_return_sequences=250, max_new_tokens=1))
-        firsts = np.concatenate([session.generate(P, seed=seed).sequences[:, -1] for seed in range(2)])
+        firsts = np.concatenate([session.generate(P, seed=seed).sequences[:, -1] for seed in range(8)])
         shares = {262: 0.352, 1363: 0.246, 783: 0.149, 257: 0.147, 852: 0.106}
-        assert {token: np.mean(firsts == token) for token in firsts.tolist()} == pytest.approx(shares, abs=0.06)
+        assert {token: np.mean(firsts == token) for token in firsts.tolist()} == pytest.approx(shares, abs=0.03)
 
     def test_random_settings(self, distilgpt2):
         model, session = distilgpt2
@@ -89,6 +84,12 @@ def test_t5_small(tmp_path):
         assert found["sequences"].tolist() == [[0, 644, 4598, 229, 19250, 5, 1]]
     inputs = session.processor([H, "translate English to French: Good morning."], padding=True, return_tensors="pt")
     assert_equal_over_random_settings(model, session, dict(inputs), [1, 5, 229, 644, 4598], rounds=4)
+
+
+def test_flan_t5_small_does_not_repeat_one_word():
+    _, session = export("google/flan-t5-small")
+    session.apply(generation_loop())
+    assert session.generate(H, max_new_tokens=12).sequences.tolist() == [[0, 644, 4598, 229, 9685, 5, 1]]
 
 
 def test_whisper_tiny(speak):  # noqa: F811
