@@ -6,9 +6,9 @@ anywhere. If it does not, the module is either at fault or was fused away, and w
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,17 +18,19 @@ from nbtools.base import progress
 from nbtools.graph.provenance import common_module, is_inside, module_of, source_of, step_of
 from nbtools.graph.values import name_of
 from nbtools.parity.location import Depth, Location
+from nbtools.parity.observed import Observed
 from nbtools.parity.recording import Call, record
 from nbtools.parity.rows import Rows
 from nbtools.parity.trial import Trial
 from nbtools.parity.wiring import Wiring, is_parameter
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.probe import Probe
 
-# Relative errors. A second, closer look is taken only if the outputs are wrong and the first finds nothing.
+# Relative errors. A second, closer look is taken only if the outputs are wrong and the first finds no jump.
 _NOISE = 2e-5
-_ALLOWED_WHEN_RIGHT = (1e-3,)
-_ALLOWED_WHEN_WRONG = (2e-4, _NOISE)
+_ALLOWED_WHEN_RIGHT = 1e-3
+_ALLOWED_WHEN_WRONG = 2e-4
+_MOST_ALLOWED = 5e-3
+_JUMP = 10
 # Beyond this, a value may be no faulty copy of a module's output, but another quantity of the same width.
 _UNRELATED = 0.3
 
@@ -37,18 +39,30 @@ def locate(trial: Trial, engine: Engine, is_wrong: bool) -> Location | None:
     """`is_wrong` says whether the model's outputs differ by more than rounding."""
     with progress.task("Locating"):
         wiring, calls = Wiring(engine.bundle), record(trial)
-        values = _Values(trial, engine, wiring, {rows.width for call in calls for rows in (*call.inputs, call.output)})
-        for allowed in _ALLOWED_WHEN_WRONG if is_wrong else _ALLOWED_WHEN_RIGHT:
-            search = _Search(calls, values, wiring, allowed, is_wrong)
-            if search.first:
-                break
+        values = Observed(trial, engine, wiring, {rows.width for call in calls for rows in (*call.inputs, call.output)})
+        search = _settled(partial(_Search, calls, values, wiring, is_wrong=is_wrong), is_wrong)
     if search.first is None and not is_wrong:
         return None
     module, name = next(_wrong_tables(trial.model, calls, wiring), None) or search.culprit()
     depths = {reading: Depth(reading.path, reading.error) for reading in search.readings}
     first = depths[search.first] if search.first else None
     source, part = source_of(wiring.makers[name]), wiring.parts[name]
-    return Location(module, source, part, first, tuple(depths.values()), allowed, engine.bundle)
+    return Location(module, source, part, first, tuple(depths.values()), search.allowed, engine.bundle)
+
+
+def _settled(search_with: Callable[[float], _Search], is_wrong: bool) -> _Search:
+    """A fault makes the error jump. Rounding that a model magnifies creeps over the bound, which is then raised."""
+    search = search_with(_ALLOWED_WHEN_WRONG if is_wrong else _ALLOWED_WHEN_RIGHT)
+    if is_wrong and (search.first is None or search.creeps):
+        closer = search_with(_NOISE)
+        if search.first is None or not closer.creeps:
+            return closer
+    while search.creeps and search.allowed < _MOST_ALLOWED:
+        looser = search_with(3 * search.allowed)
+        if looser.first is None and is_wrong:
+            break
+        search = looser
+    return search
 
 
 def _wrong_tables(model: Any, calls: Sequence[Call], wiring: Wiring) -> Iterator[tuple[str, str]]:
@@ -66,44 +80,6 @@ def _wrong_tables(model: Any, calls: Sequence[Call], wiring: Wiring) -> Iterator
                 yield name_of(value).rpartition(".")[0], name
 
 
-class _Values:
-    """What the graphs computed at the modules' borders, over all their runs."""
-
-    def __init__(self, trial: Trial, engine: Engine, wiring: Wiring, widths: Collection[int]) -> None:
-        pieces: dict[int, dict[str, list[Rows]]] = defaultdict(lambda: defaultdict(list))
-
-        def hear(part: str, name: str, array: np.ndarray) -> None:
-            if array.dtype.kind != "f" or not array.size:
-                return
-            # Two reshapes in a row are merged, so a value may cross a border with its heads still apart.
-            joined = [array.reshape(*array.shape[:-2], -1)] if array.ndim > 2 else []
-            for form in (np.atleast_1d(array), *joined):
-                if form.shape[-1] in widths:
-                    pieces[form.shape[-1]][name].append(Rows.of(form))
-
-        trial.actual(Probe(engine.bundle, engine.placement, lambda value: value.name in wiring.watched, hear))
-        self._by_width = {
-            width: {name: Rows.joined(each) for name, each in named.items()} for width, named in pieces.items()
-        }
-
-    def like(self, expected: Rows) -> dict[str, Rows]:
-        return self._by_width.get(expected.width, {})
-
-    def equal_to(self, expected: Rows, allowed: float) -> dict[str, float]:
-        """Each with its error. One direction of one row rules out nearly all the others."""
-        if not len(expected.telling):
-            return {}
-        row, reach = expected.telling[-1], allowed * np.linalg.norm(expected.telling, axis=1).max()
-        near = (name for name, rows in self.like(expected).items() if _has_row(rows.finite, row, reach))
-        errors = {name: expected.error_of(self.like(expected)[name]) for name in near}
-        return {name: error for name, error in errors.items() if error <= allowed}
-
-
-def _has_row(points: np.ndarray, row: np.ndarray, reach: float) -> bool:
-    close = points[np.abs(points[:, 0] - row[0]) <= reach]
-    return bool(len(close) and (np.abs(close - row) <= reach).all(axis=1).any())
-
-
 @dataclass(frozen=True, eq=False)
 class _Reading:
     """A call, and the value of the graph that comes nearest to its output."""
@@ -115,8 +91,8 @@ class _Reading:
 
 
 class _Search:
-    def __init__(self, calls: Sequence[Call], values: _Values, wiring: Wiring, allowed: float, is_wrong: bool) -> None:
-        self._calls, self._values, self._wiring, self._allowed = calls, values, wiring, allowed
+    def __init__(self, calls: Sequence[Call], values: Observed, wiring: Wiring, allowed: float, is_wrong: bool) -> None:
+        self._calls, self._values, self._wiring, self.allowed = calls, values, wiring, allowed
         self._confirmed: dict[str, int] = {}
         """The values that PyTorch also computed, each with the first call that shows it."""
         self._exact: set[str] = set()
@@ -128,6 +104,13 @@ class _Search:
         harmful = self._harmful({reading.name for reading in readings if allowed < reading.error < _UNRELATED})
         self.readings = [reading for reading in readings if reading.error <= allowed or reading.name in harmful]
         self.first = next((reading for reading in self.readings if reading.error > allowed), None)
+
+    @property
+    def creeps(self) -> bool:
+        if self.first is None:
+            return False
+        earlier = self.readings[: self.readings.index(self.first)]
+        return self.first.error < _JUMP * max((reading.error for reading in earlier), default=0)
 
     def _harmful(self, near_misses: set[str]) -> set[str]:
         """A value that only looks like a module's output leads nowhere but to values that are right.
@@ -156,7 +139,7 @@ class _Search:
         return _Reading(index, path, name, errors[name])
 
     def _confirm(self, index: int, rows: Rows) -> dict[str, float]:
-        errors = self._values.equal_to(rows, self._allowed)
+        errors = self._values.equal_to(rows, self.allowed)
         for name, error in errors.items():
             self._confirmed[name] = min(index, self._confirmed.get(name, index))
             if error <= _NOISE:
@@ -201,7 +184,7 @@ class _Search:
     def _is_alone_at_fault(self, first: _Reading) -> bool:
         """A layer whose input is right and whose output is not, whichever nodes have taken over its work."""
         call = self._calls[first.index]
-        return call.is_leaf and bool(call.inputs) and bool(self._values.equal_to(call.inputs[0], self._allowed))
+        return call.is_leaf and bool(call.inputs) and bool(self._values.equal_to(call.inputs[0], self.allowed))
 
     def _owners(self, node: ir.Node) -> Iterator[str]:
         """The modules whose parameters a fused node has taken over, unless they are known to be right."""

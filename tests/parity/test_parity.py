@@ -116,7 +116,23 @@ def test_a_lossy_step_is_judged_by_its_kl_budget_also_after_a_save(tmp_path):
     session.apply(scaled("transformer.ln_f.weight", 1.02, "lossy"))
     parity = nb.load(session.save(tmp_path)).parity(reference=model)
     assert parity.finding == "within budget"
-    assert session.parity(max_kl=parity.kl / 2).finding == "damaged"
+    damaged = session.parity(max_kl=parity.kl / 2)
+    agreement = np.concatenate([trace.agrees for trace in damaged.traces])
+    assert damaged.finding == "damaged"
+    assert damaged.verdict.startswith(f"Damaged: over {len(agreement)} positions, ")
+    for fact in ("through the cache", f"{damaged.kl:.2g}", f"top-1 agreement is {agreement.mean():.0%}", "text"):
+        assert fact in damaged.verdict
+
+
+def test_beam_scores_that_differ_on_the_same_tokens_are_a_different_search():
+    model, session = exported("gpt2")
+    other = copy.deepcopy(model)
+    other.generation_config.length_penalty = 2.0
+    settings = {"num_beams": 2, "min_new_tokens": 3, "max_new_tokens": 3}
+    assert "tokens and beam scores are the same" in session.parity(**settings).verdict
+    parity = session.parity(reference=other, **settings)
+    assert not any(trace.divergence for trace in parity.traces)
+    assert parity.finding == "different search"
 
 
 def test_kl_is_in_nats_from_pytorch_to_the_graph():

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from nbtools.base import progress
 from nbtools.graph.contents import chunks, literal_of
 from nbtools.graph.dtypes import bodies_of, formal, schema_of
 from nbtools.graph.values import constant_of, name_of
@@ -78,6 +79,7 @@ def _rounded(tensor: ir.TensorProtocol) -> ir.Tensor:
 
 
 def _halve_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
+    progress.report(f"rounding {value.name}")
     value.type, value.const_value = ir.TensorType(HALF), _rounded(tensor)
     if (node := value.producer()) and literal_of(node) is not None:
         node.attributes.clear()
