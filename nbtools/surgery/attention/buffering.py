@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import onnx_ir as ir
@@ -84,7 +85,15 @@ def cached_sites(nodes: Lengths, surgery: str) -> list[Site]:
 
 
 def refusal(surgery: str, cause: str) -> Refusal:
-    return Refusal(f"{surgery} cannot rewrite {cause}. Keep the cache as it is, or undo the step that is the cause.")
+    return Refusal(f"{surgery} cannot rewrite {cause}. Choose another form of the cache, or undo any step behind this.")
+
+
+@contextmanager
+def refusing(surgery: str, place: str) -> Iterator[None]:
+    try:
+        yield
+    except Unfit as unfit:
+        raise refusal(surgery, f"{place}: {unfit}") from None
 
 
 def set_length(draft: Draft, role: Role, length: int | str) -> None:

@@ -76,7 +76,7 @@ def _rewrite(site: Site, cache: Cache, survey: Survey, nodes: Lengths, world_siz
         site = _sharded(site, cache, nodes.draft, world_size)
     if site.rotary and (site.rotary.width % _ROTARY_MULTIPLE or site.query.head_size % _ROTARY_MULTIPLE):
         site = site.rotated(nodes)
-    settings = {"scale": site.scale, **({"local_window_size": seen.window} if seen.window else {})}
+    settings = {**site.scaling, **({"local_window_size": seen.window} if seen.window else {})}
     if site.rotary:
         settings |= {"do_rotary": 1, "rotary_interleaved": site.rotary.interleaved}
     tables = _tables(site.rotary, nodes) if site.rotary else [None] * 3

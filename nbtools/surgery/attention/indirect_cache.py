@@ -14,7 +14,7 @@ from nbtools.surgery.attention.kernels import write_multi_head
 from nbtools.surgery.attention.lengths import Lengths
 from nbtools.surgery.attention.masked_self import write_masked_self
 from nbtools.surgery.attention.shared_buffer import resize
-from nbtools.surgery.attention.site import MASKED_SELF, MULTI_HEAD, Unfit
+from nbtools.surgery.attention.site import MASKED_SELF, MULTI_HEAD
 from nbtools.surgery.attention.split_prefill import split_prefill
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft
@@ -73,15 +73,10 @@ def _redirect(draft: Draft, operator: str, max_length: int | None) -> None:
         nodes.input("beam_width", Port(Role.BEAM_WIDTH), ir.DataType.INT32, [1])
         nodes.input("cache_indirection", Port(Role.INDIRECTION), ir.DataType.INT32, ["prompts", "beams", None])
     for site in buffering.cached_sites(nodes, _NAME):
-        try:
+        with buffering.refusing(_NAME, f"{module_of(site.node)} as {operator}"):
             if operator == MASKED_SELF:
                 write_masked_self(site, nodes)
             else:
                 write_multi_head(site, nodes, operator)
-        except Unfit as unfit:
-            raise Error(
-                f"{_NAME} cannot rewrite {module_of(site.node)} as {operator}: {unfit}. "
-                f"operator={MULTI_HEAD!r} has no such limit."
-            ) from None
         draft.done()
     buffering.set_capacity(draft, max_length)

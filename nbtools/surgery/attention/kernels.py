@@ -14,7 +14,7 @@ from nbtools.surgery.attention.lengths import LENGTH_AXIS, Lengths
 from nbtools.surgery.attention.masks import whole_bias
 from nbtools.surgery.attention.nodes import Nodes, shaped
 from nbtools.surgery.attention.operands import BY_HEAD, BY_TOKEN, Operand
-from nbtools.surgery.attention.site import MASKED, MULTI_HEAD, Cache, Site
+from nbtools.surgery.attention.site import MASKED, MULTI_HEAD, Cache, Site, Unfit
 from nbtools.surgery.draft import MICROSOFT
 
 
@@ -46,6 +46,8 @@ def replace_result(site: Site, flat: ir.Value, nodes: Nodes) -> None:
 
 def write_multi_head(site: Site, nodes: Lengths, op_type: str = MULTI_HEAD) -> None:
     """For the cache that the graph's ports describe: growing, shared or indirect."""
+    if site.softcap:
+        raise Unfit("it caps its scores, which only GroupQueryAttention and static_cache() can do")
     site = site.rotated(nodes)
     at, heads = site.node, site.query.heads
     settings = {"num_heads": heads, "scale": site.scale}

@@ -33,6 +33,8 @@ def write_masked_self(site: Site, nodes: Lengths) -> None:
     assert site.cache is not None
     if site.rotary:
         raise Unfit("it has a rotary embedding, for which that kernel has angles of its own")
+    if site.softcap:
+        raise Unfit("it caps its scores")
     if site.key.heads != site.query.heads or site.value.head_size != site.query.head_size:
         raise Unfit("its queries, keys and values differ in size")
     draft, projections = nodes.draft, [_projection(each) for each in (site.query, site.key, site.value)]

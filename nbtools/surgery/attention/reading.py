@@ -21,7 +21,7 @@ from nbtools.surgery.attention.spelled_out import formula_around
 _INPUTS = {MULTI_HEAD: (5, 6, 9), MASKED: (4, 5, 9), GROUP_QUERY: (10, 3, None)}
 # What each can do beyond a `Site`: add a projection's bias, take a mask apart, sink or normalize heads.
 _FURTHER_INPUTS = {MULTI_HEAD: (3, 4), MASKED: (3, 10), GROUP_QUERY: (11, 12, 13, 14, 15)}
-_UNKNOWN_HEADS = "its heads cannot be made out from the shapes in the graph; if those are missing, apply infer_shapes()"
+_UNKNOWN_HEADS = "its heads cannot be made out from the reshapes around it; if shapes are missing, try infer_shapes()"
 
 
 def attentions(nodes: Lengths) -> Iterator[tuple[ir.Node, Site | Unfit]]:
@@ -40,9 +40,8 @@ def _site(node: ir.Node, nodes: Lengths) -> Site:
         raise Unfit(f"it is {node.op_type} already")
     if any(value.uses() or value.is_graph_output() for value in node.outputs[3:]):
         raise Unfit("its attention weights are an output")
-    if node.attributes.get_float("softcap", 0.0):
-        raise Unfit("it caps its scores")
-    return _fused(node, nodes) if node.domain else _standard(node, nodes)
+    site = _fused(node, nodes) if node.domain else _standard(node, nodes)
+    return replace(site, softcap=node.attributes.get_float("softcap", 0.0))
 
 
 def _standard(node: ir.Node, nodes: Lengths) -> Site:
@@ -63,7 +62,8 @@ def _spelled_out(softmax: ir.Node, nodes: Lengths) -> Site:
     query, key = formula.scores.inputs
     operands = origin(query, BY_HEAD, scalable=True), origin(key, "bhds", scalable=True)
     site = _joined(softmax, *operands, origin(formula.mix.inputs[1], BY_HEAD), formula.mix.outputs[0])
-    return _completed(replace(site, scale=site.scale * formula.scale), formula.bias(site.query.heads, nodes), nodes)
+    site = replace(site, scale=site.scale * formula.scale, softcap=formula.softcap)
+    return _completed(site, formula.bias(site.query.heads, nodes), nodes)
 
 
 def _joined(node: ir.Node, query: Operand | None, key: Operand | None, value: Operand | None, output: ir.Value) -> Site:

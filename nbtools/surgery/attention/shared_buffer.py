@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from nbtools.bundle.roles import Role
+from nbtools.graph.provenance import module_of
 from nbtools.runtime.layout import room_of
 from nbtools.surgery.attention import buffering
 from nbtools.surgery.attention.buffering import Size
@@ -57,6 +58,7 @@ def _share(draft: Draft, max_length: int | None) -> None:
     buffering.add_past_length(nodes)
     for site in buffering.cached_sites(nodes, _NAME):
         if site.node.op_type != GROUP_QUERY:
-            write_multi_head(site, nodes)
+            with buffering.refusing(_NAME, module_of(site.node)):
+                write_multi_head(site, nodes)
         draft.done()
     buffering.set_capacity(draft, max_length)

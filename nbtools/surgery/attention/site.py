@@ -45,6 +45,8 @@ class Site:
     rotary: Rotary | None = None
     """Still to be applied to `query` and `key`."""
     cache: Cache | None = None
+    softcap: float = 0.0
+    """If set, the scores become `softcap * tanh(scores / softcap)` before the bias is added."""
 
     @property
     def is_fused(self) -> bool:
@@ -58,6 +60,11 @@ class Site:
     @property
     def dtype(self) -> ir.DataType:
         return self.query.value.dtype or ir.DataType.FLOAT
+
+    @property
+    def scaling(self) -> dict[str, float]:
+        """The attributes for it, which the kernels name alike."""
+        return {"scale": self.scale, **({"softcap": self.softcap} if self.softcap else {})}
 
     def rotated(self, nodes: Nodes) -> Site:
         """With the rotary embedding as nodes of its own, for a kernel that has none."""

@@ -21,6 +21,7 @@ class Formula:
     scores: ir.Node
     mix: ir.Node
     scale: float
+    softcap: float
     terms: list[tuple[ir.Value, float]]
     """What is added to the scores, each with its factor."""
 
@@ -33,16 +34,20 @@ def formula_around(softmax: ir.Node, nodes: Nodes) -> Formula:
     value, scale, terms = softmax.inputs[0], 1.0, []
     if value is None or softmax.attributes.get_int("axis", -1) not in (-1, len(dims_of(value) or []) - 1):
         raise Unfit("its softmax does not run over the keys")
-    products = products_before(value)
+    products, softcap = products_before(value), 0.0
     while not (scores := made_by(value, "MatMul")):
         if scaled := unscaled(value):
             value, scale = scaled[0], scale * scaled[1]
         elif earlier := before_reshape(value) or _before_clamp(value):
             value = earlier
+        elif softcap:
+            raise Unfit("it changes its scores before it caps them")
+        elif (cap := made_by(value, "Tanh")) and cap.inputs[0]:
+            value, softcap = cap.inputs[0], scale
         else:
             value, term = _addends(value, products, nodes)
             terms.append((term, scale))
-    return Formula(scores, _mix(softmax.outputs[0]), scale, terms)
+    return Formula(scores, _mix(softmax.outputs[0]), scale, softcap, terms)
 
 
 def _addends(value: ir.Value, products: list[ir.Node], nodes: Nodes) -> tuple[ir.Value, ir.Value]:

@@ -15,7 +15,7 @@ from nbtools.surgery.attention.kernels import replace_result
 from nbtools.surgery.attention.lengths import LENGTH_AXIS, Lengths
 from nbtools.surgery.attention.nodes import Nodes, shaped
 from nbtools.surgery.attention.per_row import PerRow
-from nbtools.surgery.attention.site import Site, Unfit
+from nbtools.surgery.attention.site import Site
 from nbtools.surgery.attention.sizes import axis_name, fix_sizes
 from nbtools.surgery.attention.split_prefill import PREFILL
 from nbtools.surgery.attention.visibility import Survey
@@ -60,10 +60,8 @@ def static_cache(
         with rework.editing(bundle.decoder, into=PREFILL):
             pass
     with rework.editing(bundle.decoder) as draft:
-        try:
+        with buffering.refusing(_NAME, f"the {draft.part}"):
             _fix_step(draft, slots, room.length or 1, room.source_length)
-        except Unfit as unfit:
-            raise buffering.refusal(_NAME, f"the {draft.part}: {unfit}") from None
     _check_fixed(rework.bundle)
 
 
@@ -119,7 +117,7 @@ def _scatter_and_attend(site: Site, places: ir.Value, bias: ir.Value, nodes: Nod
         nodes.op("TensorScatter", past, entry, places, at=at, axis=LENGTH_AXIS)
         for past, entry in zip(site.cache.past, new, strict=True)
     ]
-    attended = nodes.op("Attention", query, *buffers, bias, at=at, scale=site.scale)
+    attended = nodes.op("Attention", query, *buffers, bias, at=at, **site.scaling)
     replace_result(site, nodes.op("Reshape", attended, [0, 1, -1], at=at), nodes)
     for present, buffer in zip(site.cache.present, buffers, strict=True):
         nodes.draft.replace(present, buffer)
