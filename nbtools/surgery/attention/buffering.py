@@ -80,8 +80,10 @@ def cached_sites(nodes: Lengths, surgery: str) -> list[Site]:
     if 2 * len(sites) == len(list(entries(nodes.draft, Role.PAST))):
         return sites
     unread = next(((node, site) for node, site in found if isinstance(site, Unfit)), None)
-    cause = f"{module_of(unread[0])}: {unread[1]}" if unread else "not each layer's cache feeds an attention of its own"
-    raise refusal(surgery, cause)
+    if unread:
+        raise refusal(surgery, f"{module_of(unread[0])}: {unread[1]}")
+    cause = "its cache does not go straight to its attention, as when to_float16() has put casts between them"
+    raise refusal(surgery, f"the {nodes.draft.part}: {cause}")
 
 
 def refusal(surgery: str, cause: str) -> Refusal:
