@@ -65,6 +65,8 @@ class Shared(Growing):
     """Past and present are one buffer, and the graph is told how much of it is filled."""
 
     _buffers: Buffers
+    """Made in the first step, when the number of rows is known."""
+    _is_allocated = False
 
     def run(self, given: Arrays, past: int, writers: np.ndarray) -> Results:
         self._reserve(len(writers), writers.shape[1], past)
@@ -85,18 +87,18 @@ class Shared(Growing):
         return {}
 
     def _reserve(self, rows: int, total: int, past: int) -> None:
-        is_new = not hasattr(self, "_buffers")
-        if not is_new and total <= self._buffers.capacity:
+        if self._is_allocated and total <= self._buffers.capacity:
             return
         room = room_of(self._engine.bundle)
         room.check_length(total, "This input")
         spare = min(self._expected - total, _MOST_SPARE) if self._expected >= total else max(_LEAST_SPARE, past)
         capacity = room.length or total + spare
-        if is_new:
-            self._buffers = Buffers(self._prompt.inputs(Role.PAST), rows, capacity, self._engine.placement.device)
-            fill(self._buffers, self._entries)
-        else:
+        if self._is_allocated:
             self._buffers = self._buffers.copied(rows, capacity, past, slice(None), slice(None))
+        else:
+            self._buffers = Buffers(self._prompt.inputs(Role.PAST), rows, capacity, self._engine.placement.device)
+            self._is_allocated = True
+            fill(self._buffers, self._entries)
 
 
 class Indirect(Shared):

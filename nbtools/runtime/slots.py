@@ -85,14 +85,15 @@ class Static(Growing):
     """Slots for a batch whose rows all stand at one position, as in `generate`."""
 
     _slots: Slots
+    """Made in the first step, when the number of rows is known."""
+    _rows = 0
 
     def takes_many(self, past: int) -> bool:
         return self._has_prompt_graph and past == 0
 
     def run(self, given: Arrays, past: int, writers: np.ndarray) -> Results:
-        self._rows, total = writers.shape
-        room_of(self._engine.bundle).check_length(total, "This input")
-        encoded = Results({}, {}) if hasattr(self, "_slots") else self._start(given)
+        room_of(self._engine.bundle).check_length(writers.shape[1], "This input")
+        encoded = Results({}, {}) if self._rows else self._start(given)
         if self.takes_many(past):
             return self._slots.prefill(0, given)
         results = self._slots.step({**given, PLACES: np.full(self._rows, past)})
@@ -110,6 +111,7 @@ class Static(Growing):
         return {port: array[: self._rows, :, :filled] for port, array in arrays.items() if port.role == Role.PAST}
 
     def _start(self, given: Arrays) -> Results:
+        self._rows = len(given[TOKENS])
         self._slots = Slots(self._engine, self._rows)
         ports = self._step.inputs(Role.PAST)
         fill(

@@ -60,7 +60,8 @@ def _has_a_growing_cache(bundle: Bundle) -> bool:
 
 
 def _has_a_plain_cache(bundle: Bundle) -> bool:
-    return _has_a_growing_cache(bundle) and not is_fused(bundle, bundle.decoder)
+    graphs = bundle.inside
+    return _has_a_growing_cache(graphs) and not is_fused(graphs, graphs.decoder)
 
 
 def _can_share(bundle: Bundle) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nbtools.base.errors import Error
 from nbtools.bundle.roles import Role
 from nbtools.graph.values import dims_of
 from nbtools.runtime.layout import prompt_part
@@ -19,8 +18,7 @@ from nbtools.surgery.perform import Rework
 def growing(rework: Rework) -> None:
     """Leave one decoder, which takes any number of tokens and has a growing cache. Fused attention stays fused."""
     bundle = rework.bundle
-    if bundle.named(bundle.decoder, Role.CACHE_POSITIONS):
-        raise Error("This cannot follow static_cache, which has fixed every shape. Undo that step first.")
+    buffering.refuse_static(bundle, rework.surgery.name)
     general = prompt_part(bundle)
     if general == bundle.decoder and not bundle.named(general, Role.PAST_LENGTH):
         return

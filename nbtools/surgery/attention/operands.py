@@ -63,9 +63,8 @@ class Operand:
             return self
         shared = [head * self.heads // heads for head in range(heads)]
         copies = nodes.op("Gather", self.ordered(order, nodes, at), shared, at=at, axis=order.index("h"))
-        wider = replace(self, value=copies, order=order, sizes={**self.sizes, "h": heads})
-        wider._with_axes(shaped(copies, self.value, []), order)
-        return wider
+        sizes = {**self.sizes, "h": heads}
+        return Operand(shaped(copies, self.value, [sizes[axis] for axis in order]), order, sizes)
 
     def _with_axes(self, value: ir.Value, order: str) -> ir.Value:
         return shaped(value, self.value, [self.sizes[axis] for axis in order])

@@ -6,7 +6,6 @@ import re
 from collections.abc import Mapping
 from functools import cache
 
-import numpy as np
 import onnx_ir as ir
 
 from nbtools.graph.snapshot import values_of
@@ -33,9 +32,7 @@ def fix_sizes(draft: Draft, sizes: Mapping[str, int], *, all_of_them: bool = Fal
         if dims := dims_of(value):
             dims = [fixed(size) if isinstance(size, str) else size for size in dims]
             value.shape = None if all_of_them and None in dims and value.is_graph_output() else ir.Shape(dims)
-    # T5 takes the logarithm of every distance, and uses only those of the long ones.
-    with np.errstate(all="ignore"):
-        fold(draft)
+    fold(draft)
     Inference(draft.model)
 
 

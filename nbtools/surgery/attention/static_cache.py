@@ -50,7 +50,6 @@ def static_cache(
     if room == room_of(rework.bundle):
         rework.skip("its cache is static already")
         return
-    buffering.refuse_static(rework.bundle, f"Another {_NAME}")
     growing(rework)
     bundle = rework.bundle
     if bundle.named(bundle.decoder, Role.CROSS):
@@ -59,9 +58,8 @@ def static_cache(
     else:
         with rework.editing(bundle.decoder, into=PREFILL):
             pass
-    with rework.editing(bundle.decoder) as draft:
-        with buffering.refusing(_NAME, f"the {draft.part}"):
-            _fix_step(draft, slots, room.length or 1, room.source_length)
+    with rework.editing(bundle.decoder) as draft, buffering.refusing(_NAME, f"the {draft.part}"):
+        _fix_step(draft, slots, room.length or 1, room.source_length)
     _check_fixed(rework.bundle)
 
 
@@ -94,6 +92,7 @@ def _fix_step(draft: Draft, slots: int, length: int, source_length: int | None) 
         _scatter_and_attend(site.rotated(nodes), places, per_row.bias(seen, site.dtype), nodes)
         draft.done()
     per_row.look_up_positions()
+    # The new mask was a value apart only so that what still reads the old one could be told from it.
     draft.graph.inputs.remove(mask)
     mask.replace_all_uses_with(old_mask)
     old_mask.shape = mask.shape
@@ -127,7 +126,8 @@ def _write_to_a_slot(draft: Draft, room: Room) -> None:
     nodes, source, bundle = Nodes(draft), draft.port(Role.SOURCE), draft.bundle
     sizes = {axis_name(source, 0): 1} | ({axis_name(source, 1): room.source_length} if room.source_length else {})
     fix_sizes(draft, sizes, all_of_them=True)
-    row = nodes.op("Unsqueeze", nodes.input("slot", Port(Role.SLOT), ir.DataType.INT64, [1]), [1])
+    slot = nodes.input("slot", Port(Role.SLOT), ir.DataType.INT64, [1])
+    row = shaped(nodes.op("Unsqueeze", slot, [1]), slot, [1, 1])
     names = {port: name for name, port in bundle.named(bundle.decoder, Role.CROSS).items()}
     for computed in list(buffering.entries(draft, Role.CROSS)):
         port, dims = draft.ports[name_of(computed)], [room.slots, *(dims_of(computed) or [])[1:]]
@@ -135,7 +135,6 @@ def _write_to_a_slot(draft: Draft, room: Room) -> None:
         written = shaped(nodes.op("ScatterND", buffer, row, computed, at=computed.producer()), computed, dims)
         draft.graph.outputs[draft.graph.outputs.index(computed)] = written
         written.name, computed.name = computed.name, written.name
-    shaped(row, draft.port(Role.SLOT) or row, [1, 1])
 
 
 def _check_fixed(bundle: Bundle) -> None:
