@@ -37,6 +37,7 @@ def translate(captured: Captured, opset: int) -> ir.Model:
         raise _translation_error(error) from error
     if model.opset_imports[""] != opset:
         raise Error(f"This model cannot be expressed in opset {opset}. Try opset={model.opset_imports['']}.")
+    _separate_outputs(model.graph)
     _name_ports(model, captured.traced_part)
     for value in list(model.graph.initializers.values()):
         value.name = _unwrapped(name_of(value))
@@ -69,6 +70,15 @@ def _translation_error(error: BaseException) -> Error:
         frames = re.findall(r'File "(.+)", line (\d+)', meta.get("stack_trace", ""))
         where = f" in {place(_unwrapped(module), source_line((file, int(line)) for file, line in frames))}"
     return Error(f"Translating to ONNX failed{where}: {gist(causes[-1])} {PATCH_ADVICE}")
+
+
+def _separate_outputs(graph: ir.Graph) -> None:
+    """A value has one name, so an output that is also an input, a weight or an earlier output needs a copy."""
+    for index, value in enumerate(list(graph.outputs)):
+        if value.producer() is None or value in graph.outputs[:index]:
+            copy = ir.Value(name=f"output_copy_{index}", type=value.type, shape=value.shape)
+            graph.append(ir.node("Identity", [value], outputs=[copy], name=copy.name))
+            graph.outputs[index] = copy
 
 
 def _name_ports(model: ir.Model, part: PartPlan) -> None:

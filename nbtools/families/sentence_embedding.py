@@ -90,7 +90,9 @@ def plan(model: Any, options: Options) -> Plan:
     outputs = [name for name in _OUTPUTS if name in made]
     part = signature.part(MODEL, inputs, outputs, embed, stacks=find_stack(model, inner))
     ignored += [] if "token_type_ids" in inputs else ["token_type_ids"]
-    return signature.plan([part], settings={"modality": ("text",)}, ignored=tuple(ignored))
+    # With a chat template the same token ids arrive as a "message".
+    modalities = tuple(name for name in ("text", "message") if name in model.modalities)
+    return signature.plan([part], settings={"modality": modalities}, ignored=tuple(ignored))
 
 
 def _small(inner: Callable[[], Any], pooling: str | list[str] | None) -> Any:
@@ -104,7 +106,7 @@ def _small(inner: Callable[[], Any], pooling: str | list[str] | None) -> Any:
     if pooling:
         chain.append(modules.Pooling(width, pooling_mode=pooling))
         width *= 1 if isinstance(pooling, str) else len(pooling)
-    dense = built(lambda: modules.Dense(width, 16), None)
+    dense = built(lambda: modules.Dense(width, 24), None)
     return library.SentenceTransformer(modules=[*chain, dense, modules.Normalize()], device="cpu").eval()
 
 

@@ -86,11 +86,21 @@ def _xvector(self: Any, input_values: Any, attention_mask: Any, **_: Any) -> Map
     return {"logits": self.classifier(embeddings), "embeddings": embeddings}
 
 
+def _filled(self: Any, where: Any, value: Any) -> None:
+    is_mask = isinstance(where, torch.Tensor) and where.dtype == torch.bool and where.ndim == self.ndim
+    if is_mask and isinstance(value, int | float):
+        self.masked_fill_(where, value)
+    else:
+        torch._C.TensorBase.__setitem__(self, where, value)
+
+
 def patches(model: Any) -> list[Patch]:
-    if not hasattr(model, "tdnn"):
-        return []
-    reason = "The model pools each row in a Python loop, which would freeze the batch. A masked mean says the same."
-    return [Patch((model, "forward"), _xvector, reason, name="masked_statistics")]
+    filling = "The model zeroes its padding through a list of indices, whose length no accelerator can know ahead."
+    pooling = "The model pools each row in a Python loop, which would freeze the batch. A masked mean says the same."
+    return [
+        Patch("torch.Tensor.__setitem__", _filled, filling, name="masked_fill"),
+        *[Patch((model, "forward"), _xvector, pooling, name="masked_statistics")] * hasattr(model, "tdnn"),
+    ]
 
 
 def small(model_type: str, task: str = "automatic-speech-recognition", **settings: Any) -> Any:

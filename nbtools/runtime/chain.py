@@ -51,7 +51,7 @@ def _lacking(bundle: Bundle, facts: ForwardFacts, unused: set[str], known: set[s
         return Error(f"No graph takes {min(unused)} any more. Leave it out.")
     missing = [name for name in _inputs(bundle, readers[0]) if name not in known]
     required = [name for name in missing if name not in facts.inputs or facts.inputs[name].default is None]
-    either = [name for name in missing if name in facts.inputs and facts.inputs[name].kind == "values"]
+    either = [name for name, each in facts.inputs.items() if each.empty_along]
     wanted = " and ".join(required) or " or ".join(either or missing)
     return Error(f"run() needs {wanted}, by keyword. s.processor makes the inputs from texts, images or audio.")
 

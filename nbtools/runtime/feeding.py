@@ -48,6 +48,7 @@ def with_defaults(facts: ForwardFacts, arrays: Arrays) -> Arrays:
         shape = [dim for dim in dims if isinstance(dim, int)]
         if name not in arrays and each.default is not None and shape == dims:
             filled[name] = np.full(shape, each.default, each.dtype)
+            sizes = {**dict(zip(map(str, each.shape), shape, strict=True)), **sizes}
     return filled
 
 

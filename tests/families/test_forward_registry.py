@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+import torch
 
 import nbtools as nb
 from tests.forward import inputs_for, outputs_of
@@ -48,13 +49,9 @@ def test_parity_passes_and_shows_the_task(name, options):
 def test_parity_sees_a_fault_in_the_first_and_in_the_last_matrix(name):
     model, session = exported(name)
     used = {weight for graph in session.bundle.values() for weight in graph.graph.initializers}
-    matrices = [
-        path
-        for path, weight in model.named_parameters()
-        if min(weight.shape[:1] + weight.shape[-1:], default=0) > 2 and weight.ndim > 1 and path in used
-    ]
+    matrices = [path for path, w in model.named_parameters() if w.ndim > 1 and len(w) > 2 and path in used]
     for path in (matrices[0], matrices[-1]):
-        parity = session.parity(reference=altered(model, path, lambda weight: weight * 1.05))
+        parity = session.parity(reference=altered(model, path, lambda w: w * torch.linspace(1, 1.05, w.shape[-1])))
         assert parity.finding == "broken", path
 
 

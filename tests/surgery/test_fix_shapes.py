@@ -9,7 +9,7 @@ from tests.forward import inputs_for, outputs_of
 from tests.models import assert_close, exported, op_types
 
 
-@pytest.mark.parametrize(("name", "length"), [("wavlm", 8000), ("wavlm-xvector", 8000), ("bert", 16), ("clip", 16)])
+@pytest.mark.parametrize(("name", "length"), [("wavlm", 8000), ("bert", 16), ("clip", 16)])
 def test_every_size_is_a_number_and_smaller_input_gives_the_same(name, length, tmp_path):
     model, session = exported(name)
     session.apply(S.fix_shapes(batch_size=4, max_length=length))
@@ -34,8 +34,9 @@ def test_larger_input_is_refused():
             session.run(input_values=np.ones(shape, np.float32))
 
 
-def test_parity_says_what_padding_does_to_a_model_trained_without_a_mask():
-    parity = exported("wav2vec2")[1].preview(S.fix_shapes(max_length=20_000)).parity()
+@pytest.mark.parametrize("name", ["wav2vec2", "wavlm-xvector"])
+def test_parity_says_what_padding_does_to_a_model_that_minds_it(name):
+    parity = exported(name)[1].preview(S.fix_shapes(max_length=20_000)).parity()
     assert parity.finding == "rounding"
     assert "which by itself moves this model's logits" in parity.verdict
 
