@@ -50,10 +50,18 @@ def run(**options: Any) -> bool:
     if ignored := building.overruled(session, settings):
         print(f"The flags alone set the search, so the model's own {', '.join(ignored)} is left out.")
     session.apply(generation_op(**settings, **ignored))
-    print(*(session.history if flags.verbose else session.history[-1:]), sep="\n")
     write_single_file(session.bundle, file)
-    print("Wrote", *(each for each in (file, Path(f"{file}.data")) if each == file or flags.use_external_data_format))
+    _describe(flags, session, file)
     return _test(flags, session, export.model, file)
+
+
+def _describe(flags: Namespace, session: Session, file: Path) -> None:
+    search = session.bundle.search
+    assert search is not None
+    print(*(session.history if flags.verbose else search.notes), sep="\n")
+    beside = f", and its weights to {file}.data" if flags.use_external_data_format else ""
+    print(f"Wrote {plan_of(session.bundle).operator} to {file}{beside}. This runs it:\n")
+    print(search.snippet.replace('"model.onnx"', repr(str(file))), end="\n\n")
 
 
 def _output(flags: Namespace) -> Path:

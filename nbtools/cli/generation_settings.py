@@ -25,14 +25,13 @@ def settings_for(flags: Namespace) -> dict[str, Any]:
     _check(flags)
     is_decoder, samples = flags.model_type == "gpt2", _samples(flags)
     has_two_subgraphs = not (is_decoder and flags.disable_separate_gpt2_decoder_for_init_run)
-    weights = "separate" if flags.disable_shared_initializers else "shared"
     names = [*_ALWAYS, *(name for name in _UNLESS_DEFAULT if getattr(flags, name) != DEFAULTS[name])]
     names += _WITH_BEAMS * (flags.num_beams > 1) + _WITH_SAMPLING * samples + _WITH_PRESENCE * _has_presence(flags)
     settings = {name: getattr(flags, name) for name in names} | {
         "do_sample": samples,
         "init_decoder": is_decoder and has_two_subgraphs,
         "encoder_decoder_init": flags.encoder_decoder_init and not is_decoder,
-        "weights": weights if has_two_subgraphs else "hoisted",
+        "weights": "separate" if has_two_subgraphs and flags.disable_shared_initializers else "hoisted",
         "pad_vocab": is_decoder and flags.precision == "fp16" and not flags.disable_pad_vocab_size,
         "shared_buffer": flags.past_present_share_buffer,
         "masked_attention": flags.use_decoder_masked_attention,

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
+import transformers
 
 from nbtools.base.errors import Error
 from nbtools.session.exporting import Stepwise, stepwise
@@ -36,8 +36,8 @@ def planned(model: str, model_type: str, cache_dir: str, is_default_cache: bool)
 
 def _is_in_usual_cache(model: str) -> bool:
     try:
-        return isinstance(try_to_load_from_cache(model, "config.json"), str)
-    except ValueError:  # A path is no hub id.
+        return transformers.utils.cached_file(model, "config.json", local_files_only=True) is not None
+    except (OSError, ValueError):
         return False
 
 
