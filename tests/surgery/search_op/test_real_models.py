@@ -40,7 +40,7 @@ def test_distilgpt2(tmp_path):
 
     session.apply(generation_op(eos_token_id=[50256, 286, FULL_STOP]))
     assert session.generate(P).sequences[0, 5:].tolist() == [262, 3139, 286]
-    assert_exact_over_random_settings(session, ["Hello", P], [False, False])
+    assert_exact_over_random_settings(session, ["Hello", P], [False])
 
     session.apply(generation_op(num_beams=4, max_new_tokens=8, init_decoder=True))
     found = session.generate(P)
@@ -64,7 +64,7 @@ def test_t5_small():
     session.apply(generation_op(early_stopping=True, no_repeat_ngram_size=3, num_beams=2))
     longer = "summarize: The house is wonderful, and so is its garden, where it rained all week."
     assert session.generate([H, longer], num_beams=1).sequences[0, :7].tolist() == [0, 644, 4598, 229, 19250, 5, 1]
-    assert_exact_over_random_settings(session, [H, longer], [True, True, True])
+    assert_exact_over_random_settings(session, [H, longer], [True, True])
 
 
 def test_whisper_tiny():
