@@ -121,7 +121,11 @@ def small(**settings: Any) -> Any:
     config = small_config("speecht5", **{**_SMALL, **settings})
     model = built(lambda: transformers.SpeechT5ForTextToSpeech(config), byte_tokenizer())
     model.speech_decoder_postnet.prob_out.bias.data.fill_(_RARE_STOP)
+    # Otherwise attention would make all positions alike, and the speech one constant frame.
     model.speecht5.decoder.prenet.encode_positions.alpha.data.fill_(3)
+    for layer in _layers(model):
+        for attention in (layer.self_attn, layer.encoder_attn):
+            attention.out_proj.weight.data.mul_(0.3)
     voice = transformers.SpeechT5HifiGanConfig(model_in_dim=config.num_mel_bins, **_SMALL_VOCODER)
     vars(model)["vocoder"] = built(lambda: transformers.SpeechT5HifiGan(voice), None)
     return model
