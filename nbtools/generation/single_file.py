@@ -56,7 +56,7 @@ class _SearchingGenerator(Generator):
         return self.file.bundle.search
 
     def request(self, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> Request:
-        given = {**_defaults(self.search, keywords), **keywords}
+        given = {**_defaults(self.search, keywords, self.configs.generation), **keywords}
         _refuse_host_settings(given, given)
         own = {name: given.pop(name, None) for name in ("seed", *FORMS[self.search.step.surgery].keywords)}
         seed = own["seed"]
@@ -76,8 +76,8 @@ class _SearchingGenerator(Generator):
         return host
 
 
-def _defaults(search: Search, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """The file's own settings, less those that the call sets aside."""
+def _defaults(search: Search, keywords: Mapping[str, Any], saved: Any) -> dict[str, Any]:
+    """The file's own settings, less those that the call sets aside. `saved` is the model's generation config."""
     passed = vars(keywords["generation_config"]) if hasattr(keywords.get("generation_config"), "to_dict") else {}
     chosen = {**{name: value for name, value in passed.items() if value is not None}, **keywords}
     dropped = set(chosen)
@@ -85,7 +85,7 @@ def _defaults(search: Search, keywords: Mapping[str, Any]) -> dict[str, Any]:
         dropped.add("max_new_tokens")
     if chosen.get("do_sample") is False:
         dropped.update(_ONLY_FOR_SAMPLING)
-        if ({**search.settings, **chosen}.get("num_beams") or 1) == 1 and search.settings.get("do_sample"):
+        if ({**vars(saved), **search.settings, **chosen}.get("num_beams") or 1) == 1:
             dropped.add("num_return_sequences")
     return {name: value for name, value in search.settings.items() if name not in dropped}
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from nbtools.bundle.bundle import Bundle
 from nbtools.parity.result import Parity
+from nbtools.surgery.single_file import saved_settings
 
 
 def without_chance(bundle: Bundle, keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,7 +26,7 @@ def attributed(parity: Parity, bundle: Bundle, keywords: Mapping[str, Any]) -> P
     if (search := bundle.search) is None:
         return parity
     remarks = ["The tokens came from the single file, and the logits from the decoder inside it."]
-    if {**search.settings, **keywords}.get("do_sample"):
+    if {**saved_settings(bundle), **search.settings, **keywords}.get("do_sample"):
         remarks.append("Sampling was off on both sides, since no graph draws PyTorch's random numbers.")
     if parity.finding == "different search":
         remarks += search.notes

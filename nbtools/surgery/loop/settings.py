@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from nbtools.base.errors import Error, unknown
@@ -16,7 +17,7 @@ UNSET = -1
 _Whole = Annotated[int, Field(ge=0, lt=2**63)]
 _Rows = Annotated[int, Field(ge=1, le=MOST_ROWS)]
 _Positive = Annotated[float, Field(gt=0)]
-_Tokens = Annotated[list[_Whole], BeforeValidator(lambda ids: list(ids) if isinstance(ids, list | tuple) else [ids])]
+_Tokens = Annotated[list[_Whole], BeforeValidator(lambda ids: np.ravel(ids).tolist())]
 
 _ONLY_FOR_SAMPLING = ("temperature", "top_k", "top_p")
 _CHANGE_NO_TOKEN = ("use_cache", "return_dict_in_generate")
@@ -97,4 +98,4 @@ def _check_together(settings: Settings) -> None:
 
 
 def _listed(ids: Any) -> list[int]:
-    return [] if ids is None else ids if isinstance(ids, list) else [ids]
+    return [] if ids is None else list(np.ravel(ids).tolist())

@@ -7,6 +7,8 @@ import onnx_ir as ir
 
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.roles import Role
+from nbtools.graph.values import dims_of
 from nbtools.surgery.attention.growing import growing
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.last_token_logits import last_token_logits
@@ -86,13 +88,22 @@ def _model(bundle: Bundle, settings: Settings, whisper_config: Mapping[str, Any]
             inputs = whisper.with_language(inputs, decoder, start[0], languages)
         searched = whisper.for_the_best_beam(inputs) if whisper_config else inputs
         if settings.num_beams > 1:
-            outputs = BeamSearch(decoder, searched, facts.vocab_size).outputs()
+            outputs = BeamSearch(decoder, searched, _logits_width(bundle)).outputs()
         else:
-            outputs = greedy_search(decoder, searched, facts.vocab_size)
+            outputs = greedy_search(decoder, searched, _logits_width(bundle))
         outputs = whisper.trimmed(outputs, inputs) if whisper_config else outputs
         for name in (name for name in _OUTPUTS if name in outputs):
             graph_output(outputs[name], name, _OUTPUTS[name])
     return embedder.model(graph)
+
+
+def _logits_width(bundle: Bundle) -> int:
+    """Some models read more tokens than they can write."""
+    names = bundle.named(bundle.decoder, Role.LOGITS, Role.LAST_LOGITS)
+    (logits,) = (value for value in bundle[bundle.decoder].graph.outputs if value.name in names)
+    width = (dims_of(logits) or [None])[-1]
+    assert bundle.text is not None
+    return width if isinstance(width, int) else bundle.text.vocab_size
 
 
 def _start_token(settings: Settings) -> int:

@@ -26,7 +26,7 @@ def as_whisper_reads(chosen: Mapping[str, Any]) -> dict[str, Any]:
     if temperature is None and chosen.get("do_sample") is True:
         temperature = 1.0
     if not temperature:
-        return {name: value for name, value in chosen.items() if name != "temperature"}
+        return {name: value for name, value in chosen.items() if name not in ("temperature", "do_sample")}
     if chosen.get("num_beams") not in (None, 1):
         raise Error("Whisper drops its beams when it samples. Leave out either num_beams or the sampling settings.")
     return {**chosen, "do_sample": True, "temperature": temperature}

@@ -48,6 +48,14 @@ def test_generate_gives_the_scores_and_the_beam_of_each_step():
     np.testing.assert_array_equal(found.beam_indices, expected.beam_indices)
 
 
+def test_a_model_that_samples_by_itself_gets_a_file_that_does():
+    _, session = configured("gpt2", do_sample=True, top_k=3)
+    session.apply(generation_loop(num_return_sequences=4))
+    found = session.generate(**PROMPT, max_new_tokens=1, output_scores=True, eos_token_id=np.array([2, 3]))
+    assert np.isfinite(found.scores[0]).sum(axis=1).tolist() == [3] * 8
+    assert "Sampling was off" in session.parity(max_new_tokens=2).verdict
+
+
 def test_a_decoder_s_prompt_can_be_given():
     model, session = looped("bart", "beams")
     inputs = {**prompts_for(model, 2), "decoder_input_ids": batch(2, 3)["input_ids"], "max_new_tokens": 5}
