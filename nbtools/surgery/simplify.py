@@ -16,11 +16,15 @@ def simplify(draft: Draft) -> None:
     # onnxscript and sympy take seconds to import.
     from nbtools.surgery.folding import fold
 
-    before = list(draft.nodes())
+    nodes, constants = list(draft.nodes()), _constant_count(draft)
     fold(draft)
-    draft.matched = sum(node.graph is None for node in before)
+    draft.matched = sum(node.graph is None for node in nodes) or constants - _constant_count(draft)
     for node in draft.nodes("Transpose"):
         if (stored := stored_matrix(node.outputs[0])) and readers_of(stored[0]) - set(node.successors()):
             draft.skip(node, f"folding its Transpose would store {stored[0].name} twice")
     if not draft.matched and not draft.skipped:
         draft.skip(None, "each of its nodes has work to do")
+
+
+def _constant_count(draft: Draft) -> int:
+    return sum(len(graph.initializers) for graph in draft.model.graphs())

@@ -1,15 +1,52 @@
-"""What holds for every built-in surgery, on every family. A new one is tested by being in the registry."""
+"""What holds for every built-in surgery, on every family. A new one is tested by being in the registry.
 
+Every pair of a surgery and a model is previewed. Only a pair in which something changed is also run against PyTorch.
+"""
+
+import itertools
+import random
+from collections import Counter
+
+import numpy as np
 import onnx_ir as ir
 import pytest
 
 import nbtools as nb
+from nbtools import surgery as S
 from nbtools.graph.provenance import module_of, step_of
 from nbtools.surgery.definition import SURGERIES
-from tests.models import TINY, exported
+from tests.models import FORWARD, TINY, exported, prompts_for
 
-BUILT_IN = [definition for definition in SURGERIES.values() if definition.is_built_in]
-pytestmark = pytest.mark.parametrize("definition", BUILT_IN, ids=lambda definition: definition.name)
+BUILT_IN = [getattr(S, name) for name in S.__all__ if name in SURGERIES]
+MODELS = [*((name, {}) for name in (*TINY, *FORWARD)), ("gpt2", {"opset": 18}), ("llama", {"opset": 18})]
+MODELS += [("t5", {"layout": "merged"})]
+# An export of ours gives these little or nothing to do. test_weights.py and test_shapes.py have files that do.
+FOR_FOREIGN_FILES = (S.hoist_weights, S.share_weights, S.infer_shapes)
+
+each_surgery = pytest.mark.parametrize("definition", BUILT_IN, ids=lambda definition: definition.name)
+
+
+def called(definition, session):
+    """With its defaults. One that needs a module gets the first graph's last one with a product."""
+    if definition is S.static_cache and session.bundle.origin.model_class.startswith("Pix2Struct"):
+        return definition(max_input_length=2048)
+    if not definition.required:
+        return definition()
+    assert definition in (S.extract, S.expose), f"Say here what {definition.name} is to be called with."
+    graph = next(iter(session.bundle.values())).graph
+    modules = [module_of(node) for node in graph if node.op_type in ("MatMul", "Gemm", "Conv")]
+    return definition([module for module in modules if module][-1])
+
+
+def previewed(session, surgery):
+    """`None` if the surgery refuses this model, which it has to do on purpose, and not by a fault."""
+    try:
+        return session.preview(surgery)
+    except nb.Error as error:
+        message, cause = str(error), error.__cause__
+    assert cause is None or isinstance(cause, nb.Error), message
+    assert ". " in message, f"It gives no advice: {message}"
+    return None
 
 
 def serialized(bundle):
@@ -24,35 +61,111 @@ def interface(bundle):
     ]
 
 
-@pytest.mark.parametrize(
-    ("name", "options"), [*((name, {}) for name in TINY), ("gpt2", {"opset": 18}), ("llama", {"opset": 18})], ids=str
-)
+def checked_against_pytorch(step):
+    parity = step.parity(**({"max_new_tokens": 3} if step.before.text else {}))
+    if step.after.lossy:
+        # Random weights suffer more than trained ones, so this only tells a coarser model from a wrong one.
+        assert parity.kl < 0.5 if parity.traces else min(gap.cosine for gap in parity.outputs) > 0.9, parity.verdict
+    else:
+        assert parity.finding == "rounding", parity.verdict
+
+
+def test_every_registered_surgery_is_public_and_teaches():
+    assert {each for each in SURGERIES.values() if each.is_built_in and not each.name.startswith("_")} == set(BUILT_IN)
+    assert all(len(definition.__doc__.split("\n\n")) > 1 for definition in BUILT_IN)
+
+
+@each_surgery
+@pytest.mark.parametrize(("name", "options"), MODELS, ids=["-".join([n, *map(str, o.values())]) for n, o in MODELS])
 def test_keeps_its_promise_and_leaves_its_input_alone(definition, name, options):
     model, session = exported(name, **options)
     before = serialized(session.bundle)
-    step = session.preview(definition())
+    step = previewed(session, called(definition, session))
     assert serialized(session.bundle) == before
-    assert step.matched or step.skipped
-    assert step.parity(max_new_tokens=4).finding == "rounding"
-    if definition.promise == "exact":
+    if step is None:
+        return
+    if not step.matched:
+        assert step.skipped[0].reason in str(step)
+        assert not step.diff
+        return
+    checked_against_pytorch(step)
+    if definition.promise != "interface":
         assert interface(step.after) == interface(step.before)
+    assert large_copies(step.after) <= large_copies(step.before)
     made = [node for graph in step.after.values() for node in graph.graph.all_nodes() if step_of(node)]
-    assert {step_of(node) for node in made} <= {definition.name}
-    assert {module_of(node) for node in made} <= {path for path, _ in model.named_modules(remove_duplicate=False)}
+    assert {step_of(node) for node in made} <= SURGERIES.keys()
+    known = {module_of(node) for graph in step.before.values() for node in graph.graph.all_nodes()}
+    assert {module_of(node) for node in made} <= known | dict(model.named_modules(remove_duplicate=False)).keys()
 
 
-def test_a_second_time_it_changes_nothing_and_says_why(definition):
-    _, session = exported("t5")
-    session.apply(definition())
-    step = session.preview(definition())
-    assert (step.matched, bool(step.diff)) == (0, False)
-    assert step.skipped[0].reason in str(step)
+def large_copies(bundle):
+    """How many weights the size of a tiny model's projection, or larger, are stored twice."""
+    return sum(each.copies[0].nbytes >= 4096 for each in nb.Session(bundle, None).sizes().duplicates)
 
 
+@each_surgery
+def test_it_fits_some_model_and_a_second_time_changes_nothing(definition):
+    for name in ("gpt2", "llama", "t5", "bert"):
+        _, session = exported(name)
+        surgery = called(definition, session)
+        if (step := previewed(session, surgery)) and step.matched:
+            session.apply(step)
+            break
+    assert session.history or definition in FOR_FOREIGN_FILES
+    again = session.preview(surgery)
+    assert (again.matched, bool(again.diff)) == (0, False)
+    assert again.skipped[0].reason in str(again)
+
+
+@each_surgery
 def test_explains_zero_matches_in_a_foreign_file(definition, tmp_path):
-    text = '<ir_version: 10, opset_import: ["": 18]> g (float[2] x) => (float[2] y) { y = Relu(x) }'
-    ir.save(ir.from_onnx_text(text), tmp_path / "relu.onnx")
-    step = nb.load(tmp_path / "relu.onnx").preview(definition())
+    text = '<ir_version: 10, opset_import: ["": 18]> g (int32[2] x) => (int32[2] y) { y = Neg(x) }'
+    ir.save(ir.from_onnx_text(text), tmp_path / "neg.onnx")
+    session = nb.load(tmp_path / "neg.onnx")
+    if definition.required:
+        with pytest.raises(nb.Error, match="module"):
+            session.preview(definition("encoder"))
+        return
+    step = session.preview(definition())
     assert not step.diff
     assert "0 of 1" in str(step)
     assert step.skipped[0].reason
+
+
+FUSIONS = [
+    *(S.fuse_activations(), S.fuse_norms(), S.fuse_linear(), S.pack_qkv(), S.pad_vocab()),
+    *(S.last_token_logits(), S.simplify(), S.infer_shapes()),
+]
+OTHERS = [
+    definition()
+    for definition in BUILT_IN
+    if not definition.required and definition not in (*FOR_FOREIGN_FILES, *(each.definition for each in FUSIONS))
+]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "opt", "t5"])
+@pytest.mark.parametrize("other", OTHERS, ids=lambda surgery: surgery.name)
+def test_it_works_before_and_after_the_fusions_in_any_order(name, other):
+    _, fresh = exported(name)
+    if (alone := previewed(fresh, other)) is None or not alone.matched:
+        return
+    order = random.Random(f"{name} {other.name}").sample(FUSIONS, len(FUSIONS))
+    for surgeries in ([*order, other], [other, *order[::-1]]):
+        _, session = exported(name)
+        steps = {surgery.name: session.apply(surgery) for surgery in surgeries}
+        assert steps[other.name].matched, steps[other.name]
+        checked_against_pytorch(session.history[-1])
+        assert large_copies(session.bundle) == 0
+
+
+def test_no_fusion_blocks_another():
+    """Apart from the residual adds, for which two of them compete."""
+    model, session = exported("opt")
+    inputs = {**prompts_for(model, 2), "max_new_tokens": 3}
+    expected, counts = model.generate(**inputs), Counter()
+    for first, second in itertools.permutations(FUSIONS[1:-1], 2):
+        _, session = exported("opt")
+        counts[second.name] = counts[second.name] or session.preview(second).matched
+        session.apply(first)
+        assert bool(session.apply(second).matched) == bool(counts[second.name]), session.history
+        np.testing.assert_array_equal(session.generate(**inputs).sequences, expected)
