@@ -15,10 +15,21 @@ def tidy(model: ir.Model) -> None:
     model.graph.sort()
     # An empty name marks an optional output that is not wanted, and naming it would have it computed.
     omitted = [value for node in model.graph.all_nodes() for value in node.outputs if _is_omitted(value)]
+    fixed = {value: value.name for value in _ports_read_by_name(model)}
     for clean in (common.RemoveUnusedNodesPass(), common.RemoveUnusedOpsetsPass(), common.NameFixPass()):
         clean(model)
     for value in omitted:
         value.name = ""
+    for value, name in fixed.items():
+        value.name = name
+
+
+def _ports_read_by_name(model: ir.Model) -> Iterator[ir.Value]:
+    """ONNX Runtime's search operators want a subgraph's `input_ids` so named, though the main graph has one too."""
+    for node in model.graph.all_nodes():
+        if node.domain == "com.microsoft":
+            for graph in (each.as_graph() for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH):
+                yield from (*graph.inputs, *graph.outputs)
 
 
 def _is_omitted(value: ir.Value) -> bool:

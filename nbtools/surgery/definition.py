@@ -66,9 +66,16 @@ class Definition(Displayable):
         with explained(f"{self.name} cannot take this {name}", advice):
             adapter: TypeAdapter[Any] = TypeAdapter(Any if annotation is Parameter.empty else annotation)
             try:
-                return adapter.validate_python(json.loads(json.dumps(value, allow_nan=False)))
+                return adapter.validate_python(json.loads(json.dumps(value, allow_nan=False, default=_plain)))
             except ValidationError as error:
                 raise Error(f"{self.name} cannot take {name}={value!r}. {error.errors()[0]['msg']}.") from error
+
+
+def _plain(value: Any) -> Any:
+    """A NumPy or PyTorch number, or an array of ids. An array of floats is data, which a recipe does not hold."""
+    if hasattr(value, "tolist") and (value.ndim == 0 or "int" in str(value.dtype)):
+        return value.tolist()
+    raise TypeError(f"{type(value).__name__} is no plain value")
 
 
 @dataclass(frozen=True, repr=False)

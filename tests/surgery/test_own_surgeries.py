@@ -130,7 +130,7 @@ def test_further_keywords_are_checked_and_reach_the_surgery_and_its_recipe():
         seen.append((first, settings))
 
     _, session = exported("gpt2")
-    session.apply(open_ended(2, beams=4, settings=5))
+    session.apply(open_ended(2, beams=np.int64(4), settings=5))
     session.replay(session.recipe)
     assert seen == [(2, {"beams": 4, "settings": 5})] * 2
     with pytest.raises(nb.Error, match="beams='many'"):
