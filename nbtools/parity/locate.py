@@ -100,17 +100,28 @@ class _Search:
         matches = [self._match(index, call) for index, call in enumerate(calls)]
         found = [match or self._miss(index, calls[index]) for index, match in enumerate(matches)]
         readings = [reading for reading in found if reading]
+        near_misses = [reading for reading in readings if allowed < reading.error < _UNRELATED]
+        for reading in near_misses:
+            self._doubt_holders_of(reading)
         self._wrong = wiring.results - self._confirmed.keys() if is_wrong else set()
-        harmful = self._harmful({reading.name for reading in readings if allowed < reading.error < _UNRELATED})
+        harmful = self._harmful({reading.name for reading in near_misses})
         self.readings = [reading for reading in readings if reading.error <= allowed or reading.name in harmful]
         self.first = next((reading for reading in self.readings if reading.error > allowed), None)
 
     @property
     def creeps(self) -> bool:
-        if self.first is None:
+        """Whether the first departure may be rounding: it is no jump, or it is slight and a jump comes later."""
+        if self.first is None or self.first.error > _MOST_ALLOWED:
             return False
-        earlier = self.readings[: self.readings.index(self.first)]
-        return self.first.error < _JUMP * max((reading.error for reading in earlier), default=0)
+        errors, at = np.array([reading.error for reading in self.readings]), self.readings.index(self.first)
+        jumps = errors >= _JUMP * np.maximum.accumulate([0, *errors[:-1]])
+        return not jumps[at] or bool(jumps[at + 1 :].any())
+
+    def _doubt_holders_of(self, reading: _Reading) -> None:
+        """A stack of several heads is confirmed by any one of them, yet it is wrong if it also holds a wrong one."""
+        rows = self._values.like(self._calls[reading.index].output)[reading.name]
+        for name in self._values.equal_to(rows, _NOISE):
+            self._confirmed.pop(name, None)
 
     def _harmful(self, near_misses: set[str]) -> set[str]:
         """A value that only looks like a module's output leads nowhere but to values that are right.

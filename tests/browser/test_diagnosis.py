@@ -24,8 +24,8 @@ def test_a_click_on_a_bar_opens_that_module_in_netron(open_notebook):
     bench = notebook.run(0)
     for key in ("tab Diagnose", "Blame step 1"):
         bench.locator(f'[data-key="{key}"]').click()
-    expect(pane(bench).get_by_text("MatMulNBits")).to_be_visible()
+    expect(pane(bench).get_by_text("MatMulNBits", exact=True)).to_be_visible()
     bench.locator('[data-key="bar transformer.wte"]').click()
-    expect(pane(bench).get_by_text("GatherBlockQuantized")).to_be_visible()
+    expect(pane(bench).get_by_text("GatherBlockQuantized", exact=True)).to_be_visible()
     expect(bench.locator(".nbw-code")).to_contain_text("blame.view('transformer.wte')")
     assert notebook.errors == []

@@ -118,6 +118,7 @@ def test_refuses_by_name(given, message):
         "text_encoder.encoder.block.0.layer.1.DenseReluDense.wo",
         "decoder.model.decoder.layers.2.encoder_attn.v_proj",
         "decoder.model.decoder.layer_norm",
+        "decoder.lm_heads.3",
     ],
 )
 def test_parity_sees_and_locates_a_fault(path):

@@ -8,7 +8,7 @@ import torch
 import nbtools as nb
 from nbtools import surgery as S
 from nbtools.graph.provenance import is_inside, module_of
-from tests.models import FORWARD, TINY, altered, batch, exported
+from tests.models import ONE_PASS, TINY, altered, batch, exported
 
 SHORT = {"max_new_tokens": 2}
 
@@ -52,7 +52,7 @@ def test_a_fault_in_any_matrix_of_a_copied_block_is_named(name):
         assert located(session, model, weight, **SHORT).module in owners(model, weight)
 
 
-@pytest.mark.parametrize("name", TINY + FORWARD)
+@pytest.mark.parametrize("name", TINY + ONE_PASS)
 def test_every_family_is_quiet_when_right_and_names_a_fault(name):
     model, session = exported(name)
     settings = SHORT if name in TINY else {}
@@ -130,6 +130,18 @@ def test_a_layer_that_the_graph_lacks_is_not_laid_to_the_next_one():
 
     _, session = exported("opt")
     assert session.preview(no_activation()).parity(**SHORT).locate().module == "model.decoder.layers.1"
+
+
+def test_slight_noise_before_a_fault_does_not_take_the_blame():
+    model, session = exported("gpt2")
+    session.apply(scaling("transformer.h.0.mlp.c_fc.weight", 1.0004))
+    module = "transformer.h.2.mlp.c_fc"
+    assert located(session, model, f"{module}.weight", **SHORT).module == module
+
+
+def test_a_weight_that_another_module_reads_is_named():
+    model, session = exported("sam")
+    assert located(session, model, "mask_decoder.iou_token.weight").module == "mask_decoder.iou_token"
 
 
 def test_not_a_number_is_located():

@@ -8,11 +8,13 @@ from nbtools.render.plots.canvas import Plot
 
 # By class name, since importing some of the classes imports torch.
 _FIGURES = {
+    "Benchmark": "timing:benchmark_figure",
     "Blame": "diagnosis:blame_figure",
     "Generation": "alignment:alignment_figure",
     "Generations": "slots:slots_figure",
     "Location": "diagnosis:location_figure",
     "Parity": "parity:parity_figure",
+    "Profile": "timing:profile_figure",
 }
 
 # Some modules register how an exhibit is painted.
