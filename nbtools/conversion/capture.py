@@ -12,6 +12,7 @@ from nbtools.base.errors import Error
 from nbtools.conversion.assumptions import Assumption, assumptions_from
 from nbtools.conversion.blocks import TRACED, Shortcut, Stack
 from nbtools.conversion.plan import PartPlan
+from nbtools.conversion.quiet import quiet
 from nbtools.conversion.samples import sample
 from nbtools.conversion.whereabouts import following
 from nbtools.conversion.wrapper import FlatModel
@@ -52,6 +53,7 @@ def capture(model: Any, part: PartPlan, shortcuts: Sequence[Shortcut]) -> Captur
         wrapper.register_forward_pre_hook(log.start),
         applied([stack.shortened(model) for stack in stacks]),
         following(model, "tracing", PATCH_ADVICE, log.note),
+        quiet("torch.fx.experimental.symbolic_shapes"),
         torch.no_grad(),
     ):
         program = torch.export.export(wrapper, tensors, dynamic_shapes=(dynamic,), strict=False)

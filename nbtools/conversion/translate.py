@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import ast
-import logging
 import re
 import traceback
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import onnx_ir as ir
 import torch
@@ -17,6 +13,7 @@ from nbtools.base import progress
 from nbtools.base.errors import Error, gist
 from nbtools.conversion.capture import PATCH_ADVICE, Captured
 from nbtools.conversion.plan import PartPlan
+from nbtools.conversion.quiet import quiet
 from nbtools.conversion.whereabouts import place, source_line
 from nbtools.conversion.wrapper import PREFIX
 from nbtools.graph import traces
@@ -31,7 +28,7 @@ def translate(captured: Captured, opset: int) -> ir.Model:
     progress.report(f"translating the {captured.part.name}")
     try:
         # With gradients on, attention with a learnt bias (T5's) gets another memory layout than it was traced with.
-        with _quiet(), torch.no_grad():
+        with quiet("torch.onnx"), quiet("onnx_ir"), torch.no_grad():
             model = torch.onnx.export(captured.program, opset_version=opset, optimize=False, verbose=False).model
     except Exception as error:
         raise _translation_error(error) from error
@@ -43,19 +40,6 @@ def translate(captured: Captured, opset: int) -> ir.Model:
         value.name = _unwrapped(name_of(value))
     _keep_only_provenance(model)
     return model
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter warns about torchvision's absence and about its own use of deprecated calls."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    try:
-        logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            yield
-    finally:
-        logger.setLevel(level)
 
 
 def _translation_error(error: BaseException) -> Error:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from nbtools.bundle.roles import Role
 from nbtools.conversion import caches
@@ -14,6 +15,7 @@ from nbtools.conversion.plan import PartPlan
 
 PREFIX = "root"
 """What the wrapper puts before the user's module paths."""
+_READS_A_VALUE = "Python needs the value of a tensor here, and a trace knows only shapes."
 
 
 class FlatModel(torch.nn.Module):
@@ -32,7 +34,11 @@ class FlatModel(torch.nn.Module):
         if cached:
             entries = {each.cache_entry: tensor for each, tensor in given if each.cache_entry}
             arguments[caches.ARGUMENT] = caches.pack(entries, with_cross=Role.CROSS in cached)
-        result = part.call(getattr(self, PREFIX), **arguments, **part.overrides)
+        try:
+            result = part.call(getattr(self, PREFIX), **arguments, **part.overrides)
+        except GuardOnDataDependentSymNode as error:
+            # On its own error, torch would print the whole graph so far.
+            raise RuntimeError(_READS_A_VALUE).with_traceback(error.__traceback__) from error
         kept = caches.unpack(result[caches.ARGUMENT]) if cached else {}
         return tuple(
             kept[each.cache_entry] if each.cache_entry else result[each.keyword or each.name] for each in part.outputs

@@ -32,7 +32,7 @@ def fix_shapes(
 
     `max_length` is in tokens, or in samples of audio. `sizes` fixes other axes by name, such as `{"height": 224}`.
     `run` then pads a smaller batch or a shorter input, marks the padding in the mask, and cuts it off the outputs
-    again. Larger input is refused. A model that was trained without a mask, such as wav2vec2-base, gives slightly
+    again. Larger input is refused. A model that was trained without a mask, such as wav2vec2-base, gives
     other results on padded input, in PyTorch too; parity says by how much.
     """
     bundle = rework.bundle

@@ -98,7 +98,7 @@ def test_a_size_that_tracing_freezes_is_named_and_others_are_refused():
 
 def test_a_branch_on_a_value_is_an_error_at_its_line():
     model = plain(lambda self, x: self.linear(x) if x.sum() > 0 else x)
-    with pytest.raises(nb.Error, match=r"test_general.py:\d+: model = plain"):
+    with pytest.raises(nb.Error, match=r"test_general.py:\d+: model = plain.*needs the value of a tensor"):
         nb.export(model, sample=torch.ones(2, 6))
 
 

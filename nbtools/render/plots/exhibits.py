@@ -59,7 +59,7 @@ def _transcripts(figure: Any, exhibit: Transcripts) -> None:
         else:
             _show_pixels(picture, source)
         texts = exhibit.expected[row], exhibit.actual[row]
-        for side, text, height in zip(SIDES, texts, (0.75, 0.25), strict=True):
+        for side, text, height in zip(SIDES, texts, (0.7, 0.3), strict=True):
             colour = RED if text != texts[0] else "black"
             lines = textwrap.fill(legible(text, 128), 66) or "(nothing)"
             words.text(0.1, height, side, color=GREY, ha="right", va="center", fontsize=9)
@@ -77,7 +77,7 @@ def _labels(figure: Any, exhibit: Labels) -> None:
         axes.set_yticks(places, [legible(label, 18) for label in ranking.labels], fontsize=9, **AS_TEXT)
         axes.set_xlabel("probability")
         axes.invert_yaxis()
-    grid[0].legend(frameon=False, fontsize=9, loc="lower right")
+    grid[0].legend(frameon=False, fontsize=9, loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
 
 
 @paints("Similarities")
