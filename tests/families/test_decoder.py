@@ -110,7 +110,7 @@ class TestDistilgpt2:
     def test_the_files_are_the_size_of_the_checkpoint_and_find_their_reference(self, distilgpt2, tmp_path):
         session, weights = distilgpt2.finish(), 4 * distilgpt2.model.num_parameters()
         assert size_of(session.save(tmp_path)) == pytest.approx(weights, rel=0.03)
-        gelu, _ = session.optimize()
+        gelu, *_ = session.optimize()
         assert [(group.count, group.module) for group in gelu.diff.groups] == [(6, "transformer.h.*.mlp.act")]
         assert size_of(session.save(tmp_path)) == pytest.approx(weights, rel=0.03)
         loaded = nb.load(tmp_path)

@@ -37,7 +37,8 @@ def test_a_new_step_drops_the_undone_ones():
 def test_snapshots_share_their_weights():
     _, session = exported("llama")
     start = session.bundle["decoder"].graph.initializers
-    session.optimize()
+    session.apply(S.fuse_activations())
+    session.apply(S.fuse_norms())
     now = session.bundle["decoder"].graph.initializers
     weights = [name for name in start if name.endswith(".weight")]
     assert len(weights) == 29
@@ -46,7 +47,8 @@ def test_snapshots_share_their_weights():
 
 def test_optimize_adds_a_step_for_each_surgery_that_has_work():
     _, session = exported("gpt2")
-    assert names(session.optimize()) == names(session.history) == ["fuse_activations", "fuse_norms"]
+    recipe = ["fuse_activations", "fuse_norms", "group_query_attention", "shared_buffer", "last_token_logits"]
+    assert names(session.optimize()) == names(session.history) == recipe
     assert session.optimize() == []
     assert str(session.diff(1, 2)) == str(session.history[1].diff)
 
@@ -59,7 +61,7 @@ def test_observers_hear_of_each_change_until_they_stop():
     session.undo()
     stop()
     session.redo()
-    assert lengths == [2, 1]
+    assert lengths == [5, 4]
 
 
 def test_misuse_is_refused_and_the_history_stays():
