@@ -30,6 +30,7 @@ _MEASURED_AT_HIGHER = 6
 # The curve has a point near each of these shares of the whole harm.
 _SHARES = (1, 0.7, 0.5, 0.3, 0.15, 0.07, 0.03, 0.015, 0.005, 0.001, 0)
 _AS_GOOD_AS_INFINITE = 1e3
+_REPEATABLE = 1e-6
 _SMALLEST_TIED_BYTES = 1024
 
 
@@ -112,6 +113,11 @@ def blame(
         with progress.listening(lambda _: None):
             return evidence.harm(baseline, hybrid.engine(choice))
 
+    if not harm({}, "the model before the step") <= _REPEATABLE:
+        raise Error(
+            "blame() needs a model that gives the same finite result twice, and this one does not. "
+            "If it draws random numbers, turn that off through its inputs."
+        )
     count = len(hybrid.weights)
     alone = {name: harm({name: AFTER}, f"{name} ({at} of {count})") for at, name in enumerate(hybrid.weights, 1)}
     worst_first = sorted(alone, key=lambda module: -alone[module])

@@ -134,6 +134,16 @@ def test_a_foreign_file_with_no_modules_is_ranked_by_node(tmp_path):
         step.parity().locate()
 
 
+def test_a_file_that_draws_random_numbers_is_refused(tmp_path):
+    text = """<ir_version: 10, opset_import: ["": 18]> g (float[N, 64] x) => (float[N, 64] y) {
+        noise = RandomNormalLike(x)
+        y = MatMul(noise, weight)
+    }"""
+    ir.save(ir.from_onnx_text(text, [ir.tensor(np.eye(64, dtype=np.float32), name="weight")]), tmp_path / "model.onnx")
+    with pytest.raises(nb.Error, match="random numbers"):
+        nb.load(tmp_path / "model.onnx").preview(S.quantize_dynamic()).blame()
+
+
 @pytest.mark.parametrize(
     ("surgery", "texts", "message"),
     [

@@ -59,6 +59,9 @@ def to_float16(
     for part in rework.bundle:
         with rework.editing(part) as draft:
             fill_in_dtypes(draft.model)
+            # These stay in float32 anyway, so their size is no news.
+            for cast in (node for node in _rescaling(draft) if node.op_type == "Cast"):
+                ranges[part].peaks.pop(name_of(cast.outputs[0]), None)
             rework.notes += _warnings(draft, ranges[part], is_kept=overflow != "convert")
             risky = {} if overflow == "convert" else _at_risk(draft, ranges[part])
             nodes = list(draft.graph.all_nodes())
@@ -90,7 +93,7 @@ def _ranges(rework: Rework, samples: Samples, is_measured: bool) -> dict[str, Ra
 
 def _convert(draft: Draft, kept: Mapping[ir.Node, str], ports: Mapping[str, object], ranges: Ranges) -> None:
     computing = [node for node in draft.nodes() if any(map(is_float, (*node.inputs, *node.outputs)))]
-    exact = _counting_positions(computing)
+    exact = _counting_positions(computing) | _rescaling(draft)
     nodes = {
         node
         for node in computing
@@ -127,6 +130,13 @@ def _counting_positions(nodes: list[ir.Node]) -> set[ir.Node]:
         if node in weightless and (is_end or not found.isdisjoint(node.successors())):
             found.add(node)
     return found
+
+
+def _rescaling(draft: Draft) -> set[ir.Node]:
+    """What turns the sums of an integer product back into floats. The sums are large, and their scales tiny."""
+    casts = {cast for product in draft.nodes("MatMulInteger", "ConvInteger") for cast in product.successors()}
+    products = {node for cast in casts for node in cast.successors() if node.op_type == "Mul"}
+    return casts | products | {node for product in products for node in product.predecessors()}
 
 
 def _is_small_constant(value: ir.Value) -> bool:

@@ -49,6 +49,14 @@ def test_what_would_overflow_is_named_and_kept_with_all_that_carries_it(swelling
     assert not np.isfinite(in_true_float16(swelling, x=x)).all()
 
 
+def test_the_sums_and_scales_of_an_integer_product_stay_in_float32(swelling):
+    x = np.random.default_rng(1).uniform(0.1, 1, (3, 32)).astype(np.float32) * 1e-3
+    swelling.apply(S.quantize_dynamic())
+    expected = swelling.run(x=x)["y"]
+    assert not swelling.apply(S.to_float16(samples={"x": x.tolist()})).notes
+    np.testing.assert_allclose(in_true_float16(swelling, x=x), expected, atol=0.03 * np.abs(expected).max())
+
+
 def test_the_samples_decide(swelling):
     assert not swelling.preview(S.to_float16(samples={"x": [[1e-3] * 32]})).skipped
     assert "not measured" in str(swelling.preview(S.to_float16(overflow="unchecked")))
