@@ -15,7 +15,8 @@ from nbtools.bundle.forward import InputFacts, SoundFacts
 from nbtools.conversion import caches
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import BATCH, LENGTH, Plan
-from nbtools.conversion.vocoder import injected_mask, vocoder_origin, with_vocoder
+from nbtools.conversion.prenet import injected_mask
+from nbtools.conversion.vocoder import vocoder_origin, with_vocoder
 from nbtools.families.forward_family import ForwardFamily, only
 from nbtools.families.small import built, byte_tokenizer, small_config
 from nbtools.families.sound_parts import ENCODED, FRAMES, TextToSound, attending_to, cross_cache

@@ -10,7 +10,8 @@ import transformers
 
 import nbtools as nb
 from nbtools.conversion.options import Options
-from nbtools.conversion.vocoder import injected_mask, with_vocoder
+from nbtools.conversion.prenet import injected_mask
+from nbtools.conversion.vocoder import with_vocoder
 from nbtools.patching import applied
 from tests.models import altered, assert_close, exported, fingerprint
 from tests.sounds import from_one_seed, text

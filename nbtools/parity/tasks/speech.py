@@ -11,7 +11,8 @@ import torch
 
 from nbtools.base.wording import counted
 from nbtools.conversion.options import Options
-from nbtools.conversion.vocoder import injected_mask, with_vocoder
+from nbtools.conversion.prenet import injected_mask
+from nbtools.conversion.vocoder import with_vocoder
 from nbtools.generation.result import Sound
 from nbtools.generation.speech import STOP_RULE, Speaker, as_speech, refined, speak, speech_request
 from nbtools.parity.tasks.sound import SoundTrial, relative_error, spectral_error
