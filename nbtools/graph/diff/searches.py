@@ -24,15 +24,25 @@ def is_single_file(parts: Parts) -> bool:
     return inside(parts) is not parts
 
 
+def is_a_new_search(before: Parts, after: Parts) -> bool:
+    """Two searches of one form take the same inputs, and compare well node by node."""
+    return is_single_file(after) and not (is_single_file(before) and _input_names(before) == _input_names(after))
+
+
+def _input_names(parts: Parts) -> set[str]:
+    return {name_of(value) for model in parts.values() for value in model.graph.inputs}
+
+
 def into_a_single_file(before: Parts, after: Parts, compare: Callable[[Parts, Parts], Diff]) -> Diff:
     """What changed in the graphs before they went in, and then the search around them."""
     ((part, model),) = after.items()
-    # Their nodes in the file are copies, so only those from before can be pointed at.
-    earlier = [
-        replace(change, part=change.part if len(before) > 1 else part, added=(), changed=())
-        for change in compare(before, inside(after)).changes
-        if change.kind != "plumbing" or change.removed
-    ]
+    earlier = []
+    for change in compare(inside(before), inside(after)).changes:
+        # A single file holds copies of these nodes, so they cannot be pointed at there.
+        removed = () if is_single_file(before) else change.removed
+        if removed or change.kind != "plumbing":
+            own_part = change.part if len(before) > 1 else part
+            earlier.append(replace(change, part=own_part, removed=removed, added=(), changed=()))
     search = [replace(change, part=part) for change in _search(list(inside(after)), model.graph)]
     return Diff(before, after, [*earlier, *search])
 
