@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import MODEL, Bundle, Cutting, Origin
+from nbtools.bundle.roles import Role
 from nbtools.graph.boundary import needs_of, size_values
 from nbtools.graph.provenance import EXTRACTED, is_inside, module_of, step_of
 from nbtools.graph.snapshot import snapshot
@@ -41,7 +42,7 @@ def extract(rework: Rework, module: str, part: str | None = None) -> None:
     parts = parts_with(bundle, module)
     if part is not None and part not in parts:
         raise Error(f"{module} is not in the part {part!r}. Choose from: {', '.join(parts)}.")
-    part = part or parts[0]
+    part = part or _fittest(bundle, parts)
     with rework.editing(part) as draft:
         results = true_results(draft, module)
         whole = replace(bundle, parts={**bundle, part: snapshot(draft.model)})
@@ -51,6 +52,17 @@ def extract(rework: Rework, module: str, part: str | None = None) -> None:
     cutting = Cutting(module, whole, part, ports)
     origin = Origin(model_class=f"{module} of {bundle.origin.hub_id or bundle.origin.model_class or 'an ONNX file'}")
     rework.bundle = Bundle({MODEL: draft.model}, origin=origin, lossy=bundle.lossy, cutting=cutting)
+
+
+def _fittest(bundle: Bundle, parts: list[str]) -> str:
+    """The first, unless it is a step graph and the prompt's graph holds the module too."""
+    prompts = [part for part in parts if bundle.named(part, Role.TOKENS) and not _is_for_steps(bundle, part)]
+    return prompts[0] if prompts and _is_for_steps(bundle, parts[0]) else parts[0]
+
+
+def _is_for_steps(bundle: Bundle, part: str) -> bool:
+    tokens = [value for value in bundle[part].graph.inputs if value.name in bundle.named(part, Role.TOKENS)]
+    return any((dims_of(value) or [])[1:] == [1] for value in tokens)
 
 
 def _cut_out(draft: Draft, module: str, results: list[ir.Value]) -> dict[str, str]:

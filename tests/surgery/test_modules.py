@@ -69,6 +69,12 @@ def test_parity_of_an_extracted_module_fails_for_a_fault_in_it_and_for_no_other(
     assert session.parity(reference=before, max_new_tokens=2).ok
 
 
+def test_of_a_prompt_graph_and_a_step_graph_the_first_is_cut():
+    _, session = session_on("t5", [S.split_prefill(), S.extract("decoder.block.1.layer.1")])
+    assert session.bundle["model"].graph.inputs[0].shape[1] != 1
+    assert session.parity(max_new_tokens=2).verdict.startswith("Matches PyTorch")
+
+
 def test_the_diff_of_an_extraction_names_what_is_left():
     step = exported("t5")[1].preview(S.extract("encoder.block.1.layer.1"))
     first, *ports = map(str, step.diff.groups)

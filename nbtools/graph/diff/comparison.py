@@ -16,7 +16,7 @@ from nbtools.graph.diff.edits import edits
 from nbtools.graph.diff.interface import port_changes, storage_changes, version_changes
 from nbtools.graph.diff.outline import Numbering, Outline
 from nbtools.graph.diff.replacements import replacements
-from nbtools.graph.diff.searches import into_a_single_file, is_single_file
+from nbtools.graph.diff.searches import into_a_single_file, is_a_new_search
 from nbtools.graph.diff.story import Change, Diff
 from nbtools.graph.provenance import inferred_count
 
@@ -28,7 +28,7 @@ def compare(before: Mapping[str, ir.Model], after: Mapping[str, ir.Model]) -> Di
     """
     if is_cut_from(before, after):
         return Diff(before, after, list(cutting_changes(before, after)))
-    if is_single_file(after) and not is_single_file(before):
+    if is_a_new_search(before, after):
         return into_a_single_file(before, after, compare)
     old = dict(zip(after, before.values(), strict=True)) if len(before) == len(after) == 1 else dict(before)
     with _collector_paused():
