@@ -35,6 +35,8 @@ class Slots:
         """The encoder writes the cross cache for one `source`, which has no batch axis, into `row`."""
         assert self._encoder is not None
         given = {SOURCE: source[None], Port(Role.SLOT): np.array([row % self._width])}
+        # Whisper has a mask for its own loop, which its encoder does not take.
+        mask = mask if self._room.source_length else None
         if mask is not None:
             self._room.check_source(len(source))
             given[SOURCE] = _padded(source, self._source_mask.shape[1])[None]

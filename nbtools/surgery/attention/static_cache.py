@@ -26,6 +26,8 @@ from nbtools.surgery.perform import Rework
 _NAME = "static_cache"
 _MOST_SLOTS = 1024
 _USUAL_LENGTH = 512
+# What Pix2Struct's processor makes of any image.
+_USUAL_PATCHES = 2048
 # The first with TensorScatter. No operator that a decoder uses has changed its meaning since opset 18.
 _OPSET = 24
 
@@ -42,7 +44,7 @@ def static_cache(
 
     `max_length` counts prompt and new tokens, and is 512 unless the model has fewer positions. A decoder keeps its
     present graph as `prefill`, for prompts. An encoder reads one input at a time, padded to `max_input_length` (by
-    default as long as `max_length`), and writes its cross cache into the slot that it is told.
+    default `max_length`, or 2,048 patches), and writes its cross cache into the slot that it is told.
     """
     if not buffering.cached_parts(rework, _NAME):
         return
@@ -76,7 +78,7 @@ def _room(bundle: Bundle, slots: int, max_length: int | None, max_input_length: 
     longest = source.longest or LONGEST_SOURCE
     if max_input_length and max_input_length > longest:
         raise Error(f"max_input_length={max_input_length} is more than the {longest} that the encoder reads. Lower it.")
-    return Room(slots, length, max_input_length or min(length, longest))
+    return Room(slots, length, max_input_length or min(length if source.kind == "text" else _USUAL_PATCHES, longest))
 
 
 def _fix_step(draft: Draft, slots: int, length: int, source_length: int | None) -> None:

@@ -58,7 +58,7 @@ def test_one_form_leads_to_another(forms, name):
 
 
 @pytest.mark.parametrize("form", ["shared", "masked", "static"])
-@pytest.mark.parametrize("name", ["gpt2", "t5"])
+@pytest.mark.parametrize("name", ["gpt2", "t5", "whisper"])
 def test_parity_steps_through_the_cache(form, name):
     _, session = opened(name, FORMS[form])
     assert session.parity(num_beams=5).finding == "rounding"
