@@ -15,7 +15,7 @@ from nbtools.conversion.copying import copy_blocks
 from nbtools.conversion.weights import WeightStore, bind_weights, withhold_weights
 from nbtools.graph.provenance import MODULE, MODULE_CLASS, SOURCE, module_of
 from nbtools.graph.snapshot import snapshot, values_of
-from nbtools.graph.tidy import tidy, tracking_new_nodes
+from nbtools.graph.tidy import inherit, tidy, tracking_new_nodes
 
 
 def clean_up(raw: ir.Model, captured: Captured, store: WeightStore) -> ir.Model:
@@ -26,12 +26,34 @@ def clean_up(raw: ir.Model, captured: Captured, store: WeightStore) -> ir.Model:
         optimizer.optimize_ir(model)
         if any(onnx_fusions.fuse(model).values()):
             optimizer.optimize_ir(model)
+    _widen_rotary_tables(model.graph)
     for stack in captured.stacks:
         copy_blocks(model.graph, captured.part, stack)
     bind_weights(model.graph, captured.part, captured.weights, store)
     tidy(model)
     _label(model, captured)
     return model
+
+
+def _widen_rotary_tables(graph: ir.Graph) -> None:
+    """A model that counts its own positions has one row of angles for the batch. The fused node does not broadcast."""
+    for node in [node for node in graph if node.op_type == "RotaryEmbedding" and not any(node.inputs[3:])]:
+        states, *tables = (value for value in node.inputs if value)
+        if all(value.shape is not None and value.shape[0] != 1 for value in tables):
+            continue
+        tape = ir.tape.Tape()
+        ones = tape.op("Constant", [], {"value_ints": [1, 1]})
+        shape = tape.op("Concat", [tape.op("Shape", [states], {"end": 1}), ones], {"axis": 0})
+        ones.type = shape.type = ir.TensorType(ir.DataType.INT64)
+        for index, table in enumerate(tables, 1):
+            wide = tape.op("Expand", [table, shape])
+            wide.type = table.type
+            if states.shape is not None and table.shape is not None:
+                wide.shape = ir.Shape([states.shape[0], *table.shape[1:]])
+            node.replace_input_with(index, wide)
+        for added in tape.nodes:
+            inherit(added, node)
+        graph.insert_before(node, tape.nodes)
 
 
 def _label(model: ir.Model, captured: Captured) -> None:

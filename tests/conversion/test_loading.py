@@ -67,7 +67,8 @@ def test_a_bad_option_is_refused_by_name(options, message):
     ("source", "message"),
     [
         (None, "got NoneType"),
-        (torch.nn.Linear(1, 1), "got Linear"),
+        (torch.nn.Linear(1, 1), "Pass sample="),
+        (7, "got int"),
         ("", "empty"),
         ("./no/such/folder", "does not exist"),
         ("not a valid id!", "Cannot load the model"),
@@ -84,7 +85,7 @@ def test_a_model_without_its_head_is_refused_and_gets_no_random_one(tmp_path):
     config = transformers.LlamaConfig(hidden_size=8, num_attention_heads=2, num_hidden_layers=1, vocab_size=9)
     model = transformers.LlamaModel(config)
     with pytest.raises(nb.Error, match=r"LlamaModel is not a model for .*text-generation"):
-        nb.export(model)
+        nb.export(model, task="text-generation")
     model.save_pretrained(tmp_path)
     with pytest.raises(nb.Error, match=r"no weights for lm_head\.weight"):
         nb.export(tmp_path, task="text-generation")

@@ -9,7 +9,7 @@ import nbtools as nb
 from nbtools.families.axes import find_axes
 from nbtools.families.small import built, small_config
 from nbtools.graph.values import dims_of
-from tests.models import assert_close, exported
+from tests.models import assert_close, batch, exported, op_types
 
 
 def shapes(session):
@@ -141,6 +141,14 @@ def test_a_folder_keeps_its_head_and_robertas_table_ends_two_short(tmp_path):
     assert bare.plan.forward.outputs == ("last_hidden_state",)
     with pytest.raises(nb.Error, match="would run on random ones"):
         nb.export(tmp_path, task="fill-mask")
+
+
+def test_a_rotary_model_that_counts_its_own_positions_runs_on_a_batch():
+    model, inputs = nb.tiny("llama").model, batch(3, 11)
+    session = nb.export(model)
+    assert "RotaryEmbedding" in op_types(session)
+    assert session.record.notes == ("Traced 2 of the 3 blocks of layers; the rest are copies.",)
+    assert_close(session.run(**inputs)["last_hidden_state"], model(**inputs).last_hidden_state.detach().numpy())
 
 
 def test_parity_takes_texts_and_images(tmp_path):

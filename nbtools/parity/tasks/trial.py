@@ -142,7 +142,7 @@ class ForwardTrial:
                 "The reference cannot run", "Pass the model that this graph came from, and inputs that it takes."
             ),
         ):
-            outputs = self.call({name: torch.tensor(array) for name, array in arrays.items()})
+            outputs = self.call({name: torch.tensor(array) for name, array in arrays.items() if array.size})
         return {name: outputs[name].numpy() for name in self.facts.outputs if name in outputs}
 
     @property
