@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import nbtools as nb
+from nbtools import surgery as S
 from nbtools.graph.contents import stored_tensors
 from tests.models import batch, prompts_for
 from tests.surgery.search_op.searches import favourites, feeds_for, loaded, operator_of, outer, pytorch, searching
@@ -64,6 +65,15 @@ def test_the_saved_file_stands_alone_and_loads_again(name, settings, tmp_path, m
     again = nb.load(tmp_path)
     assert not nb.diff(session, again)
     assert again.parity(reference=model).finding == "rounding"
+
+
+def test_the_file_alone_takes_a_surgery_and_still_runs(tmp_path):
+    _, session = searching("gpt2", num_beams=2)
+    runtime = loaded(session)
+    feeds = feeds_for(runtime, input_ids=[[5, 6]])
+    alone = nb.load(session.save(tmp_path) / "model.onnx")
+    assert alone.apply(S.fuse_activations()).matched == 3
+    assert alone.run(**feeds)["sequences"].tolist() == runtime.run(None, feeds)[0].tolist()
 
 
 def test_rows_keep_their_end_token_and_are_padded_to_the_full_length():
