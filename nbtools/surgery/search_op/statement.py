@@ -19,7 +19,8 @@ def differences(plan: Plan) -> Iterator[str]:
         yield (
             "BeamSearch differs from transformers in its length_penalty, which counts the prompt and its padding, and "
             "not the end token. The file scores and ranks the finished beams as transformers does, but a beam that the "
-            "operator has dropped by then is lost. generation_loop() is exact."
+            "operator has dropped by then is lost, as are a row's unfinished beams if it stops on the very last step. "
+            "generation_loop() is exact."
         )
     if plan.has_beams and not settings.early_stopping:
         yield (
