@@ -24,7 +24,12 @@ class Assumption:
     source: str
 
     def holds(self, case: Case) -> bool:
-        return bool(self.condition.subs({symbol: case.size(symbol.name) for symbol in self.condition.free_symbols}))
+        sizes = {symbol: case.size(symbol.name) for symbol in self.condition.free_symbols}
+        try:
+            return bool(self.condition.subs(sizes))
+        except (ZeroDivisionError, TypeError):
+            # At a size below a patch or a stride, the condition divides by nothing.
+            return False
 
     def __str__(self) -> str:
         return f"{self.condition}, in {place(self.module, self.source)}"

@@ -44,7 +44,11 @@ class _Probe:
         if needed == found:
             return self._plan(found)
         fixed = ", ".join(f"{name}={each.size}" for name, each in found.items() if name not in needed)
-        humbler = replace(self._plan(needed), notes=(f"The graph takes only {fixed}, since other sizes did not work.",))
+        humbler = self._plan(needed)
+        if "pixel_values" in self.sample and getattr(config_of(self.model), "window_size", None):
+            # Swin pads and shifts its windows in every block. With open sides, two tiny blocks take minutes.
+            return replace(humbler, notes=(f"The graph takes only {fixed}, since its attention is in windows.",))
+        humbler = replace(humbler, notes=(f"The graph takes only {fixed}, since other sizes did not work.",))
         return replace(self._plan(found), fallback=humbler)
 
     def _plan(self, found: Mapping[str, Found]) -> Plan:
