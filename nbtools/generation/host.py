@@ -48,6 +48,10 @@ class _Host(PreTrainedModel, GenerationMixin):
     def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
         """The request has been checked, and with better messages."""
 
+    def _extract_generation_mode_kwargs(self, custom_generate: Any, *others: Any) -> Any:
+        """With a loop other than its own, as in `generate_many`, transformers drops the tokenizer of stop strings."""
+        return super()._extract_generation_mode_kwargs(None, *others)
+
     def _prepare_cache_for_generation(self, generation_config: Any, model_kwargs: dict[str, Any], *_: Any) -> None:
         # Only here is the length final: transformers has added its defaults, and Whisper its prefix.
         longest = generation_config.max_length

@@ -80,11 +80,13 @@ def _limits(given: Any, count: int) -> Sequence[Any]:
         raise Error(f"max_new_tokens has {len(limits)} numbers for {count} prompts. Give one for all, or one for each.")
     if None in limits:
         raise Error("max_new_tokens must be a whole number of 1 or more, not None.")
-    return limits
+    return [each.tolist() if hasattr(each, "tolist") else each for each in limits]
 
 
 def _request(generator: Generator, bundle: Bundle, prompt: Any, settings: Mapping[str, Any]) -> Request:
     source = generator.facts.source
+    if prompt is None or (isinstance(prompt, list | tuple) and not prompt):
+        raise Error("It is empty. Give a text, or at least one token id.")
     if not is_text(prompt) and not isinstance(prompt, Mapping) and (not source or source.vocab_size):
         ids = np.atleast_2d(checks.as_array("A prompt", prompt))
         prompt = {"input_ids": ids, "attention_mask": np.ones(ids.shape, np.int64)}

@@ -13,6 +13,7 @@ from nbtools.base.wording import counted
 from nbtools.bundle.bundle import Bundle
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.forward import feeds_for
+from nbtools.runtime.layout import room_of
 from nbtools.runtime.made_up import made_up
 from nbtools.session.workspace import Workspace
 
@@ -88,7 +89,8 @@ class Workload:
 
         first = request(1)
         taken = _LONGEST_PREFIX if first.prompt is None else first.prompt.shape[1]
-        length = given.get("max_new_tokens", min(_NEW_TOKENS, (generator.facts.declared_positions or 2**31) - taken))
+        longest = room_of(self._last.inside).longest(generator.facts.declared_positions) or 2**31
+        length = given.get("max_new_tokens", max(1, min(_NEW_TOKENS, longest - taken)))
         beams = f", {first.settings['num_beams']} beams" if first.uses_beams else ""
         shape = next(iter(first.inputs.values())).shape
         source = f"{counted(shape[0], 'row')} of {' x '.join(map(str, shape[1:]))}{' tokens' * (len(shape) == 2)}"

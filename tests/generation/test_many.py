@@ -61,6 +61,15 @@ def test_an_end_token_frees_the_slot(gpt2):
     assert results.stays[0].end == 2
 
 
+def test_a_stop_string_ends_a_row(gpt2):
+    model, session = gpt2
+    settings = {"no_repeat_ngram_size": 1}
+    settings["suppress_tokens"] = sorted(set(range(259)) - set(session.processor("abcdefghijkl")["input_ids"]))
+    stop = session.generate("So", max_new_tokens=3, **settings).text[0][1:]
+    (result,) = session.generate_many(["So"], max_new_tokens=[torch.tensor(9)], stop_strings=[stop], **settings)
+    assert result.sequences.tolist() == alone(model, session, "So", 3, **settings)
+
+
 def test_ids_and_chats_are_prompts_too_and_a_zero_is_no_padding(gpt2):
     model, session = gpt2
     chat, ids = [{"role": "u", "content": "hi"}], torch.tensor([[0, 7, 0, 9]])
@@ -93,6 +102,7 @@ def test_it_reads_well_and_plots_each_stay(gpt2):
         ("abc", {}, "list of prompts"),
         ([], {}, "empty"),
         (["a", ""], {}, "Prompt 1: A prompt is empty"),
+        ([[3], []], {}, "Prompt 1: It is empty"),
         (["a", [999]], {}, "Prompt 1: .*outside the vocabulary"),
         ([["a", "b"]], {}, "batch of 2"),
         (["a", "b" * 31], {}, "Prompt 1: .*room for 33 tokens"),

@@ -61,6 +61,14 @@ def test_with_no_pytorch_model_it_says_so_and_a_reference_adds_the_row(tmp_path)
     assert loaded.benchmark(max_new_tokens=3, repeats=1, reference=model).rows[0].name == "PyTorch"
 
 
+@pytest.mark.parametrize("name", ["gpt2", "t5"])
+def test_the_default_work_fits_a_short_cache(name):
+    _, session = exported(name)
+    session.apply(S.shared_buffer(max_length=12))
+    assert all(row.latency for row in session.benchmark(repeats=1).rows)
+    assert session.profile().seconds > 0
+
+
 def test_a_step_that_cannot_run_keeps_its_row_with_the_reason():
     @S.define
     def unknown_operator(draft):

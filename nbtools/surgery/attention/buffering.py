@@ -36,12 +36,18 @@ def cached_parts(rework: Rework, surgery: str) -> list[str]:
     bundle = rework.bundle
     parts = [part for part in bundle if bundle.named(part, Role.PAST)]
     if not parts:
-        rework.skip("it is no decoder with a cache")
+        rework.skip(why_no_cache(bundle))
     elif bundle.named(parts[0], Role.BRANCH):
         raise Error(
             f"{surgery} cannot change the cache of a merged decoder, where an If chooses it. Export without layout=."
         )
     return parts
+
+
+def why_no_cache(bundle: Bundle) -> str:
+    if bundle.forward and bundle.forward.sound:
+        return "its decoder makes sound, and only a text decoder's cache can take another form"
+    return "it is no decoder with a cache"
 
 
 def refuse_static(bundle: Bundle, surgery: str) -> None:

@@ -9,7 +9,7 @@ from nbtools.bundle.roles import Role
 from nbtools.graph.attentions import products_before
 from nbtools.graph.linears import linear_at
 from nbtools.graph.provenance import module_of
-from nbtools.surgery.attention.buffering import Size
+from nbtools.surgery.attention.buffering import Size, why_no_cache
 from nbtools.surgery.attention.kernels import install, set_heads
 from nbtools.surgery.attention.lengths import Lengths
 from nbtools.surgery.attention.masks import padding_bias
@@ -41,31 +41,37 @@ def group_query_attention(rework: Rework, world_size: Size = 1) -> None:
     start = rework.bundle
     parts = [part for part in start if start.named(part, Role.PAST)]
     if not parts:
-        rework.skip("it is no decoder with a cache; multi_head_attention() fuses any attention")
+        rework.skip(f"{why_no_cache(start)}; multi_head_attention() fuses any attention")
         return
     if start.named(start.decoder, Role.INDIRECTION, Role.CACHE_POSITIONS):
         raise Error("GroupQueryAttention has no indirect or static cache. Undo the step that made this one.")
     rework.require(pack_qkv())
     for part in parts:
         with rework.editing(part) as draft:
-            _rewrite_all(draft, world_size)
+            warnings = _rewrite_all(draft, world_size)
+        rework.notes += [each for each in dict.fromkeys(warnings) if each not in rework.notes]
     if not rework.matched:
         rework.bundle = start
 
 
-def _rewrite_all(draft: Draft, world_size: int) -> None:
-    nodes = Lengths(draft)
+def _rewrite_all(draft: Draft, world_size: int) -> list[str]:
+    """Returns what the user has to know of the rewritten graph."""
+    nodes, warnings = Lengths(draft), []
     survey = Survey(nodes)
     for node, site in attentions(nodes):
         try:
             if isinstance(site, Unfit):
                 raise site
             if site.cache:
+                is_unsharded = world_size > 1 and _holds_all_heads(site)
                 _rewrite(site, site.cache, survey, nodes, world_size)
+                if is_unsharded:
+                    warnings.append(f"The weights still hold all {site.query.heads} heads. It runs only once sharded.")
         except Unfit as unfit:
             draft.skip(node, str(unfit))
     if not draft.matched and not draft.skipped:
         draft.skip(None, "none of its attentions reads its cache straight from a Concat of past and new entries")
+    return warnings
 
 
 def _rewrite(site: Site, cache: Cache, survey: Survey, nodes: Lengths, world_size: int) -> None:
@@ -73,7 +79,7 @@ def _rewrite(site: Site, cache: Cache, survey: Survey, nodes: Lengths, world_siz
     seen, mask = survey.of(site), nodes.draft.port(Role.MASK)
     bias = (mask and padding_bias(mask, site.dtype, nodes)) if seen.is_plain else site.bias
     if world_size > 1:
-        site = _sharded(site, cache, nodes.draft, world_size)
+        site = _sharded(site, cache, world_size)
     if site.rotary and (site.rotary.width % _ROTARY_MULTIPLE or site.query.head_size % _ROTARY_MULTIPLE):
         site = site.rotated(nodes)
     settings = {**site.scaling, **({"local_window_size": seen.window} if seen.window else {})}
@@ -128,7 +134,13 @@ def _tables(rotary: Rotary, nodes: Lengths) -> list[ir.Value | None]:
     return [*(shaped(table, rotary.cos, [None, half]) for table in tables), places]
 
 
-def _sharded(site: Site, cache: Cache, draft: Draft, world_size: int) -> Site:
+def _holds_all_heads(site: Site) -> bool:
+    widths = [linear.width for node in products_before(site.value.value) if (linear := linear_at(node))]
+    alone, packed = site.key.heads, site.query.heads + 2 * site.key.heads
+    return widths[:1] in ([alone * site.value.head_size], [packed * site.value.head_size])
+
+
+def _sharded(site: Site, cache: Cache, world_size: int) -> Site:
     """The site with the head counts of one shard, which the cache's ports then declare too."""
     heads, kv_heads = site.query.heads, site.key.heads
     if kv_heads % world_size:
@@ -136,9 +148,6 @@ def _sharded(site: Site, cache: Cache, draft: Draft, world_size: int) -> Site:
             f"world_size={world_size} does not divide the {heads} query heads and {kv_heads} key heads of "
             f"{module_of(site.node)}. Choose one that divides both."
         )
-    widths = [linear.width for node in products_before(site.value.value) if (linear := linear_at(node))]
-    if widths[:1] in ([kv_heads * site.value.head_size], [(heads + 2 * kv_heads) * site.value.head_size]):
-        draft.skip(site.node, f"its weights still hold all {heads} heads, so it runs only once they are sharded")
     set_heads(cache, kv_heads // world_size)
     query, key, value, result = (
         replace(each, sizes={**each.sizes, "h": each.heads // world_size})

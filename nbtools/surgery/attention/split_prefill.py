@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from nbtools.bundle.roles import Role
 from nbtools.runtime.layout import takes_one_token
+from nbtools.surgery.attention.buffering import why_no_cache
 from nbtools.surgery.attention.sizes import axis_name, fix_sizes
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.perform import Rework
@@ -19,7 +20,7 @@ def split_prefill(rework: Rework) -> None:
     """
     bundle = rework.bundle
     if not any(bundle.named(part, Role.PAST) for part in bundle):
-        rework.skip("it is no decoder with a cache")
+        rework.skip(why_no_cache(bundle))
     elif takes_one_token(bundle, bundle.decoder):
         rework.skip("its decoder takes one token at a time already")
     else:

@@ -91,6 +91,12 @@ def test_the_step_graph_of_a_split_takes_one_token():
     assert len(step) < len(prompt)
 
 
+def test_a_decoder_of_sound_is_not_said_to_lack_a_cache():
+    _, session = exported("musicgen")
+    for surgery in (S.shared_buffer(), S.split_prefill(), S.group_query_attention()):
+        assert "only a text decoder's cache" in session.preview(surgery).skipped[0].reason
+
+
 @pytest.mark.parametrize("form", ["shared", "indirect", "static"])
 def test_a_model_with_no_cache_of_its_own_is_told_so(form):
     step = exported("gpt2", layout="monolith")[1].preview(FORMS[form])

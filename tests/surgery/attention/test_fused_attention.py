@@ -115,7 +115,7 @@ def test_a_shard_computes_its_own_heads():
     model, session = exported("mistral")
     session.apply(first_shard())
     step = session.apply(S.group_query_attention(world_size=2))
-    assert (step.matched, step.skipped) == (3, [])
+    assert (step.matched, step.skipped, step.notes) == (3, [], [])
     assert {(each["num_heads"], each["kv_num_heads"]) for each in map(settings_of, nodes_of(session, GQA))} == {(2, 1)}
     for layer in range(3):
         model = altered(model, f"model.layers.{layer}.self_attn.o_proj.weight", lambda w: w * (torch.arange(32) < 16))
@@ -124,7 +124,8 @@ def test_a_shard_computes_its_own_heads():
 
 def test_a_world_size_that_does_not_fit_the_graph_is_pointed_out():
     _, session = opened("llama")
-    assert "still hold all 4 heads" in session.preview(S.group_query_attention(world_size=2)).skipped[0].reason
+    step = session.preview(S.group_query_attention(world_size=2))
+    assert ("rewrote 3 of 3" in str(step), str(step).count("still hold all 4 heads")) == (True, 1)
     with pytest.raises(nb.Error, match="does not divide the 4 query heads and 2 key heads"):
         session.preview(S.group_query_attention(world_size=4))
     with pytest.raises(nb.Error, match="world_size=0"):
