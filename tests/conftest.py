@@ -12,6 +12,11 @@ def pytest_configure(config):
         os.environ["NBTOOLS_TEST_EXPORTS"] = folder.name
 
 
+def pytest_collection_modifyitems(items):
+    """The notebooks are the longest file, and started last they would leave the other process idle."""
+    items.sort(key=lambda item: item.path.name != "test_notebooks.py")
+
+
 @pytest.fixture(autouse=True)
 def _forget_own_surgeries():
     """A surgery that one test defines must not show in the registry of the next."""
