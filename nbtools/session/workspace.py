@@ -36,6 +36,8 @@ class Workspace:
     def generator(self) -> Generator:
         if self._start.forward:
             kind = self._start.origin.model_class
+            if self._start.forward.sound:
+                raise Error(f"{kind} makes sound, and has no slots. Pass the list of texts to generate().")
             raise Error(f"{kind} generates nothing. Use run() on what s.processor makes of your inputs.")
         if self._start.text is None:
             raise Error(
