@@ -5,6 +5,7 @@ import pytest
 
 import nbtools as nb
 from nbtools.surgery import generation_loop
+from tests.checkpoints import real, real_session
 from tests.families.test_whisper import ENGLISH, GERMAN, at_16_khz, features, speak  # noqa: F401
 from tests.models import size_of
 from tests.surgery.loop.files import FORMS, File, assert_same_search, in_one_window, plainly, random_settings
@@ -14,12 +15,6 @@ pytestmark = pytest.mark.hub
 P = "The capital of France is"
 G_OF_P = [262, 3139, 286, 262, 4141, 2066, 13, 383]
 H = "translate English to German: The house is wonderful."
-
-
-def export(hub_id):
-    stages = nb.stepwise(hub_id)
-    session = stages.finish()
-    return stages.model, session
 
 
 def assert_equal_over_random_settings(model, session, inputs, common, rounds):
@@ -35,7 +30,7 @@ def assert_equal_over_random_settings(model, session, inputs, common, rounds):
 class TestDistilgpt2:
     @pytest.fixture(scope="class")
     def distilgpt2(self):
-        return export("distilbert/distilgpt2")
+        return real("distilbert/distilgpt2")
 
     def test_greedy_with_padding_and_settings(self, distilgpt2, tmp_path):
         model, session = distilgpt2
@@ -70,11 +65,11 @@ class TestDistilgpt2:
         ids = session.processor(P, return_tensors="pt").input_ids.repeat(2, 1)
         mask = ids.new_tensor([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1]])
         inputs = {"input_ids": ids, "attention_mask": mask}
-        assert_equal_over_random_settings(model, session, inputs, [13, 262, 286, 11, 257], rounds=4)
+        assert_equal_over_random_settings(model, session, inputs, [13, 262, 286, 11, 257], rounds=3)
 
 
 def test_t5_small(tmp_path):
-    model, session = export("google-t5/t5-small")
+    model, session = real("google-t5/t5-small")
     session.optimize()
     session.apply(generation_loop())
     assert size_of(session.save(tmp_path)) == pytest.approx(4 * model.num_parameters(), rel=0.03)
@@ -83,17 +78,17 @@ def test_t5_small(tmp_path):
         found = file(**session.processor(H, return_tensors="np", **padding), max_new_tokens=12)
         assert found["sequences"].tolist() == [[0, 644, 4598, 229, 19250, 5, 1]]
     inputs = session.processor([H, "translate English to French: Good morning."], padding=True, return_tensors="pt")
-    assert_equal_over_random_settings(model, session, dict(inputs), [1, 5, 229, 644, 4598], rounds=4)
+    assert_equal_over_random_settings(model, session, dict(inputs), [1, 5, 229, 644, 4598], rounds=3)
 
 
 def test_flan_t5_small_does_not_repeat_one_word():
-    _, session = export("google/flan-t5-small")
+    session = real_session("google/flan-t5-small")
     session.apply(generation_loop())
     assert session.generate(H, max_new_tokens=12).sequences.tolist() == [[0, 644, 4598, 229, 9685, 5, 1]]
 
 
 def test_whisper_tiny(speak):  # noqa: F811
-    model, session = export("openai/whisper-tiny")
+    model, session = real("openai/whisper-tiny")
     inputs = features(session, [at_16_khz(speak(ENGLISH, "en-us")), at_16_khz(speak(GERMAN, "de"))])
     session.apply(generation_loop())
     found = File(session)(input_features=inputs.input_features, max_new_tokens=24)

@@ -1,0 +1,27 @@
+"""Exports of real checkpoints that the tests share. Each takes up to half a minute, so it is made once."""
+
+import os
+from pathlib import Path
+
+from filelock import FileLock
+
+import nbtools as nb
+from nbtools.bundle.manifest import MANIFEST
+from nbtools.session.exporting import pytorch_model
+
+
+def real_session(hub_id):
+    """A fresh session, on one thread, since the test processes fill the cores already."""
+    folder = Path(os.environ["NBTOOLS_TEST_EXPORTS"], hub_id.replace("/", "--"))
+    with FileLock(f"{folder}.lock"):
+        if not (folder / MANIFEST).exists():
+            nb.export(hub_id).save(folder)
+    session = nb.load(folder)
+    session.configure(threads=1)
+    return session
+
+
+def real(hub_id):
+    """The PyTorch model, and a fresh session on its export."""
+    session = real_session(hub_id)
+    return pytorch_model(hub_id, session.bundle.origin.task), session
