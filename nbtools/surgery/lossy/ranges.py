@@ -134,7 +134,16 @@ def _run_parts(engine: Engine, texts: list[str] | str | None) -> None:
         raise Error("This model takes no text as samples. Pass a dict of what run() takes, in lists.")
     if facts := bundle.forward:
         sizes = {name: axis.typical for name, axis in facts.axes.items()} | (facts.fixed.sizes if facts.fixed else {})
-        forward(engine, drawn(facts.inputs, facts.axes, sizes, padded=False))
+        arrays = drawn(facts.inputs, facts.axes, sizes, padded=False)
+        for names in _alternatives(bundle) or [set(arrays)]:
+            forward(engine, {name: array for name, array in arrays.items() if name in names})
         return
     for part, model in bundle.items():
         engine.runner(part).run(made_up(model.graph, {}))
+
+
+def _alternatives(bundle: Bundle) -> list[set[str]]:
+    """Each part's inputs, if all parts give the same output, as towers for text and images that share one space do."""
+    outputs = [set(map(name_of, model.graph.outputs)) for model in bundle.values()]
+    is_choice = len(outputs) > 1 and set.intersection(*outputs)
+    return [set(map(name_of, model.graph.inputs)) for model in bundle.values()] if is_choice else []
