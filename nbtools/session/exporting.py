@@ -84,8 +84,8 @@ def export(model: Any, *, task: str | None = None, processor: Any = None, opset:
     return stepwise(model, task=task, processor=processor, opset=opset, **options).finish()
 
 
-def pytorch_model(source: Any, task: str | None, revision: str | None = None) -> Any:
-    """A model to compare with, in float32."""
+def pytorch_model(source: Any, task: str | None, revision: str | None = None, family: str | None = None) -> Any:
+    """A model to compare with, in float32. With `family`, no other family can claim its checkpoint."""
     options = Options(task=task, revision=revision)
     check_source(source, options)
-    return load_model(source, options, FAMILIES.values())[0]
+    return load_model(source, options, [FAMILIES[family]] if family else FAMILIES.values())[0]

@@ -148,14 +148,15 @@ class Workspace:
         from nbtools.session.exporting import pytorch_model
 
         origin = self._start.origin
+        load = partial(pytorch_model, task=origin.task, family=origin.family if self._start.forward else None)
         if reference is not None:
-            return pytorch_model(reference, origin.task)
+            return load(reference)
         if self._model is None:
             if origin.hub_id is None:
                 raise Error("This model did not come from the hub, so parity needs the PyTorch model: pass reference=.")
-            self._model = pytorch_model(origin.hub_id, origin.task, origin.revision)
+            self._model = load(origin.hub_id, revision=origin.revision)
         # The user may have converted their own model since the export.
-        return pytorch_model(self._model, origin.task)
+        return load(self._model)
 
 
 def _budget(keywords: dict[str, Any], default: float | None) -> float | None:

@@ -30,6 +30,12 @@ def test_a_folder_with_modules_json_keeps_every_kind_of_pooling(tmp_path):
     assert_close(session.run(**model.preprocess(TEXTS))["sentence_embedding"], model.encode(TEXTS))
 
 
+def test_the_transformer_alone_is_also_compared_with_the_transformer_alone(tmp_path):
+    nb.tiny("sentence-transformers", num_hidden_layers=1).save(str(tmp_path))
+    parity = nb.export(tmp_path, task="forward").parity(reference=tmp_path)
+    assert (parity.finding, parity.outputs[0].name) == ("rounding", "last_hidden_state")
+
+
 def test_features_that_the_model_has_seen_can_be_passed_on():
     model, session = exported("sentence-transformers")
     features = model.preprocess(TEXTS, prompt="query: ")
