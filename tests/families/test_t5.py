@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import nbtools as nb
+from tests.checkpoints import real_session
 from tests.models import assert_close, batch, exported, logits_of, size_of, source_for
 
 H = "translate English to German: The house is wonderful."
@@ -53,6 +54,6 @@ def test_t5_small_with_and_without_padding_at_the_size_of_its_checkpoint(tmp_pat
 
 @pytest.mark.hub
 def test_flan_t5_small_does_not_repeat_one_word():
-    session = nb.export("google/flan-t5-small")
+    session = real_session("google/flan-t5-small")
     assert session.generate(H, max_new_tokens=12).sequences.tolist() == [[0, 644, 4598, 229, 9685, 5, 1]]
     assert session.parity().finding == "rounding"

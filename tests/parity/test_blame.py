@@ -8,6 +8,7 @@ from nbtools.graph.provenance import is_inside
 from nbtools.parity.front import Mixture, front
 from nbtools.parity.measurements import kl_divergence
 from nbtools.parity.passages import HELD_OUT, RANKING
+from tests.checkpoints import real_session
 from tests.models import batch, exported
 
 IDS = batch(1, 40)["input_ids"]
@@ -166,7 +167,7 @@ def test_the_front_finds_the_cheapest_mixture_where_the_best_ratio_would_not():
 
 @pytest.mark.hub
 def test_distilgpt2_s_logits_do_the_most_harm_and_a_repair_is_small():
-    session = nb.export("distilbert/distilgpt2")
+    session = real_session("distilbert/distilgpt2")
     step = session.preview(S.quantize_dynamic())
     assert step.parity().finding == "damaged"
     blame = step.blame(RANKING[:1])

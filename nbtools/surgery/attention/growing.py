@@ -40,6 +40,18 @@ def make_growing(draft: Draft) -> None:
     buffering.drop_input(nodes, Role.INDIRECTION)
     buffering.set_length(draft, Role.PAST, "past_sequence_length")
     buffering.set_length(draft, Role.PRESENT, str((dims_of(mask) or [])[1]) if mask else "total_sequence_length")
+    _pass_shapes_to_casts(draft)
     for site in sites:
         if site.node.op_type != GROUP_QUERY:
             write_multi_head(site, nodes)
+
+
+def _pass_shapes_to_casts(draft: Draft) -> None:
+    """Left at the buffer's shape, a cast past and a cast present would be given the same memory by ONNX Runtime."""
+    entries = {entry for role in (Role.PAST, Role.PRESENT) for entry in buffering.entries(draft, role)}
+    for cast in draft.nodes("Cast"):
+        source, result = cast.inputs[0], cast.outputs[0]
+        if source is not None and source in entries:
+            result.shape = source.shape
+        elif source is not None and result in entries:
+            source.shape = result.shape

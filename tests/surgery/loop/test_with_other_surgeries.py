@@ -105,3 +105,13 @@ def test_locate_names_a_module_inside_the_loop_also_after_loading(tmp_path):
     parity = nb.load(session.save(tmp_path)).parity(reference=model, max_new_tokens=2)
     assert parity.finding == "broken"
     assert parity.locate().module == "transformer.h.1.mlp.c_fc"
+
+
+def test_a_shared_buffer_behind_float16_casts_grows_again():
+    model, session = exported("gpt2")
+    session.optimize()
+    session.apply(S.to_float16())
+    inputs = prompts_for(model, 3)
+    expected = session.generate(**inputs, max_new_tokens=4).sequences
+    session.apply(S.generation_loop())
+    assert session.generate(**inputs, max_new_tokens=4).sequences.tolist() == expected.tolist()

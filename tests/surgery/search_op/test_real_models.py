@@ -3,6 +3,7 @@ import pytest
 
 import nbtools as nb
 from nbtools.surgery import generation_op
+from tests.checkpoints import real_session
 from tests.surgery.search_op.searches import call_settings
 
 pytestmark = pytest.mark.hub
@@ -20,7 +21,7 @@ def assert_exact_over_random_settings(session, inputs, searches, **fixed):
 
 
 def test_distilgpt2(tmp_path):
-    session = nb.export("distilbert/distilgpt2")
+    session = real_session("distilbert/distilgpt2")
     session.optimize()
     session.apply(generation_op(max_new_tokens=8))
     assert session.generate(["Hello", P]).sequences[:, 5:].tolist() == [
@@ -68,7 +69,7 @@ def test_t5_small():
 
 
 def test_whisper_tiny():
-    session = nb.export("openai/whisper-tiny")
+    session = real_session("openai/whisper-tiny")
     session.optimize()
     session.apply(generation_op(language="de", early_stopping=True, num_beams=2))
     prompt = session.bundle["model"].graph.initializers["decoder_input_ids"].const_value.numpy()
