@@ -156,7 +156,7 @@ def test_a_wrong_value_is_refused_before_the_file_is_made(name, settings, messag
         ("greedy", {"num_beams": 2}, r"generation_loop\(num_beams=2\)"),
         ("beams", {"num_beams": 1}, "num_beams=1"),
         ("greedy", {"do_sample": True}, "do_sample=True"),
-        ("greedy", {"streamer": object()}, "streamer"),
+        ("greedy", {"streamer": "any"}, "streamer"),
         ("greedy", {"max_new_tokens": 999}, "position table"),
         ("sampling", {"seed": -1}, "seed must be"),
     ],

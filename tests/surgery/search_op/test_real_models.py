@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-import nbtools as nb
 from nbtools.surgery import generation_op
 from tests.checkpoints import real_session
 from tests.surgery.search_op.searches import call_settings
@@ -60,7 +59,7 @@ def test_distilgpt2(tmp_path):
 
 
 def test_t5_small():
-    session = nb.export("google-t5/t5-small")
+    session = real_session("google-t5/t5-small")
     session.optimize()
     session.apply(generation_op(early_stopping=True, no_repeat_ngram_size=3, num_beams=2))
     longer = "summarize: The house is wonderful, and so is its garden, where it rained all week."
