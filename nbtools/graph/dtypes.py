@@ -17,6 +17,10 @@ def schema_of(node: ir.Node, model: ir.Model) -> Any:
     return next((each for each in _schemas().get((node.domain, node.op_type), ()) if each.since_version <= opset), None)
 
 
+def operator_names() -> set[str]:
+    return {name for _, name in _schemas()}
+
+
 def formal(parameters: list[Any], index: int) -> Any:
     """A schema's description of input or output `index`. The last one may stand for any number."""
     return parameters[min(index, len(parameters) - 1)]

@@ -76,6 +76,8 @@ class Blame(Displayable):
     def view(self, module: str | None = None) -> View:
         """Netron on `module` after the step; by default on the worst one."""
         module = self.ranking[0].module if module is None else module
+        if not isinstance(module, str):
+            raise Error(f"view() takes the path of a module, such as {self.ranking[0].module!r}, not {module!r}.")
         nodes = [node for model in self._after.values() for node in model.graph.all_nodes()]
         if any(is_inside(module_of(node), module) for node in nodes):
             return View(self._after, module)
@@ -87,10 +89,11 @@ class Blame(Displayable):
 
         It is carried out and checked on `held_out`, by default on inputs that the ranking did not see.
         """
-        if isinstance(max_kl, bool) or not isinstance(max_kl, int | float) or not max_kl >= 0:
+        if isinstance(max_kl, bool) or not isinstance(max_kl, int | float | np.floating) or not max_kl >= 0:
             raise Error(f"max_kl must be a number of 0 or more, not {max_kl!r}.")
+        curve = [(point.mixture.harm, point.kl) for point in self.curve]
         with progress.task("Repairing"):
-            return self._repairer.repair([(point.mixture.harm, point.kl) for point in self.curve], max_kl, held_out)
+            return self._repairer.repair(curve, float(max_kl), held_out)
 
 
 def blame(

@@ -22,7 +22,7 @@ class Observed:
             if array.dtype.kind != "f" or not array.size:
                 return
             # Two reshapes in a row are merged, so a value may cross a border with its heads still apart.
-            joined = [array.reshape(*array.shape[:-2], -1)] if array.ndim > 2 else []
+            joined = [array.reshape(*array.shape[:-2], -1)] if array.ndim > 2 and name not in wiring.results else []
             for form in (np.atleast_1d(array), *joined):
                 if form.shape[-1] in widths:
                     pieces[form.shape[-1]][name].append(Rows.of(form))

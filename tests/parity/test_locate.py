@@ -144,6 +144,12 @@ def test_a_weight_that_another_module_reads_is_named():
     assert located(session, model, "mask_decoder.iou_token.weight").module == "mask_decoder.iou_token"
 
 
+def test_a_cache_with_no_role_is_not_taken_for_its_block_s_output():
+    model, session = exported("musicgen")
+    session.optimize()
+    assert located(session, model, "decoder.lm_heads.3.weight", max_new_tokens=8).module == "decoder.lm_heads.3"
+
+
 def test_not_a_number_is_located():
     _, session = exported("gpt2")
     location = session.preview(scaling("transformer.h.1.mlp.c_fc.weight", np.nan)).parity(**SHORT).locate()

@@ -52,4 +52,6 @@ def _matches(parameter: str, path: str, known: Iterable[str]) -> list[str]:
         advice = f"A path starts at the top of the model. For every module of this name, write {f'*.{path}'!r}."
     else:
         advice = str(unknown("module", path, modules)).partition(f"{path!r}. ")[2]
+    if (parent := path.rpartition(".")[0]) in known:
+        advice += f" If a fusion has taken this module, name the one around it, {parent!r}."
     raise Error(f"{parameter}={path!r} matches no module of these graphs. {advice}")

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from nbtools.base.errors import Error, unknown
 from nbtools.bundle.roles import Role
 from nbtools.graph.contents import literal_of
-from nbtools.graph.dtypes import fill_in_dtypes
+from nbtools.graph.dtypes import fill_in_dtypes, operator_names
 from nbtools.graph.provenance import without_indices
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import is_large, name_of
@@ -50,8 +50,10 @@ def to_float16(
     """
     excluded, blocked = Selection("exclude", exclude, rework.bundle), as_list(op_block_list)
     present = {node.op_type for model in rework.bundle.values() for node in model.graph.all_nodes()}
-    if stray := [op_type for op_type in blocked if op_type not in present]:
-        raise unknown("operator of these graphs", stray[0], present)
+    if stray := [op_type for op_type in blocked if op_type not in present | operator_names()]:
+        raise unknown("operator", stray[0], present | operator_names())
+    if absent := [op_type for op_type in blocked if op_type not in present]:
+        rework.notes.append(f"These graphs have no {' or '.join(absent)}, so blocking that changes nothing.")
     if any(value.dtype == HALF for model in rework.bundle.values() for value in model.graph.initializers.values()):
         rework.skip("its weights are float16 already")
         return

@@ -147,6 +147,13 @@ def test_it_reaches_into_the_branch_of_a_merged_decoder(definition):
     assert session.parity(max_new_tokens=3).ok
 
 
+def test_excluding_a_module_that_was_packed_offers_the_one_around_it():
+    _, session = exported("llama")
+    session.apply(S.pack_qkv())
+    with pytest.raises(nb.Error, match=r"around it, 'model\.layers\.0\.self_attn'"):
+        session.preview(S.quantize_dynamic(exclude="model.layers.0.self_attn.k_proj"))
+
+
 def test_a_gemm_that_no_kernel_fits_says_so(tmp_path):
     session = foreign(tmp_path, "y = Gemm<alpha = 2.0>(x, w)", {"w": np.ones((72, 8))})
     assert "scales or transposes" in session.preview(S.quantize_dynamic()).skipped[0].reason

@@ -98,6 +98,7 @@ def test_the_block_list_takes_operators_and_refuses_a_misspelt_one():
     norms = [node for node in step.after["decoder"].graph if node.op_type == "LayerNormalization"]
     assert {value.dtype for node in norms for value in node.inputs} == {ir.DataType.FLOAT}
     assert {skip.module for skip in step.skipped} == set(map(module_of, norms))
+    assert "have no Softmax" in str(session.preview(S.to_float16(op_block_list="Softmax")))
     with pytest.raises(nb.Error, match="Did you mean 'LayerNormalization'"):
         session.preview(S.to_float16(op_block_list=["LayerNormalisation"]))
 
