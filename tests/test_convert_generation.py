@@ -117,6 +117,12 @@ def test_a_known_difference_is_reported_and_is_no_failure(convert):
     assert "That is a known difference" in said
 
 
+def test_a_cut_vocabulary_is_no_failure(convert):
+    code, said = convert("gpt2", "--vocab_size 100 --disable_perf_test")
+    assert code == 0
+    assert "beyond --vocab_size" in said
+
+
 @pytest.mark.parametrize("flags", ["-p fp16 -b Softmax Add", "-p fp16 --use_gpu --use_sln_strict_mode"])
 def test_fp16_says_what_needs_a_gpu(convert, flags):
     if "CUDAExecutionProvider" in ort.get_available_providers():

@@ -88,6 +88,10 @@ class Rehearsal:
     def parity(self) -> Parity:
         return self._session.parity(**self.prompts, **self.settings)
 
+    @property
+    def cuts_vocabulary(self) -> bool:
+        return self._plan.vocab_size < self._plan.facts.vocab_size
+
     def failed_control(self) -> Parity | None:
         """The first parity that fails where none of the stated differences applies: one prompt, and no penalty."""
         ids, mask = self.prompts.values()

@@ -47,6 +47,9 @@ def _of_the_masks(given: Given) -> Rules:
     for name, allowed in ("vocab_mask", given.allowed), ("prefix_vocab_mask", given.allowed_first):
         if allowed is not None:
             yield f"{name} must allow a token", op.ReduceSum(op.Abs(allowed), [-1]) < 1
+    if given.allowed is not None and given.allowed_first is not None:
+        both = op.Abs(given.allowed * given.allowed_first)
+        yield "vocab_mask and prefix_vocab_mask must allow a token in common", op.ReduceSum(both, [-1]) < 1
     if given.present is not None:
         yield "presence_mask needs a row for each prompt", ~op.Equal(size(given.present, 0), size(given.source, 0))
 
@@ -55,6 +58,8 @@ def _of_the_numbers(plan: Plan, given: Given) -> Rules:
     numbers, facts = given.numbers, plan.facts
     max_length = numbers["max_length"]
     yield "min_length must not be above max_length", numbers["min_length"] > max_length
+    if plan.encoder_takes_a_step:
+        yield "max_length must leave room for two new tokens", max_length.to(INT64) < given.width + 2
     if plan.has_beams:
         returned = numbers["num_return_sequences"]
         yield "num_return_sequences must be from 1 to num_beams", (returned < 1) | (returned > numbers["num_beams"])

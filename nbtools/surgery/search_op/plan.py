@@ -115,6 +115,11 @@ class Plan:
         return [remedy for remedy, is_so in causes.items() if is_so]
 
     @property
+    def encoder_takes_a_step(self) -> bool:
+        """`BeamSearch` then goes wrong unless it has room for a second new token."""
+        return self.contracts.form == "whisper" or self.variant.encoder_decoder_init
+
+    @property
     def longest(self) -> int:
         """The operator's own limit on `max_length`."""
         return 4096 if self.has_beams else 16384

@@ -87,6 +87,8 @@ def _check_size(plan: Plan, asked: Settings, query: Query) -> None:
         raise Error(
             f"{plan.operator} stops at {plan.longest:,} tokens, and this call has {length:,}. Lower max_new_tokens."
         )
+    if plan.encoder_takes_a_step and query.max_new_tokens < 2:
+        raise Error("This BeamSearch needs two new tokens or more. Raise max_new_tokens, or use generation_loop().")
     if asked.min_length > length:
         raise Error(f"min_length comes to {asked.min_length} tokens, and the maximum to {length}. Change one of them.")
     token_scores = 4 * query.max_new_tokens * plan.vocab_size * plan.variant.output_token_scores

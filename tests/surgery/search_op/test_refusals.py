@@ -55,6 +55,7 @@ def test_a_setting_that_cannot_be_honoured_is_refused_by_name(name, settings, me
     ("name", "settings", "call", "message"),
     [
         ("gpt2", {}, {"num_beams": 2}, "num_beams is fixed"),
+        ("t5", {"encoder_decoder_init": True}, {"max_new_tokens": 1}, "two new tokens"),
         ("gpt2", {}, {"do_sample": True}, "do_sample is fixed"),
         ("gpt2", {}, {"eos_token_id": 7}, "eos_token_id is fixed"),
         ("gpt2", {}, {"no_repeat_ngram_size": 2}, "no_repeat_ngram_size is fixed"),
