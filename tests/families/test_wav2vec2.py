@@ -13,10 +13,10 @@ from tests.speech import spoken
 def test_the_real_model_transcribes_speech_and_its_rounding_hides_no_fault(tmp_path):
     export = nb.stepwise("facebook/wav2vec2-base-960h")
     session = export.finish()
-    files = [spoken(text, tmp_path / f"{len(text)}.wav") for text in ("Good morning", "The weather is very nice today")]
+    files = [spoken(text, tmp_path / f"{len(text)}.wav") for text in ("Good morning", "We will have dinner at home.")]
     parity = session.parity(files)
     assert parity.finding == "rounding"
-    assert "NICE" in parity.exhibit.actual[1]
+    assert parity.exhibit.actual[1] == "WE WILL HAVE DINNER AT HOME"
     assert parity.exhibit.actual == parity.exhibit.expected
     weight = "wav2vec2.encoder.layers.7.attention.v_proj.weight"
     assert session.parity(files[0], reference=altered(export.model, weight, lambda w: w * 1.01)).finding == "broken"
