@@ -1,4 +1,4 @@
-"""Locate, blame and repair on distilgpt2: python benchmarks/diagnosis.py [--threads 2] [--plots FOLDER]"""
+"""Locate, blame and repair on distilgpt2: python -m benchmarks.diagnosis [--threads 2] [--plots FOLDER]"""
 
 import argparse
 import time

@@ -105,6 +105,10 @@ def _masks(figure: Any, exhibit: Masks) -> None:
             _show_pixels(axes, exhibit.pixels)
         for prompt, mask in enumerate(masks):
             axes.imshow(mask[..., None] * np.array(_COLOURS(prompt % 10, 0.6)), extent=whole)
+            if mask.any() and not mask.all():
+                axes.contour(
+                    mask, [0.5], colors="white", linewidths=1, extent=(0, exhibit.side, 0, exhibit.side), origin="lower"
+                )
             axes.imshow((mask != exhibit.expected[prompt])[..., None] * np.array([1.0, 0, 0, 1]), extent=whole)
         for x, y, label in exhibit.points.reshape(-1, 3):
             if label in (0, 1):
