@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from matplotlib.text import Text
 
 import nbtools as nb
 from tests.forward import inputs_for, outputs_of
@@ -41,7 +42,7 @@ def test_parity_passes_and_shows_the_task(name, options):
     assert parity.finding == "rounding"
     assert parity.exhibit.harm < 1e-3
     assert parity.exhibit.summary in parity.verdict
-    texts = {text.get_text() for text in parity.plot().findobj(lambda artist: hasattr(artist, "get_text"))}
+    texts = {text.get_text() for text in parity.plot().findobj(Text)}
     assert {"PyTorch", "ONNX"} <= texts
 
 
