@@ -19,12 +19,11 @@ from nbtools.parity.verdict import judge_outputs
 from nbtools.patching import applied
 from nbtools.patching.inference import inference_mode
 from nbtools.runtime.engine import Engine
+from nbtools.runtime.feeding import Arrays
 from nbtools.runtime.forward import feeds_for
 from nbtools.runtime.made_up import made_up
 from nbtools.runtime.runner import Placement, Runner
 from nbtools.surgery.extract import STATE
-
-Arrays = dict[str, np.ndarray]
 
 
 def compare(engine: Engine, cutting: Cutting, trial: Trial | None, given: Mapping[str, Any]) -> Parity:

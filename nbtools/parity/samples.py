@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from nbtools.bundle.bundle import Bundle, SourceFacts
-from nbtools.bundle.roles import Role
+from nbtools.bundle.bundle import Bundle
 from nbtools.generation.generator import Generator
 from nbtools.generation.prompts import tokenized
-from nbtools.graph.values import dims_of
+from nbtools.generation.request import Request
 from nbtools.parity.tasks.samples import picture_of
-from nbtools.runtime.inputs import random_features
 from nbtools.runtime.layout import room_of
+from nbtools.runtime.made_up import random_source
 
 NEW_TOKENS = 16
+# Whisper puts up to four tokens of its own before the text.
+_LONGEST_PREFIX = 4
 
 # Of different lengths, so that one of them is padded.
 _TEXTS = ["The lighthouse keeper climbed the stairs, and saw", "Water boils at"]
@@ -34,7 +35,14 @@ def default_inputs(generator: Generator, bundle: Bundle) -> Any:
         return list(map(picture_of, _TEXTS))
     if source.kind == "audio" and hasattr(processor, "feature_extractor"):
         return [_sweep(seconds, processor.feature_extractor.sampling_rate) for seconds in (0.9, 0.5)]
-    return _features(bundle, source)
+    return {source.name: random_source(bundle, 2, _RANDOM_LENGTH)}
+
+
+def fitting_length(wanted: int, request: Request, generator: Generator, bundle: Bundle) -> int:
+    """`wanted` new tokens, or as many as the positions and the cache leave room for behind the prompt."""
+    taken = _LONGEST_PREFIX if request.prompt is None else request.prompt.shape[1]
+    longest = room_of(bundle.inside).longest(generator.facts.declared_positions) or 2**31
+    return max(1, min(wanted, longest - taken))
 
 
 def _tokens(generator: Generator, vocab_size: int, longest: int | None, pad_left: bool) -> dict[str, np.ndarray]:
@@ -52,10 +60,3 @@ def _tokens(generator: Generator, vocab_size: int, longest: int | None, pad_left
 def _sweep(seconds: float, rate: int) -> np.ndarray:
     time = np.arange(round(seconds * rate)) / rate
     return 0.3 * np.sin(2 * np.pi * (150 + 900 * time) * time)
-
-
-def _features(bundle: Bundle, source: SourceFacts) -> dict[str, np.ndarray]:
-    part = bundle.part_with(Role.SOURCE)
-    (value,) = (value for value in bundle[part].graph.inputs if value.name in bundle.named(part, Role.SOURCE))
-    per_row = [dim if isinstance(dim, int) else _RANDOM_LENGTH for dim in (dims_of(value) or [])[1:]]
-    return {source.name: random_features([2, *per_row], np.random.default_rng(0))}

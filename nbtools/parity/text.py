@@ -17,16 +17,13 @@ from nbtools.generation.request import Request
 from nbtools.generation.result import Generation
 from nbtools.parity.forcing import Forcing
 from nbtools.parity.measurements import Divergence, Measured, Trace, kl_divergence
-from nbtools.parity.samples import NEW_TOKENS, default_inputs
+from nbtools.parity.samples import NEW_TOKENS, default_inputs, fitting_length
 from nbtools.patching import applied
 from nbtools.patching.inference import inference_mode
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.layout import room_of
 
 Label = Callable[[int], str]
 
-# Whisper puts up to four tokens of its own before the text.
-_LONGEST_PREFIX = 4
 # An exact graph is wrong at one position or at none, but a mean KL needs many.
 _NEW_TOKENS_WHEN_LOSSY = 48
 
@@ -41,11 +38,9 @@ def parity_request(generator: Generator, bundle: Bundle, inputs: Any, keywords: 
     if "generation_config" not in given:
         given.setdefault("do_sample", False)
         if not given.keys() & {"max_new_tokens", "max_length"}:
-            prompt = generator.request(bundle, inputs, {**given, "max_new_tokens": 1}).prompt
-            taken = _LONGEST_PREFIX if prompt is None else prompt.shape[1]
+            first = generator.request(bundle, inputs, {**given, "max_new_tokens": 1})
             wanted = _NEW_TOKENS_WHEN_LOSSY if bundle.lossy else NEW_TOKENS
-            longest = room_of(bundle.inside).longest(generator.facts.declared_positions)
-            given["max_new_tokens"] = max(1, min(wanted, (longest or 2**31) - taken))
+            given["max_new_tokens"] = fitting_length(wanted, first, generator, bundle)
     # Asking PyTorch's Whisper for these would switch the user's model to another attention for good.
     given.pop("return_token_timestamps", None)
     return generator.request(bundle, inputs, given)

@@ -9,8 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from nbtools.base.errors import Error
+from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.forward import Axis, InputFacts
+from nbtools.bundle.roles import Role
 from nbtools.graph.values import dims_of, name_of, required_inputs
+from nbtools.runtime.inputs import random_features
 
 _LENGTH = 8
 _IDS = 50
@@ -72,3 +75,11 @@ def drawn(
         return np.arange(shape[1]) < real[:, None]
 
     return {name: np.asarray(array_for(each), each.dtype) for name, each in inputs.items()}
+
+
+def random_source(bundle: Bundle, rows: int, length: int) -> np.ndarray:
+    """Features for an encoder that reads audio or images, with `length` along any axis that varies."""
+    part = bundle.part_with(Role.SOURCE)
+    (value,) = (value for value in bundle[part].graph.inputs if value.name in bundle.named(part, Role.SOURCE))
+    per_row = [dim if isinstance(dim, int) else length for dim in (dims_of(value) or [])[1:]]
+    return random_features([rows, *per_row], np.random.default_rng(0))

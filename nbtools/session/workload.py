@@ -13,7 +13,6 @@ from nbtools.base.wording import counted
 from nbtools.bundle.bundle import Bundle
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.forward import feeds_for
-from nbtools.runtime.layout import room_of
 from nbtools.runtime.made_up import made_up
 from nbtools.session.workspace import Workspace
 
@@ -22,8 +21,6 @@ if TYPE_CHECKING:
     from nbtools.generation.request import Request
 
 _NEW_TOKENS = 32
-# Whisper puts up to four tokens of its own before the text.
-_LONGEST_PREFIX = 4
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,7 @@ class Workload:
         return _work_of(trial, None)
 
     def _generation(self, generator: Generator, bundle: Bundle, model: Callable[[], Any]) -> Work:
-        from nbtools.parity.samples import default_inputs
+        from nbtools.parity.samples import default_inputs, fitting_length
 
         if refused := self._keywords.keys() & {"max_length", "min_length", "streamer", "generation_config"}:
             raise Error(f"Timing takes no {min(refused)}. Use max_new_tokens, and name each other setting.")
@@ -88,9 +85,7 @@ class Workload:
             return lambda: int(generator.run(model(), request).sequences.size)
 
         first = request(1)
-        taken = _LONGEST_PREFIX if first.prompt is None else first.prompt.shape[1]
-        longest = room_of(self._last.inside).longest(generator.facts.declared_positions) or 2**31
-        length = given.get("max_new_tokens", max(1, min(_NEW_TOKENS, longest - taken)))
+        length = given.get("max_new_tokens", fitting_length(_NEW_TOKENS, first, generator, self._last))
         beams = f", {first.settings['num_beams']} beams" if first.uses_beams else ""
         shape = next(iter(first.inputs.values())).shape
         source = f"{counted(shape[0], 'row')} of {' x '.join(map(str, shape[1:]))}{' tokens' * (len(shape) == 2)}"

@@ -3,20 +3,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-import onnx_ir as ir
 from pydantic import PositiveInt
 
 from nbtools.base.errors import Error, unknown
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.forward import FixedShapes, ForwardFacts
-from nbtools.graph.snapshot import values_of
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.runtime.padding import masked_axes
+from nbtools.surgery.attention.sizes import fix_sizes
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Skip
-from nbtools.surgery.infer_shapes import infer_shapes
 from nbtools.surgery.perform import Rework
-from nbtools.surgery.simplify import simplify
 
 _MOST_ROWS = 4096
 
@@ -48,11 +45,7 @@ def fix_shapes(
         return
     for part in bundle:
         with rework.editing(part) as draft:
-            for value in values_of(draft.model):
-                if value.shape is not None:
-                    value.shape = ir.Shape([_evaluated(dim, chosen) for dim in dims_of(value) or []])
-    rework.require(infer_shapes())
-    rework.require(simplify())
+            fix_sizes(draft, chosen)
     rework.matched = len(chosen)
     if bundle.forward:
         rework.bundle = replace(rework.bundle, forward=_with_padding(bundle, bundle.forward, chosen))
@@ -85,13 +78,6 @@ def _chosen(
         if name in chosen and not axis.least <= chosen[name] <= (axis.longest or chosen[name]):
             raise Error(f"{name} cannot be fixed at {chosen[name]}. Choose from {axis.least} to {axis.longest}.")
     return chosen
-
-
-def _evaluated(dim: int | str | None, sizes: Mapping[str, int]) -> int | str | None:
-    if not isinstance(dim, str) or not any(axis in dim for axis in sizes):
-        return dim
-    size = ir.SymbolicDim(dim).evaluate(sizes)
-    return size if isinstance(size, int) else size.value
 
 
 def _with_padding(before: Bundle, facts: ForwardFacts, chosen: Mapping[str, int]) -> ForwardFacts:

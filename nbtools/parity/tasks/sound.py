@@ -6,15 +6,15 @@ performance, so that rounding cannot pile up from step to step. What the graph m
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from nbtools.base.errors import Error, explained
+from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.conversion.plan import SOURCE_LENGTH
 from nbtools.generation.configs import Configs
@@ -25,8 +25,6 @@ from nbtools.parity.measurements import Exhibit
 from nbtools.parity.spectra import magnitudes
 from nbtools.parity.tasks.samples import sentences
 from nbtools.parity.tasks.trial import ForwardTrial
-from nbtools.patching import applied
-from nbtools.patching.inference import inference_mode
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.feeding import Arrays
 from nbtools.runtime.made_up import drawn
@@ -126,12 +124,6 @@ class SoundTrial(ForwardTrial):
     def harm(self, expected: Arrays, actual: Arrays) -> tuple[str, float]:
         """The name of the measure, and its value."""
         raise NotImplementedError
-
-    @contextmanager
-    def _in_pytorch(self) -> Iterator[None]:
-        advice = "Pass the model that this graph came from, and inputs that it takes."
-        with applied(inference_mode(self.model)), torch.no_grad(), explained("The reference cannot run", advice):
-            yield
 
     def _sample_text(self) -> Arrays:
         facts, axes = {name: self.facts.inputs[name] for name in ("input_ids", "attention_mask")}, self.facts.axes

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -133,15 +134,14 @@ class ForwardTrial:
         """Both have the same outputs, in the same shapes."""
         raise NotImplementedError
 
+    @contextmanager
+    def _in_pytorch(self) -> Iterator[None]:
+        advice = "Pass the model that this graph came from, and inputs that it takes."
+        with applied(inference_mode(self.model)), torch.no_grad(), explained("The reference cannot run", advice):
+            yield
+
     def _reference(self, arrays: Arrays) -> Arrays:
-        with (
-            applied(inference_mode(self.model)),
-            torch.no_grad(),
-            torch.random.fork_rng(devices=[]),
-            explained(
-                "The reference cannot run", "Pass the model that this graph came from, and inputs that it takes."
-            ),
-        ):
+        with self._in_pytorch(), torch.random.fork_rng(devices=[]):
             outputs = self.call({name: torch.tensor(array) for name, array in arrays.items() if array.size})
         return {name: outputs[name].numpy() for name in self.facts.outputs if name in outputs}
 

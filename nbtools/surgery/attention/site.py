@@ -53,11 +53,6 @@ class Site:
         return bool(self.node.domain)
 
     @property
-    def holds_its_cache(self) -> bool:
-        """Whether the kernel appends to the cache, and no `Concat` before it."""
-        return self.cache is not None and self.cache.present[0].producer() is self.node
-
-    @property
     def dtype(self) -> ir.DataType:
         return self.query.value.dtype or ir.DataType.FLOAT
 

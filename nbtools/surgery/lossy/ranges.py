@@ -13,15 +13,13 @@ import onnx_ir as ir
 from nbtools.base import progress
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle, TextFacts
-from nbtools.bundle.roles import Role
 from nbtools.graph.contents import stored_tensors
-from nbtools.graph.values import dims_of, name_of
+from nbtools.graph.values import name_of
 from nbtools.runtime.decoding import Decoding, encode
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.forward import forward
-from nbtools.runtime.inputs import random_features
 from nbtools.runtime.layout import room_of
-from nbtools.runtime.made_up import drawn, made_up
+from nbtools.runtime.made_up import drawn, made_up, random_source
 from nbtools.runtime.probe import Probe
 from nbtools.runtime.runner import Placement
 from nbtools.surgery.lossy.halving import FLOAT, MASKED, is_float
@@ -92,20 +90,13 @@ def _run_text(engine: Engine, facts: TextFacts, texts: list[str] | str | None) -
     for ids in _token_rows(bundle, texts, vocab_size, longest):
         context = None
         if source:
-            features = ids if reads_text else _features(bundle)
+            features = ids if reads_text else random_source(bundle, 1, _LENGTH)
             context = encode(engine, features, np.ones(features.shape[:2], np.int64) if source.is_masked else None)
         decoding = Decoding(engine, context)
         # The last token takes a step of its own, for the models that have a graph for that.
         for piece in (ids[:, :-1], ids[:, -1:]):
             if piece.size:
                 decoding.step(piece)
-
-
-def _features(bundle: Bundle) -> np.ndarray:
-    part = bundle.part_with(Role.SOURCE)
-    (value,) = (value for value in bundle[part].graph.inputs if value.name in bundle.named(part, Role.SOURCE))
-    per_row = [dim if isinstance(dim, int) else _LENGTH for dim in (dims_of(value) or [])[1:]]
-    return random_features([1, *per_row], np.random.default_rng(0))
 
 
 def _token_rows(bundle: Bundle, texts: list[str] | str | None, vocab_size: int, longest: int) -> Iterable[np.ndarray]:
