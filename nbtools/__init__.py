@@ -21,7 +21,7 @@ _display.install(
     text="nbtools.render:to_text",
     html="nbtools.render:to_html",
     figure="nbtools.render.plots:figure_of",
-    widget="nbtools.widgets:widget_for",
+    widget="nbtools.widgets.netron.widget:NetronWidget",
     document="nbtools.widgets.offline:document",
 )
 

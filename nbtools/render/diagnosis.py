@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from nbtools.base.wording import byte_size, counted
 from nbtools.graph.provenance import is_inside
-from nbtools.render.page import Block, Code, Fold, Page, Picture, Table, Text, describes
-from nbtools.render.parity import plot_picture
+from nbtools.render.page import Block, Code, Fold, Page, Table, Text, describes, plot_picture
 
 if TYPE_CHECKING:
     from nbtools.parity.blame import Blame, Share
@@ -25,7 +24,8 @@ def named(module: str) -> str:
 
 @describes("Location")
 def _location(location: Location) -> Page:
-    return Page(f"Located: {named(location.module)}", [*findings(location), _picture(location, "Error against depth")])
+    picture = plot_picture(location.plot(), "Error against depth")
+    return Page(f"Located: {named(location.module)}", [*findings(location), picture])
 
 
 def findings(location: Location) -> list[Block]:
@@ -59,7 +59,7 @@ def _breakage(breakage: Breakage) -> Page:
 def _blame(blame: Blame) -> Page:
     worst, rest = blame.ranking[:_MOST_ROWS], blame.ranking[_MOST_ROWS:]
     more = [Fold(counted(len(rest), "other module"), [_shares(blame, rest)])] if rest else []
-    picture = _picture(blame, "The ranking, and quality against bytes")
+    picture = plot_picture(blame.plot(), "The ranking, and quality against bytes")
     return Page(f"Blame: {blame.surgery.recipe_step}", [Text(summary(blame)), _shares(blame, worst), *more, picture])
 
 
@@ -83,7 +83,3 @@ def _repair(repair: Repair) -> Page:
     )
     advice = "It takes the place of the step that was blamed: undo that one, if it was applied, and apply this."
     return Page("Repair", [Text(sentence, "good"), Text(str(repair.recipe_step)), Text(advice, "quiet")])
-
-
-def _picture(result: Location | Blame, description: str) -> Picture:
-    return plot_picture(result.plot(), description)

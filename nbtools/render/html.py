@@ -6,8 +6,10 @@ from base64 import b64encode
 from collections.abc import Sequence
 from html import escape
 
-from nbtools.render.page import Audio, Block, Code, Fold, Page, Picture, Table, Text, describe
+from nbtools.render.page import Audio, Block, Code, Fold, Page, Picture, Table, Text, describe, printable
 
+# A notebook runs MathJax over HTML outputs, and would set what lies between two `$`. The second name is version 2's.
+_CLASSES = "nbtools-page mathjax_ignore tex2jax_ignore"
 _RULE = "1px solid rgba(128,128,128,0.3)"
 _CELL = f"text-align:left;vertical-align:top;padding:3px 14px 3px 0;white-space:pre-wrap;border-bottom:{_RULE}"
 _TONES = {
@@ -20,14 +22,14 @@ _TONES = {
 
 
 def to_html(result: object) -> str:
-    return _html(describe(result))
+    return printable(_html(describe(result)))
 
 
 def _html(block: Block) -> str:
     match block:
         case Page(title, blocks):
             heading = f'<div style="font-weight:600;margin:6px 0 4px">{escape(title)}</div>'
-            return f'<div class="nbtools-page" style="line-height:1.45">{heading}{_all(blocks)}</div>'
+            return f'<div class="{_CLASSES}" style="line-height:1.45">{heading}{_all(blocks)}</div>'
         case Text(text, tone):
             return f'<div style="margin:4px 0;white-space:pre-wrap;{_TONES[tone]}">{escape(text)}</div>'
         case Code(text):

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 Tone = Literal["plain", "quiet", "good", "warning", "bad"]
+
+# Control characters but the tab and the line feed, overrides of the writing direction, and what UTF-8 cannot hold.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,16 @@ Block = Text | Code | Table | Picture | Audio | Fold | Page
 
 Describer = TypeVar("Describer", bound=Callable[[Any], Page])
 _describers: dict[str, Callable[[Any], Page]] = {}
+
+
+def printable(text: str) -> str:
+    """`text` with escapes for the characters that a terminal or a browser would obey or drop."""
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def plot_picture(plot: Any, description: str = "The parity plot") -> Picture:
+    """A plot, for a page that is shown where no figure can be."""
+    return Picture(plot._repr_png_(), "image/png", description)
 
 
 def describes(class_name: str) -> Callable[[Describer], Describer]:

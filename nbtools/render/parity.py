@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from io import BytesIO
 from typing import TYPE_CHECKING
 
-from nbtools.render.page import Block, Fold, Page, Picture, Table, Text, Tone, describe, describes
+from nbtools.render.page import Block, Fold, Page, Table, Text, Tone, describe, describes
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
     from nbtools.parity.result import Parity
 
 
@@ -23,13 +20,6 @@ def _parity(parity: Parity) -> Page:
 
 def tone_of(parity: Parity) -> Tone:
     return "bad" if not parity.ok else "warning" if parity.finding == "near tie" else "good"
-
-
-def plot_picture(figure: Figure, description: str = "The parity plot") -> Picture:
-    """A plot, for a page that is shown where no figure can be."""
-    picture = BytesIO()
-    figure.savefig(picture, format="png")
-    return Picture(picture.getvalue(), "image/png", description)
 
 
 def _texts(parity: Parity) -> Block:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from nbtools.render.page import Page, Text, describe, describes
-from nbtools.render.parity import plot_picture
+from nbtools.render.page import Page, Text, describe, describes, plot_picture
 
 if TYPE_CHECKING:
     from nbtools.session.report import ChapterTitle, ParityChapter, StepChapter

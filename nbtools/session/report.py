@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from nbtools.base import progress
@@ -36,6 +38,11 @@ class ChapterTitle:
 
 
 def write_report(session: Session, file: Path, parity: bool, reference: Any) -> Path:
+    check_destination(file)
+    if not isinstance(parity, bool):
+        raise Error(f"parity must be True or False, not a {type(parity).__name__}. The report measures it by itself.")
+    if reference is not None and not parity:
+        raise Error("With parity=False nothing is compared with the reference. Leave out one of the two.")
     origin = session.bundle.origin
     title = f"Report on {origin.hub_id or origin.model_class or 'an ONNX file'}"
     with progress.task("Report"):
@@ -48,10 +55,28 @@ def write_report(session: Session, file: Path, parity: bool, reference: Any) -> 
     return file
 
 
+def check_destination(file: Path) -> None:
+    """Before the work starts. The suffix keeps a slip from writing a page over a model."""
+    with _writing(file):
+        if file.is_dir():
+            raise Error(f"Cannot write {file}: it is a folder. Name a file, such as {file / 'report.html'}.")
+        if file.suffix.lower() not in (".html", ".htm"):
+            raise Error(f"Cannot write {file}: the page is HTML. Give a name that ends in .html.")
+
+
 def write_document(document: str, file: Path) -> None:
-    with explained(f"Cannot write {file}", "Choose a file in a folder that you can write to."):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(document, encoding="utf-8")
+    """Whole or not at all, so that a full disk leaves an earlier page as it was."""
+    check_destination(file)
+    with _writing(file):
+        target = file.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".nbtools-", dir=target.parent) as folder:
+            (whole := Path(folder, "page")).write_text(document, encoding="utf-8")
+            whole.replace(target)
+
+
+def _writing(file: Path) -> AbstractContextManager[None]:
+    return explained(f"Cannot write {file}", "Choose a file in a folder that you can write to.")
 
 
 def _parity(session: Session, reference: Any) -> ParityChapter:

@@ -13,6 +13,7 @@ from nbtools.graph.view import Viewer
 from nbtools.graph.view.details import Memo, details_of
 from nbtools.graph.view.viewer import Spot
 from nbtools.render import to_html
+from nbtools.render.page import printable
 from nbtools.widgets.netron.assets import netron_bundle, own_file, packed, script
 from nbtools.widgets.netron.screens import Screens
 
@@ -26,7 +27,7 @@ def document(results: Iterable[object], title: str) -> str:
     has_panes = any(isinstance(result, Viewer) for result in results)
     memo: Memo = {}
     return Template(own_file("offline.html")).substitute(
-        title=escape(title),
+        title=escape(printable(title)),
         style=own_file("viewer.css"),
         sections="\n".join(f"<section>{_section(result, memo)}</section>" for result in results),
         netron=_netron() if has_panes else "",

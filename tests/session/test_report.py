@@ -1,4 +1,5 @@
 from html import unescape
+from pathlib import Path
 
 import pytest
 
@@ -47,6 +48,38 @@ def test_a_reference_is_used_and_a_bad_one_leaves_an_earlier_report(session, tmp
     assert "Matches the reference" in file.read_text()
 
 
-def test_a_place_that_cannot_be_written_is_named(session, tmp_path):
-    with pytest.raises(nb.Error, match="Cannot write"):
-        session.report(tmp_path)
+@pytest.mark.parametrize(
+    ("file", "options", "message"),
+    [
+        (None, {}, "Expected the path"),
+        ("", {}, "Expected the path"),
+        (".", {}, "it is a folder"),
+        ("toy.onnx", {}, r"ends in \.html"),
+        ("report.pdf", {}, r"ends in \.html"),
+        ("toy.onnx/report.html", {}, "folder that you can write to"),
+        ("x" * 300 + ".html", {}, "folder that you can write to"),
+        ("report.html", {"parity": "no"}, "True or False, not a str"),
+        ("report.html", {"parity": False, "reference": "toy.onnx"}, "Leave out one"),
+        ("report.html", {"reference": 3}, "int"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_bad_input_is_named_and_nothing_is_written(session, tmp_path, monkeypatch, file, options, message):
+    monkeypatch.chdir(tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(nb.Error, match=message):
+        session.report(file, **options)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_full_disk_leaves_the_earlier_report(session, tmp_path, monkeypatch):
+    def fill_the_disk(path, text, **_):
+        path.write_bytes(text[:10].encode())
+        raise OSError("No space left on device")
+
+    file = session.report(tmp_path / "out" / "report.html")
+    earlier = file.read_bytes()
+    monkeypatch.setattr(Path, "write_text", fill_the_disk)
+    with pytest.raises(nb.Error, match="No space left"):
+        session.report(file)
+    assert (list(file.parent.iterdir()), file.read_bytes()) == ([file], earlier)

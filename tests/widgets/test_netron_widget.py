@@ -5,14 +5,11 @@ import gzip
 import json
 import re
 
-import pytest
-
-import nbtools as nb
 from nbtools.base.display import present
 from nbtools.graph.diff import compare
 from nbtools.graph.view import View
 from nbtools.render.page import Page
-from nbtools.widgets import offline, widget_for
+from nbtools.widgets import offline
 from nbtools.widgets.netron.assets import netron_bundle
 from nbtools.widgets.netron.widget import NetronWidget
 from tests.graph.stacks import node_named, stack
@@ -51,11 +48,6 @@ def test_an_unexpected_exception_shows_in_the_widget():
     view.watch(lambda event: 1 / 0)
     widget._receive(widget, {"find": "head"}, [])
     assert widget.error.startswith("ZeroDivisionError")
-
-
-def test_a_result_with_no_widget_says_so():
-    with pytest.raises(nb.Error, match="no widget"):
-        widget_for(Page("title"))
 
 
 def test_a_document_with_no_panes_leaves_netron_out():

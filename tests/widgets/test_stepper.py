@@ -1,11 +1,13 @@
 """Exports by mouse, and prompts on their result."""
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
 
 import nbtools as nb
 from nbtools.base import progress
+from tests import models
 from tests.widgets.mouse import Mouse, text_of, until
 
 
@@ -52,7 +54,14 @@ def test_the_explorer_plots_each_row_and_forgets_a_verdict_on_other_graphs(expor
 
 
 @pytest.mark.parametrize(
-    ("name", "typed", "message"), [("prompts", " ", "nothing to generate from"), ("num_beams", "two", "whole number")]
+    ("name", "typed", "message"),
+    [
+        ("prompts", " ", "nothing to generate from"),
+        ("num_beams", "two", "whole number"),
+        ("num_beams", "0", "num_beams"),
+        ("max_new_tokens", "-1", "whole number"),
+        ("max_new_tokens", "1000000", "position"),
+    ],
 )
 def test_bad_settings_are_named(exported, mouse_on, name, typed, message):
     mouse = mouse_on(nb.widgets.parity_explorer(exported.control.session))
@@ -63,13 +72,27 @@ def test_bad_settings_are_named(exported, mouse_on, name, typed, message):
 
 def test_a_model_that_reads_images_takes_their_paths(mouse_on, tmp_path):
     Image.new("RGB", (40, 30), "red").save(file := tmp_path / "red.png")
-    mouse = mouse_on(nb.workbench(nb.export(nb.tiny("trocr"))))
+    mouse = mouse_on(nb.workbench(models.exported("trocr")[1]))
     mouse.click("tab Try", "Compare with PyTorch")
     assert "Paths of images" in mouse.text
     assert "Matches PyTorch" in mouse.text
-    mouse.type("prompts", str(file))
+    mouse.type("prompts", f"{file} ")
     mouse.click("Generate")
     assert "Generated 1 sequence" in mouse.text
+
+
+def test_speech_takes_a_random_voice_or_one_from_a_file(mouse_on, tmp_path):
+    _, session = models.exported("speecht5")
+    np.save(voice := tmp_path / "voice.npy", np.ones(12))
+    np.save(short := tmp_path / "short.npy", np.ones(5))
+    mouse = mouse_on(nb.widgets.parity_explorer(session))
+    mouse.type("prompts", "Hi")
+    for file, message in [(tmp_path / "absent.npy", "np.save"), (short, "12"), ("", None), (voice, None)]:
+        mouse.type("speaker", str(file))
+        mouse.click("Generate")
+        assert message in mouse.error if message else (mouse.error, "<audio" in mouse.text) == ("", True)
+    assert mouse.control.code.endswith(f"s.generate('Hi', speaker_embeddings=np.load({str(voice)!r}))")
+    exec(mouse.control.code, {"s": session})
 
 
 def test_a_cancelled_trace_leaves_the_model_as_found_and_the_export_can_go_on(mouse_on):

@@ -1,6 +1,7 @@
 """The workbench on a foreign file, which needs no export."""
 
 import random
+import re
 import subprocess
 import sys
 import threading
@@ -170,14 +171,65 @@ def test_a_closed_widget_lets_go_of_the_session(session):
 
 
 @pytest.mark.parametrize("widget", [nb.workbench, nb.widgets.surgery_picker, nb.widgets.parity_explorer])
-def test_anything_but_a_session_is_refused(widget):
-    with pytest.raises(nb.Error, match="takes a session, not str"):
-        widget("model.onnx")
+def test_anything_but_a_session_is_refused(widget, session):
+    for given, advice in [
+        ("model.onnx", r"not str.*nb\.load\('model\.onnx'\)"),
+        (nb.stepwise("any/name"), r"\.finish\(\)"),
+        (session.bundle, "Get one from"),
+        (False, "not bool"),
+    ]:
+        with pytest.raises(nb.Error, match=advice):
+            widget(given)
+
+
+@pytest.mark.parametrize(
+    ("tab", "fields", "key", "message"),
+    [
+        ("Model", {"model": " "}, "Open", "Type a hub id"),
+        ("Model", {"model": "absent.onnx"}, "Open", "does not exist"),
+        ("Model", {"model": "x" * 5000}, "Open", "Type a hub id"),
+        ("Model", {"model": "~nobody-here/x.onnx"}, "Open", "path"),
+        ("Model", {"model": "any/name", "opset": "23.0"}, "Open", "whole number"),
+        ("Model", {"model": "any/name", "opset": "9" * 5000}, "Open", "whole number"),
+        ("Model", {"model": "any/name", "opset": "7"}, "Open", "opset"),
+        ("Model", {"model": "any/name", "layout": "mergde"}, "Open", "merged"),
+        ("Try", {"reference": "absent.onnx"}, "Compare", "does not exist"),
+        ("Diagnose", {"reference": "toy.onnx"}, "Locate", "no PyTorch model"),
+        ("Save", {"folder": ""}, "Save", "Expected the path"),
+        ("Save", {"folder": "toy.onnx"}, "Save", "toy.onnx"),
+        ("Save", {"report": "toy.onnx"}, "Write report", "ends in .html"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_bad_field_is_explained_and_changes_nothing(session, mouse_on, tab, fields, key, message):
+    mouse = mouse_on(nb.workbench(session))
+    bundle = session.bundle
+    mouse.click(f"tab {tab}")
+    mouse.send(fields=fields)
+    mouse.click(key)
+    assert message in mouse.error
+    assert not re.match(r"\w+(Error|Exception): ", mouse.error), "It was no nb.Error."
+    assert mouse.control.session is session
+    assert session.bundle is bundle
+    assert not nb.diff("toy.onnx", session)
+
+
+def test_a_parameters_name_does_not_become_code(session, mouse_on):
+    @S.define
+    def anything(draft, **settings):
+        pass
+
+    settings = {"a=1/0, b": "$x$ 模型\n", "class": 2, "\N{LATIN SMALL LIGATURE FI}": 3}
+    mouse = mouse_on(nb.workbench(session))
+    session.apply(anything(**settings))
+    exec(mouse.control.code, scope := {"s": nb.load("toy.onnx"), "anything": anything})
+    assert scope["s"].history[0].surgery.parameters == settings
 
 
 def test_nearby_models_are_those_that_can_be_opened(session, tmp_path):
     session.save(tmp_path / "out" / "saved")
     session.save(tmp_path / ".hidden")
+    (tmp_path / "not UTF-8 \udce9.onnx").touch()
     session.save(tmp_path / "far" / "too" / "deep")
     assert nearby_models(Path()) == ["toy.onnx", "out/saved"]
 

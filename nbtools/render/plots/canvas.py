@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from functools import cache
 from io import BytesIO
 from typing import Any
@@ -36,6 +37,18 @@ def visible(token: str, longest: int = 14) -> str:
     """`token` with its white space shown, and escapes for the characters that the font lacks."""
     shown = "".join(map(_visible_character, token)) or "∅"
     return shown if len(shown) <= longest else shown[: longest - 1] + "…"
+
+
+def legible(text: str, longest: int) -> str:
+    """`visible` for a text of several words, which keeps plain spaces between them."""
+    words = " ".join(visible(word, longest) for word in text.split())
+    return words if len(words) <= longest else words[: longest - 1] + "…"
+
+
+def tail(path: str, longest: int) -> str:
+    """`legible` for a module's path, whose end says the most."""
+    shown = legible(path, sys.maxsize)
+    return shown if len(shown) <= longest else "…" + shown[1 - longest :]
 
 
 def _visible_character(character: str) -> str:

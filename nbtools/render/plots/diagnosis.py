@@ -9,8 +9,7 @@ import numpy as np
 from nbtools.base.wording import counted
 from nbtools.parity.front import BEFORE, HIGHER
 from nbtools.render.diagnosis import named
-from nbtools.render.plots.canvas import AS_TEXT, BLUE, GREY, ORANGE, RED, Plot, log_bars, visible
-from nbtools.render.plots.exhibits import legible
+from nbtools.render.plots.canvas import AS_TEXT, BLUE, GREY, ORANGE, RED, Plot, legible, log_bars, tail
 
 if TYPE_CHECKING:
     from nbtools.parity.blame import Blame, Point
@@ -43,7 +42,9 @@ def location_figure(location: Location) -> Plot:
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize=9)
     stride = -(-len(depths) // _MOST_LABELS)
     places = range(first % stride, len(depths), stride)
-    axes.set_xticks(places, [_tail(depths[at].module, 30) for at in places], rotation=90, fontsize=8, **AS_TEXT)
+    axes.set_xticks(
+        places, [tail(depths[at].module or "(top)", 30) for at in places], rotation=90, fontsize=8, **AS_TEXT
+    )
     for at, tick in zip(places, axes.get_xticklabels(), strict=True):
         if at == first:
             tick.set(color=RED, fontweight="bold")
@@ -51,15 +52,9 @@ def location_figure(location: Location) -> Plot:
     return figure
 
 
-def _tail(module: str, longest: int) -> str:
-    """The end of a path says the most."""
-    shown = visible(module or "(top)", 1000)
-    return shown if len(shown) <= longest else "…" + shown[1 - longest :]
-
-
 def blame_figure(blame: Blame) -> Plot:
     figure = Plot(figsize=(_WIDTH, 4.4), layout="constrained")
-    title = f"{blame.surgery.name}: {blame.measure} {blame.kl:.2g} over {counted(blame.count, blame.unit)}"
+    title = f"{legible(blame.surgery.name, 60)}: {blame.measure} {blame.kl:.2g} over {counted(blame.count, blame.unit)}"
     figure.suptitle(title, fontsize=11, **AS_TEXT)
     ranking_axes, curve_axes = figure.subplots(1, 2)
     _draw_ranking(ranking_axes, blame)
@@ -75,7 +70,7 @@ def _draw_ranking(axes: Any, blame: Blame) -> None:
     longest = 1.1 * (harms[np.isfinite(harms)].max(initial=0) or 1)
     bars = axes.barh(range(len(shown)), harms.clip(max=longest), color=[RED, *[BLUE] * (len(shown) - 1)])
     axes.bar_label(bars, [f"{harm:.2g}" for harm in harms], padding=3, fontsize=8)
-    axes.set_yticks(range(len(shown)), [_tail(share.module, 40) for share in shown], fontsize=9, **AS_TEXT)
+    axes.set_yticks(range(len(shown)), [tail(share.module or "(top)", 40) for share in shown], fontsize=9, **AS_TEXT)
     axes.set(xlim=(0, 1.1 * longest), ylim=(len(shown) - 0.4, -0.6), xlabel=f"{blame.measure} with this module alone")
     axes.set_title(f"The worst {len(shown)} of {counted(len(blame.ranking), 'module')}", loc="left", fontsize=10)
 

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.patches import Rectangle
 
-from nbtools.render.plots.canvas import AS_TEXT, BLUE, GREEN, GREY, RED, visible
+from nbtools.render.plots.canvas import AS_TEXT, BLUE, GREEN, GREY, RED, legible
 
 if TYPE_CHECKING:
     from nbtools.parity.measurements import Exhibit
@@ -41,11 +41,6 @@ def paints(class_name: str) -> Callable[[Painter], Painter]:
 
 def draw_exhibit(figure: Any, exhibit: Exhibit) -> None:
     _painters[type(exhibit).__name__](figure, exhibit)
-
-
-def legible(text: str, longest: int) -> str:
-    words = " ".join(visible(word, longest) for word in text.split())
-    return words if len(words) <= longest else words[: longest - 1] + "…"
 
 
 @paints("Transcripts")

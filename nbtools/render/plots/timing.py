@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbtools.base.wording import byte_size
-from nbtools.render.plots.canvas import AS_TEXT, BLUE, GREY, Plot
+from nbtools.render.plots.canvas import AS_TEXT, BLUE, GREY, Plot, legible, tail
 from nbtools.render.timing import duration, rate
 from nbtools.session.benchmark import PYTORCH
 
@@ -53,7 +53,7 @@ def profile_figure(profile: Profile) -> Plot:
 
 def _figure(title: str, bars: int) -> Plot:
     figure = Plot(figsize=(_WIDTH, 1.1 + 0.33 * bars), layout="constrained")
-    figure.suptitle(title, fontsize=10.5, **AS_TEXT)
+    figure.suptitle(legible(title, 135), fontsize=10.5, **AS_TEXT)
     return figure
 
 
@@ -68,8 +68,7 @@ def _bars(
     places = range(len(names))
     bars = axes.barh(places, [value or 0 for value in values], color=colours)
     axes.bar_label(bars, ["not timed" if value is None else label(value) for value in values], padding=3, fontsize=9)
-    short = [name if len(name) <= _LONGEST_LABEL else f"…{name[1 - _LONGEST_LABEL :]}" for name in names]
-    axes.set_yticks(places, short, fontsize=9, **AS_TEXT)
+    axes.set_yticks(places, [tail(name, _LONGEST_LABEL) for name in names], fontsize=9, **AS_TEXT)
     axes.set(xticks=[], xlim=(0, 1.25 * max(value or 0 for value in values) or 1), ylim=(len(names) - 0.4, -0.6))
     axes.set_title(title, fontsize=10, loc="left")
     axes.spines[["top", "right", "bottom"]].set_visible(False)

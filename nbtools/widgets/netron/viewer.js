@@ -45,6 +45,7 @@ export class Viewer {
     this.status = element("div", "status", ["Waiting for the kernel…"], { role: "status", hidden: true });
     this.stage = element("div", "stage", [this.card, this.status]);
     this.root = element("div", "viewer", [this.story, this.toolbar, this.error, this.stage], { tabIndex: -1 });
+    this.root.classList.add("mathjax_ignore", "tex2jax_ignore"); // or a `$` in a name could start a formula
     this.#keepKeys();
     this.#themeObserver.observe(document.body, { attributeFilter: ["data-jp-theme-light", "data-vscode-theme-kind"] });
     systemTheme.addEventListener("change", this.#followTheme);

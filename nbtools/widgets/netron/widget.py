@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import anywidget
 import ipywidgets
 import traitlets
 
-from nbtools.base.errors import Error, gist
 from nbtools.graph.view import View, Viewer
 from nbtools.graph.view.viewer import Event
 from nbtools.render import to_html
 from nbtools.widgets import saved
+from nbtools.widgets.errors import message_of
 from nbtools.widgets.netron.assets import netron_bundle, own_file, packed, script
 from nbtools.widgets.netron.screens import Screens
 
@@ -84,18 +82,12 @@ class NetronWidget(anywidget.AnyWidget):
             self._card = card and card | {"html": to_html(viewer.selection)}
 
     def _receive(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
-        with self._showing_errors():
+        try:
             if self._screens is not None:
                 _act(self._screens, message)
-        self.send("done")
-
-    @contextmanager
-    def _showing_errors(self) -> Iterator[None]:
-        """An exception in a callback would otherwise go to a log that nobody has open."""
-        try:
-            yield
         except Exception as error:
-            self.error = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {gist(error)}"
+            self.error = message_of(error)
+        self.send("done")
 
 
 def _act(screens: Screens, message: dict[str, Any]) -> None:

@@ -16,6 +16,7 @@ function render({ model, el }) {
     textContent: " Click what to include, Alt-click what to leave out, or drag a box.",
   });
   const error = Object.assign(document.createElement("div"), { role: "alert", style: "color:#d64545" });
+  error.classList.add("mathjax_ignore", "tex2jax_ignore");
   el.append(canvas, clear, hint, error);
 
   function draw(dragged) {

@@ -28,7 +28,7 @@ class Stepper(Control):
     `source` is what `nb.stepwise` returned, or else a model for it, with its `options`.
     """
 
-    name = "Export"
+    _title = "Export"
 
     def __init__(self, source: Any, **options: Any) -> None:
         from nbtools.session.exporting import Stepwise
@@ -58,21 +58,28 @@ class Stepper(Control):
         return [describe(self.stepwise), describe(self.stepwise.patches)]
 
 
-class SurgeryPicker(Control):
-    """The surgeries that fit `session`: fill one in, preview it, apply it, and move along the history."""
+class _OnSession(Control):
+    """One panel, beneath the history."""
 
-    name = "Surgeries"
-    has_panes = True
-
-    def __init__(self, session: Session) -> None:
-        self._session = as_session(session, "surgery_picker")
+    def __init__(self, session: Session, name: str) -> None:
+        self._session = as_session(session, name)
         super().__init__(GIVEN_SESSION)
         self._desk.adopt(session)
-        self._panel = SurgeryPanel(self._desk, session)
-        self._open()
 
     def _bars(self) -> list[Child]:
         return [history_bar(self._desk, self._session)]
+
+
+class SurgeryPicker(_OnSession):
+    """The surgeries that fit `session`: fill one in, preview it, apply it, and move along the history."""
+
+    _title = "Surgeries"
+    _has_panes = True
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session, "surgery_picker")
+        self._panel = SurgeryPanel(self._desk, session)
+        self._open()
 
     def _body(self) -> Element:
         return self._panel.draw()
@@ -85,20 +92,15 @@ class SurgeryPicker(Control):
         return [Table(("", ""), rows), describe(self._session.history)]
 
 
-class ParityExplorer(Control):
+class ParityExplorer(_OnSession):
     """Try prompts on `session`, and compare it with PyTorch token by token, at any point of its history."""
 
-    name = "Parity explorer"
+    _title = "Parity explorer"
 
     def __init__(self, session: Session) -> None:
-        self._session = as_session(session, "parity_explorer")
-        super().__init__(GIVEN_SESSION)
-        self._desk.adopt(session)
+        super().__init__(session, "parity_explorer")
         self._panel = PromptPanel(self._desk, session)
         self._open()
-
-    def _bars(self) -> list[Child]:
-        return [history_bar(self._desk, self._session)]
 
     def _body(self) -> Element:
         return self._panel.draw()

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
-from typing import Any
 
+from nbtools.base.display import Interactive
 from nbtools.base.errors import Error
 from nbtools.graph.view import Viewer
-from nbtools.render import to_html, to_text
-from nbtools.render.page import Block, Code, Page, describe
+from nbtools.render import to_html
+from nbtools.render.page import Block, Code, Page, describe, describes
 from nbtools.session.session import Session
 from nbtools.widgets.saved import display_with_fallback
 from nbtools.widgets.workbench.desk import Desk
@@ -20,11 +21,11 @@ from nbtools.widgets.workbench.turns import TURNS
 GIVEN_SESSION = "s is the session, as it was when this widget opened."
 
 
-class Control:
+class Control(Interactive):
     """Everything is drawn afresh from the state on each change, so the widget cannot fall out of step with it."""
 
-    name = ""
-    has_panes = False
+    _title = ""
+    _has_panes = False
 
     def __init__(self, given: str) -> None:
         self._desk = Desk(self.redraw, given)
@@ -32,8 +33,7 @@ class Control:
         self._is_open = False
         self._saved_outputs: list[Callable[[str], None]] = []
         self._saved_code = ""
-        self.widget = Surface(self._receive, self.has_panes)
-        """The ipywidget, for use in a layout of your own."""
+        self.widget = Surface(self._receive, self._has_panes)
 
     @property
     def session(self) -> Session | None:
@@ -77,7 +77,7 @@ class Control:
         return None
 
     def _bars(self) -> list[Child]:
-        return [box("bar top", span("title", self.name))]
+        return [box("bar top", span("title", self._title))]
 
     def _contents(self) -> list[Block]:
         """What a notebook with no kernel shows."""
@@ -118,30 +118,28 @@ class Control:
     def _update_saved_outputs(self) -> None:
         """So that a notebook which is opened again shows what was clicked, and not how the widget began."""
         if self._saved_outputs and not self._desk.job and self.code != self._saved_code:
-            self._saved_code, html = self.code, to_html(self._summary())
+            self._saved_code, html = self.code, to_html(self)
             for update in self._saved_outputs:
                 update(html)
-
-    def _summary(self) -> Page:
-        return Page(self.name, [*self._contents(), *([Code(self.code)] if self._desk.script.lines else [])])
-
-    def __repr__(self) -> str:
-        return to_text(self._summary())
-
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        live = {"model_id": self.widget.model_id, "version_major": 2, "version_minor": 0}
-        return {
-            "text/plain": repr(self),
-            "text/html": to_html(self._summary()),
-            "application/vnd.jupyter.widget-view+json": live,
-        }
 
     def _ipython_display_(self) -> None:
         self._saved_code = self.code
         self._saved_outputs.append(display_with_fallback(self._repr_mimebundle_()))
 
 
+@describes("Control")
+def _summary(control: Control) -> Page:
+    code = [Code(control.code)] if control._desk.script.lines else []
+    return Page(control._title, [*control._contents(), *code])
+
+
 def as_session(given: object, widget: str) -> Session:
-    if not isinstance(given, Session):
-        raise Error(f"{widget} takes a session, not {type(given).__name__}. Get one from nb.export or nb.load.")
-    return given
+    if isinstance(given, Session):
+        return given
+    advice = "Get one from nb.export or nb.load."
+    if isinstance(given, str | os.PathLike):
+        name = f"{os.fspath(given)!r:.80}"
+        advice = f"Pass nb.export({name}) for a checkpoint, or nb.load({name}) for a saved folder or an .onnx file."
+    elif type(given).__name__ == "Stepwise":  # Importing that class imports torch.
+        advice = "Pass its .finish(), or show its stages with nb.widgets.stepper."
+    raise Error(f"{widget} takes a session, not {type(given).__name__}. {advice}")

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbtools.base.errors import Error, gist
 from nbtools.session.session import Session
 from nbtools.session.step import Step
+from nbtools.widgets.errors import message_of
 from nbtools.widgets.workbench.elements import Action, Element, element, span
 from nbtools.widgets.workbench.job import Cancelled, Job
 from nbtools.widgets.workbench.script import Script, moves
@@ -81,7 +81,3 @@ class Desk:
             self.error = self.notice = ""
         self._seen = session.history, session.undone
         self.redraw()
-
-
-def message_of(error: BaseException) -> str:
-    return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {gist(error)}"

@@ -14,13 +14,13 @@ from nbtools.parity.blame import Blame
 from nbtools.parity.location import Location
 from nbtools.parity.repair import Repair
 from nbtools.render.diagnosis import findings, named, summary
-from nbtools.render.page import Block, Page, Text
-from nbtools.render.parity import plot_picture, tone_of
+from nbtools.render.page import Block, Page, Text, plot_picture
+from nbtools.render.parity import tone_of
 from nbtools.session.session import Session
 from nbtools.session.step import Step
 from nbtools.widgets.workbench.desk import Desk
 from nbtools.widgets.workbench.elements import Child, Element, box, button, element, fold, hint, rendered, span
-from nbtools.widgets.workbench.prompts import inputs_field, reference_field, reference_of
+from nbtools.widgets.workbench.fields import inputs_field, inputs_of, reference_field, reference_of
 from nbtools.widgets.workbench.script import Named
 
 _ABOUT = "Locate finds the first module that departs from PyTorch. Blame ranks the modules that a lossy step harms."
@@ -112,13 +112,14 @@ class DiagnosisPanel:
         return [box("row", budget, repair, button("Replace the step", swap), later), found]
 
     def _inputs(self) -> list[list[str]]:
-        lines = [line for line in self._desk.text("evidence").split("\n") if line.strip()]
+        lines = inputs_of(self._desk, self._session, "evidence")
         return [lines] if lines else []
 
     def _locate(self) -> None:
         call, bundle = self._desk.script.call, self._session.bundle
-        parity = call("parity = s.parity", self._session.parity, *self._inputs(), **reference_of(self._desk))
-        location = call("location = parity.locate", parity.locate)
+        # The name `parity` is taken: the Try tab may still plot that one.
+        parity = call("checked = s.parity", self._session.parity, *self._inputs(), **reference_of(self._desk))
+        location = call("location = checked.locate", parity.locate)
         blocks: list[Block] = [Text(parity.verdict, tone_of(parity))]
         blocks += findings(location) if location else [Text("No module departs from PyTorch.", "good")]
         self._found(_Finding(bundle, rendered(Page("", blocks)), location), location.module if location else "")

@@ -14,6 +14,9 @@ from nbtools.surgery.definition import Definition, Surgery
 from nbtools.widgets.workbench.desk import Desk
 from nbtools.widgets.workbench.elements import Element, box, prose
 
+# The last two are how the parser gives up on deep nesting.
+_NO_LITERAL = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
+
 
 class Form:
     """A field that is left empty means the default, which its placeholder shows."""
@@ -89,7 +92,7 @@ def _value(parameter: Parameter, text: str) -> Any:
         return choices[text]
     try:
         literal = ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError):
+    except _NO_LITERAL:
         return text
     kinds = [get_origin(kind) or kind for kind in _types(parameter)]
     takes_more_than_text = any(kind not in (str, type(None)) for kind in kinds)
@@ -105,7 +108,7 @@ def _keywords(field: str, text: str, taken: list[str]) -> dict[str, Any]:
         if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name) or call.args:
             raise refusal
         keywords = {each.arg or "": ast.literal_eval(each.value) for each in call.keywords}
-    except (ValueError, SyntaxError, TypeError) as error:
+    except _NO_LITERAL as error:
         raise refusal from error
     if "" in keywords:
         raise refusal

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import nbtools as nb
-from nbtools.base.errors import Error
+from nbtools.base.errors import Error, explained
+from nbtools.base.paths import as_path
 from nbtools.bundle.manifest import MANIFEST
+from nbtools.render.page import printable
 from nbtools.widgets.workbench.desk import Desk
 from nbtools.widgets.workbench.elements import Child, Element, box, button, fold, heading, hint
-from nbtools.widgets.workbench.prompts import whole_number
+from nbtools.widgets.workbench.fields import whole_number
 from nbtools.widgets.workbench.script import Named, spelled, value_of
 from nbtools.widgets.workbench.stages import StagePanel
 
@@ -83,7 +85,7 @@ class ModelPanel:
     def _open(self, source: str) -> None:
         if not source:
             raise Error("Type a hub id or a path first, or pick one of the models below.")
-        if _is_onnx(Path(source).expanduser()):
+        if _is_onnx(source):
             session = self._desk.script.call("s = nb.load", nb.load, source)
             self._desk.adopt(session)
         else:
@@ -104,9 +106,11 @@ class ModelPanel:
         self._export = name, StagePanel(desk, export)
 
 
-def _is_onnx(path: Path) -> bool:
+def _is_onnx(source: str) -> bool:
     """Whether it is for `nb.load`, which also has the better message for a file that is something else."""
-    return path.suffix == ".onnx" or path.is_file() or (path / MANIFEST).exists()
+    with explained("That is no model's name or path", "Type a hub id, such as distilbert/distilgpt2, or a path."):
+        path = as_path(source, "model")
+        return path.suffix == ".onnx" or path.is_file() or (path / MANIFEST).exists()
 
 
 def nearby_models(root: Path) -> list[str]:
@@ -120,4 +124,5 @@ def nearby_models(root: Path) -> list[str]:
             found += [folder / file for file in sorted(files) if file.endswith(".onnx")]
         is_too_deep = len(folder.relative_to(root).parts) >= _DEEPEST
         folders[:] = [] if is_too_deep else sorted(each for each in folders if not each.startswith("."))
-    return [str(path) for path in found[:_MOST_NEARBY]]
+    # A name that is not UTF-8 cannot be sent to the browser.
+    return [name for name in map(str, found) if printable(name) == name][:_MOST_NEARBY]

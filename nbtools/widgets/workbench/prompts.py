@@ -9,14 +9,22 @@ from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.parity.kinds import kind_read_by
 from nbtools.parity.result import Parity
-from nbtools.render.page import Page, describe
-from nbtools.render.parity import plot_picture
+from nbtools.render.page import Page, describe, plot_picture
 from nbtools.session.session import Session
 from nbtools.widgets.workbench.desk import Desk
 from nbtools.widgets.workbench.elements import Child, Element, box, button, fold, hint, rendered
+from nbtools.widgets.workbench.fields import (
+    INPUTS,
+    inputs_field,
+    inputs_of,
+    reference_field,
+    reference_of,
+    speaker_field,
+    speaker_of,
+    whole_number,
+)
 
 _FIRST_PROMPT = "The capital of France is"
-_INPUTS = {"text": "Prompts", "audio": "Paths of audio files", "image": "Paths of images"}
 _SETTINGS = {"max_new_tokens": "New tokens", "num_beams": "Beams"}
 
 
@@ -62,7 +70,10 @@ class PromptPanel:
         generate = button("Generate", desk.task("Generating", self._generate), "primary") if self._generates else None
         compare = button("Compare with PyTorch", desk.task("Parity", self._compare))
         other = fold(f"Compare with {desk.text('reference') or 'another model'}", reference_field(desk, self._session))
-        return [box("row", prompts, *settings), box("row", generate, compare, other)]
+        return [
+            box("row", prompts, *settings, speaker_field(desk, self._session)),
+            box("row", generate, compare, other),
+        ]
 
     def _graph_form(self) -> list[Child]:
         desk = self._desk
@@ -85,18 +96,16 @@ class PromptPanel:
         return box("row", hint("Plot"), *chips)
 
     def _arguments(self) -> tuple[list[Any], dict[str, Any]]:
-        if not self._kind:
-            return [], {}
-        prompts = [line for line in self._desk.typed["prompts"].split("\n") if line.strip()]
+        prompts = inputs_of(self._desk, self._session, "prompts")
         settings = {
             name: whole_number(text, label) for name, label in self._settings.items() if (text := self._desk.text(name))
         }
-        return [prompts] if prompts[1:] else prompts, settings
+        return [prompts] if prompts[1:] else prompts, {**settings, **speaker_of(self._desk, self._session)}
 
     def _generate(self) -> None:
         inputs, settings = self._arguments()
         if not inputs:
-            raise Error(f"There is nothing to generate from. Fill in {_INPUTS[self._kind]!r} first.")
+            raise Error(f"There is nothing to generate from. Fill in {INPUTS[self._kind]!r} first.")
         page = describe(self._desk.script.call("s.generate", self._session.generate, *inputs, **settings))
         self._latest = _Answer(self._session.bundle, page, rendered(page))
 
@@ -110,25 +119,3 @@ class PromptPanel:
         figure = self._desk.script.call("parity.plot", parity.plot, *([row] if parity.traces[1:] else []))
         page = Page("Parity", [*describe(parity).blocks, plot_picture(figure)])
         self._latest = _Answer(self._session.bundle, page, rendered(page), parity, row)
-
-
-def inputs_field(desk: Desk, session: Session, name: str) -> Element | None:
-    if not (kind := kind_read_by(session.bundle)):
-        return None
-    empty = "With none, built-in samples are used."
-    return desk.field(name, f"{_INPUTS[kind]}, one on each line", wide=True, lines=2, placeholder=empty)
-
-
-def reference_field(desk: Desk, session: Session) -> Element:
-    kind = "a hub id or a folder" if kind_read_by(session.bundle) else "an .onnx file"
-    return desk.field("reference", "Reference (optional)", wide=True, placeholder=kind)
-
-
-def reference_of(desk: Desk) -> dict[str, str]:
-    return {"reference": desk.text("reference")} if desk.text("reference") else {}
-
-
-def whole_number(text: str, label: str) -> int:
-    if not text.isdecimal():
-        raise Error(f"{label} has to be a whole number, not {text!r}.")
-    return int(text)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import starmap
+from keyword import iskeyword
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -33,6 +35,10 @@ class Script:
     def __str__(self) -> str:
         return "\n".join([*self._preamble, *self.lines])
 
+    def needs(self, statement: str) -> None:
+        if statement not in self._preamble:
+            self._preamble.insert(0, statement)
+
     def call(self, written: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `function` and, if it succeeds, add `written(arguments)`."""
         result = function(*map(value_of, args), **{name: value_of(each) for name, each in kwargs.items()})
@@ -41,7 +47,13 @@ class Script:
 
 
 def spelled(function: str, /, *args: Any, **kwargs: Any) -> str:
-    return f"{function}({', '.join([*map(repr, args), *(f'{name}={each!r}' for name, each in kwargs.items())])})"
+    return f"{function}({', '.join([*map(repr, args), *starmap(_keyword, kwargs.items())])})"
+
+
+def _keyword(name: str, value: Any) -> str:
+    """A name in a recipe can be any text, and must not become code."""
+    is_plain = name.isascii() and name.isidentifier() and not iskeyword(name)
+    return f"{name}={value!r}" if is_plain else f"**{ {name: value}!r}"
 
 
 def named_surgery(surgery: Surgery) -> Named:

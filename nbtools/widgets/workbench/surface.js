@@ -68,6 +68,7 @@ async function copy(code, button) {
 
 async function render({ model, el, host, signal }) {
   const root = Object.assign(document.createElement("div"), { className: "nbw-surface", tabIndex: -1 });
+  root.classList.add("mathjax_ignore", "tex2jax_ignore"); // or a `$` in a prompt could start a formula
   const panes = document.createElement("div");
   const draw = () => {
     const hadFocus = root.contains(document.activeElement);

@@ -8,16 +8,16 @@ from functools import partial
 from nbtools.base.errors import Error
 from nbtools.base.wording import counted
 from nbtools.graph.view import Viewer
-from nbtools.render.page import Page
-from nbtools.render.parity import plot_picture, tone_of
+from nbtools.render.page import Page, plot_picture
+from nbtools.render.parity import tone_of
 from nbtools.session.catalogue import Entry
 from nbtools.session.session import Session
 from nbtools.session.step import Step
 from nbtools.surgery.definition import Definition
 from nbtools.widgets.workbench.desk import Desk
 from nbtools.widgets.workbench.elements import Child, Element, box, button, fold, heading, hint, prose, rendered, span
+from nbtools.widgets.workbench.fields import reference_field, reference_of
 from nbtools.widgets.workbench.form import Form
-from nbtools.widgets.workbench.prompts import reference_field, reference_of
 from nbtools.widgets.workbench.script import Named, named_surgery
 from nbtools.widgets.workbench.survey import Survey
 

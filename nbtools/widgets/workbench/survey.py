@@ -11,7 +11,8 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.session.catalogue import Entry, definitions, try_out
 from nbtools.session.session import Session
 from nbtools.surgery.definition import Definition
-from nbtools.widgets.workbench.desk import Desk, message_of
+from nbtools.widgets.errors import message_of
+from nbtools.widgets.workbench.desk import Desk
 from nbtools.widgets.workbench.job import Cancelled
 from nbtools.widgets.workbench.turns import TURNS
 
