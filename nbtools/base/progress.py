@@ -1,15 +1,19 @@
-"""Progress of long work. It goes to a tqdm bar, unless a listener (a widget, say) takes it over."""
+"""Progress of long work. It goes to a status line, unless a listener (a widget, say) takes it over."""
 
 from __future__ import annotations
 
-import sys
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar, copy_context
+
+from nbtools.base.status import Draw, status_line
 
 Listener = Callable[[str], None]
 
+_SECONDS_UNSEEN = 1.0
 _SECONDS_PER_TICK = 0.25
 
 _listener: ContextVar[Listener | None] = ContextVar("progress listener", default=None)
@@ -31,38 +35,41 @@ def listening(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
+def summed_up(doing: str) -> AbstractContextManager[None]:
+    """Report `doing` in place of all that the block reports. The listener can still stop it at any of those."""
+    report(doing)
+    outer = _listener.get()
+    return listening(lambda _: outer(doing) if outer else None)
+
+
 @contextmanager
 def task(title: str) -> Iterator[None]:
     """Long work. The outermost task shows a status line, once it has run for a second."""
-    if _listener.get():
+    if _listener.get() or (draw := status_line()) is None:
         report(title)
         yield
         return
-    from tqdm import tqdm
-
-    # A notebook paints stderr red, as if something had gone wrong.
-    stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
-    with (
-        tqdm(desc=title, bar_format="{desc} [{elapsed}]", file=stream, delay=1, leave=False, miniters=0) as line,
-        _ticking(line.update),
-        listening(lambda doing: line.set_description_str(f"{title}: {doing}", refresh=False)),
-    ):
-        yield
-
-
-@contextmanager
-def _ticking(tick: Callable[[], object]) -> Iterator[None]:
-    """Drawn by a clock, the line also shows during one long call that cannot report, such as the translation."""
-    done = threading.Event()
-
-    def run() -> None:
-        while not done.wait(_SECONDS_PER_TICK):
-            tick()
-
-    clock = threading.Thread(target=run, daemon=True)
-    clock.start()
+    latest, done = deque([""], maxlen=1), threading.Event()
+    # Drawn by a clock, the line costs a report nothing, and also shows during one long call that cannot report.
+    # The context tells a notebook to which cell it belongs.
+    clock = threading.Thread(target=copy_context().run, args=(_tick, draw, title, latest, done), daemon=True)
     try:
-        yield
+        clock.start()
+        with listening(latest.append):
+            yield
     finally:
         done.set()
-        clock.join()
+        if clock.is_alive():
+            clock.join()
+
+
+def _tick(draw: Draw, title: str, latest: deque[str], done: threading.Event) -> None:
+    start = time.monotonic()
+    if done.wait(_SECONDS_UNSEEN):
+        return
+    while not done.is_set():
+        minutes, seconds = divmod(int(time.monotonic() - start), 60)
+        doing = " ".join(latest[0].split())
+        draw(f"{title}{': ' * bool(doing)}{doing} [{minutes:02}:{seconds:02}]")
+        done.wait(_SECONDS_PER_TICK)
+    draw("")

@@ -112,8 +112,7 @@ def blame(
     baseline = evidence.outputs(hybrid.engine({}))
 
     def harm(choice: Mapping[str, int], doing: str) -> float:
-        progress.report(doing)
-        with progress.listening(lambda _: None):
+        with progress.summed_up(doing):
             return evidence.harm(baseline, hybrid.engine(choice))
 
     if not harm({}, "the model before the step") <= _REPEATABLE:
