@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import os
+import reprlib
 from pathlib import Path
 
-from nbtools.base.errors import Error
+from nbtools.base.errors import Error, explained
 
 
 def as_path(given: object, what: str) -> Path:
-    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
-        raise Error(f"Expected the path of a {what}, but got {given!r:.80}.")
-    return Path(given).expanduser()
+    text = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(text, str) or not text.strip() or "\0" in text:
+        # Not `repr` of anything: that of a model prints all its weights.
+        shown = reprlib.repr(text) if isinstance(text, str | int | None) else type(given).__name__
+        raise Error(f"Expected the path of a {what}, but got {shown}. Pass a str or a Path.")
+    with explained(f"{text!r:.200} cannot be used as a path", "Check its spelling, its length and its permissions."):
+        path = Path(text).expanduser()
+        # This raises for a name that the system refuses, as any later question about it would.
+        path.exists()
+    return path

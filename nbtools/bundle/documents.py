@@ -1,16 +1,22 @@
-"""Versioned JSON files, read into and written from dataclasses."""
+"""JSON files that people may have edited, and versioned ones as dataclasses."""
 
 from __future__ import annotations
 
 import json
+from collections import Counter
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from nbtools.base.errors import Error, explained
+from nbtools.base.wording import byte_size
+from nbtools.graph.external import LFS_ADVICE, LFS_POINTER
 
 T = TypeVar("T")
+
+_LARGEST_BYTES = 16_000_000
+_SYNTAX = "JSON takes straight double quotes, true, false and null, and no comments or trailing commas."
 
 
 def to_json(document: object, version: int) -> bytes:
@@ -19,16 +25,55 @@ def to_json(document: object, version: int) -> bytes:
 
 
 def read_document(file: Path, kind: type[T], newest: int) -> T:
-    advice = "Mend it, or save it again."
-    with explained(f"{file} cannot be read as JSON", advice):
-        fields = json.loads(file.read_bytes())
+    advice = "Mend it, or copy it again."
+    fields = parse_json(_content(file, kind.__name__.lower()), file, object_pairs_hook=_without_repeats)
     version = fields.pop("format", None) if isinstance(fields, dict) else None
-    if not isinstance(version, int) or version < 1:
-        raise Error(f'{file} needs a whole number as its version, such as "format": {newest}. {advice}')
+    if type(version) is not int or version < 1:
+        raise Error(
+            f'{file} is no {kind.__name__.lower()} of nbtools, which starts with {{"format": {newest}, ...}}. {advice}'
+        )
     if version > newest:
         raise Error(f"{file} has format {version}, and this nbtools reads up to format {newest}. Upgrade nbtools.")
     try:
         return TypeAdapter(kind).validate_python(fields)
     except ValidationError as error:
-        fault = error.errors()[0]
-        raise Error(f"{file} is damaged at {'.'.join(map(str, fault['loc']))}: {fault['msg']}. {advice}") from error
+        # A misspelt key is also a missing one, and says more.
+        fault = min(error.errors(), key=lambda fault: fault["type"] == "missing")
+        reason = "no such key is known" if fault["type"] == "unexpected_keyword_argument" else fault["msg"]
+        raise Error(f"{file} is damaged at {'.'.join(map(str, fault['loc']))}: {reason}. {advice}") from error
+
+
+def parse_json(content: bytes, file: Path, **options: Any) -> Any:
+    """`json` itself tells UTF-8, with or without a byte order mark, from UTF-16 and UTF-32."""
+    failed = f"{file} cannot be read as JSON"
+    if content.startswith(LFS_POINTER):
+        raise Error(f"{file} is a Git LFS pointer, not the file itself. {LFS_ADVICE}")
+    with explained(failed, "Mend it, or copy it again."):
+        try:
+            return json.loads(content, **options)
+        except UnicodeDecodeError as error:
+            raise Error(f"{failed}: byte {error.start:,} is not Unicode. If it is text, save it as UTF-8.") from error
+        except json.JSONDecodeError as error:
+            if not error.doc[error.pos :].strip():
+                raise Error(f"{failed}: it ends too soon. Close its brackets, or copy it again.") from error
+            near = error.doc[max(0, error.pos - 30) : error.pos + 30].strip()
+            place = f"line {error.lineno}, column {error.colno}"
+            raise Error(
+                f"{failed}: {error.msg} ({place}), near {near!r}. {_SYNTAX} Mend it, or copy it again."
+            ) from error
+
+
+def _content(file: Path, what: str) -> bytes:
+    with explained(f"{file} cannot be read", "Check the path and its permissions."):
+        if not file.is_file():
+            raise Error(f"There is no file {file}. Check the path; the current folder is {Path.cwd()}.")
+        if (size := file.stat().st_size) > _LARGEST_BYTES:
+            raise Error(f"{file} has {byte_size(size)}, far too much for a {what}. Give the .json file.")
+        return file.read_bytes()
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """`json` would keep the last in silence."""
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is there twice")
+    return fields

@@ -1,20 +1,25 @@
-"""The file that says what a saved folder holds."""
+"""The file that says what a saved folder holds. Its fields, and those of the facts in it, are the saved format."""
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
-from pathlib import Path, PureWindowsPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from nbtools.base.errors import Error
-from nbtools.bundle.bundle import ExportRecord, Origin, TextFacts
+from nbtools.bundle.bundle import MODEL, ExportRecord, Origin, TextFacts
 from nbtools.bundle.documents import read_document
 from nbtools.bundle.forward import ForwardFacts
 from nbtools.bundle.recipe import RECIPE
 from nbtools.bundle.roles import Port
 from nbtools.bundle.search import Search
+from nbtools.graph.limits import check_formula
 
 FORMAT = 1
 MANIFEST = "nbtools.json"
+COPY_AGAIN = "Copy the whole folder again, or save the model to a new one."
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,8 @@ class Manifest:
     forward: ForwardFacts | None = None
     search: Search | None = None
     inner: dict[str, SavedPart] = field(default_factory=dict)
+    checksums: dict[str, int] = field(default_factory=dict)
+    """The CRC-32 of each data file. Any bytes make valid weights, so nothing else would show that one is damaged."""
 
     @property
     def files(self) -> set[str]:
@@ -44,11 +51,37 @@ class Manifest:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    manifest = read_document(folder / MANIFEST, Manifest, FORMAT)
-    # A later save removes the files named here, so none may lie elsewhere. Windows reads paths the more widely.
-    for name in manifest.files:
-        if not name or PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
-            raise Error(f"{folder / MANIFEST} names {name!r}, which is outside its folder. Save the model again.")
-    if manifest.search and not (manifest.inner and manifest.text and len(manifest.parts) == 1):
-        raise Error(f"{folder / MANIFEST} has a search, and lacks the graphs that go with one. Save the model again.")
+    file = folder / MANIFEST
+    manifest = read_document(file, Manifest, FORMAT)
+    if fault := _fault(manifest):
+        raise Error(f"{file} {fault}. {COPY_AGAIN}")
+    if manifest.forward and manifest.forward.fixed:
+        for size in (size for shape in manifest.forward.fixed.outputs.values() for size in shape):
+            check_formula(size, str(file))
     return manifest
+
+
+def _fault(manifest: Manifest) -> str | None:
+    # A later save removes the files named here, so none may lie elsewhere.
+    if stray := sorted(name for name in manifest.files if not _is_plain(name)):
+        return f"names {stray[0]!r}, which is outside its folder, or no file of a save"
+    if not manifest.parts:
+        return "lists no graph"
+    if manifest.search and not (manifest.inner and manifest.text and list(manifest.parts) == [MODEL]):
+        return "has a search, and lacks the graphs that go with one"
+    sound = manifest.forward and manifest.forward.sound
+    # Parity opens these, and transformers would take a path as readily as a name.
+    if wrong := [name for name in (manifest.origin.hub_id, sound and sound.vocoder_id) if _is_no_hub_id(name)]:
+        return f"gives {wrong[0]!r} as the model's hub id, which it is not"
+    return None
+
+
+def _is_plain(name: str) -> bool:
+    """A relative path in its simplest spelling. Windows reads paths the more widely."""
+    path = PureWindowsPath(name)
+    is_below = bool(path.parts) and not path.anchor and not any(part.startswith(".") for part in path.parts)
+    return is_below and name == str(PurePosixPath(name)) != MANIFEST and name.isprintable()
+
+
+def _is_no_hub_id(name: object) -> bool:
+    return isinstance(name, str) and not _HUB_ID.fullmatch(name)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, ClassVar
 
 from pydantic import ConfigDict
@@ -33,6 +35,8 @@ class RecipeStep:
 class Recipe(Displayable):
     """The surgeries since the export, in order. `Session.replay` applies them to another model."""
 
+    __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(extra="forbid")
+
     steps: tuple[RecipeStep, ...]
 
     @classmethod
@@ -42,5 +46,10 @@ class Recipe(Displayable):
         return read_document(path / RECIPE if path.is_dir() else path, cls, FORMAT)
 
     def save(self, file: str | os.PathLike[str]) -> None:
-        with explained(f"The recipe cannot be saved to {file}", "Choose a file in a folder that you can write to."):
-            as_path(file, "file").write_bytes(to_json(self, FORMAT))
+        """Write it as JSON, whole or not at all."""
+        path = as_path(file, "file")
+        with explained(f"The recipe cannot be saved to {path}", "Choose a file in a folder that you can write to."):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with TemporaryDirectory(dir=path.parent) as work:
+                Path(work, RECIPE).write_bytes(to_json(self, FORMAT))
+                Path(work, RECIPE).replace(path)

@@ -6,16 +6,22 @@ import copy
 import gzip
 import os
 from collections.abc import Mapping
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
 from nbtools.base.errors import Error, explained
+from nbtools.bundle.manifest import COPY_AGAIN
 from nbtools.graph.contents import Contents, stored_tensors
-from nbtools.graph.files import as_model
-from nbtools.graph.snapshot import snapshot
+from nbtools.graph.files import as_model, deserialize
+from nbtools.graph.parsing import LARGEST_PROTOBUF
 from nbtools.graph.values import is_large, large_weights, name_of
+from nbtools.graph.writing import serialized
+
+_BLOCK = 1 << 20
 
 
 def skeleton_file(part: str) -> str:
@@ -24,26 +30,27 @@ def skeleton_file(part: str) -> str:
 
 
 def skeletons(inner: Mapping[str, ir.Model], outer: ir.Model) -> dict[str, bytes]:
-    """Each graph by its file name. A weight that `outer` holds becomes an external one, whose location is its name."""
+    """Each graph by its file name. Pass snapshots: a weight that `outer` holds becomes a pointer to its name there."""
     contents = Contents()
     holders = {contents.number(tensor): name for name, tensor in _weights_by_name(outer).items()}
     files = {}
-    for part, model in inner.items():
-        light = snapshot(model)
+    for part, light in inner.items():
         for value, tensor in (pair for graph in light.graphs() for pair in large_weights(graph)):
             if holder := holders.get(contents.number(tensor)):
                 shape = ir.Shape(tensor.shape.numpy())
                 value.const_value = ir.ExternalTensor(
                     holder, None, None, tensor.dtype, shape=shape, name=name_of(value)
                 )
-        files[skeleton_file(part)] = gzip.compress(ir.to_proto(light).SerializeToString(), compresslevel=6, mtime=0)
+        files[skeleton_file(part)] = gzip.compress(serialized(light), compresslevel=6, mtime=0)
     return files
 
 
 def read_skeleton(file: Path, outer: ir.Model) -> ir.Model:
     """The graph in `file`, sharing the weights of `outer`."""
-    with explained(f"{file} is damaged", "Copy the whole folder, or save the model again."):
-        model = ir.serde.deserialize_model(onnx.ModelProto.FromString(gzip.decompress(file.read_bytes())))
+    with explained(f"{file} is damaged", COPY_AGAIN), gzip.open(file) as stream:
+        # In blocks, since a read sets aside all that it may return.
+        content = b"".join(islice(iter(partial(stream.read, _BLOCK), b""), LARGEST_PROTOBUF // _BLOCK))
+        model = deserialize(onnx.ModelProto.FromString(content), str(file))
     weights = _weights_by_name(outer)
     for value, wanted in list(stored_tensors(model)):
         if isinstance(wanted, ir.ExternalTensor):

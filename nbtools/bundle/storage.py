@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,66 +14,23 @@ from nbtools.base.errors import Error, explained
 from nbtools.bundle import manifest, recipe
 from nbtools.bundle.bundle import MODEL, Bundle
 from nbtools.bundle.documents import to_json
-from nbtools.bundle.manifest import MANIFEST, Manifest, SavedPart, read_manifest
+from nbtools.bundle.manifest import MANIFEST, Manifest, SavedPart
 from nbtools.bundle.recipe import RECIPE, Recipe
 from nbtools.bundle.roles import Role
-from nbtools.bundle.skeletons import read_skeleton, skeleton_file, skeletons
-from nbtools.bundle.transaction import replacing, saved_file
+from nbtools.bundle.skeletons import skeleton_file, skeletons
+from nbtools.bundle.transaction import replacing
+from nbtools.graph.anonymous import remove_local_paths
 from nbtools.graph.contents import stored_tensors
-from nbtools.graph.files import read_model
-from nbtools.graph.sharing import share_storage
 from nbtools.graph.snapshot import snapshot
-from nbtools.graph.values import large_weights
-
-# A protobuf holds 2 GiB, which leaves 147 MB for the graph itself.
-MOST_EMBEDDED_BYTES = 2_000_000_000
+from nbtools.graph.writing import MOST_EMBEDDED_BYTES, fits_a_protobuf, move_weights, serialized
 
 
 def save_bundle(bundle: Bundle, steps: Recipe, folder: Path) -> None:
     advice = "An earlier save there is untouched. Check the path, its permissions and the free space."
-    with progress.task("Saving"), explained(f"Cannot save to {folder}", advice), replacing(folder) as staging:
-        graphs = {part: snapshot(model) for part, model in bundle.items()}
-        data = () if _embeds_weights(bundle) else _write_weights(graphs, staging)
-        parts = {part: SavedPart(_file_name(part, bundle), dict(bundle.ports.get(part, {}))) for part in bundle}
-        contents = Manifest(
-            parts, data, tuple(bundle.assets), bundle.origin, bundle.text, bundle.record, bundle.lossy, bundle.forward
-        )
-        inner_files: dict[str, bytes] = {}
-        if bundle.inner is not None:
-            inner = {part: SavedPart(skeleton_file(part), dict(bundle.inner.ports[part])) for part in bundle.inner}
-            contents = replace(contents, search=bundle.search, inner=inner)
-            inner_files = skeletons(bundle.inner, bundle[MODEL])
-        files = {
-            **inner_files,
-            **{parts[part].file: ir.to_proto(model).SerializeToString() for part, model in graphs.items()},
-            **bundle.assets,
-            RECIPE: to_json(steps, recipe.FORMAT),
-            MANIFEST: to_json(contents, manifest.FORMAT),
-        }
-        for name, content in files.items():
-            (staging / name).parent.mkdir(parents=True, exist_ok=True)
-            (staging / name).write_bytes(content)
-
-
-def load_bundle(folder: Path) -> tuple[Bundle, Recipe]:
-    if not (folder / MANIFEST).exists():
-        found = ", ".join(sorted(file.name for file in folder.glob("*.onnx")))
-        advice = f"Load one of its files instead: {found}." if found else "For a checkpoint, use nb.export."
-        raise Error(f"{folder} was not saved by nbtools: it has no {MANIFEST}. {advice}")
-    saved = read_manifest(folder)
-    # A graph that was saved again by another tool may need none of our data, and says so itself if it does.
-    if missing := sorted(name for name in saved.files - set(saved.data) if not saved_file(folder, name).is_file()):
-        raise Error(f"{folder} lacks {', '.join(missing)}. Copy the whole folder, or save the model again.")
-    with progress.task("Loading"), explained(f"Cannot read {folder}", "Check its permissions."):
-        parts = {name: read_model(saved_file(folder, part.file), folder) for name, part in saved.parts.items()}
-        assets = {name: saved_file(folder, name).read_bytes() for name in saved.assets}
-    for name, part in saved.parts.items():
-        _check_ports(part, parts[name].graph, folder)
-    # Each graph has read its own copy of what the data file holds once.
-    share_storage(parts.values())
-    ports = {name: part.ports for name, part in saved.parts.items()}
-    bundle = Bundle(parts, ports, saved.origin, saved.text, saved.record, assets, saved.lossy, saved.forward)
-    return _with_inner(bundle, saved, folder), Recipe.load(saved_file(folder, RECIPE))
+    with progress.task("Saving"), explained(f"Cannot save to {folder}", advice):
+        _check_is_folder(folder)
+        with replacing(folder) as staging:
+            _write(bundle, steps, staging)
 
 
 def write_single_file(bundle: Bundle, file: Path) -> None:
@@ -82,27 +38,67 @@ def write_single_file(bundle: Bundle, file: Path) -> None:
     with progress.task("Saving"), explained(f"Cannot write {file}", "Check the path and the free space."):
         file.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=file.parent) as work:
-            model, staging = snapshot(bundle[MODEL]), Path(work)
-            data = () if _embeds_weights(bundle) else _write_weights({MODEL: model}, staging, f"{file.name}.data")
-            (staging / file.name).write_bytes(ir.to_proto(model).SerializeToString())
+            staging = Path(work)
+            data = _write_graphs(bundle, {MODEL: file.name}, staging / f"{file.name}.data")
             for name in (*data, file.name):
                 (staging / name).replace(file.parent / name)
 
 
-def _with_inner(bundle: Bundle, saved: Manifest, folder: Path) -> Bundle:
-    if saved.search is None:
-        return bundle
-    parts = {name: read_skeleton(saved_file(folder, part.file), bundle[MODEL]) for name, part in saved.inner.items()}
-    for name, part in saved.inner.items():
-        _check_ports(part, parts[name].graph, folder)
-    inner = replace(bundle, parts=parts, ports={name: part.ports for name, part in saved.inner.items()})
-    return replace(bundle, search=saved.search, inner=inner)
+def _check_is_folder(folder: Path) -> None:
+    if not folder.is_dir() and (folder.exists() or folder.suffix == ".onnx"):
+        raise Error(
+            f"save() writes a folder, with the .onnx file inside it, and {folder} is the name of a file. "
+            "Give the name of a folder."
+        )
+
+
+def _write(bundle: Bundle, steps: Recipe, folder: Path) -> None:
+    names, inner = {part: _file_name(part, bundle) for part in bundle}, bundle.inner.parts if bundle.inner else {}
+    # A name that no earlier save had, so that a runtime which has that file mapped keeps reading what it expects.
+    checksums = _write_graphs(bundle, names, folder / f"weights-{secrets.token_hex(4)}.data")
+    contents = Manifest(
+        parts={part: SavedPart(names[part], dict(bundle.ports.get(part, {}))) for part in bundle},
+        data=tuple(checksums),
+        assets=tuple(bundle.assets),
+        origin=bundle.origin,
+        text=bundle.text,
+        record=bundle.record,
+        lossy=bundle.lossy,
+        forward=bundle.forward,
+        search=bundle.search,
+        inner={part: SavedPart(skeleton_file(part), dict(bundle.inside.ports[part])) for part in inner},
+        checksums=checksums,
+    )
+    files = {
+        **(skeletons({part: _shareable(inner[part]) for part in inner}, bundle[MODEL]) if inner else {}),
+        **bundle.assets,
+        RECIPE: to_json(steps, recipe.FORMAT),
+        MANIFEST: to_json(contents, manifest.FORMAT),
+    }
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def _write_graphs(bundle: Bundle, names: Mapping[str, str], data: Path) -> dict[str, int]:
+    """Each part under its name, beside `data`. Returns that file's name and checksum, if any weight went there."""
+    graphs = {names[part]: _shareable(model) for part, model in bundle.items()}
+    checksum = None if _embeds_weights(bundle) else move_weights(graphs.values(), data)
+    for name, model in graphs.items():
+        data.with_name(name).write_bytes(serialized(model))
+    return {} if checksum is None else {data.name: checksum}
+
+
+def _shareable(model: ir.Model) -> ir.Model:
+    remove_local_paths(copy := snapshot(model))
+    return copy
 
 
 def _embeds_weights(bundle: Bundle) -> bool:
     if bundle.search is None or bundle.search.external_data:
         return False
-    return sum(tensor.nbytes for _, tensor in stored_tensors(bundle[MODEL])) < MOST_EMBEDDED_BYTES
+    held = sum(tensor.nbytes for _, tensor in stored_tensors(bundle[MODEL]))
+    return held < MOST_EMBEDDED_BYTES and fits_a_protobuf(bundle[MODEL])
 
 
 def _file_name(part: str, bundle: Bundle) -> str:
@@ -110,31 +106,3 @@ def _file_name(part: str, bundle: Bundle) -> str:
     if len(bundle) == 1:
         return "model.onnx"
     return f"{part}_model_merged.onnx" if bundle.named(part, Role.BRANCH) else f"{part}_model.onnx"
-
-
-def _write_weights(models: Mapping[str, ir.Model], folder: Path, name: str | None = None) -> tuple[str, ...]:
-    """Move the large weights to one data file, each array once, and return the names of the files written."""
-    users: dict[tuple[int, ir.DataType], list[tuple[ir.Value, ir.TensorProtocol]]] = {}
-    for graph in (graph for model in models.values() for graph in model.graphs()):
-        for value, tensor in large_weights(graph):
-            users.setdefault((id(tensor.raw), tensor.dtype), []).append((value, tensor))
-    if not users:
-        return ()
-    # A name that no earlier save had, so that a runtime which has that file mapped keeps reading what it expects.
-    name = name or f"weights-{secrets.token_hex(4)}.data"
-    stored = ir.external_data.convert_tensors_to_external([same[0][1] for same in users.values()], folder, name)
-    for same, place in zip(users.values(), stored, strict=True):
-        for value, _ in same:
-            value.const_value = ir.ExternalTensor(
-                name, place.offset, place.length, place.dtype, shape=place.shape, name=str(value.name)
-            )
-    return (name,)
-
-
-def _check_ports(part: SavedPart, graph: ir.Graph, folder: Path) -> None:
-    present = {value.name for value in (*graph.inputs, *graph.outputs)}
-    if absent := [name for name in part.ports if name not in present]:
-        raise Error(
-            f"{folder / part.file} has no port {absent[0]!r}, which {MANIFEST} lists. "
-            "If the file was replaced, load it by its own path."
-        )

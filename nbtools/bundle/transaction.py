@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from nbtools.base.errors import Error
@@ -24,24 +24,69 @@ _OLD = f"{_WORK}/old"
 def saved_file(folder: Path, name: str) -> Path:
     """Where a file of the latest whole save lies, even if a later save was killed half-way."""
     displaced = folder / _OLD / name
-    return displaced if _is_unfinished(folder) and displaced.exists() else folder / name
+    return displaced if is_unfinished(folder) and displaced.exists() else folder / name
 
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
     """Yield an empty folder in which to write a whole save, which then takes the place of the one in `folder`."""
-    _settle(folder)
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
     try:
-        (folder / _NEW).mkdir(parents=True)
-        yield folder / _NEW
-        _swap(folder)
+        with locked(folder, exclusive=True):
+            _check_earlier(folder)
+            _settle(folder)
+            try:
+                (folder / _NEW).mkdir(parents=True)
+                yield folder / _NEW
+                _swap(folder)
+            finally:
+                _settle(folder)
     finally:
-        _settle(folder)
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+@contextmanager
+def locked(folder: Path, *, exclusive: bool) -> Iterator[None]:
+    """A save waits for loads and other saves, and a load for a save. The system frees the lock of a killed process."""
+    with ExitStack() as stack:
+        # Windows and some network drives cannot lock a folder.
+        with suppress(ImportError, OSError):
+            import fcntl
+
+            stack.callback(os.close, handle := os.open(folder, os.O_RDONLY))
+            fcntl.flock(handle, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+        yield
+
+
+def is_unfinished(folder: Path) -> bool:
+    return (folder / _OLD).exists() and (folder / _NEW / MANIFEST).exists()
+
+
+def _check_earlier(folder: Path) -> None:
+    """Moving and removing must not reach through a link into another folder."""
+    try:
+        names = _listed(folder) | _listed(folder / _OLD) | (_listed(folder / _NEW) if is_unfinished(folder) else set())
+    except Error as error:
+        raise Error(
+            f"Cannot tell which files in {folder} belong to the earlier save. Choose another folder, or empty this "
+            f"one. {error}"
+        ) from error
+    _refuse_links(folder, {f"{place}{name}" for name in (*names, MANIFEST) for place in ("", f"{_OLD}/", f"{_NEW}/")})
+
+
+def _refuse_links(folder: Path, names: set[str]) -> None:
+    folders = {folder / parent for name in names for parent in Path(name).parents[:-1]}
+    if links := sorted(path for path in folders if path.is_symlink()):
+        raise Error(f"{links[0]} is a link, and a save stays inside its folder. Remove it, or choose another folder.")
 
 
 def _swap(folder: Path) -> None:
     earlier, files = _listed(folder), _listed(folder / _NEW)
-    if foreign := sorted(name for name in files - earlier if os.path.lexists(folder / name)):
+    _refuse_links(folder, files)
+    taken = (name for name in sorted(files) if os.path.lexists(folder / name))
+    if foreign := [name for name in taken if name not in earlier or (folder / name).is_dir()]:
         raise Error(
             f"Saving to {folder} would overwrite {', '.join(foreign)}, which nbtools did not write. "
             "Choose another folder, or move those files away."
@@ -61,11 +106,13 @@ def _swap(folder: Path) -> None:
 
 def _settle(folder: Path) -> None:
     """Finish a save whose manifest has landed, or take back one whose manifest has not."""
-    if _is_unfinished(folder):
+    if is_unfinished(folder):
         _take_back(folder)
     elif (folder / _OLD).exists():
         for name in _listed(folder / _OLD) - _listed(folder):
-            (folder / name).unlink(missing_ok=True)
+            # The save has succeeded, even if Windows keeps a file that a runtime has open.
+            with suppress(OSError):
+                (folder / name).unlink()
     for work in (folder / _OLD, folder / _WORK):
         if work.exists():
             shutil.rmtree(work)
@@ -78,10 +125,6 @@ def _take_back(folder: Path) -> None:
             _move(folder / _OLD / name, folder / name)
         elif name not in earlier and not (folder / _NEW / name).exists():
             (folder / name).unlink(missing_ok=True)
-
-
-def _is_unfinished(folder: Path) -> bool:
-    return (folder / _OLD).exists() and (folder / _NEW / MANIFEST).exists()
 
 
 def _listed(folder: Path) -> set[str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
+from nbtools.graph.contents import bodies_of
 from nbtools.graph.provenance import home_of, is_inside, module_of, step_of
 from nbtools.graph.values import constant_of
 
@@ -49,10 +50,8 @@ def results_of(graph: ir.Graph, module: str) -> list[ir.Value]:
 def read_by(node: ir.Node) -> Iterator[ir.Value]:
     """Its inputs, and what its subgraphs take from the graph around them."""
     yield from (value for value in node.inputs if value)
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            inner = attribute.as_graph()
-            yield from (value for each in inner for value in read_by(each) if value.graph is not inner)
+    for inner in bodies_of(node):
+        yield from (value for each in inner for value in read_by(each) if value.graph is not inner)
 
 
 def needs_of(results: Iterable[ir.Value], module: str) -> list[ir.Value]:

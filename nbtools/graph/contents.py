@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 _SAMPLE = 256
 _CHUNK = 1 << 20
+_HOLDS_GRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 _LITERALS = {
     "value_float": ir.DataType.FLOAT,
@@ -81,6 +82,15 @@ def literal_of(node: ir.Node) -> ir.TensorProtocol | None:
     if dtype := _LITERALS.get(attribute.name):
         return ir.Tensor(np.array(attribute.value, dtype.numpy()))
     return attribute.as_tensor() if attribute.name == "value" else None
+
+
+def bodies_of(node: ir.Node | None) -> list[ir.Graph]:
+    """The subgraphs of an `If`, a `Loop` or the like."""
+    bodies: list[ir.Graph] = []
+    for attribute in () if node is None else node.attributes.values():
+        if attribute.type in _HOLDS_GRAPHS and not attribute.is_ref():
+            bodies += [attribute.value] if attribute.type == ir.AttributeType.GRAPH else attribute.value
+    return bodies
 
 
 def graphs_of(model: ir.Model) -> list[ir.Graph]:

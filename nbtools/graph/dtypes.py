@@ -8,6 +8,8 @@ from typing import Any
 import onnx_ir as ir
 from onnxruntime.capi import _pybind_state
 
+from nbtools.graph.contents import bodies_of
+
 _BY_NAME = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
 
 
@@ -24,12 +26,6 @@ def operator_names() -> set[str]:
 def formal(parameters: list[Any], index: int) -> Any:
     """A schema's description of input or output `index`. The last one may stand for any number."""
     return parameters[min(index, len(parameters) - 1)]
-
-
-def bodies_of(node: ir.Node | None) -> list[ir.Graph]:
-    """The subgraphs of an `If`, a `Loop` or the like."""
-    attributes = () if node is None else node.attributes.values()
-    return [each.as_graph() for each in attributes if each.type == ir.AttributeType.GRAPH]
 
 
 def fill_in_dtypes(model: ir.Model) -> None:

@@ -1,115 +1,62 @@
-"""Reading any producer's ONNX file into memory, or saying plainly why it cannot be read."""
+"""Any producer's ONNX model as one of our own: within the limits, sorted, and with its weights in memory."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
 
 from nbtools.base.errors import Error, explained
+from nbtools.base.paths import as_path
+from nbtools.graph import limits
 from nbtools.graph.contents import graphs_of, stored_tensors
-from nbtools.graph.external import LFS_ADVICE, LFS_POINTER, read_external
+from nbtools.graph.external import DataFiles
+from nbtools.graph.parsing import EXPORT_AGAIN, parse
 from nbtools.graph.snapshot import snapshot
+from nbtools.graph.soundness import check_nodes
 
-_EXPORT_AGAIN = "Download or export the model again."
-
-# What a file is, by an offset and the bytes found there.
-_OTHER_FORMATS = (
-    (0, b"PK\x03\x04", "a zip archive or a PyTorch checkpoint"),
-    (0, b"\x1f\x8b", "a gzip archive"),
-    (0, b"GGUF", "a GGUF model"),
-    (0, b"<", "a web page or other markup"),
-    (4, b"ORTM", "a model in ONNX Runtime's own .ort format"),
-    (4, b"TFL3", "a TensorFlow Lite model"),
-    (0, b"{", "JSON text"),
-    (8, b'{"', "a safetensors checkpoint"),
-)
+_DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data", "string_data")
 
 
-def read_model(path: str | os.PathLike[str], data_dir: str | os.PathLike[str] | None = None) -> ir.Model:
+def read_model(path: str | Path, data_dir: Path | None = None, data: DataFiles | None = None) -> ir.Model:
     """The model in `path` with all its weights in memory, so that its files may change or vanish afterwards.
 
-    External data is looked up in `data_dir`, by default the folder of `path`.
+    External data is looked up in `data_dir`, by default beside `path`. Models that get one `data` share their arrays.
     """
-    file = Path(path).expanduser()
-    folder = file.parent if data_dir is None else Path(data_dir).expanduser()
-    model = _deserialize(_parse(file), str(file))
-    _own_tensors(model, str(file), lambda tensor: read_external(tensor, folder, file))
+    file = as_path(path, "model")
+    reader, model = data or DataFiles(), deserialize(parse(file), str(file))
+    _own_tensors(model, str(file), lambda tensor: reader.read(tensor, data_dir or file.parent, file))
     return model
 
 
-def as_model(source: str | os.PathLike[str] | onnx.ModelProto | ir.Model) -> ir.Model:
-    """`source` as a model of our own: editing the result never changes the caller's object."""
-    if isinstance(source, str | os.PathLike):
-        return read_model(source)
-    if isinstance(source, onnx.ModelProto):
-        model = _deserialize(source, "The ModelProto")
-    elif isinstance(source, ir.Model):
-        model = _copy(source)
-    else:
-        raise Error(f"Expected a path, an onnx.ModelProto or an onnx_ir.Model, but got {type(source).__name__}.")
+def as_model(source: onnx.ModelProto | ir.Model) -> ir.Model:
+    """A copy: editing it never changes the caller's object."""
+    model = deserialize(source, "The ModelProto") if isinstance(source, onnx.ModelProto) else _copy(source)
     # `ir.load` tells the folder to the tensors of the main graph, but not to those of functions.
     folders = (tensor.base_dir for _, tensor in stored_tensors(model) if isinstance(tensor, ir.ExternalTensor))
-    known = next(filter(None, folders), "")
-    _own_tensors(model, "The model", lambda tensor: _read_from(tensor.base_dir or known, tensor))
+    known, reader = next(filter(None, folders), ""), DataFiles()
+
+    def read(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
+        if not (folder := tensor.base_dir or known):
+            raise Error(
+                f"The weight {tensor.name!r} is in the data file {str(tensor.location)!r}, and the model does not "
+                "say in which folder. Pass the path of the .onnx file instead."
+            )
+        return reader.read(tensor, Path(folder))
+
+    _own_tensors(model, "The model", read)
     return model
 
 
-def _parse(file: Path) -> onnx.ModelProto:
-    content = _content(file)
-    try:
-        proto = onnx.ModelProto.FromString(content)
-    except DecodeError as error:
-        raise _unreadable(file, content) from error
-    # The opsets follow the graph, so a file that was cut between two fields parses but lacks them.
-    if not proto.HasField("graph") or not (proto.opset_import or 0 < proto.ir_version < 3):
-        raise _unreadable(file, content)
-    return proto
-
-
-def _content(file: Path) -> bytes:
-    if file.is_dir():
-        inside = sorted(str(found.relative_to(file)) for glob in ("*.onnx", "*/*.onnx") for found in file.glob(glob))
-        advice = f"Name one of its files: {', '.join(inside[:10])}." if inside else "It holds no .onnx file."
-        raise Error(f"{file} is a folder, not an ONNX file. {advice}")
-    with explained(f"{file} cannot be read", "Check the path and its permissions."):
-        if not file.exists():
-            raise Error(f"{file} does not exist. Check the path; the current folder is {Path.cwd()}.")
-        return file.read_bytes()
-
-
-def _unreadable(file: Path, content: bytes) -> Error:
-    if not content:
-        return Error(f"{file} is empty. {_EXPORT_AGAIN}")
-    if content.startswith(LFS_POINTER):
-        return Error(f"{file} is a Git LFS pointer, not the model itself. {LFS_ADVICE}")
-    if _starts_like_onnx(content):
-        return Error(
-            f"{file} is truncated or damaged: it starts as ONNX, but its {len(content):,} bytes "
-            f"do not hold a whole model. {_EXPORT_AGAIN}"
-        )
-    kind = next((kind for offset, magic, kind in _OTHER_FORMATS if content.startswith(magic, offset)), None)
-    return Error(f"{file} is not an ONNX model{f': it looks like {kind}' if kind else ''}. Give an .onnx file.")
-
-
-def _starts_like_onnx(content: bytes) -> bool:
-    """Whether it opens with a plausible `ir_version`, and then the tag of one of `ModelProto`'s next fields."""
-    version, next_tag = content[1:2], content[2:3]
-    return content[0] == 0x08 and version < b"\x40" and next_tag in b"\x12\x1a\x22\x28\x32\x3a\x42"
-
-
-def _deserialize(proto: onnx.ModelProto, origin: str) -> ir.Model:
+def deserialize(proto: onnx.ModelProto, origin: str) -> ir.Model:
     if not proto.HasField("graph"):
-        raise Error(f"{origin} holds no graph. {_EXPORT_AGAIN}")
-    if _has_sparse_weights(proto.graph):
-        # onnx_ir would drop them without a word.
-        raise Error(f"{origin} has sparse initializers, which are not supported. Export it with dense weights.")
-    with explained(f"{origin} is not a valid ONNX model", _EXPORT_AGAIN):
+        raise Error(f"{origin} holds no graph. {EXPORT_AGAIN}")
+    _check_proto(proto, origin)
+    with explained(f"{origin} is not a valid ONNX model", EXPORT_AGAIN):
         model = ir.serde.deserialize_model(proto)
+        _check(model, origin)
         # Some converters leave their nodes unsorted, and such a graph cannot be copied.
         for graph in _roots(model):
             if not _is_sorted(graph):
@@ -117,9 +64,25 @@ def _deserialize(proto: onnx.ModelProto, origin: str) -> ir.Model:
     return model
 
 
-def _has_sparse_weights(graph: onnx.GraphProto) -> bool:
-    bodies = (attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g"))
-    return bool(graph.sparse_initializer) or any(map(_has_sparse_weights, bodies))
+def _check_proto(proto: onnx.ModelProto, origin: str) -> None:
+    """A level at a time, before any node becomes a Python object."""
+    level, count = [proto.graph, *proto.functions], 0
+    for _ in range(limits.MOST_NESTING + 1):
+        if (count := count + sum(len(graph.node) for graph in level)) > limits.MOST_NODES:
+            raise limits.too_many_nodes(origin)
+        if any(getattr(graph, "sparse_initializer", None) for graph in level):
+            # onnx_ir would drop them without a word.
+            raise Error(f"{origin} has sparse initializers, which are not supported. Export it with dense weights.")
+        attributes = (attribute for graph in level for node in graph.node for attribute in node.attribute)
+        level = [body for each in attributes for body in ([each.g] if each.HasField("g") else each.graphs)]
+    if level:
+        raise limits.too_deep(origin)
+
+
+def _check(model: ir.Model, origin: str) -> None:
+    limits.check_size(model, origin)
+    limits.check_axes(model, origin)
+    check_nodes(model)
 
 
 def _is_sorted(graph: ir.Graph) -> bool:
@@ -128,36 +91,31 @@ def _is_sorted(graph: ir.Graph) -> bool:
 
 
 def _copy(model: ir.Model) -> ir.Model:
-    if all(map(_is_sorted, _roots(model))):
-        with explained("The model is not valid ONNX", "Run onnx.checker on it for the details."):
+    with explained("The model is not valid ONNX", "Run onnx.checker on it for the details."):
+        _check(model, "The model")
+        if all(map(_is_sorted, _roots(model))):
             return snapshot(model)
-    # An unsorted graph cannot be cloned, and sorting it in place would change the caller's object.
-    return _deserialize(ir.serde.serialize_model(model), "The model")
+        # An unsorted graph cannot be cloned, and sorting it in place would change the caller's object.
+        return deserialize(ir.serde.serialize_model(model), "The model")
 
 
 def _roots(model: ir.Model) -> list[ir.Graph]:
     return [model.graph, *(function.graph for function in model.functions.values())]
 
 
-def _read_from(folder: str | os.PathLike[str], tensor: ir.ExternalTensor) -> ir.TensorProtocol:
-    if not folder:
-        raise Error(
-            f"The weight {tensor.name!r} is in the data file {os.fspath(tensor.location)!r}, and the model does not "
-            "say in which folder. Pass the path of the .onnx file instead."
-        )
-    return read_external(tensor, Path(folder))
-
-
 def _own_tensors(model: ir.Model, origin: str, read: Callable[[ir.ExternalTensor], ir.TensorProtocol]) -> None:
     """Replace the tensors that live in a file or a proto. Renaming one of the latter would write into the proto."""
 
     def owned(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        with explained(f"{origin} has a damaged weight, {tensor.name!r}", _EXPORT_AGAIN):
+        with explained(f"{origin} has a damaged weight, {tensor.name!r}", EXPORT_AGAIN):
+            if any(size < 0 for size in tensor.shape.numpy()):
+                raise ValueError("one of its sizes is negative")
             if isinstance(tensor, ir.ExternalTensor):
                 return read(tensor)
-            if isinstance(tensor, ir.serde.TensorProtoTensor):
-                return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
-        return tensor
+            if isinstance(tensor, ir.StringTensor):
+                # It keeps its texts as a list, which has yet to be held against its shape.
+                tensor.numpy()
+            return _in_memory(tensor) if isinstance(tensor, ir.serde.TensorProtoTensor) else tensor
 
     for graph in graphs_of(model):
         for value in graph.initializers.values():
@@ -169,3 +127,11 @@ def _own_tensors(model: ir.Model, origin: str, read: Callable[[ir.ExternalTensor
                     node.attributes[name] = ir.AttrTensor(name, owned(attribute.value))
                 elif attribute.type == ir.AttributeType.TENSORS and not attribute.is_ref():
                     node.attributes[name] = ir.AttrTensors(name, [owned(tensor) for tensor in attribute.value])
+
+
+def _in_memory(tensor: ir.serde.TensorProtoTensor) -> ir.TensorProtocol:
+    proto = tensor.raw
+    if tensor.size and not proto.HasField("raw_data") and not any(getattr(proto, field) for field in _DATA_FIELDS):
+        # onnx_ir would make up zeros, of any size.
+        raise ValueError("it has a shape, but no values")
+    return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)

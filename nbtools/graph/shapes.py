@@ -17,6 +17,7 @@ import onnx_ir as ir
 import sympy
 
 from nbtools.base import progress
+from nbtools.graph.contents import bodies_of
 from nbtools.graph.extents import LONGEST, as_extents, evaluate, numbers_in
 from nbtools.graph.provenance import module_of
 from nbtools.graph.shape_rules import LIKE_FIRST_INPUT, RULES, Sizes
@@ -51,9 +52,8 @@ class Inference:
     def _visit(self, graph: ir.Graph) -> None:
         for node in graph:
             progress.report(module_of(node))
-            for attribute in node.attributes.values():
-                if attribute.type == ir.AttributeType.GRAPH:
-                    self._visit(attribute.as_graph())
+            for body in bodies_of(node):
+                self._visit(body)
             known = [self._contents(value) for value in node.inputs]
             for value, found in zip(node.outputs, self._infer(node, known), strict=True):
                 if value.name:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from nbtools.base.errors import Error
 from nbtools.graph.contents import graphs_of
 
 
@@ -21,10 +22,21 @@ def values_of(model: ir.Model) -> Iterator[ir.Value]:
 
 def snapshot(model: ir.Model) -> ir.Model:
     """A copy whose edits never reach `model`. It takes no memory for weights, which stay shared."""
-    clone = model.clone()
+    try:
+        clone = model.clone()
+    except RuntimeError as error:
+        raise _broken(model) from error
     for value in values_of(clone):
         # `clone` shares both objects, so a new dtype or name would otherwise show in the original.
         value.type = copy.copy(value.type)
         if value.const_value is not None:
             value.const_value = copy.copy(value.const_value)
     return clone
+
+
+def _broken(model: ir.Model) -> Error:
+    defined, graphs = set(values_of(model)), graphs_of(model)
+    read = (value for graph in graphs for reads in (*(node.inputs for node in graph), graph.outputs) for value in reads)
+    loose = next((value for value in read if value is not None and value not in defined), None)
+    fault = "its nodes are out of order" if loose is None else f"it reads {loose.name!r}, which nothing in it computes"
+    return Error(f"The graph is not valid ONNX: {fault}. Export it again; onnx.checker has the details.")

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from nbtools.graph.contents import bodies_of
 from nbtools.graph.provenance import MODULE, MODULE_CLASS, SOURCE, STEP, module_of, source_of
 
 
@@ -28,7 +29,7 @@ def _ports_read_by_name(model: ir.Model) -> Iterator[ir.Value]:
     """ONNX Runtime's search operators want a subgraph's `input_ids` so named, though the main graph has one too."""
     for node in model.graph.all_nodes():
         if node.domain == "com.microsoft":
-            for graph in (each.as_graph() for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH):
+            for graph in bodies_of(node):
                 yield from (*graph.inputs, *graph.outputs)
 
 

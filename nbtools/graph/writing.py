@@ -29,7 +29,8 @@ def fits_a_protobuf(model: ir.Model) -> bool:
 
 
 def serialized(model: ir.Model) -> bytes:
-    return ir.to_proto(model).SerializeToString()
+    with explained("The graph cannot be written as ONNX", "If a surgery made it, undo that; else export it again."):
+        return ir.to_proto(model).SerializeToString()
 
 
 def move_weights(models: Collection[ir.Model], file: Path) -> int | None:

@@ -6,11 +6,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
+from nbtools.base import progress
+from nbtools.base.errors import Error
 from nbtools.base.paths import as_path
 from nbtools.bundle.bundle import MODEL, Bundle
-from nbtools.bundle.storage import load_bundle
+from nbtools.bundle.loading import load_bundle
 from nbtools.graph.diff import Diff, compare
 from nbtools.graph.files import as_model, read_model
 from nbtools.graph.view import View
@@ -24,7 +27,8 @@ def load(path: str | os.PathLike[str]) -> Session:
     if location.is_dir():
         bundle, recipe = load_bundle(location)
         return Session(bundle, Workspace(bundle), recipe)
-    bundle = Bundle({MODEL: read_model(location)})
+    with progress.task("Loading"):
+        bundle = Bundle({MODEL: read_model(location)})
     return Session(bundle, Workspace(bundle))
 
 
@@ -43,4 +47,12 @@ def parts_of(source: Any) -> Mapping[str, ir.Model]:
         source = load(source)
     if isinstance(source, Session):
         source = source.bundle
-    return source if isinstance(source, Bundle) else {MODEL: as_model(source)}
+    if isinstance(source, onnx.ModelProto | ir.Model):
+        return {MODEL: as_model(source)}
+    if not isinstance(source, Bundle):
+        advice = "A step has .diff and .view() of its own, and a PyTorch model goes to nb.export first."
+        raise Error(
+            "Expected a path, an onnx.ModelProto, an onnx_ir.Model or a session, "
+            f"but got {type(source).__name__}. {advice}"
+        )
+    return source

@@ -165,4 +165,4 @@ def test_a_proto_without_its_data_asks_for_the_path(split):
 
 def test_something_that_is_no_model():
     with pytest.raises(nb.Error, match="but got dict"):
-        as_model({})
+        nb.view({})

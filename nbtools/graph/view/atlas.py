@@ -10,6 +10,7 @@ from functools import cached_property
 import onnx_ir as ir
 
 from nbtools.base.wording import counted
+from nbtools.graph.contents import bodies_of
 from nbtools.graph.provenance import common_module, is_inside, module_of
 
 REACH = 2  # edges between a node and the rim of its neighbourhood
@@ -135,12 +136,7 @@ def span_label(span: range) -> str:
 
 def values_read(node: ir.Node) -> list[ir.Value | None]:
     """The inputs of `node`, and then the outer values that its branches or its body read."""
-    inner = [
-        step
-        for attribute in node.attributes.values()
-        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref()
-        for step in attribute.value.all_nodes()
-    ]
+    inner = [step for body in bodies_of(node) for step in body.all_nodes()]
     captured = dict.fromkeys(
         value
         for step in inner

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from nbtools.base.display import Displayable
 from nbtools.base.errors import gist
+from nbtools.graph.contents import dtype_name
 from nbtools.graph.provenance import MODULE_CLASS, common_module, module_of, source_of, step_of
 from nbtools.graph.view.excerpt import MAX_ELEMENTS, is_small
 from nbtools.graph.view.scene import Box, Mark, Wire, weight_of
@@ -104,15 +105,11 @@ def _nbytes(tensor: ir.TensorProtocol) -> int:
 def _port(wire: Wire) -> Port:
     dtype, shape = wire.value.dtype, wire.value.shape
     sizes = None if shape is None else tuple(size if isinstance(size, int) else size.value or "?" for size in shape)
-    return Port(wire.label, "" if dtype is None else _dtype_name(dtype), sizes)
-
-
-def _dtype_name(dtype: ir.DataType) -> str:
-    return {"FLOAT": "float32", "DOUBLE": "float64"}.get(dtype.name, dtype.name.lower())
+    return Port(wire.label, "" if dtype is None else dtype_name(dtype), sizes)
 
 
 def _weight(name: str, tensor: ir.TensorProtocol, memo: Memo) -> Weight:
-    known = (name, _dtype_name(tensor.dtype), tuple(tensor.shape.numpy()), tensor.size, _nbytes(tensor))
+    known = (name, dtype_name(tensor.dtype), tuple(tensor.shape.numpy()), tensor.size, _nbytes(tensor))
     if tensor.dtype in (ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128):
         return Weight(*known)
     try:
