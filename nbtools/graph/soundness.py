@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -31,4 +32,5 @@ def _attribute_types(domain: str, op_type: str) -> dict[str, int]:
     """Only of the operators whose attributes are read even to count, compare or draw a graph."""
     if domain or op_type not in ("Constant", "ConstantOfShape"):
         return {}
-    return {name: each.type.value for name, each in onnx.defs.get_schema(op_type).attributes.items()}
+    declared: Any = onnx.defs.get_schema(op_type).attributes.items()
+    return {name: int(each.type) for name, each in declared}
