@@ -13,7 +13,7 @@ from nbtools.base import progress
 from nbtools.base.errors import Error, explained
 from nbtools.bundle.bundle import Bundle, TextFacts
 from nbtools.generation.configs import Configs
-from nbtools.generation.host import DecoderHost, to_numpy
+from nbtools.generation.host import DecoderHost, Host, to_numpy
 from nbtools.generation.prompts import is_text, tokenized
 from nbtools.generation.request import Request
 from nbtools.generation.result import Generation
@@ -54,8 +54,8 @@ class Generator:
         return replace(request, may_take_turns=True)
 
     def run(self, model: Any, request: Request, keep_scores: bool = False) -> Generation:
-        """`model` is a host, or the PyTorch model. Beam search reports its final scores only with all the others."""
-        more = {"output_scores": True} if keep_scores or request.uses_beams else {}
+        """`model` is a host, or the PyTorch model, whose beam search reports its final scores only with the others."""
+        more = {"output_scores": True} if keep_scores or (request.uses_beams and not isinstance(model, Host)) else {}
         output = self._call(model, request, return_dict_in_generate=True, **more)
         return self._result(output, request.new_tokens(output.sequences.numpy()), request, keep_scores)
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import Cache, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast, Seq2SeqLMOutput
 
 from nbtools.base import progress
 from nbtools.bundle.bundle import SourceFacts, TextFacts
+from nbtools.generation.lean.mixin import LeanSearches
 from nbtools.runtime.decoding import Arrays, Decoding, encode
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.layout import room_of
@@ -34,8 +38,15 @@ class HostCache(Cache):
         progress.report(f"token {self.decoding.length + tensors[0].shape[1]}")
         return torch.from_numpy(self.decoding.step(*to_numpy(tensors)))
 
+    def advance(self, tokens: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
+        """For the lean searches: the logits after one more token, which continues `rows`."""
+        progress.report(f"token {self.decoding.length + 1}")
+        if rows is not None:
+            self.decoding.reorder(rows)
+        return self.decoding.advance(tokens).astype(np.float32, copy=False)
 
-class _Host(PreTrainedModel, GenerationMixin):
+
+class Host(PreTrainedModel, LeanSearches, GenerationMixin):
     config_class = PreTrainedConfig
     device = torch.device("cpu")
     dtype = torch.float32
@@ -44,6 +55,10 @@ class _Host(PreTrainedModel, GenerationMixin):
         super().__init__(config)
         self.generation_config = generation_config
         self.engine = engine
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        with one_torch_thread():
+            return super().generate(*args, **kwargs)
 
     def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
         """The request has been checked, and with better messages."""
@@ -61,7 +76,7 @@ class _Host(PreTrainedModel, GenerationMixin):
             model_kwargs["cache"] = HostCache(self.engine, copies=copies, expected=longest, last_only=True)
 
 
-class DecoderHost(_Host):
+class DecoderHost(Host):
     def __init__(self, engine: Engine, facts: TextFacts, generation_config: Any) -> None:
         config = PreTrainedConfig(vocab_size=facts.vocab_size, max_position_embeddings=facts.declared_positions)
         super().__init__(engine, config, generation_config)
@@ -104,7 +119,7 @@ class _Encoder(torch.nn.Module):
         return _Encoded(encode(self._engine, source, mask), len(source))
 
 
-class Seq2SeqHost(_Host):
+class Seq2SeqHost(Host):
     def __init__(self, engine: Engine, source: SourceFacts, config: Any, generation_config: Any) -> None:
         super().__init__(engine, config, generation_config)
         self.main_input_name = source.name
@@ -145,3 +160,14 @@ def to_numpy(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(to_numpy, value))
     return None if value is None else value.numpy()
+
+
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """After each small operation, PyTorch's other threads would spin on the cores that ONNX Runtime needs next."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -39,7 +39,7 @@ class Buffers:
     def __init__(self, ports: Mapping[Port, ir.Value], rows: int, capacity: int, device: str) -> None:
         self.rows, self.capacity = rows, capacity
         self._ports, self._device = ports, device
-        self._roles = {port.role for port in ports}
+        self._roles = frozenset(port.role for port in ports)
         groups: dict[tuple[Any, ...], list[Port]] = {}
         for port in sorted(ports, key=lambda port: port.slot):
             _, heads, length, size = dims_of(ports[port]) or []

@@ -28,6 +28,8 @@ from nbtools.runtime.stage import (
 
 __all__ = ["Arrays", "Decoding", "encode", "prompt_part"]
 
+_BRANCH = Port(Role.BRANCH)
+
 
 class Context(Arrays):
     """All that a decoder can need of its source."""
@@ -70,7 +72,9 @@ class Decoding:
         form = Static if Role.CACHE_POSITIONS in self._roles else aligned_cache
         self._cache = form(engine, prompt_part(bundle), bundle.decoder, expected)
         self._copies, self._last_only = copies, last_only or Role.LAST_LOGITS in self._roles
+        self._logits_to_keep = np.array([int(self._last_only)])
         self._earlier: Arrays = {}
+        self._latest: Arrays = {}
         self._writers = np.zeros((0, 0), np.int64)
         """For each row and position, the row that computed its entry. Rows that agree there hold the same entry."""
         self._encoder_outputs = context.outputs if isinstance(context, Context) else {}
@@ -94,7 +98,7 @@ class Decoding:
         self, tokens: np.ndarray, mask: np.ndarray | None = None, positions: np.ndarray | None = None
     ) -> np.ndarray:
         """The logits for `tokens`, or for the last of them if the graph gives no more. `mask` covers the past too."""
-        given = self._given(tokens, mask, positions)
+        given = self._latest = self._given(tokens, mask, positions)
         copies = self._copies if self._starts_alike(given) else 1
         results = self._run({port: array[::copies] for port, array in given.items()} if copies > 1 else given)
         logits = results.logits[:, -1 if self._last_only else -tokens.shape[1] :]
@@ -105,6 +109,18 @@ class Decoding:
             results.ports = {port: array.repeat(copies, axis=0) for port, array in results.ports.items()}
         self._keep(results)
         return logits
+
+    def advance(self, tokens: np.ndarray) -> np.ndarray:
+        """The logits after one more token for each row, at the position after the latest step's last."""
+        mask = np.ones((len(tokens), self.length + 1), np.int64)
+        mask[:, :-1] = self._latest[MASK]
+        given = {TOKENS: tokens[:, None], MASK: mask, POSITIONS: self._latest[POSITIONS][:, -1:] + 1}
+        if Role.PAST not in self._roles:
+            return self.step(*given.values())[:, -1]
+        self._latest = given
+        results = self._run_at_once({**given, **self.context})
+        self._keep(results)
+        return results.logits[:, -1]
 
     def reorder(self, rows: np.ndarray) -> None:
         """Continue each row from the one named for it, as beam search asks. Only entries that differ are moved."""
@@ -145,12 +161,9 @@ class Decoding:
 
     def _run_at_once(self, given: Arrays) -> Results:
         (rows, total), known = given[MASK].shape, self._writers.shape[1]
-        own = np.broadcast_to(np.arange(rows)[:, None], (rows, total - known))
+        own = np.arange(rows)[:, None].repeat(total - known, axis=1)
         self._writers = np.concatenate([self._writers, own], axis=1) if known else own
-        switches = {
-            Port(Role.BRANCH): np.array([self.length > 0]),
-            LOGITS_TO_KEEP: np.array([int(self._last_only)]),
-        }
+        switches = {_BRANCH: np.array([self.length > 0]), LOGITS_TO_KEEP: self._logits_to_keep}
         results = self._cache.run({**given, **switches}, self.length, self._writers)
         self.length = total
         return results

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +17,8 @@ from nbtools.base.errors import Error, gist, unknown
 from nbtools.graph.provenance import module_of, source_of
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import large_weights, name_of
+from nbtools.graph.writing import loadable
+from nbtools.runtime.guard import Guard
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 # Without the strict option, CUDA's SkipLayerNormalization sums in half precision, and large residuals overflow.
@@ -32,6 +35,8 @@ class Placement:
 
     device: str = "cpu"
     threads: int | None = None
+    packs_weights: bool = True
+    """Whether ONNX Runtime keeps a rearranged copy of each matrix, which pays only over many runs."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str) or self.device not in _PROVIDERS:
@@ -65,7 +70,8 @@ class Binding:
                 self._io.bind_cpu_input(name, array)
                 self._fed[name] = array
         self._session.run_with_iobinding(self._io, options)
-        results = {name: value.numpy() for name, value in zip(self._free, self._io.get_outputs(), strict=False)}
+        values = self._io.get_outputs_as_ortvaluevector()
+        results = {name: values[index].numpy() for index, name in enumerate(self._free)}
         self._renew_outputs()
         return results
 
@@ -81,15 +87,17 @@ class Runner:
         self.model = model
         self._part = part
         self._device = placement.device
+        self._guard = Guard(model.graph, part, placement.device)
         options = self._options(placement)
         # The session may point into these for as long as it lives.
         light = snapshot(model)
         self._defaults, self._weights = _take_defaults(light), _take_weights(light)
-        graph = ir.to_proto(light).SerializeToString()
         if self._weights:
-            options.add_external_initializers(list(self._weights), list(self._weights.values()))
+            buffers = list(self._weights.values())
+            sizes = [len(buffer) for buffer in buffers]
+            options.add_external_initializers_from_files_in_memory(list(self._weights), buffers, sizes)
         provider = _PROVIDERS[placement.device]
-        with self._explained("load", "If a surgery made this graph, undo it."):
+        with loadable(light) as graph, self._explained("load", "If a surgery made this graph, undo it."):
             providers = [(provider, _PROVIDER_OPTIONS.get(placement.device, {}))]
             self._session = ort.InferenceSession(graph, options, providers=providers, enable_fallback=False)
         if provider not in self._session.get_providers():
@@ -97,23 +105,30 @@ class Runner:
         self._outputs = [name_of(value) for value in model.graph.outputs]
 
     def run(
-        self, feeds: Mapping[str, np.ndarray], *, options: ort.RunOptions | None = None, binding: Binding | None = None
+        self, feeds: Mapping[str, np.ndarray], *, binding: Binding | None = None, is_step: bool = False
     ) -> dict[str, np.ndarray]:
-        """The outputs by name, apart from those that `binding` holds."""
-        feeds = {**self._defaults, **feeds}
-        with self._explained("run", "Check the shapes and values of the inputs."):
-            if binding:
-                return binding.run(feeds, options)
-            return dict(zip(self._outputs, self._session.run(self._outputs, feeds, options), strict=True))
+        """The outputs by name, apart from those that `binding` holds. A step is short and small, so needs no guard."""
+        call = partial(self._run, {**self._defaults, **feeds}, binding)
+        return call(None) if is_step else self._guard.run(call, feeds)
 
     def bind(self, fixed: Mapping[str, ort.OrtValue]) -> Binding:
         """An input and an output that are given the same value are written in place."""
         return Binding(self._session, self._outputs, fixed)
 
+    def _run(
+        self, feeds: Mapping[str, np.ndarray], binding: Binding | None, options: ort.RunOptions | None
+    ) -> dict[str, np.ndarray]:
+        with self._explained("run", "Check the shapes and values of the inputs."):
+            if binding:
+                return binding.run(feeds, options)
+            return dict(zip(self._outputs, self._session.run(self._outputs, feeds, options), strict=True))
+
     def _options(self, placement: Placement) -> ort.SessionOptions:
         options = ort.SessionOptions()
         options.intra_op_num_threads = placement.threads or 0
         options.log_severity_level = _ONLY_FATAL_LOGS
+        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+        options.add_session_config_entry("session.disable_prepacking", "0" if placement.packs_weights else "1")
         return options
 
     @contextmanager
@@ -141,16 +156,16 @@ def _take_defaults(light: ir.Model) -> dict[str, np.ndarray]:
     return defaults
 
 
-def _take_weights(light: ir.Model) -> dict[str, ort.OrtValue]:
-    """Leave a small protobuf, with its weights apart. That needs no file, and has no 2 GB limit."""
-    weights = {}
+def _take_weights(light: ir.Model) -> dict[str, np.ndarray]:
+    """Leave a small protobuf, with each weight as a file in memory. Those are read in place, and have no 2 GB limit."""
+    weights: dict[str, np.ndarray] = {}
     for value, tensor in large_weights(light.graph):
-        # ONNX Runtime takes only numpy's own types this way, so int4 and the like stay in the protobuf.
+        # Only numpy's own types lie in memory as they would in a file, so int4 and the like are left to `loadable`.
         if tensor.dtype.numpy().isbuiltin == 1:
-            name = name_of(value)
-            weights[name] = ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(tensor.numpy()))
+            name, file = name_of(value), f"weight-{len(weights)}"
+            weights[file] = np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8)
             value.const_value = ir.ExternalTensor(
-                "memory", 0, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=name
+                file, 0, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=name
             )
     return weights
 

@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnxruntime as ort
 
-from nbtools.base import progress
 from nbtools.base.registry import Registry
 from nbtools.bundle.bundle import MODEL
 from nbtools.runtime.engine import Engine
-
-_SECONDS_PER_LOOK = 0.1
 
 # Each of transformers' settings that can change the tokens of a search, with the value at which it does not.
 _NEUTRAL: dict[str, Any] = {
@@ -121,13 +116,5 @@ def _is_at(value: Any, neutral: Any) -> bool:
 
 
 def run_file(engine: Engine, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The whole generation is one call, so it gets a thread of its own and this one stays free for an interrupt."""
-    runner, options = engine.runner(MODEL), ort.RunOptions()
-    with ThreadPoolExecutor(1) as pool:
-        try:
-            running = pool.submit(runner.run, feeds, options=options)
-            while not wait([running], _SECONDS_PER_LOOK).done:
-                progress.report("searching")
-        finally:
-            options.terminate = True
-    return running.result()
+    """The whole generation is one call."""
+    return engine.runner(MODEL).run(feeds)

@@ -28,9 +28,9 @@ def facts_of(engine: Engine) -> tuple[ForwardFacts, SoundFacts]:
     return facts, facts.sound
 
 
-def run_part(engine: Engine, part: str, **known: np.ndarray) -> Arrays:
+def run_part(engine: Engine, part: str, is_step: bool = False, /, **known: np.ndarray) -> Arrays:
     names = map(name_of, required_inputs(engine.bundle[part].graph))
-    return engine.runner(part).run({name: np.ascontiguousarray(known[name]) for name in names})
+    return engine.runner(part).run({name: np.ascontiguousarray(known[name]) for name in names}, is_step=is_step)
 
 
 def encode(engine: Engine, input_ids: np.ndarray, mask: np.ndarray) -> tuple[Arrays, Arrays]:
@@ -59,7 +59,8 @@ class Steps:
         total = self.length + count
         check_positions(self.facts, total, "Give the decoder fewer.")
         mask = attention_mask("decoder_attention_mask", mask, (self._rows, total))
-        results = run_part(self._engine, DECODER, **self._context, **self.cache, **inputs, decoder_attention_mask=mask)
+        known = {**self._context, **self.cache, **inputs, "decoder_attention_mask": mask}
+        results = run_part(self._engine, DECODER, count == 1, **known)
         (self.cache, others), self.length = _split(results), total
         return others
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,9 @@ TOKENS, MASK, POSITIONS = Port(Role.TOKENS), Port(Role.MASK), Port(Role.POSITION
 SOURCE, SOURCE_MASK, ENCODED = Port(Role.SOURCE), Port(Role.SOURCE_MASK), Port(Role.ENCODED)
 LOGITS_TO_KEEP = Port(Role.LOGITS_TO_KEEP)
 LOGITS = (Role.LOGITS, Role.LAST_LOGITS)
+
+# One token for each of more rows is as much work as a prompt.
+_MOST_ROWS_IN_A_STEP = 256
 
 
 @dataclass
@@ -42,6 +45,8 @@ class Stage:
             for value in self.graph.inputs
             if value.name in self.ports
         ]
+        self._unbound = {frozenset[Role](): self._inputs}
+        self._takes_steps = bool(self.inputs(Role.TOKENS)) and not self.inputs(Role.SOURCE)
 
     def inputs(self, *roles: Role) -> dict[Port, ir.Value]:
         return {port: value for _, port, _, value in self._inputs if port.role in roles}
@@ -49,17 +54,18 @@ class Stage:
     def bind(self, fixed: Mapping[str, Any]) -> Binding:
         return self._engine.runner(self._part).bind(fixed)
 
-    def run(self, given: Arrays, binding: Binding | None = None, bound: Container[Role] = ()) -> Results:
+    def run(self, given: Arrays, binding: Binding | None = None, bound: frozenset[Role] = frozenset()) -> Results:
         """A cache that is neither `given` nor of a `bound` role is fed empty."""
+        if bound not in self._unbound:
+            self._unbound[bound] = [each for each in self._inputs if each[1].role not in bound]
         feeds = {}
-        for name, port, dtype, value in self._inputs:
-            if port.role in bound:
-                continue
-            if port in given:
-                feeds[name] = np.ascontiguousarray(given[port], dtype)
+        for name, port, dtype, value in self._unbound[bound]:
+            if (array := given.get(port)) is not None:
+                feeds[name] = np.ascontiguousarray(array, dtype)
             elif not value.is_initializer():
                 feeds[name] = np.zeros(_empty_shape(value, port, len(given[TOKENS])), dtype)
-        outputs = self._engine.runner(self._part).run(feeds, binding=binding)
+        is_step = self._takes_steps and len(given[TOKENS]) == given[TOKENS].size <= _MOST_ROWS_IN_A_STEP
+        outputs = self._engine.runner(self._part).run(feeds, binding=binding, is_step=is_step)
         others = {name: array for name, array in outputs.items() if name not in self.ports}
         return Results({self.ports[name]: array for name, array in outputs.items() if name in self.ports}, others)
 

@@ -51,7 +51,7 @@ class BySpecification:
     def bind(self, fixed):
         return {name: value.numpy() for name, value in fixed.items()}
 
-    def run(self, feeds, binding):
+    def run(self, feeds, binding, is_step=False):
         names = self._evaluator.output_names
         results = dict(zip(names, self._evaluator.run(None, {**feeds, **binding}), strict=True))
         for name in binding.keys() & results.keys():

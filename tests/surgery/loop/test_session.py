@@ -111,7 +111,7 @@ def test_a_long_search_can_be_interrupted():
     _, session = looped("llama", "beams")
 
     def interrupt(doing):
-        if doing == "searching":
+        if doing == "running the model":
             raise KeyboardInterrupt
 
     with progress.listening(interrupt), pytest.raises(KeyboardInterrupt):

@@ -1,0 +1,61 @@
+"""Where transformers' `generate` hands over to the lean searches."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import GenerationMixin
+from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecoderOnlyOutput
+
+from nbtools.generation.lean.beams import BeamSearch
+from nbtools.generation.lean.greedy import continued
+from nbtools.generation.lean.rules import Rules
+
+_NEED_THE_FULL_LOOP = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
+
+
+class LeanSearches(GenerationMixin):
+    def _sample(self, input_ids: Any, **call: Any) -> Any:
+        config = call["generation_config"]
+        if not _suits(call):
+            return super()._sample(input_ids, **call)
+        logits, rules = self._started(input_ids, call)
+        padding = None if config._eos_token_tensor is None else int(config._pad_token_tensor)
+        texts = continued(input_ids.numpy(), logits, call["cache"].advance, rules, config.do_sample, padding)
+        return _output(GenerateDecoderOnlyOutput, {"sequences": texts}, config)
+
+    def _beam_search(self, input_ids: Any, **call: Any) -> Any:
+        config = call["generation_config"]
+        if config.do_sample or not _suits(call):
+            # transformers reports the final scores only together with all the others.
+            config.output_scores = config.output_scores or config.return_dict_in_generate
+            return super()._beam_search(input_ids, **call)
+        logits, rules = self._started(input_ids, call)
+        found = BeamSearch(input_ids.numpy(), rules, config).run(logits, call["cache"].advance)
+        return _output(GenerateBeamDecoderOnlyOutput, found, config)
+
+    def _started(self, input_ids: Any, call: Mapping[str, Any]) -> tuple[np.ndarray, Rules]:
+        own = ("logits_processor", "stopping_criteria", "generation_config", "streamer", "synced_gpus")
+        inputs = {name: value for name, value in call.items() if name not in own}
+        logits = self._prefill(input_ids, call["generation_config"], inputs).logits[:, -1].float().numpy()
+        return logits, Rules(call["logits_processor"], call["stopping_criteria"], logits.shape[1])
+
+
+def _suits(call: Mapping[str, Any]) -> bool:
+    mask = call.get("decoder_attention_mask")
+    return (
+        call.get("cache") is not None
+        and call.get("streamer") is None
+        and not any(getattr(call["generation_config"], name) for name in _NEED_THE_FULL_LOOP)
+        and Rules((), call["stopping_criteria"], 0).are_plain
+        # Whisper counts positions from this mask, and the lean searches count on from the last one.
+        and (mask is None or bool(mask[:, -1].all()))
+    )
+
+
+def _output(kind: type, arrays: Mapping[str, np.ndarray], config: Any) -> Any:
+    tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return kind(**tensors) if config.return_dict_in_generate else tensors["sequences"]
