@@ -1,4 +1,4 @@
-# From a clone: conda env create -f environment.yml && conda activate nbtools && jupyter lab notebooks
+# From a clone: conda env create -f environment.yml && conda activate nbtools && nbtools lab
 name: nbtools
 channels:
   - conda-forge

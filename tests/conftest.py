@@ -3,6 +3,11 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
+# The families come early, since they make the exports that the others share.
+_SLOW = ("test_notebooks", "families/", "test_wheel", "surgery/test_registry", "browser/", "docs/")
+_QUICK = ("session/", "widgets/", "generation/", "runtime/", "bundle/", "graph/", "render/", "patching/", "base/")
+_ORDER = (*_SLOW, "", *_QUICK)
+
 
 def pytest_configure(config):
     """The workers inherit the variable, and so share their exports."""
@@ -13,8 +18,13 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """The notebooks are the longest file, and started last they would leave the other process idle."""
-    items.sort(key=lambda item: item.path.name != "test_notebooks.py")
+    """Whole files are handed out in this order. With the long ones first, the two processes end together."""
+    items.sort(key=_rank)
+
+
+def _rank(item):
+    starts = {start for start in _ORDER if item.nodeid.startswith(f"tests/{start}")}
+    return _ORDER.index(max(starts, key=len, default=""))
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,9 @@
+import copy
+import signal
 import subprocess
 import sys
+from importlib import metadata
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +12,7 @@ from nbtools import surgery as S
 from nbtools.cli import main
 from nbtools.session import exporting
 from tests.models import altered, exported, op_types
+from tests.surgery.search_op.searches import favourites
 from tests.widgets.files import silu_file
 
 
@@ -38,24 +43,93 @@ def test_the_module_writes_a_page_with_panes_and_imports_no_torch(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("command", "message"),
     [
-        (["a.onnx", "absent.onnx"], "absent.onnx"),
-        (["a.onnx", "fused", "-o", "fused"], "Cannot write fused"),
-        (["a.onnx", "fused", "-o", "a.onnx"], "ends in .html"),
+        ("diff a.onnx absent.onnx", "absent.onnx"),
+        ("diff a.onnx fused/recipe.json", "recipe.json"),
+        ("diff a.onnx .", "nbtools.json"),
+        ("diff a.onnx fused -o fused", "Cannot write fused: it is a folder"),
+        ("diff a.onnx fused -o a.onnx", "ends in .html"),
+        ("diff a.onnx fused -o fused/recipe.json", "ends in .html"),
+        ("diff a.onnx fused -o a.onnx/x.html", "Cannot write a.onnx/x.html"),
+        ("check absent", "absent"),
+        ("check a.onnx", "Name the saved folder"),
+        ("check fused", "--reference"),
+        ("check fused --reference absent.onnx", "absent.onnx"),
+        ("export ./absent -o out", "absent"),
+        ("export a.onnx -o out", "a.onnx"),
+        ("export fused -o out", "fused"),
+        ("export ./absent -o a.onnx", "a.onnx is not a folder"),
+        ("export ./absent -o out --recipe absent.json", "absent.json"),
+        ("export ./absent -o out --recipe a.onnx", "a.onnx"),
+        ("convert-generation -m ./absent --output out/a.onnx", "absent"),
+        ("convert-generation -m ./absent --output out/", "is a folder"),
+        ("convert-generation -m ./absent --output a.onnx/b.onnx", "a.onnx is not a folder"),
+        ("convert-generation -m ./absent --output out/a.onnx --num_beams 0", "num_beams"),
     ],
 )
-def test_an_error_is_one_message_and_a_failing_status(capsys, arguments, message):
-    assert main(["diff", *arguments]) == 1
+def test_an_error_is_one_message_and_a_failing_status(capsys, command, message):
+    assert main(command.split()) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("nbtools: ")
     assert message in line
+    assert not Path("out").exists()
 
 
-def test_no_command_gives_the_usage(capsys):
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("", "required: command"),
+        ("exprot x", "invalid choice"),
+        ("export gpt2", "required: -o"),
+        ("check fused --max-kl -1", "0 or more"),
+        ("check fused --max-kl nan", "0 or more"),
+        ("export gpt2 -o out --max-kl 0,02", "0 or more"),
+        ("diff a.onnx fused --port 1", "unrecognized arguments: --port"),
+        ("lab my notebooks", "unrecognized arguments: notebooks"),
+    ],
+)
+def test_a_wrong_flag_gives_the_usage(capsys, command, message):
     with pytest.raises(SystemExit, match="2"):
-        main([])
-    assert "usage: nbtools" in capsys.readouterr().err
+        main(command.split())
+    said = capsys.readouterr().err
+    assert said.startswith("usage: nbtools")
+    assert message in said
+
+
+def test_the_version_needs_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "nbtools", "--version"]
+    done = subprocess.run(command, check=True, capture_output=True, text=True)
+    assert done.stdout == f"nbtools {metadata.version('onnx-nbtools')}\n"
+    assert "numpy" not in done.stderr
+
+
+def test_ctrl_c_is_one_line(monkeypatch, capsys):
+    monkeypatch.setattr(exporting, "export", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+    assert main(["export", "gpt2", "-o", "out"]) == 130
+    assert capsys.readouterr().err == "nbtools: Interrupted.\n"
+
+
+def test_a_reader_that_has_left_is_no_traceback():
+    command = [sys.executable, "-m", "nbtools", "diff", "a.onnx", "fused"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_check_tells_a_stated_difference_of_the_operators_from_a_fault(capsys):
+    model, session = exported("gpt2")
+    session.apply(S.generation_op(num_beams=4, eos_token_id=favourites("gpt2")[0], length_penalty=2.0))
+    session.save("out")
+    model.save_pretrained("same")
+    assert main(["check", "out", "--reference", "same"]) == 0
+    assert "That is a known difference" in capsys.readouterr().out
+    for name, value in {"repetition_penalty": 1.5, "no_repeat_ngram_size": 1}.items():
+        other = copy.deepcopy(model)
+        setattr(other.generation_config, name, value)
+        other.save_pretrained(name)
+        assert main(["check", "out", "--reference", name]) == 1
+        assert "No known difference" in capsys.readouterr().out
 
 
 def test_export_replays_a_recipe_on_another_checkpoint_and_check_judges_the_folder(capsys):

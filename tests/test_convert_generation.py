@@ -120,7 +120,7 @@ def test_a_known_difference_is_reported_and_is_no_failure(convert):
 def test_a_cut_vocabulary_is_no_failure(convert):
     code, said = convert("gpt2", "--vocab_size 100 --disable_perf_test")
     assert code == 0
-    assert "beyond --vocab_size" in said
+    assert "beyond vocab_size" in said
 
 
 @pytest.mark.parametrize("flags", ["-p fp16 -b Softmax Add", "-p fp16 --use_gpu --use_sln_strict_mode"])

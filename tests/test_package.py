@@ -1,7 +1,16 @@
+import ast
+import re
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import nbtools as nb
+
+ROOT = Path(__file__).parents[1]
+DISTRIBUTIONS = {"PIL": "pillow", "google": "protobuf", "pydantic_core": "pydantic"}
+# Netron's files are read, and transformers needs the other two.
+NEVER_IMPORTED = {"netron", "sentencepiece", "scipy"}
 
 
 def imported_by(code):
@@ -9,6 +18,24 @@ def imported_by(code):
     return set(
         subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     )
+
+
+def packages_in(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module.partition(".")[0]
+
+
+def test_what_is_imported_is_what_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [each for name, extra in project["optional-dependencies"].items() if name != "dev" for each in extra]
+    declared = {re.match(r"([a-z-]+)>=", each)[1] for each in (*project["dependencies"], *extras)}
+    names = {name for file in ROOT.glob("nbtools/**/*.py") for name in packages_in(file)}
+    foreign = names - {"nbtools", *sys.stdlib_module_names}
+    imported = {DISTRIBUTIONS.get(name, name).lower().replace("_", "-") for name in foreign}
+    assert imported == declared - NEVER_IMPORTED
 
 
 def test_importing_loads_nothing_heavy():

@@ -2,28 +2,39 @@
 
 from __future__ import annotations
 
-import argparse
+import io
+import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 
 from nbtools.base.errors import Error
-from nbtools.cli import check, convert_generation, diff, export
+from nbtools.cli.flags import parser as _parser
 
-_COMMANDS = {"export": export, "check": check, "diff": diff, "convert-generation": convert_generation}
+# What a shell reports of a program that SIGINT or SIGPIPE has ended.
+_INTERRUPTED, _NO_READER = 130, 141
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = vars(_parser().parse_args(arguments))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model can generate any character, and not every terminal has them all.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return 0 if _COMMANDS[options.pop("command")].run(**options) else 1
+        return _run(**vars(_parser().parse_args(arguments)))
     except Error as error:
         print(f"nbtools: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        print("nbtools: Interrupted.", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Or Python would complain as it flushes the rest on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _NO_READER
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="nbtools", description="Tools for ONNX files that need no notebook.")
-    commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for name, command in _COMMANDS.items():
-        command.declare(commands.add_parser(name, help=command.ABOUT, description=command.ABOUT))
-    return parser
+def _run(command: str, **options: object) -> int:
+    """A command is imported only here, so that `--help` is quick and Ctrl-C is caught during the import too."""
+    has_passed = pkgutil.resolve_name(f"{__name__}.{command.replace('-', '_')}:run")(**options)
+    sys.stdout.flush()
+    return 0 if has_passed else 1

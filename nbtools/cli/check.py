@@ -1,27 +1,19 @@
+"""`nbtools check`: a saved folder against its PyTorch model."""
+
 from __future__ import annotations
 
-import argparse
+from pathlib import Path
+from typing import Any
 
 from nbtools.base.errors import Error
+from nbtools.parity.result import Parity
 from nbtools.session import opening
 from nbtools.session.session import Session
 
-ABOUT = "Compare a saved folder with its PyTorch model. The exit code is 1 if parity fails."
-
-
-def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="DIR", help="a folder that nbtools saved")
-    about = "a hub id or a checkpoint's folder; by default the hub id and revision that DIR records"
-    parser.add_argument("--reference", metavar="MODEL", help=about)
-    declare_budget(parser)
-
-
-def declare_budget(parser: argparse.ArgumentParser) -> None:
-    about = "the KL that a lossy model may have, in nats for each position (default: 0.05)"
-    parser.add_argument("--max-kl", type=float, metavar="NATS", help=about)
-
 
 def run(folder: str, reference: str | None, max_kl: float | None) -> bool:
+    if folder.endswith(".onnx") and Path(folder).is_file():
+        raise Error(f"{folder} is one graph, which does not say what its inputs are for. Name the saved folder.")
     session = opening.load(folder)
     if reference is None and session.bundle.origin.hub_id is None:
         raise Error(f"{folder} records no hub id to compare with. Name its model with --reference.")
@@ -31,4 +23,15 @@ def run(folder: str, reference: str | None, max_kl: float | None) -> bool:
 def passes(session: Session, reference: str | None, max_kl: float | None) -> bool:
     parity = session.parity(reference=reference, **({} if max_kl is None else {"max_kl": max_kl}))
     print(parity)
-    return parity.ok
+    return is_right(session, parity)
+
+
+def is_right(session: Session, parity: Parity, prompts: Any = None, **settings: Any) -> bool:
+    """A difference that `generation_op` states is no failure, if it is the only one."""
+    from nbtools.session.converting.control import account_for, is_open_to_excuse
+
+    if not is_open_to_excuse(session, parity):
+        return parity.ok
+    is_known, account = account_for(session, parity, prompts, **settings)
+    print(account)
+    return is_known

@@ -1,3 +1,5 @@
+"""`nbtools convert-generation`: one file that generates, and its tests."""
+
 from __future__ import annotations
 
 from argparse import Namespace
@@ -11,22 +13,16 @@ from nbtools.base.paths import as_path
 from nbtools.bundle.storage import write_single_file
 from nbtools.cli import check, generation_flags
 from nbtools.cli.generation_settings import idle, is_cpu_buffer, settings_for
+from nbtools.cli.outputs import output_file
 from nbtools.session.session import Session
 from nbtools.surgery import fuse_activations, fuse_norms, generation_op, infer_shapes, to_float16
 from nbtools.surgery.search_op.running import plan_of
 from nbtools.surgery.search_op.statement import needs_gpu
 
 if TYPE_CHECKING:
-    from nbtools.session.converting.rehearsal import Rehearsal
     from nbtools.session.exporting import Stepwise
 
-ABOUT = (
-    "Write one ONNX file that generates with BeamSearch, GreedySearch or Sampling, and test it. "
-    "The flags are those of ONNX Runtime's convert_generation."
-)
 _CUDA = "CUDAExecutionProvider"
-
-declare = generation_flags.declare
 
 
 def run(**options: Any) -> bool:
@@ -65,9 +61,7 @@ def _describe(flags: Namespace, session: Session, file: Path) -> None:
 
 
 def _output(flags: Namespace) -> Path:
-    file = as_path(flags.output, "file")
-    if file.is_dir():
-        raise Error(f"--output names the file to write, and {file} is a folder. Try {file / 'model.onnx'}.")
+    file = output_file(flags.output, "model.onnx")
     if file.resolve() in (Path(each).resolve() for each in (flags.decoder_onnx, flags.encoder_decoder_init_onnx)):
         raise Error(f"--output would overwrite the subgraph's file {file}. Choose another name.")
     return file
@@ -127,7 +121,11 @@ def _test(flags: Namespace, session: Session, model: Any, file: Path) -> bool:
         return flags.disable_parity or check.passes(session, None, None)
     if not (flags.disable_parity and flags.disable_perf_test):
         print("The file generates:", *(f"  {text!r}" for text in rehearsal.texts()), sep="\n")
-    is_right = flags.disable_parity or _is_right(rehearsal)
+    is_right = True
+    if not flags.disable_parity:
+        parity = session.parity(rehearsal.prompts, **rehearsal.settings)
+        print(parity.verdict)
+        is_right = check.is_right(session, parity, rehearsal.prompts, **rehearsal.settings)
     if not flags.disable_perf_test:
         print(f"ONNX Runtime latency on the {device}: {rehearsal.latency(flags.total_runs)}")
     if flags.torch_performance:
@@ -144,18 +142,3 @@ def _say_where(flags: Namespace, is_on_gpu: bool, reason: str | None) -> None:
         print("fp16 is meant for a GPU. Without --use_gpu the caches and logits stay fp32, for a CPU to run it.")
     if flags.use_sln_strict_mode and not is_on_gpu:
         print("--use_sln_strict_mode is a setting for a GPU, and no test runs on one.")
-
-
-def _is_right(rehearsal: Rehearsal) -> bool:
-    parity = rehearsal.parity()
-    print(parity.verdict)
-    if parity.finding != "different search":
-        return parity.ok
-    if rehearsal.cuts_vocabulary:
-        print("That is a known difference: PyTorch also weighs the tokens beyond --vocab_size. The logits are right.")
-        return True
-    if (failed := rehearsal.failed_control()) is not None:
-        print(f"No known difference explains that. With one prompt and no penalty: {failed.verdict}")
-        return False
-    print("That is a known difference of the operator. The graph is right: with one prompt and no penalty it matches.")
-    return True

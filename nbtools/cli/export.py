@@ -1,25 +1,17 @@
+"""`nbtools export`: export, replay a recipe, save and check."""
+
 from __future__ import annotations
 
-import argparse
 from typing import Any
 
 from nbtools.bundle.recipe import Recipe
 from nbtools.cli import check
+from nbtools.cli.outputs import output_folder
 from nbtools.surgery.definition import from_recipe
-
-ABOUT = "Export a model, replay a recipe on it, save it and check it. The exit code is 1 if parity fails."
-
-
-def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub id, or a checkpoint's folder")
-    parser.add_argument("-o", "--output", metavar="DIR", required=True, help="the folder to save to")
-    parser.add_argument("--recipe", metavar="FILE", help="a recipe.json, or a saved folder that holds one")
-    parser.add_argument("--task", help="the task, where the checkpoint does not tell it")
-    parser.add_argument("--revision", help="a branch, tag or commit of the hub id")
-    check.declare_budget(parser)
 
 
 def run(model: str, output: str, recipe: str | None, max_kl: float | None, **options: Any) -> bool:
+    folder = output_folder(output)
     steps = Recipe(()) if recipe is None else Recipe.load(recipe)
     # A misspelt surgery is found now, and not after the export.
     for step in steps.steps:
@@ -29,5 +21,5 @@ def run(model: str, output: str, recipe: str | None, max_kl: float | None, **opt
     session = export(model, **options)
     session.replay(steps)
     print(session)
-    print(f"Saved {session.save(output)}")
+    print(f"Saved {session.save(folder)}")
     return check.passes(session, None, max_kl)

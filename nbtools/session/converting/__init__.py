@@ -1,1 +1,1 @@
-"""What `nbtools convert-generation` needs beyond a session: ready-made decoders, and tests of the written file."""
+"""What the command line needs for the search operators: ready-made decoders, and tests of a written file."""

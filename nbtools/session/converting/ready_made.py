@@ -49,7 +49,7 @@ def open_ready_made(export: Stepwise, decoder: Path, encoder: Path | None, is_ha
         raise Error(f"{decoder} cannot read a prompt: the length of its 'input_ids' is fixed at {length}. {_ADVICE}")
     if (dims_of(logits) or [])[1] == 1:
         ports[DECODER][name_of(logits)] = Port(Role.LAST_LOGITS)
-    loaded = export._pipeline.result("load")
+    loaded = export.stages["load"].result
     bundle = Bundle(parts, ports, loaded.origin, _facts(export), assets=loaded.assets, lossy=is_half)
     return Session(bundle, Workspace(bundle, export.model)), is_older
 

@@ -1,4 +1,4 @@
-"""One batch of sample prompts through a written file: its tokens, its parity, its latency and its test data."""
+"""One batch of sample prompts through a written file: its tokens, its latency and its test data."""
 
 from __future__ import annotations
 
@@ -17,10 +17,9 @@ import torch
 
 from nbtools.base import progress
 from nbtools.base.errors import Error, explained
-from nbtools.parity.result import Parity
 from nbtools.runtime.searching import Query
 from nbtools.session.session import Session
-from nbtools.surgery.search_op import generation_op, running
+from nbtools.surgery.search_op import running
 
 _FOR_DECODERS = ("The train to Lyon leaves", "She opened the", "In spring the days are")
 _FOR_ENCODERS = ("translate English to German: The train leaves at noon.", "summarize: It rained all week.")
@@ -52,7 +51,7 @@ class Rehearsal:
         self._session, self._model, self._file, self._provider = session, model, file, provider
         self._plan = running.plan_of(session.bundle)
         assert session.bundle.search is not None
-        self._step, self._defaults = session.bundle.search.step, session.bundle.search.settings
+        self._defaults = session.bundle.search.settings
         self.prompts = self._prompts()
         self.settings = self._settings()
         """What the test passes beyond the file's own settings."""
@@ -84,24 +83,6 @@ class Rehearsal:
         return [
             str(row) if tokenizer is None else tokenizer.decode(row, skip_special_tokens=True) for row in rows.tolist()
         ]
-
-    def parity(self) -> Parity:
-        return self._session.parity(**self.prompts, **self.settings)
-
-    @property
-    def cuts_vocabulary(self) -> bool:
-        return self._plan.vocab_size < self._plan.facts.vocab_size
-
-    def failed_control(self) -> Parity | None:
-        """The first parity that fails where none of the stated differences applies: one prompt, and no penalty."""
-        ids, mask = self.prompts.values()
-        plain = {**self.settings, "repetition_penalty": 1.0}
-        plain |= {"length_penalty": 0.0} if self._plan.settings.num_beams > 1 else {}
-        # Stopping early on the very last step would lose the beams that have not ended.
-        patient = generation_op(**{**self._step.parameters, "early_stopping": False})
-        step = self._session.preview(patient)
-        rows = ({"input_ids": ids[[row]], "attention_mask": mask[[row]]} for row in range(len(ids)))
-        return next((parity for row in rows if not (parity := step.parity(**row, **plain)).ok), None)
 
     def latency(self, runs: int) -> Latency:
         return self._timed(self._run, runs)
