@@ -1,9 +1,11 @@
 """The offline file, opened from disk with no network."""
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
 from nbtools.base.display import present
+from nbtools.generation.result import Sound
 from nbtools.graph.diff import compare
 from nbtools.graph.view import View
 from nbtools.render.page import Page, Text
@@ -56,3 +58,9 @@ def test_blocks_open_and_markup_stays_text(opened):
     expect(box(frame, "model.h.0:residual")).to_be_attached()
     page.get_by_role("button", name="Back").click()
     expect(box(frame, "[model.h.*]")).to_be_visible()
+
+
+def test_the_pages_own_policy_lets_a_clip_play(opened):
+    clip = np.zeros((1, 1, 8000))
+    page = opened(Sound(sequences=np.zeros((1, 0)), audio=clip, sampling_rate=16000, audio_lengths=[8000]))
+    expect(page.locator("audio")).to_have_js_property("duration", 0.5)
