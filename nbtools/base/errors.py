@@ -17,7 +17,8 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> Error:
     if near := difflib.get_close_matches(str(name), choices, n=3):
         advice = f"Did you mean {' or '.join(map(repr, near))}?"
     elif choices:
-        advice = f"Choose from: {', '.join(choices[:20])}{', ...' if len(choices) > 20 else '.'}"
+        shown = (each if each.isprintable() else repr(each) for each in choices[:20])
+        advice = f"Choose from: {', '.join(shown)}{', ...' if len(choices) > 20 else '.'}"
     else:
         advice = "There are none to choose from."
     return Error(f"Unknown {kind} {name!r}. {advice}")

@@ -23,6 +23,8 @@ _LOUDEST = 16
 
 def recordings(inputs: Any, rate: Any, wanted_rate: int) -> list[np.ndarray]:
     """`rate` is that of bare arrays. Without one they are taken to have the model's own, as in transformers."""
+    if isinstance(inputs, tuple) and len(inputs) == 2 and sum(isinstance(each, Real) for each in inputs) == 1:
+        raise Error("This is a recording with its rate. Pass the samples alone, and the rate as sampling_rate=.")
     is_batch = isinstance(inputs, list | tuple) and not (inputs and isinstance(inputs[0], Real))
     if is_batch and not inputs:
         raise Error("The list of recordings is empty. Give at least one.")

@@ -14,7 +14,7 @@ from nbtools.base import progress
 from nbtools.generation.host import to_numpy
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.feeding import Arrays
-from nbtools.runtime.sound import CODEC, Steps, check_positions, encode, facts_of, run_part
+from nbtools.runtime.sound import CODEC, Steps, check_cache, check_positions, encode, facts_of, run_part
 
 
 class _Delays:
@@ -91,4 +91,7 @@ class MusicHost(MusicgenForConditionalGeneration):
         settings = super()._prepare_generated_length(**known)
         # The last new token is never fed back, so it needs no position.
         check_positions(facts_of(self._engine)[0], settings.max_length - 1, "Lower max_new_tokens.")
+        # Guidance runs each text a second time, without its words.
+        rows = len(known["inputs_tensor"]) * (2 if (settings.guidance_scale or 1) > 1 else 1)
+        check_cache(self._engine, rows, settings.max_length)
         return settings

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nbtools.base.arguments import plain
 from nbtools.base.display import Displayable, present
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ class Generation(Displayable):
 
     def plot(self, row: int = 0) -> Figure:
         """Whisper, with `return_token_timestamps=True`: the tokens against the audio, over the cross-attention."""
-        figure: Figure = present("figure", self, row)
+        figure: Figure = present("figure", self, plain(row))
         return figure
 
 

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import copy
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from numbers import Integral, Real
+import difflib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from numbers import Real
 from typing import Any
 
 import transformers
 
 from nbtools.base.errors import Error, explained, unknown
-
-MOST_ROWS = 256
-"""Beams or returned sequences for one prompt."""
+from nbtools.generation.ranges import check_ranges, is_whole
 
 _CALL_ARGUMENTS = (
     "generation_config",
@@ -37,6 +36,7 @@ _UNSUPPORTED = {
         "assistant_early_exit",
         "prompt_lookup_num_tokens",
         "use_mtp",
+        "is_assistant",
     ),
     "that search is no longer part of transformers": (
         "custom_generate",
@@ -67,52 +67,16 @@ _TOKEN_SETTINGS = (
     "negative_prompt_ids",
 )
 
-Rule = tuple[Callable[[Any], bool], str]
-
-
-def _whole(least: int, most: float = math.inf) -> Rule:
-    wanted = f"a whole number of {least} or more" if most == math.inf else f"a whole number from {least} to {most}"
-    return lambda value: isinstance(value, Integral) and type(value) is not bool and least <= int(value) <= most, wanted
-
-
-def _real(holds: Callable[[float], bool], wanted: str) -> Rule:
-    return lambda value: isinstance(value, Real) and math.isfinite(value) and holds(float(value)), wanted
-
-
-def _is_flat(value: Any) -> bool:
-    return not isinstance(value, list | tuple) or not any(isinstance(each, list | tuple) for each in value)
-
-
-_RULES: dict[str, Rule] = {
-    "max_new_tokens": _whole(1),
-    "max_length": _whole(1),
-    "min_new_tokens": _whole(0),
-    "min_length": _whole(0),
-    "num_beams": _whole(1, MOST_ROWS),
-    "num_return_sequences": _whole(1, MOST_ROWS),
-    "no_repeat_ngram_size": _whole(0),
-    "repetition_penalty": _real(lambda value: value > 0, "a number above 0"),
-    "length_penalty": _real(lambda value: True, "a number"),
-    "eos_token_id": (_is_flat, "an id or a list of ids"),
-    "decoder_start_token_id": (_is_flat, "an id or a list of ids"),
-    "do_sample": (lambda value: isinstance(value, bool), "True or False"),
-}
-_SAMPLING_RULES: dict[str, Rule] = {
-    "temperature": _real(lambda value: value > 0, "a number above 0 (for no randomness, pass do_sample=False)"),
-    "top_k": _whole(0),
-    **dict.fromkeys(
-        ("top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"),
-        _real(lambda value: 0 <= value <= 1, "a number from 0 to 1"),
-    ),
-}
+# What other libraries call the first argument.
+_PROMPTS = ("prompt", "prompts", "text", "texts", "messages", "audio", "image", "images")
 
 
 def effective_settings(saved: Any, given: Mapping[str, Any], vocab_size: int, own: Sequence[str]) -> dict[str, Any]:
     """What is in force once the call's settings lie over the model's `generation_config`, checked.
 
-    `own` names the further arguments of this model's `generate`, which checks those itself.
+    `own` names the further arguments of this model's `generate`.
     """
-    passed = given.get("generation_config") or transformers.GenerationConfig()
+    passed = transformers.GenerationConfig() if given.get("generation_config") is None else given["generation_config"]
     if not isinstance(passed, transformers.GenerationConfig):
         raise Error(f"generation_config must be a transformers.GenerationConfig, not {type(passed).__name__}.")
     known = {*vars(saved), *vars(transformers.GenerationConfig()), *_CALL_ARGUMENTS, *own}
@@ -120,16 +84,23 @@ def effective_settings(saved: Any, given: Mapping[str, Any], vocab_size: int, ow
     settings = {name: value for name, value in {**vars(saved), **chosen}.items() if value is not None}
     _refuse_unsupported(settings, chosen)
     known.update(*_UNSUPPORTED.values())
-    if stray := [name for name in chosen if name not in known and not name.startswith("_")]:
-        raise unknown("generation setting", stray[0], known)
-    for name, (holds, wanted) in (_RULES | (_SAMPLING_RULES if settings.get("do_sample") else {})).items():
-        if name in settings and name not in own and not holds(settings[name]):
-            raise Error(f"{name} must be {wanted}, not {settings[name]!r}.")
+    if stray := [name for name in chosen if name not in known and (name in given or not name.startswith("_"))]:
+        raise _unknown_setting(stray[0], known)
+    check_ranges(settings, is_whisper="language" in own)
     _check_tokens(saved, chosen, vocab_size)
     with explained("These generation settings do not go together", "Change one of them."):
         fields = {name: value for name, value in chosen.items() if name not in (*_CALL_ARGUMENTS, *own)}
         copy.deepcopy(saved).update(**{**fields, "return_dict_in_generate": True})
     return settings
+
+
+def _unknown_setting(name: str, known: Iterable[str]) -> Error:
+    if name in _PROMPTS:
+        return Error(f"There is no {name}=. Pass it as the first argument, with no name.")
+    offered = [each for each in known if not each.startswith("_")]
+    if difflib.get_close_matches(name, offered):
+        return unknown("generation setting", name, offered)
+    return Error(f"Unknown generation setting {name!r}. Use those of transformers' generate, such as max_new_tokens.")
 
 
 def _refuse_unsupported(settings: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
@@ -147,7 +118,7 @@ def _refuse_unsupported(settings: Mapping[str, Any], chosen: Mapping[str, Any]) 
 
 def _check_tokens(saved: Any, chosen: Mapping[str, Any], vocab_size: int) -> None:
     """A model's own config may name special tokens that it never produces, so those pass."""
-    is_id, _ = _whole(0, vocab_size - 1)
+    is_id = partial(is_whole, least=0, most=vocab_size - 1)
     own = [each for name in _TOKEN_SETTINGS for each in _flattened(getattr(saved, name, None))]
     for name in _TOKEN_SETTINGS:
         if wrong := [each for each in _flattened(chosen.get(name)) if not is_id(each) and each not in own]:

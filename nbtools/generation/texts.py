@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
+from nbtools.base.arguments import plain
 from nbtools.base.errors import Error
 from nbtools.bundle.forward import ForwardFacts
 from nbtools.generation.configs import Configs
@@ -18,7 +17,7 @@ def merged(inputs: Any, keywords: Mapping[str, Any]) -> tuple[Any, dict[str, Any
     """What a processor made counts as keywords."""
     if isinstance(inputs, Mapping):
         inputs, keywords = None, {**inputs, **keywords}
-    return inputs, {name: each.item() if isinstance(each, np.generic) else each for name, each in keywords.items()}
+    return inputs, {name: plain(each) for name, each in keywords.items()}
 
 
 def take_text(facts: ForwardFacts, configs: Configs, inputs: Any, given: dict[str, Any]) -> Arrays:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbtools.base import progress
+from nbtools.base.arguments import kl_budget
 from nbtools.base.display import Displayable, present
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
@@ -79,7 +80,8 @@ class Blame(Displayable):
         if not isinstance(module, str):
             raise Error(f"view() takes the path of a module, such as {self.ranking[0].module!r}, not {module!r}.")
         nodes = [node for model in self._after.values() for node in model.graph.all_nodes()]
-        if any(is_inside(module_of(node), module) for node in nodes):
+        is_ranked = any(share.module == module for share in self.ranking)
+        if not is_ranked or any(is_inside(module_of(node), module) for node in nodes):
             return View(self._after, module)
         # A file that records no modules is ranked by node, and the step may have given that node another name.
         return View(self._after, node=self._repairer.output_of(module))
@@ -89,11 +91,9 @@ class Blame(Displayable):
 
         It is carried out and checked on `held_out`, by default on inputs that the ranking did not see.
         """
-        if isinstance(max_kl, bool) or not isinstance(max_kl, int | float | np.floating) or not max_kl >= 0:
-            raise Error(f"max_kl must be a number of 0 or more, not {max_kl!r}.")
         curve = [(point.mixture.harm, point.kl) for point in self.curve]
         with progress.task("Repairing"):
-            return self._repairer.repair(curve, float(max_kl), held_out)
+            return self._repairer.repair(curve, kl_budget(max_kl), held_out)
 
 
 def blame(

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def compare(trial: ForwardTrial, engine: Engine, budget: float | None = None) -> Parity:
     """`budget` is in the task's own measure. A lossy graph has the task's usual one."""
-    expected, actual = trial.expected(), trial.actual(engine)
+    expected, actual = trial.both(engine)
     if not (shared := [name for name in expected if name in actual]):
         raise Error(
             f"The reference gives {list(expected) or 'none of the outputs'}, and the graph {list(actual)}. "

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from nbtools.base.display import Displayable, present
+from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.provenance import common_module, module_of
 from nbtools.graph.view import View
@@ -44,6 +45,8 @@ class Location(Displayable):
 
     def view(self, module: str | None = None) -> View:
         """Netron on the fault, or on another of the `depths`. If a fusion took its nodes, on the module around it."""
+        if not isinstance(module, str | None):
+            raise Error(f"view() takes the path of a module, such as {self.module!r}, not {module!r:.40}.")
         if module not in (None, self.module, *(depth.module for depth in self.depths)):
             return View(self.bundle, module)
         wanted = self.module if module is None else module

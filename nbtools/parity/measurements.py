@@ -64,7 +64,9 @@ class OutputGap:
 
 
 KL, COSINE, OVERLAP = "KL", "1 - cosine", "1 - IoU"
-_BUDGETS = {KL: 0.05, COSINE: 0.01, OVERLAP: 0.05}
+BUDGETS = {KL: 0.05, COSINE: 0.01, OVERLAP: 0.05}
+# A KL takes several copies of its logits in float64.
+_MOST_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -80,7 +82,7 @@ class Exhibit:
     @property
     def budget(self) -> float:
         """The harm that a lossy step may do, unless the user says otherwise."""
-        return _BUDGETS[self.measure]
+        return BUDGETS[self.measure]
 
 
 def probabilities(logits: np.ndarray) -> np.ndarray:
@@ -90,6 +92,8 @@ def probabilities(logits: np.ndarray) -> np.ndarray:
 
 def kl_divergence(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
     """KL(expected || actual) for each row of logits, in nats. A row that is not a number counts as infinite."""
+    if len(expected) > 1 and expected.ndim > 1 and expected.size > _MOST_AT_ONCE:
+        return np.concatenate(list(map(kl_divergence, np.array_split(expected, 2), np.array_split(actual, 2))))
     with np.errstate(invalid="ignore", divide="ignore"):
         log_p, log_q = _log_softmax(expected), _log_softmax(actual)
         kl = np.where(np.isneginf(log_p), 0, np.exp(log_p) * (log_p - log_q)).sum(axis=-1)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from nbtools.base.arguments import plain
 from nbtools.base.display import Displayable, present
 from nbtools.base.errors import Error
 from nbtools.parity.location import Location
@@ -75,5 +76,5 @@ class Parity(Displayable):
 
     def plot(self, row: int | None = None) -> Figure:
         """Error and KL per token with the two texts aligned, for sequence `row` or the most telling one."""
-        figure: Figure = present("figure", self, row)
+        figure: Figure = present("figure", self, plain(row))
         return figure

@@ -10,7 +10,7 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.generation.generator import Generator
 from nbtools.generation.prompts import tokenized
 from nbtools.generation.request import Request
-from nbtools.parity.tasks.samples import picture_of
+from nbtools.parity.tasks.samples import picture_of, sweeps
 from nbtools.runtime.layout import room_of
 from nbtools.runtime.made_up import random_source
 
@@ -34,7 +34,7 @@ def default_inputs(generator: Generator, bundle: Bundle) -> Any:
     if source.kind == "image" and hasattr(processor, "image_processor"):
         return list(map(picture_of, _TEXTS))
     if source.kind == "audio" and hasattr(processor, "feature_extractor"):
-        return [_sweep(seconds, processor.feature_extractor.sampling_rate) for seconds in (0.9, 0.5)]
+        return sweeps(processor.feature_extractor.sampling_rate)
     return {source.name: random_source(bundle, 2, _RANDOM_LENGTH)}
 
 
@@ -55,8 +55,3 @@ def _tokens(generator: Generator, vocab_size: int, longest: int | None, pad_left
     places = np.arange(length) if pad_left else np.arange(length)[::-1]
     ids = np.random.default_rng(0).integers(0, vocab_size, (2, length))
     return {"input_ids": ids, "attention_mask": (places >= [[0], [length // 2]]).astype(np.int64)}
-
-
-def _sweep(seconds: float, rate: int) -> np.ndarray:
-    time = np.arange(round(seconds * rate)) / rate
-    return 0.3 * np.sin(2 * np.pi * (150 + 900 * time) * time)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbtools.base.errors import Error
+from nbtools.base.errors import Error, gist
 from nbtools.base.rounding import allowed_error, errors
 from nbtools.bundle.bundle import Bundle
 from nbtools.generation.generator import Generator
@@ -35,15 +35,16 @@ def parity_request(generator: Generator, bundle: Bundle, inputs: Any, keywords: 
         raise Error("parity() takes no streamer, since it generates twice. Use generate() to stream.")
     if inputs is None and generator.input_names[0] not in given:
         inputs = default_inputs(generator, bundle)
-    if "generation_config" not in given:
-        given.setdefault("do_sample", False)
-        if not given.keys() & {"max_new_tokens", "max_length"}:
-            first = generator.request(bundle, inputs, {**given, "max_new_tokens": 1})
-            wanted = _NEW_TOKENS_WHEN_LOSSY if bundle.lossy else NEW_TOKENS
-            given["max_new_tokens"] = fitting_length(wanted, first, generator, bundle)
     # Asking PyTorch's Whisper for these would switch the user's model to another attention for good.
     given.pop("return_token_timestamps", None)
-    return generator.request(bundle, inputs, given)
+    if "generation_config" not in given:
+        given.setdefault("do_sample", False)
+    if any(given.get(name) is not None for name in ("generation_config", "max_new_tokens", "max_length")):
+        return generator.request(bundle, inputs, given)
+    request = generator.request(bundle, inputs, {**given, "max_new_tokens": 1})
+    wanted = _NEW_TOKENS_WHEN_LOSSY if bundle.lossy else NEW_TOKENS
+    length = {"max_new_tokens": fitting_length(wanted, request, generator, bundle)}
+    return replace(request, given={**request.given, **length}, settings={**request.settings, **length})
 
 
 def measure(generator: Generator, engine: Engine, reference: Any, request: Request) -> Measured:
@@ -62,10 +63,19 @@ def measure(generator: Generator, engine: Engine, reference: Any, request: Reque
 
 
 def _run_both(generator: Generator, engine: Engine, reference: Any, request: Request) -> tuple[Generation, Generation]:
-    # Sampling draws the same numbers on both sides.
-    with torch.random.fork_rng(devices=[]):
-        expected = generator.run(reference, request, keep_scores=True)
-    return expected, generator.run(generator.host(engine), request)
+    """The graph goes first, so that what fails in PyTorch alone is known to be the reference's fault."""
+    state = torch.get_rng_state()
+    actual = generator.run(generator.host(engine), request)
+    try:
+        # Sampling draws the same numbers on both sides.
+        with torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(state)
+            return generator.run(reference, request, keep_scores=True), actual
+    except Error as error:
+        raise Error(
+            f"The reference, a {type(reference).__name__}, cannot generate from what the graph takes: "
+            f"{gist(error.__cause__ or error)} Pass the model that this graph came from."
+        ) from error
 
 
 def _measured(generator: Generator, engine: Engine, reference: Any, request: Request, label: Label) -> Measured:

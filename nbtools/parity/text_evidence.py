@@ -18,7 +18,7 @@ from nbtools.parity.passages import HELD_OUT, RANKING
 from nbtools.parity.samples import default_inputs
 from nbtools.parity.text import parity_request
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.inputs import token_ids
+from nbtools.runtime.inputs import as_array, token_ids
 from nbtools.runtime.layout import room_of
 
 # The logits of the model before the step are kept for each of them.
@@ -81,11 +81,14 @@ def _built_in_sources(generator: Generator, engine: Engine, is_held_out: bool) -
 
 
 def _items(inputs: Any) -> Iterator[Any]:
-    if isinstance(inputs, Mapping) and all(np.ndim(each) > 1 for each in inputs.values()) and inputs:
-        rows = len(next(iter(inputs.values())))
-        return ({name: each[row : row + 1] for name, each in inputs.items()} for row in range(rows))
+    """One source at a time."""
+    if isinstance(inputs, Mapping) and inputs and "sampling_rate" not in inputs:
+        arrays = {name: as_array(name, each) for name, each in inputs.items()}
+        if all(each.ndim > 1 for each in arrays.values()) and (rows := len(next(iter(arrays.values())))):
+            return ({name: each[row : row + 1] for name, each in arrays.items()} for row in range(rows))
     is_several = isinstance(inputs, list | tuple) and inputs and not isinstance(inputs[0], int | float)
-    return iter(inputs if is_several else [inputs])
+    is_chat = is_several and isinstance(inputs[0], Mapping) and "role" in inputs[0]
+    return iter(inputs if is_several and not is_chat else [inputs])
 
 
 def _generated(generator: Generator, engine: Engine, source: Any) -> Forcing:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from nbtools.base.wording import counted
-from nbtools.parity.measurements import Divergence, Measured, OutputGap, Trace
+from nbtools.parity.measurements import BUDGETS, COSINE, KL, Divergence, Measured, OutputGap, Trace
 from nbtools.parity.result import Finding, Parity
 
-DEFAULT_MAX_KL = 0.05
-LEAST_COSINE = 0.99
+DEFAULT_MAX_KL = BUDGETS[KL]
+LEAST_COSINE = 1 - BUDGETS[COSINE]
 
 
 def judge_traces(measured: Measured, max_kl: float | None) -> Parity:

@@ -9,7 +9,7 @@ import numpy as np
 
 from nbtools.base.errors import Error, explained, unknown
 from nbtools.bundle.forward import ForwardFacts, InputFacts
-from nbtools.runtime.inputs import as_array
+from nbtools.runtime.inputs import as_numbers
 
 Arrays = dict[str, np.ndarray]
 
@@ -53,7 +53,7 @@ def with_defaults(facts: ForwardFacts, arrays: Arrays) -> Arrays:
 
 
 def _array(name: str, facts: InputFacts, value: Any) -> np.ndarray:
-    array = as_array(name, value)
+    array = as_numbers(name, value)
     fits = array.ndim == len(facts.shape) and all(
         isinstance(dim, str) or dim == size for dim, size in zip(facts.shape, array.shape, strict=True)
     )

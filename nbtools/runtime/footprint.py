@@ -14,6 +14,9 @@ from nbtools.graph.values import dims_of, name_of
 
 Shapes = Mapping[str, Sequence[int]]
 
+CACHE_COPIES = 3
+"""A cache is copied as it grows, and the allocator cannot put the longer one where a shorter one was."""
+
 # Inputs of so few numbers in all are not worth the estimate, which takes some milliseconds.
 _FEW = 2048
 _ATTENTIONS = ("Attention", "MultiHeadAttention", "GroupQueryAttention")

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nbtools.base.errors import Error, explained, unknown
+from nbtools.base.memory import check_memory
 from nbtools.bundle.bundle import Bundle, SourceFacts, TextFacts
 from nbtools.bundle.roles import Port, Role
 from nbtools.graph.values import dims_of, name_of, required_inputs
@@ -20,10 +21,14 @@ from nbtools.runtime.sound import run_whole
 
 # Keywords that the graph honours at these values only.
 _DEFAULTS = {"return_dict": True, "output_attentions": False, "output_hidden_states": False, "logits_to_keep": 0}
+_SEARCHES = ("BeamSearch", "WhisperBeamSearch", "GreedySearch", "Sampling")
 
 
 def forward(engine: Engine, given: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in given.items() if value is not None}
+    is_export = engine.bundle.text or engine.bundle.forward
+    if is_export and not isinstance(given.get("use_cache", False), int | np.bool_):
+        raise Error(f"use_cache must be True or False, not {given['use_cache']!r:.40}.")
     if engine.bundle.text:
         return _run_decoder(engine, engine.bundle.text, given)
     if engine.bundle.forward and engine.bundle.forward.sound:
@@ -42,7 +47,11 @@ def feeds_for(graph: ir.Graph, given: Mapping[str, Any]) -> dict[str, np.ndarray
         raise unknown("input", stray[0], values)
     if missing := [f"{value.name} {dims_of(value)}" for value in required_inputs(graph) if value.name not in given]:
         raise Error(f"The graph also needs {', '.join(missing)}. Pass each by keyword.")
-    return {name: _converted(values[name], inputs.as_array(name, array)) for name, array in given.items()}
+    feeds = {name: _converted(values[name], inputs.as_array(name, array)) for name, array in given.items()}
+    empty = [name for name, array in feeds.items() if not array.size]
+    if empty and (search := next((node for node in graph.all_nodes() if node.op_type in _SEARCHES), None)):
+        raise Error(f"{empty[0]} is empty, which would make {search.op_type} crash. Give it a row with a token.")
+    return feeds
 
 
 def _converted(value: ir.Value, array: np.ndarray) -> np.ndarray:
@@ -66,7 +75,7 @@ def _run_decoder(engine: Engine, facts: TextFacts, given: Mapping[str, Any]) -> 
     if missing := [name for name in required if name not in given]:
         raise Error(f"run() needs {missing[0]}=. To start from text, audio or an image, use generate().")
     tokens = inputs.token_ids(ids, given[ids], facts.vocab_size)
-    cache = _cache_entries(engine.bundle, given.get("cache", given.get("past_key_values")))
+    cache = _cache_entries(engine.bundle, given.get("cache", given.get("past_key_values")), len(tokens))
     past = next(iter(cache.values())).shape[-2] if cache else 0
     mask = inputs.attention_mask(masks, given.get(masks), (len(tokens), past + tokens.shape[1]))
     positions = _positions(engine.bundle, facts, given.get(f"{prefix}position_ids"), mask, past)
@@ -74,6 +83,9 @@ def _run_decoder(engine: Engine, facts: TextFacts, given: Mapping[str, Any]) -> 
     wants_cache = given.get("use_cache", bool(cache))
     if wants_cache and not engine.bundle.named(engine.bundle.decoder, Role.PRESENT):
         raise Error("use_cache=True is not possible, since this graph has no cache. Leave it out.")
+    if not engine.bundle.named(engine.bundle.decoder, Role.LAST_LOGITS):
+        asked = f"Returning the logits of {tokens.size:,} tokens"
+        check_memory(4 * tokens.size * facts.vocab_size, asked, "Pass fewer at a time.")
     decoding = Decoding(engine, _context(engine, source, given, len(tokens)) if source else None)
     decoding.cache, decoding.length = cache, past
     logits = decoding.step(tokens, mask, positions)
@@ -108,18 +120,16 @@ def _positions(bundle: Bundle, facts: TextFacts, given: Any, mask: np.ndarray, p
     return (counted.cumsum(axis=1) * counted - 1)[:, past:]
 
 
-def _cache_entries(bundle: Bundle, cache: Any) -> Arrays:
-    """A transformers cache, or the (key, value) pairs that an earlier run returned."""
+def _cache_entries(bundle: Bundle, cache: Any, rows: int) -> Arrays:
     if cache is None:
         return {}
-    with explained("cache is not a cache", "Pass a transformers Cache, or a (key, value) pair for each layer."):
-        arrays = [inputs.as_array("cache", each) for layer in cache for each in layer[:2] if each is not None]
     ports = sorted(bundle.named(bundle.decoder, Role.PAST).values(), key=lambda port: port.slot)
-    if arrays and (len(arrays) != len(ports) or any(array.ndim != 4 for array in arrays)):
-        raise Error(f"cache needs {len(ports) // 2} pairs of shape (batch, heads, length, head size), one per layer.")
+    arrays = inputs.cache_arrays(cache, len(ports), rows)
     if arrays and bundle.named(bundle.decoder, Role.BRANCH):
         raise Error("run() takes no cache in the merged layout. Pass all of decoder_input_ids, or use generate().")
     # A sliding-window layer has dropped its oldest entries. The mask hides that stretch, so zeros can stand for it.
     seen = cache.get_seq_length() if hasattr(cache, "get_seq_length") else 0
     filled = [np.pad(array, ((0, 0), (0, 0), (max(0, seen - array.shape[2]), 0), (0, 0))) for array in arrays]
+    if len({array.shape[2] for array in filled}) > 1:
+        raise Error("The entries of cache differ in length. Pass all of them from one and the same run.")
     return dict(zip(ports, filled, strict=False))

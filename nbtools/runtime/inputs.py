@@ -18,7 +18,31 @@ LONGEST_SOURCE = 8192
 
 def as_array(name: str, value: Any) -> np.ndarray:
     with explained(f"{name} is not an array", "Pass a tensor, an array, or lists of equal length."):
-        return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+        if hasattr(value, "detach"):
+            value = value.detach().cpu()
+            # NumPy has no such type, and float32 holds each of its values.
+            value = value.float() if str(value.dtype) == "torch.bfloat16" else value
+        return np.asarray(value)
+
+
+def as_numbers(name: str, value: Any) -> np.ndarray:
+    """NumPy makes an array of anything, and a complaint about that array's shape would miss the point."""
+    array = as_array(name, value)
+    if array.dtype.kind in "OSU":
+        raise Error(
+            f"{name} must be an array of numbers, and got {value!r:.60}. Pass what the model's processor makes; "
+            "generate() and parity() also take a text, or a list of texts."
+        )
+    return array
+
+
+def cache_arrays(cache: Any, count: int, rows: int) -> list[np.ndarray]:
+    """Each layer's keys and values in turn, from a transformers cache or the pairs that an earlier run returned."""
+    with explained("cache is not a cache", "Pass a transformers Cache, or a (key, value) pair for each layer."):
+        arrays = [as_numbers("cache", each) for layer in cache for each in layer[:2] if each is not None]
+    if arrays and (len(arrays) != count or any(array.ndim != 4 or len(array) != rows for array in arrays)):
+        raise Error(f"cache needs {count // 2} pairs of shape ({rows}, heads, length, head size), one per layer.")
+    return arrays
 
 
 def token_ids(name: str, value: Any, vocab_size: int) -> np.ndarray:
@@ -96,11 +120,11 @@ def _features(name: str, value: Any) -> np.ndarray:
 
 
 def _integer_rows(name: str, value: Any) -> np.ndarray:
-    array = as_array(name, value)
+    array = as_numbers(name, value)
     if array.size == 0:
         raise Error(f"{name} is empty. Give at least one row with at least one token.")
     if array.ndim != 2:
         raise Error(f"{name} has the shape {array.shape}. It needs two axes, (batch, length), even for one row.")
     if array.dtype.kind not in "iu":
-        raise Error(f"{name} must hold integers, not {array.dtype}.")
+        raise Error(f"{name} must hold integers, not {array.dtype}. Pass what the tokenizer makes.")
     return array.astype(np.int64)

@@ -13,10 +13,17 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.forward import Axis, InputFacts
 from nbtools.bundle.roles import Role
 from nbtools.graph.values import dims_of, name_of, required_inputs
-from nbtools.runtime.inputs import random_features
+from nbtools.runtime.inputs import as_array, random_features
 
 _LENGTH = 8
 _IDS = 50
+
+
+def given_arrays(inputs: Any, keywords: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """What a user passes for a foreign graph, as a dict or by keyword."""
+    if not isinstance(inputs, Mapping | None):
+        raise Error("This file came with no tokenizer or processor. Pass arrays by the graph's input names.")
+    return {name: as_array(name, each) for name, each in {**(inputs or {}), **keywords}.items() if each is not None}
 
 
 def made_up(graph: ir.Graph, given: Mapping[str, Any], seed: int = 0) -> dict[str, np.ndarray]:

@@ -40,11 +40,15 @@ class _Watching(Runner):
         self._watched, self._listener = names, listener
         self._added = set(names) - set(map(name_of, model.graph.outputs))
         exposed = snapshot(model)
-        for value in (value for node in exposed.graph for value in node.outputs if value.name in self._added):
+        shapes = {value: value.shape for node in exposed.graph for value in node.outputs if value.name in self._added}
+        for value in shapes:
             # A shape that an earlier surgery left stale would be checked on an output.
             value.shape = None
             exposed.graph.outputs.append(value)
         super().__init__(exposed, placement, part)
+        # The estimate of its memory needs them.
+        for value, shape in shapes.items():
+            value.shape = shape
         self.model = model
 
     def run(self, *args: Any, **kwargs: Any) -> dict[str, np.ndarray]:

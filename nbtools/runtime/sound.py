@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from nbtools.base.errors import Error, explained
+from nbtools.base.errors import Error
+from nbtools.base.memory import check_memory
 from nbtools.bundle.bundle import DECODER, ENCODER
 from nbtools.bundle.forward import ForwardFacts, SoundFacts
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.feeding import Arrays, checked
-from nbtools.runtime.inputs import as_array, attention_mask
+from nbtools.runtime.footprint import CACHE_COPIES
+from nbtools.runtime.inputs import attention_mask, cache_arrays
 
 POSTNET, VOCODER, CODEC = "postnet", "vocoder", "codec"
 PAST, PRESENT = "past_key_values.", "present."
 POSITIONS = "total_sequence_length"
 """The axis whose limit is the decoder's position table."""
+_PAST_LENGTH = "past_sequence_length"
 
 
 def facts_of(engine: Engine) -> tuple[ForwardFacts, SoundFacts]:
@@ -65,20 +69,24 @@ class Steps:
         return others
 
     def resume(self, cache: Any) -> None:
-        """From a transformers cache, or the (key, value) pairs that an earlier run returned."""
-        with explained("cache is not a cache", "Pass a transformers Cache, or a (key, value) pair for each layer."):
-            arrays = [as_array("cache", each) for layer in cache for each in layer[:2] if each is not None]
-        if not arrays:
-            return
-        if len(arrays) != len(self.cache) or any(array.ndim != 4 for array in arrays):
-            raise Error(f"cache needs {len(self.cache) // 2} pairs of shape (batch, heads, length, head size).")
-        self.cache, self.length = dict(zip(self.cache, arrays, strict=True)), arrays[0].shape[2]
+        if arrays := cache_arrays(cache, len(self.cache), self._rows):
+            self.cache, self.length = dict(zip(self.cache, arrays, strict=True)), arrays[0].shape[2]
 
 
 def check_positions(facts: ForwardFacts, count: int, advice: str) -> None:
     longest = facts.axes[POSITIONS].longest
     if longest and count > longest:
         raise Error(f"This needs {count} positions, and the decoder's position table holds {longest}. {advice}")
+
+
+def check_cache(engine: Engine, rows: int, positions: int) -> None:
+    """Refuse a generation whose cache would outgrow the memory on the way."""
+    pasts = (value for value in engine.bundle[DECODER].graph.inputs if name_of(value).startswith(PAST))
+    growing = [dims for value in pasts if (dims := dims_of(value)) and dims[2] == _PAST_LENGTH]
+    numbers = sum(math.prod(dim for dim in dims[1:] if isinstance(dim, int)) for dims in growing)
+    if engine.placement.device == "cpu":
+        asked = f"The cache for {rows:,} sequences of {positions:,} steps"
+        check_memory(CACHE_COPIES * 4 * numbers * rows * positions, asked, "Pass fewer texts, or lower max_new_tokens.")
 
 
 def prenet_mask(engine: Engine, length: int) -> np.ndarray:

@@ -10,6 +10,7 @@ from statistics import median
 from typing import TYPE_CHECKING, Any
 
 from nbtools.base import progress
+from nbtools.base.arguments import plain, refuse_misspelt
 from nbtools.base.display import Displayable, present
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
@@ -67,7 +68,9 @@ def benchmark(
     repeats: int,
     keywords: Mapping[str, Any],
 ) -> Benchmark:
-    if type(repeats) is not int or not 1 <= repeats <= _MOST_REPEATS:
+    if start.text or start.forward:
+        refuse_misspelt(keywords, "inputs", "reference", "repeats")
+    if type(repeats := plain(repeats)) is not int or not 1 <= repeats <= _MOST_REPEATS:
         raise Error(f"repeats must be a whole number from 1 to {_MOST_REPEATS}, not {repeats!r}.")
     states = [("start", start), *((f"{n} {step.surgery.name}", step.after) for n, step in enumerate(steps, 1))]
     workload, placement = Workload(workspace, states[-1][1], inputs, keywords), workspace.placement

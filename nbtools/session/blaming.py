@@ -13,7 +13,7 @@ from nbtools.parity.evidence import Evidence, FilePass, TaskPass
 from nbtools.parity.kinds import kind_read_by
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.forward import feeds_for
-from nbtools.runtime.made_up import made_up
+from nbtools.runtime.made_up import given_arrays, made_up
 from nbtools.session.workspace import Workspace
 from nbtools.surgery import Surgery
 
@@ -25,10 +25,12 @@ def blame_step(surgery: Surgery, before: Bundle, after: Bundle, workspace: Works
             f"blame() switches between the graphs before and after a step, and {surgery.name} changed their inputs or "
             "outputs. Use step.parity().locate()."
         )
-    ranked, spare = _split(before, inputs)
+    ranked, spare = _split(before, _prepared(before, inputs))
 
     def checks(held_out: Any) -> list[Evidence]:
-        return _evidence(before, workspace, spare if held_out is None else held_out, is_held_out=True)
+        return _evidence(
+            before, workspace, spare if held_out is None else _prepared(before, held_out), is_held_out=True
+        )
 
     with progress.task("Blaming"):
         evidence = _evidence(before, workspace, ranked, is_held_out=False)[0]
@@ -38,6 +40,24 @@ def blame_step(surgery: Surgery, before: Bundle, after: Bundle, workspace: Works
 def _interface(bundle: Bundle) -> object:
     names = {part: [v.name for v in (*model.graph.inputs, *model.graph.outputs)] for part, model in bundle.items()}
     return names, {part: ports for part, ports in bundle.ports.items() if ports}
+
+
+def _prepared(bundle: Bundle, inputs: Any) -> Any:
+    """Rows of token ids may differ in length, as texts do."""
+    if isinstance(inputs, list | tuple) and any(each is None for each in inputs):
+        raise Error("The list of inputs holds None. Leave that entry out.")
+    if kind_read_by(bundle) != "text":
+        return inputs
+    from nbtools.generation.prompts import id_rows, padded_rows
+
+    is_ids_alone = isinstance(inputs, Mapping) and inputs.keys() == {"input_ids"}
+    if (rows := id_rows(inputs["input_ids"] if is_ids_alone else inputs)) is None:
+        return inputs
+    if bundle.text and bundle.text.source:
+        return [{"input_ids": row[None]} for row in rows]
+    if is_ids_alone and len(set(map(len, rows))) == 1:
+        return {"input_ids": rows}
+    return dict(zip(("input_ids", "attention_mask"), padded_rows(rows, 0, pad_left=False), strict=True))
 
 
 def _split(bundle: Bundle, inputs: Any) -> tuple[Any, Any]:
@@ -66,5 +86,6 @@ def _evidence(bundle: Bundle, workspace: Workspace, inputs: Any, is_held_out: bo
     if not isinstance(given, list | tuple) or not given or not all(isinstance(each, Mapping) for each in given):
         raise Error("This file came with no tokenizer. Pass a dict of arrays by its input names, or a list of such.")
     (graph,) = (model.graph for model in bundle.values())
-    runs = [FilePass(feeds_for(graph, {**made_up(graph, each, int(is_held_out)), **each})) for each in given]
+    arrays = [given_arrays(each, {}) for each in given]
+    runs = [FilePass(feeds_for(graph, {**made_up(graph, each, int(is_held_out)), **each})) for each in arrays]
     return [Evidence(runs, [1] * len(runs), "run")]

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from nbtools.base.arguments import by_keyword, plain
 from nbtools.base.display import Displayable
 from nbtools.base.errors import Error, explained
 from nbtools.base.paths import as_path
@@ -42,7 +43,7 @@ class Session(Displayable):
         self._earlier = earlier
         self._steps: tuple[Step, ...] = ()
         self._cursor = 0
-        self._observers: list[Callable[[], None]] = []
+        self._observers: dict[object, Callable[[], None]] = {}
 
     @property
     def bundle(self) -> Bundle:
@@ -74,11 +75,12 @@ class Session(Displayable):
         """The model's tokenizer or processor; `None` if it came with none."""
         return self._workspace.configs.processor if self._start.assets else None
 
+    @by_keyword("s.configure(device='cpu')")
     def configure(self, *, device: str | None = None, threads: int | None = None, **unknown: Any) -> None:
         """Say where and how the graphs run. What is not named stays as it is."""
         if unknown:
             raise Error(f"configure() has no setting {next(iter(unknown))!r}. It takes device= and threads=.")
-        changes: dict[str, Any] = {"device": device, "threads": threads}
+        changes: dict[str, Any] = {"device": None if device is None else str(device), "threads": plain(threads)}
         named = {name: value for name, value in changes.items() if value is not None}
         self._workspace.placement = replace(self._workspace.placement, **named)
 
@@ -134,6 +136,7 @@ class Session(Displayable):
         """Where the bytes are: the largest weights, and any that are stored twice."""
         return size_account(self.bundle)
 
+    @by_keyword("s.run(**s.processor(text, return_tensors='np'))")
     def run(self, /, **inputs: Any) -> dict[str, Any]:
         """One forward pass, with the PyTorch model's keywords and defaults, or a foreign graph's own names."""
         return forward(self._workspace.engine(self.bundle), inputs)
@@ -179,8 +182,15 @@ class Session(Displayable):
 
     def observe(self, callback: Callable[[], None]) -> Callable[[], None]:
         """Call `callback` whenever the history changes. Returns the function that stops that."""
-        self._observers.append(callback)
-        return lambda: self._observers.remove(callback)
+        if not callable(callback):
+            raise Error(f"observe() takes a function with no arguments, not {callback!r:.40}. Pass it uncalled.")
+        key = object()
+        self._observers[key] = callback
+
+        def stop() -> None:
+            self._observers.pop(key, None)
+
+        return stop
 
     def _chain(self, surgeries: Iterable[Surgery]) -> list[Step]:
         steps: list[Step] = []
@@ -195,7 +205,8 @@ class Session(Displayable):
 
     def _move(self, steps: tuple[Step, ...], cursor: int) -> None:
         self._steps, self._cursor = steps, cursor
-        for observer in list(self._observers):
+        self._workspace.keep_only(self.bundle)
+        for observer in list(self._observers.values()):
             observer()
 
 
@@ -204,5 +215,9 @@ def _as_surgery(given: object) -> Surgery:
         return given
     if isinstance(given, Definition):
         raise Error(f"{given.name} has to be called first: write {given.name}() with its parentheses.")
+    if isinstance(given, Step):
+        raise Error("This is a step, which has been previewed already. Pass it to apply(), or preview its .surgery.")
+    if isinstance(given, list | tuple):
+        raise Error(f"Expected a surgery, but got a {type(given).__name__}. Apply one after the other.")
     advice = "Decorate your function with @S.define and call it." if callable(given) else "Try S.fuse_activations()."
     raise Error(f"Expected a surgery, but got {type(given).__name__}. {advice}")

@@ -13,7 +13,7 @@ from nbtools.base.wording import counted
 from nbtools.bundle.bundle import Bundle
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.forward import feeds_for
-from nbtools.runtime.made_up import made_up
+from nbtools.runtime.made_up import given_arrays, made_up
 from nbtools.session.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -52,9 +52,7 @@ class Workload:
             trial = self._workspace.forward_trial(self._last, self._inputs, self._keywords)
             return _work_of(trial, engine)
         ((part, model),) = bundle.items()
-        if not isinstance(self._inputs, Mapping | None):
-            raise Error("This graph has no tokenizer or processor. Pass arrays by the graph's input names.")
-        given = {**(self._inputs or {}), **self._keywords}
+        given = given_arrays(self._inputs, self._keywords)
         feeds = feeds_for(model.graph, {**made_up(model.graph, given), **given})
         return Work(_passes([feeds]), _counting_nothing(lambda: engine.runner(part).run(feeds)))
 
@@ -85,11 +83,14 @@ class Workload:
             return lambda: int(generator.run(model(), request).sequences.size)
 
         first = request(1)
-        length = given.get("max_new_tokens", fitting_length(_NEW_TOKENS, first, generator, self._last))
+        if (length := given.get("max_new_tokens")) is None:
+            length = fitting_length(_NEW_TOKENS, first, generator, self._last)
+        whole = request(length)
+        self._workspace.make_room(whole, bundle)
         beams = f", {first.settings['num_beams']} beams" if first.uses_beams else ""
         shape = next(iter(first.inputs.values())).shape
         source = f"{counted(shape[0], 'row')} of {' x '.join(map(str, shape[1:]))}{' tokens' * (len(shape) == 2)}"
-        return Work(f"{source}, {counted(length, 'new token')}{beams}", running(request(length)), running(first))
+        return Work(f"{source}, {counted(length, 'new token')}{beams}", running(whole), running(first))
 
 
 def _work_of(trial: Any, engine: Engine | None) -> Work:

@@ -72,7 +72,8 @@ def test_the_default_work_fits_a_short_cache(name):
 def test_a_step_that_cannot_run_keeps_its_row_with_the_reason():
     @S.define
     def unknown_operator(draft):
-        next(draft.nodes("Tanh")).op_type = "Sqrt3"
+        node = next(draft.nodes("Tanh"))
+        node.domain, node.op_type = "custom", "Sqrt3"
 
     _, session = exported("gpt2")
     session.apply(unknown_operator())

@@ -12,6 +12,7 @@ from nbtools.base.wording import counted
 from nbtools.generation.images import opened_images
 from nbtools.parity.measurements import OVERLAP, Exhibit
 from nbtools.parity.tasks.trial import ForwardTrial
+from nbtools.runtime.engine import Engine
 from nbtools.runtime.feeding import Arrays
 
 _PROMPTS = ("input_points", "input_labels", "input_boxes")
@@ -49,10 +50,10 @@ class MaskTrial(ForwardTrial):
             return self.prepared(self.pictures()[:1], {"input_points": _SAMPLE_POINTS})
         return {name: array[:1] for name, array in self.random().items()}
 
-    def expected(self) -> Arrays:
+    def both(self, engine: Engine) -> tuple[Arrays, Arrays]:
         if not self.feeds[0].keys() & _PROMPTS:
             raise Error("There is nothing to segment. Pass input_points= or input_boxes= as well.")
-        return super().expected()
+        return super().both(engine)
 
     def exhibit(self, expected: Arrays, actual: Arrays) -> Exhibit:
         theirs, ours = expected["pred_masks"] > 0, actual["pred_masks"] > 0

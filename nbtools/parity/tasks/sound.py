@@ -85,6 +85,10 @@ class SoundTrial(ForwardTrial):
                 self._own = self.freely(engine)
         return self.graph_follows(engine, self._script)
 
+    def both(self, engine: Engine) -> tuple[Arrays, Arrays]:
+        """PyTorch goes first, since its performance is the script."""
+        return self.expected(), self.actual(engine)
+
     def freely(self, engine: Engine | None) -> Sound:
         """One whole generation from a fixed seed: by the graphs in `engine`, or else by PyTorch."""
         with torch.random.fork_rng(devices=[]):

@@ -75,6 +75,8 @@ class ForwardTrial:
             made = self.pixels(inputs)
         elif extractor := extractor_in(processor):
             made = audio_features(inputs, given.pop("sampling_rate", None), extractor)
+        elif self.configs.tokenizer is not None:
+            raise Error(f"This model takes a text or a list of texts, not {inputs!r:.40}. Pass ids as input_ids=.")
         else:
             raise Error(f"This model has no processor for such inputs. Pass tensors by keyword: {', '.join(names)}.")
         return {**{name: each for name, each in made.items() if name in names}, **given}
@@ -119,6 +121,11 @@ class ForwardTrial:
 
     def actual(self, engine: Engine) -> Arrays:
         return _joined([forward(engine, arrays) for arrays in self.feeds])
+
+    def both(self, engine: Engine) -> tuple[Arrays, Arrays]:
+        """What is expected, and what the graphs give. They go first, since only they refuse what does not fit."""
+        actual = self.actual(engine)
+        return self.expected(), actual
 
     def rounding(self, expected: Arrays) -> dict[str, float]:
         """What this model's own rounding explains on these inputs."""
