@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch._dynamo
 
 from nbtools.base.errors import Error
 from nbtools.conversion.assumptions import Assumption, assumptions_from
@@ -39,6 +40,11 @@ class Captured:
     """Every parameter and buffer of the whole model as it was traced, under each of its names."""
     notes: tuple[str, ...]
 
+    @property
+    def shallow(self) -> Captured:
+        """As if the model had only the blocks that were traced."""
+        return replace(self, part=self.traced_part, stacks=[])
+
 
 def capture(model: Any, part: PartPlan, shortcuts: Sequence[Shortcut]) -> Captured:
     stacks = [shortcut.stack for shortcut in shortcuts if shortcut.stack]
@@ -54,6 +60,8 @@ def capture(model: Any, part: PartPlan, shortcuts: Sequence[Shortcut]) -> Captur
         applied([stack.shortened(model) for stack in stacks]),
         following(model, "tracing", PATCH_ADVICE, log.note),
         quiet("torch.fx.experimental.symbolic_shapes"),
+        # Nearly every call in two blocks is new, and filling this cache takes two fifths of the time.
+        torch._dynamo.config.patch(fake_tensor_cache_enabled=False),
         torch.no_grad(),
     ):
         program = torch.export.export(wrapper, tensors, dynamic_shapes=(dynamic,), strict=False)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +26,7 @@ from nbtools.conversion.plan import Plan
 from nbtools.conversion.samples import sample
 from nbtools.conversion.stages import Stage, Stages
 from nbtools.conversion.translate import translate
-from nbtools.conversion.verify import Verification
+from nbtools.conversion.verify import FOR_A_FEW_RUNS, Mismatch, Verification, is_wrong_at
 from nbtools.conversion.verify_forward import verify_forward
 from nbtools.conversion.verify_text import verify_text
 from nbtools.conversion.weights import WeightStore
@@ -33,7 +34,18 @@ from nbtools.conversion.whereabouts import following
 from nbtools.conversion.wrapper import FlatModel
 from nbtools.patching import Patch, PatchSet, applied
 from nbtools.patching.inference import inference_mode
-from nbtools.runtime.engine import Engine
+from nbtools.runtime.runner import Runner
+
+
+@contextmanager
+def _working(stage: str) -> Iterator[None]:
+    # Some models draw random numbers even at inference.
+    with (
+        progress.task(stage),
+        explained(f"The stage {stage!r} failed", PATCH_ADVICE),
+        torch.random.fork_rng(devices=[]),
+    ):
+        yield
 
 
 class Pipeline:
@@ -54,8 +66,8 @@ class Pipeline:
         self._first_plan: Stage | None = None
         self._is_copying = False
         self._traced = Bundle({})
-        self.engine: Engine | None = None
-        """The verified bundle, still loaded in ONNX Runtime."""
+        self.verified = Bundle({})
+        """What the last stage passed, with the facts that it found."""
         self.patches = PatchSet(on_change=self._patches_changed)
         for patch in options.patches:
             self.patches.add(patch)
@@ -89,7 +101,7 @@ class Pipeline:
     def _retreat(self, error: Error) -> bool:
         """From copied blocks to a plain trace, and from there to the plan's fallback."""
         fault, planned = str(error).removesuffix(PATCH_ADVICE).strip(), self._ran.get("plan")
-        if self._is_copying and not isinstance(error, FrozenSize):
+        if self._is_copying and self._may_be_the_copies(error):
             self._copy_fault = fault
         elif planned and self.stages["patch"].status == "done" and (humbler := planned.result.fallback):
             notes = (*humbler.notes[:-1], f"{humbler.notes[-1]} {fault}")
@@ -100,15 +112,24 @@ class Pipeline:
         self._rewind("capture")
         return True
 
+    def _may_be_the_copies(self, error: Error) -> bool:
+        """A fault that the traced blocks have by themselves would only come again, after a much longer trace."""
+        if isinstance(error, FrozenSize) or self.stages["translate"].status == "failed":
+            return False
+        if not isinstance(error, Mismatch):
+            return True
+        captured, plan = self.result("capture"), self.result("plan")
+        stacks = {stack for each in captured.values() for stack in each.stacks}
+        oracle = Oracle(self._model, replace(plan, parts=tuple(each.traced_part for each in captured.values())))
+        shallow = captured[error.part].shallow
+        with _working("verify"), applied([stack.shortened(self._model) for stack in stacks]):
+            graph = clean_up(self.result("translate")[error.part], shallow, WeightStore())
+            return not is_wrong_at(error.case, oracle, Runner(graph, FOR_A_FEW_RUNS, error.part), shallow)
+
     def _run(self, stage: Stage) -> None:
         started = time.perf_counter()
         try:
-            with (
-                progress.task(stage.name),
-                explained(f"The stage {stage.name!r} failed", PATCH_ADVICE),
-                # Some models draw random numbers even at inference.
-                torch.random.fork_rng(devices=[]),
-            ):
+            with _working(stage.name):
                 result = self._work[stage.name]()
         except Error as error:
             self._ran[stage.name] = replace(stage, status="failed", error=error)
@@ -125,7 +146,7 @@ class Pipeline:
         names = list(self._work)
         for name in names[names.index(first) :]:
             self._ran.pop(name, None)
-        self._is_copying, self.patches.hits, self.engine = False, None, None
+        self._is_copying, self.patches.hits = False, None
 
     @property
     def _model(self) -> Any:
@@ -196,8 +217,8 @@ class Pipeline:
     def _verify(self) -> Verification:
         """Compare with the unpatched model, at sizes that were not traced."""
         plan, bundle, captured = self.result("plan"), self.result("clean up"), self.result("capture")
-        verified = verify_text if plan.text else verify_forward
-        verification, self.engine = verified(Oracle(self._model, plan), plan, captured, self._traced, bundle)
-        record = replace(bundle.record, notes=(*bundle.record.notes, *verification.notes))
-        self.engine.bundle = replace(self.engine.bundle, record=record)
+        verify = verify_text if plan.text else verify_forward
+        verification, bundle = verify(Oracle(self._model, plan), plan, captured, self._traced, bundle)
+        notes = (*bundle.record.notes, *verification.notes)
+        self.verified = replace(bundle, record=replace(bundle.record, notes=notes))
         return verification

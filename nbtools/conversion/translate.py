@@ -12,8 +12,8 @@ import torch
 from nbtools.base import progress
 from nbtools.base.errors import Error, gist
 from nbtools.conversion.capture import PATCH_ADVICE, Captured
+from nbtools.conversion.exporter import to_onnx
 from nbtools.conversion.plan import PartPlan
-from nbtools.conversion.quiet import quiet
 from nbtools.conversion.whereabouts import place, source_line
 from nbtools.conversion.wrapper import PREFIX
 from nbtools.graph import traces
@@ -27,9 +27,7 @@ _CLASSES = "pkg.torch.onnx.class_hierarchy"
 def translate(captured: Captured, opset: int) -> ir.Model:
     progress.report(f"translating the {captured.part.name}")
     try:
-        # With gradients on, attention with a learnt bias (T5's) gets another memory layout than it was traced with.
-        with quiet("torch.onnx"), quiet("onnx_ir"), torch.no_grad():
-            model = torch.onnx.export(captured.program, opset_version=opset, optimize=False, verbose=False).model
+        model = to_onnx(captured.program, opset)
     except Exception as error:
         raise _translation_error(error) from error
     if model.opset_imports[""] != opset:

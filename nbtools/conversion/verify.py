@@ -12,7 +12,7 @@ import onnx_ir as ir
 from nbtools.base import progress
 from nbtools.base.display import Displayable
 from nbtools.base.errors import Error
-from nbtools.base.rounding import allowed_error, errors
+from nbtools.base.rounding import allowed_error, errors, is_narrow
 from nbtools.conversion.assumptions import breaking_cases
 from nbtools.conversion.capture import PATCH_ADVICE, Captured
 from nbtools.conversion.oracle import Oracle
@@ -21,7 +21,16 @@ from nbtools.conversion.precision import is_in_doubt
 from nbtools.conversion.samples import at_real_tokens
 from nbtools.conversion.whereabouts import place
 from nbtools.graph.provenance import module_of, source_of
-from nbtools.runtime.runner import Runner
+from nbtools.runtime.runner import Placement, Runner
+
+FOR_A_FEW_RUNS = Placement(packs_weights=False)
+"""ONNX Runtime then reads the weights where they are, and holds no copy of them."""
+
+
+class Mismatch(Error):
+    def __init__(self, message: str, part: str, case: Case) -> None:
+        super().__init__(message)
+        self.part, self.case = part, case
 
 
 class Answer(NamedTuple):
@@ -74,31 +83,48 @@ def verify(
     oracle: Oracle, answers: Iterable[Answer], runner: Runner, captured: Captured, floors: Mapping[str, float]
 ) -> Iterator[Check]:
     part = captured.part
-    for case, inputs, expected in answers:
+    for answer in answers:
+        case, inputs, expected = answer
         progress.report(f"the {part.name} at {case}")
         try:
             actual = runner.run(inputs)
         except Error as error:
             raise _failure(captured, case, str(error)) from error
-        checks = [_check(part, case, each, actual[each.name], expected[each.name]) for each in part.outputs]
-        checks = _with_floors(checks, floors)
+        checks = [_check(part, answer, each, actual[each.name], floors) for each in part.outputs]
         if any(is_in_doubt(check.error, check.allowed) for check in checks):
             real = {each.name: at_real_tokens(expected[each.name], each, part, case) for each in part.outputs}
-            checks = _with_floors(checks, oracle.rounding(part, case, inputs, real))
+            own = oracle.rounding(part, case, inputs, real)
+            checks = [_check(part, answer, each, actual[each.name], floors, own) for each in part.outputs]
         if failed := [check for check in checks if not check.error <= check.allowed]:
             raise _failure(captured, case, _first_departure(failed, runner.model.graph))
         yield max(checks, key=lambda check: check.error / (check.allowed or 1))
 
 
-def _with_floors(checks: list[Check], floors: Mapping[str, float]) -> list[Check]:
-    return [replace(check, allowed=max(check.allowed, floors.get(check.output, 0))) for check in checks]
+def pooled_rounding(answers: Iterable[Answer]) -> dict[str, float]:
+    """One score near zero says nothing of the sums that made it. All the samples together do."""
+    pools: dict[str, list[np.ndarray]] = {}
+    for name, array in (pair for answer in answers for pair in answer.outputs.items()):
+        if is_narrow(array):
+            pools.setdefault(name, []).append(array.ravel())
+    return {name: allowed_error(np.concatenate(pool)) for name, pool in pools.items()}
 
 
-def _check(part: PartPlan, case: Case, output: PortPlan, actual: np.ndarray, expected: np.ndarray) -> Check:
+def is_wrong_at(case: Case, oracle: Oracle, runner: Runner, captured: Captured) -> bool:
+    try:
+        answers = list(answers_for(oracle, captured.part, [*cases_for(captured, has_table=True)[0], case]))
+        list(verify(oracle, answers[-1:], runner, captured, pooled_rounding(answers)))
+    except Error as error:
+        return isinstance(error, Mismatch)
+    return False
+
+
+def _check(part: PartPlan, answer: Answer, output: PortPlan, actual: np.ndarray, *floors: Mapping[str, float]) -> Check:
+    case, expected = answer.case, answer.outputs[output.name]
     if actual.shape != expected.shape or (np.isnan(actual).any() and not np.isnan(expected).any()):
         return Check(part.name, case, output.name, np.inf, 0.0)
     actual, expected = at_real_tokens(actual, output, part, case), at_real_tokens(expected, output, part, case)
-    return Check(part.name, case, output.name, float(errors(actual, expected).max(initial=0)), allowed_error(expected))
+    allowed = max(allowed_error(expected), *(each.get(output.name, 0) for each in floors))
+    return Check(part.name, case, output.name, float(errors(actual, expected).max(initial=0)), allowed)
 
 
 def _first_departure(failed: list[Check], graph: ir.Graph) -> str:
@@ -110,9 +136,10 @@ def _first_departure(failed: list[Check], graph: ir.Graph) -> str:
     return f"{check.output} {fault}. The fault lies at or before {place(module_of(node), source_of(node))}."
 
 
-def _failure(captured: Captured, case: Case, finding: str) -> Error:
+def _failure(captured: Captured, case: Case, finding: str) -> Mismatch:
     broken = [each for each in captured.assumptions if each.source and not each.holds(case)]
     # Library code asks in many places whether a size is 1, to no effect; the model's own conditions say more.
     broken.sort(key=lambda each: each.source.startswith("transformers/") and "/models/" not in each.source)
     cause = f" Tracing assumed {broken[0]}, which does not hold here." if broken else ""
-    return Error(f"The {captured.part.name} does not match PyTorch at {case}: {finding}{cause} {PATCH_ADVICE}")
+    name = captured.part.name
+    return Mismatch(f"The {name} does not match PyTorch at {case}: {finding}{cause} {PATCH_ADVICE}", name, case)

@@ -15,28 +15,28 @@ from nbtools.conversion.capture import Captured
 from nbtools.conversion.oracle import Oracle
 from nbtools.conversion.plan import BATCH, LENGTH, Case, PartPlan, Plan
 from nbtools.conversion.samples import sample
-from nbtools.conversion.verify import Check, Verification, answers_for, cases_for, verify
+from nbtools.conversion.verify import FOR_A_FEW_RUNS, Check, Verification, answers_for, cases_for, verify
 from nbtools.runtime.decoding import Decoding, encode
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.runner import Placement, Runner
+from nbtools.runtime.runner import Runner
 
 
 def verify_text(
     oracle: Oracle, plan: Plan, captured: Mapping[str, Captured], traced: Bundle, finished: Bundle
-) -> tuple[Verification, Engine]:
+) -> tuple[Verification, Bundle]:
     assert plan.text is not None
-    engine, checks, notes = Engine(traced, Placement()), list[Check](), list[str]()
+    engine, checks, notes = Engine(traced, FOR_A_FEW_RUNS), list[Check](), list[str]()
     has_table = _has_position_table(engine.runner(plan.parts[-1].name), plan.parts[-1], plan.text)
     for name, each in captured.items():
         cases, untried = cases_for(each, has_table)
         checks += verify(oracle, answers_for(oracle, each.part, cases), engine.runner(name), each, {})
         notes += untried
     if finished is not traced:
-        engine = Engine(finished, Placement())
+        engine = Engine(finished, FOR_A_FEW_RUNS)
     if len(finished) > 1:
         checks.append(_verify_together(oracle, engine, plan.parts[0], plan.text))
-    engine.bundle = replace(finished, text=replace(plan.text, has_position_table=has_table))
-    return Verification(tuple(checks), tuple(notes)), engine
+    verified = replace(finished, text=replace(plan.text, has_position_table=has_table))
+    return Verification(tuple(checks), tuple(notes)), verified
 
 
 def _verify_together(oracle: Oracle, engine: Engine, first: PartPlan, facts: TextFacts) -> Check:

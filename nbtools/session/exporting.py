@@ -62,9 +62,8 @@ class Stepwise(Displayable):
         """Run the stages that are left, and start a session on the verified graphs."""
         while self._pipeline.upcoming:
             self.next()
-        engine = self._pipeline.engine
-        assert engine is not None
-        return Session(engine.bundle, Workspace(engine.bundle, self.model, engine.handed_over()))
+        bundle = self._pipeline.verified
+        return Session(bundle, Workspace(bundle, self.model))
 
 
 def stepwise(

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import nbtools as nb
+from nbtools.base import progress
 from nbtools.families.small import small_decoder
 from nbtools.graph.provenance import module_of, source_of
 from tests.models import assert_close, batch, exported, logits_of
@@ -66,6 +67,22 @@ def test_verification_catches_blocks_that_differ_only_in_what_they_do():
     session = nb.export(model)
     assert "plain trace of all 3 blocks of transformer.h, because copying them did not work" in session.record.notes[0]
     assert_matches(session, model)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [(lambda x: x * 2 if x.shape[0] == 1 else x, "does not match PyTorch"), (torch.special.bessel_j0, "bessel_j0")],
+    ids=["wrong", "untranslatable"],
+)
+def test_a_fault_of_the_traced_blocks_is_not_tried_again_at_full_depth(function, message):
+    model, reports = small_decoder("gpt2"), []
+    for block in model.transformer.h:
+        del block.mlp.act
+        block.mlp.act = function
+    with progress.listening(reports.append), pytest.raises(nb.Error, match=message):
+        nb.export(model)
+    assert "tracing transformer.h.1" in reports
+    assert "tracing transformer.h.2" not in reports
 
 
 def test_the_session_owns_its_weights():

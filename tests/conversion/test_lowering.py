@@ -1,0 +1,92 @@
+import pytest
+import torch
+
+import nbtools as nb
+from nbtools.conversion import exporter
+from tests.models import assert_close
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def adds_in_place(x):
+    y = x * 2
+    y += x
+    return y.relu_()
+
+
+def reshapes_a_transpose(x):
+    return x.transpose(0, 1).reshape(-1).to(torch.float64).float()
+
+
+def splits(x):
+    first, second = x.chunk(2, dim=-1)
+    return torch.nn.functional.dropout(first, training=False) - second.contiguous()
+
+
+def writes_into_a_view(x):
+    y = x * 2
+    y[:, 0].add_(1)
+    return y
+
+
+def writes_under_a_view(x):
+    y = x * 2
+    column = y[:, 0]
+    y += 1
+    return column
+
+
+def rounds_in_place(x):
+    y = x * 2
+    y += x.double()
+    return y
+
+
+@pytest.fixture
+def retraced(monkeypatch):
+    programs, original = [], torch.export.ExportedProgram.run_decompositions
+
+    def noted(self, *args):
+        programs.append(self)
+        return original(self, *args)
+
+    monkeypatch.setattr(torch.export.ExportedProgram, "run_decompositions", noted)
+    return programs
+
+
+@pytest.mark.parametrize(
+    ("function", "needs_retracing"),
+    [
+        (adds_in_place, False),
+        (reshapes_a_transpose, False),
+        (splits, False),
+        (writes_into_a_view, True),
+        (writes_under_a_view, True),
+        (rounds_in_place, True),
+    ],
+)
+def test_only_what_cannot_be_settled_by_node_is_traced_again(function, needs_retracing, retraced):
+    session, x = nb.export(Function(function), sample=torch.randn(2, 4)), torch.randn(5, 4)
+    assert_close(session.run(x=x)["output"], function(x).numpy())
+    assert bool(retraced) == needs_retracing
+
+
+def test_the_shortcuts_give_the_exporters_own_graph_and_leave_the_program_as_it_is(retraced, monkeypatch):
+    model = nb.tiny("llama", num_hidden_layers=1)
+    export = nb.stepwise(model)
+    while export.next().name != "capture":
+        pass
+    captured = str(export.programs["decoder"].graph)
+    quick = export.finish()
+    assert not retraced
+    assert str(export.programs["decoder"].graph) == captured
+    monkeypatch.setattr(exporter, "_shortcuts", list)
+    assert not nb.diff(nb.export(model), quick)
+    assert retraced
