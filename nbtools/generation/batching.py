@@ -20,7 +20,9 @@ class Scheduler:
     def __init__(self, engine: Engine, slots: int, jobs: Sequence[Job]) -> None:
         self._slots = Slots(engine, slots)
         self._has_prompt_graph = not engine.bundle.named(engine.bundle.decoder, Role.CROSS)
-        self._jobs, self._waiting = jobs, deque(jobs)
+        self._jobs = jobs
+        # Those that may run longest go first, so that few slots stand empty at the end.
+        self._waiting = deque(sorted(jobs, key=lambda job: -job.request.settings["max_new_tokens"]))
         self._held: list[Job | None] = [None] * slots
         self._places = np.zeros(slots, np.int64)
         self._steps = 0

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import Cache, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast, Seq2SeqLMOutput
@@ -37,13 +36,6 @@ class HostCache(Cache):
     def step(self, *tensors: Any) -> Any:
         progress.report(f"token {self.decoding.length + tensors[0].shape[1]}")
         return torch.from_numpy(self.decoding.step(*to_numpy(tensors)))
-
-    def advance(self, tokens: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
-        """For the lean searches: the logits after one more token, which continues `rows`."""
-        progress.report(f"token {self.decoding.length + 1}")
-        if rows is not None:
-            self.decoding.reorder(rows)
-        return self.decoding.advance(tokens).astype(np.float32, copy=False)
 
 
 class Host(PreTrainedModel, LeanSearches, GenerationMixin):

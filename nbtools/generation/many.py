@@ -13,6 +13,7 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.generation.batching import Scheduler
 from nbtools.generation.generations import Generations
 from nbtools.generation.generator import Generator
+from nbtools.generation.host import one_torch_thread
 from nbtools.generation.job import Job
 from nbtools.generation.prompts import is_text
 from nbtools.generation.request import Request
@@ -51,10 +52,10 @@ def generate_many(
             progress.report(f"checking prompt {index}")
             try:
                 request = _request(generator, engine.bundle, prompt, {**settings, "max_new_tokens": limit})
-                jobs.append(Job(host, request, source, prompt if isinstance(prompt, str) else ""))
+                jobs.append(Job(host, request, generator.facts, prompt if isinstance(prompt, str) else ""))
             except Error as error:
                 raise Error(f"Prompt {index}: {error}") from error
-        with explained("Generation failed", "Check the settings that were passed."):
+        with one_torch_thread(), explained("Generation failed", "Check the settings that were passed."):
             stays = Scheduler(engine, slots, jobs).run()
     return Generations((_result(job, generator.configs.tokenizer) for job in jobs), stays, slots)
 

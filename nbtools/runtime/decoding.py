@@ -72,7 +72,6 @@ class Decoding:
         form = Static if Role.CACHE_POSITIONS in self._roles else aligned_cache
         self._cache = form(engine, prompt_part(bundle), bundle.decoder, expected)
         self._copies, self._last_only = copies, last_only or Role.LAST_LOGITS in self._roles
-        self._logits_to_keep = np.array([int(self._last_only)])
         self._earlier: Arrays = {}
         self._latest: Arrays = {}
         self._writers = np.zeros((0, 0), np.int64)
@@ -111,16 +110,24 @@ class Decoding:
         return logits
 
     def advance(self, tokens: np.ndarray) -> np.ndarray:
-        """The logits after one more token for each row, at the position after the latest step's last."""
-        mask = np.ones((len(tokens), self.length + 1), np.int64)
-        mask[:, :-1] = self._latest[MASK]
-        given = {TOKENS: tokens[:, None], MASK: mask, POSITIONS: self._latest[POSITIONS][:, -1:] + 1}
+        """The logits for `tokens`, which follow the latest step's last. More than one a row needs `may_guess`."""
+        (rows, count), latest = tokens.shape, self._latest
+        mask = np.ones((rows, self.length + count), np.int64)
+        mask[:, : self.length] = latest[MASK]
+        given = {TOKENS: tokens, MASK: mask, POSITIONS: latest[POSITIONS][:, -1:] + np.arange(1, count + 1)}
         if Role.PAST not in self._roles:
-            return self.step(*given.values())[:, -1]
+            return self.step(*given.values())
         self._latest = given
-        results = self._run_at_once({**given, **self.context})
+        results = self._run_at_once({**given, **self.context}, last_only=count == 1)
         self._keep(results)
-        return results.logits[:, -1]
+        return results.logits
+
+    def take_back(self, count: int) -> None:
+        """Forget the last tokens of the latest step, but not its first. This needs `may_guess`."""
+        if count:
+            self.length -= count
+            self._writers = self._writers[:, :-count]
+            self._latest = {port: array[:, :-count] for port, array in self._latest.items()}
 
     def reorder(self, rows: np.ndarray) -> None:
         """Continue each row from the one named for it, as beam search asks. Only entries that differ are moved."""
@@ -152,18 +159,18 @@ class Decoding:
     def _run(self, given: Arrays) -> Results:
         count = given[TOKENS].shape[1]
         if count == 1 or self._cache.takes_many(self.length):
-            return self._run_at_once(given)
+            return self._run_at_once(given, self._last_only)
         steps = []
         for index in range(count):
             one = {port: given[port][:, index : index + 1] for port in (TOKENS, POSITIONS)}
-            steps.append(self._run_at_once({**given, **one, MASK: given[MASK][:, : self.length + 1]}))
+            steps.append(self._run_at_once({**given, **one, MASK: given[MASK][:, : self.length + 1]}, True))
         return _in_sequence(steps)
 
-    def _run_at_once(self, given: Arrays) -> Results:
+    def _run_at_once(self, given: Arrays, last_only: bool) -> Results:
         (rows, total), known = given[MASK].shape, self._writers.shape[1]
         own = np.arange(rows)[:, None].repeat(total - known, axis=1)
         self._writers = np.concatenate([self._writers, own], axis=1) if known else own
-        switches = {_BRANCH: np.array([self.length > 0]), LOGITS_TO_KEEP: self._logits_to_keep}
+        switches = {_BRANCH: np.array([self.length > 0]), LOGITS_TO_KEEP: np.array([int(last_only)])}
         results = self._cache.run({**given, **switches}, self.length, self._writers)
         self.length = total
         return results

@@ -62,6 +62,16 @@ def prompt_part(bundle: Bundle) -> str:
     return next((part for part in decoders if not takes_one_token(bundle, part)), bundle.decoder)
 
 
+def may_guess(bundle: Bundle) -> bool:
+    """Whether a step can take several tokens, give each the logits that it would get alone, and be taken back."""
+    decoder = bundle.decoder
+    roles = {port.role for port in bundle.ports[decoder].values()}
+    if not roles >= {Role.PAST_LENGTH, Role.LOGITS} or Role.INDIRECTION in roles or takes_one_token(bundle, decoder):
+        return False
+    # A quantizer may take its scale from all tokens of a step, and a stretched rotation from the last position.
+    return not bundle.lossy and all(node.op_type != "ReduceMax" for node in bundle[decoder].graph)
+
+
 def _size(bundle: Bundle, part: str, role: Role, axis: int) -> int | None:
     names = bundle.named(part, role)
     dims = next((dims_of(value) for value in bundle[part].graph.inputs if value.name in names), None)

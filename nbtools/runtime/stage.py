@@ -23,6 +23,7 @@ LOGITS = (Role.LOGITS, Role.LAST_LOGITS)
 
 # One token for each of more rows is as much work as a prompt.
 _MOST_ROWS_IN_A_STEP = 256
+_MOST_TOKENS_OF_ONE_ROW = 8
 
 
 @dataclass
@@ -64,7 +65,7 @@ class Stage:
                 feeds[name] = np.ascontiguousarray(array, dtype)
             elif not value.is_initializer():
                 feeds[name] = np.zeros(_empty_shape(value, port, len(given[TOKENS])), dtype)
-        is_step = self._takes_steps and len(given[TOKENS]) == given[TOKENS].size <= _MOST_ROWS_IN_A_STEP
+        is_step = self._takes_steps and _is_brief(*given[TOKENS].shape)
         outputs = self._engine.runner(self._part).run(feeds, binding=binding, is_step=is_step)
         others = {name: array for name, array in outputs.items() if name not in self.ports}
         return Results({self.ports[name]: array for name, array in outputs.items() if name in self.ports}, others)
@@ -77,6 +78,10 @@ def is_stacked(port: Port) -> bool:
 
 def as_past(port: Port) -> Port:
     return Port(Role.PAST, port.layer, port.entry) if port.role == Role.PRESENT else port
+
+
+def _is_brief(rows: int, tokens: int) -> bool:
+    return rows <= _MOST_ROWS_IN_A_STEP if tokens == 1 else rows == 1 and tokens <= _MOST_TOKENS_OF_ONE_ROW
 
 
 def _empty_shape(value: ir.Value, port: Port, rows: int) -> list[int]:

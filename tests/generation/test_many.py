@@ -43,11 +43,11 @@ def test_an_image_reader_takes_features():
         )
 
 
-def test_a_slot_goes_to_the_next_prompt_at_once(gpt2):
+def test_a_slot_goes_at_once_to_the_prompt_that_may_run_longest(gpt2):
     results = gpt2[1].generate_many(PROMPTS, max_new_tokens=LIMITS, suppress_tokens=[2])
     stays = [(stay.slot, stay.start, stay.end) for stay in results.stays]
-    assert stays == [(0, 0, 11), (1, 0, 2), (2, 0, 0), (2, 0, 6), (1, 2, 16), (2, 6, 7), (2, 7, 11)]
-    assert (results.steps, results.use) == (16, 38 / 48)
+    assert stays == [(1, 0, 11), (2, 10, 12), (1, 12, 12), (2, 0, 6), (0, 0, 14), (1, 11, 12), (2, 6, 10)]
+    assert (results.steps, results.use) == (14, 38 / 42)
 
 
 def test_an_end_token_frees_the_slot(gpt2):
@@ -89,7 +89,7 @@ def test_sampling_follows_torchs_generator(gpt2):
 
 def test_it_reads_well_and_plots_each_stay(gpt2):
     results = gpt2[1].generate_many(PROMPTS, max_new_tokens=LIMITS, suppress_tokens=[2])
-    assert "16 steps on 3 slots, which were 79% in use" in str(results)
+    assert "14 steps on 3 slots, which were 90% in use" in str(results)
     figure = results.plot()
     assert [bar.get_width() for bar in figure.axes[0].patches] == [11, 2, 6, 14, 1, 4]
     assert figure._repr_png_()

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nbtools.base import progress
 from nbtools.generation.lean.rules import Rules
 
 _OUT = np.float32(-1e9)
@@ -47,6 +48,7 @@ class BeamSearch:
         """`logits` are those after the prompts. `advance` gives those after tokens that continue the named rows."""
         with np.errstate(invalid="ignore"):
             while self._step(logits):
+                progress.report(f"token {self._prompts.shape[1] + self._running.steps.shape[2]}")
                 logits = advance(*self._running.steps[:, :, -1].reshape(-1, 2).T)
         return self._result()
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from nbtools.base import progress
 from nbtools.generation.lean.rules import Rules, chosen
 
 
@@ -27,4 +28,5 @@ def continued(
         has_ended |= rules.ends(tokens, texts.shape[1])
         if has_ended.all():
             return texts
+        progress.report(f"token {texts.shape[1]}")
         logits = advance(tokens)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,19 +13,27 @@ from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecod
 
 from nbtools.generation.lean.beams import BeamSearch
 from nbtools.generation.lean.greedy import continued
+from nbtools.generation.lean.lookahead import Lookahead
 from nbtools.generation.lean.rules import Rules
+from nbtools.runtime.engine import Engine
+from nbtools.runtime.layout import may_guess
 
 _NEED_THE_FULL_LOOP = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 
 
 class LeanSearches(GenerationMixin):
+    engine: Engine
+
     def _sample(self, input_ids: Any, **call: Any) -> Any:
         config = call["generation_config"]
         if not _suits(call):
             return super()._sample(input_ids, **call)
         logits, rules = self._started(input_ids, call)
         padding = None if config._eos_token_tensor is None else int(config._pad_token_tensor)
-        texts = continued(input_ids.numpy(), logits, call["cache"].advance, rules, config.do_sample, padding)
+        prompts, decoding = input_ids.numpy(), call["cache"].decoding
+        if len(prompts) == 1 and not config.do_sample and may_guess(self.engine.bundle):
+            decoding = Lookahead(decoding, prompts[0], config.max_length)
+        texts = continued(prompts, logits, partial(_advanced, decoding), rules, config.do_sample, padding)
         return _output(GenerateDecoderOnlyOutput, {"sequences": texts}, config)
 
     def _beam_search(self, input_ids: Any, **call: Any) -> Any:
@@ -34,7 +43,7 @@ class LeanSearches(GenerationMixin):
             config.output_scores = config.output_scores or config.return_dict_in_generate
             return super()._beam_search(input_ids, **call)
         logits, rules = self._started(input_ids, call)
-        found = BeamSearch(input_ids.numpy(), rules, config).run(logits, call["cache"].advance)
+        found = BeamSearch(input_ids.numpy(), rules, config).run(logits, partial(_advanced, call["cache"].decoding))
         return _output(GenerateBeamDecoderOnlyOutput, found, config)
 
     def _started(self, input_ids: Any, call: Mapping[str, Any]) -> tuple[np.ndarray, Rules]:
@@ -54,6 +63,13 @@ def _suits(call: Mapping[str, Any]) -> bool:
         # Whisper counts positions from this mask, and the lean searches count on from the last one.
         and (mask is None or bool(mask[:, -1].all()))
     )
+
+
+def _advanced(decoding: Any, tokens: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
+    """The logits after `tokens`, which continue `rows`."""
+    if rows is not None:
+        decoding.reorder(rows)
+    return np.asarray(decoding.advance(tokens[:, None])[:, -1], np.float32)
 
 
 def _output(kind: type, arrays: Mapping[str, np.ndarray], config: Any) -> Any:

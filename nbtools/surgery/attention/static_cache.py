@@ -91,7 +91,7 @@ def _fix_step(draft: Draft, slots: int, length: int, source_length: int | None) 
     per_row = PerRow(nodes, places, mask, length)
     draft.model.opset_imports[""] = max(draft.opset, _OPSET)
     for site, seen in zip(sites, masks, strict=True):
-        _scatter_and_attend(site.rotated(nodes), places, per_row.bias(seen, site.dtype), nodes)
+        _scatter_and_attend(site.rotated(nodes), places, per_row.bias(seen, site.dtype), seen.is_plain, nodes)
         draft.done()
     per_row.look_up_positions()
     # The new mask was a value apart only so that what still reads the old one could be told from it.
@@ -106,14 +106,19 @@ def _fix_step(draft: Draft, slots: int, length: int, source_length: int | None) 
     fix_sizes(draft, sizes, all_of_them=True)
 
 
-def _scatter_and_attend(site: Site, places: ir.Value, bias: ir.Value, nodes: Nodes) -> None:
+def _scatter_and_attend(site: Site, places: ir.Value, bias: ir.Value, is_plain: bool, nodes: Nodes) -> None:
+    """A plain `bias` is the same for all heads."""
     assert site.cache is not None
     at = site.node
-    # With a single token, parting the heads moves no number.
+    heads, group = site.key.heads, site.query.heads // site.key.heads
+    # With a single token, parting the heads moves no number. The queries that share a key stand in for a sequence,
+    # so that the kernel reads that key once for all of them.
     query, *new = (
-        nodes.op("Reshape", each.flat(nodes, at), [0, each.heads, 1, each.head_size], at=at)
+        nodes.op("Reshape", each.flat(nodes, at), [0, heads, -1, each.head_size], at=at)
         for each in (site.query, site.key, site.value)
     )
+    if group > 1:
+        bias = _by_group(bias, 1 if is_plain else heads, group, nodes)
     buffers = [
         nodes.op("TensorScatter", past, entry, places, at=at, axis=LENGTH_AXIS)
         for past, entry in zip(site.cache.past, new, strict=True)
@@ -122,6 +127,10 @@ def _scatter_and_attend(site: Site, places: ir.Value, bias: ir.Value, nodes: Nod
     replace_result(site, nodes.op("Reshape", attended, [0, 1, -1], at=at), nodes)
     for present, buffer in zip(site.cache.present, buffers, strict=True):
         nodes.draft.replace(present, buffer)
+
+
+def _by_group(bias: ir.Value, heads: int, group: int, nodes: Nodes) -> ir.Value:
+    return nodes.op("Reshape", nodes.op("Expand", bias, [1, heads * group, 1, 1]), [0, heads, group, -1])
 
 
 def _write_to_a_slot(draft: Draft, room: Room) -> None:
