@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nbtools.base.errors import Error
@@ -29,10 +28,6 @@ def definitions() -> list[Definition]:
     return sorted(SURGERIES.values(), key=lambda definition: (definition.is_built_in, definition.name))
 
 
-def catalogue(bundle: Bundle) -> Iterator[Entry]:
-    return (try_out(definition, bundle) for definition in definitions())
-
-
 def try_out(definition: Definition, bundle: Bundle) -> Entry:
     """Run a surgery with its defaults, and throw the result away. One that lacks a default is given the benefit."""
     if definition.required:
@@ -46,7 +41,7 @@ def try_out(definition: Definition, bundle: Bundle) -> Entry:
     if outcome.matched:
         return Entry(definition, True, f"Rewrites {counted(outcome.matched, 'place')}.")
     # A user's surgery need not count its work.
-    if compare(bundle, outcome.bundle):
+    if not definition.is_built_in and compare(bundle, outcome.bundle):
         return Entry(definition, True, "Changes the graph.")
     return Entry(definition, False, _why_not(outcome))
 

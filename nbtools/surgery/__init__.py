@@ -58,3 +58,7 @@ __all__ = [
     "static_cache",
     "to_float16",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import inspect
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from inspect import Parameter
 from typing import Any, Literal, get_args, overload
 
-from pydantic import TypeAdapter, ValidationError
-
 from nbtools.base.display import Displayable
-from nbtools.base.errors import Error, explained, unknown
+from nbtools.base.errors import Error, unknown
 from nbtools.base.registry import Registry
 from nbtools.bundle.recipe import RecipeStep
+from nbtools.surgery.parameters import Parameters
 
 Promise = Literal["exact", "lossy", "interface"]
 Edit = Callable[..., None]
@@ -31,13 +28,8 @@ class Definition(Displayable):
         self.promise = promise
         self.name = edit.__name__
         self.__doc__ = inspect.getdoc(edit) or ""
-        with explained(f"The signature of {self.name} cannot be read", "Import the types that it names."):
-            parameters = list(inspect.signature(edit, eval_str=True).parameters.values())
-        kinds = [each.kind for each in parameters]
-        if not kinds or kinds[0] is Parameter.VAR_KEYWORD or Parameter.VAR_POSITIONAL in kinds:
-            raise Error(f"{self.name} must take a draft, and then only named parameters: def {self.name}(draft, ...).")
-        self.__signature__ = inspect.Signature(parameters[1:])
-        self._rest = next((each for each in parameters if each.kind is each.VAR_KEYWORD), None)
+        self.parameters = Parameters(edit)
+        self.__signature__ = self.parameters.signature
 
     @property
     def is_built_in(self) -> bool:
@@ -46,36 +38,10 @@ class Definition(Displayable):
     @property
     def required(self) -> list[str]:
         """The parameters that have no default."""
-        parameters = self.__signature__.parameters.values()
-        return [each.name for each in parameters if each.default is each.empty and each is not self._rest]
+        return self.parameters.required
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Surgery:
-        signature = self.__signature__
-        if not self._rest and (stray := [name for name in kwargs if name not in signature.parameters]):
-            raise unknown(f"{self.name} parameter", stray[0], signature.parameters)
-        with explained(f"{self.name} cannot take these arguments", f"Call it as {self.name}{signature}."):
-            given = signature.bind(*args, **kwargs).arguments
-        given.update(given.pop(self._rest.name, {}) if self._rest else {})
-        return Surgery(self, {name: self._checked(name, value) for name, value in given.items()})
-
-    def _checked(self, name: str, value: Any) -> Any:
-        """`value` as it would come back from a recipe, so that a replay cannot differ from the first run."""
-        parameters = self.__signature__.parameters
-        annotation = (self._rest if self._rest and name not in parameters else parameters[name]).annotation
-        advice = "A recipe can store only numbers, text, booleans, None, lists and dicts."
-        with explained(f"{self.name} cannot take this {name}", advice):
-            adapter: TypeAdapter[Any] = TypeAdapter(Any if annotation is Parameter.empty else annotation)
-            try:
-                return adapter.validate_python(json.loads(json.dumps(value, allow_nan=False, default=_plain)))
-            except ValidationError as error:
-                raise Error(f"{self.name} cannot take {name}={value!r}. {error.errors()[0]['msg']}.") from error
-
-
-def _plain(value: Any) -> Any:
-    """A NumPy or PyTorch number, or an array of ids. An array of floats is data, which a recipe does not hold."""
-    if hasattr(value, "tolist") and (value.ndim == 0 or "int" in str(value.dtype)):
-        return value.tolist()
-    raise TypeError(f"{type(value).__name__} is no plain value")
+        return Surgery(self, self.parameters.checked(args, kwargs))
 
 
 @dataclass(frozen=True, repr=False)
@@ -102,18 +68,26 @@ class Surgery(Displayable):
 def define(edit: Edit, /) -> Definition: ...
 @overload
 def define(*, promise: Promise) -> Callable[[Edit], Definition]: ...
-def define(edit: Edit | None = None, /, *, promise: Promise = "exact") -> Definition | Callable[[Edit], Definition]:
+def define(
+    edit: Edit | None = None, /, *, promise: Promise = "exact", **stray: Any
+) -> Definition | Callable[[Edit], Definition]:
     """Turn `def name(draft, parameter=...)` into a surgery. It is called once for each graph, and edits it in place.
 
     `promise` tells parity how to judge the result: `"exact"` (the same numbers, to rounding), `"lossy"` (within a
     KL budget) or `"interface"` (exact, but the inputs or outputs change).
     """
-    if promise not in get_args(Promise):
+    if stray:
+        raise unknown("define option", next(iter(stray)), ["promise"])
+    if not isinstance(promise, str) or promise not in get_args(Promise):
         raise unknown("promise", promise, get_args(Promise))
 
     def register(edit: Edit) -> Definition:
         if not inspect.isfunction(edit):
-            raise Error(f"define takes a function, not {edit!r}. Write @S.define or @S.define(promise=...).")
+            raise Error(f"define takes a function, not {edit!r:.80}. Write @S.define or @S.define(promise=...).")
+        if not edit.__name__.isidentifier():
+            raise Error("A recipe stores a surgery by its name, and a lambda has none. Write it with def.")
+        if inspect.iscoroutinefunction(edit) or inspect.isgeneratorfunction(edit):
+            raise Error(f"Calling {edit.__name__} would not run it. Write a plain function, with no async or yield.")
         definition = Definition(edit, promise)
         if definition.name in SURGERIES and SURGERIES[definition.name].is_built_in:
             raise Error(f"{definition.name} is the name of a built-in surgery. Rename your function.")

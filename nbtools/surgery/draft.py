@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nbtools.base import progress
-from nbtools.base.errors import unknown
+from nbtools.base.errors import Error, unknown
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.graph.provenance import MODULE, home_of, module_of
@@ -43,12 +43,10 @@ class Draft:
     The weights are shared with the history, so replace a tensor and never write into one.
     """
 
-    def __init__(self, bundle: Bundle, part: str, earlier: Sequence[Draft]) -> None:
+    def __init__(self, bundle: Bundle, part: str) -> None:
         self.bundle = bundle
         """The whole model before this surgery, to be read only."""
         self.part = part
-        self.earlier = tuple(earlier)
-        """The finished drafts of the parts before this one."""
         self.model = snapshot(bundle[part])
         self.graph = self.model.graph
         self.ports = dict(bundle.ports.get(part, {}))
@@ -63,6 +61,8 @@ class Draft:
 
     def nodes(self, *op_types: str) -> Iterator[ir.Node]:
         """The nodes of these types, or all, in subgraphs too. It is safe to edit the graph meanwhile."""
+        if not all(isinstance(each, str) for each in op_types):
+            raise Error(f'nodes() takes operator types one by one, as in nodes("Add", "Mul"), not {op_types!r:.80}.')
         for node in list(self.graph.all_nodes()):
             if node.graph is not None and (not op_types or node.op_type in op_types):
                 progress.report(module_of(node))
@@ -70,6 +70,8 @@ class Draft:
 
     def port(self, role: Role | str) -> ir.Value | None:
         """The input or output that has `role`, such as `"logits"`."""
+        if role not in list(Role):
+            raise unknown("role", role, map(str, Role))
         names = {name for name, port in self.ports.items() if port.role == role}
         return next((value for value in (*self.graph.inputs, *self.graph.outputs) if value.name in names), None)
 

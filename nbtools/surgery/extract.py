@@ -16,6 +16,7 @@ from nbtools.surgery.borders import parts_with, true_results
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.perform import Rework
+from nbtools.surgery.size_nodes import rebuild_sizes
 
 STATE = "hidden_states"
 # What an input is called, by the operator that reads it and its place there.
@@ -77,9 +78,6 @@ def _cut_out(draft: Draft, module: str, results: list[ir.Value]) -> dict[str, st
     needs = needs_of(results, module)
     data = sorted((value for value in needs if value not in sizes), key=lambda value: -order.get(value, -1))
     if wanted := [value for value in needs if value in sizes]:
-        # sympy is slow to import.
-        from nbtools.surgery.size_nodes import rebuild_sizes
-
         data += rebuild_sizes(draft, wanted, data)
     names = {**_input_names(data), **_output_names(results)}
     ports = {name: name_of(value) for value, name in names.items()}

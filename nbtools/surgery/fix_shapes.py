@@ -2,8 +2,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from math import prod
+from typing import Annotated
 
-from pydantic import PositiveInt
+from pydantic import Field
 
 from nbtools.base.errors import Error, unknown
 from nbtools.bundle.bundle import Bundle
@@ -16,14 +18,17 @@ from nbtools.surgery.draft import Skip
 from nbtools.surgery.perform import Rework
 
 _MOST_ROWS = 4096
+_MOST_NUMBERS = 2**30
+
+_Size = Annotated[int, Field(ge=1)]
 
 
 @define_whole("interface")
 def fix_shapes(
     rework: Rework,
-    batch_size: PositiveInt = 1,
-    max_length: PositiveInt | None = None,
-    sizes: dict[str, PositiveInt] | None = None,
+    batch_size: Annotated[int, Field(ge=1, le=_MOST_ROWS)] = 1,
+    max_length: _Size | None = None,
+    sizes: dict[str, _Size] | None = None,
 ) -> None:
     """Make every size a number, for accelerators that compile a graph ahead of time.
 
@@ -38,6 +43,7 @@ def fix_shapes(
         return
     axes = _open_axes(bundle)
     chosen = _chosen(bundle, axes, batch_size, max_length, sizes or {})
+    _check_room(bundle, chosen)
     for axis, part in ((axis, part) for axis, (part, _) in axes.items() if axis not in chosen):
         rework.skipped.append(Skip(part, "", f"{axis} still varies: give max_length= or sizes={{{axis!r}: ...}}"))
     if not chosen:
@@ -47,6 +53,8 @@ def fix_shapes(
         with rework.editing(part) as draft:
             fix_sizes(draft, chosen)
     rework.matched = len(chosen)
+    if bundle.cutting:
+        rework.notes.append("An extracted module's inputs are not padded. Give run and parity these very sizes.")
     if bundle.forward:
         rework.bundle = replace(rework.bundle, forward=_with_padding(bundle, bundle.forward, chosen))
 
@@ -70,14 +78,24 @@ def _chosen(
     lengths = masked_axes(bundle.forward) if bundle.forward else {axis for axis in axes if axes[axis][1] == 1}
     if length is not None and not lengths & axes.keys():
         raise Error("max_length= needs an input whose length varies, and this model has none. Name an axis in sizes=.")
-    if rows > _MOST_ROWS:
-        raise Error(f"batch_size={rows} is past the limit of {_MOST_ROWS}. Choose a smaller one.")
     chosen = {axis: rows for axis, (_, index) in axes.items() if index == 0}
     chosen |= {axis: length for axis in lengths & axes.keys() if length} | dict(named)
     for name, axis in bundle.forward.axes.items() if bundle.forward else ():
         if name in chosen and not axis.least <= chosen[name] <= (axis.longest or chosen[name]):
-            raise Error(f"{name} cannot be fixed at {chosen[name]}. Choose from {axis.least} to {axis.longest}.")
+            choices = f"from {axis.least} to {axis.longest}" if axis.longest else f"{axis.least} or more"
+            raise Error(f"{name} cannot be fixed at {chosen[name]}. Choose {choices}.")
     return chosen
+
+
+def _check_room(bundle: Bundle, chosen: Mapping[str, int]) -> None:
+    """`run` pads every input to these sizes."""
+    for value in (value for model in bundle.values() for value in required_inputs(model.graph)):
+        shape = [dim if isinstance(dim, int) else chosen.get(dim or "", 1) for dim in dims_of(value) or []]
+        if prod(shape) > _MOST_NUMBERS:
+            raise Error(
+                f"{value.name} would have the shape {shape}, which is past the limit of {_MOST_NUMBERS:,} numbers. "
+                "Choose smaller sizes."
+            )
 
 
 def _with_padding(before: Bundle, facts: ForwardFacts, chosen: Mapping[str, int]) -> ForwardFacts:

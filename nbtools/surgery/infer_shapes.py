@@ -4,6 +4,7 @@ from nbtools.graph.provenance import INFERRED, inferred_count
 from nbtools.graph.values import is_described
 from nbtools.surgery.definition import define
 from nbtools.surgery.draft import Draft
+from nbtools.surgery.shaping import infer
 
 
 @define
@@ -14,10 +15,7 @@ def infer_shapes(draft: Draft) -> None:
     add from a broadcast. Sizes are given in terms of the inputs' own names, such as `batch*length`. One that depends
     on the data gets a new name. Nothing is guessed, and no node changes.
     """
-    # sympy is slow to import.
-    from nbtools.graph.shapes import Inference
-
-    improved = set(Inference(draft.model).improved)
+    improved = set(infer(draft).improved)
     for node in draft.nodes():
         results = [value for value in node.outputs if value.uses() or value.is_graph_output()]
         if any(value.type is None or value.shape is None for value in results):

@@ -12,6 +12,7 @@ from nbtools.surgery.draft import Draft
 # What lies between the keys and the softmax where attention is spelled out.
 _ON_THE_WAY = ("Transpose", "Reshape", "Mul", "Div", "MatMul", "Add", "Cast", "Max", "Identity")
 _AFTER_SOFTMAX = 3
+_FLOAT = ir.DataType.FLOAT
 
 
 @define(promise="interface")
@@ -33,7 +34,9 @@ def output_cross_attention(draft: Draft) -> None:
             continue
         rows, heads, source_length, _ = dims_of(key) or []
         weights = _from_attention(draft, node) if node.op_type == "Attention" else _from_softmax(draft, node, key)
-        weights.name, weights.type = f"cross_attentions.{layer}", key.type
+        if node.outputs[0].dtype not in (None, _FLOAT):
+            weights = draft.add("Cast", [weights], beside=node, to=_FLOAT).outputs[0]
+        weights.name, weights.type = f"cross_attentions.{layer}", ir.TensorType(_FLOAT)
         weights.shape = ir.Shape([rows, heads, (dims_of(tokens) or [])[1], source_length])
         draft.graph.outputs.append(weights)
         draft.ports[name_of(weights)] = Port(Role.CROSS_ATTENTION, layer)

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import copy
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx_ir as ir
 
 from nbtools.base import progress
-from nbtools.base.errors import Error, explained
+from nbtools.base.errors import Error, gist
 from nbtools.bundle.bundle import Bundle
+from nbtools.graph.contents import stored_tensors
 from nbtools.graph.provenance import module_of
 from nbtools.graph.sharing import reuse_storage
 from nbtools.graph.tidy import tidy, tracking_new_nodes
 from nbtools.graph.values import name_of
 from nbtools.surgery.definition import Surgery
 from nbtools.surgery.draft import Draft, Skip
+from nbtools.surgery.soundness import load_warnings, own_new_weights
 
 
 @dataclass(frozen=True)
@@ -49,12 +54,13 @@ class Rework:
     @contextmanager
     def editing(self, part: str, into: str | None = None) -> Iterator[Draft]:
         """A draft of `part`, which on leaving takes its place, or becomes the part `into`."""
-        draft = Draft(self.bundle, part, ())
+        draft = Draft(self.bundle, part)
         with _editing(self.surgery, draft):
             yield draft
         self.keep(draft, into or part)
 
     def keep(self, draft: Draft, part: str) -> None:
+        _seal(draft.model)
         # Parts that share a weight each work out its new form, which is still to be stored once.
         reuse_storage(draft.model, self.bundle.values())
         parts, ports = {**self.bundle.parts, part: draft.model}, {**self.bundle.ports, part: draft.ports}
@@ -79,7 +85,7 @@ def perform(surgery: Surgery, bundle: Bundle) -> Outcome:
     rework = Rework(surgery, bundle)
     with progress.task(surgery.name):
         if surgery.definition.is_whole:
-            with explained(f"{surgery.name} failed", "The session is unchanged."):
+            with _failing(surgery, ""):
                 surgery.definition.edit(rework, **surgery.parameters)
         else:
             _edit_each_part(surgery, rework)
@@ -91,21 +97,47 @@ def perform(surgery: Surgery, bundle: Bundle) -> Outcome:
 
 
 def _edit_each_part(surgery: Surgery, rework: Rework) -> None:
-    bundle, drafts = rework.bundle, list[Draft]()
+    bundle, is_users = rework.bundle, not surgery.definition.is_built_in
     for part in bundle:
-        draft = Draft(bundle, part, drafts)
+        draft = Draft(bundle, part)
         with _editing(surgery, draft):
-            if surgery.definition.edit(draft, **surgery.parameters) is not None:
+            # A copy, so that what the edit does to a list does not reach the recipe.
+            if surgery.definition.edit(draft, **copy.deepcopy(surgery.parameters)) is not None:
                 raise Error(f"{surgery.name} returned a value. Edit draft.graph in place, and return nothing.")
-        drafts.append(draft)
+            if is_users:
+                own_new_weights(draft)
+        rework.notes += load_warnings(surgery.name, draft) if is_users else []
         rework.keep(draft, part)
+
+
+def _seal(model: ir.Model) -> None:
+    """Later steps share these arrays, so none may write into them."""
+    for _, tensor in stored_tensors(model):
+        if isinstance(tensor, ir.Tensor) and isinstance(tensor.raw, np.ndarray):
+            tensor.raw.flags.writeable = False
+
+
+@contextmanager
+def _failing(surgery: Surgery, where: str) -> Iterator[None]:
+    """Another library's exception becomes an `Error`. In a user's surgery it names the line, which a widget needs."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        definition, origin = surgery.definition, ""
+        file = definition.edit.__code__.co_filename
+        own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+        if own and not definition.is_built_in:
+            origin = f" This {type(error).__name__} comes from line {own[-1].lineno}, `{own[-1].line}`."
+        raise Error(f"{surgery.name} failed{where}: {gist(error)}{origin} The session is unchanged.") from error
 
 
 @contextmanager
 def _editing(surgery: Surgery, draft: Draft) -> Iterator[None]:
     part = draft.part
     interface = {value: name_of(value) for value in _interface(draft.graph)}
-    with explained(f"{surgery.name} failed on the {part}", "The session is unchanged."):
+    with _failing(surgery, f" on the {part}"):
         with tracking_new_nodes(draft.model, surgery.name):
             yield
             _adopt_loose_values(surgery, draft)

@@ -5,24 +5,28 @@ import onnx_ir as ir
 from nbtools.graph.contents import Contents
 from nbtools.graph.sharing import share_storage
 from nbtools.graph.values import large_weights
-from nbtools.surgery.definition import define
+from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft
+from nbtools.surgery.perform import Rework
 
 
-@define
-def share_weights(draft: Draft) -> None:
+@define_whole("exact")
+def share_weights(rework: Rework) -> None:
     """Store equal weights once, within a graph and across the parts of a model.
 
     Other exporters often write a tied embedding twice, once as it is and once transposed for the logits, and give an
     encoder and a decoder a copy each. Copies in one graph become one initializer, with a `Transpose` where needed.
     Copies in different parts become one array, which is saved once. A fresh export of ours has no such copies.
     """
-    for graph in draft.model.graphs():
-        _merge_copies(draft, graph)
-    for _ in share_storage([*(earlier.model for earlier in draft.earlier), draft.model]):
-        draft.done()
-    if not draft.matched:
-        draft.skip(None, "each of its weights is stored once already")
+    finished: list[ir.Model] = []
+    for part in rework.bundle:
+        with rework.editing(part) as draft:
+            for graph in draft.model.graphs():
+                _merge_copies(draft, graph)
+            draft.matched += len(share_storage([*finished, draft.model]))
+        finished.append(draft.model)
+    if not rework.matched:
+        rework.skip("each of its weights is stored once already")
 
 
 def _merge_copies(draft: Draft, graph: ir.Graph) -> None:

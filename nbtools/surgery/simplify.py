@@ -3,6 +3,7 @@ from __future__ import annotations
 from nbtools.graph.linears import readers_of, stored_matrix
 from nbtools.surgery.definition import define
 from nbtools.surgery.draft import Draft
+from nbtools.surgery.shaping import fold
 
 
 @define
@@ -13,9 +14,6 @@ def simplify(draft: Draft) -> None:
     become constants, so this finds the most in another tool's file, or after the shapes have been fixed. Weights keep
     their names, and nothing is folded that would store one twice. A fresh export of ours has little left to take.
     """
-    # onnxscript and sympy take seconds to import.
-    from nbtools.surgery.folding import fold
-
     nodes, constants = list(draft.nodes()), _constant_count(draft)
     fold(draft)
     draft.matched = sum(node.graph is None for node in nodes) or constants - _constant_count(draft)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx_ir as ir
 
-from nbtools.graph.shapes import Inference
 from nbtools.graph.values import constant_of
 from nbtools.surgery.draft import Draft
+from nbtools.surgery.shaping import infer
+
+if TYPE_CHECKING:
+    from nbtools.graph.shapes import Inference
 
 # For a size: a value that has it, and on which axis.
 Axes = dict[Any, tuple[ir.Value, int]]
@@ -19,7 +22,7 @@ Axes = dict[Any, tuple[ir.Value, int]]
 
 def rebuild_sizes(draft: Draft, sizes: Sequence[ir.Value], sources: Sequence[ir.Value]) -> list[ir.Value]:
     """Read each of `sizes` from the shapes of `sources`. Returns those that these shapes do not tell."""
-    inference = Inference(draft.model)
+    inference = infer(draft)
     axes = {size: (each, axis) for each in sources[::-1] for axis, size in enumerate(inference.sizes(each) or [])}
     starts = {value: _starting_points(value, inference, axes) for value in sizes}
     for value in dict.fromkeys(each for points in starts.values() for each in points or []):

@@ -25,14 +25,16 @@ def perform_within(surgery: Surgery, bundle: Bundle) -> Outcome:
     try:
         rebuilt = perform(from_recipe(step), outcome.bundle)
     except Error as error:
-        raise _refusal(surgery, step.surgery, str(error)) from error
+        # Its advice is for someone who applied the two in the other order.
+        cause, _, _ = str(error).partition(". ")
+        raise _refusal(surgery, step.surgery, f"{cause.rstrip('.')}.") from error
     if rebuilt.bundle.search is None:
         raise _refusal(surgery, step.surgery, "What it leaves does not generate text.")
     # Building the search takes back what cannot work in it, such as a shared buffer.
     if rebuilt.bundle.inside.ports != outcome.bundle.ports:
-        raise _refusal(surgery, step.surgery, " ".join(rebuilt.notes))
+        raise _refusal(surgery, step.surgery, "The search keeps the cache itself, and would take this change back.")
     return replace(outcome, bundle=rebuilt.bundle)
 
 
 def _refusal(surgery: Surgery, form: str, reason: str) -> Error:
-    return Error(f"{surgery.name} cannot be applied inside the single file. Undo {form} first. {reason}")
+    return Error(f"{surgery.name} cannot be applied inside the single file. {reason} Undo {form} first.")

@@ -2,7 +2,7 @@ import pytest
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.session.catalogue import catalogue
+from nbtools.session.catalogue import definitions, try_out
 from tests.widgets.files import silu_file
 
 
@@ -12,7 +12,8 @@ def session(tmp_path):
 
 
 def entries(session):
-    return {entry.definition.name: (entry.fits, entry.remark) for entry in catalogue(session.bundle)}
+    tried = (try_out(definition, session.bundle) for definition in definitions())
+    return {entry.definition.name: (entry.fits, entry.remark) for entry in tried}
 
 
 def test_it_says_what_fits_and_why_the_rest_does_not(session):

@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 
@@ -22,3 +23,14 @@ def test_the_weights_are_those_of_pytorch(name, options):
     with torch.no_grad():
         expected = torch.stack(eager(**inputs, output_attentions=True).cross_attentions)
     assert_close(session.run(**inputs)["cross_attentions"], expected.numpy())
+
+
+@pytest.mark.parametrize("caches", [False, True])
+def test_a_float16_model_gives_them_as_float32(caches):
+    inputs, found = {"input_ids": [[5, 6, 7]], "decoder_input_ids": [[0, 9]]}, []
+    for earlier in ([], [S.to_float16(caches=caches)]):
+        _, session = exported("t5")
+        for surgery in (*earlier, S.output_cross_attention()):
+            session.apply(surgery)
+        found.append(np.array(session.run(**inputs)["cross_attentions"]))
+    np.testing.assert_allclose(*found, atol=0.02, strict=True)

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -77,6 +79,36 @@ def leaves_a_loose_end(draft):
     next(draft.nodes("Tanh")).replace_input_with(0, ir.Value(name="nowhere"))
 
 
+def looks_up_a_wrong_name(draft):
+    draft.graph.initializers["wte"].name = "table"
+
+
+def makes_a_cycle(draft):
+    node = next(draft.nodes("Tanh"))
+    node.replace_input_with(0, node.outputs[0])
+
+
+def invents_an_operator(draft):
+    next(draft.nodes("Tanh")).op_type = "Sqrt3"
+
+
+def forgets_an_input(draft):
+    next(draft.nodes("Tanh")).op_type = "Add"
+
+
+def mixes_types(draft):
+    node = next(draft.nodes("Tanh"))
+    draft.replace(node.outputs[0], draft.add("Mul", [node.inputs[0], draft.constant("two", 2)], beside=node).outputs[0])
+
+
+def misspells_a_role(draft):
+    draft.port("logit")
+
+
+def lists_the_operators(draft):
+    list(draft.nodes(["Add", "Mul"]))
+
+
 def returns_the_model(draft):
     return draft.model
 
@@ -88,6 +120,13 @@ def returns_the_model(draft):
         (raises_half_way, "raises_half_way failed on the decoder: half-way"),
         (drops_an_output, "promise='interface'"),
         (leaves_a_loose_end, r"Tanh in transformer\.h\.0\.mlp\.act reading 'nowhere'"),
+        (looks_up_a_wrong_name, r'KeyError comes from line \d+, `draft.graph.initializers\["wte"\]'),
+        (makes_a_cycle, "cycle"),
+        (invents_an_operator, r"broken graph.* in transformer\.h\.0\.mlp\.act \(transformers/act.*Sqrt3"),
+        (forgets_an_input, "broken graph.*input size 1"),
+        (mixes_types, "broken graph.*int64"),
+        (misspells_a_role, "Did you mean 'logits'"),
+        (lists_the_operators, "one by one"),
         (returns_the_model, "return nothing"),
     ],
 )
@@ -99,13 +138,49 @@ def test_a_faulty_surgery_is_named_and_nothing_is_lost(edit, message):
     assert (session.history, ir.to_proto(session.bundle["decoder"])) == ([], before)
 
 
-def test_a_graph_that_the_runtime_refuses_names_the_module():
-    @S.define
-    def unknown_operator(draft):
-        next(draft.nodes("Tanh")).op_type = "Sqrt3"
+def transposes(draft):
+    draft.set_weight(WEIGHT, draft.weight(WEIGHT).T)
 
-    with pytest.raises(nb.Error, match=r"cannot load the decoder, in transformer\.h\.0\.mlp\.act \(transformers/act"):
-        exported("gpt2")[1].preview(unknown_operator()).parity()
+
+def brings_its_own_operator(draft):
+    next(draft.nodes("Tanh")).domain = "custom"
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [(transposes, r", in transformer\.h\.1\.mlp\.c_fc \(transformers/"), (brings_its_own_operator, ".*custom")],
+)
+def test_a_graph_that_a_later_step_or_another_runtime_may_mend_is_only_noted(edit, message):
+    step = exported("gpt2")[1].preview(S.define(edit)())
+    (note,) = step.notes
+    assert re.search(f"cannot load the decoder{message}", note)
+    with pytest.raises(nb.Error, match=f"cannot load the decoder{message}"):
+        step.parity()
+
+
+def test_nothing_that_a_surgery_holds_on_to_reaches_the_history():
+    mine = np.ones((32, 128), np.float32)
+
+    @S.define(promise="lossy")
+    def wire_in(draft, names: list[str]):
+        draft.graph.initializers[names.pop()].const_value = ir.tensor(mine, name=WEIGHT)
+
+    _, session = exported("gpt2")
+    session.apply(wire_in([WEIGHT]))
+    mine[:] = 0
+    assert session.bundle["decoder"].graph.initializers[WEIGHT].const_value.numpy().all()
+    assert session.recipe.steps[0].parameters == {"names": [WEIGHT]}
+
+
+def test_a_weight_that_a_built_in_surgery_made_is_read_only_too():
+    @S.define
+    def zero_the_packed(draft):
+        next(value for name, value in draft.graph.initializers.items() if "+" in name).const_value.numpy()[:] = 0
+
+    _, session = exported("llama")
+    session.apply(S.pack_qkv())
+    with pytest.raises(nb.Error, match="read-only"):
+        session.preview(zero_the_packed())
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_a_copy_and_a_transposed_copy_become_one_weight(tmp_path):
 def test_copies_in_two_parts_are_saved_once_again(tmp_path):
     @define_whole("exact")
     def unshare(rework):
-        draft = Draft(rework.bundle, "decoder", ())
+        draft = Draft(rework.bundle, "decoder")
         draft.set_weight("shared.weight", draft.weight("shared.weight"))
         rework.bundle = replace(rework.bundle, parts={**rework.bundle, "decoder": draft.model})
 

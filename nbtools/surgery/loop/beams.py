@@ -15,7 +15,8 @@ from nbtools.surgery.loop.greedy import padding_token
 from nbtools.surgery.loop.ports import EARLY_STOPPING, Inputs
 from nbtools.surgery.loop.processors import Processors, is_end, recorded
 from nbtools.surgery.loop.sampling import drawn_apart, warped
-from nbtools.surgery.loop.tensors import (
+from nbtools.surgery.single_file.builder import DOUBLE, FLOAT, INT64, Symbol, branch, loop, op, section
+from nbtools.surgery.single_file.tensors import (
     appended,
     column,
     counting,
@@ -29,7 +30,6 @@ from nbtools.surgery.loop.tensors import (
     size,
     some,
 )
-from nbtools.surgery.single_file.builder import DOUBLE, FLOAT, INT64, Symbol, branch, loop, op, section
 
 # transformers' score for what is out of the race. It is finite, so that it still ranks above a banned token.
 _OUT = -1e9

@@ -6,8 +6,8 @@ own place, in integer operators.
 
 from __future__ import annotations
 
-from nbtools.surgery.loop.tensors import counting, filled
-from nbtools.surgery.single_file.builder import BOOL, DOUBLE, FLOAT, INT64, Symbol, node, op, section
+from nbtools.surgery.single_file.builder import DOUBLE, INT64, Symbol, op, section
+from nbtools.surgery.single_file.tensors import counting, fresh_seed
 
 _WORD = 2**32
 _FRESH_BITS = 48
@@ -23,10 +23,7 @@ class Chance:
 
     @section("seed")
     def __init__(self, seed: Symbol) -> None:
-        # From opset 22 on, ONNX Runtime has a kernel for no random operator but this one. Its mask is fair coins.
-        _, coins = node("Dropout", [filled(seed.to(FLOAT), _FRESH_BITS), 0.5, True], [FLOAT, BOOL])
-        fresh = op.ReduceSum(coins.to(INT64) * [2**bit for bit in range(_FRESH_BITS)], keepdims=0)
-        seed = op.Where(seed < 0, fresh, seed)
+        seed = op.Where(seed < 0, fresh_seed(_FRESH_BITS, INT64), seed)
         self._key = _hashed(_hashed(seed) + seed / _WORD)
 
     @section("random_numbers")

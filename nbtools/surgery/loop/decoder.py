@@ -10,9 +10,9 @@ import numpy as np
 from nbtools.bundle.roles import Port, Role
 from nbtools.graph.values import dims_of
 from nbtools.surgery.loop.ports import Inputs
-from nbtools.surgery.loop.tensors import appended, column, cut, filled, size
 from nbtools.surgery.single_file.builder import FLOAT, Symbol, constant, op, section
 from nbtools.surgery.single_file.embedding import Embedder
+from nbtools.surgery.single_file.tensors import appended, column, cut, filled, size
 
 State = dict[str, Symbol]
 """What the loop carries from step to step, by the names of its body's inputs."""

@@ -7,8 +7,8 @@ from nbtools.surgery.loop.decoder import Decoder, State
 from nbtools.surgery.loop.ports import Inputs, Knobs
 from nbtools.surgery.loop.processors import Processors, is_end, recorded
 from nbtools.surgery.loop.sampling import drawn, warped
-from nbtools.surgery.loop.tensors import appended, filled, first_or, repeated_rows, size, some
 from nbtools.surgery.single_file.builder import Symbol, branch, loop, op
+from nbtools.surgery.single_file.tensors import appended, filled, first_or, repeated_rows, size, some
 
 
 def greedy_search(decoder: Decoder, inputs: Inputs, vocab_size: int) -> dict[str, Symbol]:

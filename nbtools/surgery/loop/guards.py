@@ -1,76 +1,48 @@
-"""Checks inside the file, for callers that have only ONNX Runtime.
-
-ONNX has no assertion. A `Gather` beyond its table fails, though, and the message quotes the name of the node.
-"""
+"""What the file checks before its loop starts."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import reduce
 
 from nbtools.bundle.bundle import TextFacts
 from nbtools.surgery.loop.ports import Inputs, Knobs
 from nbtools.surgery.loop.settings import MOST_ROWS
-from nbtools.surgery.loop.tensors import every
-from nbtools.surgery.single_file.builder import INT64, Symbol, op, section
+from nbtools.surgery.single_file.builder import constant, op, section
+from nbtools.surgery.single_file.guards import Rules, of_a_mask, of_an_input, passed_through, within, within_positions
 
 
 @section("checks")
 def guarded(inputs: Inputs, facts: TextFacts, least_id: int) -> Inputs:
     """The same inputs, but made to wait for the checks, so that no work starts on wrong ones."""
-    rules = {**_of_the_prompt(inputs, facts, least_id), **_of_the_settings(inputs.knobs)}
-    zero = reduce(op.Add, (_zero_if(holds, demand) for demand, holds in rules.items()))
+    rules = [*_of_the_prompt(inputs, facts, least_id), *_of_the_settings(inputs.knobs)]
+    zero = op.Squeeze(passed_through(constant([0]), rules))
     counts = {name: knob + zero for name, knob in inputs.knobs.items() if name.startswith(("num_", "max_"))}
     source = None if inputs.source is None else inputs.source + zero.to(inputs.source.dtype)
     return replace(inputs, source=source, prompt=inputs.prompt + zero, knobs={**inputs.knobs, **counts})
 
 
-def _zero_if(holds: Symbol, demand: str) -> Symbol:
-    with section(f"checks/{demand}"):
-        return op.Gather([0], (~holds).to(INT64))
-
-
-def _of_the_prompt(inputs: Inputs, facts: TextFacts, least_id: int) -> dict[str, Symbol]:
-    sides: list[tuple[str, Symbol, Symbol | None, int | None, int]]
-    sides = [("prompt", inputs.prompt, inputs.prompt_mask, facts.vocab_size, least_id)]
+def _of_the_prompt(inputs: Inputs, facts: TextFacts, least_id: int) -> Rules:
     if facts.source and inputs.source is not None:
-        sides.append(("source", inputs.source, inputs.source_mask, facts.source.vocab_size, 0))
-    rules = {}
-    for side, ids, mask, vocab_size, least in sides:
-        rules[f"the {side} must not be empty"] = op.Size(ids) > 0
-        if vocab_size:
-            rules[f"the {side} must hold ids below {vocab_size}"] = ~_any((ids < least) | (ids >= vocab_size))
-        if mask is not None:
-            fits = every(op.Equal(op.Shape(mask), op.Shape(ids, end=2)))
-            rules[f"the {side}'s mask must have its shape, and a 1 in each row"] = fits & ~_any(_tokens(mask) < 1)
+        yield from of_an_input("the source", inputs.source, facts.source.vocab_size)
+        if inputs.source_mask is not None:
+            yield from of_a_mask("the source", inputs.source_mask, inputs.source)
+    yield from of_an_input("the prompt", inputs.prompt, facts.vocab_size, least_id)
+    yield from of_a_mask("the prompt", inputs.prompt_mask, inputs.prompt)
     if facts.has_position_table and facts.declared_positions:
-        # The last new token is never fed back, so it needs no position.
-        room = facts.declared_positions + 1 - inputs.knobs["max_new_tokens"]
-        demand = f"the prompt and max_new_tokens must fit into {facts.declared_positions} positions"
-        rules[demand] = ~_any(_tokens(inputs.prompt_mask) > room)
-    return rules
+        real = op.ReduceSum(inputs.prompt_mask, [1])
+        yield within_positions("max_new_tokens", real, inputs.knobs["max_new_tokens"], facts.declared_positions)
 
 
-def _of_the_settings(knobs: Knobs) -> dict[str, Symbol]:
-    rules = {f"{name} must be above 0": knobs[name] > 0 for name in ("max_new_tokens", "repetition_penalty")}
-    if "num_return_sequences" in knobs:
-        returned, most = knobs["num_return_sequences"], knobs.get("num_beams", MOST_ROWS)
-        demand = f"num_return_sequences must be from 1 to {'num_beams' if 'num_beams' in knobs else MOST_ROWS}"
-        rules[demand] = (returned > 0) & (returned <= most)
+def _of_the_settings(knobs: Knobs) -> Rules:
+    for name in ("max_new_tokens", "repetition_penalty", "temperature"):
+        if name in knobs:
+            yield f"{name} must be above 0", ~(knobs[name] > 0)
     if "num_beams" in knobs:
-        rules[f"num_beams must be from 2 to {MOST_ROWS}"] = (knobs["num_beams"] > 1) & (knobs["num_beams"] <= MOST_ROWS)
-        rules["early_stopping must be 0, 1 or 2"] = (knobs["early_stopping"] >= 0) & (knobs["early_stopping"] <= 2)
+        yield within("num_beams", knobs["num_beams"], 2, MOST_ROWS)
+        yield within("num_return_sequences", knobs["num_return_sequences"], 1, knobs["num_beams"], "num_beams")
+        yield within("early_stopping", knobs["early_stopping"], 0, 2)
+    elif "num_return_sequences" in knobs:
+        yield within("num_return_sequences", knobs["num_return_sequences"], 1, MOST_ROWS)
     if "do_sample" in knobs:
-        rules["temperature must be above 0"] = knobs["temperature"] > 0
-        rules["top_k must be 0 or more"] = knobs["top_k"] >= 0
-        rules["top_p must be from 0 to 1"] = (knobs["top_p"] >= 0) & (knobs["top_p"] <= 1)
-    return rules
-
-
-def _tokens(mask: Symbol) -> Symbol:
-    return op.ReduceSum(mask, [1])
-
-
-def _any(flags: Symbol) -> Symbol:
-    """By a sum, which is defined for an empty tensor too."""
-    return op.ReduceSum(flags.to(INT64), keepdims=0) > 0
+        yield "top_k must be 0 or more", knobs["top_k"] < 0
+        yield within("top_p", knobs["top_p"], 0, 1)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from nbtools.surgery.loop.ports import Knobs
-from nbtools.surgery.loop.tensors import column, counting, cut, every, filled, is_among, size
 from nbtools.surgery.single_file.builder import Symbol, branch, constant, op, section
+from nbtools.surgery.single_file.tensors import column, counting, cut, every, filled, is_among, size
 
 
 class Processors:

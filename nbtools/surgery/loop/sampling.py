@@ -6,8 +6,8 @@ import math
 
 from nbtools.surgery.loop.chance import Chance
 from nbtools.surgery.loop.ports import Knobs
-from nbtools.surgery.loop.tensors import Size, counting, cut, largest, size, vector
 from nbtools.surgery.single_file.builder import DOUBLE, FLOAT, INT64, Symbol, branch, op, section
+from nbtools.surgery.single_file.tensors import Size, counting, cut, largest, size, vector
 
 
 @section("sampling")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+
 from nbtools.bundle.bundle import Bundle
 from nbtools.surgery.loop.ports import source_ports
 from nbtools.surgery.loop.settings import Settings
@@ -12,6 +14,7 @@ _LENGTH = 3
 
 def snippet(bundle: Bundle, settings: Settings) -> str:
     (name, (dtype, dims)), *mask = source_ports(bundle).items()
+    variable = "input_ids" if dtype == INT64 else "source"
     if dtype == INT64:
         made = "np.array([[11, 12, 13]], np.int64)  # from the tokenizer"
         made += "" if bundle.text and bundle.text.source else ", padded on the left"
@@ -19,8 +22,8 @@ def snippet(bundle: Bundle, settings: Settings) -> str:
         shape = (1, *(dim if isinstance(dim, int) else _LENGTH for dim in dims[1:]))
         made = f"np.zeros({shape}, np.float32)  # from the processor"
     feeds = {
-        name: name,
-        **{each: f"np.ones({name}.shape[:2], np.int64)" for each, _ in mask},
+        name: variable,
+        **{each: f"np.ones({variable}.shape[:2], np.int64)" for each, _ in mask},
         "max_new_tokens": f"np.array({settings.max_new_tokens}, np.int64)",
         **({"seed": "np.array(0, np.int64)"} if settings.do_sample else {}),
     }
@@ -29,9 +32,9 @@ def snippet(bundle: Bundle, settings: Settings) -> str:
         "import onnxruntime as ort",
         "",
         'session = ort.InferenceSession("model.onnx")',
-        f"{name} = {made}",
+        f"{variable} = {made}",
         "inputs = {",
-        *(f'    "{each}": {value},' for each, value in feeds.items()),
+        *(f"    {json.dumps(each)}: {value}," for each, value in feeds.items()),
         "}",
         '(sequences,) = session.run(["sequences"], inputs)',
     ]

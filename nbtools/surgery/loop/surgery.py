@@ -5,7 +5,6 @@ from typing import Any
 
 import onnx_ir as ir
 
-from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.graph.values import dims_of
@@ -18,12 +17,14 @@ from nbtools.surgery.loop.decoder import Decoder
 from nbtools.surgery.loop.greedy import greedy_search
 from nbtools.surgery.loop.guards import guarded
 from nbtools.surgery.loop.ports import declare
-from nbtools.surgery.loop.settings import UNSET, Settings, checked
+from nbtools.surgery.loop.settings import Settings, checked
 from nbtools.surgery.loop.snippet import snippet
 from nbtools.surgery.perform import Rework
 from nbtools.surgery.single_file.assembly import can_generate, finish, saved_json, saved_settings
 from nbtools.surgery.single_file.builder import Dims, building, graph_output
 from nbtools.surgery.single_file.embedding import Embedder
+from nbtools.surgery.single_file.settings import start_token, without_idle
+from nbtools.surgery.single_file.whisper_prompt import DETECT, default_prompt
 
 _OUTPUTS: dict[str, Dims] = {
     "sequences": ["rows", "total_length"],
@@ -60,7 +61,10 @@ def generation_loop(rework: Rework, **settings: Any) -> None:
     in_force = checked(saved, searched, inner.text.vocab_size)
     rework.require(last_token_logits())
     model = _model(rework.bundle, in_force, whisper_config)
-    finish(rework, model, inner=inner, settings=_for_generate(settings, in_force), snippet=snippet(inner, in_force))
+    used, notes = without_idle(settings, in_force.do_sample, in_force.num_beams > 1)
+    finish(
+        rework, model, inner=inner, settings=in_force.for_generate(used), snippet=snippet(inner, in_force), notes=notes
+    )
 
 
 def _with_a_growing_cache(rework: Rework) -> Bundle:
@@ -78,11 +82,11 @@ def _with_a_growing_cache(rework: Rework) -> Bundle:
 def _model(bundle: Bundle, settings: Settings, whisper_config: Mapping[str, Any] | None) -> ir.Model:
     facts, embedder = bundle.text, Embedder(bundle)
     assert facts is not None
-    start = [_start_token(settings)] if facts.source else None
-    prompt = whisper.default_prompt(start[0], whisper_config) if start and whisper_config else start
+    start = [start_token(settings.decoder_start_token_id, settings.bos_token_id)] if facts.source else None
+    prompt = default_prompt(start[0], whisper_config) if start and whisper_config else start
     languages = list((whisper_config or {}).get("lang_to_id", {}).values())
     with building("generate") as graph:
-        inputs = guarded(declare(bundle, settings, prompt), facts, whisper.DETECT if languages else 0)
+        inputs = guarded(declare(bundle, settings, prompt), facts, DETECT if languages else 0)
         decoder = Decoder.after_encoding(embedder, inputs, counts_real_tokens=bool(whisper_config or not facts.source))
         if start and languages:
             inputs = whisper.with_language(inputs, decoder, start[0], languages)
@@ -104,16 +108,3 @@ def _logits_width(bundle: Bundle) -> int:
     width = (dims_of(logits) or [None])[-1]
     assert bundle.text is not None
     return width if isinstance(width, int) else bundle.text.vocab_size
-
-
-def _start_token(settings: Settings) -> int:
-    for token in (settings.decoder_start_token_id, settings.bos_token_id):
-        if token != UNSET:
-            return token
-    raise Error("This model names no token for its decoder to start from. Pass decoder_start_token_id=.")
-
-
-def _for_generate(chosen: Mapping[str, Any], in_force: Settings) -> dict[str, Any]:
-    """transformers refuses a penalty of 2 where it takes 2.0."""
-    is_float = {name for name, value in in_force if isinstance(value, float)}
-    return {name: float(value) if name in is_float and type(value) is int else value for name, value in chosen.items()}

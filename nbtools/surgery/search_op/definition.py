@@ -7,20 +7,20 @@ from typing import Any
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.runtime.layout import prompt_part
-from nbtools.runtime.searching import runs
 from nbtools.surgery.attention.growing import growing
 from nbtools.surgery.attention.indirect_cache import indirect_cache
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.last_token_logits import last_token_logits
 from nbtools.surgery.pad_vocab import pad_vocab
 from nbtools.surgery.perform import Rework, perform
-from nbtools.surgery.search_op import running, statement
+from nbtools.surgery.search_op import statement
 from nbtools.surgery.search_op.assembly import assemble
 from nbtools.surgery.search_op.fitting import contracts_for
 from nbtools.surgery.search_op.plan import Plan
 from nbtools.surgery.search_op.settings import Variant
 from nbtools.surgery.search_op.subgraphs import ENCODER, PROMPT, STEP
 from nbtools.surgery.single_file import can_generate, finish
+from nbtools.surgery.single_file.settings import without_idle
 
 
 @define_whole("interface")
@@ -45,13 +45,14 @@ def generation_op(rework: Rework, **settings: Any) -> None:
     if plan.variant.pad_vocab:
         rework.require(pad_vocab())
     model, subgraphs = assemble(*_fitted(plan, rework.bundle))
+    used, notes = _for_generate(plan, settings)
     finish(
         rework,
         model,
         inner=rework.bundle,
-        settings=_for_generate(plan, settings),
+        settings=used,
         snippet=statement.snippet(plan, model.graph),
-        notes=statement.differences(plan),
+        notes=[*notes, *statement.differences(plan)],
         external_data=plan.variant.external_data,
     )
     for name, subgraph in subgraphs.items():
@@ -59,11 +60,12 @@ def generation_op(rework: Rework, **settings: Any) -> None:
         subgraph.contract.check(subgraph.graph, f"The subgraph {name}", "Undo the step that changed that port.")
 
 
-def _for_generate(plan: Plan, given: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers refuses a penalty of 2 where it takes 2.0."""
-    reals = {name: value for name, value in plan.settings if isinstance(value, float)}
-    chosen = {name: reals.get(name, value) for name, value in given.items() if name not in Variant.model_fields}
-    return chosen | ({"seed": plan.variant.seed} if type(plan.variant.seed) is int else {})
+def _for_generate(plan: Plan, given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The settings that a call of the file starts from, and notes on those that have no effect."""
+    own = {name: value for name, value in given.items() if name not in Variant.model_fields}
+    used, notes = without_idle(own, plan.settings.do_sample, plan.has_beams)
+    seed = {"seed": plan.variant.seed} if type(plan.variant.seed) is int else {}
+    return plan.settings.for_generate(used) | seed, notes
 
 
 def _fitted(plan: Plan, bundle: Bundle) -> tuple[Plan, Bundle]:
@@ -84,6 +86,3 @@ def _fitted(plan: Plan, bundle: Bundle) -> tuple[Plan, Bundle]:
     parts = {task: source[part] for task, (source, part) in tasks.items()}
     ports = {task: source.ports[part] for task, (source, part) in tasks.items()}
     return plan, replace(bundle, parts=parts, ports=ports)
-
-
-runs(generation_op.name, keywords=running.MASKS)(running.run)

@@ -8,26 +8,26 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from nbtools.surgery.loop.whisper import DETECT, default_prompt
 from nbtools.surgery.search_op.plan import Plan
 from nbtools.surgery.single_file.builder import (
-    BOOL,
     FLOAT,
     Dims,
     Symbol,
     branch,
     constant,
     graph_input,
-    node,
     op,
     section,
     site,
 )
+from nbtools.surgery.single_file.tensors import fresh_seed, size
+from nbtools.surgery.single_file.whisper_prompt import DETECT, default_prompt
 
 INT32 = ir.DataType.INT32
 SEEDS = 2**31 - 1
 """The modulus of the operator's generator, which takes 0 for 1."""
 
+_FRESH_BITS = 30
 _BATCH, _LENGTH = "batch_size", "sequence_length"
 
 
@@ -48,11 +48,6 @@ class Given:
     allowed_first: Symbol | None
     present: Symbol | None
     seed: Symbol | None
-
-
-def size(tensor: Symbol, axis: int) -> Symbol:
-    """As a tensor of shape [1]."""
-    return op.Gather(op.Shape(tensor), [axis])
 
 
 @section("inputs")
@@ -76,8 +71,8 @@ def declare(plan: Plan, features: Dims) -> Given:
     allowed = _without(allowed, plan.settings.banned, plan.vocab_size)
     allowed_first = _without(allowed_first, set(plan.settings.begin_suppress_tokens), plan.vocab_size)
     if allowed_first is not None:
-        allowed_first = op.Expand(allowed_first, op.Concat(size(source, 0), [plan.vocab_size], axis=0))
-    width = constant([1]) if form == "t5" else size(source if prompt is None else prompt, 1)
+        allowed_first = op.Expand(allowed_first, op.Concat(size(source, [0]), [plan.vocab_size], axis=0))
+    width = constant([1]) if form == "t5" else size(source if prompt is None else prompt, [1])
     return Given(source, numbers, mask, prompt, width, allowed, allowed_first, present, seed)
 
 
@@ -91,7 +86,7 @@ def _mask(plan: Plan, ids: Symbol) -> Symbol:
         return (_input("attention_mask", INT32, [_BATCH, _LENGTH]) > 0).to(INT32)
     is_real = ~op.Equal(ids, -1 if plan.padding is None else plan.padding)
     # A row of nothing but pad tokens is a prompt all the same: GPT-2 starts a text from its end token.
-    is_last = op.Equal(op.CumSum(op.Expand(constant(1), op.Shape(ids)), 1), size(ids, 1))
+    is_last = op.Equal(op.CumSum(op.Expand(constant(1), op.Shape(ids)), 1), size(ids, [1]))
     derived = (is_real | (is_last & op.Equal(op.ReduceSum(is_real.to(INT32), [1]), 0))).to(INT32)
     if plan.variant.custom_attention_mask is False:
         return derived
@@ -101,17 +96,11 @@ def _mask(plan: Plan, ids: Symbol) -> Symbol:
 
 def _seed(choice: bool | int | None) -> Symbol:
     """Left alone, the operator draws the same text on every run."""
-    fresh = _fresh_seed()
+    fresh = fresh_seed(_FRESH_BITS, INT32) + constant([1], INT32)
     if choice is False:
         return fresh
     given = _input("seed", INT32, [1], None if choice is True else [-1 if choice is None else choice])
     return op.Where(given < 0, fresh, op.Where(op.Equal(given, 0), SEEDS - 1, given))
-
-
-def _fresh_seed() -> Symbol:
-    """Thirty coin tosses. ONNX Runtime has no `RandomUniform` from opset 22 on, but it has `Dropout`."""
-    _, tosses = node("Dropout", [np.ones(30, np.float32), 0.5, True], [FLOAT, BOOL])
-    return op.ReduceSum(tosses.to(INT32) * 2 ** np.arange(30)) + 1
 
 
 def _prompt(plan: Plan, features: Symbol) -> Symbol:
@@ -120,7 +109,7 @@ def _prompt(plan: Plan, features: Symbol) -> Symbol:
     english = config.get("lang_to_id", {}).get("<|en|>", plan.start)
     tokens = [english if token == DETECT else token for token in default_prompt(plan.start, config)]
     given = _input("decoder_input_ids", INT32, ["prompt_rows", "prompt_length"], [tokens])
-    return op.Expand(given, op.Concat(size(features, 0), [1], axis=0))
+    return op.Expand(given, op.Concat(size(features, [0]), [1], axis=0))
 
 
 def _without(mask: Symbol | None, tokens: set[int], vocab_size: int) -> Symbol | None:

@@ -6,7 +6,8 @@ import numpy as np
 
 from nbtools.surgery.search_op.inputs import Given
 from nbtools.surgery.search_op.plan import Plan
-from nbtools.surgery.single_file.builder import FLOAT, INT64, Symbol, constant, node, op, section
+from nbtools.surgery.single_file.builder import FLOAT, Symbol, constant, op, section
+from nbtools.surgery.single_file.tensors import is_among, largest
 
 # Far enough that a token is never chosen while another is left. It is finite, in float16 too, because the operator
 # may go on to ban all the others.
@@ -41,20 +42,11 @@ def _top_k(count: int, given: Given, logits: Symbol, is_first: Symbol) -> Symbol
         logits = logits - op.Equal(given.allowed, 0).to(FLOAT) * _FAR
     if given.allowed_first is not None:
         logits = logits - (op.Unsqueeze(op.Equal(given.allowed_first, 0), [1]) & is_first).to(FLOAT) * _FAR
-    best, _ = top(logits, constant([count]))
+    best, _ = largest(logits, count)
     return logits - (logits < op.Gather(best, [-1], axis=2)).to(FLOAT) * _FAR
 
 
 def _is_other_end(plan: Plan, tokens: Symbol) -> Symbol:
     """The operator knows one end token, so each of the others is followed by that one, which is cut off later."""
     last = op.Unsqueeze(op.Gather(tokens, [-1], axis=1), [2])
-    return is_among(last, plan.ends[1:])
-
-
-def is_among(tokens: Symbol, choices: list[int]) -> Symbol:
-    found = op.Equal(tokens, choices[0])
-    return found | is_among(tokens, choices[1:]) if choices[1:] else found
-
-
-def top(values: Symbol, count: Symbol) -> list[Symbol]:
-    return node("TopK", [values, count], [values.dtype, INT64])
+    return is_among(last, constant(plan.ends[1:], last.dtype))

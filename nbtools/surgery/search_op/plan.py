@@ -12,6 +12,7 @@ from nbtools.surgery.search_op.contract import Contracts
 from nbtools.surgery.search_op.fitting import contracts_for
 from nbtools.surgery.search_op.settings import KEYWORDS, Settings, Variant, checked
 from nbtools.surgery.single_file import saved_settings
+from nbtools.surgery.single_file.settings import check_tokens, start_token
 
 Operator = Literal["BeamSearch", "GreedySearch", "Sampling"]
 
@@ -27,7 +28,6 @@ _ONLY_FOR_FORMS = {
     "language": ("whisper",),
     "task": ("whisper",),
 }
-_TOKEN_SETTINGS = ("eos_token_id", "pad_token_id", "decoder_start_token_id", "suppress_tokens", "begin_suppress_tokens")
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Plan:
         saved, variant = saved_settings(bundle), Variant.of(given)
         plan = cls(checked({**saved, **given}, saved), variant, contracts_for(bundle, variant), bundle.text, saved)
         plan._check_search()
-        plan._check_tokens(given)
+        check_tokens({name: each for name, each in given.items() if each != saved.get(name)}, plan.vocab_size)
         plan._check_variant(given)
         plan._check_buffer()
         return plan
@@ -78,10 +78,7 @@ class Plan:
 
     @property
     def start(self) -> int:
-        choices = (self.settings.decoder_start_token_id, self.settings.bos_token_id)
-        if (start := next((token for token in choices if token is not None), None)) is None:
-            raise Error("This model names no token for its decoder to start from. Pass decoder_start_token_id=.")
-        return start
+        return start_token(self.settings.decoder_start_token_id, self.settings.bos_token_id)
 
     @property
     def top_k(self) -> int | None:
@@ -142,16 +139,6 @@ class Plan:
                 )
         if self.settings.max_new_tokens is None and self.settings.min_length > (self.settings.max_length or 2**31):
             raise Error(f"min_length is above max_length, which is {self.settings.max_length}. Change one of them.")
-
-    def _check_tokens(self, given: Mapping[str, Any]) -> None:
-        chosen = {name: getattr(self.settings, name) for name in _TOKEN_SETTINGS}
-        chosen["bad_words_ids"] = [word[0] for word in self.settings.bad_words_ids]
-        for name, value in chosen.items():
-            tokens = value if isinstance(value, list) else [value or 0]
-            if given.get(name) not in (None, self.saved.get(name)) and max(tokens, default=0) >= self.vocab_size:
-                raise Error(
-                    f"{name} holds {max(tokens)}, which is no id of the vocabulary (0 to {self.vocab_size - 1})."
-                )
 
     def _check_variant(self, given: Mapping[str, Any]) -> None:
         variant, form = self.variant, self.contracts.form

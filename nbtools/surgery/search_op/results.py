@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nbtools.surgery.search_op.inputs import INT32, Given, size
-from nbtools.surgery.search_op.logits import is_among, top
+from nbtools.surgery.search_op.inputs import INT32, Given
 from nbtools.surgery.search_op.plan import Plan
-from nbtools.surgery.single_file.builder import FLOAT, INT64, Symbol, graph_output, op, section
+from nbtools.surgery.single_file.builder import FLOAT, INT64, Symbol, constant, graph_output, op, section
+from nbtools.surgery.single_file.tensors import counting, is_among, largest, size
 
 
 @section("results")
@@ -17,13 +17,13 @@ def put_out(plan: Plan, given: Given, raw: Sequence[Symbol], penalty: Symbol | N
     if penalty is None:
         graph_output(sequences, "sequences", ["batch_size", "max_length"])
         return
-    max_length = size(sequences, -1)
+    max_length = size(sequences, [-1])
     # The operator divides by the length of the prompt and the new tokens, less the end token.
     kept = max_length - op.ReduceSum(ended.to(INT64), [-1], keepdims=0)
     new = op.Where(kept < max_length, kept + 1, kept) - given.width
     totals = raw[1] * kept.to(FLOAT) ** penalty
     scores = totals / new.to(FLOAT) ** given.numbers["length_penalty"]
-    best, order = top(scores, given.numbers["num_return_sequences"].to(INT64))
+    best, order = largest(scores, op.Squeeze(given.numbers["num_return_sequences"]).to(INT64))
     chosen = op.GatherND(sequences, op.Unsqueeze(order, [2]), batch_dims=1)
     graph_output(chosen, "sequences", ["batch_size", "num_return_sequences", "max_length"])
     if plan.variant.output_sequences_scores is not False:
@@ -38,19 +38,15 @@ def _padded(plan: Plan, given: Given, tokens: Symbol) -> tuple[Symbol, Symbol]:
 
     The operator pads with the end token, as it was told to. After the last row has ended it leaves raw memory.
     """
-    is_new = _places(size(tokens, -1)) >= given.width
+    is_new = counting(size(tokens, -1)) >= given.width
     if plan.hides_padding:
-        prompts = op.Pad(given.source, op.Concat([0, 0, 0], size(tokens, -1) - given.width, axis=0))
+        prompts = op.Pad(given.source, op.Concat([0, 0, 0], size(tokens, [-1]) - given.width, axis=0))
         tokens = op.Where(is_new, tokens, op.Unsqueeze(prompts, [1]) if plan.has_beams else prompts)
-    ends = (is_among(tokens, plan.ends or [-1]) & is_new).to(INT32)
+    ends = (is_among(tokens, constant(plan.ends, INT32)) & is_new).to(INT32)
     seen = op.CumSum(ends, -1)
     return op.Where(seen > ends, plan.padding or 0, tokens), seen > 0
 
 
 def _steps_that_ran(scores: Symbol, steps: Symbol) -> Symbol:
     """Zeros, in place of raw memory, from the step after the longest beam's last."""
-    return op.Where(op.Reshape(_places(size(scores, 0)) < steps, [-1, 1, 1, 1]), scores, 0.0)
-
-
-def _places(count: Symbol) -> Symbol:
-    return op.Range(0, op.Squeeze(count), 1)
+    return op.Where(op.Reshape(counting(size(scores, 0)) < steps, [-1, 1, 1, 1]), scores, 0.0)

@@ -12,12 +12,11 @@ import onnx_ir as ir
 from nbtools.base.errors import Error
 from nbtools.base.wording import byte_size
 from nbtools.bundle.bundle import MODEL, Bundle
-from nbtools.bundle.storage import MOST_EMBEDDED_BYTES
 from nbtools.graph.snapshot import snapshot
-from nbtools.graph.values import large_weights, name_of
+from nbtools.graph.values import name_of
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.inputs import as_array
-from nbtools.runtime.searching import Found, Query, run_file
+from nbtools.runtime.searching import Found, Query, run_file, runs
 from nbtools.surgery.search_op.inputs import SEEDS
 from nbtools.surgery.search_op.plan import Plan
 from nbtools.surgery.search_op.settings import Settings, checked
@@ -30,11 +29,11 @@ _GREEDY_INPUTS = 7
 _GREEDY_ATTRIBUTES = ("decoder", "init_decoder", "model_type", "eos_token_id", "pad_token_id", "no_repeat_ngram_size")
 
 
+@runs("generation_op", keywords=MASKS)
 def run(engine: Engine, query: Query) -> Found:
     plan = plan_of(engine.bundle)
     if (reason := needs_gpu(plan)) and engine.placement.device == "cpu":
         raise Error(f"This file cannot run on a CPU: {reason}. Use configure(device='cuda'), or undo generation_op.")
-    _check_loadable(engine.bundle[MODEL])
     feeds, asked = feeds_for(engine.bundle, query), checked(query.settings, plan.saved)
     is_greedy_limit = plan.operator == "Sampling" and not asked.do_sample
     return _found(plan, asked, query, run_file(_without_sampling(engine) if is_greedy_limit else engine, feeds))
@@ -54,16 +53,6 @@ def feeds_for(bundle: Bundle, query: Query) -> dict[str, np.ndarray]:
     inputs = {name_of(value): value for value in bundle[MODEL].graph.inputs}
     offered = {**_prompts(plan, query, inputs), **_numbers(asked, query), **_masks(plan, asked, query, inputs)}
     return {name: np.asarray(offered[name], value.dtype.numpy()) for name, value in inputs.items() if value.dtype}
-
-
-def _check_loadable(model: ir.Model) -> None:
-    """From memory, ONNX Runtime takes a subgraph's weights only as part of the protobuf."""
-    held = sum(tensor.nbytes for graph in model.graph.subgraphs() for _, tensor in large_weights(graph))
-    if held >= MOST_EMBEDDED_BYTES:
-        raise Error(
-            f"The subgraphs hold {byte_size(held)} of weights, and a session can run them only below "
-            f"{byte_size(MOST_EMBEDDED_BYTES)}. Save the file and run it with ONNX Runtime, or use weights='hoisted'."
-        )
 
 
 def _check_fixed(plan: Plan, asked: Settings, query: Query) -> None:

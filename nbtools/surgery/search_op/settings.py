@@ -3,38 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import Field
 
 from nbtools.base.errors import Error
 from nbtools.runtime.searching import SEARCH_SETTINGS, active
+from nbtools.surgery.single_file.settings import Ids, Keywords, Positive, Share, switching_off
 
 MOST_BEAMS = 128
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Length = Annotated[int, Field(ge=1, lt=2**31)]
-Ids = Annotated[list[Count], BeforeValidator(lambda given: np.ravel(given).tolist())]
 
 
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-class _Keywords(BaseModel):
-    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
-
-    @classmethod
-    def of(cls, given: Mapping[str, Any]) -> Self:
-        """From those of `given` that are its own."""
-        own = {name: _plain(given[name]) for name in cls.model_fields if given.get(name) is not None}
-        try:
-            return cls(**own)
-        except ValidationError as error:
-            fault = error.errors()[0]
-            name = str(fault["loc"][0])
-            raise Error(f"generation_op cannot take {name}={own[name]!r}. {fault['msg']}.") from error
+class _Keywords(Keywords):
+    surgery = "generation_op"
 
 
 class Settings(_Keywords):
@@ -48,12 +32,12 @@ class Settings(_Keywords):
     num_return_sequences: Length = 1
     length_penalty: float = 1.0
     early_stopping: bool = False
-    repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
+    repetition_penalty: Positive = 1.0
     no_repeat_ngram_size: Count = 0
     do_sample: bool = False
-    temperature: Annotated[float, Field(gt=0)] = 1.0
+    temperature: Positive = 1.0
     top_k: Count = 50
-    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    top_p: Share = 1.0
     eos_token_id: Ids = Field(default_factory=list)
     pad_token_id: Count | None = None
     bos_token_id: Count | None = None
@@ -99,13 +83,10 @@ class Variant(_Keywords):
 
 def checked(settings: Mapping[str, Any], saved: Mapping[str, Any]) -> Settings:
     """`settings` are all that are in force, and `saved` is the model's `generation_config`."""
-    # transformers ignores these where they do not apply, whatever their values.
-    idle = () if settings.get("do_sample") else ("temperature", "top_k", "top_p")
-    result = Settings.of({name: value for name, value in settings.items() if name not in idle})
+    result = Settings.in_force(settings)
     if names := [name for name in active(settings) if name not in Settings.model_fields]:
         name = names[0]
-        is_saved = saved.get(name) == settings[name]
-        remedy = f"The model's generation_config sets it; pass {name}=None" if is_saved else "Leave it out"
+        remedy = switching_off(name, saved.get(name) == settings[name])
         raise Error(f"ONNX Runtime's search operators have no {name}. {remedy}, or try generation_loop().")
     if any(len(word) != 1 for word in result.bad_words_ids):
         raise Error("ONNX Runtime's search operators ban single tokens only, so give each of bad_words_ids one id.")

@@ -11,10 +11,11 @@ import onnx_ir as ir
 from nbtools.bundle.roles import Port, Role
 from nbtools.surgery.search_op import logits
 from nbtools.surgery.search_op.contract import ENTRIES, Contract
-from nbtools.surgery.search_op.inputs import Given, size
+from nbtools.surgery.search_op.inputs import Given
 from nbtools.surgery.search_op.plan import Plan
 from nbtools.surgery.single_file.builder import INT64, Symbol, building, constant, graph_input, op, section, site
 from nbtools.surgery.single_file.embedding import Embedder
+from nbtools.surgery.single_file.tensors import size
 
 ENCODER, PROMPT, STEP = "encoder", "prompt", "step"
 
@@ -76,7 +77,7 @@ class Adapter:
         if _TOKENS not in fed:
             return encoded
         contracts = self.plan.contracts
-        shape = op.Concat(size(fed[_TOKENS], 0), [contracts.heads, 0, contracts.head_size], axis=0)
+        shape = op.Concat(size(fed[_TOKENS], [0]), [contracts.heads, 0, contracts.head_size], axis=0)
         empty = op.Expand(constant(0.0), shape)
         pasts = {Port(Role.PAST, layer, entry): empty for layer in range(contracts.layers) for entry in ENTRIES}
         return {**encoded, **self._decode(PROMPT, {**fed, **encoded, **pasts})}
@@ -84,9 +85,9 @@ class Adapter:
     def _decode(self, part: str, fed: Ports) -> Ports:
         """The operator's positions count tokens that are not its pad token, so they are left unread."""
         tokens, wanted = fed[_TOKENS], self.embedder.inputs(part)
-        past = fed[_PAST_LENGTH].to(INT64) if _PAST_LENGTH in fed else size(_first_past(fed), -2)
-        length = past + size(tokens, 1)
-        mask = fed[_MASK] if _MASK in fed else op.Expand(constant(1), op.Concat(size(tokens, 0), length, axis=0))
+        past = fed[_PAST_LENGTH].to(INT64) if _PAST_LENGTH in fed else size(_first_past(fed), [-2])
+        length = past + size(tokens, [1])
+        mask = fed[_MASK] if _MASK in fed else op.Expand(constant(1), op.Concat(size(tokens, [0]), length, axis=0))
         # A graph whose cache grows reads the filled part of a shared buffer, and its new entries are written back.
         is_windowed = _PAST_LENGTH in fed and _PAST_LENGTH not in wanted
 
@@ -122,7 +123,7 @@ def _first_past(fed: Ports) -> Symbol:
 def _default(port: Port, fed: Ports) -> Symbol:
     """One position of logits, and one beam, whose entries are all in its own row."""
     if port.role == Role.INDIRECTION:
-        shape = op.Concat(size(fed[_TOKENS], 0), [1], size(_first_past(fed), -2), axis=0)
+        shape = op.Concat(size(fed[_TOKENS], [0]), [1], size(_first_past(fed), [-2]), axis=0)
         return op.Expand(constant(np.int32(0)), shape)
     return constant([1])
 

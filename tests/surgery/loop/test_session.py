@@ -11,6 +11,7 @@ import nbtools as nb
 from nbtools import surgery as S
 from nbtools.base import progress
 from nbtools.bundle import storage
+from nbtools.graph import writing
 from nbtools.graph.contents import tensors_by_part
 from nbtools.surgery import generation_loop
 from tests.models import assert_close, batch, exported, logits_of, op_types, prompts_for
@@ -53,9 +54,9 @@ def test_the_printed_snippet_runs_with_onnxruntime_and_numpy_alone(name, tmp_pat
     subprocess.run([sys.executable, "-c", f"{code}\n{check}"], cwd=tmp_path, check=True)
 
 
-@pytest.mark.parametrize("most", [storage.MOST_EMBEDDED_BYTES, 1000], ids=["embedded", "too large"])
+@pytest.mark.parametrize("most", [writing.MOST_EMBEDDED_BYTES, 1000], ids=["embedded", "too large"])
 def test_all_of_it_survives_saving_and_loading(most, tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "MOST_EMBEDDED_BYTES", most)
+    monkeypatch.setattr(writing, "MOST_EMBEDDED_BYTES", most)
     model, session = looped("t5", "beams")
     session.save(tmp_path / "first")
     nb.load(tmp_path / "first").save(tmp_path / "second")

@@ -12,8 +12,8 @@ import nbtools as nb
 from nbtools.runtime.searching import NEEDS_THE_HOST, SEARCH_SETTINGS
 from nbtools.session.workspace import Workspace
 from nbtools.surgery import generation_loop
-from nbtools.surgery.loop.languages import CODES
 from nbtools.surgery.loop.settings import Settings
+from nbtools.surgery.single_file.languages import CODES
 from tests.models import batch, exported, prompts_for
 from tests.surgery.loop.files import File, assert_same_search, common_tokens, looped, plainly
 
@@ -178,9 +178,9 @@ def test_the_file_itself_names_a_wrong_input():
     for wrong, message in [
         ({"input_ids": empty, "attention_mask": empty}, "the prompt"),
         ({"input_ids": empty.T, "attention_mask": empty.T}, "must not be empty"),
-        ({"input_ids": -PROMPT["input_ids"]}, "ids below 259"),
-        ({"attention_mask": 0 * PROMPT["attention_mask"]}, "a 1 in each row"),
-        ({"attention_mask": PROMPT["attention_mask"][:1]}, "must have its shape"),
+        ({"input_ids": -PROMPT["input_ids"]}, "ids of the vocabulary"),
+        ({"attention_mask": 0 * PROMPT["attention_mask"]}, "a token in each row"),
+        ({"attention_mask": PROMPT["attention_mask"][:1]}, "must have the shape"),
         ({"max_new_tokens": 0}, "max_new_tokens must be above 0"),
         ({"max_new_tokens": 253}, "fit into 256 positions"),
         ({"num_beams": 0}, "num_beams"),

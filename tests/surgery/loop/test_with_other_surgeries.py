@@ -41,7 +41,7 @@ def test_optimize_reaches_into_the_loop():
     assert session.optimize()
     assert op_types(session).count("GroupQueryAttention") == 3
     assert_searches_as_transformers(model, session)
-    with pytest.raises(nb.Error, match=r"shared_buffer cannot be applied inside.*IO binding"):
+    with pytest.raises(nb.Error, match=r"shared_buffer cannot be applied inside.*keeps the cache itself"):
         session.preview(shared_buffer())
 
 

@@ -6,7 +6,6 @@ import nbtools as nb
 from nbtools import surgery as S
 from nbtools.surgery import generation_op
 from nbtools.surgery.definition import SURGERIES
-from nbtools.surgery.search_op import running
 from tests.models import exported
 from tests.surgery.search_op.searches import searching
 
@@ -100,13 +99,6 @@ def test_a_port_that_breaks_the_contract_is_named(port, dims, message):
     session.apply(reshape_port())
     with pytest.raises(nb.Error, match=message):
         session.preview(generation_op())
-
-
-def test_weights_that_cannot_be_loaded_from_memory_are_refused(monkeypatch):
-    monkeypatch.setattr(running, "MOST_EMBEDDED_BYTES", 1000)
-    assert searching("gpt2")[1].generate("Hello", max_new_tokens=1).sequences.shape == (1, 6)
-    with pytest.raises(nb.Error, match="weights='hoisted'"):
-        searching("gpt2", weights="separate")[1].generate("Hello")
 
 
 @pytest.mark.parametrize(

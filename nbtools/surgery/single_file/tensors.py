@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbtools.surgery.single_file.builder import BOOL, INT64, Symbol, constant, node, op
+import onnx_ir as ir
+
+from nbtools.surgery.single_file.builder import BOOL, FLOAT, INT64, Symbol, constant, node, op
 
 _TO_THE_END = 2**63 - 1
 
 Size = Symbol | int
 
 
-def size(tensor: Symbol, axis: int) -> Symbol:
+def size(tensor: Symbol, axis: int | list[int]) -> Symbol:
+    """A scalar or, for a list of axes, a vector."""
     return op.Gather(op.Shape(tensor), axis)
 
 
@@ -70,6 +73,12 @@ def is_among(tokens: Symbol, listed: Symbol) -> Symbol:
 
 def first_or(listed: Symbol, otherwise: int) -> Symbol:
     return op.Gather(op.Concat(listed, [otherwise], axis=0), 0)
+
+
+def fresh_seed(bits: int, dtype: ir.DataType) -> Symbol:
+    """Another on each run. From opset 22 on, `Dropout` is the only random operator that ONNX Runtime has."""
+    _, coins = node("Dropout", [[1.0] * bits, 0.5, True], [FLOAT, BOOL])
+    return op.ReduceSum(coins.to(dtype) * [2**bit for bit in range(bits)], keepdims=0)
 
 
 def repeated_rows(rows: Symbol, times: Symbol) -> Symbol:
