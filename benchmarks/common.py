@@ -17,6 +17,7 @@ MODELS = {
     "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "t5-small": "google-t5/t5-small",
 }
+WHISPER = "openai/whisper-tiny"
 WORK = Path(__file__).parent.parent / ".benchmarks"
 """The peers' environment, and the models as each tool has converted them."""
 

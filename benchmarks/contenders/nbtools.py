@@ -1,0 +1,52 @@
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import nbtools as nb
+from benchmarks.common import THREADS, WORK
+from benchmarks.contenders import Generate, Task
+from nbtools import surgery as S
+from nbtools.generation.lean import lookahead
+
+# The surgeries that follow optimize(), for a number of beams.
+VARIANTS: dict[str, Callable[[int], list[S.Surgery]]] = {
+    "": lambda beams: [],
+    "unguessed": lambda beams: [],
+    "int8": lambda beams: [S.quantize_weights(bits=8)],
+    "loop": lambda beams: [S.generation_loop(num_beams=beams)],
+    "op": lambda beams: [S.generation_op(num_beams=beams)],
+}
+
+
+def opened(model: str) -> nb.Session:
+    """One export serves every benchmark, until its folder is removed."""
+    if not (folder := WORK / f"{Path(model).name}-nbtools").exists():
+        convert(model, folder, "")
+    session = nb.load(folder)
+    session.configure(threads=THREADS)
+    return session
+
+
+def optimized(model: str, *surgeries: S.Surgery) -> nb.Session:
+    session = opened(model)
+    session.optimize()
+    for surgery in surgeries:
+        session.apply(surgery)
+    return session
+
+
+def convert(model: str, folder: Path, variant: str) -> None:
+    nb.export(model).save(folder)
+
+
+def load(model: str, folder: Path, variant: str) -> Generate:
+    if variant == "unguessed":
+        lookahead.GUESSES = ()
+
+    session = cache(lambda beams: optimized(model, *VARIANTS[variant](beams)))
+
+    def generate(task: Task) -> list[int]:
+        result = session(task.beams if variant in ("loop", "op") else 1).generate(**task.keywords())
+        return result.sequences[0, -task.new :].tolist()
+
+    return generate

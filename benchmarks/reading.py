@@ -1,0 +1,28 @@
+"""The floor of greedy search: the time to read a decoder's matrices once for each token."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from benchmarks.common import THREADS
+from benchmarks.contenders import Task
+from benchmarks.contenders.nbtools import opened
+from benchmarks.workers import Outcome
+from nbtools.graph.linears import linear_at
+
+
+class Reader:
+    """Takes turns with the tools, and looks for the greatest number in as many bytes."""
+
+    def __init__(self, model: str) -> None:
+        bundle = opened(model).bundle
+        linears = filter(None, map(linear_at, bundle[bundle.decoder].graph))
+        size = sum(linear.matrix.size for linear in linears)
+        self._shares = np.array_split(np.ones(size, np.int32), THREADS)
+
+    def run(self, task: Task) -> Outcome:
+        start = time.perf_counter()
+        with ThreadPoolExecutor(THREADS) as pool:
+            list(pool.map(lambda share: [share.max() for _ in range(task.new)], self._shares))
+        return Outcome(time.perf_counter() - start, [])
