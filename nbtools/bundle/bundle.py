@@ -110,7 +110,7 @@ class Bundle(Displayable, Mapping[str, ir.Model]):
     """Set by `extract`, so that parity can feed the module its real inputs. It is not saved."""
 
     def __getitem__(self, part: str) -> ir.Model:
-        if part not in self.parts:
+        if not isinstance(part, str) or part not in self.parts:
             raise _UnknownPart(*unknown("part", part, self.parts).args)
         return self.parts[part]
 

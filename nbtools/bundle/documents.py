@@ -11,11 +11,12 @@ from pydantic import TypeAdapter, ValidationError
 
 from nbtools.base.errors import Error, explained
 from nbtools.base.wording import byte_size
-from nbtools.graph.external import LFS_ADVICE, LFS_POINTER
+from nbtools.graph.external import check_is_no_pointer
 
 T = TypeVar("T")
 
 _LARGEST_BYTES = 16_000_000
+_MEND = "Mend it, or copy it again."
 _SYNTAX = "JSON takes straight double quotes, true, false and null, and no comments or trailing commas."
 
 
@@ -25,13 +26,12 @@ def to_json(document: object, version: int) -> bytes:
 
 
 def read_document(file: Path, kind: type[T], newest: int) -> T:
-    advice = "Mend it, or copy it again."
-    fields = parse_json(_content(file, kind.__name__.lower()), file, object_pairs_hook=_without_repeats)
-    version = fields.pop("format", None) if isinstance(fields, dict) else None
-    if type(version) is not int or version < 1:
-        raise Error(
-            f'{file} is no {kind.__name__.lower()} of nbtools, which starts with {{"format": {newest}, ...}}. {advice}'
-        )
+    what = kind.__name__.lower()
+    fields = parse_json(_content(file, what), file, object_pairs_hook=_without_repeats)
+    if not isinstance(fields, dict) or "format" not in fields:
+        raise Error(f'{file} is no {what} of nbtools, which starts with {{"format": {newest}, ...}}. {_MEND}')
+    if type(version := fields.pop("format")) is not int or version < 1:
+        raise Error(f'{file} has the format {version!r:.40}. Write a plain whole number, as in "format": {newest}.')
     if version > newest:
         raise Error(f"{file} has format {version}, and this nbtools reads up to format {newest}. Upgrade nbtools.")
     try:
@@ -40,15 +40,13 @@ def read_document(file: Path, kind: type[T], newest: int) -> T:
         # A misspelt key is also a missing one, and says more.
         fault = min(error.errors(), key=lambda fault: fault["type"] == "missing")
         reason = "no such key is known" if fault["type"] == "unexpected_keyword_argument" else fault["msg"]
-        raise Error(f"{file} is damaged at {'.'.join(map(str, fault['loc']))}: {reason}. {advice}") from error
+        raise Error(f"{file} is damaged at {'.'.join(map(str, fault['loc']))}: {reason}. {_MEND}") from error
 
 
 def parse_json(content: bytes, file: Path, **options: Any) -> Any:
     """`json` itself tells UTF-8, with or without a byte order mark, from UTF-16 and UTF-32."""
     failed = f"{file} cannot be read as JSON"
-    if content.startswith(LFS_POINTER):
-        raise Error(f"{file} is a Git LFS pointer, not the file itself. {LFS_ADVICE}")
-    with explained(failed, "Mend it, or copy it again."):
+    with explained(failed, _MEND):
         try:
             return json.loads(content, **options)
         except UnicodeDecodeError as error:
@@ -58,9 +56,7 @@ def parse_json(content: bytes, file: Path, **options: Any) -> Any:
                 raise Error(f"{failed}: it ends too soon. Close its brackets, or copy it again.") from error
             near = error.doc[max(0, error.pos - 30) : error.pos + 30].strip()
             place = f"line {error.lineno}, column {error.colno}"
-            raise Error(
-                f"{failed}: {error.msg} ({place}), near {near!r}. {_SYNTAX} Mend it, or copy it again."
-            ) from error
+            raise Error(f"{failed}: {error.msg} ({place}), near {near!r}. {_SYNTAX} {_MEND}") from error
 
 
 def _content(file: Path, what: str) -> bytes:
@@ -69,6 +65,7 @@ def _content(file: Path, what: str) -> bytes:
             raise Error(f"There is no file {file}. Check the path; the current folder is {Path.cwd()}.")
         if (size := file.stat().st_size) > _LARGEST_BYTES:
             raise Error(f"{file} has {byte_size(size)}, far too much for a {what}. Give the .json file.")
+        check_is_no_pointer(file)
         return file.read_bytes()
 
 

@@ -12,20 +12,18 @@ import onnx_ir as ir
 
 from nbtools.base import progress
 from nbtools.base.errors import Error, explained
+from nbtools.bundle.assets import read_asset
 from nbtools.bundle.bundle import MODEL, Bundle
-from nbtools.bundle.documents import parse_json
 from nbtools.bundle.manifest import COPY_AGAIN, MANIFEST, Manifest, SavedPart, read_manifest
 from nbtools.bundle.recipe import RECIPE, Recipe
 from nbtools.bundle.roles import Port
 from nbtools.bundle.skeletons import read_skeleton
 from nbtools.bundle.transaction import is_unfinished, locked, saved_file
-from nbtools.graph.external import LFS_ADVICE, LFS_POINTER, DataFiles, lies_within
+from nbtools.graph.external import DataFiles, lies_within
 from nbtools.graph.files import read_model
 from nbtools.graph.sharing import share_storage
 
 _BY_ITSELF = "If a graph was replaced on purpose, load it by its own path."
-# A key without which the file is something else.
-_TELLING_KEYS = {"config.json": "model_type", "tokenizer.json": "model"}
 _BLOCK = 1 << 20
 
 
@@ -36,7 +34,7 @@ def load_bundle(folder: Path) -> tuple[Bundle, Recipe]:
         locked(folder, exclusive=False),
     ):
         saved = _checked_manifest(folder)
-        assets = {name: _read_asset(saved_file(folder, name)) for name in saved.assets}
+        assets = {name: read_asset(saved_file(folder, name)) for name in saved.assets}
         recipe, parts = Recipe.load(saved_file(folder, RECIPE)), _read_graphs(folder, saved)
         ports = _checked_ports(saved.parts, parts, folder)
         bundle = Bundle(parts, ports, saved.origin, saved.text, saved.record, assets, saved.lossy, saved.forward)
@@ -61,17 +59,6 @@ def _checked_manifest(folder: Path) -> Manifest:
     if links := [name for name in saved.assets if not lies_within(name, folder, folder / MANIFEST)]:
         raise Error(f"{folder / links[0]} is a link to a file outside its folder. Put a copy in its place.")
     return saved
-
-
-def _read_asset(file: Path) -> bytes:
-    content = file.read_bytes()
-    if content.startswith(LFS_POINTER):
-        raise Error(f"{file} is a Git LFS pointer, not the file itself. {LFS_ADVICE}")
-    if file.suffix == ".json":
-        fields, key = parse_json(content, file), _TELLING_KEYS.get(file.name)
-        if key and not (isinstance(fields, dict) and key in fields):
-            raise Error(f"{file} has no {key!r}, so it is not what its name says. {COPY_AGAIN}")
-    return content
 
 
 def _read_graphs(folder: Path, saved: Manifest) -> dict[str, ir.Model]:

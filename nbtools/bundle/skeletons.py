@@ -16,6 +16,7 @@ import onnx_ir as ir
 from nbtools.base.errors import Error, explained
 from nbtools.bundle.manifest import COPY_AGAIN
 from nbtools.graph.contents import Contents, stored_tensors
+from nbtools.graph.external import check_is_no_pointer
 from nbtools.graph.files import as_model, deserialize
 from nbtools.graph.parsing import LARGEST_PROTOBUF
 from nbtools.graph.values import is_large, large_weights, name_of
@@ -47,6 +48,7 @@ def skeletons(inner: Mapping[str, ir.Model], outer: ir.Model) -> dict[str, bytes
 
 def read_skeleton(file: Path, outer: ir.Model) -> ir.Model:
     """The graph in `file`, sharing the weights of `outer`."""
+    check_is_no_pointer(file)
     with explained(f"{file} is damaged", COPY_AGAIN), gzip.open(file) as stream:
         # In blocks, since a read sets aside all that it may return.
         content = b"".join(islice(iter(partial(stream.read, _BLOCK), b""), LARGEST_PROTOBUF // _BLOCK))

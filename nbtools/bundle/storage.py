@@ -12,6 +12,7 @@ import onnx_ir as ir
 from nbtools.base import progress
 from nbtools.base.errors import Error, explained
 from nbtools.bundle import manifest, recipe
+from nbtools.bundle.assets import without_local_paths
 from nbtools.bundle.bundle import MODEL, Bundle
 from nbtools.bundle.documents import to_json
 from nbtools.bundle.manifest import MANIFEST, Manifest, SavedPart
@@ -71,7 +72,7 @@ def _write(bundle: Bundle, steps: Recipe, folder: Path) -> None:
     )
     files = {
         **(skeletons({part: _shareable(inner[part]) for part in inner}, bundle[MODEL]) if inner else {}),
-        **bundle.assets,
+        **{name: without_local_paths(name, content) for name, content in bundle.assets.items()},
         RECIPE: to_json(steps, recipe.FORMAT),
         MANIFEST: to_json(contents, manifest.FORMAT),
     }

@@ -13,8 +13,7 @@ from nbtools.base import progress
 from nbtools.base.errors import Error
 from nbtools.graph.contents import type_of
 
-LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-LFS_ADVICE = "Run `git lfs pull` in its repository, or download the file itself."
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 class DataFiles:
@@ -41,19 +40,25 @@ class DataFiles:
     def _read(self, file: Path, tensor: ir.ExternalTensor) -> bytes:
         progress.report(tensor.name or "")
         start, size = tensor.offset or 0, file.stat().st_size
+        check_is_no_pointer(file)
         self.bytes_read[file] = self.bytes_read.get(file, 0) + tensor.nbytes
+        if start + tensor.nbytes > size:
+            raise Error(
+                f"The model's data file {file} is truncated: it is too short for the weight {tensor.name!r}, which "
+                f"ends at byte {start + tensor.nbytes:,} of only {size:,}. Download or export the model again."
+            )
+        if self.bytes_read[file] > size:
+            raise Error(f"The weights in {file} overlap, and add up to more than it holds. Export the model again.")
         with file.open("rb") as stream:
-            if stream.read(len(LFS_POINTER)) == LFS_POINTER:
-                raise Error(f"The model's data file {file} is a Git LFS pointer, not the weights. {LFS_ADVICE}")
-            if start + tensor.nbytes > size:
-                raise Error(
-                    f"The model's data file {file} is truncated: it is too short for the weight {tensor.name!r}, which "
-                    f"ends at byte {start + tensor.nbytes:,} of only {size:,}. Download or export the model again."
-                )
-            if self.bytes_read[file] > size:
-                raise Error(f"The weights in {file} overlap, and add up to more than it holds. Export the model again.")
             stream.seek(start)
             return stream.read(tensor.nbytes)
+
+
+def check_is_no_pointer(file: Path) -> None:
+    with file.open("rb") as stream:
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            advice = "Run `git lfs pull` in its repository, or download the file itself."
+            raise Error(f"{file} is a Git LFS pointer, not the file that it stands for. {advice}")
 
 
 def lies_within(name: str, folder: Path, anchor: Path | None) -> bool:

@@ -8,7 +8,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from nbtools.base.errors import Error, explained
-from nbtools.graph.external import LFS_ADVICE, LFS_POINTER
+from nbtools.graph.external import check_is_no_pointer
 from nbtools.graph.limits import too_deep
 
 EXPORT_AGAIN = "Download or export the model again."
@@ -30,6 +30,7 @@ _OTHER_FORMATS = (
 def parse(file: Path) -> onnx.ModelProto:
     with explained(f"{file} cannot be read", "Check the path and its permissions."):
         _check_is_file(file)
+        check_is_no_pointer(file)
         if file.stat().st_size > LARGEST_PROTOBUF:
             raise _unreadable(file)
         try:
@@ -57,11 +58,9 @@ def _check_is_file(file: Path) -> None:
 
 def _unreadable(file: Path) -> Error:
     with file.open("rb") as stream:
-        start, size = stream.read(len(LFS_POINTER)), file.stat().st_size
+        start, size = stream.read(16), file.stat().st_size
     if not start:
         return Error(f"{file} is empty. {EXPORT_AGAIN}")
-    if start == LFS_POINTER:
-        return Error(f"{file} is a Git LFS pointer, not the model itself. {LFS_ADVICE}")
     if not _starts_like_onnx(start):
         kind = next((kind for offset, magic, kind in _OTHER_FORMATS if start.startswith(magic, offset)), None)
         return Error(f"{file} is not an ONNX model{f': it looks like {kind}' if kind else ''}. Give an .onnx file.")

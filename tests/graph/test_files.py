@@ -12,9 +12,8 @@ from nbtools.graph.contents import stored_tensors
 from nbtools.graph.diff import compare
 from nbtools.graph.files import as_model, read_model
 from nbtools.graph.snapshot import snapshot
+from tests.bundle.folders import LFS_POINTER
 from tests.graph.specimens import Builder, disguised, parsed, transformer
-
-LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 90387606\n"
 
 
 def equals_the_original(model):
@@ -43,13 +42,18 @@ def test_the_data_may_be_in_another_folder(split, tmp_path):
     assert equals_the_original(read_model(moved, data_dir=split.parent))
 
 
-def test_the_hugging_face_cache_links_every_file_to_a_blob(split, tmp_path):
-    blobs, folder = tmp_path / "blobs", tmp_path / "snapshots" / "main" / "onnx"
-    blobs.mkdir()
+@pytest.mark.parametrize("is_shared", [False, True], ids=["own blobs", "shared blobs"])
+def test_the_hugging_face_cache_links_every_file_to_a_blob(split, tmp_path, is_shared):
+    blobs, folder = tmp_path / "repo/blobs", tmp_path / "repo/snapshots/main/onnx"
     folder.mkdir(parents=True)
+    blobs.mkdir()
     for index, file in enumerate(list(split.parent.iterdir())):
         file.rename(blobs / str(index))
         (folder / file.name).symlink_to(f"../../../blobs/{index}")
+        if is_shared:
+            (tmp_path / f"blobs/{index}").mkdir(parents=True)
+            (blobs / str(index)).rename(tmp_path / f"blobs/{index}/hash")
+            (blobs / str(index)).symlink_to(f"../../blobs/{index}/hash")
     assert equals_the_original(read_model(folder / "model.onnx"))
     assert equals_the_original(as_model(ir.load(folder / "model.onnx")))
 
@@ -126,6 +130,15 @@ def test_data_outside_the_folder_is_refused(split, tmp_path, way):
     split.write_bytes(proto.SerializeToString())
     with pytest.raises(nb.Error, match=f"'{location}', which lies outside its folder"):
         read_model(split)
+
+
+def test_a_link_named_blobs_opens_no_other_folder(split, tmp_path):
+    folder = tmp_path / "repo/snapshots/main"
+    folder.mkdir(parents=True)
+    (tmp_path / "repo/blobs").symlink_to(split.parent)
+    (folder / "weights.bin").symlink_to("../../blobs/weights.bin")
+    with pytest.raises(nb.Error, match="outside its folder"):
+        read_model(split.rename(folder / "model.onnx"))
 
 
 def test_a_weight_with_too_few_bytes_is_named():

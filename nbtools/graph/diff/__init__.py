@@ -1,6 +1,6 @@
 """What differs between two sets of graphs, by structure rather than by names or node order.
 
-`outline` flattens each model, `align` pairs up their vertices, and then `edits`, `rewrites` and `interface` report
+`outline` flattens each model, `align` pairs up their vertices, and then `edits`, `replacements` and `interface` report
 everything that the pairing does not carry over exactly. Only the pairing guesses: a poor guess makes a longer story,
 and cannot hide a change.
 """

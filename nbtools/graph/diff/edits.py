@@ -35,7 +35,7 @@ class _Difference:
 
 
 def edits(old: Outline) -> Iterator[tuple[int, Change]]:
-    """Each change with its depth. Slots that read a removed or added vertex are left to `rewrites`."""
+    """Each change with its depth. Slots that read a removed or added vertex are left to `replacements`."""
     pairs = ((vertex, vertex.partner) for vertex in old.vertices if vertex.partner)
     edited = {before: found for before, after in pairs if (found := list(_differences(before, after)))}
     for vertices in grouped(edited, lambda vertex: frozenset(found.cause for found in edited[vertex])).values():

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
@@ -32,14 +33,14 @@ class Comparison(Viewer):
         self.diff = diff
         self.spot = self._opening()
 
-    def pick(self, entry: int, instance: int = 0) -> None:
+    def pick(self, entry: Any, instance: Any = 0) -> None:
         """Move both panes to `diff.groups[entry]`, and to one of its repeats."""
-        if entry not in range(len(self.diff.groups)):
+        if not isinstance(entry, Integral) or entry not in range(len(self.diff.groups)):
             raise Error(f"There is no entry {entry!r}: this diff has {len(self.diff.groups)}, numbered from 0.")
-        repeats = len(self.diff.groups[entry].changes)
-        if instance not in range(repeats):
+        repeats = len(self.diff.groups[int(entry)].changes)
+        if not isinstance(instance, Integral) or instance not in range(repeats):
             raise Error(f"There is no repeat {instance!r}: entry {entry} has {repeats}, numbered from 0.")
-        self.go(self._entry_spot(entry, instance))
+        self.go(self._entry_spot(int(entry), int(instance)))
 
     def entry_links(self, spot: Spot) -> list[Link]:
         return [

@@ -35,6 +35,7 @@ class View(Viewer):
 
     def find(self, name: str) -> None:
         """Move the pane to the module or else the node called `name`, looking in the part on screen first."""
+        _check_names(name=name)
         [place] = self.spot.places
         assert place is not None
         atlases = [self.sides[0].atlas(part) for part in dict.fromkeys([place.part, *self.parts])]
@@ -46,6 +47,7 @@ class View(Viewer):
         raise unknown("module or node", name, {n for a in atlases for n in (*a.module_paths, *a.nodes_by_name)})
 
     def _locate(self, module: str | None, node: str | None, part: str | None) -> Place:
+        _check_names(module=module, node=node, part=part)
         if module and node is not None:
             raise Error(f"A view shows a module or a node, but got both {module!r} and {node!r}. Leave one out.")
         parts = self.parts if part is None else [part]
@@ -54,6 +56,12 @@ class View(Viewer):
         if module:
             return _module(module, [self.sides[0].atlas(name) for name in parts])
         return self.sides[0].atlas(parts[0]).home
+
+
+def _check_names(**given: object) -> None:
+    for what, name in given.items():
+        if not isinstance(name, str | None):
+            raise Error(f"{what} must be a name, not {type(name).__name__}. view() with no argument shows the names.")
 
 
 def _around(node: str, atlases: list[Atlas]) -> Place:

@@ -1,0 +1,40 @@
+"""Run as a program: for n = 0, 1, ..., fork a save over a copy of a folder, and kill it before its n-th change.
+
+It runs apart from pytest, since a process with PyTorch's threads must not fork.
+"""
+
+import itertools
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import nbtools as nb
+
+
+def die_at(moment):
+    changes = itertools.count()
+
+    def listen(event, args):
+        is_write = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
+        if (is_write or event in ("os.rename", "os.remove", "os.rmdir")) and next(changes) == moment:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(listen)
+
+
+def main(start, later, copies):
+    session = nb.load(later)
+    for moment in itertools.count():
+        folder = shutil.copytree(start, copies / f"{moment:03}")
+        if not (child := os.fork()):
+            die_at(moment)
+            session.save(folder)
+            os._exit(0)
+        if (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) != -signal.SIGKILL:
+            sys.exit(status)
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
