@@ -149,3 +149,18 @@ def test_a_foreign_file_whose_weights_cannot_be_handed_over_as_arrays(form, tmp_
     first, at = nb.load(tmp_path / "foreign.onnx"), np.array([0, 1, 3 * LIMIT - 1])
     for session in (first, nb.load(first.save(tmp_path / "saved"))):
         assert session.run(at=at)["y"].tolist() == numbers[at].tolist()
+
+
+def test_one_weight_that_is_past_the_limit_by_itself(tmp_path):
+    table = np.zeros((int(1.1 * LIMIT) // 4096, 1024), np.float32)
+    table[-1] = 7
+    text = "g (int64[n] at) => (float[n, 1024] y) <float[1] w = {0}> { y = Gather(w, at) }"
+    model = ir.from_onnx_text(f'<ir_version: 10, opset_import: ["": 21]> {text}')
+    weight = model.graph.initializers["w"]
+    weight.const_value, weight.shape = ir.Tensor(table, name="w"), ir.Shape(table.shape)
+    ir.save(model, tmp_path / "foreign.onnx", external_data="foreign.data")
+    loaded = nb.load(nb.load(tmp_path / "foreign.onnx").save(tmp_path / "saved"))
+    assert not nb.diff(model, loaded)
+    assert drawn(loaded.view())
+    assert loaded.run(at=np.array([0, len(table) - 1]))["y"][:, -1].tolist() == [0, 7]
+    shutil.rmtree(tmp_path)
