@@ -21,9 +21,8 @@ from nbtools.bundle.roles import Role
 from nbtools.bundle.skeletons import skeleton_file, skeletons
 from nbtools.bundle.transaction import replacing
 from nbtools.graph.anonymous import remove_local_paths
-from nbtools.graph.contents import stored_tensors
 from nbtools.graph.snapshot import snapshot
-from nbtools.graph.writing import MOST_EMBEDDED_BYTES, fits_a_protobuf, move_weights, serialized
+from nbtools.graph.writing import fits_a_protobuf, move_weights, serialized
 
 
 def save_bundle(bundle: Bundle, steps: Recipe, folder: Path) -> None:
@@ -96,10 +95,7 @@ def _shareable(model: ir.Model) -> ir.Model:
 
 
 def _embeds_weights(bundle: Bundle) -> bool:
-    if bundle.search is None or bundle.search.external_data:
-        return False
-    held = sum(tensor.nbytes for _, tensor in stored_tensors(bundle[MODEL]))
-    return held < MOST_EMBEDDED_BYTES and fits_a_protobuf(bundle[MODEL])
+    return bundle.search is not None and not bundle.search.external_data and fits_a_protobuf(bundle[MODEL])
 
 
 def _file_name(part: str, bundle: Bundle) -> str:

@@ -144,6 +144,12 @@ def test_the_limits_hold_for_objects_too(convert, monkeypatch):
         nb.view(convert(parsed("{ a = Relu(x) b = Relu(a) y = Neg(b) }")))
 
 
+def test_modules_may_nest_beyond_the_depth_of_pythons_stack():
+    proto = parsed("{ y = Neg(x) }")
+    proto.graph.node[0].name = "/a" * 1100 + "/Neg"
+    assert "Neg" in str(nb.view(proto))
+
+
 def test_a_square_in_the_name_of_an_axis_is_fine():
     assert "Neg" in str(nb.view(with_axis("height**2 + 1")))
 

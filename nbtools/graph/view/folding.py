@@ -69,13 +69,14 @@ def _repeats(atlas: Atlas, place: Place, children: dict[str, list[ir.Node]]) -> 
 
 
 def _stacks(atlas: Atlas, place: Place, modules: dict[str, list[ir.Node]]) -> list[Fold]:
-    folds = []
-    for path, nodes in modules.items():
+    folds, waiting = [], list(reversed(modules.items()))
+    while waiting:
+        path, nodes = waiting.pop()
         children = _children(atlas, path, nodes)
         if blocks := _blocks(children):
             folds.append(_stack_fold(place, path, blocks))
         else:
-            folds += _stacks(atlas, place, children)
+            waiting += reversed(children.items())
     return folds
 
 
