@@ -13,22 +13,30 @@ import soundfile
 import soxr
 
 from nbtools.base.errors import Error, explained
+from nbtools.base.memory import check_memory
+from nbtools.base.wording import counted
 from nbtools.runtime.inputs import as_array
 
 _RATES = (1000, 768_000)
 _MOST_CHANNELS = 8
 # Decoders and filters overshoot a little. Far beyond that, the samples are integers that were never scaled.
 _LOUDEST = 16
+# A processor pads the batch, and holds its frames and their spectra all at once.
+_BYTES_PER_SAMPLE = 40
 
 
-def recordings(inputs: Any, rate: Any, wanted_rate: int) -> list[np.ndarray]:
+def recordings(inputs: Any, rate: Any, wanted_rate: int, padded_to: int = 0) -> list[np.ndarray]:
     """`rate` is that of bare arrays. Without one they are taken to have the model's own, as in transformers."""
     if isinstance(inputs, tuple) and len(inputs) == 2 and sum(isinstance(each, Real) for each in inputs) == 1:
         raise Error("This is a recording with its rate. Pass the samples alone, and the rate as sampling_rate=.")
     is_batch = isinstance(inputs, list | tuple) and not (inputs and isinstance(inputs[0], Real))
     if is_batch and not inputs:
         raise Error("The list of recordings is empty. Give at least one.")
-    return [_recording(each, rate, wanted_rate) for each in (inputs if is_batch else [inputs])]
+    sounds = [_recording(each, rate, wanted_rate) for each in (inputs if is_batch else [inputs])]
+    longest = max(padded_to, *map(len, sounds))
+    asked = f"Preparing {counted(len(sounds), 'recording')} of {longest / wanted_rate:,.0f} seconds"
+    check_memory(_BYTES_PER_SAMPLE * len(sounds) * longest, asked, "Pass fewer at a time, or cut them up.")
+    return sounds
 
 
 def _recording(given: Any, stated_rate: Any, wanted_rate: int) -> np.ndarray:

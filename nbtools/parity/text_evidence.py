@@ -14,6 +14,7 @@ from nbtools.generation.generator import Generator
 from nbtools.generation.prompts import is_text, tokenized
 from nbtools.parity.evidence import Evidence
 from nbtools.parity.forcing import Forcing
+from nbtools.parity.kinds import is_several
 from nbtools.parity.passages import HELD_OUT, RANKING
 from nbtools.parity.samples import default_inputs
 from nbtools.parity.text import parity_request
@@ -86,9 +87,7 @@ def _items(inputs: Any) -> Iterator[Any]:
         arrays = {name: as_array(name, each) for name, each in inputs.items()}
         if all(each.ndim > 1 for each in arrays.values()) and (rows := len(next(iter(arrays.values())))):
             return ({name: each[row : row + 1] for name, each in arrays.items()} for row in range(rows))
-    is_several = isinstance(inputs, list | tuple) and inputs and not isinstance(inputs[0], int | float)
-    is_chat = is_several and isinstance(inputs[0], Mapping) and "role" in inputs[0]
-    return iter(inputs if is_several and not is_chat else [inputs])
+    return iter(inputs if is_several(inputs) else [inputs])
 
 
 def _generated(generator: Generator, engine: Engine, source: Any) -> Forcing:

@@ -34,7 +34,7 @@ def peak_bytes(graph: ir.Graph, shapes: Shapes) -> int:
     """For inputs of `shapes`. A value whose size does not follow from them counts for nothing."""
     if sum(map(math.prod, shapes.values())) <= _FEW:
         return 0
-    return _Pass(graph, shapes).peak(graph)
+    return _SLACK * _Pass(graph, shapes).peak(graph)
 
 
 class _Pass:
@@ -73,7 +73,7 @@ class _Pass:
     def _scratch(self, node: ir.Node) -> int:
         if node.op_type == "If":
             return max(self.peak(branch.as_graph()) for branch in node.attributes.values())
-        return _SLACK * _SCORE_BYTES * self._scores(node) if node.op_type in _ATTENTIONS else 0
+        return _SCORE_BYTES * self._scores(node) if node.op_type in _ATTENTIONS else 0
 
     def _scores(self, node: ir.Node) -> int:
         """The kernels hold a score for each head, query and key at once. The grouped one holds only their mask."""
@@ -89,7 +89,7 @@ class _Pass:
         shape = self._shape(value)
         if not shape or value.dtype is None or value.dtype in _SIZELESS:
             return 0
-        return math.prod(shape) * value.dtype.bitwidth // 8 * (1 if value.is_graph_output() else _SLACK)
+        return math.prod(shape) * value.dtype.bitwidth // 8
 
     def _shape(self, value: ir.Value | None) -> list[int]:
         dims = dims_of(value) if value else None

@@ -10,7 +10,7 @@ from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.parity.blame import Blame, blame
 from nbtools.parity.evidence import Evidence, FilePass, TaskPass
-from nbtools.parity.kinds import kind_read_by
+from nbtools.parity.kinds import is_several, kind_read_by
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.forward import feeds_for
 from nbtools.runtime.made_up import given_arrays, made_up
@@ -62,8 +62,7 @@ def _prepared(bundle: Bundle, inputs: Any) -> Any:
 
 def _split(bundle: Bundle, inputs: Any) -> tuple[Any, Any]:
     """Built-in text can check a repair. Built-in tones and drawings cannot, so some of a user's are set aside."""
-    is_several = isinstance(inputs, list | tuple) and len(inputs) > 1 and not isinstance(inputs[0], int | float)
-    if not is_several or kind_read_by(bundle) == "text":
+    if not is_several(inputs) or len(inputs) == 1 or kind_read_by(bundle) == "text":
         return inputs, None
     count = max(1, len(inputs) // 4)
     return list(inputs[:-count]), list(inputs[-count:])

@@ -18,7 +18,7 @@ def chain(size):
 
 @pytest.mark.parametrize(("size", "inner"), [("n", 5000), ("n//2 + 1", 2501), ("m", 0), ("n)(", 0), ("9**9**9**9", 0)])
 def test_a_size_is_worked_out_from_the_inputs_or_counts_for_nothing(size, inner):
-    assert peak_bytes(chain(size), {"x": (5000,)}) == 4 * (2 * inner + 5000)
+    assert peak_bytes(chain(size), {"x": (5000,)}) == 2 * 4 * (inner + 5000)
 
 
 @pytest.mark.parametrize("options", [{}, {"opset": 18}], ids=["fused", "spelled out"])

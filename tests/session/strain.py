@@ -72,6 +72,7 @@ def too_large(session):
         "prompt, single file": lambda: looped(session("llama")).generate(input_ids=ids(1, 30_000)),
         "source": lambda: session("t5").generate(input_ids=ids(4, 8000)),
         "music": lambda: session("musicgen").generate(input_ids=ids(60_000, 1), max_new_tokens=30),
+        "recordings": lambda: session("whisper").generate([np.zeros(1_000_000)] + [np.zeros(100)] * 500),
         "run": lambda: session("llama").run(input_ids=ids(1, 30_000)),
         "recording": lambda: session("wav2vec2").run(input_values=np.zeros((1, 16_000 * 160), np.float32)),
         "plain file": lambda: plain_file(session("resnet").bundle["model"]).run(

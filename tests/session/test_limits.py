@@ -19,6 +19,7 @@ REFUSALS = {
     "length": "the limit for this model is 32768",
     "characters": "the limit is 10,000,000",
     "padding": "Padding 5,001 prompts",
+    "recordings": "Preparing 501 recordings",
     "music": "The cache for",
     **dict.fromkeys(("cache", "scores", "prompt", "prompt, optimized", "prompt, single file", "source"), MEMORY),
     **dict.fromkeys(("run", "recording", "plain file", "parity", "parity of a recording", "benchmark"), MEMORY),
@@ -32,7 +33,7 @@ MOMENTS = (
 @pytest.fixture(scope="module")
 def outcomes():
     # An export would not fit under the cap.
-    for name in ("llama", "gpt2", "t5", "musicgen", "wav2vec2", "resnet"):
+    for name in ("llama", "gpt2", "t5", "whisper", "musicgen", "wav2vec2", "resnet"):
         exported(name)
     command = [sys.executable, "-m", "tests.session.strain"]
     child = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

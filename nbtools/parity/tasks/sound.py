@@ -6,7 +6,6 @@ performance, so that rounding cannot pile up from step to step. What the graph m
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,9 +14,7 @@ import numpy as np
 import torch
 
 from nbtools.base.errors import Error
-from nbtools.bundle.bundle import Bundle
 from nbtools.conversion.plan import SOURCE_LENGTH
-from nbtools.generation.configs import Configs
 from nbtools.generation.prompts import tokenized
 from nbtools.generation.result import Sound
 from nbtools.generation.texts import merged
@@ -45,26 +42,16 @@ class Performances(Exhibit):
 
 
 class SoundTrial(ForwardTrial):
-    def __init__(
-        self,
-        bundle: Bundle,
-        configs: Configs,
-        reference: Callable[[], Any],
-        inputs: Any,
-        keywords: Mapping[str, Any],
-        variant: int = 0,
-    ) -> None:
-        self._script: Sound | None = None
-        self._own: Sound | None = None
-        self._is_due = False
-        # To `generate`, a `None` switches one of the model's own settings off.
-        self._unset = {name: None for name, value in keywords.items() if value is None}
-        super().__init__(bundle, configs, reference, inputs, keywords, variant)
-        # What can be compared depends on the reference, and the exhibit says what was left out.
-        self.facts = replace(self.facts, outputs=())
+    # To `generate`, a `None` switches one of the model's own settings off.
+    keeps_none = True
+    _script: Sound | None = None
+    _own: Sound | None = None
+    _is_due = False
 
     def passes(self, inputs: Any, given: dict[str, Any]) -> list[Arrays]:
-        inputs, given = merged(inputs, {**self._unset, **given})
+        # What can be compared depends on the reference, and the exhibit says what was left out.
+        self.facts = replace(self.facts, outputs=())
+        inputs, given = merged(inputs, given)
         if inputs is None and given.get("input_ids") is None:
             given |= self._sample_text()
         return [self.prepare(inputs, given)]

@@ -32,6 +32,9 @@ from nbtools.runtime.padding import cropped, padded
 
 
 class ForwardTrial:
+    keeps_none = False
+    """Whether a keyword that is `None` means more than one that is left out."""
+
     def __init__(
         self,
         bundle: Bundle,
@@ -45,7 +48,7 @@ class ForwardTrial:
         assert bundle.forward is not None
         self.facts, self.task, self.configs, self.variant = bundle.forward, bundle.origin.task, configs, variant
         self._fetch, self._made = reference, {value.name for part in bundle.values() for value in part.graph.outputs}
-        given = {name: value for name, value in keywords.items() if value is not None}
+        given = {name: value for name, value in keywords.items() if value is not None or self.keeps_none}
         if isinstance(inputs, Mapping) and inputs.keys() & self.facts.inputs.keys():
             inputs, given = None, {**inputs, **given}
         self.feeds = [checked(self.facts, each) for each in self.passes(inputs, given)]
