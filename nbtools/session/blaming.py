@@ -7,6 +7,7 @@ from typing import Any
 
 from nbtools.base import progress
 from nbtools.base.errors import Error
+from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
 from nbtools.parity.blame import Blame, blame
 from nbtools.parity.evidence import Evidence, FilePass, TaskPass
@@ -71,6 +72,7 @@ def _split(bundle: Bundle, inputs: Any) -> tuple[Any, Any]:
 def _evidence(bundle: Bundle, workspace: Workspace, inputs: Any, is_held_out: bool) -> list[Evidence]:
     """For text there are two: in one pass, and through the cache. Dynamic scales make them differ."""
     if bundle.text:
+        preload("nbtools.parity.text_evidence")
         from nbtools.parity.text_evidence import evidence, forcings
 
         engine = Engine(bundle, workspace.placement)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from nbtools.base import progress
 from nbtools.base.arguments import kl_budget, refuse_misspelt
 from nbtools.base.errors import Error
+from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
 from nbtools.parity import cutting, graphs
 from nbtools.parity.result import Parity
@@ -36,6 +37,7 @@ def parity_of(
         workspace.unload()
         if bundle.text:
             return _of_a_generation(workspace, bundle, inputs, reference, keywords, budget)
+        preload("nbtools.parity.forward")
         from nbtools.parity.forward import compare
 
         return compare(workspace.forward_trial(bundle, inputs, keywords, reference), workspace.engine(bundle), budget)
@@ -44,11 +46,11 @@ def parity_of(
 def _of_a_generation(
     workspace: Workspace, bundle: Bundle, inputs: Any, reference: Any, keywords: dict[str, Any], budget: float | None
 ) -> Parity:
+    generator = workspace.generator_of(bundle)
     from nbtools.generation.limits import check_size
     from nbtools.parity import single_file, text
 
-    generator, given = workspace.generator_of(bundle), single_file.without_chance(bundle, keywords)
-    request = text.parity_request(generator, bundle.inside, inputs, given)
+    request = text.parity_request(generator, bundle.inside, inputs, single_file.without_chance(bundle, keywords))
     check_size(generator.comparable(request), bundle, workspace.placement, is_compared=True)
     measured = text.measure(generator, workspace.engine(bundle), workspace.pytorch(reference), request)
     budget = DEFAULT_MAX_KL if budget is None and bundle.lossy else budget

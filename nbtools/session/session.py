@@ -12,6 +12,7 @@ from typing import Any
 from nbtools.base.arguments import by_keyword, plain
 from nbtools.base.display import Displayable
 from nbtools.base.errors import Error, explained
+from nbtools.base.imports import preload
 from nbtools.base.paths import as_path
 from nbtools.bundle.bundle import Bundle, ExportRecord
 from nbtools.bundle.recipe import Recipe
@@ -147,6 +148,7 @@ class Session(Displayable):
 
     def generate_many(self, prompts: Any, *, max_new_tokens: Any, **kwargs: Any) -> Generations:
         """Continuous batching on the slots of `S.static_cache`. `max_new_tokens` is one number, or one per prompt."""
+        preload("nbtools.generation.many")
         from nbtools.generation.many import generate_many
 
         workspace = self._workspace

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, cast
 
 from nbtools.base.errors import Error
+from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
 from nbtools.parity.result import Parity
 from nbtools.runtime.engine import Engine
@@ -23,11 +24,11 @@ if TYPE_CHECKING:
 
 
 class Workspace:
-    def __init__(self, start: Bundle, model: Any = None, engine: Engine | None = None) -> None:
+    def __init__(self, start: Bundle, model: Any = None) -> None:
         self.placement = Placement()
         self.start = start
         self._model = model
-        self._engine = engine
+        self._engine: Engine | None = None
         self._file: Engine | None = None
 
     @cached_property
@@ -42,12 +43,14 @@ class Workspace:
                 "generate() needs a model that nbtools exported, since a plain file does not say what its inputs are "
                 "for. Load the saved folder in place of its .onnx file, or use run()."
             )
+        preload("nbtools.generation.choice")
         from nbtools.generation.choice import generator_for
 
         return generator_for(self.start.text, self.start.assets)
 
     @cached_property
     def configs(self) -> Configs:
+        preload("nbtools.generation.configs")
         from nbtools.generation.configs import Configs
 
         facts = self.start.forward
@@ -65,6 +68,7 @@ class Workspace:
         if bundle.search is None:
             self._file = None
             return self.generator
+        preload("nbtools.generation.single_file")
         from nbtools.generation.single_file import searching_in
 
         self._file = self._kept(self._file, bundle)
@@ -118,11 +122,13 @@ class Workspace:
 
     @property
     def _forward_family(self) -> ForwardFamily:
+        preload("nbtools.families")
         from nbtools.families import FAMILIES
 
         return cast("ForwardFamily", FAMILIES[str(self.start.origin.family)])
 
     def pytorch(self, reference: Any) -> Any:
+        preload("nbtools.session.exporting")
         from nbtools.session.exporting import pytorch_model
 
         origin = self.start.origin

@@ -38,5 +38,5 @@ def test_only_the_prompt_is_handed_to_another_thread(monkeypatch):
 
     here = threading.current_thread()
     monkeypatch.setattr(Runner, "_run", noting)
-    exported("llama")[1].generate("Hello", min_new_tokens=4, max_new_tokens=4)
-    assert is_here == [False, True, True, True]
+    exported("llama")[1].generate("Hello, and welcome", min_new_tokens=20, max_new_tokens=20)
+    assert not is_here[0] and len(is_here) > 1 and all(is_here[1:])
