@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 import transformers
 
 from nbtools.base.errors import Error, explained
+from nbtools.conversion.checkpoints import reading, wants_trust
 from nbtools.conversion.family import Family
 from nbtools.conversion.options import Options
 
@@ -27,25 +29,40 @@ def config_of(model: Any) -> Any:
 def processor_for(source: Any, model: Any, family: Family, options: Options) -> Any:
     given = getattr(source, OWN_PROCESSOR, None) if options.processor is None else options.processor
     if isinstance(given, str | os.PathLike):
-        with explained(f"Cannot load the processor {os.fspath(given)!r}", "Check its name or path."):
-            return family.load_processor(given, **{**options.hub, "revision": None})
+        with reading(f"the processor {os.fspath(given)!r}"):
+            found = family.load_processor(str(Path(given).expanduser()), **{**options.hub, "revision": None})
+        if is_made_up(found):
+            raise Error(f"processor={os.fspath(given)!r} holds no tokenizer or processor. Give one that was saved.")
+        return found
     if given is not None:
         if not (callable(given) and hasattr(given, "save_pretrained")):
             raise Error(f"processor= takes a tokenizer, a processor, or the name of one; not {type(given).__name__}.")
         return given
     if not getattr(model, "name_or_path", ""):
         return family.processor_of(model)
-    is_live = isinstance(source, torch.nn.Module)
-    try:
-        # A live model is never the cause of a download.
-        found = family.load_processor(model.name_or_path, local_files_only=is_live, **options.hub)
-    except (OSError, ValueError):
+    if isinstance(source, torch.nn.Module):
+        # A live model needs no processor, and is never the cause of a download.
+        with suppress(Exception):
+            return _saved_with(model, family, local_files_only=True, **options.hub)
         return None
-    except Error:
-        if is_live:
-            return None
-        raise
+    with reading(f"the processor of {model.name_or_path!r}"):
+        return _saved_with(model, family, **options.hub)
+
+
+def _saved_with(model: Any, family: Family, **where: Any) -> Any:
+    """The checkpoint's own processor, or `None` if it has none."""
+    try:
+        found = family.load_processor(model.name_or_path, **where)
+    except (OSError, ValueError) as error:
+        if wants_trust(error) or _has_tokenizer(model.name_or_path, where):
+            raise
+        return None
     return None if is_made_up(found) else found
+
+
+def _has_tokenizer(name: str, where: dict[str, Any]) -> bool:
+    quietly = {**where, "local_files_only": True, "_raise_exceptions_for_missing_entries": False}
+    return transformers.utils.cached_file(name, "tokenizer_config.json", **quietly) is not None
 
 
 def is_made_up(tokenizer: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +13,6 @@ from nbtools.base.errors import Error, unknown
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import Plan
 from nbtools.patching import Patch
-
-# Weights that a checkpoint may lack: many encoders are built with a pooler that nothing reads, and the other is the
-# stand-in for masked frames in training.
-_UNUSED = (".pooler.", "masked_spec_embed")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,19 +56,13 @@ class Family:
 
     def read(self, name: str, config: Any, options: Options) -> Any:
         """The model of a checkpoint, in float32."""
-        model, report = self.model_class(config, options.task).from_pretrained(
-            name, dtype="float32", output_loading_info=True, **options.hub
-        )
-        missing = sorted(key for key in report["missing_keys"] if not any(each in key for each in _UNUSED))
-        if missing and all(key.startswith("pooler.") for key in missing):
-            # A bare encoder that was trained without one. Its other outputs are sound.
-            model.pooler = None
-        elif missing:
-            raise Error(
-                f"{name} has no weights for {missing[0]} ({len(missing)} in all), so {type(model).__name__} would run "
-                "on random ones. Choose a checkpoint that was trained for this task."
-            )
-        return model
+        return self.model_class(config, options.task).from_pretrained(name, dtype="float32", **options.hub)
+
+    def from_config(self, config: Any, options: Options) -> Any:
+        """The model that `read` would give, without the checkpoint's weights."""
+        kind, own = self.model_class(config, options.task), copy.deepcopy(config)
+        is_auto = hasattr(kind, "from_config")
+        return kind.from_config(own, trust_remote_code=options.trust_remote_code) if is_auto else kind(own)
 
     def check(self, options: Options) -> None:
         if options.layout not in (None, *self.layouts):

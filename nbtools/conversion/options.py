@@ -16,6 +16,14 @@ _FOR_SINGLE_FAMILIES = {
     "sample": "a model with a plain forward pass; task='forward' exports any model that way",
     "vocoder": "SpeechT5",
 }
+# What users of transformers and optimum expect among the options.
+_ELSEWHERE = {
+    **dict.fromkeys(("dtype", "torch_dtype", "fp16"), "An export is float32. Apply S.to_float16() afterwards."),
+    **dict.fromkeys(("device", "device_map"), "An export runs on the CPU. Call s.configure(device=...) afterwards."),
+    **dict.fromkeys(("output", "output_dir"), "Call s.save(folder) afterwards."),
+    "token": "Log in with `hf auth login`, or set HF_TOKEN.",
+    "tokenizer": "Pass it as processor=.",
+}
 
 
 @dataclass(frozen=True)
@@ -46,13 +54,15 @@ class Options:
     def of(cls, **given: Any) -> Options:
         known = [field.name for field in fields(cls)]
         if stray := [name for name in given if name not in known]:
+            if advice := _ELSEWHERE.get(stray[0]):
+                raise Error(f"Unknown export option {stray[0]!r}. {advice}")
             raise unknown("export option", stray[0], known)
         return cls(**given)
 
     def __post_init__(self) -> None:
         if type(self.opset) is not int or self.opset not in _OPSETS:
             raise Error(f"opset={self.opset!r} is not supported. Choose from {_OPSETS[0]} to {_OPSETS[-1]}.")
-        if self.layout not in (None, *_LAYOUTS):
+        if not isinstance(self.layout, str | None) or self.layout not in (None, *_LAYOUTS):
             raise unknown("layout", self.layout, _LAYOUTS)
         if not isinstance(self.patches, Sequence):
             raise Error("patches= takes a list, such as patches=[nb.Patch(target, replacement, reason)].")

@@ -39,12 +39,9 @@ from nbtools.runtime.runner import Runner
 
 @contextmanager
 def _working(stage: str) -> Iterator[None]:
+    advice = "Check that the model runs in PyTorch." if stage in ("load", "plan") else PATCH_ADVICE
     # Some models draw random numbers even at inference.
-    with (
-        progress.task(stage),
-        explained(f"The stage {stage!r} failed", PATCH_ADVICE),
-        torch.random.fork_rng(devices=[]),
-    ):
+    with progress.task(stage), explained(f"The stage {stage!r} failed", advice), torch.random.fork_rng(devices=[]):
         yield
 
 

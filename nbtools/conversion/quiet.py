@@ -1,4 +1,4 @@
-"""Keeps torch's talk about itself off the user's screen."""
+"""Keeps the libraries' talk about themselves off the user's screen."""
 
 from __future__ import annotations
 
@@ -7,10 +7,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from nbtools.patching import Patch
+
+NO_BARS = Patch("transformers.utils.logging._tqdm_active", False, "Its bars stay in a notebook. Downloads keep theirs.")
+
 
 @contextmanager
 def quiet(name: str) -> Iterator[None]:
-    """It warns about torchvision's absence, its own deprecated calls, and faults that it goes on to raise."""
+    """torch warns about torchvision's absence, its own deprecated calls, and faults that it goes on to raise."""
     logger = logging.getLogger(name)
     level = logger.level
     try:

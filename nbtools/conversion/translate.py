@@ -14,7 +14,7 @@ from nbtools.base.errors import Error, gist
 from nbtools.conversion.capture import PATCH_ADVICE, Captured
 from nbtools.conversion.exporter import to_onnx
 from nbtools.conversion.plan import PartPlan
-from nbtools.conversion.whereabouts import place, source_line
+from nbtools.conversion.whereabouts import causes_of, place, source_line
 from nbtools.conversion.wrapper import PREFIX
 from nbtools.graph import traces
 from nbtools.graph.provenance import MODULE, MODULE_CLASS, SOURCE, is_inside
@@ -41,9 +41,7 @@ def translate(captured: Captured, opset: int) -> ir.Model:
 
 
 def _translation_error(error: BaseException) -> Error:
-    causes = [error]
-    while causes[-1].__cause__:
-        causes.append(causes[-1].__cause__)
+    causes = causes_of(error)
     # The exporter's message names a node of its own decomposed copy, which only its frames still hold.
     held = [frame.f_locals.get("node") for cause in causes for frame, _ in traceback.walk_tb(cause.__traceback__)]
     where = ""

@@ -31,6 +31,14 @@ def source_line(frames: Iterable[tuple[str, int]]) -> str:
     return f"{portable_path(file)}:{line}: {linecache.getline(file, line).strip()}"
 
 
+def causes_of(error: BaseException) -> list[BaseException]:
+    """`error` and those that it was raised from, the first of them last."""
+    causes = [error]
+    while (cause := causes[-1].__cause__) and cause not in causes:
+        causes.append(cause)
+    return causes
+
+
 def place(module: str, source: str) -> str:
     return (module or "the top module") + (f" ({source})" if source else "")
 

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers.models.falcon import modeling_falcon
 
 from nbtools.families.decoder import particular
 from nbtools.families.small import small_decoder
@@ -32,6 +31,9 @@ def _rounded(x: Any) -> Any:
 def patches(model: Any) -> list[Patch]:
     if not model.config.alibi:
         return []
+    # Only now, since every export imports this file.
+    from transformers.models.falcon import modeling_falcon
+
     # At position 1, each head's bias is its slope.
     heads = model.config.num_attention_heads
     slopes = modeling_falcon.build_alibi_tensor(torch.ones(1, 2, dtype=torch.long), heads, torch.float32)[:, 0, 1]

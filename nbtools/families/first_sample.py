@@ -11,6 +11,7 @@ import numpy as np
 from nbtools.base.errors import Error, explained
 from nbtools.bundle.forward import Plain
 from nbtools.conversion.assets import config_of
+from nbtools.families.parts import sides_of
 from nbtools.generation.features import audio_features, extractor_in, image_processor_in
 from nbtools.generation.images import image_features
 from nbtools.parity.tasks.samples import scenes, sweeps
@@ -77,8 +78,7 @@ def _pictures(config: Any, processor: Any, random: np.random.Generator) -> Mappi
     if prepare := image_processor_in(processor):
         return image_features(scenes(), prepare, "pixel_values")
     vision = getattr(config, "vision_config", config)
-    size = getattr(vision, "image_size", _USUAL_SIDE)
-    sides = size if isinstance(size, list | tuple) else [size] * 2
+    sides = sides_of(getattr(vision, "image_size", _USUAL_SIDE))
     return {"pixel_values": random_features([_ROWS, getattr(vision, "num_channels", 3), *sides], random)}
 
 

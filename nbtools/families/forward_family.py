@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ import transformers
 
 from nbtools.base.errors import Error
 from nbtools.conversion.assets import config_of, is_made_up
+from nbtools.conversion.checkpoints import wants_trust
 from nbtools.conversion.family import Family
 from nbtools.parity.tasks.general import GeneralTrial
 from nbtools.parity.tasks.trial import ForwardTrial
@@ -45,8 +45,12 @@ def any_processor(name: str, **options: Any) -> Any:
     """Many checkpoints have only one half of the processor that their model type names."""
     kinds = transformers.AutoProcessor, transformers.AutoFeatureExtractor, transformers.AutoImageProcessor
     for kind in kinds:
-        with suppress(OSError, ValueError, TypeError):
+        try:
             found = kind.from_pretrained(name, **options)
+        except (OSError, ValueError, TypeError) as error:
+            if wants_trust(error):
+                raise
+        else:
             if not is_made_up(getattr(found, "tokenizer", found)):
                 return found
     return transformers.AutoTokenizer.from_pretrained(name, **options)

@@ -12,7 +12,7 @@ import torch
 from nbtools.bundle.forward import Axis, ForwardFacts, InputFacts, Plain
 from nbtools.conversion.outputs import whole_pass
 from nbtools.conversion.plan import BATCH, LENGTH, Case, PartPlan, Plan, PortPlan
-from nbtools.families.parts import declared_positions
+from nbtools.families.parts import declared_positions, sides_of
 from nbtools.runtime.feeding import Arrays
 from nbtools.runtime.inputs import LONGEST_SOURCE
 from nbtools.runtime.made_up import drawn
@@ -140,8 +140,7 @@ def as_sentences(config: Any, end: int | None = None) -> Callable[[Arrays], Arra
 
 
 def pixels(config: Any, batch: str = BATCH) -> InputFacts:
-    sides = config.image_size if isinstance(config.image_size, Sequence) else [config.image_size] * 2
-    return InputFacts("values", (batch, config.num_channels, *sides))
+    return InputFacts("values", (batch, config.num_channels, *sides_of(config.image_size)))
 
 
 def _has_mask(inputs: Mapping[str, InputFacts]) -> bool:

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import transformers
 
-from nbtools.base.errors import unknown
 from nbtools.bundle.forward import Axis, InputFacts, SoundFacts
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import BATCH, LENGTH, Plan
@@ -87,9 +86,6 @@ def _whole(model: Any, **inputs: Any) -> Mapping[str, Any]:
 
 def small(**settings: Any) -> Any:
     """`settings` go to the decoder's config: `audio_channels=2` is stereo. Like real ones, it samples with guidance."""
-    known = transformers.MusicgenDecoderConfig().to_dict()
-    if stray := [name for name in settings if name not in known]:
-        raise unknown("musicgen setting", stray[0], known)
     codes, channels = settings.get("vocab_size", _CODES), settings.get("audio_channels", 1)
     ids = {"vocab_size": codes, "pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
     config = transformers.MusicgenConfig(

@@ -1,4 +1,4 @@
-"""What the plans of all generating families share: cache ports, and the sizes to trace and to verify at."""
+"""What the families' plans share: sizes from a config, cache ports, and the sizes to trace and to verify at."""
 
 from __future__ import annotations
 
@@ -26,6 +26,10 @@ _FIXED_SIZE_BATCHES = (1, 3)
 def declared_positions(config: Any) -> int | None:
     sizes = (getattr(config, name, None) for name in ("max_position_embeddings", "max_target_positions", "max_seq_len"))
     return next((size for size in sizes if isinstance(size, int) and size > 0), None)
+
+
+def sides_of(image_size: int | Sequence[int]) -> Sequence[int]:
+    return image_size if isinstance(image_size, Sequence) else (image_size, image_size)
 
 
 def cache_ports(entries: Mapping[Port, Any], name: str, role: Role, length: int | str) -> list[PortPlan]:

@@ -23,11 +23,13 @@ from nbtools.conversion.assets import OWN_PROCESSOR
 from nbtools.conversion.blocks import find_stack
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import BATCH, LENGTH, Plan
+from nbtools.conversion.quiet import NO_BARS
 from nbtools.families import clip, general
 from nbtools.families.forward_family import ForwardFamily
 from nbtools.families.forward_parts import ROWS, Signature, as_sentences, text_axis, text_inputs
 from nbtools.families.small import built
 from nbtools.parity.tasks.embeddings import EMBEDDING, SentenceTrial, embed
+from nbtools.patching import applied
 
 _OUTPUTS = ("token_embeddings", EMBEDDING)
 _KIND = "SentenceTransformer"
@@ -98,7 +100,7 @@ def plan(model: Any, options: Options) -> Plan:
 def _small(inner: Callable[[], Any], pooling: str | list[str] | None) -> Any:
     library, model = _library(), inner()
     modules = library.sentence_transformer.modules
-    with TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]):
+    with TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]), applied([NO_BARS]):
         model.save_pretrained(folder)
         getattr(model, OWN_PROCESSOR).save_pretrained(folder)
         chain = [modules.Transformer(folder)]

@@ -11,6 +11,7 @@ import transformers
 
 from nbtools.base.errors import unknown
 from nbtools.conversion.assets import OWN_PROCESSOR
+from nbtools.conversion.room import check_room, outline
 
 _SPECIAL = ("<pad>", "<s>", "</s>")
 _CHAT_TEMPLATE = (
@@ -57,6 +58,7 @@ def small_seq2seq(model_type: str, **settings: Any) -> Any:
 def built(build: Callable[[], Any], processor: Any) -> Any:
     """The same model on every call. Its weights are redrawn, since the usual ones are too small to show a fault."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
+        check_room(outline(build), 1, "Building")
         torch.manual_seed(0)
         model = build()
         for name, weight in model.named_parameters():

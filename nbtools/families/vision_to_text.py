@@ -13,6 +13,7 @@ from nbtools.conversion.family import Family, has_head
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import SOURCE_LENGTH, Plan
 from nbtools.families.encoder_decoder import EncoderDecoder
+from nbtools.families.parts import sides_of
 from nbtools.families.small import TOKENS, built, byte_tokenizer, small_config
 
 _SIDE = 16
@@ -33,9 +34,8 @@ def plan(model: Any, options: Options) -> Plan:
         return EncoderDecoder(model, source, [SOURCE_LENGTH, 2 + config.patch_embed_hidden_size], reach).plan(
             options.layout
         )
-    sides = config.image_size if isinstance(config.image_size, Sequence) else [config.image_size] * 2
     source = SourceFacts("pixel_values", "image", is_masked=False)
-    return EncoderDecoder(model, source, [config.num_channels, *sides]).plan(options.layout)
+    return EncoderDecoder(model, source, [config.num_channels, *sides_of(config.image_size)]).plan(options.layout)
 
 
 def load_processor(name: str, **options: Any) -> Any:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from nbtools.patching.patch import Patch, Undo
@@ -26,8 +28,22 @@ class _Unwatched(Patch):
         undos.append(undo)
 
 
+class _Unwarned(Patch):
+    """Swaps nothing. WavLM gives torch two masks of different types, which works, and no user can change."""
+
+    def apply(self, undos: list[Undo], on_hit: Callable[[], None]) -> None:
+        scope = ExitStack()
+        undos.append(scope.close)
+        scope.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "Support for mismatched key_padding_mask and attn_mask", UserWarning)
+
+
 def inference_mode(model: Any) -> list[Patch]:
     """Like `model.eval()`, but each module gets its own flag back afterwards."""
     reason = "Dropout must be off, or no two runs agree."
     flags = [Patch((module, "training"), False, reason) for module in model.modules() if module.training]
-    return [_Unwatched((model, "_forward_hooks"), None, "The model is to be left as it was found."), *flags]
+    return [
+        _Unwatched((model, "_forward_hooks"), None, "The model is to be left as it was found."),
+        _Unwarned((warnings, "filters"), None, "A notebook would show the warning at every run."),
+        *flags,
+    ]

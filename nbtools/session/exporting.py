@@ -87,4 +87,4 @@ def pytorch_model(source: Any, task: str | None, revision: str | None = None, fa
     """A model to compare with, in float32. With `family`, no other family can claim its checkpoint."""
     options = Options(task=task, revision=revision)
     check_source(source, options)
-    return load_model(source, options, [FAMILIES[family]] if family else FAMILIES.values())[0]
+    return load_model(source, options, [FAMILIES[family]] if family else FAMILIES.values()).model

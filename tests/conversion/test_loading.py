@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import onnx_ir as ir
 import pytest
@@ -56,6 +57,13 @@ def test_opset_23_has_standard_attention():
         ({"patches": [print]}, "nb.Patch"),
         ({"processor": 3}, "processor="),
         ({"revision": "main"}, "revision="),
+        ({"processor": "tests/conversion"}, "processor"),
+        ({"dtype": "float16"}, "to_float16"),
+        ({"token": "hf_"}, "HF_TOKEN"),
+        ({"trust_remote_code": "no"}, "True or False"),
+        ({"layout": ["merged"]}, "Unknown layout"),
+        ({"task": 3}, "task must be text"),
+        ({"sample": torch.ones(1, 2)}, "does not apply"),
     ],
 )
 def test_a_bad_option_is_refused_by_name(options, message):
@@ -69,7 +77,11 @@ def test_a_bad_option_is_refused_by_name(options, message):
         (None, "got NoneType"),
         (torch.nn.Linear(1, 1), "Pass sample="),
         (7, "got int"),
+        (transformers.GPT2LMHeadModel, "got the class GPT2LMHeadModel"),
+        (SimpleNamespace(model=torch.nn.Linear(1, 1)), r"Pass its \.model"),
         ("", "empty"),
+        ("x " * 200, "Cannot load the model"),
+        ("https://localhost/distilbert/distilgpt2", "hub id alone"),
         ("./no/such/folder", "does not exist"),
         ("not a valid id!", "Cannot load the model"),
         ("tests/bundle/format_1", "nb.load"),
@@ -89,3 +101,20 @@ def test_a_model_without_its_head_is_refused_and_gets_no_random_one(tmp_path):
     model.save_pretrained(tmp_path)
     with pytest.raises(nb.Error, match=r"no weights for lm_head\.weight"):
         nb.export(tmp_path, task="text-generation")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("gtp2", {}, "Did you mean 'gpt2'"),
+        (None, {}, "Unknown tiny model None"),
+        ("llama", {"num_hiden_layers": 2}, "Did you mean 'num_hidden_layers'"),
+        ("llama", {"hidden_size": "32"}, "cannot be built"),
+        ("llama", {"vocab_size": -1}, "cannot be built"),
+        ("llama", {"vocab_size": 10**12}, "needs about"),
+        ("sentence-transformers", {"pooling": "maen"}, "maen"),
+    ],
+)
+def test_a_tiny_model_that_cannot_be_built_is_refused(name, settings, message):
+    with pytest.raises(nb.Error, match=message):
+        nb.tiny(name, **settings)

@@ -1,4 +1,4 @@
-import math
+from functools import partial
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 import nbtools as nb
 from nbtools.base import progress
+from nbtools.conversion import lowering
 from nbtools.families.small import small_decoder
 from tests.models import exported, fingerprint, finished, op_types
 
@@ -147,16 +148,29 @@ def test_a_patch_that_changes_the_result_cannot_pass():
     assert GPT2MLP.forward is original
 
 
-def test_an_interrupt_leaves_the_model_unpatched_and_the_export_usable():
+def test_an_interrupt_in_any_stage_leaves_the_model_unpatched_and_the_export_usable(monkeypatch):
     model = nb.tiny("gpt2").train()
-    before, export = fingerprint(model), nb.stepwise(model)
+    before, export, original = fingerprint(model), nb.stepwise(model), sdpa_attention.use_gqa_in_sdpa
+    moments = {
+        "load": "load",
+        "plan": "running PyTorch transformer.h.1.mlp",
+        "patch": "running with patches transformer.h.1.mlp",
+        "capture": "tracing transformer.h.1.mlp",
+        "translate": "decomposing",
+        "clean up": "copying transformer.h.1.ln_1.weight",
+        "verify": "running PyTorch transformer.h.1.mlp",
+    }
+    make_fx = lowering.make_fx
+    monkeypatch.setattr(lowering, "make_fx", lambda *args: progress.report("decomposing") or make_fx(*args))
+    for done, (stage, moment) in enumerate(moments.items()):
+        with pytest.raises(KeyboardInterrupt), progress.listening(partial(interrupt_at, moment)):
+            export.finish()
+        assert (fingerprint(model), sdpa_attention.use_gqa_in_sdpa) == (before, original)
+        assert statuses(export) == ["done"] * done + ["waiting"] * (7 - done)
+        assert export.next().name == stage
+    assert export.finish().parity().ok
 
-    def interrupt(doing):
-        if doing == "tracing transformer.h.1.mlp":
-            raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt), progress.listening(interrupt):
-        export.finish()
-    assert fingerprint(model) == before
-    assert statuses(export) == ["done"] * 3 + ["waiting"] * 4
-    assert math.isfinite(export.finish().parity().max_error)
+def interrupt_at(moment, doing):
+    if doing == moment:
+        raise KeyboardInterrupt
