@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import Cache, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast, Seq2SeqLMOutput
@@ -95,7 +96,8 @@ class _Encoded(dict[str, Any]):
         self._context = context
 
     def for_each_row(self) -> Arrays:
-        return {port: array[self["rows"].numpy()] for port, array in self._context.items()}
+        rows = self["rows"].numpy()
+        return {port: array if len(array) == len(rows) else array[rows] for port, array in self._context.items()}
 
 
 class _Encoder(torch.nn.Module):
@@ -103,12 +105,16 @@ class _Encoder(torch.nn.Module):
         super().__init__()
         self._engine = engine
         self._source = source
+        self._latest: tuple[Any, Any] = None, None
 
     def forward(self, attention_mask: Any = None, **inputs: Any) -> _Encoded:
         progress.report("encoding")
         source = inputs[self._source.name].numpy()
-        mask = to_numpy(attention_mask) if self._source.is_masked else None
-        return _Encoded(encode(self._engine, source, mask), len(source))
+        mask: Any = to_numpy(attention_mask) if self._source.is_masked else None
+        # Whisper asks twice for its first window, once to detect the language.
+        if not (np.array_equal(self._latest[0], source) and np.array_equal(self._latest[1], mask)):
+            self._latest, self._context = (source.copy(), mask), encode(self._engine, source, mask)
+        return _Encoded(self._context, len(source))
 
 
 class Seq2SeqHost(Host):

@@ -41,6 +41,12 @@ class WhisperHost(WhisperGenerationMixin, Seq2SeqHost):
             kwargs["decoder_position_ids"] = torch.from_numpy(checks.positions_from(mask.numpy()))
         return super().prepare_inputs_for_generation(input_ids, **kwargs)
 
+    def _prepare_generated_length(self, generation_config: Any, **lengths: Any) -> Any:
+        """Whisper's loop passes its own defaults on as if they were chosen, which would bring a warning each window."""
+        for end in ("min", "max"):
+            lengths[f"has_default_{end}_length"] |= getattr(generation_config, f"{end}_new_tokens") is not None
+        return super()._prepare_generated_length(generation_config, **lengths)
+
     def _retrieve_init_tokens(self, *args: Any, **kwargs: Any) -> Any:
         """The detected language is in these tokens, which Whisper leaves out of its result."""
         tokens = super()._retrieve_init_tokens(*args, **kwargs)

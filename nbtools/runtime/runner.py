@@ -129,6 +129,7 @@ class Runner:
         options.log_severity_level = _ONLY_FATAL_LOGS
         options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
         options.add_session_config_entry("session.disable_prepacking", "0" if placement.packs_weights else "1")
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "2000")
         return options
 
     @contextmanager

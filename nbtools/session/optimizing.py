@@ -39,7 +39,8 @@ def _recipe(device: str) -> list[tuple[Surgery, Condition]]:
     return [
         (fuse_activations(), lambda bundle: True),
         (fuse_norms(), lambda bundle: True),
-        (pack_qkv(), _is_ours),
+        # In one long pass on the CPU, parting the packed result costs more than the wider product gains.
+        (pack_qkv(), lambda bundle: _is_ours(bundle) and (device != "cpu" or not _is_one_pass(bundle))),
         *attention,
         (last_token_logits(optional=True), lambda bundle: bundle.text is not None and bundle.search is None),
     ]
@@ -48,6 +49,10 @@ def _recipe(device: str) -> list[tuple[Surgery, Condition]]:
 def _is_ours(bundle: Bundle) -> bool:
     """Another tool's file has no PyTorch model to be checked against, and gets only the small fusions."""
     return bundle.origin.family is not None
+
+
+def _is_one_pass(bundle: Bundle) -> bool:
+    return bundle.forward is not None and not bundle.forward.sound
 
 
 def _is_static(bundle: Bundle) -> bool:

@@ -9,6 +9,7 @@ import torch
 
 import nbtools as nb
 from nbtools import surgery as S
+from nbtools.generation import host
 from nbtools.generation.whisper import WhisperHost
 from tests.models import exported, fingerprint
 from tests.speech import spoken
@@ -155,3 +156,10 @@ class TestWhisperTiny:
         assert [each.end for each in result.segments[0]] == [float(each["end"]) for each in expected["segments"][0]]
         assert result.segments[0][-1].end > 30
         np.testing.assert_allclose(result.token_timestamps, expected["token_timestamps"], atol=1e-6)
+
+
+def test_detecting_the_language_takes_no_second_encoding(monkeypatch):
+    sources, encode = [], host.encode
+    monkeypatch.setattr(host, "encode", lambda engine, *given: sources.append(given) or encode(engine, *given))
+    assert exported("whisper")[1].generate(noise(0.8), max_new_tokens=2).language
+    assert len(sources) == 1

@@ -66,3 +66,9 @@ def test_the_recipe_for_cuda_has_no_half_precision_kernel(monkeypatch):
     assert names(session.optimize())[-2:] == ["multi_head_attention", "last_token_logits"]
     session.configure(device="cpu")
     assert_generates_the_same(model, session)
+
+
+def test_an_encoder_keeps_its_three_projections_on_the_cpu():
+    _, session = exported("wav2vec2")
+    assert session.preview(S.pack_qkv()).matched
+    assert "pack_qkv" not in names(session.optimize())

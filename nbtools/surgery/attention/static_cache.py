@@ -11,12 +11,12 @@ from nbtools.runtime.layout import Room, room_of
 from nbtools.surgery.attention import buffering
 from nbtools.surgery.attention.buffering import Size
 from nbtools.surgery.attention.growing import growing
-from nbtools.surgery.attention.kernels import replace_result
-from nbtools.surgery.attention.lengths import LENGTH_AXIS, Lengths
+from nbtools.surgery.attention.lengths import Lengths
 from nbtools.surgery.attention.nodes import Nodes, shaped
 from nbtools.surgery.attention.per_row import PerRow
-from nbtools.surgery.attention.site import Site
+from nbtools.surgery.attention.site import GROUP_QUERY
 from nbtools.surgery.attention.sizes import axis_name, fix_sizes
+from nbtools.surgery.attention.slotted import attend_in_the_kernel, scatter_and_attend
 from nbtools.surgery.attention.split_prefill import PREFILL
 from nbtools.surgery.attention.visibility import Survey
 from nbtools.surgery.definition import define_whole
@@ -41,6 +41,7 @@ def static_cache(
     Each row, or slot, has its own entry in the new input `cache_position`. The standard `TensorScatter` writes there,
     and the mask and any position bias are worked out for each row. So sequences of different ages share a step, which
     `generate_many` uses for continuous batching. The step graph moves to opset 24, and gains no vendor's operator.
+    Only a `GroupQueryAttention` stays, as after `optimize()`: it writes in place too, and reads no unfilled entry.
 
     `max_length` counts prompt and new tokens, and is 512 unless the model has fewer positions. A decoder keeps its
     present graph as `prefill`, for prompts. An encoder reads one input at a time, padded to `max_input_length` (by
@@ -91,7 +92,11 @@ def _fix_step(draft: Draft, slots: int, length: int, source_length: int | None) 
     per_row = PerRow(nodes, places, mask, length)
     draft.model.opset_imports[""] = max(draft.opset, _OPSET)
     for site, seen in zip(sites, masks, strict=True):
-        _scatter_and_attend(site.rotated(nodes), places, per_row.bias(seen, site.dtype), seen.is_plain, nodes)
+        bias = per_row.bias(seen, site.dtype)
+        if site.node.op_type == GROUP_QUERY:
+            attend_in_the_kernel(site.rotated(nodes), places, bias, length, nodes)
+        else:
+            scatter_and_attend(site.rotated(nodes), places, bias, seen.is_plain, nodes)
         draft.done()
     per_row.look_up_positions()
     # The new mask was a value apart only so that what still reads the old one could be told from it.
@@ -104,33 +109,6 @@ def _fix_step(draft: Draft, slots: int, length: int, source_length: int | None) 
     if source_length:
         sizes[axis_name(draft.port(Role.SOURCE_MASK), 1)] = source_length
     fix_sizes(draft, sizes, all_of_them=True)
-
-
-def _scatter_and_attend(site: Site, places: ir.Value, bias: ir.Value, is_plain: bool, nodes: Nodes) -> None:
-    """A plain `bias` is the same for all heads."""
-    assert site.cache is not None
-    at = site.node
-    heads, group = site.key.heads, site.query.heads // site.key.heads
-    # With a single token, parting the heads moves no number. The queries that share a key stand in for a sequence,
-    # so that the kernel reads that key once for all of them.
-    query, *new = (
-        nodes.op("Reshape", each.flat(nodes, at), [0, heads, -1, each.head_size], at=at)
-        for each in (site.query, site.key, site.value)
-    )
-    if group > 1:
-        bias = _by_group(bias, 1 if is_plain else heads, group, nodes)
-    buffers = [
-        nodes.op("TensorScatter", past, entry, places, at=at, axis=LENGTH_AXIS)
-        for past, entry in zip(site.cache.past, new, strict=True)
-    ]
-    attended = nodes.op("Attention", query, *buffers, bias, at=at, **site.scaling)
-    replace_result(site, nodes.op("Reshape", attended, [0, 1, -1], at=at), nodes)
-    for present, buffer in zip(site.cache.present, buffers, strict=True):
-        nodes.draft.replace(present, buffer)
-
-
-def _by_group(bias: ir.Value, heads: int, group: int, nodes: Nodes) -> ir.Value:
-    return nodes.op("Reshape", nodes.op("Expand", bias, [1, heads * group, 1, 1]), [0, heads, group, -1])
 
 
 def _write_to_a_slot(draft: Draft, room: Room) -> None:

@@ -55,3 +55,13 @@ def test_more_rows_than_slots_are_refused_in_generate_only():
 def test_sizes_that_make_no_sense_are_refused(name, settings, message):
     with pytest.raises(nb.Error, match=message):
         opened(name, S.static_cache(**settings))
+
+
+@pytest.mark.parametrize("name", ["llama", "wide", "capped", "t5"])
+def test_group_query_attention_stays_and_serves_rows_of_different_ages(name):
+    model, session = opened(name, S.shared_buffer(), S.static_cache(slots=2, max_length=24))
+    assert nodes_of(session, "GroupQueryAttention") and not nodes_of(session, "TensorScatter")
+    prompts, limits = [batch(1, length)["input_ids"] for length in (9, 2, 5, 1)], [12, 3, 14, 7]
+    results = session.generate_many([each[0] for each in prompts], max_new_tokens=limits, no_repeat_ngram_size=1)
+    for ids, limit, result in zip(prompts, limits, results, strict=True):
+        assert result.sequences.tolist() == model.generate(ids, max_new_tokens=limit, no_repeat_ngram_size=1).tolist()
