@@ -71,7 +71,7 @@ class WhisperGenerator(Seq2SeqGenerator):
         elif rate is not None:
             raise Error(f"sampling_rate= goes with audio, and {_FEATURES} are made already. Leave it out.")
         if given.get("prompt_ids") is not None:
-            given["prompt_ids"] = torch.tensor(checks.as_array("prompt_ids", given["prompt_ids"]))
+            given["prompt_ids"] = torch.tensor(_prompt_ids(given["prompt_ids"]))
         request = super().request(bundle, inputs, given)
         if request.inputs[_FEATURES].shape[2] <= self._window or "return_timestamps" in given:
             return request
@@ -113,7 +113,7 @@ class WhisperGenerator(Seq2SeqGenerator):
 
     def _features(self, inputs: Any, rate: Any) -> dict[str, Any]:
         extractor = getattr(self._processor(), "feature_extractor", self._processor())
-        audio = recordings(inputs, rate, extractor.sampling_rate)
+        audio = recordings(inputs, rate, extractor.sampling_rate, padded_to=extractor.n_samples)
         # By default the extractor cuts everything after the first window off, without a word.
         padding = "longest" if max(map(len, audio)) > extractor.n_samples else "max_length"
         return dict(
@@ -132,6 +132,8 @@ class WhisperGenerator(Seq2SeqGenerator):
         features, _ = checks.source(self.source, tensors[_FEATURES], None)
         if features.ndim != 3 or features.shape[1] != (bins := self.configs.model.num_mel_bins):
             raise Error(f"{_FEATURES} has the shape {features.shape}. It needs (batch, {bins}, frames).")
+        if features.shape[2] < self._window:
+            raise Error(f"{_FEATURES} has {features.shape[2]} frames. Pad it to {self._window}, as the processor does.")
         if "attention_mask" not in tensors:
             return {_FEATURES: features}
         mask = checks.attention_mask("attention_mask", tensors["attention_mask"], features[:, 0].shape)
@@ -146,3 +148,10 @@ class WhisperGenerator(Seq2SeqGenerator):
         tokenizer = self.configs.tokenizer
         text = "" if tokenizer is None else tokenizer.decode(segment["tokens"], skip_special_tokens=True)
         return Segment(float(segment["start"]), float(segment["end"]), text)
+
+
+def _prompt_ids(given: Any) -> np.ndarray:
+    ids = checks.as_array("prompt_ids", given)
+    if ids.dtype.kind not in "iu":
+        raise Error(f"prompt_ids must be token ids, not {given!r:.40}. Use s.processor.get_prompt_ids(text).")
+    return ids

@@ -18,9 +18,3 @@ class Engine:
         if part not in self._runners:
             self._runners[part] = Runner(self.bundle[part], self.placement, part)
         return self._runners[part]
-
-    def handed_over(self) -> Engine:
-        """An engine that takes over what is loaded, so that this one no longer keeps it in memory."""
-        heir = Engine(self.bundle, self.placement)
-        heir._runners, self._runners = self._runners, {}
-        return heir

@@ -95,6 +95,11 @@ CASES = {
         (lambda s: s.generate((SILENCE, 16000)), "the rate as sampling_rate="),
         (lambda s: s.generate((16000, SILENCE)), "the rate as sampling_rate="),
         (lambda s: s.generate(SILENCE, language=3), "language must be"),
+        (lambda s: s.generate(SILENCE, prompt_ids="Names"), "get_prompt_ids"),
+        (
+            lambda s: s.generate(input_features=np.zeros((1, s.processor.feature_extractor.feature_size, 3))),
+            "3 frames. Pad it",
+        ),
         (lambda s: s.generate(SILENCE, task="summarize"), "task must be"),
         (lambda s: s.generate(SILENCE, temperature="hot"), "temperature must be"),
         (lambda s: s.parity(reference=nb.tiny("bert")), "The reference, a BertModel, cannot generate"),
