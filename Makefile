@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # The tests run in two processes, whose threads would only get in each other's way.
 ONE_THREAD := OMP_NUM_THREADS=1 ORT_INTRA_OP_NUM_THREADS=1
 
-.PHONY: lab test lint test-lowest test-highest
+.PHONY: lab test lint bench test-lowest test-highest
 
 lab: $(INSTALLED)
 	$(BIN)/nbtools lab $(LAB_FLAGS)
@@ -17,6 +17,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(BENCH_FLAGS)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
