@@ -1,6 +1,7 @@
 """Reads the manual: its pages, and their code blocks, headings and links."""
 
 import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +35,11 @@ def blocks_of(page):
         group = "setup" if found["setup"] else "code"
         line = text.count("\n", 0, found.start(group)) + 1
         yield Block(page, line, "python" if found["setup"] else found["language"], found[group], found["excuse"])
+
+
+def commands_of(block):
+    lines = block.code.replace("\\\n", " ").splitlines()
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
 
 
 def prose_of(page):

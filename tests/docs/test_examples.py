@@ -11,7 +11,7 @@ from nbtools import cli
 from nbtools import surgery as S
 from nbtools.session import exporting
 from tests.checkpoints import real_session
-from tests.docs.manual import PAGES, README, Block, blocks_of, prose_of
+from tests.docs.manual import PAGES, README, Block, blocks_of, commands_of, prose_of
 from tests.models import exported, fingerprint
 
 CODE = ("python", "sh")
@@ -58,11 +58,6 @@ def run_python(block, names):
         else:
             assert not claim, "Only an expression shows something."
             exec(compile(ast.Module([statement], []), block.page, "exec"), names)
-
-
-def commands_of(block):
-    lines = block.code.replace("\\\n", " ").splitlines()
-    return [words for line in lines if (words := shlex.split(line, comments=True))]
 
 
 def run_shell(block):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.docs.manual import PAGES, README, anchors_of, links_of
+from tests.docs.manual import PAGES, README, ROOT, anchors_of, blocks_of, commands_of, links_of
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -15,3 +15,8 @@ def test_every_link_within_the_project_leads_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert not {f"docs/{page.name}" for page in PAGES if page != README} - set(links_of(README))
+
+
+def test_ci_runs_the_readmes_test_command():
+    _, test_command = commands_of(next(blocks_of(README)))
+    assert " ".join(test_command) in (ROOT / ".ci/run").read_text().splitlines()
