@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import multiprocessing
 import os
 import subprocess
@@ -15,6 +16,7 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
+import nbtools as nb
 from benchmarks.common import MODELS, THREADS, Spread, alternate, print_table
 
 _EXPORT = "import sys, nbtools; nbtools.export(sys.argv[1]).save(sys.argv[2])"
@@ -45,6 +47,8 @@ def compared(name: str, peers: Path, rounds: int) -> list[list[object]]:
     model = MODELS[name]
     # Both then read the cache alone, so that neither is timed on the network.
     snapshot_download(model, allow_patterns=_FILES, ignore_patterns="*/*")
+    # pip has done this for the peer, and does it for an installed nbtools. A checkout may have no bytecode.
+    compileall.compile_dir(Path(nb.__file__).parent, quiet=1)
     task = "text2text-generation-with-past" if name.startswith("t5") else "text-generation-with-past"
     optimum = [str(peers), "-m", "optimum.commands.optimum_cli", "export", "onnx", "--model", model, "--task", task]
     commands = {"nbtools": [sys.executable, "-c", _EXPORT, model], "optimum": optimum}
@@ -82,8 +86,6 @@ def _cost(command: list[str]) -> Cost:
 
 
 def by_depth(rounds: int) -> list[list[object]]:
-    import nbtools as nb
-
     def seconds(depth: int) -> float:
         export = nb.stepwise(nb.tiny("llama", num_hidden_layers=depth))
         export.finish()

@@ -6,6 +6,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import onnx_ir as ir
@@ -26,6 +27,18 @@ def _exported(program: Any, opset: int) -> ir.Model:
     with quiet("torch.onnx"), quiet("onnx_ir"), torch.no_grad():
         model: ir.Model = torch.onnx.export(program, opset_version=opset, optimize=False, verbose=False).model
     return model
+
+
+def _translations() -> list[Any]:
+    from onnxscript.function_libs.torch_lib import ops, registration  # noqa: F401  (importing `ops` registers them)
+
+    return [
+        SimpleNamespace(qualified_name=name, function=function, is_complex=is_complex)
+        for name, forms in registration.default_registry.items()
+        if not name.startswith("internal::")
+        for is_complex, functions in ((False, forms.overloads), (True, forms.complex))
+        for function in functions
+    ]
 
 
 @cache
@@ -54,6 +67,7 @@ def _shortcuts() -> list[Patch]:
         return node.meta["val"] if is_known else torch.fx.Interpreter.run_node(self, node)
 
     return [
+        Patch((_registration.onnxscript_apis, "get_torchlib_ops"), _translations, "It parses each one for its domain."),
         Patch((_registration.ONNXRegistry, "from_torchlib"), registry_for, "The table of translations never changes."),
         Patch((_fx_passes, "decompose_with_registry"), decompose, "Most nodes need no decomposing."),
         Patch((type_promotion._TypePromotionInterpreter, "run_node"), promote, "Each node knows its result already."),
