@@ -23,8 +23,8 @@ MODULE = "model.layers.15.mlp"
 # By default this finds nothing to do, since SmolLM2's vocabulary is a multiple of 8.
 PADDING = S.pad_vocab(1000)
 HISTORY = (
-    *(S.infer_shapes(), S.simplify(), S.fuse_activations(), S.fuse_norms(), S.pack_qkv(), S.fuse_linear(), PADDING),
-    *(S.expose(f"model.layers.{layer}") for layer in range(0, 30, 5)),
+    *(S.infer_shapes(), S.simplify(), S.fuse_activations(), S.fuse_norms(), S.pack_qkv(), PADDING),
+    *(S.expose(f"model.layers.{layer}") for layer in range(0, 28, 4)),
     *(S.last_token_logits(optional=True), S.multi_head_attention(), S.group_query_attention()),
     *(S.shared_buffer(), S.shared_buffer(max_length=256), S.indirect_cache(), S.generation_loop()),
 )
