@@ -28,6 +28,7 @@ _RULES = (
 
 
 def fold(draft: Draft) -> None:
+    """Each round starts by inferring the shapes, so the last one, which changes nothing, leaves them all known."""
     model = draft.model
     if model.functions:
         common.InlinePass()(model)
@@ -48,6 +49,7 @@ def fold(draft: Draft) -> None:
         tidy(model)
         if set(model.graph.all_nodes()) == before:
             return
+    Inference(model)
 
 
 def _fold_sizes(draft: Draft) -> None:

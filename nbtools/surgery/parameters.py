@@ -55,9 +55,8 @@ class Parameters:
 
     def checked(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments by name, as they would come back from a recipe, so that a replay cannot differ."""
-        for name in kwargs:
-            if name not in self._own and not (self._rest and name.isidentifier()):
-                raise unknown(f"{self._surgery} parameter", name, self._own)
+        if not self._rest and (stray := [name for name in kwargs if name not in self._own]):
+            raise unknown(f"{self._surgery} parameter", stray[0], self._own)
         advice = f"Call it as {self._surgery}{self.signature}, and hand the result to s.preview or s.apply."
         with explained(f"{self._surgery} cannot take these arguments", advice):
             given = self.signature.bind(*args, **kwargs).arguments

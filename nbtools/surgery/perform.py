@@ -139,7 +139,9 @@ def _editing(surgery: Surgery, draft: Draft) -> Iterator[None]:
     interface = {value: name_of(value) for value in _interface(draft.graph)}
     with _failing(surgery, f" on the {part}"):
         with tracking_new_nodes(draft.model, surgery.name):
+            progress.report(part)
             yield
+            progress.report(f"tidying the {part}")
             _adopt_loose_values(surgery, draft)
         tidy(draft.model)
     names = [name_of(value) for value in _interface(draft.graph)]

@@ -26,7 +26,7 @@ def fill_in_shapes(draft: Draft) -> None:
 
 
 def fold(draft: Draft) -> None:
-    """Take out the nodes that need not run."""
+    """Take out the nodes that need not run, and infer the shapes of the rest."""
     preload("nbtools.surgery.folding")
     from nbtools.surgery import folding
 
