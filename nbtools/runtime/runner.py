@@ -13,7 +13,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from nbtools.base import progress
-from nbtools.base.errors import Error, gist, unknown
+from nbtools.base.errors import Error, gist
 from nbtools.graph.provenance import module_of, source_of
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import large_weights, name_of
@@ -40,7 +40,7 @@ class Placement:
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str) or self.device not in _PROVIDERS:
-            raise unknown("device", self.device, _PROVIDERS)
+            raise Error(f"Unknown device {self.device!r}. Use 'cpu', or 'cuda' for a GPU.")
         if _PROVIDERS[self.device] not in ort.get_available_providers():
             raise Error(
                 f"device={self.device!r} needs ONNX Runtime's {_PROVIDERS[self.device]}, which this installation "

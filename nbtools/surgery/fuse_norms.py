@@ -4,6 +4,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from nbtools.base.imports import preload
 from nbtools.graph.provenance import ABSORBED, module_of
 from nbtools.graph.values import dims_of, is_open
 from nbtools.surgery.definition import define
@@ -58,6 +59,7 @@ def _gather_spelled_out(draft: Draft) -> None:
             draft.replace(result, source)
             (cast.graph or draft.graph).remove(cast, safe=True)
     # onnxscript takes seconds to import, and most graphs do not need it here.
+    preload("nbtools.surgery.norm_rules")
     from nbtools.surgery.norm_rules import gather_norms
 
     gather_norms(draft.model)

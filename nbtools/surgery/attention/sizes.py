@@ -12,13 +12,11 @@ from nbtools.graph.snapshot import values_of
 from nbtools.graph.tidy import tidy
 from nbtools.graph.values import dims_of
 from nbtools.surgery.draft import Draft
+from nbtools.surgery.shaping import fold
 
 
 def fix_sizes(draft: Draft, sizes: Mapping[str, int], *, all_of_them: bool = False) -> None:
     """Put in `sizes` and fold the shape arithmetic. With `all_of_them`, other axes are worked out from those."""
-    # onnxscript and sympy take seconds to import.
-    from nbtools.graph.shapes import Inference
-    from nbtools.surgery.folding import fold
 
     @cache
     def fixed(name: str) -> int | str | None:
@@ -33,7 +31,6 @@ def fix_sizes(draft: Draft, sizes: Mapping[str, int], *, all_of_them: bool = Fal
             dims = [fixed(size) if isinstance(size, str) else size for size in dims]
             value.shape = None if all_of_them and None in dims and value.is_graph_output() else ir.Shape(dims)
     fold(draft)
-    Inference(draft.model)
 
 
 def axis_name(value: ir.Value | None, axis: int) -> str:
