@@ -15,8 +15,10 @@ MIXES = {"even": np.linspace(4, LONGEST, 32), "mostly short": np.geomspace(4, LO
 
 
 def run(rounds: int) -> None:
-    rows = [[name, *row] for name, model in MODELS.items() for row in _rows(model, rounds)]
-    print_table(["Model", "Lengths", "Fixed, ms", "`generate_many`, ms", "Fixed / many", "The same, in steps"], rows)
+    print_table(
+        ["Model", "Lengths", "`generate_many`, ms", "Fixed batches / that", "Sorted fixed batches / that"],
+        [[name, *row] for name in ("SmolLM2", "t5-small") for row in _rows(MODELS[name], rounds)],
+    )
 
 
 def _rows(model: str, rounds: int) -> list[list[object]]:
@@ -31,15 +33,15 @@ def _rows(model: str, rounds: int) -> list[list[object]]:
             fixed.generate(batch, attention_mask=np.ones_like(batch), max_new_tokens=lengths.max(), **endless)
 
     def continuously(limits: np.ndarray) -> None:
-        steps.append(slotted.generate_many(prompts, max_new_tokens=limits, **endless).steps)
+        slotted.generate_many(prompts, max_new_tokens=limits, **endless)
 
-    steps: list[int] = []
-    for work in (in_batches, continuously):
-        work(np.full(32, 2))
+    works = {"many": continuously, "fixed": in_batches, "sorted": lambda limits: in_batches(np.sort(limits))}
+    # Not timed, since it loads the graphs.
+    continuously(np.full(32, 2))
+    in_batches(np.full(32, 2))
     for mix, lengths in MIXES.items():
         limits = np.random.default_rng(0).permutation(lengths.round().astype(int))
-        works = {work: partial(seconds, partial(work, limits)) for work in (in_batches, continuously)}
-        slow, fast = (Spread(each) for each in alternate(works, rounds).values())
-        in_steps = (limits.reshape(-1, SLOTS).max(axis=1) - (not source)).sum() / steps[-1]
-        rows.append([mix, f"{1000 * slow.median:.0f}", f"{1000 * fast.median:.0f}", slow / fast, f"{in_steps:.2f}"])
+        timed = {name: partial(seconds, partial(work, limits)) for name, work in works.items()}
+        many, *others = map(Spread, alternate(timed, rounds).values())
+        rows.append([mix, f"{1000 * many.median:.0f}", *(each / many for each in others)])
     return rows

@@ -24,13 +24,13 @@ PEERS = {
     "genai": Tool("genai"),
 }
 SINGLE_FILES = {"`generation_loop`": Tool("nbtools", "loop"), "`generation_op`": Tool("nbtools", "op")}
-TOOLS = {OURS: Tool("nbtools"), **PEERS, **SINGLE_FILES}
 # Beams, the prompt's length, and new tokens.
 TEXT_CASES = ((1, 32, 64), (4, 32, 32), (4, 256, 32))
 # genai's builder knows neither of these two.
 _LEFT_OUT = {MODELS["gpt2"]: "genai", MODELS["t5-small"]: "genai"}
 # These two take part in the greedy cases only.
 _READING, _UNGUESSED = "reading", "unguessed"
+TOOLS = {OURS: Tool("nbtools"), _UNGUESSED: Tool("nbtools", _UNGUESSED), **PEERS, **SINGLE_FILES}
 
 
 @dataclass(frozen=True)
@@ -56,25 +56,33 @@ def run(rounds: int) -> None:
     texts = []
     for name, model in MODELS.items():
         tasks = [Task(prompt(model, length), new, beams) for beams, length, new in TEXT_CASES]
-        texts += measure(name, model, {**TOOLS, _UNGUESSED: Tool("nbtools", _UNGUESSED)}, tasks, rounds)
+        texts += measure(name, model, TOOLS, tasks, rounds)
     speech = measure("whisper-tiny", WHISPER, TOOLS, [Task(features(WHISPER), 32, beams) for beams in (1, 4)], rounds)
+    shown = [name for name in TOOLS if name != _UNGUESSED]
     print_table(
-        ["Case: prompt, new tokens", *TOOLS, "Fastest peer / nbtools"],
-        ([case.label, *map(case.cell, TOOLS), case.lead()] for case in texts + speech),
+        ["Case: prompt, new tokens", *shown, "Fastest peer / nbtools"],
+        ([case.label, *map(case.cell, shown), case.lead()] for case in texts + speech),
     )
     with_guesses, without = (_mean([case.lead(name) for case in texts]) for name in (OURS, _UNGUESSED))
     print("Milliseconds a call. A * marks tokens other than PyTorch's.")
     print(f"Geometric mean of the nine text cases: {with_guesses}, and without guesses {without}.\n")
-    greedy = [case for case in texts if _READING in case.milliseconds]
     print_table(
-        ["Greedy case", "Reading, ms", "nbtools / reading", "Without guesses / reading", "Peer / without guesses"],
-        ([case.label, case.cell(_READING), *_beside_reading(case)] for case in greedy),
+        [
+            "Greedy case",
+            "Without guesses",
+            "Fastest peer / that",
+            "Reading",
+            "Without guesses / reading",
+            "With guesses",
+        ],
+        (_greedy_row(case) for case in texts + speech if _UNGUESSED in case.milliseconds),
     )
 
 
-def _beside_reading(case: Case) -> list[Spread]:
+def _greedy_row(case: Case) -> list[object]:
     times = case.milliseconds
-    return [times[OURS] / times[_READING], times[_UNGUESSED] / times[_READING], case.lead(_UNGUESSED)]
+    ratios = [times[each] / times[_READING] if _READING in times else "" for each in (_UNGUESSED, OURS)]
+    return [case.label, case.cell(_UNGUESSED), case.lead(_UNGUESSED), case.cell(_READING), *ratios]
 
 
 def _mean(ratios: Sequence[Spread]) -> Spread:
@@ -86,7 +94,7 @@ def measure(name: str, model: str, tools: Mapping[str, Tool], tasks: Sequence[Ta
         workers = {each: Worker(tool, model) for each, tool in tools.items() if each != _LEFT_OUT.get(model)}
         for worker in workers.values():
             stack.callback(worker.close)
-        if _UNGUESSED in tools:
+        if _UNGUESSED in tools and model != WHISPER:
             workers[_READING] = Reader(model)
         return [_case(name, workers, task, rounds) for task in tasks]
 

@@ -9,6 +9,10 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.graph.values import dims_of
 
+# By these the tokens of one step affect each other: a stretched rotation reads the last position, M2M-100 counts the
+# tokens that are no padding, and experts of a fixed capacity count theirs.
+_ACROSS_TOKENS = ("ReduceMax", "CumSum")
+
 
 @dataclass(frozen=True)
 class Room:
@@ -68,8 +72,8 @@ def may_guess(bundle: Bundle) -> bool:
     roles = {port.role for port in bundle.ports[decoder].values()}
     if not roles >= {Role.PAST_LENGTH, Role.LOGITS} or Role.INDIRECTION in roles or takes_one_token(bundle, decoder):
         return False
-    # A quantizer may take its scale from all tokens of a step, and a stretched rotation from the last position.
-    return not bundle.lossy and all(node.op_type != "ReduceMax" for node in bundle[decoder].graph)
+    # A quantizer may take its scale from all tokens of a step.
+    return not bundle.lossy and all(node.op_type not in _ACROSS_TOKENS for node in bundle[decoder].graph)
 
 
 def _size(bundle: Bundle, part: str, role: Role, axis: int) -> int | None:

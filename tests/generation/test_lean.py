@@ -85,6 +85,24 @@ def test_a_processor_keeps_the_tensor_that_it_returns():
     assert torch.equal(kept, torch.arange(259.0).repeat(2, 1))
 
 
+def test_what_a_processor_was_given_is_not_written_over():
+    def seen(**settings):
+        kept = []
+        processors = transformers.LogitsProcessorList([lambda ids, scores: kept.append(scores) or scores])
+        optimized("llama")[1].generate(input_ids=[[5]], max_new_tokens=3, logits_processor=processors, **settings)
+        return torch.stack(kept)
+
+    assert torch.equal(seen(num_beams=2), seen(num_beams=2, output_scores=True))
+
+
+def test_an_end_token_among_the_criteria_is_followed_by_padding():
+    model, session = optimized("llama")
+    arguments = {**prompts_for(model, 2), "max_new_tokens": 4, "eos_token_id": None, "pad_token_id": 0}
+    end = int(model.generate(**arguments)[0, -4])
+    arguments["stopping_criteria"] = transformers.StoppingCriteriaList([transformers.EosTokenCriteria(end)])
+    assert session.generate(**arguments).sequences[0, -4:].tolist() == [end, 0, 0, 0]
+
+
 def test_pytorch_gets_its_threads_back():
     before, during = torch.get_num_threads(), []
     processors = transformers.LogitsProcessorList(

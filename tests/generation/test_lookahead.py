@@ -29,17 +29,17 @@ def test_the_longest_match_decides_and_then_the_latest(text, guess):
     assert guessed(np.array(text)).tolist() == guess
 
 
-def scripted(generate, model):
+def scripted(generate, model, script=SCRIPT):
     """The logits from which each token of the script was to be chosen."""
     seen = []
 
     def follow(ids, scores):
         seen.append(scores[0].numpy().copy())
-        return torch.full_like(scores, -torch.inf).index_fill(1, torch.tensor(SCRIPT[len(seen) - 1]), 0)
+        return torch.full_like(scores, -torch.inf).index_fill(1, torch.tensor(script[len(seen) - 1]), 0)
 
     padded = {"input_ids": torch.tensor([[0, 0, 11, 12]]), "attention_mask": torch.tensor([[0, 0, 1, 1]])}
     inputs = source_for(model, 1) if model.config.is_encoder_decoder else padded
-    generate(**inputs, max_new_tokens=len(SCRIPT), logits_processor=transformers.LogitsProcessorList([follow]))
+    generate(**inputs, max_new_tokens=len(script), logits_processor=transformers.LogitsProcessorList([follow]))
     return np.array(seen)
 
 
@@ -76,3 +76,14 @@ def test_a_rotation_that_stretches_with_the_length_is_not_guessed_across():
     session = nb.export(model)
     session.optimize()
     assert_close(scripted(session.generate, model), scripted(model.generate, model))
+
+
+def test_positions_that_skip_padding_are_not_guessed_across():
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+    sides = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    torch.manual_seed(0)
+    config = transformers.M2M100Config(vocab_size=259, d_model=16, max_position_embeddings=64, init_std=0.3, **sides)
+    model = transformers.M2M100ForConditionalGeneration(config).eval()
+    session, script = nb.export(model), [5, 6, config.pad_token_id, 8] * 4
+    session.optimize()
+    assert_close(scripted(session.generate, model, script), scripted(model.generate, model, script))

@@ -29,7 +29,7 @@ class LeanSearches(GenerationMixin):
         if not _suits(call):
             return super()._sample(input_ids, **call)
         logits, rules = self._started(input_ids, call)
-        padding = None if config._eos_token_tensor is None else int(config._pad_token_tensor)
+        padding = int(config._pad_token_tensor) if rules.end_tokens else None
         prompts, decoding = input_ids.numpy(), call["cache"].decoding
         if len(prompts) == 1 and not config.do_sample and may_guess(self.engine.bundle):
             decoding = Lookahead(decoding, prompts[0], config.max_length)

@@ -36,7 +36,7 @@ class Rules:
         self.are_plain = len(lengths) == 1 and len(lengths) + len(ends) == len(criteria)
         """Whether a text ends only by its length or at an end token, so that `ends` can tell."""
         self._longest = lengths[0].max_length if lengths else None
-        self._end_tokens = {token for each in ends for token in each.eos_token_id.flatten().tolist()}
+        self.end_tokens = {token for each in ends for token in each.eos_token_id.flatten().tolist()}
 
     def scored(self, texts: np.ndarray, scores: np.ndarray) -> np.ndarray:
         """The scores of each text's next token, after the processors. `scores` may be written over."""
@@ -47,7 +47,7 @@ class Rules:
     def ends(self, tokens: np.ndarray, length: int) -> np.ndarray:
         """Which of `tokens` end their text, if it has `length` with them."""
         is_full = self._longest is not None and length >= self._longest
-        found = [is_full or token in self._end_tokens for token in tokens.ravel().tolist()]
+        found = [is_full or token in self.end_tokens for token in tokens.ravel().tolist()]
         return np.array(found).reshape(tokens.shape)
 
 
@@ -74,7 +74,5 @@ def _banned(tokens: np.ndarray, applies: Callable[[int], bool], texts: np.ndarra
 
 
 def _through_torch(processor: Any, texts: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    given = torch.from_numpy(scores)
-    result = processor(torch.tensor(texts), given)
-    # A user's processor may return a tensor that it keeps, which must not be written over.
-    return scores if result is given else np.array(result.numpy(), np.float32)
+    # A copy, since a user's processor may keep what it was given or what it returns, and ours is written over.
+    return np.array(processor(torch.from_numpy(texts), torch.from_numpy(scores)).float().numpy())

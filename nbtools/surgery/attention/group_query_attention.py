@@ -44,7 +44,7 @@ def group_query_attention(rework: Rework, world_size: Size = 1) -> None:
         rework.skip(f"{why_no_cache(start)}; multi_head_attention() fuses any attention")
         return
     if start.named(start.decoder, Role.INDIRECTION, Role.CACHE_POSITIONS):
-        raise Error("GroupQueryAttention has no indirect or static cache. Undo the step that made this one.")
+        raise Error("group_query_attention cannot follow indirect_cache or static_cache. Undo that step first.")
     rework.require(pack_qkv())
     for part in parts:
         with rework.editing(part) as draft:
