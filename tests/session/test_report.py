@@ -57,7 +57,7 @@ def test_a_reference_is_used_and_a_bad_one_leaves_an_earlier_report(session, tmp
         ("toy.onnx", {}, r"ends in \.html"),
         ("report.pdf", {}, r"ends in \.html"),
         ("toy.onnx/report.html", {}, "folder that you can write to"),
-        ("x" * 300 + ".html", {}, "folder that you can write to"),
+        ("x" * 300 + ".html", {}, "its length"),
         ("report.html", {"parity": "no"}, "True or False, not a str"),
         ("report.html", {"parity": False, "reference": "toy.onnx"}, "Leave out one"),
         ("report.html", {"reference": 3}, "int"),

@@ -187,7 +187,7 @@ def test_anything_but_a_session_is_refused(widget, session):
     [
         ("Model", {"model": " "}, "Open", "Type a hub id"),
         ("Model", {"model": "absent.onnx"}, "Open", "does not exist"),
-        ("Model", {"model": "x" * 5000}, "Open", "Type a hub id"),
+        ("Model", {"model": "x" * 5000}, "Open", "length"),
         ("Model", {"model": "~nobody-here/x.onnx"}, "Open", "path"),
         ("Model", {"model": "any/name", "opset": "23.0"}, "Open", "whole number"),
         ("Model", {"model": "any/name", "opset": "9" * 5000}, "Open", "whole number"),

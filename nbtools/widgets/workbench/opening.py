@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import nbtools as nb
-from nbtools.base.errors import Error, explained
+from nbtools.base.errors import Error
 from nbtools.base.paths import as_path
 from nbtools.bundle.manifest import MANIFEST
 from nbtools.render.page import printable
@@ -108,9 +108,8 @@ class ModelPanel:
 
 def _is_onnx(source: str) -> bool:
     """Whether it is for `nb.load`, which also has the better message for a file that is something else."""
-    with explained("That is no model's name or path", "Type a hub id, such as distilbert/distilgpt2, or a path."):
-        path = as_path(source, "model")
-        return path.suffix == ".onnx" or path.is_file() or (path / MANIFEST).exists()
+    path = as_path(source, "model")
+    return path.suffix == ".onnx" or path.is_file() or (path / MANIFEST).exists()
 
 
 def nearby_models(root: Path) -> list[str]:

@@ -17,6 +17,7 @@ from nbtools.widgets.workbench.job import Cancelled
 from nbtools.widgets.workbench.turns import TURNS
 
 _PAUSE_SECONDS = 0.02
+_QUIET_SECONDS = 0.2
 
 
 class Survey:
@@ -32,7 +33,8 @@ class Survey:
         known = definitions()
         if new := [each for each in known if each not in self._entries]:
             self._entries.update(dict.fromkeys(new))
-            threading.Thread(target=self._try, args=(new, bundle, self._entries)).start()
+            # Not at once, or it would compete with the undo that caused it, and with the next one.
+            threading.Timer(_QUIET_SECONDS, self._try, (new, bundle, self._entries)).start()
         return [(each, self._entries[each]) for each in known]
 
     def _try(self, waiting: list[Definition], bundle: Bundle, entries: dict[Definition, Entry | None]) -> None:
