@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 
 from nbtools.base.errors import Error, gist
 from nbtools.bundle.manifest import MANIFEST
+from nbtools.conversion.quiet import without_harmless_remarks
 from nbtools.conversion.whereabouts import causes_of
 from nbtools.graph.external import check_is_no_pointer
 
@@ -96,7 +97,8 @@ def wants_trust(error: BaseException) -> bool:
 def reading(what: str) -> Iterator[None]:
     """Turn an exception of transformers or of the hub's client into its cause, and the next thing to try."""
     try:
-        yield
+        with without_harmless_remarks():
+            yield
     except Error:
         raise
     except Exception as error:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from nbtools.patching import Patch
+
+# An image processor that runs on Pillow, and a Flan-T5 whose config wrongly calls its head tied.
+_HARMLESS = ("requires torchvision (not installed); falling back", "so we will NOT tie them")
 
 NO_BARS = Patch("transformers.utils.logging._tqdm_active", False, "Its bars stay in a notebook. Downloads keep theirs.")
 
@@ -23,3 +26,17 @@ def quiet(name: str) -> Iterator[None]:
             yield
     finally:
         logger.setLevel(level)
+
+
+@contextmanager
+def without_harmless_remarks() -> Iterator[None]:
+    """transformers' other warnings still reach the user."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return not any(phrase in record.getMessage() for phrase in _HARMLESS)
+
+    with ExitStack() as undo:
+        for handler in logging.getLogger("transformers").handlers:
+            undo.callback(handler.removeFilter, is_wanted)
+            handler.addFilter(is_wanted)
+        yield

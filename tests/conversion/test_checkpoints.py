@@ -1,7 +1,7 @@
 """Checkpoints that cannot or may not be read, as folders and on a mock hub."""
 
 import json
-import logging
+import logging.handlers
 import os
 import subprocess
 import sys
@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 import nbtools as nb
 from nbtools.base import memory
 from nbtools.conversion.assets import OWN_PROCESSOR
+from nbtools.conversion.checkpoints import reading
 from nbtools.session.exporting import pytorch_model
 
 
@@ -81,6 +82,15 @@ def test_unused_weights_are_a_note_and_nothing_is_printed(tmp_path, capfd, caplo
     assert note.startswith("GPT2LMHeadModel does not use the checkpoint's transformer.h.2.")
     assert "Loading weights" not in "".join(capfd.readouterr())
     assert "LOAD REPORT" not in caplog.text
+
+
+def test_only_harmless_remarks_of_transformers_are_held_back(monkeypatch):
+    heard, logger = logging.handlers.BufferingHandler(9), logging.getLogger("transformers")
+    monkeypatch.setattr(logger, "handlers", [heard])
+    with reading("a model"):
+        logger.warning("They differ, so we will NOT tie them.")
+        logger.warning("The tokenizer is odd.")
+    assert ([record.msg for record in heard.buffer], heard.filters) == (["The tokenizer is odd."], [])
 
 
 def test_sentence_transformers_gets_no_random_weights_either(tmp_path):

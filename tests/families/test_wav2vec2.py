@@ -46,3 +46,10 @@ def test_an_xvector_over_a_weighted_sum_of_layers():
     model = nb.tiny("wavlm-xvector", use_weighted_layer_sum=True, num_hidden_layers=1, do_stable_layer_norm=False)
     inputs = inputs_for("wavlm", 4, 6)
     assert_close(nb.export(model).run(**inputs)["embeddings"], outputs_of(model, inputs)["embeddings"])
+
+
+def test_wavlm_runs_without_torchs_warning_about_its_masks(recwarn):
+    export = nb.stepwise(nb.tiny("wavlm"))
+    while export.next().name != "patch":
+        pass
+    assert not [each for each in recwarn if "key_padding_mask" in str(each.message)]
