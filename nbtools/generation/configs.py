@@ -37,7 +37,7 @@ class Configs:
     @cached_property
     def model(self) -> Any:
         with explained("config.json cannot be read", _ADVICE):
-            fields = json.loads(self._assets["config.json"])
+            fields = json.loads(self._assets["config.json"], object_hook=_without_kernels)
             return transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
 
     @cached_property
@@ -48,6 +48,8 @@ class Configs:
             for name, content in self._assets.items():
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, name).write_bytes(content)
+                if name.endswith("config.json") and "audio_tokenizer_name_or_path" in str(json.loads(content)):
+                    raise Error(f"{name} asks for another model to be downloaded. Load that processor yourself.")
             if not self._processor_class.removesuffix("Pil").endswith(_PROCESSORS):
                 raise Error(f"{self._processor_class} is no processor. {_ADVICE}")
             return getattr(transformers, self._processor_class).from_pretrained(folder, trust_remote_code=False)
@@ -62,3 +64,8 @@ class Configs:
     def tokenizer(self) -> Any:
         found = getattr(self.processor, "tokenizer", self.processor)
         return found if hasattr(found, "decode") else None
+
+
+def _without_kernels(fields: dict[str, Any]) -> dict[str, Any]:
+    """`attn_implementation` may name a repository on the hub, whose code transformers would fetch and import."""
+    return {name: value for name, value in fields.items() if not name.endswith("_implementation")}

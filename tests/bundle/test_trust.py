@@ -4,10 +4,12 @@ from contextlib import suppress
 
 import onnx
 import pytest
+import transformers
 
 import nbtools as nb
 from tests.bundle.folders import copy_of, edit_json, kept
 from tests.graph.specimens import parsed
+from tests.models import exported
 
 
 @pytest.fixture
@@ -53,6 +55,21 @@ def test_a_chat_template_is_sandboxed(marker):
     (folder / "chat_template.jinja").write_text(f"{{{{ lipsum.__globals__.os.mkdir({str(marker)!r}) }}}}")
     with pytest.raises(nb.Error, match="unsafe"):
         nb.load(folder).generate([{"role": "user", "content": "Hi"}], max_new_tokens=1)
+
+
+def test_a_config_cannot_ask_for_a_kernel_from_the_hub(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.modeling_utils, "lazy_import_flash_attention", lambda *_, **__: pytest.fail("ran"))
+    edit_json(copy_of("encoder_decoder", tmp_path) / "config.json", attn_implementation="someone/kernel")
+    texts = [nb.load(tmp_path / "encoder_decoder"), kept("encoder_decoder")]
+    assert len({each.generate("Hi", max_new_tokens=2).text[0] for each in texts}) == 1
+
+
+def test_a_processor_cannot_ask_for_a_model_from_the_hub(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.DacModel, "from_pretrained", lambda *_, **__: pytest.fail("fetched"))
+    other = {"audio_tokenizer_class": "DacModel", "audio_tokenizer_name_or_path": "someone/model"}
+    edit_json(exported("clip")[1].save(tmp_path) / "processor_config.json", audio_tokenizer=other)
+    with pytest.raises(nb.Error, match="another model"):
+        _ = nb.load(tmp_path).processor
 
 
 def test_the_manifest_names_no_class_but_a_processor_of_transformers(marker):
