@@ -1,9 +1,9 @@
 import copy
-import signal
 import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -105,7 +105,7 @@ def test_the_version_needs_nothing_heavy():
 
 
 def test_ctrl_c_is_one_line(monkeypatch, capsys):
-    monkeypatch.setattr(exporting, "export", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(exporting, "export", Mock(side_effect=KeyboardInterrupt))
     assert main(["export", "gpt2", "-o", "out"]) == 130
     assert capsys.readouterr().err == "nbtools: Interrupted.\n"
 

@@ -25,7 +25,8 @@ from nbtools.surgery.search_op.contract import Contract, Contracts
 from nbtools.surgery.search_op.settings import KEYWORDS
 from nbtools.surgery.single_file import saved_settings
 
-_OLDEST_OPSET = 13
+# The graph around the operator is written for it.
+_OLDEST_OPSET = 18
 _OF_AN_ENCODER = (Role.SOURCE, Role.SOURCE_MASK, Role.ENCODED, Role.CROSS)
 _ADVICE = "Pass a file that was made from this model for the search operators, or leave the flag out."
 
