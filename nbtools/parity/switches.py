@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from nbtools.base.errors import Error
 from nbtools.graph.contents import Contents
-from nbtools.graph.dtypes import bodies_of
+from nbtools.graph.contents import bodies_of
 from nbtools.graph.tidy import tidy
 from nbtools.graph.values import large_weights, name_of
 

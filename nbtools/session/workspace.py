@@ -10,6 +10,7 @@ from nbtools.base.errors import Error
 from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
 from nbtools.parity.result import Parity
+from nbtools.graph.provenance import EXTRACTED
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.runner import Placement
 from nbtools.session.comparing import parity_of
@@ -90,8 +91,8 @@ class Workspace:
         return engine
 
     def generate(self, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> Generation:
-        if bundle.cutting:
-            raise Error(f"This is {bundle.cutting.module} alone, which generates nothing. Use run(), or undo extract.")
+        if module := next(iter(bundle.values())).metadata_props.get(EXTRACTED):
+            raise Error(f"This is {module} alone, as extract cut it out, and generates nothing. Use run().")
         if bundle.forward and (generate := self._forward_family.generate):
             return generate(self.engine(bundle), self.configs, inputs, keywords)
         generator = self.generator_of(bundle)

@@ -88,10 +88,11 @@ def test_a_module_of_a_foreign_file_is_compared_with_the_whole_file(bare):
     assert step.parity().verdict.startswith("Matches transformer.h.1 in the whole graph: over 3 outputs")
 
 
-def test_an_extracted_module_does_not_generate_but_can_be_optimized():
+def test_an_extracted_module_does_not_generate_but_can_be_optimized(tmp_path):
     _, session = session_on("gpt2", [S.extract("transformer.h.1.mlp")])
-    with pytest.raises(nb.Error, match="extract"):
-        session.generate("Hi")
+    for each in (session, nb.load(session.save(tmp_path))):
+        with pytest.raises(nb.Error, match="extract"):
+            each.generate("Hi")
     assert [step.surgery.name for step in session.optimize()] == ["fuse_activations"]
 
 

@@ -22,7 +22,7 @@ from nbtools.surgery.attention.site import Site, Unfit
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.perform import Rework
 
-Size = Annotated[int, Field(ge=1, strict=True)]
+Size = Annotated[int, Field(ge=1)]
 
 CAPACITY = "max_sequence_length"
 
