@@ -14,8 +14,7 @@ import onnx_ir as ir
 
 from nbtools.base import progress
 from nbtools.bundle.bundle import Bundle
-from nbtools.graph.contents import Contents
-from nbtools.graph.contents import bodies_of
+from nbtools.graph.contents import Contents, bodies_of
 from nbtools.graph.dtypes import fill_in_dtypes
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import name_of

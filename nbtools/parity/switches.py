@@ -10,8 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nbtools.base.errors import Error
-from nbtools.graph.contents import Contents
-from nbtools.graph.contents import bodies_of
+from nbtools.graph.contents import Contents, bodies_of
 from nbtools.graph.tidy import tidy
 from nbtools.graph.values import large_weights, name_of
 

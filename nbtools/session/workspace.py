@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, cast
 from nbtools.base.errors import Error
 from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
-from nbtools.parity.result import Parity
 from nbtools.graph.provenance import EXTRACTED
+from nbtools.parity.result import Parity
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.runner import Placement
 from nbtools.session.comparing import parity_of

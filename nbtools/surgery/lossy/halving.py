@@ -13,8 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nbtools.base import progress
-from nbtools.graph.contents import chunks, literal_of
-from nbtools.graph.contents import bodies_of
+from nbtools.graph.contents import bodies_of, chunks, literal_of
 from nbtools.graph.dtypes import formal, schema_of
 from nbtools.graph.values import constant_of, name_of
 from nbtools.surgery.draft import Draft
