@@ -112,17 +112,10 @@ def test_a_merged_decoder_takes_what_leaves_its_ports_alone(form):
     assert_generates_the_same(model, session)
 
 
-@pytest.mark.parametrize(
-    ("forms", "message"),
-    [
-        ("static shared", "Undo that step"),
-        ("static indirect", "Undo that step"),
-        ("indirect group_query", "Undo the step"),
-    ],
-)
-def test_a_form_that_an_earlier_one_rules_out_is_refused(forms, message):
+@pytest.mark.parametrize("forms", ["static shared", "static indirect", "indirect group_query"])
+def test_a_form_that_an_earlier_one_rules_out_is_refused(forms):
     first, second = forms.split()
-    with pytest.raises(nb.Error, match=message):
+    with pytest.raises(nb.Error, match="Undo that step"):
         opened("gpt2", FORMS[first], FORMS[second])
 
 
