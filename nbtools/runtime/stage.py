@@ -23,7 +23,7 @@ LOGITS = (Role.LOGITS, Role.LAST_LOGITS)
 
 # One token for each of more rows is as much work as a prompt.
 _MOST_ROWS_IN_A_STEP = 256
-_MOST_TOKENS_OF_ONE_ROW = 8
+_MOST_TOKENS_OF_ONE_ROW = 32
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Stage:
             if value.name in self.ports
         ]
         self._unbound = {frozenset[Role](): self._inputs}
-        self._takes_steps = bool(self.inputs(Role.TOKENS)) and not self.inputs(Role.SOURCE)
+        self._read = list(self.inputs(Role.TOKENS, Role.SOURCE))
 
     def inputs(self, *roles: Role) -> dict[Port, ir.Value]:
         return {port: value for _, port, _, value in self._inputs if port.role in roles}
@@ -65,7 +65,7 @@ class Stage:
                 feeds[name] = np.ascontiguousarray(array, dtype)
             elif not value.is_initializer():
                 feeds[name] = np.zeros(_empty_shape(value, port, len(given[TOKENS])), dtype)
-        is_step = self._takes_steps and _is_brief(*given[TOKENS].shape)
+        is_step = len(self._read) == 1 and _is_brief(given[self._read[0]])
         outputs = self._engine.runner(self._part).run(feeds, binding=binding, is_step=is_step)
         others = {name: array for name, array in outputs.items() if name not in self.ports}
         return Results({self.ports[name]: array for name, array in outputs.items() if name in self.ports}, others)
@@ -80,8 +80,12 @@ def as_past(port: Port) -> Port:
     return Port(Role.PAST, port.layer, port.entry) if port.role == Role.PRESENT else port
 
 
-def _is_brief(rows: int, tokens: int) -> bool:
-    return rows <= _MOST_ROWS_IN_A_STEP if tokens == 1 else rows == 1 and tokens <= _MOST_TOKENS_OF_ONE_ROW
+def _is_brief(read: np.ndarray) -> bool:
+    """Whether `read` is a few tokens, and no sound or image."""
+    if read.dtype.kind != "i":
+        return False
+    rows, tokens = read.shape
+    return bool(rows <= _MOST_ROWS_IN_A_STEP if tokens == 1 else rows == 1 and tokens <= _MOST_TOKENS_OF_ONE_ROW)
 
 
 def _empty_shape(value: ir.Value, port: Port, rows: int) -> list[int]:

@@ -39,7 +39,7 @@ def _recipe(device: str) -> list[tuple[Surgery, Condition]]:
     return [
         (fuse_activations(), lambda bundle: True),
         (fuse_norms(), lambda bundle: True),
-        # In one long pass on the CPU, parting the packed result costs more than the wider product gains.
+        # In one long pass on the CPU, parting the packed result costs what the wider product gains.
         (pack_qkv(), lambda bundle: _is_ours(bundle) and (device != "cpu" or not _is_one_pass(bundle))),
         *attention,
         (last_token_logits(optional=True), lambda bundle: bundle.text is not None and bundle.search is None),
