@@ -29,7 +29,7 @@ def test_attention_counts_with_the_square_of_the_length(options):
     assert 2 * scores < peak_bytes(graph, shapes) < 6 * scores
 
 
-def test_only_the_prompt_is_handed_to_another_thread(monkeypatch):
+def test_only_a_long_prompt_is_handed_to_another_thread(monkeypatch):
     run, is_here = Runner._run, []
 
     def noting(*arguments):
@@ -38,5 +38,5 @@ def test_only_the_prompt_is_handed_to_another_thread(monkeypatch):
 
     here = threading.current_thread()
     monkeypatch.setattr(Runner, "_run", noting)
-    exported("llama")[1].generate("Hello, and welcome", min_new_tokens=20, max_new_tokens=20)
+    exported("llama")[1].generate("Hello, and welcome. " * 3, min_new_tokens=20, max_new_tokens=20)
     assert not is_here[0] and len(is_here) > 1 and all(is_here[1:])
