@@ -91,7 +91,7 @@ def test_it_reads_well_and_plots_each_stay(gpt2):
     results = gpt2[1].generate_many(PROMPTS, max_new_tokens=LIMITS, suppress_tokens=[2])
     assert "14 steps on 3 slots, which were 90% in use" in str(results)
     figure = results.plot()
-    assert [bar.get_width() for bar in figure.axes[0].patches] == [11, 2, 6, 14, 1, 4]
+    assert [bar.get_width() for bar in figure.axes[0].patches] == [11, 6, 14, 4, 2, 1]
     assert figure._repr_png_()
     assert gpt2[1].generate_many(["$\\nothing$"], max_new_tokens=1).plot()._repr_png_()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 from matplotlib.ticker import MaxNLocator
@@ -19,14 +20,13 @@ _LABEL: dict[str, Any] = {"color": "white", "size": 8, "ha": "center", "va": "ce
 def slots_figure(results: Generations) -> Plot:
     figure = Plot(figsize=(9, 1.3 + 0.35 * min(results.slots, _MOST_LABELLED_SLOTS)), layout="constrained")
     axes, steps = figure.subplots(), max(1, results.steps)
-    turns = [0] * results.slots
-    for index, stay in enumerate(results.stays):
-        colour, length = (BLUE, GREEN)[turns[stay.slot] % 2], stay.end - stay.start
+    colours = [cycle((BLUE, GREEN)) for _ in range(results.slots)]
+    for index, stay in sorted(enumerate(results.stays), key=lambda pair: pair[1].start):
+        length = stay.end - stay.start
         if not length:
             axes.plot(stay.start, stay.slot, "D", color=ORANGE, clip_on=False, label="ended with its prompt's pass")
             continue
-        turns[stay.slot] += 1
-        axes.barh(stay.slot, length, left=stay.start, color=colour, edgecolor="white")
+        axes.barh(stay.slot, length, left=stay.start, color=next(colours[stay.slot]), edgecolor="white")
         room = _CHARACTERS_ACROSS * length // steps - len(str(index)) - 2
         if room >= -1 and results.slots <= _MOST_LABELLED_SLOTS:
             label = f"{index} {visible(stay.label, room)}" if stay.label and room > 3 else str(index)
