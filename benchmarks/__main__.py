@@ -3,8 +3,6 @@
 import argparse
 import importlib
 
-from benchmarks.environments import python_for
-
 PARTS = ("generation", "quantized", "batching", "recipes", "export", "interaction")
 
 
@@ -19,8 +17,7 @@ def main() -> None:
         parser.error("--rounds must be 1 or more")
     for part in options.parts or PARTS:
         print(f"## {part.capitalize()}\n", flush=True)
-        peers = [python_for("optimum")] if part == "export" else []
-        importlib.import_module(f"benchmarks.{part}").run(*peers, options.rounds)
+        importlib.import_module(f"benchmarks.{part}").run(options.rounds)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ import psutil
 
 import nbtools as nb
 from benchmarks.common import MODELS, THREADS, Spread, alternate, print_table
+from benchmarks.environments import python_for
 
 _EXPORT = "import sys, nbtools; nbtools.export(sys.argv[1]).save(sys.argv[2])"
 _FILES = ["*config.json", "*token*.json", "vocab.json", "merges.txt", "spiece.model", "model.safetensors"]
@@ -32,15 +33,15 @@ class Cost:
     """The most resident bytes of the process and its children at one time."""
 
 
-def run(peers: Path, rounds: int) -> None:
+def run(rounds: int) -> None:
     print_table(
         ["Model", "Whole export", "nbtools", "optimum", "Ratio"],
-        [row for name in MODELS for row in compared(name, peers, rounds)],
+        [row for name in MODELS for row in compared(name, rounds)],
     )
     print_table(["Blocks", "Trace and translate, s", "Ratio"], by_depth(rounds))
 
 
-def compared(name: str, peers: Path, rounds: int) -> list[list[object]]:
+def compared(name: str, rounds: int) -> list[list[object]]:
     """Each process imports, exports, verifies and saves."""
     from huggingface_hub import snapshot_download
 
@@ -50,7 +51,8 @@ def compared(name: str, peers: Path, rounds: int) -> list[list[object]]:
     # pip has done this for the peer, and does it for an installed nbtools. A checkout may have no bytecode.
     compileall.compile_dir(Path(nb.__file__).parent, quiet=1)
     task = "text2text-generation-with-past" if name.startswith("t5") else "text-generation-with-past"
-    optimum = [str(peers), "-m", "optimum.commands.optimum_cli", "export", "onnx", "--model", model, "--task", task]
+    python = str(python_for("optimum"))
+    optimum = [python, "-m", "optimum.commands.optimum_cli", "export", "onnx", "--model", model, "--task", task]
     commands = {"nbtools": [sys.executable, "-c", _EXPORT, model], "optimum": optimum}
     # A child's peak starts at its parent's, so the parent is a small process of its own.
     with multiprocessing.get_context("spawn").Pool(1) as pool:

@@ -1,10 +1,13 @@
-"""Paths as users give them."""
+"""Paths as users give them, and files that are written whole."""
 
 from __future__ import annotations
 
 import os
 import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from nbtools.base.errors import Error, explained
 
@@ -20,3 +23,12 @@ def as_path(given: object, what: str) -> Path:
         # This raises for a name that the system refuses, as any later question about it would.
         path.exists()
     return path
+
+
+@contextmanager
+def written_whole(file: Path) -> Iterator[Path]:
+    """A path to write to, which then takes the place of `file`. After an error, `file` is as it was."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".nbtools-", dir=file.parent) as folder:
+        yield (draft := Path(folder, "draft"))
+        draft.replace(file)

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, ClassVar
 
 from pydantic import ConfigDict
 
 from nbtools.base.display import Displayable
 from nbtools.base.errors import explained
-from nbtools.base.paths import as_path
+from nbtools.base.paths import as_path, written_whole
 from nbtools.bundle.documents import read_document, to_json
 
 FORMAT = 1
@@ -48,8 +46,6 @@ class Recipe(Displayable):
     def save(self, file: str | os.PathLike[str]) -> None:
         """Write it as JSON, whole or not at all."""
         path = as_path(file, "file")
-        with explained(f"The recipe cannot be saved to {path}", "Choose a file in a folder that you can write to."):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with TemporaryDirectory(dir=path.parent) as work:
-                Path(work, RECIPE).write_bytes(to_json(self, FORMAT))
-                Path(work, RECIPE).replace(path)
+        advice = "Choose a file in a folder that you can write to."
+        with explained(f"The recipe cannot be saved to {path}", advice), written_whole(path) as draft:
+            draft.write_bytes(to_json(self, FORMAT))

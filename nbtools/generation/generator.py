@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from nbtools.base import progress
+from nbtools.base.arguments import plain
 from nbtools.base.errors import Error, explained
 from nbtools.bundle.bundle import Bundle, TextFacts
 from nbtools.generation.configs import Configs
@@ -17,13 +18,10 @@ from nbtools.generation.host import DecoderHost, Host, to_numpy
 from nbtools.generation.prompts import is_text, tokenized
 from nbtools.generation.request import Request
 from nbtools.generation.result import Generation
-from nbtools.generation.settings import effective_settings
+from nbtools.generation.settings import DEFAULT_NEW_TOKENS, effective_settings
 from nbtools.runtime import inputs as checks
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.layout import room_of
-
-# What transformers generates when no length is set.
-_DEFAULT_NEW_TOKENS = 20
 
 
 class Generator:
@@ -41,7 +39,7 @@ class Generator:
         """Check everything that can be checked before any work starts."""
         if isinstance(inputs, Mapping) and self.input_names[0] in inputs:
             inputs, keywords = None, {**inputs, **keywords}
-        given = {name: value.item() if isinstance(value, np.generic) else value for name, value in keywords.items()}
+        given = {name: plain(value) for name, value in keywords.items()}
         tensors = {name: value for name in self.input_names if (value := given.pop(name, None)) is not None}
         settings = effective_settings(self.configs.generation, given, self.facts.vocab_size, self.own_settings)
         if (inputs is None) == (self.input_names[0] not in tensors):
@@ -86,8 +84,8 @@ class Generator:
             if new < 1:
                 raise Error(f"The prompt has {width} tokens, and max_length is {width + new}. Pass max_new_tokens.")
         else:
-            room = (self.facts.declared_positions or width + _DEFAULT_NEW_TOKENS) - width
-            new = max(1, min(_DEFAULT_NEW_TOKENS, room))
+            room = (self.facts.declared_positions or width + DEFAULT_NEW_TOKENS) - width
+            new = max(1, min(DEFAULT_NEW_TOKENS, room))
         # The last new token is never fed back, so it needs no position.
         asked = f"A prompt of {longest} tokens with {new} new ones"
         checks.check_length(self.facts, longest + new - 1, asked, "Shorten the prompt, or lower max_new_tokens.")

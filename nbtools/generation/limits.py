@@ -12,6 +12,7 @@ from nbtools.base.wording import counted
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.generation.request import Request
+from nbtools.generation.settings import DEFAULT_NEW_TOKENS
 from nbtools.graph.values import dims_of
 from nbtools.runtime.footprint import CACHE_COPIES, peak_bytes
 from nbtools.runtime.layout import prompt_part, room_of
@@ -20,7 +21,6 @@ from nbtools.runtime.stage import is_stacked
 
 MOST_SEQUENCES = 65_536
 
-_USUAL_NEW_TOKENS = 20
 # A far-off max_new_tokens is seldom reached, so beyond these the cache counts without its copies.
 _LIKELY_NEW_TOKENS = 2048
 # A step's logits pass through the processors and the search, and parity compares two sides' position by position.
@@ -55,7 +55,7 @@ def _lengths(request: Request, bundle: Bundle) -> tuple[int, int]:
     """Of the prompt, and of what may follow it. A cache that is too short has a refusal of its own."""
     width = 1 if request.prompt is None else request.prompt.shape[1]
     settings = request.settings
-    new = settings.get("max_new_tokens") or settings.get("max_length", width + _USUAL_NEW_TOKENS) - width
+    new = settings.get("max_new_tokens") or settings.get("max_length", width + DEFAULT_NEW_TOKENS) - width
     assert bundle.text is not None
     table = bundle.text.declared_positions if bundle.text.has_position_table else None
     return width, max(1, min(new, room_of(bundle).longest(table) or new))

@@ -14,6 +14,9 @@ import transformers
 from nbtools.base.errors import Error, explained, unknown
 from nbtools.generation.ranges import check_ranges, is_whole
 
+DEFAULT_NEW_TOKENS = 20
+"""What transformers generates when no length is set."""
+
 _CALL_ARGUMENTS = (
     "generation_config",
     "logits_processor",

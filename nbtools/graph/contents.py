@@ -110,6 +110,10 @@ def stored_tensors(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtoco
                 yield node.outputs[0], tensor
 
 
+def weight_bytes(parts: Mapping[str, ir.Model]) -> int:
+    return sum(tensor.nbytes for _, _, tensor in tensors_by_part(parts))
+
+
 def tensors_by_part(parts: Mapping[str, ir.Model]) -> Iterator[tuple[str, ir.Value, ir.TensorProtocol]]:
     """An array that several parts share is saved once, and so comes once, with the first of them."""
     owners: dict[int, tuple[str, object]] = {}

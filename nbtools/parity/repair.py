@@ -12,7 +12,7 @@ from nbtools.base import progress
 from nbtools.base.errors import Error
 from nbtools.base.wording import byte_size
 from nbtools.bundle.bundle import Bundle
-from nbtools.graph.contents import tensors_by_part
+from nbtools.graph.contents import weight_bytes
 from nbtools.graph.values import name_of
 from nbtools.parity.evidence import Evidence
 from nbtools.parity.front import BEFORE, HIGHER, Mixture
@@ -76,7 +76,7 @@ class Repairer:
         del engine
         added, measured = np.array(curve[::-1]).T
         expected = np.interp([each.harm for each in self.mixtures], added, np.maximum.accumulate(measured))
-        aim, whole, full = _AIM * max_kl, self.mixtures[-1].nbytes, _nbytes(self.before)
+        aim, whole, full = _AIM * max_kl, self.mixtures[-1].nbytes, weight_bytes(self.before)
         is_tried_as_it_is, at = curve[0][1] <= max_kl, -1
         while True:
             later = (index for index in range(at + 1, len(self.mixtures)) if expected[index] <= aim)
@@ -91,7 +91,7 @@ class Repairer:
             engine = Engine(outcome.bundle, self.placement)
             kl = max(check.harm(baseline, engine) for check, baseline in zip(checks, baselines, strict=True))
             if kl <= max_kl:
-                facts = checks[0].measure, sum(checks[0].counts), checks[0].unit, _nbytes(outcome.bundle), full
+                facts = checks[0].measure, sum(checks[0].counts), checks[0].unit, weight_bytes(outcome.bundle), full
                 return Repair(surgery.definition, surgery.parameters, kl, max_kl, *facts)
             aim = min(aim, expected[at]) * min(max(_AIM * max_kl / kl, 0.1), _AIM)
 
@@ -110,7 +110,3 @@ class Repairer:
             f"to expect is about {expected[at]:.2g}, at {byte_size(smallest + self.mixtures[at].nbytes)}. "
             "Raise max_kl, or choose a gentler surgery."
         )
-
-
-def _nbytes(bundle: Bundle) -> int:
-    return sum(tensor.nbytes for _, _, tensor in tensors_by_part(bundle))

@@ -14,7 +14,7 @@ from nbtools.base.arguments import plain, refuse_misspelt
 from nbtools.base.display import Displayable, present
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
-from nbtools.graph.contents import tensors_by_part
+from nbtools.graph.contents import weight_bytes
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.runner import Placement
 from nbtools.session.step import Step
@@ -78,7 +78,7 @@ def benchmark(
     with progress.task("Benchmark"):
         model, notes = _pytorch(workspace, start, reference)
         for name, bundle in states:
-            size = sum(tensor.nbytes for _, _, tensor in tensors_by_part(bundle))
+            size = weight_bytes(bundle)
             try:
                 work = workload.on_graphs(bundle, Engine(bundle, placement))
                 works.append(work.description)

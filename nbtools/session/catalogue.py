@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from nbtools.base.errors import Error
 from nbtools.base.wording import counted
 from nbtools.bundle.bundle import Bundle
-from nbtools.graph.contents import tensors_by_part
+from nbtools.graph.contents import weight_bytes
 from nbtools.graph.diff import compare
 from nbtools.surgery.definition import SURGERIES, Definition
 from nbtools.surgery.perform import Outcome, perform
@@ -32,7 +32,7 @@ def try_out(definition: Definition, bundle: Bundle) -> Entry:
     """Run a surgery with its defaults, and throw the result away. One that lacks a default is given the benefit."""
     if definition.required:
         return Entry(definition, True, f"Needs {', '.join(definition.required)}.")
-    if definition.is_built_in and definition.promise == "lossy" and _weight_bytes(bundle) > _MOST_BYTES_TO_CONVERT:
+    if definition.is_built_in and definition.promise == "lossy" and weight_bytes(bundle) > _MOST_BYTES_TO_CONVERT:
         return Entry(definition, True, "Converts every weight, so it is not tried until you preview it.")
     try:
         outcome = perform(definition(), bundle)
@@ -44,10 +44,6 @@ def try_out(definition: Definition, bundle: Bundle) -> Entry:
     if not definition.is_built_in and compare(bundle, outcome.bundle):
         return Entry(definition, True, "Changes the graph.")
     return Entry(definition, False, _why_not(outcome))
-
-
-def _weight_bytes(bundle: Bundle) -> int:
-    return sum(tensor.nbytes for _, _, tensor in tensors_by_part(bundle))
 
 
 def _why_not(outcome: Outcome) -> str:

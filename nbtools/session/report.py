@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from nbtools.base import progress
 from nbtools.base.display import present
 from nbtools.base.errors import Error, explained
+from nbtools.base.paths import written_whole
 from nbtools.parity.result import Parity
 
 if TYPE_CHECKING:
@@ -67,12 +67,8 @@ def check_destination(file: Path) -> None:
 def write_document(document: str, file: Path) -> None:
     """Whole or not at all, so that a full disk leaves an earlier page as it was."""
     check_destination(file)
-    with _writing(file):
-        target = file.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".nbtools-", dir=target.parent) as folder:
-            (whole := Path(folder, "page")).write_text(document, encoding="utf-8")
-            whole.replace(target)
+    with _writing(file), written_whole(file.resolve()) as draft:
+        draft.write_text(document, encoding="utf-8")
 
 
 def _writing(file: Path) -> AbstractContextManager[None]:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import onnx_ir as ir
 
 from nbtools.base.display import Displayable
-from nbtools.graph.contents import graphs_of, tensors_by_part
+from nbtools.graph.contents import graphs_of, weight_bytes
 from nbtools.graph.diff.amounts import Amount, total
 from nbtools.graph.diff.matching import grouped
 from nbtools.graph.provenance import without_indices
@@ -120,11 +120,11 @@ class Diff(Displayable):
 
     @cached_property
     def bytes_before(self) -> int:
-        return _byte_count(self.before)
+        return weight_bytes(self.before)
 
     @cached_property
     def bytes_after(self) -> int:
-        return _byte_count(self.after)
+        return weight_bytes(self.after)
 
     def view(self) -> Any:
         """Before and after in two Netron panes, with the changes marked."""
@@ -154,7 +154,3 @@ def _any_index(summary: str) -> str:
 
 def _node_count(parts: Mapping[str, ir.Model]) -> int:
     return sum(len(graph) for model in parts.values() for graph in graphs_of(model))
-
-
-def _byte_count(parts: Mapping[str, ir.Model]) -> int:
-    return sum(tensor.nbytes for _, _, tensor in tensors_by_part(parts))
