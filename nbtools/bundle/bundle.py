@@ -59,6 +59,18 @@ class TextFacts:
     default_positions: Literal["count", "mask"] | None = "count"
     """What the PyTorch model takes when given no positions: a plain count, a count of real tokens, or neither."""
     source: SourceFacts | None = None
+    thresholds: tuple[int, ...] = ()
+    """The total lengths, in rising order, beyond which the config changes the model's behaviour: attention windows and
+    chunks, RoPE switches, T5's largest distance. A test crosses one by going from that length to a greater one."""
+    rope_changes_after: int | None = None
+    """Set for longrope and dynamic RoPE. A forward pass takes its frequencies from the largest position in the whole
+    batch, and they change once that position reaches this number. From there on, a token's logits depend on the other
+    rows, and on how many tokens share its pass."""
+    rebuilds_cache_after: int | None = None
+    """Set if the model's own `generate` discards its KV cache on the way past this length, as Phi-3 does for longrope.
+    When the cache holds at most this many tokens and a step would bring it to more, that step runs the whole sequence
+    again as one prefill, with the same mask and positions. Padding counts, so all rows do it in the same step. A longer
+    prompt never causes it. `Decoding` does the same by itself."""
 
 
 @dataclass(frozen=True)

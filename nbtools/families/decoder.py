@@ -14,6 +14,7 @@ import transformers
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import DECODER, MODEL, TextFacts
 from nbtools.bundle.roles import Port, Role
+from nbtools.bundle.thresholds import with_thresholds
 from nbtools.conversion import caches
 from nbtools.conversion.blocks import find_stack
 from nbtools.conversion.family import Family, has_head
@@ -48,6 +49,11 @@ def plan(model: Any, options: Options) -> Plan:
         declared_positions=declared_positions(config),
         default_positions=_default_positions(model) if takes_positions else "count",
     )
+    facts = with_thresholds(facts, config.to_dict())
+    if entries and facts.rope_changes_after:
+        facts = with_thresholds(
+            replace(facts, rebuilds_cache_after=_find_cache_rebuild(model, facts)), config.to_dict()
+        )
     inputs = [
         PortPlan("input_ids", Port(Role.TOKENS), (BATCH, LENGTH), vocab_size=facts.vocab_size),
         PortPlan("attention_mask", Port(Role.MASK), (BATCH, TOTAL if entries else LENGTH)),
@@ -69,6 +75,20 @@ def plan(model: Any, options: Options) -> Plan:
         stacks=find_stack(model, model),
     )
     return Plan((part,), facts, () if entries or layout else (_NO_CACHE,))
+
+
+def _find_cache_rebuild(model: Any, facts: TextFacts) -> int | None:
+    """Ask `prepare_inputs_for_generation` at each threshold whether it wants the whole sequence again."""
+    for length in facts.thresholds:
+        held = torch.zeros(1, 1, length, 1)
+        cache = caches.pack({Port(Role.PAST, 0, "key"): held, Port(Role.PAST, 0, "value"): held}, with_cross=False)
+        token_ids = torch.ones(1, length + 1, dtype=torch.long)
+        inputs = model.prepare_inputs_for_generation(
+            token_ids, next_sequence_length=1, attention_mask=token_ids, use_cache=True, **{caches.ARGUMENT: cache}
+        )
+        if inputs.get(caches.ARGUMENT) is None and inputs["input_ids"].shape[1] > 1:
+            return length
+    return None
 
 
 def _default_positions(model: Any) -> Literal["count", "mask"] | None:

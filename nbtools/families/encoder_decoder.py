@@ -18,6 +18,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import DECODER, ENCODER, MODEL, SourceFacts, TextFacts
 from nbtools.bundle.roles import Port, Role
+from nbtools.bundle.thresholds import with_thresholds
 from nbtools.conversion import caches
 from nbtools.conversion.blocks import find_stack
 from nbtools.conversion.merging import CROSS, merged
@@ -39,6 +40,7 @@ class EncoderDecoder:
 
     def plan(self, layout: str | None) -> Plan:
         facts = TextFacts(self._probe.logits.shape[-1], self._longest_target, source=self.source)
+        facts = with_thresholds(facts, self.model.get_decoder().config.to_dict())
         if layout == "monolith":
             return Plan((self._monolith(),), facts)
         if not caches.holds_keys_and_values(self._probe.get(caches.ARGUMENT)):
