@@ -1,14 +1,19 @@
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 
+from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Port, Role
+from nbtools.graph.last_token import LAST_REAL_TOKEN, find_last_token_gather
 from nbtools.graph.values import dims_of, name_of
 from nbtools.surgery.definition import define
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.head import Head, head_of
 from nbtools.surgery.linear_nodes import LinearWriter
+from nbtools.surgery.perform import Rework
 
 _TO_THE_END = 2**63 - 1
 _KEPT = "kept_length"
@@ -16,14 +21,15 @@ _KEPT = "kept_length"
 
 @define(promise="interface")
 def last_token_logits(draft: Draft, optional: bool = False) -> None:
-    """Compute logits for the last position only.
+    """Compute logits for each row's last token only.
 
     Generation reads one row of the logits, yet the graph projects every token of the prompt onto the whole vocabulary,
-    which is the largest matrix product in a small model. This cuts the hidden state down to its last position before
-    that product. The logits then have the shape (batch, 1, vocabulary), so pad prompts on the left.
+    which is the largest matrix product in a small model. This cuts the hidden state down to one position before
+    that product: each row's last token that the attention mask keeps, whichever side is padded. The logits then have
+    the shape (batch, 1, vocabulary).
 
-    With `optional=True` the graph gets an input, `logits_to_keep`, whose default of 0 means all positions. Generation
-    sets it to 1, and `run` still returns every row.
+    With `optional=True` the graph gets an input, `logits_to_keep`, which counts positions from the end as in
+    transformers, padding included. Its default of 0 means all. Generation sets it to 1, and `run` returns every row.
     """
     logits, switch = draft.port(Role.LOGITS), draft.port(Role.LOGITS_TO_KEEP)
     if logits is None:
@@ -48,10 +54,61 @@ def last_token_logits(draft: Draft, optional: bool = False) -> None:
     draft.done()
 
 
-def _cut(draft: Draft, head: Head, optional: bool) -> None:
-    start = _switched_start(draft, head.product) if optional else draft.constant("last_token_starts", [-1])
+def cut_to_last_position(bundle: Bundle) -> Bundle:
+    """Compute only the logits that a search reads: as in transformers, the last position's, even if it is padding."""
+    surgery = last_token_logits()
+    rework = Rework(surgery, bundle)
+    rework.require(surgery)
+    if find_last_token_gather(rework.bundle[bundle.decoder].graph):
+        with rework.editing(bundle.decoder) as draft:
+            gather = find_last_token_gather(draft.graph)
+            assert gather is not None and gather.inputs[0] is not None
+            draft.replace(gather.outputs[0], _slice_from(draft, gather.inputs[0], _minus_one(draft), gather))
+    return rework.bundle
+
+
+def _minus_one(draft: Draft) -> ir.Value:
+    return draft.constant("last_token_starts", [-1])
+
+
+def _slice_from(draft: Draft, value: ir.Value, start: ir.Value, beside: ir.Node) -> ir.Value:
     bounds = [start, draft.constant("last_token_ends", [_TO_THE_END]), draft.constant("last_token_axes", [1])]
-    last = draft.add("Slice", [head.hidden, *bounds], beside=head.product).outputs[0]
+    return draft.add("Slice", [value, *bounds], beside=beside).outputs[0]
+
+
+def _take_last_token(draft: Draft, hidden: ir.Value, beside: ir.Node) -> ir.Value:
+    """Each row of `hidden` at its last unmasked position."""
+    tokens, mask = draft.port(Role.TOKENS), draft.port(Role.MASK)
+    if tokens is None or mask is None:
+        return _slice_from(draft, hidden, _minus_one(draft), beside)
+    rows, length = (dims_of(tokens) or [None, None])[:2]
+
+    def typed(value: ir.Value, dtype: ir.DataType | None, *dims: int | str | None) -> ir.Value:
+        value.type, value.shape = None if dtype is None else ir.TensorType(dtype), ir.Shape(dims)
+        return value
+
+    def add(op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        return draft.add(op_type, inputs, beside=beside, **attributes).outputs[0]
+
+    int32, int64 = ir.DataType.INT32, ir.DataType.INT64
+    count = typed(add("Shape", tokens, start=1, end=2), int64, 1)
+    # The mask also covers the KV cache, and the hidden state only the new tokens.
+    own = typed(_slice_from(draft, mask, typed(add("Neg", count), int64, 1), beside), mask.dtype, rows, length)
+    own = typed(add("Cast", own, to=int32), int32, rows, length)
+    # The running count first reaches its maximum at the last real token.
+    seen = typed(add("CumSum", own, draft.constant("last_token_axis", np.int64(1))), int32, rows, length)
+    index = typed(add("ArgMax", seen, axis=1), int64, rows, 1)
+    index = typed(add("Unsqueeze", index, draft.constant("last_token_axes", [1])), int64, rows, 1, 1)
+    gather = draft.add("GatherND", [hidden, index], beside=beside, batch_dims=1)
+    gather.metadata_props[LAST_REAL_TOKEN] = "1"
+    return gather.outputs[0]
+
+
+def _cut(draft: Draft, head: Head, optional: bool) -> None:
+    if optional:
+        last = _slice_from(draft, head.hidden, _switched_start(draft, head.product), head.product)
+    else:
+        last = _take_last_token(draft, head.hidden, head.product)
     last.type, last.shape = head.hidden.type, head.hidden.shape
     rows, length = (dims_of(last) or [])[0], _KEPT if optional else 1
     merged = f"{rows}*{_KEPT}" if optional else rows
@@ -77,7 +134,9 @@ def _switched_start(draft: Draft, beside: ir.Node) -> ir.Value:
 
 def _fix_at_one(draft: Draft, switch: ir.Value) -> None:
     for negation in switch.consumers():
-        draft.replace(negation.outputs[0], draft.constant("last_token_starts", [-1]))
+        for cut in negation.outputs[0].consumers():
+            assert cut.inputs[0] is not None
+            draft.replace(cut.outputs[0], _take_last_token(draft, cut.inputs[0], cut))
     draft.graph.inputs.remove(switch)
     for value in (output for node in draft.graph for output in node.outputs):
         if _KEPT in (dims := dims_of(value) or []):

@@ -142,4 +142,4 @@ def test_last_token_logits_are_the_last_row_and_generate_the_same():
     arguments = {**inputs, "num_beams": 2, "max_new_tokens": 6}
     np.testing.assert_array_equal(session.generate(**arguments).sequences, model.generate(**arguments))
     (projection,) = [node for node in session.bundle["decoder"].graph if node.name == "lm_head/MatMul"]
-    assert projection.inputs[0].producer().op_type == "Slice"
+    assert projection.inputs[0].producer().op_type == "GatherND"

@@ -10,7 +10,7 @@ from nbtools.bundle.roles import Role
 from nbtools.graph.values import dims_of
 from nbtools.surgery.attention.growing import growing
 from nbtools.surgery.definition import define_whole
-from nbtools.surgery.last_token_logits import last_token_logits
+from nbtools.surgery.last_token_logits import cut_to_last_position
 from nbtools.surgery.loop import whisper
 from nbtools.surgery.loop.beams import BeamSearch
 from nbtools.surgery.loop.decoder import Decoder
@@ -59,8 +59,7 @@ def generation_loop(rework: Rework, **settings: Any) -> None:
         searched = {name: value for name, value in settings.items() if name not in whisper.OWN_SETTINGS}
         saved["do_sample"] = False
     in_force = checked(saved, searched, inner.text.vocab_size)
-    rework.require(last_token_logits())
-    model = _model(rework.bundle, in_force, whisper_config)
+    model = _model(cut_to_last_position(inner), in_force, whisper_config)
     used, notes = without_idle(settings, in_force.do_sample, in_force.num_beams > 1)
     finish(
         rework, model, inner=inner, settings=in_force.for_generate(used), snippet=snippet(inner, in_force), notes=notes

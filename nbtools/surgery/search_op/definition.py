@@ -10,7 +10,7 @@ from nbtools.runtime.layout import prompt_part
 from nbtools.surgery.attention.growing import growing
 from nbtools.surgery.attention.indirect_cache import indirect_cache
 from nbtools.surgery.definition import define_whole
-from nbtools.surgery.last_token_logits import last_token_logits
+from nbtools.surgery.last_token_logits import cut_to_last_position
 from nbtools.surgery.pad_vocab import pad_vocab
 from nbtools.surgery.perform import Rework, perform
 from nbtools.surgery.search_op import statement
@@ -71,7 +71,7 @@ def _for_generate(plan: Plan, given: Mapping[str, Any]) -> tuple[dict[str, Any],
 def _fitted(plan: Plan, bundle: Bundle) -> tuple[Plan, Bundle]:
     """The graphs that go into the file, under the names of their tasks. `bundle` has a growing cache."""
     if not bundle.named(bundle.decoder, Role.LOGITS_TO_KEEP):
-        bundle = perform(last_token_logits(), bundle).bundle
+        bundle = cut_to_last_position(bundle)
     tasks = {PROMPT: (bundle, bundle.decoder), STEP: (bundle, bundle.decoder)}
     if plan.contracts.form != "gpt":
         tasks[ENCODER] = bundle, bundle.part_with(Role.SOURCE)
