@@ -26,7 +26,7 @@ class HostCache(Cache):
 
     def __init__(self, engine: Engine, **hints: Any) -> None:
         super().__init__(layers=[])
-        self.decoding = Decoding(engine, **hints)
+        self.decoding = Decoding(engine, for_search=True, **hints)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.decoding.length

@@ -8,6 +8,7 @@ import numpy as np
 
 from nbtools.base.errors import Error
 from nbtools.bundle.roles import Port, Role
+from nbtools.graph.last_token import find_last_token_gather
 from nbtools.runtime.buffers import Moves
 from nbtools.runtime.caches import aligned_cache
 from nbtools.runtime.engine import Engine
@@ -56,6 +57,9 @@ class Decoding:
 
     `copies` says that so many rows in a run start alike, as beams do, so that their prompt runs once. `expected` is the
     likely final length, for which a buffer is made. With `last_only`, a step gives only its last token's logits.
+
+    After `last_token_logits`, a row that ends in padding gets the logits of its last real token. With `for_search` it
+    gets those of the last position, from which transformers' `generate` goes on.
     """
 
     def __init__(
@@ -66,12 +70,14 @@ class Decoding:
         copies: int = 1,
         expected: int = 0,
         last_only: bool = False,
+        for_search: bool = False,
     ) -> None:
         bundle = engine.bundle
         self._roles = {port.role for port in bundle.ports[bundle.decoder].values()}
         form = Static if Role.CACHE_POSITIONS in self._roles else aligned_cache
         self._cache = form(engine, prompt_part(bundle), bundle.decoder, expected)
         self._copies, self._last_only = copies, last_only or Role.LAST_LOGITS in self._roles
+        self._for_search, self._prompt_graph = for_search, bundle[prompt_part(bundle)].graph
         self._earlier: Arrays = {}
         self._latest: Arrays = {}
         self._writers = np.zeros((0, 0), np.int64)
@@ -158,12 +164,36 @@ class Decoding:
 
     def _run(self, given: Arrays) -> Results:
         count = given[TOKENS].shape[1]
+        if count > 1 and Role.LAST_LOGITS in self._roles and not given[MASK][:, -1].all():
+            return self._run_right_padded(given)
         if count == 1 or self._cache.takes_many(self.length):
             return self._run_at_once(given, self._last_only)
-        steps = []
-        for index in range(count):
-            one = {port: given[port][:, index : index + 1] for port in (TOKENS, POSITIONS)}
-            steps.append(self._run_at_once({**given, **one, MASK: given[MASK][:, : self.length + 1]}, True))
+        return self._run_in_chunks(given, [1] * count)
+
+    def _run_right_padded(self, given: Arrays) -> Results:
+        """For a graph that gives the logits of one position, which may not be the one that is wanted."""
+        count, takes_many = given[TOKENS].shape[1], self._cache.takes_many(self.length)
+        gives_last_real_token = find_last_token_gather(self._prompt_graph) is not None
+        if takes_many and gives_last_real_token != self._for_search:
+            return self._run_at_once(given, True)
+        if Role.PAST not in self._roles:
+            raise Error(
+                "After last_token_logits, a graph without a KV cache cannot do this for a row that ends in padding. "
+                "Pad on the left, or undo that step."
+            )
+        if self._for_search:
+            return self._run_in_chunks(given, [count - 1, 1] if takes_many else [1] * count)
+        results = self._run_in_chunks(given, [1] * count)
+        last_real = given[MASK][:, -count:].cumsum(axis=1).argmax(axis=1)
+        results.ports[Port(Role.LAST_LOGITS)] = np.take_along_axis(results.logits, last_real[:, None, None], axis=1)
+        return results
+
+    def _run_in_chunks(self, given: Arrays, sizes: list[int]) -> Results:
+        steps, start = [], 0
+        for size in sizes:
+            chunk = {port: given[port][:, start : start + size] for port in (TOKENS, POSITIONS)}
+            steps.append(self._run_at_once({**given, **chunk, MASK: given[MASK][:, : self.length + size]}, True))
+            start += size
         return _in_sequence(steps)
 
     def _run_at_once(self, given: Arrays, last_only: bool) -> Results:
