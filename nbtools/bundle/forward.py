@@ -35,6 +35,8 @@ class FixedShapes:
     sizes: dict[str, int]
     outputs: dict[str, tuple[int | str | None, ...]]
     """Each output's shape as formulas over the axes, by which the padding is cut off again."""
+    paddable: dict[str, bool] = field(default_factory=dict)
+    """For each axis that `fix_shapes` tried: whether padding along it left the outputs as they were."""
 
 
 @dataclass(frozen=True)
