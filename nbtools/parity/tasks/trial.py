@@ -51,6 +51,8 @@ class ForwardTrial:
         given = {name: value for name, value in keywords.items() if value is not None or self.keeps_none}
         if isinstance(inputs, Mapping) and inputs.keys() & self.facts.inputs.keys():
             inputs, given = None, {**inputs, **given}
+        self.inputs = inputs
+        """The texts, images or audio that the user passed, if any."""
         self.feeds = [checked(self.facts, each) for each in self.passes(inputs, given)]
         """The inputs of each pass. Most tasks need one."""
 

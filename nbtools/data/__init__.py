@@ -1,0 +1,1 @@
+"""Test cases, dummy inputs and metrics, shared by verification and parity."""

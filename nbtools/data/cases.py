@@ -1,0 +1,51 @@
+"""The test cases that an export's verification and default parity share: batch sizes, lengths and padding."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+Padding = Literal["none", "left", "right"]
+
+LONG_TEXT = 1024
+"""The positions of the long test case, for a model that has as many."""
+
+
+@dataclass(frozen=True)
+class TestCase:
+    """The sizes of one forward pass. A model without a KV cache or an encoder ignores those fields."""
+
+    __test__ = False
+
+    rows: int
+    length: int
+    past: int = 0
+    """How many tokens are in the KV cache already."""
+    source_length: int = 2
+    """The length of an encoder's input."""
+    padding: Padding = "none"
+
+
+# The most telling come first, since a costly model gets only as many as it can afford.
+SHORT_CASES = (
+    TestCase(rows=1, length=6, past=9, source_length=2),
+    TestCase(rows=3, length=17, source_length=17, padding="left"),
+    TestCase(rows=1, length=1, source_length=1),
+    TestCase(rows=4, length=9, source_length=11, padding="right"),
+    TestCase(rows=5, length=2, past=1, source_length=3),
+    TestCase(rows=2, length=3, past=8, source_length=8, padding="left"),
+    TestCase(rows=1, length=66, source_length=66),
+    TestCase(rows=8, length=1, source_length=4),
+)
+LONG_CASE = TestCase(rows=1, length=LONG_TEXT, source_length=LONG_TEXT)
+MOST_ROWS = 256
+"""The batch of a cheap model's largest case, in which a branch on the data, such as a router's choice, is taken."""
+
+
+def build_mask(rows: int, length: int, padding: Padding, shortest: int = 1) -> np.ndarray:
+    """Build an attention mask whose first row is full, and whose last has `shortest` real entries if it is padded."""
+    real = np.linspace(length, length if padding == "none" else min(shortest, length), rows).astype(int)
+    mask = (np.arange(length) < real[:, None]).astype(np.int64)
+    return np.ascontiguousarray(mask[:, ::-1]) if padding == "left" else mask
