@@ -53,6 +53,8 @@ class Generation(Displayable):
     token_timestamps: np.ndarray | None = None
     """Whisper, with `return_token_timestamps=True`: the time of each entry of `sequences`, in seconds."""
     alignments: list[Alignment] | None = None
+    reached_limit: list[bool] | None = None
+    """For each row, whether it was cut at the length limit, and did not come to an end of its own."""
 
     def plot(self, row: int = 0) -> Figure:
         """Whisper, with `return_token_timestamps=True`: the tokens against the audio, over the cross-attention."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nbtools.base.wording import counted
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from nbtools.generation.result import Generation
 
 _MOST_ROWS = 50
+_MORE_TOKENS = "For the rest, allow more new tokens (max_new_tokens)."
 
 
 @describes("Generation")
@@ -21,8 +23,12 @@ def _generation(generation: Generation) -> Page:
         columns = {"Score": [f"{score:.4f}" for score in generation.sequences_scores], **columns}
     if generation.language and len(generation.language) == len(generation.sequences):
         columns = {"Language": generation.language, **columns}
+    cut = generation.reached_limit or []
+    if any(cut) and len(cut) > 1:
+        columns = {"Row": [str(row) for row in range(len(cut))], **columns}
     header = list(columns) if len(columns) > 1 else [""]
     blocks: list[Block] = [Table(header, list(zip(*columns.values(), strict=True)))]
+    blocks += warn_of_limit(cut, "text", "the token limit", _MORE_TOKENS)
     for segments in generation.segments or []:
         rows = [(f"{each.start:.2f} s", f"{each.end:.2f} s", each.text) for each in segments]
         blocks.append(Table(("From", "To", "Segment"), rows))
@@ -38,7 +44,21 @@ def _generations(results: Generations) -> Page:
     use = f"{counted(results.steps, 'step')} on {counted(results.slots, 'slot')}, which were {results.use:.0%} in use."
     rest = [Text(f"And {len(results) - _MOST_ROWS} more.", "quiet")] * (len(results) > _MOST_ROWS)
     table = Table(("Prompt", "Slot", "Steps", "Text"), rows)
-    return Page(f"Generated for {counted(len(results), 'prompt')}", [Text(use), table, *rest])
+    cut = warn_of_limit([any(each.reached_limit or []) for each in results], "text", "the token limit", _MORE_TOKENS)
+    return Page(f"Generated for {counted(len(results), 'prompt')}", [Text(use), table, *rest, *cut])
+
+
+def warn_of_limit(reached: Sequence[bool], noun: str, limit: str, advice: str) -> list[Block]:
+    """A warning that names the rows that were cut, if any were."""
+    rows = [str(row) for row, is_cut in enumerate(reached) if is_cut]
+    if not rows:
+        return []
+    if len(rows) == len(reached):
+        subject = f"The {noun}" if len(rows) == 1 else f"Every {noun}"
+    else:
+        more = f" and {len(rows) - _MOST_ROWS} more" * (len(rows) > _MOST_ROWS)
+        subject = f"The {noun} in row{'s' * (len(rows) > 1)} {', '.join(rows[:_MOST_ROWS])}{more}"
+    return [Text(f"{subject} was cut off at {limit}. {advice}", "warning")]
 
 
 def _texts(generation: Generation) -> list[str]:

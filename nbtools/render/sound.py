@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nbtools.base.wording import counted
+from nbtools.render.generation import warn_of_limit
 from nbtools.render.page import Audio, Block, Page, Text, describes
 
 if TYPE_CHECKING:
@@ -22,13 +23,15 @@ _LOUDEST = np.iinfo(np.int16).max
 @describes("Sound")
 def _sound(sound: Sound) -> Page:
     rows = len(sound.sequences)
+    setting = "max_new_tokens" if sound.spectrogram is None else "maxlenratio"
+    cut = warn_of_limit(sound.reached_limit or [], "sound", "the length limit", f"For more, raise {setting}.")
     if sound.audio is None:
         advice = "There is no audio, since this model was exported without vocoder=. The frames are in .spectrogram."
-        return Page(f"Generated {counted(rows, 'spectrogram')}", [Text(advice, "warning")])
+        return Page(f"Generated {counted(rows, 'spectrogram')}", [Text(advice, "warning"), *cut])
     blocks: list[Block] = list(_players(sound, "Row {}"))
     if rows > _MOST_PLAYERS:
         blocks.append(Text(f"The other {rows - _MOST_PLAYERS} are in .audio.", "quiet"))
-    return Page(f"Generated {counted(rows, 'clip')}", blocks)
+    return Page(f"Generated {counted(rows, 'clip')}", [*blocks, *cut])
 
 
 @describes("Performances")
