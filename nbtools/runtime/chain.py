@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.forward import ForwardFacts
 from nbtools.graph.values import name_of, required_inputs
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.feeding import Arrays, checked, sizes_of, with_defaults
+from nbtools.runtime.feeding import Arrays, sizes_of, with_defaults
 from nbtools.runtime.padding import cropped, padded
 
 
-def run_chain(engine: Engine, facts: ForwardFacts, given: Mapping[str, Any]) -> Arrays:
-    """Runs the parts that the inputs suffice for, so that one tower of several can be used alone."""
-    bundle, arrays = engine.bundle, checked(facts, given)
-    known = with_defaults(facts, arrays)
+def run_chain(engine: Engine, facts: ForwardFacts, arrays: Arrays) -> Arrays:
+    """Runs the parts that the inputs suffice for, so that one tower of several can be used alone.
+
+    `arrays` have been checked. Where shapes are fixed they are padded, whether or not that changes the result.
+    """
+    bundle, known = engine.bundle, with_defaults(facts, arrays)
     parts = _runnable(bundle, facts, set(arrays), set(known))
     known, results = padded(facts, known), Arrays()
     for part in parts:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from nbtools.base.errors import Error, explained, unknown
+from nbtools.base.errors import Error, unknown
 from nbtools.bundle.forward import ForwardFacts, InputFacts
+from nbtools.runtime.casting import cast_safely
 from nbtools.runtime.inputs import as_numbers
 
 Arrays = dict[str, np.ndarray]
@@ -66,8 +67,7 @@ def _array(name: str, facts: InputFacts, value: Any) -> np.ndarray:
         if not np.isin(array, (0, 1)).all():
             raise Error(f"{name} may hold only 1 (real) and 0 (padding).")
         return np.ascontiguousarray(array, facts.dtype)
-    with explained(f"{name} must be {facts.dtype}", "Pass what the model's processor makes."):
-        array = array.astype(facts.dtype, order="C", casting="same_kind", copy=False)
+    array = cast_safely(name, value, facts.dtype)
     if not np.isfinite(array).all():
         raise Error(f"{name} holds NaN or infinity. Check how it was made.")
     low, high = facts.span

@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from nbtools.base.errors import Error, explained, unknown
+from nbtools.base.errors import Error, unknown
 from nbtools.base.memory import check_memory
 from nbtools.bundle.bundle import Bundle, SourceFacts, TextFacts
 from nbtools.bundle.roles import Port, Role
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.runtime import inputs
+from nbtools.runtime.casting import cast_safely
 from nbtools.runtime.chain import run_chain
 from nbtools.runtime.decoding import Arrays, Decoding, encode
 from nbtools.runtime.engine import Engine
+from nbtools.runtime.feeding import checked
+from nbtools.runtime.padding_check import check_padding
 from nbtools.runtime.sound import run_whole
 
 # Keywords that the graph honours at these values only.
@@ -34,7 +37,9 @@ def forward(engine: Engine, given: Mapping[str, Any]) -> dict[str, Any]:
     if engine.bundle.forward and engine.bundle.forward.sound:
         return run_whole(engine, given)
     if engine.bundle.forward:
-        return run_chain(engine, engine.bundle.forward, given)
+        arrays = checked(engine.bundle.forward, given)
+        check_padding(engine, engine.bundle.forward, arrays)
+        return run_chain(engine, engine.bundle.forward, arrays)
     (part,) = engine.bundle
     feeds = feeds_for(engine.bundle[part].graph, given)
     return engine.runner(part).run(feeds)
@@ -47,18 +52,16 @@ def feeds_for(graph: ir.Graph, given: Mapping[str, Any]) -> dict[str, np.ndarray
         raise unknown("input", stray[0], values)
     if missing := [f"{value.name} {dims_of(value)}" for value in required_inputs(graph) if value.name not in given]:
         raise Error(f"The graph also needs {', '.join(missing)}. Pass each by keyword.")
-    feeds = {name: _converted(values[name], inputs.as_array(name, array)) for name, array in given.items()}
+    feeds = {name: _converted(values[name], array) for name, array in given.items()}
     empty = [name for name, array in feeds.items() if not array.size]
     if empty and (search := next((node for node in graph.all_nodes() if node.op_type in _SEARCHES), None)):
         raise Error(f"{empty[0]} is empty, which would make {search.op_type} crash. Give it a row with a token.")
     return feeds
 
 
-def _converted(value: ir.Value, array: np.ndarray) -> np.ndarray:
-    if value.dtype is None:
-        return array
-    with explained(f"{value.name} must be {value.dtype.name.lower()}", "Convert it first."):
-        return array.astype(value.dtype.numpy(), order="C", casting="same_kind", copy=False)
+def _converted(value: ir.Value, given: Any) -> np.ndarray:
+    name = name_of(value)
+    return inputs.as_array(name, given) if value.dtype is None else cast_safely(name, given, value.dtype.numpy())
 
 
 def _run_decoder(engine: Engine, facts: TextFacts, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -132,4 +135,9 @@ def _cache_entries(bundle: Bundle, cache: Any, rows: int) -> Arrays:
     filled = [np.pad(array, ((0, 0), (0, 0), (max(0, seen - array.shape[2]), 0), (0, 0))) for array in arrays]
     if len({array.shape[2] for array in filled}) > 1:
         raise Error("The entries of cache differ in length. Pass all of them from one and the same run.")
-    return dict(zip(ports, filled, strict=False))
+    named = bundle.named(bundle.decoder, Role.PAST)
+    dtypes = {named[name_of(each)]: each.dtype for each in bundle[bundle.decoder].graph.inputs if each.name in named}
+    return {
+        port: cast_safely("cache", array, (dtypes[port] or ir.DataType.FLOAT).numpy())
+        for port, array in zip(ports, filled, strict=False)
+    }

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from nbtools.base.errors import Error, explained
 from nbtools.bundle.bundle import SourceFacts, TextFacts
+from nbtools.runtime.casting import as_array as as_array
+from nbtools.runtime.casting import cast_safely
 
 # With no position table a model has no end of its own, and a mistyped length would exhaust the memory instead.
 LONGEST_WITHOUT_TABLE = 32_768
@@ -16,19 +19,11 @@ LONGEST_WITHOUT_TABLE = 32_768
 LONGEST_SOURCE = 8192
 
 
-def as_array(name: str, value: Any) -> np.ndarray:
-    with explained(f"{name} is not an array", "Pass a tensor, an array, or lists of equal length."):
-        if hasattr(value, "detach"):
-            value = value.detach().cpu()
-            # NumPy has no such type, and float32 holds each of its values.
-            value = value.float() if str(value.dtype) == "torch.bfloat16" else value
-        return np.asarray(value)
-
-
 def as_numbers(name: str, value: Any) -> np.ndarray:
     """NumPy makes an array of anything, and a complaint about that array's shape would miss the point."""
     array = as_array(name, value)
-    if array.dtype.kind in "OSU":
+    holds_numbers = array.dtype.kind == "O" and all(isinstance(each, Number) for each in array.flat)
+    if array.dtype.kind in "OSU" and not holds_numbers:
         raise Error(
             f"{name} must be an array of numbers, and got {value!r:.60}. Pass what the model's processor makes; "
             "generate() and parity() also take a text, or a list of texts."
@@ -110,13 +105,13 @@ def check_length(facts: TextFacts, positions: int, asked: str, advice: str) -> N
 
 def _features(name: str, value: Any) -> np.ndarray:
     array = as_array(name, value)
-    if array.dtype.kind != "f" or array.ndim < 3 or array.size == 0:
+    if array.dtype.kind not in "iuf" or array.ndim < 3 or array.size == 0:
         raise Error(
             f"{name} must be a batch of floats from the model's processor, not {array.dtype} of shape {array.shape}."
         )
     if not np.isfinite(array).all():
         raise Error(f"{name} holds NaN or infinity. Check how it was made.")
-    return array.astype(np.float32, copy=False)
+    return cast_safely(name, array, np.float32)
 
 
 def _integer_rows(name: str, value: Any) -> np.ndarray:
@@ -125,6 +120,4 @@ def _integer_rows(name: str, value: Any) -> np.ndarray:
         raise Error(f"{name} is empty. Give at least one row with at least one token.")
     if array.ndim != 2:
         raise Error(f"{name} has the shape {array.shape}. It needs two axes, (batch, length), even for one row.")
-    if array.dtype.kind not in "iu":
-        raise Error(f"{name} must hold integers, not {array.dtype}. Pass what the tokenizer makes.")
-    return array.astype(np.int64)
+    return cast_safely(name, value, np.int64)

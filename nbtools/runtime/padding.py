@@ -27,8 +27,7 @@ def padded(facts: ForwardFacts, arrays: Arrays) -> Arrays:
     if facts.fixed is None:
         return dict(arrays)
     fixed, batches = facts.fixed.sizes, batch_axes(facts)
-    for axis, size in sizes_of(facts, arrays).items():
-        _check(axis, size, fixed.get(axis, size), can_pad=axis in batches | masked_axes(facts))
+    check_fixed_sizes(facts, sizes_of(facts, arrays))
 
     def filled(name: str, array: np.ndarray) -> np.ndarray:
         for index, axis in enumerate(facts.inputs[name].shape):
@@ -53,11 +52,14 @@ def cropped(facts: ForwardFacts, outputs: Arrays, sizes: Mapping[str, int]) -> A
     }
 
 
-def _check(axis: str, size: int, fixed: int, can_pad: bool) -> None:
-    if size > fixed:
-        raise Error(
-            f"The input's {axis} is {size}, and fix_shapes has fixed it at {fixed}. "
-            "Split the input up, or undo that step and choose a larger size."
-        )
-    if size < fixed and not can_pad:
-        raise Error(f"The input's {axis} is {size}. fix_shapes has fixed it at {fixed}, with no mask to pad by.")
+def check_fixed_sizes(facts: ForwardFacts, sizes: Mapping[str, int]) -> None:
+    """Refuse sizes that no padding can bring to the fixed ones."""
+    for axis, size in sizes.items():
+        fixed = facts.fixed.sizes.get(axis, size) if facts.fixed else size
+        if size > fixed:
+            raise Error(
+                f"The input's {axis} is {size}, and fix_shapes has fixed it at {fixed}. "
+                "Split the input up, or undo that step and choose a larger size."
+            )
+        if size < fixed and axis not in batch_axes(facts) | masked_axes(facts):
+            raise Error(f"The input's {axis} is {size}. fix_shapes has fixed it at {fixed}, with no mask to pad by.")

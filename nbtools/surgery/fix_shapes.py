@@ -11,7 +11,10 @@ from nbtools.base.errors import Error, unknown
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.forward import FixedShapes, ForwardFacts
 from nbtools.graph.values import dims_of, name_of, required_inputs
-from nbtools.runtime.padding import masked_axes
+from nbtools.runtime.engine import Engine
+from nbtools.runtime.padding import batch_axes, masked_axes
+from nbtools.runtime.padding_check import is_padding_exact
+from nbtools.runtime.runner import Placement
 from nbtools.surgery.attention.sizes import fix_sizes
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Skip
@@ -33,9 +36,9 @@ def fix_shapes(
     """Make every size a number, for accelerators that compile a graph ahead of time.
 
     `max_length` is in tokens, or in samples of audio. `sizes` fixes other axes by name, such as `{"height": 224}`.
-    `run` then pads a smaller batch or a shorter input, marks the padding in the mask, and cuts it off the outputs
-    again. Larger input is refused. A model that was trained without a mask, such as wav2vec2-base, gives
-    other results on padded input, in PyTorch too; parity says by how much.
+    `run` then pads a smaller batch or a shorter input, and cuts the padding off the outputs again, but only where that
+    leaves the result as it is. The step finds that out by running the graph with and without padding. Elsewhere, as
+    with wav2vec2-base, a smaller input is refused. So is any larger one.
     """
     bundle = rework.bundle
     if bundle.text or any(bundle.ports.values()) or str(bundle.origin.task).startswith("text-to-"):
@@ -56,7 +59,9 @@ def fix_shapes(
     if bundle.cutting:
         rework.notes.append("An extracted module's inputs are not padded. Give run and parity these very sizes.")
     if bundle.forward:
-        rework.bundle = replace(rework.bundle, forward=_with_padding(bundle, bundle.forward, chosen))
+        fixed = _fixed_shapes(bundle, bundle.forward, chosen)
+        fixed = replace(fixed, paddable=fixed.paddable | _try_padding(rework, bundle, fixed, chosen))
+        rework.bundle = replace(rework.bundle, forward=replace(bundle.forward, fixed=fixed))
 
 
 def _open_axes(bundle: Bundle) -> dict[str, tuple[str, int]]:
@@ -98,7 +103,22 @@ def _check_room(bundle: Bundle, chosen: Mapping[str, int]) -> None:
             )
 
 
-def _with_padding(before: Bundle, facts: ForwardFacts, chosen: Mapping[str, int]) -> ForwardFacts:
+def _fixed_shapes(before: Bundle, facts: ForwardFacts, chosen: Mapping[str, int]) -> FixedShapes:
     earlier = facts.fixed or FixedShapes({}, {})
     shapes = {name_of(value): tuple(dims_of(value) or ()) for model in before.values() for value in model.graph.outputs}
-    return replace(facts, fixed=FixedShapes({**earlier.sizes, **chosen}, {**shapes, **earlier.outputs}))
+    return replace(earlier, sizes={**earlier.sizes, **chosen}, outputs={**shapes, **earlier.outputs})
+
+
+def _try_padding(rework: Rework, before: Bundle, fixed: FixedShapes, chosen: Mapping[str, int]) -> dict[str, bool]:
+    """For each newly fixed axis that `run` could pad, whether it may. Only the dynamic graphs can show that."""
+    assert before.forward is not None
+    engine, paddable = Engine(before, Placement(packs_weights=False)), {}
+    for axis in sorted((batch_axes(before.forward) | masked_axes(before.forward)) & chosen.keys()):
+        try:
+            paddable[axis] = is_padding_exact(engine, fixed, axis)
+            reason = f"Padding the {axis} changes this model's result."
+        except Error as error:
+            paddable[axis], reason = False, f"Padding the {axis} could not be tried: {error}"
+        if not paddable[axis]:
+            rework.notes.append(f"{reason} So run takes a {axis} of exactly {chosen[axis]}, and refuses any other.")
+    return paddable
