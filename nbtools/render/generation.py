@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nbtools.base.wording import counted
+from nbtools.render.exhibits import shorten_input
 from nbtools.render.page import Block, Page, Table, Text, describes
 
 if TYPE_CHECKING:
@@ -17,12 +18,16 @@ _MORE_TOKENS = "For the rest, allow more new tokens (max_new_tokens)."
 
 
 @describes("Generation")
-def _generation(generation: Generation) -> Page:
+def describe_generation(generation: Generation, inputs: Sequence[str] = ()) -> Page:
+    """With several `inputs`, each stands beside the rows that were generated from it."""
     columns = {"Text": _texts(generation)}
     if generation.sequences_scores is not None:
         columns = {"Score": [f"{score:.4f}" for score in generation.sequences_scores], **columns}
     if generation.language and len(generation.language) == len(generation.sequences):
         columns = {"Language": generation.language, **columns}
+    if len(inputs) > 1:
+        copies = len(generation.sequences) // len(inputs)
+        columns = {"Input": [shorten_input(each) for each in inputs for _ in range(copies)], **columns}
     cut = generation.reached_limit or []
     if any(cut) and len(cut) > 1:
         columns = {"Row": [str(row) for row in range(len(cut))], **columns}

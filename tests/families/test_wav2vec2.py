@@ -21,7 +21,8 @@ def test_the_real_model_transcribes_speech_and_its_rounding_hides_no_fault(tmp_p
     weight = "wav2vec2.encoder.layers.7.attention.v_proj.weight"
     assert session.parity(files[0], reference=altered(export.model, weight, lambda w: w * 1.01)).finding == "broken"
     session.apply(S.fix_shapes(max_length=48_000))
-    assert "padded to the fixed shapes" in session.parity(files[0]).verdict
+    with pytest.raises(nb.Error, match="Padding it could change"):
+        session.parity(files[0])
 
 
 def test_only_a_checkpoint_trained_without_a_mask_is_said_to_mind_padding():

@@ -18,7 +18,7 @@ from nbtools.parity.location import Depth, Location
 from nbtools.parity.measurements import Trace
 from nbtools.parity.result import Parity
 from nbtools.parity.tasks.embeddings import Similarities
-from nbtools.parity.tasks.general import Labels, Ranking
+from nbtools.parity.tasks.general import Labels, Ranking, Scores, TokenLabel
 from nbtools.parity.tasks.transcripts import Transcripts
 from nbtools.render import to_text
 from nbtools.render.page import Page, Table
@@ -67,9 +67,11 @@ def of_a_model(parity):
     )
     said = {"summary": AWKWARD, "harm": 0}
     exhibits = [
-        Labels(**said, rankings=[Ranking(texts, [1, 0], [1, 0])]),
+        Labels(**said, rankings=[Ranking(texts, [1, 0], [1, 0], AWKWARD)]),
+        Labels(**said, rankings=[Ranking(texts, [1, 0], [0, 1], AWKWARD, [TokenLabel(AWKWARD, *texts)], AWKWARD)]),
+        Scores(**said, inputs=texts, expected=[1, -2], actual=[1, 2]),
         Similarities(**said, title="Cosines", rows=texts, columns=texts[::-1], expected=np.eye(2), actual=np.eye(2)),
-        Transcripts(**said, expected=texts, actual=texts, sources=[ones, ones]),
+        Transcripts(**said, expected=texts, actual=texts, sources=[ones, ones], inputs=texts),
     ]
     return [
         generation,

@@ -1,5 +1,8 @@
+import pytest
+
 import nbtools as nb
 from nbtools import surgery as S
+from nbtools.base import progress
 from tests.models import exported
 from tests.parity.test_locate import scaling
 
@@ -43,3 +46,35 @@ def test_blame_repair_and_the_python_that_repeats_them(mouse_on):
     again.apply(S.quantize_weights())
     exec(mouse.control.code, {"s": again})
     assert again.recipe == session.recipe
+
+
+@pytest.mark.parametrize("ending", ["cancel", "error"])
+def test_a_replacement_that_does_not_finish_leaves_everything_as_it_was(mouse_on, monkeypatch, ending):
+    _, session = exported("gpt2")
+    session.apply(S.quantize_weights())
+    session.apply(S.fuse_norms())
+    session.undo()
+    mouse = mouse_on(nb.workbench(session))
+    mouse.click("tab Diagnose")
+    mouse.type("evidence", "Tea is made from leaves.")
+    mouse.click("Blame step 1")
+    mouse.type("max_kl", "0.004")
+    mouse.click("Repair")
+    before = session.history, session.undone, mouse.control.code
+
+    def stop(*_, **__):
+        if ending == "error":
+            raise nb.Error("There is no room.")
+        mouse.control._desk.job.cancel()
+        progress.report("working")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(session, "preview", stop)
+        patch.setattr("nbtools.parity.blame.Blame.repair", stop)
+        for action in ("Replace the step", "Repair"):
+            mouse.click(action)
+            assert ("no room" in mouse.error) if ending == "error" else ("Cancelled" in mouse.status)
+            assert (session.history, session.undone, mouse.control.code) == before
+            assert "Over 24 positions" in mouse.text
+    mouse.click("Replace the step")
+    assert session.history[0].surgery.parameters["eight_bits"]

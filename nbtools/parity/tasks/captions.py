@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbtools.base.wording import counted
+from nbtools.generation.prompts import is_text
 from nbtools.parity.measurements import COSINE, Exhibit, probabilities
 from nbtools.parity.tasks.embeddings import Similarities, cosine_distance, texts_in
+from nbtools.parity.tasks.naming import name_inputs
 from nbtools.parity.tasks.trial import ForwardTrial
 from nbtools.runtime.feeding import Arrays
 
@@ -16,6 +18,7 @@ class CaptionTrial(ForwardTrial):
     def passes(self, inputs: Any, given: dict[str, Any]) -> Sequence[Mapping[str, Any]]:
         """`inputs` are images or texts, and `text=` adds texts to images. Samples stand in for a missing side."""
         texts = given.pop("text", None)
+        self._has_own_images = texts is not None or "input_ids" in given or not is_text(inputs)
         (whole,) = super().passes(inputs, {**({} if texts is None else self.prepared(texts, {})), **given})
         samples = self.fitted(self.samples())
         if "input_ids" in whole:
@@ -29,13 +32,14 @@ class CaptionTrial(ForwardTrial):
     def exhibit(self, expected: Arrays, actual: Arrays) -> Exhibit:
         theirs, ours = (probabilities(each["logits_per_image"]) for each in (expected, actual))
         same = int((theirs.argmax(axis=1) == ours.argmax(axis=1)).sum())
+        images = name_inputs(self, len(theirs), "image")
         return Similarities(
             summary=f"The best text is the same for {same} of {counted(len(theirs), 'image')}.",
             harm=max(cosine_distance(expected[name], actual[name]) for name in ("text_embeds", "image_embeds")),
             measure=COSINE,
             title="probability of each text, for each image",
             rows=texts_in(self.feeds[0], self.configs.tokenizer),
-            columns=[f"image {row}" for row in range(len(theirs))],
+            columns=images if self._has_own_images else [f"image {row}" for row in range(len(theirs))],
             expected=theirs.T,
             actual=ours.T,
         )

@@ -14,6 +14,7 @@ from nbtools.generation.features import image_processor_in
 from nbtools.generation.images import opened_images
 from nbtools.parity.measurements import COSINE, Exhibit
 from nbtools.parity.tasks.embeddings import cosine_distance
+from nbtools.parity.tasks.naming import name_inputs
 from nbtools.parity.tasks.trial import ForwardTrial
 from nbtools.runtime.feeding import Arrays
 
@@ -28,9 +29,16 @@ class Keypoints(Exhibit):
     expected: np.ndarray
     actual: np.ndarray
     """The peak of each heatmap, as x and y in the crop's pixels."""
+    row: int
+    """Which of the crops that is."""
+    inputs: list[str]
+    distances: np.ndarray
+    """For every crop, how far each keypoint lies from PyTorch's, in pixels."""
 
 
 class KeypointTrial(ForwardTrial):
+    _boxes_per_image: Sequence[int] = ()
+
     def passes(self, inputs: Any, given: dict[str, Any]) -> Sequence[Mapping[str, Any]]:
         """Unless the caller names the experts, the rows take them in turn. One number stands for all rows."""
         expert = given.pop(EXPERT, None) if EXPERT in self.facts.inputs else None
@@ -48,6 +56,7 @@ class KeypointTrial(ForwardTrial):
         images = opened_images(inputs)
         boxes = given.pop("boxes", [[[0, 0, *image.size]] for image in images])
         with explained("The images cannot be cropped", "Give boxes= a list of [x, y, width, height] for each image."):
+            self._boxes_per_image = [len(each) for each in boxes[: len(images)]]
             return {**processor(images, boxes=boxes, return_tensors="pt"), **given}
 
     def samples(self) -> dict[str, Any]:
@@ -66,7 +75,16 @@ class KeypointTrial(ForwardTrial):
             pixels=pixels[row],
             expected=theirs[row],
             actual=ours[row],
+            row=row,
+            inputs=self._name_crops(len(pixels)),
+            distances=moved,
         )
+
+    def _name_crops(self, rows: int) -> list[str]:
+        if sum(self._boxes_per_image) != rows:
+            return name_inputs(self, rows, "crop")
+        images = zip(name_inputs(self, len(self._boxes_per_image), "image"), self._boxes_per_image, strict=True)
+        return [name + f", box {box}" * (count > 1) for name, count in images for box in range(count)]
 
 
 def _peaks(heatmaps: np.ndarray, size: Sequence[int]) -> np.ndarray:

@@ -11,6 +11,7 @@ from nbtools.base.errors import Error, explained
 from nbtools.base.wording import counted
 from nbtools.generation.images import opened_images
 from nbtools.parity.measurements import OVERLAP, Exhibit
+from nbtools.parity.tasks.naming import name_inputs
 from nbtools.parity.tasks.trial import ForwardTrial
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.feeding import Arrays
@@ -32,6 +33,11 @@ class Masks(Exhibit):
     expected: np.ndarray
     actual: np.ndarray
     """For each prompt, the mask that PyTorch rates best."""
+    row: int
+    """Which of the images that is."""
+    inputs: list[str]
+    overlaps: list[float]
+    """For every image, the mean IoU of its masks."""
 
 
 class MaskTrial(ForwardTrial):
@@ -73,4 +79,7 @@ class MaskTrial(ForwardTrial):
             boxes=given["input_boxes"][row] if "input_boxes" in given else np.zeros((0, 4)),
             expected=theirs[row, prompts, best],
             actual=ours[row, prompts, best],
+            row=row,
+            inputs=name_inputs(self, len(theirs), "image"),
+            overlaps=(1 - missed.mean(axis=(1, 2))).tolist(),
         )

@@ -6,6 +6,7 @@ performance, so that rounding cannot pile up from step to step. What the graph m
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +21,7 @@ from nbtools.generation.result import Sound
 from nbtools.generation.texts import merged
 from nbtools.parity.measurements import Exhibit
 from nbtools.parity.spectra import magnitudes
+from nbtools.parity.tasks.naming import name_inputs
 from nbtools.parity.tasks.samples import sentences
 from nbtools.parity.tasks.trial import ForwardTrial
 from nbtools.runtime.engine import Engine
@@ -35,6 +37,7 @@ class Performances(Exhibit):
     expected: Sound
     actual: Sound | None
     """`None` if the graph could not finish by itself."""
+    inputs: Sequence[str] = ()
 
     @property
     def budget(self) -> float:
@@ -89,7 +92,10 @@ class SoundTrial(ForwardTrial):
         assert self._script is not None
         summary = "By itself the graph could not finish." if self._own is None else self.told(self._script, self._own)
         measure, harm = self.harm(expected, actual)
-        return Performances(summary=summary, harm=harm, measure=measure, expected=self._script, actual=self._own)
+        inputs = name_inputs(self, len(self._script.sequences))
+        return Performances(
+            summary=summary, harm=harm, measure=measure, expected=self._script, actual=self._own, inputs=inputs
+        )
 
     def prepare(self, inputs: Any, given: dict[str, Any]) -> Arrays:
         """Check the call and keep it. Returns the inputs that all steps share."""

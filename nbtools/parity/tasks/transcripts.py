@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import string
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from nbtools.base.wording import counted
 from nbtools.generation.features import extractor_in
 from nbtools.parity.measurements import Exhibit, kl_divergence
 from nbtools.parity.tasks.general import GeneralTrial
+from nbtools.parity.tasks.naming import name_inputs
 from nbtools.parity.tasks.samples import picture_of, sentences
 from nbtools.parity.tasks.trial import ForwardTrial
 from nbtools.runtime.feeding import Arrays
@@ -30,6 +31,7 @@ class Transcripts(Exhibit):
     sources: list[np.ndarray]
     """What was read: for each row its samples, or its pixels as (channels, height, width)."""
     sampling_rate: int | None = None
+    inputs: Sequence[str] = ()
 
 
 def _transcripts(kl: np.ndarray, expected: list[str], actual: list[str], **shown: Any) -> Transcripts:
@@ -53,6 +55,7 @@ class WaveformTrial(GeneralTrial):
             list(map(self._read, theirs)),
             list(map(self._read, ours)),
             sources=[wave[:length] for wave, length in zip(waves, lengths, strict=True)],
+            inputs=name_inputs(self, len(theirs)),
             sampling_rate=getattr(extractor, "sampling_rate", None),
         )
 
@@ -72,7 +75,9 @@ class SceneTextTrial(ForwardTrial):
 
     def exhibit(self, expected: Arrays, actual: Arrays) -> Exhibit:
         kl = np.stack([kl_divergence(expected[head], actual[head]) for head in SCENE_TEXT_HEADS])
-        return _transcripts(kl, self._read(expected), self._read(actual), sources=list(self.feeds[0]["pixel_values"]))
+        pixels = list(self.feeds[0]["pixel_values"])
+        inputs = name_inputs(self, len(pixels))
+        return _transcripts(kl, self._read(expected), self._read(actual), sources=pixels, inputs=inputs)
 
     def _read(self, outputs: Arrays) -> list[str]:
         """The processor takes the surest of the three heads. Without it, the characters speak alone."""

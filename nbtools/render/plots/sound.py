@@ -37,6 +37,8 @@ def _performances(figure: Any, exhibit: Performances) -> None:
     for top, bottom, side in zip(grid[0], grid[-1], SIDES, strict=True):
         top.set_title(side, fontsize=10)
         bottom.set_xlabel("frames" if is_mel else "seconds")
+    if (count := len(exhibit.expected.sequences)) > (shown := len({name.split()[1] for name, _, _ in sides[0]})):
+        figure.supxlabel(f"The first {shown} of {count} inputs", fontsize=9, color=GREY)
 
 
 def _pictures(sound: Sound) -> list[tuple[str, np.ndarray, tuple[float, ...]]]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from nbtools.session.session import Session
@@ -39,6 +40,21 @@ class Desk:
     def task(self, title: str, work: Callable[..., object], *args: Any) -> Action | None:
         """The action of a button that calls the library. There is none while other work runs."""
         return None if self.job else lambda: self._start(title, lambda: work(*args))
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """For an action of several calls: if it fails or is cancelled, take back its undos, redos and lines."""
+        session, written = self.session, len(self.script.lines)
+        applied = len(session.history) if session else 0
+        try:
+            yield
+        except BaseException:
+            while session and len(session.history) > applied:
+                session.undo()
+            while session and len(session.history) < applied and session.undone:
+                session.redo()
+            del self.script.lines[written:]
+            raise
 
     def complain(self, error: BaseException) -> None:
         self.error = message_of(error)

@@ -116,13 +116,14 @@ class DiagnosisPanel:
         return [lines] if lines else []
 
     def _locate(self) -> None:
-        call, bundle = self._desk.script.call, self._session.bundle
-        # The name `parity` is taken: the Try tab may still plot that one.
-        parity = call("checked = s.parity", self._session.parity, *self._inputs(), **reference_of(self._desk))
-        location = call("location = checked.locate", parity.locate)
-        blocks: list[Block] = [Text(parity.verdict, tone_of(parity))]
-        blocks += findings(location) if location else [Text("No module departs from PyTorch.", "good")]
-        self._found(_Finding(bundle, rendered(Page("", blocks)), location), location.module if location else "")
+        with self._desk.all_or_nothing():
+            call, bundle = self._desk.script.call, self._session.bundle
+            # The name `parity` is taken: the Try tab may still plot that one.
+            parity = call("checked = s.parity", self._session.parity, *self._inputs(), **reference_of(self._desk))
+            location = call("location = checked.locate", parity.locate)
+            blocks: list[Block] = [Text(parity.verdict, tone_of(parity))]
+            blocks += findings(location) if location else [Text("No module departs from PyTorch.", "good")]
+            self._found(_Finding(bundle, rendered(Page("", blocks)), location), location.module if location else "")
 
     def _first_broken(self) -> None:
         search, reference = self._session.first_broken_step, reference_of(self._desk)
@@ -131,9 +132,12 @@ class DiagnosisPanel:
         self._latest = _Finding(self._session.bundle, text)
 
     def _blame(self, index: int) -> None:
-        step = self._session.history[index]
-        blame = self._desk.script.call(f"blame = s.history[{index}].blame", step.blame, *self._inputs())
-        self._found(_Finding(self._session.bundle, box("", summary(blame)), blame, step=step), blame.ranking[0].module)
+        with self._desk.all_or_nothing():
+            step = self._session.history[index]
+            blame = self._desk.script.call(f"blame = s.history[{index}].blame", step.blame, *self._inputs())
+            self._found(
+                _Finding(self._session.bundle, box("", summary(blame)), blame, step=step), blame.ranking[0].module
+            )
 
     def _found(self, finding: _Finding, module: str) -> None:
         if finding.result:
@@ -154,10 +158,10 @@ class DiagnosisPanel:
             budget = math.nan
         if not math.isfinite(budget):
             raise Error(f"The budget has to be a number, such as 0.02, not {self._desk.text('max_kl')!r}.")
-        finding.repair = None
         finding.repair = self._desk.script.call("repair = blame.repair", finding.result.repair, max_kl=budget)
 
     def _swap(self, repair: Repair) -> None:
-        self._desk.script.call("s.undo", self._session.undo)
-        self._desk.script.call("s.apply", self._session.apply, Named("repair", repair))
+        with self._desk.all_or_nothing():
+            self._desk.script.call("s.undo", self._session.undo)
+            self._desk.script.call("s.apply", self._session.apply, Named("repair", repair))
         self._desk.notice = f"The last step is now {repair.recipe_step}."

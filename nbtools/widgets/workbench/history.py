@@ -11,10 +11,11 @@ def history_bar(desk: Desk, session: Session) -> Element:
     applied, undone = session.history, session.undone
 
     def move_to(count: int) -> None:
-        while len(session.history) > count:
-            desk.script.call("s.undo", session.undo)
-        while len(session.history) < count:
-            desk.script.call("s.redo", session.redo)
+        with desk.all_or_nothing():
+            while len(session.history) > count:
+                desk.script.call("s.undo", session.undo)
+            while len(session.history) < count:
+                desk.script.call("s.redo", session.redo)
 
     def stop(count: int, label: str, title: str) -> Element:
         is_current = count == len(applied)

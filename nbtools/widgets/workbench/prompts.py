@@ -7,9 +7,13 @@ from typing import Any
 
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
+from nbtools.generation.length import choose_token_limit
+from nbtools.generation.result import Sound
 from nbtools.parity.kinds import kind_read_by
 from nbtools.parity.result import Parity
+from nbtools.render.generation import describe_generation
 from nbtools.render.page import Page, describe, plot_picture
+from nbtools.render.sound import describe_sound
 from nbtools.session.session import Session
 from nbtools.widgets.workbench.desk import Desk
 from nbtools.widgets.workbench.elements import Child, Element, box, button, fold, hint, rendered
@@ -46,7 +50,9 @@ class PromptPanel:
         self._generates = bool(bundle.text) or str(bundle.origin.task).startswith("text-to-")
         self._settings = _SETTINGS if bundle.text else {}
         is_prompted = self._generates and self._kind == "text"
-        desk.typed |= {"prompts": _FIRST_PROMPT if is_prompted else "", "max_new_tokens": "16"}
+        # A decoder may go on for ever, but a transcript or a translation has an end, and is of little use without it.
+        self._has_end = bool(bundle.inside.text and bundle.inside.text.source)
+        desk.typed |= {"prompts": _FIRST_PROMPT if is_prompted else "", "max_new_tokens": "" if self._has_end else "16"}
 
     @property
     def pages(self) -> list[Page]:
@@ -64,8 +70,10 @@ class PromptPanel:
     def _text_form(self) -> list[Child]:
         desk = self._desk
         prompts = inputs_field(desk, self._session, "prompts")
+        empty = {"max_new_tokens": "to the end"} if self._has_end else {}
         settings = [
-            desk.field(name, label, placeholder="the model's default") for name, label in self._settings.items()
+            desk.field(name, label, placeholder=empty.get(name, "the model's default"))
+            for name, label in self._settings.items()
         ]
         generate = button("Generate", desk.task("Generating", self._generate), "primary") if self._generates else None
         compare = button("Compare with PyTorch", desk.task("Parity", self._compare))
@@ -100,20 +108,25 @@ class PromptPanel:
         settings = {
             name: whole_number(text, label) for name, label in self._settings.items() if (text := self._desk.text(name))
         }
+        if prompts and self._has_end and "max_new_tokens" not in settings:
+            settings = {"max_new_tokens": choose_token_limit(self._session.bundle), **settings}
         return [prompts] if prompts[1:] else prompts, {**settings, **speaker_of(self._desk, self._session)}
 
     def _generate(self) -> None:
         inputs, settings = self._arguments()
         if not inputs:
             raise Error(f"There is nothing to generate from. Fill in {INPUTS[self._kind]!r} first.")
-        page = describe(self._desk.script.call("s.generate", self._session.generate, *inputs, **settings))
+        result = self._desk.script.call("s.generate", self._session.generate, *inputs, **settings)
+        prompts = inputs_of(self._desk, self._session, "prompts")
+        page = describe_sound(result, prompts) if isinstance(result, Sound) else describe_generation(result, prompts)
         self._latest = _Answer(self._session.bundle, page, rendered(page))
 
     def _compare(self) -> None:
         inputs, settings = self._arguments()
         settings |= reference_of(self._desk)
-        parity = self._desk.script.call("parity = s.parity", self._session.parity, *inputs, **settings)
-        self._plot(parity, parity.telling_row if parity.traces else None)
+        with self._desk.all_or_nothing():
+            parity = self._desk.script.call("parity = s.parity", self._session.parity, *inputs, **settings)
+            self._plot(parity, parity.telling_row if parity.traces else None)
 
     def _plot(self, parity: Parity, row: int | None) -> None:
         figure = self._desk.script.call("parity.plot", parity.plot, *([row] if parity.traces[1:] else []))

@@ -112,8 +112,9 @@ class SurgeryPanel:
         return box("stack", preview.verdict, box("row", reference_field(self._desk, self._session), again))
 
     def _try(self, form: Form) -> None:
-        step = self._desk.script.call("step = s.preview", self._session.preview, named_surgery(form.surgery()))
-        self._latest = preview = _Preview(step, step.view() if step.diff else None, rendered(step))
+        with self._desk.all_or_nothing():
+            step = self._desk.script.call("step = s.preview", self._session.preview, named_surgery(form.surgery()))
+            self._latest = preview = _Preview(step, step.view() if step.diff else None, rendered(step))
         if preview.viewer:
             self._check(preview)
 

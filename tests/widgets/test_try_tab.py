@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+import soundfile
+
+import nbtools as nb
+from nbtools import surgery as S
+from tests.models import exported
+from tests.speech import spoken
+
+LONG_SPEECH = (
+    "Good morning everyone. Today we are going to talk about the weather in the mountains. "
+    "In winter it is very cold, and there is a lot of snow on the roads. In spring the rivers are full of water. "
+    "In summer many people come to walk in the forest and to swim in the lakes. "
+    "In autumn the leaves turn red and yellow, and the farmers bring their animals down to the village. "
+    "Thank you very much for listening, and have a wonderful evening."
+)
+
+
+def test_a_decoders_text_says_that_it_was_cut_and_stands_beside_its_prompt(mouse_on):
+    mouse = mouse_on(nb.widgets.parity_explorer(exported("gpt2")[1]))
+    mouse.type("prompts", "First one\nSecond one")
+    mouse.click("Generate")
+    assert "cut off at the token limit" in mouse.text
+    assert 0 < mouse.text.index(">First one<") < mouse.text.index(">Second one<")
+
+
+def test_a_transcript_gets_all_the_room_that_the_model_and_its_cache_have(mouse_on, tmp_path):
+    model, session = exported("whisper")
+    soundfile.write(tmp_path / "tone.wav", np.sin(np.arange(8000) / 9), 16000)
+    mouse = mouse_on(nb.widgets.parity_explorer(session))
+    mouse.type("prompts", str(tmp_path / "tone.wav"))
+    mouse.click("Generate")
+    assert not mouse.error
+    longest = min(model.generation_config.max_length - 1, model.config.max_target_positions - 4)
+    assert mouse.control.code.endswith(f"max_new_tokens={longest})")
+    session.apply(S.shared_buffer(max_length=12))
+    mouse.click("Generate")
+    assert not mouse.error
+    assert mouse.control.code.endswith("max_new_tokens=8)")
+
+
+@pytest.mark.hub
+def test_whisper_gives_the_whole_of_a_long_recording_by_default(mouse_on, tmp_path):
+    file = spoken(LONG_SPEECH, tmp_path / "talk.wav")
+    assert soundfile.info(file).duration > 32
+    mouse = mouse_on(nb.widgets.parity_explorer(nb.export("openai/whisper-tiny")))
+    mouse.type("prompts", str(file))
+    mouse.click("Generate")
+    assert all(word in mouse.text.lower() for word in ("morning", "winter", "summer", "village", "evening"))
+    assert "cut off" not in mouse.text
+    mouse.type("max_new_tokens", "8")
+    mouse.click("Generate")
+    assert "cut off at the token limit" in mouse.text
