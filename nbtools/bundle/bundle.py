@@ -18,6 +18,8 @@ DECODER = "decoder"
 ENCODER = "encoder"
 MODEL = "model"
 
+Limit = Literal["rows", "length", "source_length"]
+
 
 class _UnknownPart(Error, KeyError):
     """Also a `KeyError`, on which `in` and `get` depend."""
@@ -66,11 +68,22 @@ class TextFacts:
     """Set for longrope and dynamic RoPE. A forward pass takes its frequencies from the largest position in the whole
     batch, and they change once that position reaches this number. From there on, a token's logits depend on the other
     rows, and on how many tokens share its pass."""
+    has_dynamic_rope: bool = False
+    """Whether the frequencies go on changing with each further position. Longrope switches only once."""
     rebuilds_cache_after: int | None = None
     """Set if the model's own `generate` discards its KV cache on the way past this length, as Phi-3 does for longrope.
     When the cache holds at most this many tokens and a step would bring it to more, that step runs the whole sequence
     again as one prefill, with the same mask and positions. Padding counts, so all rows do it in the same step. A longer
     prompt never causes it. `Decoding` does the same by itself."""
+    generate_positions: Literal["count", "mask"] = "mask"
+    """The positions in the model's own `generate`. transformers counts them from the mask, but passes none to a
+    `forward` that hides `position_ids` in `**kwargs`, and such a model then counts its padding too."""
+    ignored_inputs: tuple[str, ...] = ()
+    """Keywords that the PyTorch model accepts and ignores, such as a tokenizer's `token_type_ids` for Llama."""
+    zero_default_inputs: tuple[str, ...] = ()
+    """Keywords that it reads, and for which all zeros is the same as leaving them out, which is what the graph does."""
+    verified_limits: Mapping[Limit, int] = field(default_factory=dict)
+    """Where tracing assumed something of a size that was too large to try: the largest size known to keep it."""
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,8 @@ class Role(StrEnum):
     BEAM_WIDTH = "beam_width"
     CACHE_POSITIONS = "cache_positions"
     """Where each row of a static cache writes its next entry."""
+    LARGEST_POSITION = "largest_position"
+    """For longrope and dynamic RoPE in a static cache: the largest position of a batch that runs in several passes."""
     SLOT = "slot"
     """The row of a static cache into which an encoder writes."""
 

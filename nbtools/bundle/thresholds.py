@@ -41,7 +41,12 @@ def with_thresholds(text: TextFacts, config: Mapping[str, Any]) -> TextFacts:
     settings = [config.get(name) for name in _LENGTH_SETTINGS]
     windows = [size for setting in settings for size in (setting if isinstance(setting, list) else [setting])]
     lengths = _keep_lengths([*windows, *steps, *switches, text.rebuilds_cache_after])
-    return replace(text, thresholds=lengths, rope_changes_after=min(_keep_lengths(switches), default=None))
+    return replace(
+        text,
+        thresholds=lengths,
+        rope_changes_after=min(_keep_lengths(switches), default=None),
+        has_dynamic_rope=any("dynamic" in rope["rope_type"] for rope in ropes),
+    )
 
 
 def complete_saved_thresholds(text: TextFacts | None, assets: Mapping[str, bytes]) -> TextFacts | None:

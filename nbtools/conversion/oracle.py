@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
 
+from nbtools.base.errors import Error
+from nbtools.base.rounding import allowed_error, errors
 from nbtools.bundle.roles import Port, Role
 from nbtools.conversion.plan import BATCH, LENGTH, PAST, SOURCE_LENGTH, Case, PartPlan, Plan
 from nbtools.conversion.precision import Arrays, in_float64, measured_rounding
 from nbtools.conversion.samples import at_real_tokens, sample
 from nbtools.conversion.whereabouts import following
 from nbtools.conversion.wrapper import FlatModel
-from nbtools.patching import applied
+from nbtools.patching import Patch, applied
 from nbtools.patching.inference import inference_mode
 
 _LONGEST_FILL = 16
@@ -26,7 +28,7 @@ class Oracle:
     """Caches and encoder states come from the model too. Random ones would upset it, and magnify rounding."""
 
     def __init__(self, model: Any, plan: Plan) -> None:
-        self._model = model
+        self.model = model
         self._plan = plan
         self._encodings: dict[int | None, dict[Port, np.ndarray]] = {}
 
@@ -34,7 +36,22 @@ class Oracle:
         """Inputs for `part` at these sizes, and the outputs that it should give."""
         with self._running(f"The model itself cannot run at {case}."):
             inputs = self._inputs(part, case)
-            return inputs, FlatModel(self._model, part).run(inputs)
+            return inputs, FlatModel(self.model, part).run(inputs)
+
+    def find_unfaithful_patch(self, patches: Sequence[Patch], part: PartPlan, case: Case) -> Patch | None:
+        """The first of `patches` that by itself changes what PyTorch computes at these sizes."""
+        inputs, expected = self.answer(part, case)
+        for patch in patches:
+            # A patch that only works together with another cannot be judged alone.
+            with suppress(Error), self._running("It has a patch."), applied([patch]):
+                patched = FlatModel(self.model, part).run(inputs)
+                for each in part.outputs:
+                    if patched[each.name].shape != expected[each.name].shape:
+                        return patch
+                    ours, theirs = (at_real_tokens(side[each.name], each, part, case) for side in (patched, expected))
+                    if errors(ours, theirs).max(initial=0) > allowed_error(theirs):
+                        return patch
+        return None
 
     def rounding(self, part: PartPlan, case: Case, inputs: Arrays, expected: Arrays) -> dict[str, float]:
         """What this model's own rounding explains in `expected`, which holds the real positions alone."""
@@ -43,17 +60,25 @@ class Oracle:
             outputs = FlatModel(model, part).run(in_float64(inputs))
             return {each.name: at_real_tokens(outputs[each.name], each, part, case) for each in part.outputs}
 
-        with applied(inference_mode(self._model)):
-            return measured_rounding(self._model, run, expected)
+        with applied(inference_mode(self.model)):
+            return measured_rounding(self.model, run, expected)
 
     def logits(self, **inputs: np.ndarray) -> np.ndarray:
         with self._running("Mend the model first."), torch.no_grad():
             tensors = {name: torch.tensor(array) for name, array in inputs.items()}
-            return np.asarray(self._model(**tensors, use_cache=False, return_dict=True).logits)
+            return np.asarray(self.model(**tensors, use_cache=False, return_dict=True).logits)
+
+    def measure_last_rounding(self, inputs: Arrays) -> float:
+        """What this model's own rounding explains in the last logits of one pass."""
+
+        def run(model: Any) -> Arrays:
+            return {"logits": Oracle(model, self._plan).logits(**in_float64(inputs))[:, -1]}
+
+        return measured_rounding(self.model, run, {"logits": self.logits(**inputs)[:, -1]}).get("logits", 0.0)
 
     @contextmanager
     def _running(self, advice: str) -> Iterator[None]:
-        with applied(inference_mode(self._model)), following(self._model, "running PyTorch", advice):
+        with applied(inference_mode(self.model)), following(self.model, "running PyTorch", advice):
             yield
 
     def _inputs(self, part: PartPlan, case: Case) -> dict[str, np.ndarray]:
@@ -71,7 +96,7 @@ class Oracle:
         return inputs
 
     def _outputs(self, part: PartPlan, case: Case) -> dict[Port, np.ndarray]:
-        outputs = FlatModel(self._model, part).run(self._inputs(part, case))
+        outputs = FlatModel(self.model, part).run(self._inputs(part, case))
         return {each.port: outputs[each.name] for each in part.outputs if each.port}
 
     def _encoding(self, case: Case) -> dict[Port, np.ndarray]:

@@ -28,6 +28,8 @@ from nbtools.conversion.stages import Stage, Stages
 from nbtools.conversion.translate import translate
 from nbtools.conversion.verify import FOR_A_FEW_RUNS, Mismatch, Verification, is_wrong_at
 from nbtools.conversion.verify_forward import verify_forward
+from nbtools.conversion.verify_generation import GenerateDiffers
+from nbtools.conversion.verify_sound import verify_sound_generation
 from nbtools.conversion.verify_text import verify_text
 from nbtools.conversion.weights import WeightStore
 from nbtools.conversion.whereabouts import following
@@ -35,6 +37,10 @@ from nbtools.conversion.wrapper import FlatModel
 from nbtools.patching import Patch, PatchSet, applied
 from nbtools.patching.inference import inference_mode
 from nbtools.runtime.runner import Runner
+
+
+class UnfaithfulPatch(Error):
+    """A patch changes what the model computes. Tracing again is no cure."""
 
 
 @contextmanager
@@ -97,6 +103,8 @@ class Pipeline:
 
     def _retreat(self, error: Error) -> bool:
         """From copied blocks to a plain trace, and from there to the plan's fallback."""
+        if isinstance(error, UnfaithfulPatch | GenerateDiffers):
+            return False
         fault, planned = str(error).removesuffix(PATCH_ADVICE).strip(), self._ran.get("plan")
         if self._is_copying and self._may_be_the_copies(error):
             self._copy_fault = fault
@@ -212,10 +220,22 @@ class Pipeline:
         return PatchUse(patch.name, patch.reason, hits[patch.name] if patch.is_called else None)
 
     def _verify(self) -> Verification:
-        """Compare with the unpatched model, at sizes that were not traced."""
+        """Compare with the unpatched model, at sizes that were not traced, and with its own generate."""
         plan, bundle, captured = self.result("plan"), self.result("clean up"), self.result("capture")
         verify = verify_text if plan.text else verify_forward
-        verification, bundle = verify(Oracle(self._model, plan), plan, captured, self._traced, bundle)
+        oracle = Oracle(self._model, plan)
+        try:
+            verification, bundle = verify(oracle, plan, captured, self._traced, bundle)
+        except Mismatch as mismatch:
+            patch = oracle.find_unfaithful_patch(self.patches.enabled, captured[mismatch.part].part, mismatch.case)
+            if patch is None:
+                raise
+            raise UnfaithfulPatch(
+                f"{str(mismatch).removesuffix(PATCH_ADVICE)}The cause is the patch {patch.name!r}: with it alone, "
+                "PyTorch's own result changes there. Mend it, or switch it off (see nb.stepwise)."
+            ) from None
+        if bundle.forward and bundle.forward.sound:
+            verification = verification.joined_with(verify_sound_generation(self._model, bundle))
         notes = (*bundle.record.notes, *verification.notes)
         self.verified = replace(bundle, record=replace(bundle.record, notes=notes))
         return verification

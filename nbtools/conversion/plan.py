@@ -20,7 +20,7 @@ TOTAL = "total_sequence_length"
 SOURCE_LENGTH = "encoder_sequence_length"
 SAMPLES = "num_samples"
 
-_LARGEST_TRIED = {BATCH: 260, LENGTH: 2100, PAST: 8400, SAMPLES: 48_000}
+LARGEST_TRIED = {BATCH: 260, LENGTH: 2100, PAST: 8400, SAMPLES: 48_000}
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,8 @@ class Case:
 
     sizes: Mapping[str, int]
     padded: bool = False
+    pads_right: bool = False
+    """Whether a decoder's padding follows its tokens. An encoder's always does."""
 
     def size(self, dim: int | str) -> int:
         if dim == TOTAL:
@@ -62,7 +64,8 @@ class Case:
         return dim if isinstance(dim, int) else self.sizes[dim]
 
     def __str__(self) -> str:
-        return ", ".join([*(f"{axis}={size}" for axis, size in self.sizes.items()), *["padded"] * self.padded])
+        padding = ["padded on the right" if self.pads_right else "padded"] * self.padded
+        return ", ".join([*(f"{axis}={size}" for axis, size in self.sizes.items()), *padding])
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,7 @@ class PartPlan:
     """Makes up its inputs, where their roles do not say how."""
     is_guessed: bool = False
     """Whether its axes were found by trying, so that the model may refuse some sizes of them."""
-    most_rows: int = _LARGEST_TRIED[BATCH]
+    most_rows: int = LARGEST_TRIED[BATCH]
     """The largest batch that is quick enough to try."""
 
     def fits(self, case: Case) -> bool:
@@ -95,7 +98,7 @@ class PartPlan:
 
     def affords(self, case: Case) -> bool:
         """Whether one pass at these sizes is quick enough for every export to try."""
-        largest = {**_LARGEST_TRIED, BATCH: self.most_rows}
+        largest = {**LARGEST_TRIED, BATCH: self.most_rows}
         return all(
             size <= max(largest.get(axis, largest[LENGTH]), 2 * self.traced.sizes.get(axis, 0))
             for axis, size in case.sizes.items()

@@ -6,13 +6,14 @@ import numpy as np
 
 from nbtools.bundle.roles import Role
 from nbtools.conversion.plan import BATCH, LENGTH, SOURCE_LENGTH, TOTAL, Case, PartPlan, PortPlan
+from nbtools.data.cases import Padding, build_mask
 from nbtools.runtime.inputs import positions_from, random_features
 
 
 def sample(part: PartPlan, case: Case) -> dict[str, np.ndarray]:
     if part.draw:
         return part.draw(case)
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(list(case.sizes.values()))
 
     def array_for(each: PortPlan) -> np.ndarray:
         shape = [case.size(dim) for dim in each.shape or ()]
@@ -43,6 +44,5 @@ def _mask(part: PartPlan, case: Case, axis: str) -> np.ndarray:
     is_source = axis == SOURCE_LENGTH
     role, total = (Role.SOURCE_MASK, case.size(axis)) if is_source else (Role.MASK, case.size(TOTAL))
     is_padded = case.padded and any(each.role == role for each in part.inputs)
-    padding = np.linspace(0, (total - 1) * is_padded, case.size(BATCH)).astype(int)
-    places = np.arange(total)[::-1] if is_source else np.arange(total)
-    return (places >= padding[:, None]).astype(np.int64)
+    side: Padding = "right" if is_source or case.pads_right else "left"
+    return build_mask(case.size(BATCH), total, side if is_padded else "none")

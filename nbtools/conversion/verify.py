@@ -54,19 +54,35 @@ class Check:
 class Verification(Displayable):
     checks: tuple[Check, ...]
     notes: tuple[str, ...]
-    """What was too large to try."""
+    """What was too large to try, or could not be compared."""
+
+    def joined_with(self, other: Verification) -> Verification:
+        return Verification((*self.checks, *other.checks), (*self.notes, *other.notes))
 
 
 def cases_for(captured: Captured, has_table: bool) -> tuple[list[Case], list[str]]:
     """The sizes to try, and a note for each that is too large. With no position table a graph runs at any length."""
-    part = captured.part
-    part = part if has_table else replace(part, longest={axis: n for axis, n in part.longest.items() if axis != TOTAL})
+    part = _with_true_limits(captured.part, has_table)
     wanted = [("", case) for case in part.checks]
     wanted += [(f" Tracing assumed {each}.", case) for each, case in breaking_cases(captured.assumptions, part)]
     notes = [
         f"Not verified at {case}, which is too large to try.{why}" for why, case in wanted if not part.affords(case)
     ]
     return list({str(case): case for _, case in wanted if part.affords(case)}.values()), notes
+
+
+def find_untried_sizes(captured: Captured, has_table: bool) -> dict[str, int]:
+    """For each axis, the smallest size that breaks an assumption of the trace and is too large to try."""
+    part, found = _with_true_limits(captured.part, has_table), dict[str, int]()
+    for _, case in breaking_cases(captured.assumptions, part):
+        if not part.affords(case):
+            axis = max(case.sizes, key=case.size)
+            found[axis] = min(case.size(axis), found.get(axis, case.size(axis)))
+    return found
+
+
+def _with_true_limits(part: PartPlan, has_table: bool) -> PartPlan:
+    return part if has_table else replace(part, longest={axis: n for axis, n in part.longest.items() if axis != TOTAL})
 
 
 def answers_for(oracle: Oracle, part: PartPlan, cases: list[Case]) -> Iterator[Answer]:

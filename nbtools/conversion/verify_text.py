@@ -9,16 +9,27 @@ import numpy as np
 
 from nbtools.base.errors import Error
 from nbtools.base.rounding import allowed_error, errors
-from nbtools.bundle.bundle import Bundle, TextFacts
+from nbtools.bundle.bundle import Bundle, Limit, TextFacts
 from nbtools.bundle.roles import Role
 from nbtools.conversion.capture import Captured
 from nbtools.conversion.oracle import Oracle
-from nbtools.conversion.plan import BATCH, LENGTH, Case, PartPlan, Plan
+from nbtools.conversion.plan import BATCH, LENGTH, SOURCE_LENGTH, Case, PartPlan, Plan
 from nbtools.conversion.samples import sample
-from nbtools.conversion.verify import FOR_A_FEW_RUNS, Check, Verification, answers_for, cases_for, verify
+from nbtools.conversion.verify import (
+    FOR_A_FEW_RUNS,
+    Check,
+    Verification,
+    answers_for,
+    cases_for,
+    find_untried_sizes,
+    verify,
+)
+from nbtools.conversion.verify_generation import verify_generation
 from nbtools.runtime.decoding import Decoding, encode
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.runner import Runner
+
+_LIMIT_NAMES: dict[str, Limit] = {BATCH: "rows", SOURCE_LENGTH: "source_length"}
 
 
 def verify_text(
@@ -35,15 +46,27 @@ def verify_text(
         engine = Engine(finished, FOR_A_FEW_RUNS)
     if len(finished) > 1:
         checks.append(_verify_together(oracle, engine, plan.parts[0], plan.text))
-    verified = replace(finished, text=replace(plan.text, has_position_table=has_table))
-    return Verification(tuple(checks), tuple(notes)), verified
+    text = replace(plan.text, has_position_table=has_table, verified_limits=_find_verified_limits(captured, has_table))
+    generation = verify_generation(oracle, engine, plan.parts[0], text)
+    return Verification(tuple(checks), tuple(notes)).joined_with(generation), replace(finished, text=text)
+
+
+def _find_verified_limits(captured: Mapping[str, Captured], has_table: bool) -> dict[Limit, int]:
+    """The graph has only the traced side of a branch, so the runtime refuses sizes that may take the other."""
+    limits: dict[Limit, int] = {}
+    for each in captured.values():
+        for axis, size in find_untried_sizes(each, has_table).items():
+            name = _LIMIT_NAMES.get(axis, "length")
+            limits[name] = min(size - 1, limits.get(name, size))
+    return limits
 
 
 def _verify_together(oracle: Oracle, engine: Engine, first: PartPlan, facts: TextFacts) -> Check:
     """The finished graphs as generation drives them, against one whole pass of the model."""
-    case = Case({**first.traced.sizes, BATCH: 3, LENGTH: 4}, padded=True)
+    rows = 3 if facts.source and facts.source.is_masked else 2
+    case = Case({**first.traced.sizes, BATCH: rows, LENGTH: 4}, padded=True)
     source = sample(first, case)
-    tokens = np.random.default_rng(0).integers(0, facts.vocab_size, (3, 4))
+    tokens = np.random.default_rng(0).integers(0, facts.vocab_size, (rows, 4))
     expected = oracle.logits(**source, decoder_input_ids=tokens)
     decoding = Decoding(engine, encode(engine, *source.values()))
     steps = [decoding.step(tokens[:, decoding.length : end]) for end in (2, 3, 4)]

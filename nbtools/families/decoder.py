@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import transformers
@@ -17,10 +16,13 @@ from nbtools.bundle.roles import Port, Role
 from nbtools.bundle.thresholds import with_thresholds
 from nbtools.conversion import caches
 from nbtools.conversion.blocks import find_stack
+from nbtools.conversion.cost import count_affordable_tokens
 from nbtools.conversion.family import Family, has_head
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import BATCH, LENGTH, PAST, TOTAL, Plan, PortPlan
 from nbtools.families.parts import cache_ports, declared_positions, sized_part
+from nbtools.families.probing import InputProbe, find_cache_rebuild, probe_positions
+from nbtools.families.rope import list_rope_patches
 from nbtools.families.small import small_decoder
 from nbtools.patching import Patch
 
@@ -43,17 +45,12 @@ def plan(model: Any, options: Options) -> Plan:
         probe = model(input_ids=torch.full((1, 1), 3), use_cache=True, return_dict=True)
     cache = probe.get(caches.ARGUMENT)
     entries = caches.unpack(cache) if layout is None and caches.holds_keys_and_values(cache) else {}
-    takes_positions = "position_ids" in inspect.signature(model.forward).parameters
-    facts = TextFacts(
-        vocab_size=model.get_input_embeddings().weight.shape[0],
-        declared_positions=declared_positions(config),
-        default_positions=_default_positions(model) if takes_positions else "count",
-    )
-    facts = with_thresholds(facts, config.to_dict())
-    if entries and facts.rope_changes_after:
-        facts = with_thresholds(
-            replace(facts, rebuilds_cache_after=_find_cache_rebuild(model, facts)), config.to_dict()
-        )
+    facts = TextFacts(model.get_input_embeddings().weight.shape[0], declared_positions(config))
+    input_probe = InputProbe.for_decoder(model)
+    facts, takes_positions = probe_positions(model, input_probe, facts)
+    facts = with_thresholds(input_probe.add_unused_inputs(facts), config.to_dict())
+    if facts.rope_changes_after:
+        facts = replace(facts, rebuilds_cache_after=find_cache_rebuild(model, facts.thresholds))
     inputs = [
         PortPlan("input_ids", Port(Role.TOKENS), (BATCH, LENGTH), vocab_size=facts.vocab_size),
         PortPlan("attention_mask", Port(Role.MASK), (BATCH, TOTAL if entries else LENGTH)),
@@ -64,45 +61,18 @@ def plan(model: Any, options: Options) -> Plan:
         PortPlan("logits", Port(Role.LOGITS), (BATCH, LENGTH, probe.logits.shape[-1])),
         *cache_ports(entries, "present.{}.{}", Role.PRESENT, TOTAL),
     ]
-    windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size")]
     part = sized_part(
         MODEL if layout else DECODER,
         inputs,
         outputs,
-        longest={TOTAL: facts.declared_positions},
-        reach=max((window for window in windows if isinstance(window, int)), default=0),
+        # Dynamic RoPE only starts to act beyond the declared positions.
+        longest={TOTAL: None if facts.has_dynamic_rope else facts.declared_positions},
+        affordable_tokens=count_affordable_tokens(model, facts.vocab_size),
+        thresholds=facts.thresholds,
         overrides={"use_cache": bool(entries), "return_dict": True},
         stacks=find_stack(model, model),
     )
     return Plan((part,), facts, () if entries or layout else (_NO_CACHE,))
-
-
-def _find_cache_rebuild(model: Any, facts: TextFacts) -> int | None:
-    """Ask `prepare_inputs_for_generation` at each threshold whether it wants the whole sequence again."""
-    for length in facts.thresholds:
-        held = torch.zeros(1, 1, length, 1)
-        cache = caches.pack({Port(Role.PAST, 0, "key"): held, Port(Role.PAST, 0, "value"): held}, with_cross=False)
-        token_ids = torch.ones(1, length + 1, dtype=torch.long)
-        inputs = model.prepare_inputs_for_generation(
-            token_ids, next_sequence_length=1, attention_mask=token_ids, use_cache=True, **{caches.ARGUMENT: cache}
-        )
-        if inputs.get(caches.ARGUMENT) is None and inputs["input_ids"].shape[1] > 1:
-            return length
-    return None
-
-
-def _default_positions(model: Any) -> Literal["count", "mask"] | None:
-    """Found by trying, with a gap in the mask, since a mere shift would not show under rotary embeddings."""
-    inputs = {"input_ids": torch.tensor([[2, 3, 4]]), "attention_mask": torch.tensor([[1, 0, 1]]), "use_cache": False}
-
-    def last_logits(**positions: Any) -> Any:
-        with torch.no_grad():
-            return model(**inputs, **positions, return_dict=True).logits[:, -1]
-
-    default = last_logits()
-    if torch.equal(default, last_logits(position_ids=torch.tensor([[0, 1, 2]]))):
-        return "count"
-    return "mask" if torch.equal(default, last_logits(position_ids=torch.tensor([[0, 0, 1]]))) else None
 
 
 def patches(model: Any) -> list[Patch]:
@@ -119,7 +89,7 @@ def patches(model: Any) -> list[Patch]:
     if any(path.endswith(".experts") for path, _ in model.named_modules()):
         reason = "The usual expert layers loop over whichever experts were chosen, and a trace cannot follow that."
         found.append(Patch((config, "_experts_implementation_internal"), "batched_mm", reason, name="batched_experts"))
-    return found
+    return [*found, *list_rope_patches(model)]
 
 
 def particular(model_type: str, **changes: Any) -> Family:

@@ -6,7 +6,6 @@ first step and all later ones: it takes those as inputs, and does not return the
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,9 +20,11 @@ from nbtools.bundle.roles import Port, Role
 from nbtools.bundle.thresholds import with_thresholds
 from nbtools.conversion import caches
 from nbtools.conversion.blocks import find_stack
+from nbtools.conversion.cost import count_affordable_tokens
 from nbtools.conversion.merging import CROSS, merged
 from nbtools.conversion.plan import BATCH, LENGTH, PAST, SOURCE_LENGTH, TOTAL, PartPlan, Plan, PortPlan
 from nbtools.families.parts import cache_ports, declared_positions, sized_part
+from nbtools.families.probing import InputProbe
 
 _PROBE_LENGTH = 3
 _SOURCE_MASK = PortPlan("attention_mask", Port(Role.SOURCE_MASK), (BATCH, SOURCE_LENGTH))
@@ -35,12 +36,9 @@ class EncoderDecoder:
     source: SourceFacts
     shape: Sequence[int | str]
     """Of one row of the source."""
-    reach: int = 0
-    """A distance beyond which attention behaves differently, for verification to cross."""
 
     def plan(self, layout: str | None) -> Plan:
-        facts = TextFacts(self._probe.logits.shape[-1], self._longest_target, source=self.source)
-        facts = with_thresholds(facts, self.model.get_decoder().config.to_dict())
+        facts = self._facts
         if layout == "monolith":
             return Plan((self._monolith(),), facts)
         if not caches.holds_keys_and_values(self._probe.get(caches.ARGUMENT)):
@@ -82,18 +80,30 @@ class EncoderDecoder:
 
     def _part(self, name: str, inputs: Sequence[PortPlan], outputs: Sequence[PortPlan], **more: Any) -> PartPlan:
         longest = {TOTAL: self._longest_target, SOURCE_LENGTH: self.source.longest}
-        return sized_part(name, inputs, outputs, longest=longest, reach=self.reach, **more)
+        thresholds, tokens = self._facts.thresholds, count_affordable_tokens(self.model, self._facts.vocab_size)
+        return sized_part(
+            name, inputs, outputs, longest=longest, thresholds=thresholds, affordable_tokens=tokens, **more
+        )
+
+    @cached_property
+    def _facts(self) -> TextFacts:
+        facts = TextFacts(self._probe.logits.shape[-1], self._longest_target, source=self.source)
+        if self.source.kind == "text":
+            facts = InputProbe(self.model, self._dummy_inputs).add_unused_inputs(facts)
+        return with_thresholds(facts, self.model.get_decoder().config.to_dict())
+
+    @property
+    def _dummy_inputs(self) -> dict[str, torch.Tensor]:
+        shape = [dim if isinstance(dim, int) else _PROBE_LENGTH for dim in self.shape]
+        source = torch.ones(1, *shape, dtype=torch.long if self.source.vocab_size else torch.float32)
+        return {self.source.name: source, "decoder_input_ids": torch.ones(1, 1, dtype=torch.long)}
 
     @cached_property
     def _probe(self) -> Any:
         """One real pass, which shows the shapes of the outputs and of the cache."""
-        shape = [dim if isinstance(dim, int) else _PROBE_LENGTH for dim in self.shape]
-        source = torch.ones(1, *shape, dtype=torch.long if self.source.vocab_size else torch.float32)
-        start, cache = torch.ones(1, 1, dtype=torch.long), {caches.ARGUMENT: caches.pack({}, with_cross=True)}
+        cache = {caches.ARGUMENT: caches.pack({}, with_cross=True)}
         with torch.no_grad():
-            return self.model(
-                **{self.source.name: source}, decoder_input_ids=start, **cache, use_cache=True, return_dict=True
-            )
+            return self.model(**self._dummy_inputs, **cache, use_cache=True, return_dict=True)
 
     @property
     def _longest_target(self) -> int | None:
@@ -104,10 +114,14 @@ class EncoderDecoder:
         source = PortPlan(self.source.name, Port(Role.SOURCE), (BATCH, *self.shape), vocab_size=self.source.vocab_size)
         return [source, *[_SOURCE_MASK] * self.source.is_masked]
 
-    @property
+    @cached_property
     def _positions(self) -> list[PortPlan]:
+        """An input only if the model reads them and counts from 0 by default, as the runtime does for it."""
         name = "decoder_position_ids"
-        is_taken = name in inspect.signature(self.model.forward).parameters
+        encoded = BaseModelOutput(last_hidden_state=self._probe.encoder_last_hidden_state)
+        probe = InputProbe(self.model, {"encoder_outputs": encoded, "decoder_input_ids": torch.tensor([[3, 4, 5]])})
+        is_read = probe.try_inputs(**{name: [[0, 1, 3]]}) == "changed"
+        is_taken = is_read and probe.try_inputs(**{name: [[0, 1, 2]]}) == "same"
         return [PortPlan(name, Port(Role.POSITIONS), (BATCH, LENGTH))] * is_taken
 
     @property

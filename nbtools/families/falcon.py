@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from nbtools.families.decoder import particular
+from nbtools.families.rope import list_rope_patches
 from nbtools.families.small import small_decoder
 from nbtools.patching import Patch
 
@@ -30,7 +31,7 @@ def _rounded(x: Any) -> Any:
 
 def patches(model: Any) -> list[Patch]:
     if not model.config.alibi:
-        return []
+        return list_rope_patches(model)
     # Only now, since every export imports this file.
     from transformers.models.falcon import modeling_falcon
 

@@ -7,18 +7,15 @@ from typing import Any
 
 from nbtools.bundle.roles import Port, Role
 from nbtools.conversion.plan import BATCH, LENGTH, PAST, SOURCE_LENGTH, TOTAL, Case, PartPlan, PortPlan
+from nbtools.data.cases import LONG_TEXT, SHORT_CASES, TestCase
 
 _AXES = (BATCH, LENGTH, PAST, SOURCE_LENGTH)
-_TRACED = (2, 3, 4, 5)
-# Single and many, empty and filled, odd and even; each with whether it is padded.
-_CHECKS = (
-    ((1, 1, 0, 1), False),
-    ((3, 17, 0, 17), True),
-    ((3, 1, 9, 17), True),
-    ((5, 2, 1, 2), False),
-    ((1, 66, 0, 66), False),
-    ((1, 6, 9, 2), False),
-)
+_TRACED = TestCase(rows=2, length=3, past=4, source_length=5, padding="left")
+_PADDED_STEP = TestCase(rows=3, length=1, past=9, source_length=17, padding="left")
+# So many tokens that a router picks each of its experts, even in a model with few positions.
+_MANY_TOKENS = TestCase(rows=32, length=32, source_length=32)
+_LONGEST_SHORT = max(case.length for case in SHORT_CASES)
+_FEWEST_IN_LONG_CASE = 16
 # An encoder of fixed input size is costly to run, and only its batch can vary.
 _FIXED_SIZE_BATCHES = (1, 3)
 
@@ -51,25 +48,40 @@ def sized_part(
     outputs: Sequence[PortPlan],
     *,
     longest: Mapping[str, int | None],
-    reach: int = 0,
+    thresholds: Sequence[int] = (),
+    affordable_tokens: int = 0,
     **more: Any,
 ) -> PartPlan:
-    """A part with sizes for the axes that it has. One check goes beyond `reach`, such as an attention window."""
+    """A part with sizes for the axes that it has.
+
+    Its checks are the shared test cases, one across each of `thresholds`, and a long text. The model is quick enough
+    for `affordable_tokens` in one pass; the rest of a long text is in the KV cache already, which costs little.
+    """
     axes = {axis for each in inputs for axis in each.dynamic_axes.values()}
     limits = {axis: size for axis, size in longest.items() if size and (LENGTH if axis == TOTAL else axis) in axes}
 
-    def case(sizes: Sequence[int], padded: bool) -> Case:
-        batch, length, past, source = sizes
-        length = min(length, limits.get(TOTAL, length))
-        past = min(past, limits.get(TOTAL, length + past) - length)
-        within = (batch, length, past, min(source, limits.get(SOURCE_LENGTH, source)))
-        return Case({axis: size for axis, size in zip(_AXES, within, strict=True) if axis in axes}, padded)
+    def fit(case: TestCase) -> Case:
+        length = min(case.length, limits.get(TOTAL, case.length))
+        past = min(case.past, limits.get(TOTAL, length + case.past) - length)
+        within = (case.rows, length, past, min(case.source_length, limits.get(SOURCE_LENGTH, case.source_length)))
+        sizes = {axis: size for axis, size in zip(_AXES, within, strict=True) if axis in axes}
+        return Case(sizes, case.padding != "none" and axes != {BATCH}, case.padding == "right" and LENGTH in axes)
 
-    beyond = (1, 2, reach + 1, reach + 2) if PAST in axes else (1, reach + 2, 0, reach + 2)
-    checks = [case(*each) for each in (*_CHECKS, *[(beyond, False)] * (reach > 0))]
+    def reaching(total: int, length: int, source_length: int) -> TestCase:
+        return TestCase(1, length, total - length, source_length)
+
+    in_one_pass = min(max(affordable_tokens, _LONGEST_SHORT), LONG_TEXT)
+    if PAST in axes:
+        beyond = [reaching(size + 3, 2, size + 2) for size in thresholds]
+        long = reaching(LONG_TEXT, LONG_TEXT if affordable_tokens >= LONG_TEXT else _FEWEST_IN_LONG_CASE, in_one_pass)
+    else:
+        beyond = [reaching(size + 2, size + 2, size + 2) for size in thresholds]
+        long = reaching(in_one_pass, in_one_pass, in_one_pass)
+    many = [_MANY_TOKENS] * (affordable_tokens >= _MANY_TOKENS.rows * _MANY_TOKENS.length)
+    # The smallest first, so that a failure is reported at the simplest sizes that show it.
+    short = sorted((*SHORT_CASES, _PADDED_STEP), key=lambda case: case.rows * (case.length + case.past))
+    checks = [fit(case) for case in (*short, *beyond, long, *many)]
     if axes == {BATCH}:
         checks = [Case({BATCH: batch}) for batch in _FIXED_SIZE_BATCHES]
     distinct = tuple({str(check): check for check in checks}.values())
-    return PartPlan(
-        name, tuple(inputs), tuple(outputs), case(_TRACED, axes != {BATCH}), distinct, longest=limits, **more
-    )
+    return PartPlan(name, tuple(inputs), tuple(outputs), fit(_TRACED), distinct, longest=limits, **more)

@@ -30,8 +30,7 @@ def plan(model: Any, options: Options) -> Plan:
     encoder = model.get_encoder()
     vocab_size = encoder.get_input_embeddings().weight.shape[0]
     source = SourceFacts("input_ids", "text", True, vocab_size, declared_positions(encoder.config), _shift(model))
-    reach = getattr(model.config, "relative_attention_max_distance", 0)
-    return EncoderDecoder(model, source, [SOURCE_LENGTH], reach).plan(options.layout)
+    return EncoderDecoder(model, source, [SOURCE_LENGTH]).plan(options.layout)
 
 
 def _shift(model: Any) -> int | None:

@@ -30,10 +30,7 @@ def plan(model: Any, options: Options) -> Plan:
     if model.config.model_type == "pix2struct":
         # Any number of patches, each led by its row and its column.
         source = SourceFacts("flattened_patches", "image", is_masked=True)
-        reach = model.config.text_config.relative_attention_max_distance
-        return EncoderDecoder(model, source, [SOURCE_LENGTH, 2 + config.patch_embed_hidden_size], reach).plan(
-            options.layout
-        )
+        return EncoderDecoder(model, source, [SOURCE_LENGTH, 2 + config.patch_embed_hidden_size]).plan(options.layout)
     source = SourceFacts("pixel_values", "image", is_masked=False)
     return EncoderDecoder(model, source, [config.num_channels, *sides_of(config.image_size)]).plan(options.layout)
 

@@ -13,15 +13,17 @@ from nbtools.base import progress
 from nbtools.base.arguments import plain
 from nbtools.base.errors import Error, explained
 from nbtools.bundle.bundle import Bundle, TextFacts
+from nbtools.bundle.roles import Role
 from nbtools.generation.configs import Configs
 from nbtools.generation.host import DecoderHost, Host, to_numpy
 from nbtools.generation.prompts import is_text, tokenized
 from nbtools.generation.request import Request
 from nbtools.generation.result import Generation
-from nbtools.generation.settings import DEFAULT_NEW_TOKENS, effective_settings
+from nbtools.generation.settings import DEFAULT_NEW_TOKENS, effective_settings, without_tuning
 from nbtools.runtime import inputs as checks
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.layout import room_of
+from nbtools.runtime.layout import check_verified_limits, room_of
+from nbtools.runtime.unused_inputs import drop_unused_inputs
 
 
 class Generator:
@@ -39,12 +41,15 @@ class Generator:
         """Check everything that can be checked before any work starts."""
         if isinstance(inputs, Mapping) and self.input_names[0] in inputs:
             inputs, keywords = None, {**inputs, **keywords}
-        given = {name: plain(value) for name, value in keywords.items()}
+        given = {name: plain(value) for name, value in drop_unused_inputs(self.facts, keywords).items()}
+        given = without_tuning(self.configs.generation, given)
         tensors = {name: value for name in self.input_names if (value := given.pop(name, None)) is not None}
         settings = effective_settings(self.configs.generation, given, self.facts.vocab_size, self.own_settings)
         if (inputs is None) == (self.input_names[0] not in tensors):
             raise Error(f"Give one prompt or a list of them, or else {self.input_names[0]}=.")
         arrays, prompt = self._arrays(inputs, tensors, settings)
+        if self.facts.source is None and not bundle.named(bundle.decoder, Role.PAST):
+            self._check_rope_without_cache(arrays["attention_mask"], settings)
         return Request(arrays, {**self._implied(settings), **given}, settings, prompt)
 
     def comparable(self, request: Request) -> Request:
@@ -77,18 +82,35 @@ class Generator:
 
     def _check_length(self, width: int, longest: int, settings: Mapping[str, Any]) -> None:
         """For prompts padded to `width`, of which the longest has `longest` real tokens."""
-        if "max_new_tokens" in settings:
-            new = settings["max_new_tokens"]
-        elif "max_length" in settings:
-            new = settings["max_length"] - width
-            if new < 1:
-                raise Error(f"The prompt has {width} tokens, and max_length is {width + new}. Pass max_new_tokens.")
-        else:
-            room = (self.facts.declared_positions or width + DEFAULT_NEW_TOKENS) - width
-            new = max(1, min(DEFAULT_NEW_TOKENS, room))
+        new = self._count_new_tokens(width, settings)
         # The last new token is never fed back, so it needs no position.
         asked = f"A prompt of {longest} tokens with {new} new ones"
         checks.check_length(self.facts, longest + new - 1, asked, "Shorten the prompt, or lower max_new_tokens.")
+        check_verified_limits(self.facts, length=width + new - 1)
+
+    def _count_new_tokens(self, width: int, settings: Mapping[str, Any]) -> int:
+        if "max_new_tokens" in settings:
+            return int(settings["max_new_tokens"])
+        if "max_length" not in settings:
+            room = (self.facts.declared_positions or width + DEFAULT_NEW_TOKENS) - width
+            return max(1, min(DEFAULT_NEW_TOKENS, room))
+        if (new := settings["max_length"] - width) < 1:
+            raise Error(f"The prompt has {width} tokens, and max_length is {width + new}. Pass max_new_tokens.")
+        return int(new)
+
+    def _check_rope_without_cache(self, mask: np.ndarray, settings: Mapping[str, Any]) -> None:
+        """PyTorch's KV cache keeps each key under the RoPE frequencies of its own step, and a whole pass cannot."""
+        threshold, new = self.facts.rope_changes_after, self._count_new_tokens(mask.shape[1], settings)
+        longest = mask.shape[1] if self.facts.generate_positions == "count" else int(mask.sum(axis=1).max())
+        if threshold is None or not settings.get("use_cache", True) or new == 1 or longest + new - 1 <= threshold:
+            return
+        is_rebuilt = self.facts.rebuilds_cache_after == threshold and longest == mask.shape[1]
+        if self.facts.has_dynamic_rope or not (longest > threshold or is_rebuilt):
+            raise Error(
+                f"This model's RoPE frequencies change after {threshold} tokens. From there on PyTorch's tokens depend "
+                "on its KV cache, and this graph has none. Pass use_cache=False for the tokens that PyTorch gives "
+                "without one, or export without layout=."
+            )
 
     def _implied(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """What transformers would ask for, or assume with a warning."""

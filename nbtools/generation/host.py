@@ -73,6 +73,15 @@ class DecoderHost(Host):
     def __init__(self, engine: Engine, facts: TextFacts, generation_config: Any) -> None:
         config = PreTrainedConfig(vocab_size=facts.vocab_size, max_position_embeddings=facts.declared_positions)
         super().__init__(engine, config, generation_config)
+        self._counts_padding = facts.generate_positions == "count"
+
+    def _prefill(self, input_ids: Any, generation_config: Any, model_kwargs: Any, *args: Any, **kwargs: Any) -> Any:
+        if (cache := model_kwargs.get("cache")) is not None:
+            cache.decoding.may_rebuild = False
+        outputs = super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)
+        if cache is not None:
+            cache.decoding.may_rebuild = True
+        return outputs
 
     def forward(
         self,
@@ -84,7 +93,7 @@ class DecoderHost(Host):
         **_: Any,
     ) -> Any:
         cache = HostCache(self.engine) if cache is None else cache
-        logits = cache.step(input_ids, attention_mask, position_ids)
+        logits = cache.step(input_ids, attention_mask, None if self._counts_padding else position_ids)
         return CausalLMOutputWithPast(logits=logits, cache=cache if use_cache else None)
 
 

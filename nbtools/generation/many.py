@@ -16,6 +16,7 @@ from nbtools.generation.generator import Generator
 from nbtools.generation.host import one_torch_thread
 from nbtools.generation.job import Job
 from nbtools.generation.prompts import is_text
+from nbtools.generation.ranges import is_whole
 from nbtools.generation.request import Request
 from nbtools.generation.result import Generation
 from nbtools.runtime import inputs as checks
@@ -56,7 +57,7 @@ def generate_many(
             except Error as error:
                 raise Error(f"Prompt {index}: {error}") from error
         with one_torch_thread(), explained("Generation failed", "Check the settings that were passed."):
-            stays = Scheduler(engine, slots, jobs).run()
+            stays = Scheduler(engine, generator.facts, slots, jobs).run()
     return Generations((_result(job, generator.configs.tokenizer) for job in jobs), stays, slots)
 
 
@@ -67,7 +68,7 @@ def _slots_of(bundle: Bundle) -> int:
 
 
 def _listed(prompts: Any) -> list[Any]:
-    if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__iter__"):
+    if isinstance(prompts, str | bytes | bytearray | Mapping) or not np.iterable(prompts):
         raise Error(f"generate_many() takes a list of prompts, not {type(prompts).__name__}. For one, use generate().")
     if not (listed := list(prompts)):
         raise Error("The list of prompts is empty. Give at least one.")
@@ -75,13 +76,15 @@ def _listed(prompts: Any) -> list[Any]:
 
 
 def _limits(given: Any, count: int) -> Sequence[Any]:
-    given = given.tolist() if hasattr(given, "tolist") else given
-    limits = given if isinstance(given, Sequence) and not isinstance(given, str) else [given] * count
+    is_binary = isinstance(given, bytes | bytearray | memoryview)
+    given = given.tolist() if hasattr(given, "tolist") and not is_binary else given
+    limits = given if isinstance(given, Sequence) and not isinstance(given, str) and not is_binary else [given] * count
     if len(limits) != count:
         raise Error(f"max_new_tokens has {len(limits)} numbers for {count} prompts. Give one for all, or one for each.")
-    if None in limits:
-        raise Error("max_new_tokens must be a whole number of 1 or more, not None.")
-    return [each.tolist() if hasattr(each, "tolist") else each for each in limits]
+    limits = [each.tolist() if hasattr(each, "tolist") else each for each in limits]
+    if wrong := [each for each in limits if not is_whole(each, 1)]:
+        raise Error(f"max_new_tokens must be a whole number of 1 or more, not {wrong[0]!r:.80}.")
+    return limits
 
 
 def _request(generator: Generator, bundle: Bundle, prompt: Any, settings: Mapping[str, Any]) -> Request:
@@ -96,6 +99,11 @@ def _request(generator: Generator, bundle: Bundle, prompt: Any, settings: Mappin
         raise Error(f"It is a batch of {request.rows}. Give each of them as a prompt of its own.")
     if not request.inputs.get("decoder_attention_mask" if source else "attention_mask", np.ones(1)).all():
         raise Error("It is padded, which a slot of its own makes needless. Leave the padding out.")
+    if generator.facts.rope_changes_after and "prefill_chunk_size" in request.settings:
+        raise Error(
+            "generate_many() runs a prompt in one pass, and this model's RoPE would differ between chunks. "
+            "Pass prefill_chunk_size=None, or use generate()."
+        )
     for name, (idle, reason) in _FIXED.items():
         if request.settings.get(name, idle) != idle:
             raise Error(f"generate_many() cannot honour {name}, since {reason}. Pass {name}={idle}, or use generate().")

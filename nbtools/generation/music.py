@@ -16,7 +16,7 @@ from nbtools.bundle.forward import ForwardFacts
 from nbtools.generation.configs import Configs
 from nbtools.generation.host import to_numpy
 from nbtools.generation.result import Sound
-from nbtools.generation.settings import effective_settings
+from nbtools.generation.settings import effective_settings, without_tuning
 from nbtools.generation.texts import merged, take_text
 from nbtools.patching import Patch, applied
 from nbtools.runtime.engine import Engine
@@ -67,7 +67,10 @@ def music_arguments(facts: ForwardFacts, configs: Configs, inputs: Any, keywords
     rows, codebooks = len(arrays["input_ids"]), configs.model.decoder.num_codebooks
     if "decoder_input_ids" in arrays:
         by_codebook(arrays["decoder_input_ids"], rows, codebooks)
-    return {**given, **{name: torch.tensor(array) for name, array in arrays.items()}}
+    return {
+        **without_tuning(configs.generation, given),
+        **{name: torch.tensor(array) for name, array in arrays.items()},
+    }
 
 
 def _check(settings: Mapping[str, Any]) -> None:

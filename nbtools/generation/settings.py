@@ -54,6 +54,9 @@ _UNSUPPORTED = {
     "it tunes how PyTorch runs": ("compile_config", "continuous_batching_config", "max_cache_len", "synced_gpus"),
     "it changes the prompt after it was checked": ("token_healing",),
 }
+# A model's own config may ask PyTorch to compute the same tokens in another way. The graph has its own way.
+_TUNING = ("compile_config", "continuous_batching_config", "max_cache_len", "cache_config", "low_memory")
+_DRAFTING = ("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
 _SAME_AS_UNSET = {"cache_implementation": ("dynamic", "hybrid"), "num_beam_groups": (1,)}
 
 _TOKEN_SETTINGS = (
@@ -79,6 +82,7 @@ def effective_settings(saved: Any, given: Mapping[str, Any], vocab_size: int, ow
 
     `own` names the further arguments of this model's `generate`.
     """
+    given = without_tuning(saved, given)
     passed = transformers.GenerationConfig() if given.get("generation_config") is None else given["generation_config"]
     if not isinstance(passed, transformers.GenerationConfig):
         raise Error(f"generation_config must be a transformers.GenerationConfig, not {type(passed).__name__}.")
@@ -97,6 +101,31 @@ def effective_settings(saved: Any, given: Mapping[str, Any], vocab_size: int, ow
     return settings
 
 
+def without_tuning(saved: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given`, with `None` for the settings of the model's own config that change no token."""
+    passed = vars(given["generation_config"]) if hasattr(given.get("generation_config"), "to_dict") else {}
+    settings = {**vars(saved), **{name: value for name, value in passed.items() if value is not None}, **given}
+    names = [*_TUNING]
+    if settings.get("cache_implementation") != "quantized":
+        names.append("cache_implementation")
+    # With draft tokens, sampling draws other random numbers.
+    if settings.get("do_sample") is not True:
+        names += _DRAFTING
+    own = {name: value for name in names if name not in given and (value := getattr(saved, name, None)) is not None}
+    return {**given, **{name: None for name, value in own.items() if settings[name] == value}}
+
+
+def find_refused_settings(settings: Mapping[str, Any]) -> dict[str, str]:
+    """The unsupported ones among `settings`, each with the reason."""
+
+    def is_set(name: str) -> bool:
+        value = settings.get(name)
+        is_neutral = isinstance(value, str | Real) and (not value or value in _SAME_AS_UNSET.get(name, ()))
+        return value is not None and not is_neutral
+
+    return {name: reason for reason, names in _UNSUPPORTED.items() for name in names if is_set(name)}
+
+
 def _unknown_setting(name: str, known: Iterable[str]) -> Error:
     if name in _PROMPTS:
         return Error(f"There is no {name}=. Pass it as the first argument, with no name.")
@@ -107,16 +136,9 @@ def _unknown_setting(name: str, known: Iterable[str]) -> Error:
 
 
 def _refuse_unsupported(settings: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
-    for reason, names in _UNSUPPORTED.items():
-        for name in names:
-            value = settings.get(name)
-            if isinstance(value, str | Real) and (not value or value in _SAME_AS_UNSET.get(name, ())):
-                continue
-            if value is not None:
-                remedy = (
-                    "Leave it out" if name in chosen else f"The model's generation_config sets it; pass {name}=None"
-                )
-                raise Error(f"The setting {name} is not supported: {reason}. {remedy}.")
+    for name, reason in find_refused_settings(settings).items():
+        remedy = "Leave it out" if name in chosen else f"The model's generation_config sets it; pass {name}=None"
+        raise Error(f"The setting {name} is not supported: {reason}. {remedy}.")
 
 
 def _check_tokens(saved: Any, chosen: Mapping[str, Any], vocab_size: int) -> None:

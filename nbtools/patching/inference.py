@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from nbtools.patching.patch import Patch, Undo
+from nbtools.patching.rope_state import FreshRope
 
 _HAS_WATCHERS = "_output_capturing_hooks_installed"
 
@@ -45,5 +46,6 @@ def inference_mode(model: Any) -> list[Patch]:
     return [
         _Unwatched((model, "_forward_hooks"), None, "The model is to be left as it was found."),
         _Unwarned((warnings, "filters"), None, "A notebook would show the warning at every run."),
+        FreshRope((model, "_modules"), None, "A result must not depend on what ran before."),
         *flags,
     ]

@@ -128,7 +128,7 @@ def _verification(verification: Verification) -> Page:
     return Page(
         "Verification",
         [
-            Text(f"Matches PyTorch at {len(rows)} sizes that were not traced.", "good"),
+            Text(f"Matches PyTorch in {len(rows)} test cases that were not traced.", "good"),
             table,
             *_notes(verification.notes),
         ],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
@@ -12,9 +13,10 @@ from nbtools.graph.last_token import find_last_token_gather
 from nbtools.runtime.buffers import Moves
 from nbtools.runtime.caches import aligned_cache
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.layout import prompt_part, room_of
+from nbtools.runtime.layout import check_verified_limits, prompt_part, room_of
 from nbtools.runtime.slots import Static
 from nbtools.runtime.stage import (
+    LARGEST_POSITION,
     LOGITS,
     LOGITS_TO_KEEP,
     MASK,
@@ -43,6 +45,7 @@ def encode(engine: Engine, source: np.ndarray, mask: np.ndarray | None = None) -
     """A monolith takes the source itself, and the encoder of a static cache runs only once there is a slot."""
     bundle, context = engine.bundle, Context({SOURCE: source, **({} if mask is None else {SOURCE_MASK: mask})})
     part = bundle.part_with(Role.SOURCE)
+    check_verified_limits(bundle.text, rows=len(source), source_length=source.shape[1])
     if bundle.named(part, Role.SLOT):
         room_of(bundle).check_source(source.shape[1])
     elif part != bundle.decoder:
@@ -75,7 +78,13 @@ class Decoding:
         bundle = engine.bundle
         self._roles = {port.role for port in bundle.ports[bundle.decoder].values()}
         form = Static if Role.CACHE_POSITIONS in self._roles else aligned_cache
-        self._cache = form(engine, prompt_part(bundle), bundle.decoder, expected)
+        self._new_cache = partial(form, engine, prompt_part(bundle), bundle.decoder, expected)
+        self._cache, self._text = self._new_cache(), bundle.text
+        self._rebuilds_after = bundle.text.rebuilds_cache_after if bundle.text and Role.PAST in self._roles else None
+        self.may_rebuild = True
+        """Switched off during a chunked prefill, in which the model's own `generate` never rebuilds."""
+        self._history: Arrays = {}
+        """The tokens and positions so far, for as long as a rebuild may need them."""
         self._copies, self._last_only = copies, last_only or Role.LAST_LOGITS in self._roles
         self._for_search, self._prompt_graph = for_search, bundle[prompt_part(bundle)].graph
         self._earlier: Arrays = {}
@@ -105,6 +114,7 @@ class Decoding:
         """The logits for `tokens`, or for the last of them if the graph gives no more. `mask` covers the past too."""
         given = self._latest = self._given(tokens, mask, positions)
         copies = self._copies if self._starts_alike(given) else 1
+        given = self._rebuild_if_due(given)
         results = self._run({port: array[::copies] for port, array in given.items()} if copies > 1 else given)
         logits = results.logits[:, -1 if self._last_only else -tokens.shape[1] :]
         results.ports = {port: array for port, array in results.ports.items() if port.role not in LOGITS}
@@ -121,7 +131,7 @@ class Decoding:
         mask = np.ones((rows, self.length + count), np.int64)
         mask[:, : self.length] = latest[MASK]
         given = {TOKENS: tokens, MASK: mask, POSITIONS: latest[POSITIONS][:, -1:] + np.arange(1, count + 1)}
-        if Role.PAST not in self._roles:
+        if Role.PAST not in self._roles or self._history:
             return self.step(*given.values())
         self._latest = given
         results = self._run_at_once({**given, **self.context}, last_only=count == 1)
@@ -143,15 +153,28 @@ class Decoding:
             self._cache.move(Moves(targets, rows[targets], columns))
         self._writers = inherited
         self._earlier = {port: array[rows] for port, array in self._earlier.items()}
+        self._history = {port: array[rows] for port, array in self._history.items()}
+
+    def _rebuild_if_due(self, given: Arrays) -> Arrays:
+        """Return `given`, or on the way past the length of a rebuild empty the cache and return the whole sequence."""
+        # The tokens behind a cache that was set from outside are not known. `forward` does not rebuild one either.
+        if self._rebuilds_after is None or (self.length and not self._history):
+            return given
+        whole = self._history = _extend(self._history, {port: given[port] for port in (TOKENS, POSITIONS)})
+        if given[MASK].shape[1] <= self._rebuilds_after:
+            return given
+        self._history = {}
+        if not (self.length and self.may_rebuild):
+            return given
+        self._cache, self.length, self._writers = self._new_cache(), 0, np.zeros((0, 0), np.int64)
+        return {**given, **whole}
 
     def _given(self, tokens: np.ndarray, mask: np.ndarray | None, positions: np.ndarray | None) -> Arrays:
         total = self.length + tokens.shape[1]
         positions = np.arange(self.length, total) if positions is None else positions
         given = {TOKENS: tokens, POSITIONS: np.broadcast_to(positions, tokens.shape)}
         if Role.PAST not in self._roles:
-            given = self._earlier = {
-                port: np.concatenate([self._earlier.get(port, new[:, :0]), new], axis=1) for port, new in given.items()
-            }
+            given = self._earlier = _extend(self._earlier, given)
         if Role.MASK not in self._roles and mask is not None and not mask.all():
             raise Error("This decoder takes no mask, so its prompts cannot be padded. Export it without layout=.")
         return {**given, MASK: np.ones((len(tokens), total), np.int64) if mask is None else mask, **self.context}
@@ -189,7 +212,7 @@ class Decoding:
         return results
 
     def _run_in_chunks(self, given: Arrays, sizes: list[int]) -> Results:
-        steps, start = [], 0
+        steps, start, given = [], 0, self._with_largest_position(given)
         for size in sizes:
             chunk = {port: given[port][:, start : start + size] for port in (TOKENS, POSITIONS)}
             steps.append(self._run_at_once({**given, **chunk, MASK: given[MASK][:, : self.length + size]}, True))
@@ -198,12 +221,18 @@ class Decoding:
 
     def _run_at_once(self, given: Arrays, last_only: bool) -> Results:
         (rows, total), known = given[MASK].shape, self._writers.shape[1]
+        check_verified_limits(self._text, rows=rows, length=total)
         own = np.arange(rows)[:, None].repeat(total - known, axis=1)
         self._writers = np.concatenate([self._writers, own], axis=1) if known else own
         switches = {_BRANCH: np.array([self.length > 0]), LOGITS_TO_KEEP: np.array([int(last_only)])}
-        results = self._cache.run({**given, **switches}, self.length, self._writers)
+        results = self._cache.run(self._with_largest_position(given) | switches, self.length, self._writers)
         self.length = total
         return results
+
+    def _with_largest_position(self, given: Arrays) -> Arrays:
+        if Role.LARGEST_POSITION not in self._roles:
+            return given
+        return {LARGEST_POSITION: np.array([given[POSITIONS].max()]), **given}
 
     def _keep(self, results: Results) -> None:
         self.cross_attentions, self.outputs = [], {**self._encoder_outputs, **results.others}
@@ -212,6 +241,10 @@ class Decoding:
                 self.context.setdefault(port, results.ports[port])
             elif port.role == Role.CROSS_ATTENTION:
                 self.cross_attentions.append(results.ports[port])
+
+
+def _extend(earlier: Arrays, later: Arrays) -> Arrays:
+    return {port: np.concatenate([earlier.get(port, new[:, :0]), new], axis=1) for port, new in later.items()}
 
 
 def _in_sequence(steps: list[Results]) -> Results:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nbtools.base.errors import Error
-from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.bundle import Bundle, TextFacts
 from nbtools.bundle.roles import Role
 from nbtools.graph.values import dims_of
 
@@ -48,6 +48,17 @@ class Room:
             )
 
 
+def check_verified_limits(text: TextFacts | None, **sizes: int) -> None:
+    """Refuse a size at which the model may take a branch that its graph lacks."""
+    for name, limit in text.verified_limits.items() if text else ():
+        if sizes.get(name, 0) > limit:
+            what = {"rows": "rows", "length": "tokens", "source_length": "positions of input"}[name]
+            raise Error(
+                f"This needs {sizes[name]:,} {what}, and the graph is known to be right only up to {limit:,}: the "
+                "model branches on that size, and s.record says where. Pass less, or export with a patch for that line."
+            )
+
+
 def room_of(bundle: Bundle) -> Room:
     if not any(bundle.named(part, Role.PAST_LENGTH, Role.CACHE_POSITIONS) for part in bundle):
         return Room()
@@ -71,6 +82,8 @@ def may_guess(bundle: Bundle) -> bool:
     decoder = bundle.decoder
     roles = {port.role for port in bundle.ports[decoder].values()}
     if not roles >= {Role.PAST_LENGTH, Role.LOGITS} or Role.INDIRECTION in roles or takes_one_token(bundle, decoder):
+        return False
+    if bundle.text and bundle.text.rope_changes_after:
         return False
     # A quantizer may take its scale from all tokens of a step.
     return not bundle.lossy and all(node.op_type not in _ACROSS_TOKENS for node in bundle[decoder].graph)

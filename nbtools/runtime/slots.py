@@ -12,7 +12,18 @@ from nbtools.runtime.buffers import Buffers, Moves
 from nbtools.runtime.caches import Growing, aligned_cache, fill, fitted
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.layout import prompt_part, room_of
-from nbtools.runtime.stage import ENCODED, MASK, POSITIONS, SOURCE, SOURCE_MASK, TOKENS, Arrays, Results, Stage
+from nbtools.runtime.stage import (
+    ENCODED,
+    LARGEST_POSITION,
+    MASK,
+    POSITIONS,
+    SOURCE,
+    SOURCE_MASK,
+    TOKENS,
+    Arrays,
+    Results,
+    Stage,
+)
 
 PLACES = Port(Role.CACHE_POSITIONS)
 
@@ -64,11 +75,13 @@ class Slots:
             MASK: mask,
             SOURCE_MASK: self._source_mask,
         }
+        largest = {LARGEST_POSITION: given[LARGEST_POSITION]} if LARGEST_POSITION in given else {}
         turns = []
         for turn in map(self._turn, range(0, self._rows, self._width)):
             # Spare slots repeat the last row, so that every row sees a key.
             picks = np.arange(turn.start, turn.stop).clip(max=self._rows - 1)
-            turns.append(self.buffers.run(self._step, {port: array[picks] for port, array in feeds.items()}, turn))
+            picked = {port: array[picks] for port, array in feeds.items()}
+            turns.append(self.buffers.run(self._step, picked | largest, turn))
         return joined(turns, lambda arrays: _rows_of(arrays, self._width, self._rows))
 
     def fork(self, copies: int, filled: int) -> None:

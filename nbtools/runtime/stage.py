@@ -18,7 +18,7 @@ Arrays = dict[Port, np.ndarray]
 
 TOKENS, MASK, POSITIONS = Port(Role.TOKENS), Port(Role.MASK), Port(Role.POSITIONS)
 SOURCE, SOURCE_MASK, ENCODED = Port(Role.SOURCE), Port(Role.SOURCE_MASK), Port(Role.ENCODED)
-LOGITS_TO_KEEP = Port(Role.LOGITS_TO_KEEP)
+LOGITS_TO_KEEP, LARGEST_POSITION = Port(Role.LOGITS_TO_KEEP), Port(Role.LARGEST_POSITION)
 LOGITS = (Role.LOGITS, Role.LAST_LOGITS)
 
 # One token for each of more rows is as much work as a prompt.

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
 from nbtools.base.errors import Error
@@ -109,6 +110,22 @@ def _fix_step(draft: Draft, slots: int, length: int, source_length: int | None) 
     if source_length:
         sizes[axis_name(draft.port(Role.SOURCE_MASK), 1)] = source_length
     fix_sizes(draft, sizes, all_of_them=True)
+    if draft.bundle.text and draft.bundle.text.rope_changes_after:
+        _add_largest_position(draft)
+
+
+def _add_largest_position(draft: Draft) -> None:
+    """RoPE's frequencies follow the largest position of a whole batch, of which one step may hold only some rows."""
+    positions = draft.port(Role.POSITIONS)
+    maxima = [node for node in positions.consumers() if node.op_type == "ReduceMax"] if positions else []
+    if not maxima:
+        return
+    # An initializer that is also an input is that input's default.
+    nodes, largest = Nodes(draft), draft.constant("largest_position", np.zeros(1, np.int64))
+    draft.graph.inputs.append(largest)
+    draft.ports[name_of(largest)] = Port(Role.LARGEST_POSITION)
+    for node in maxima:
+        node.replace_input_with(0, nodes.op("Max", positions, largest, at=node))
 
 
 def _write_to_a_slot(draft: Draft, room: Room) -> None:
