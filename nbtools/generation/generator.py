@@ -20,6 +20,7 @@ from nbtools.generation.prompts import is_text, tokenized
 from nbtools.generation.request import Request
 from nbtools.generation.result import Generation
 from nbtools.generation.settings import DEFAULT_NEW_TOKENS, effective_settings, without_tuning
+from nbtools.generation.stopping import find_cut_rows
 from nbtools.runtime import inputs as checks
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.layout import check_verified_limits, room_of
@@ -60,7 +61,10 @@ class Generator:
         """`model` is a host, or the PyTorch model, whose beam search reports its final scores only with the others."""
         more = {"output_scores": True} if keep_scores or (request.uses_beams and not isinstance(model, Host)) else {}
         output = self._call(model, request, return_dict_in_generate=True, **more)
-        return self._result(output, request.new_tokens(output.sequences.numpy()), request, keep_scores)
+        sequences = output.sequences.numpy()
+        new = request.new_tokens(sequences)
+        cut = find_cut_rows(new, request.prompt_width(sequences), request.settings)
+        return replace(self._result(output, new, request, keep_scores), reached_limit=cut)
 
     def _arrays(
         self, inputs: Any, tensors: Mapping[str, Any], settings: Mapping[str, Any]

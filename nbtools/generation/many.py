@@ -19,6 +19,7 @@ from nbtools.generation.prompts import is_text
 from nbtools.generation.ranges import is_whole
 from nbtools.generation.request import Request
 from nbtools.generation.result import Generation
+from nbtools.generation.stopping import find_cut_rows
 from nbtools.runtime import inputs as checks
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.layout import room_of
@@ -112,4 +113,6 @@ def _request(generator: Generator, bundle: Bundle, prompt: Any, settings: Mappin
 
 def _result(job: Job, tokenizer: Any) -> Generation:
     (new,) = job.request.new_tokens(job.tokens)
-    return Generation(job.tokens, None if tokenizer is None else [tokenizer.decode(new, skip_special_tokens=True)])
+    text = None if tokenizer is None else [tokenizer.decode(new, skip_special_tokens=True)]
+    cut = find_cut_rows([new], job.request.prompt_width(job.tokens), job.request.settings)
+    return Generation(job.tokens, text, reached_limit=cut)

@@ -100,6 +100,8 @@ def compose(model: Any, arguments: Mapping[str, Any]) -> Sound:
         audio=audio,
         sampling_rate=model.config.audio_encoder.sampling_rate,
         audio_lengths=[audio.shape[-1]] * len(audio),
+        # MusicGen has no end token, so only the caller's own criteria stop it before the limit.
+        reached_limit=[not (arguments.get("stopping_criteria") or arguments.get("max_time"))] * len(audio),
     )
 
 

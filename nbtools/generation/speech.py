@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -45,10 +45,14 @@ class SpeechRequest:
         """A ratio is in frames for each token of the padded text."""
         return int(min(self.inputs["input_ids"].shape[1] * self.rule[ratio] / self.config.reduction_factor, 2**62))
 
+    def is_finished(self, stop_logits: np.ndarray) -> np.ndarray:
+        """Which rows the model itself would end here."""
+        with np.errstate(over="ignore"):
+            return np.asarray((1 / (1 + np.exp(-stop_logits))).sum(axis=-1) >= self.rule["threshold"])
+
     def stops(self, step: int, stop_logits: np.ndarray) -> np.ndarray:
         """Which rows meet the rule at `step`, counted from 1."""
-        with np.errstate(over="ignore"):
-            is_sure = (1 / (1 + np.exp(-stop_logits))).sum(axis=-1) >= self.rule["threshold"]
+        is_sure = self.is_finished(stop_logits)
         return np.asarray((is_sure | (step >= self.steps_at("maxlenratio"))) & (step >= self.steps_at("minlenratio")))
 
 
@@ -121,16 +125,20 @@ def speak(engine: Engine, request: SpeechRequest) -> tuple[Sound, np.ndarray]:
     check_positions(facts_of(engine)[0], request.steps_at("minlenratio"), "Lower minlenratio, or shorten the text.")
     speaker, rows = Speaker(engine, request), len(request.inputs["input_ids"])
     made, ends = [np.zeros((rows, 1, request.config.num_mel_bins), np.float32)], np.zeros(rows, int)
+    cut = np.zeros(rows, bool)
     for step in itertools.count(1):
         results = speaker.step(made[-1][:, -1:])
         made.append(results["frames"])
-        ends[(ends == 0) & request.stops(step, results["stop_logits"][:, 0])] = step
+        stopping = (ends == 0) & request.stops(step, results["stop_logits"][:, 0])
+        ends[stopping] = step
+        cut |= stopping & ~request.is_finished(results["stop_logits"][:, 0])
         if ends.all():
             break
     frames, lengths = np.concatenate(made[1:], axis=1), (ends * request.config.reduction_factor).tolist()
     spectrogram = refined(frames, lengths, lambda part: run_part(engine, POSTNET, frames=part)["spectrogram"])
     waveform = run_part(engine, VOCODER, spectrogram=spectrogram)["waveform"] if VOCODER in engine.bundle else None
-    return as_speech(request, spectrogram, lengths, waveform, facts_of(engine)[1].sampling_rate), frames
+    speech = as_speech(request, spectrogram, lengths, waveform, facts_of(engine)[1].sampling_rate)
+    return replace(speech, reached_limit=cut.tolist()), frames
 
 
 def refined(frames: np.ndarray, lengths: Sequence[int], postnet: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:

@@ -20,6 +20,7 @@ from nbtools.generation.host import Seq2SeqHost
 from nbtools.generation.request import Request
 from nbtools.generation.result import Generation, Segment
 from nbtools.generation.seq2seq import Seq2SeqGenerator
+from nbtools.generation.stopping import find_cut_transcripts
 from nbtools.generation.whisper_alignment import FRAMES_PER_POSITION, alignment_of
 from nbtools.runtime import inputs as checks
 
@@ -99,7 +100,7 @@ class WhisperGenerator(Seq2SeqGenerator):
         found = [
             languages[token] for prefix in getattr(model, "prefixes", []) for token in prefix if token in languages
         ]
-        result = replace(result, language=found or None)
+        result = replace(result, language=found or None, reached_limit=find_cut_transcripts(output, request.settings))
         if "segments" in output and request.settings.get("return_timestamps"):
             result = replace(result, segments=[list(map(self._segment, row)) for row in output["segments"]])
         if result.token_timestamps is not None:
