@@ -11,6 +11,7 @@ import nbtools as nb
 from nbtools import surgery as S
 from nbtools.cli import main
 from nbtools.session import exporting
+from tests.bundle.folders import contents
 from tests.models import altered, exported, op_types
 from tests.surgery.search_op.searches import favourites
 from tests.widgets.files import silu_file
@@ -155,8 +156,30 @@ def test_export_fails_when_the_recipe_costs_more_than_the_budget(monkeypatch, ca
     _, session = exported("gpt2")
     session.apply(S.quantize_dynamic())
     session.save("lossy")
-    assert main(["export", "gpt2", "-o", "out", "--recipe", "lossy", "--max-kl", "1e-9"]) == 1
+    failing = ["export", "gpt2", "--recipe", "lossy", "--max-kl", "1e-9", "-o"]
+    assert main([*failing, "out"]) == 1
     assert "Damaged" in capsys.readouterr().out
+    assert "Damaged" in repr(nb.load("out"))
+
+    assert main(["export", "gpt2", "-o", "out"]) == 0
+    assert "Damaged" not in repr(nb.load("out"))
+    good = contents(Path("out"))
+    assert main([*failing, "out", "--overwrite"]) == 1
+    assert contents(Path("out")) == good
+
+    assert main(["export", "gpt2", "-o", "fused"]) == 1
+    assert "pass --overwrite" in capsys.readouterr().err
+    assert main(["export", "gpt2", "-o", "fused", "--overwrite"]) == 0
+    assert not nb.diff("fused", "out")
+
+
+def test_diff_replaces_only_its_page_on_the_same_models(capsys):
+    command = ["diff", "a.onnx", "fused", "-o", "x.html"]
+    assert main(command) == main(command) == 0
+    Path("x.html").write_text("mine")
+    assert (main(command), Path("x.html").read_text()) == (1, "mine")
+    assert "x.html" in capsys.readouterr().err
+    assert main([*command, "--overwrite"]) == 0
 
 
 def test_export_reads_the_recipe_before_the_model(tmp_path, capsys):

@@ -13,6 +13,7 @@ import nbtools as nb
 from nbtools.cli import _parser, main
 from nbtools.session.exporting import Stepwise
 from nbtools.surgery import generation_op
+from tests.bundle.folders import contents
 from tests.models import exported
 from tests.surgery.search_op.searches import favourites
 
@@ -60,7 +61,7 @@ def test_it_takes_every_flag_of_the_original_with_its_default():
     flags = [call for call in calls if getattr(call.func, "attr", "") == "add_argument"]
     ours = _parser()._subparsers._group_actions[0].choices["convert-generation"]._option_string_actions
     computed = {"--cache_dir": "./cache_models", "--precision": "fp32", "--filter_value": -math.inf}
-    assert len(flags) == len(set(ours.values())) - 1
+    assert len(flags) == len(set(ours.values()) - {ours["--help"], ours["--overwrite"]})
     for call in flags:
         spellings, keywords = [each.value for each in call.args], {each.arg: each.value for each in call.keywords}
         action = ours[spellings[-1]]
@@ -104,10 +105,28 @@ def test_one_beam_is_greedy_or_with_top_p_sampled(convert):
     assert names(attributes["decoder"].input)[-1] == "past_sequence_length"
     assert "--temperature does nothing" in said
     flags = "--top_p 0.5 --temperature 0.5 --seed --custom 1 --presence_mask --presence_penalty 1 --filter_value -99"
-    code, said = convert("gpt2", f"--num_beams 1 -dsgd {flags}")
+    code, said = convert("gpt2", f"--num_beams 1 -dsgd --overwrite {flags}")
     graph, operator, attributes = written()
     assert (code, operator, names(graph.input)[4:]) == (0, "Sampling", ["presence_mask", "seed"])
     assert [attributes[name] for name in ("top_p", "temperature", "custom", "filter_value")] == [0.5, 0.5, 1, -99]
+
+
+def test_it_replaces_only_its_own_unedited_files(convert):
+    quick = "-e --num_beams 1 --disable_parity --disable_perf_test --save_test_data"
+    assert convert("gpt2", quick)[0] == convert("gpt2", quick)[0] == 0
+    onnx.checker.check_model("out/a.onnx")
+    first = contents(Path("out"))
+    code, said = convert("llama", quick)
+    assert (code, "another model" in said, "--overwrite" in said, contents(Path("out"))) == (1, True, True, first)
+    for name in ("a.onnx", "a.onnx.data", "test_data_set_0/input_0.pb"):
+        Path("out", name).write_bytes(first[name] + b" ")
+        code, said = convert("gpt2", quick)
+        assert (code, name in said, contents(Path("out"))) == (1, True, first | {name: first[name] + b" "})
+        Path("out", name).write_bytes(first[name])
+    Path("out/backup.onnx").write_bytes(first["a.onnx"])
+    assert convert("llama", f"{quick} --overwrite")[0] == 0
+    assert Path("out/a.onnx.data").read_bytes() == first["a.onnx.data"]
+    assert nb.diff("out/a.onnx", "out/backup.onnx")
 
 
 def test_a_known_difference_is_reported_and_is_no_failure(convert):
@@ -148,14 +167,15 @@ def test_a_ready_made_decoder_is_used_and_checked(convert, monkeypatch):
     weight = next(tensor for tensor in decoder.graph.initializer if tensor.dims == [32, 96])
     weight.raw_data = np.flip(onnx.numpy_helper.to_array(weight)).tobytes()
     onnx.save(decoder, "wrong.onnx")
-    code, said = convert("gpt2", "--decoder_onnx wrong.onnx")
-    assert (code, "broken" in said) == (1, True)
+    good = contents(Path("out"))
+    code, said = convert("gpt2", "--decoder_onnx wrong.onnx --overwrite -e")
+    assert (code, "broken" in said, contents(Path("out"))) == (1, True, good)
 
     decoder.graph.input[2].type.tensor_type.elem_type = onnx.TensorProto.INT64
     onnx.save(decoder, "unfit.onnx")
     code, said = convert("gpt2", "--decoder_onnx unfit.onnx")
     assert (code, "'attention_mask' has to be INT32, and is INT64" in said) == (1, True)
-    assert "'past_0' needs the shape [2, 'rows', 2," in convert("llama", "--decoder_onnx d.onnx")[1]
+    assert "'past_0' needs the shape [2, 'rows', 2," in convert("llama", "--decoder_onnx d.onnx --overwrite")[1]
 
 
 def test_an_old_decoder_file_with_symbols_for_sizes_is_taken(convert):

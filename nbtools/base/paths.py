@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import reprlib
 from collections.abc import Iterator
@@ -10,6 +11,35 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from nbtools.base.errors import Error, explained
+
+
+class OverwriteError(Error):
+    """A write would have destroyed something. The command line and the workbench word the remedy their own way."""
+
+    def __init__(self, loss: str, place: str) -> None:
+        super().__init__(loss, place)
+        self.loss, self.place = loss, place
+
+    def __str__(self) -> str:
+        return self.advise("pass overwrite=True")
+
+    def advise(self, how_to_overwrite: str) -> str:
+        return f"{self.loss} Nothing was changed. Choose another {self.place}, or {how_to_overwrite}."
+
+
+def validate_overwrite(overwrite: object) -> bool:
+    """A text such as "no" would count as true."""
+    if not isinstance(overwrite, bool):
+        raise Error(f"overwrite must be True or False, not {reprlib.repr(overwrite)}.")
+    return overwrite
+
+
+def hash_file(file: Path | bytes) -> str:
+    """The SHA-256 of a file, or of the bytes that it will hold."""
+    if isinstance(file, bytes):
+        return hashlib.sha256(file).hexdigest()
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def as_path(given: object, what: str) -> Path:
@@ -28,6 +58,8 @@ def as_path(given: object, what: str) -> Path:
 @contextmanager
 def written_whole(file: Path) -> Iterator[Path]:
     """A path to write to, which then takes the place of `file`. After an error, `file` is as it was."""
+    if file.exists() and not file.is_file():
+        raise OSError("it is a folder, a device or a pipe")
     file.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".nbtools-", dir=file.parent) as folder:
         yield (draft := Path(folder, "draft"))

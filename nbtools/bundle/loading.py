@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -14,31 +12,64 @@ from nbtools.base import progress
 from nbtools.base.errors import Error, explained
 from nbtools.bundle.assets import read_asset
 from nbtools.bundle.bundle import MODEL, Bundle
-from nbtools.bundle.manifest import COPY_AGAIN, MANIFEST, Manifest, SavedPart, read_manifest
+from nbtools.bundle.identity import Lineage
+from nbtools.bundle.manifest import (
+    COPY_AGAIN,
+    MANIFEST,
+    FailedParity,
+    Manifest,
+    SavedPart,
+    checksum_file,
+    hash_saved_file,
+    read_manifest,
+)
 from nbtools.bundle.recipe import RECIPE, Recipe
 from nbtools.bundle.roles import Port
 from nbtools.bundle.skeletons import read_skeleton
+from nbtools.bundle.thresholds import complete_saved_thresholds
 from nbtools.bundle.transaction import is_unfinished, locked, saved_file
 from nbtools.graph.external import DataFiles, lies_within
 from nbtools.graph.files import read_model
 from nbtools.graph.sharing import share_storage
 
 _BY_ITSELF = "If a graph was replaced on purpose, load it by its own path."
-_BLOCK = 1 << 20
 
 
-def load_bundle(folder: Path) -> tuple[Bundle, Recipe]:
+@dataclass(frozen=True)
+class LoadedFolder:
+    bundle: Bundle
+    recipe: Recipe
+    lineage: Lineage
+    failures: tuple[FailedParity, ...]
+
+
+def load_bundle(folder: Path) -> LoadedFolder:
     with (
         progress.task("Loading"),
         explained(f"Cannot read {folder}", "Check its permissions."),
         locked(folder, exclusive=False),
     ):
         saved = _checked_manifest(folder)
+        # First, so that an edit made during the load counts as one that was not loaded.
+        digests = {
+            name: hash_saved_file(saved_file(folder, name))
+            for name in (*saved.files, MANIFEST)
+            if name not in saved.data
+        }
         assets = {name: read_asset(saved_file(folder, name)) for name in saved.assets}
-        recipe, parts = Recipe.load(saved_file(folder, RECIPE)), _read_graphs(folder, saved)
+        recipe, parts = Recipe.load(saved_file(folder, RECIPE)), read_graphs(folder, saved)
         ports = _checked_ports(saved.parts, parts, folder)
-        bundle = Bundle(parts, ports, saved.origin, saved.text, saved.record, assets, saved.lossy, saved.forward)
-        return _with_inner(bundle, saved, folder), recipe
+        text = complete_saved_thresholds(saved.text, assets)
+        bundle = Bundle(parts, ports, saved.origin, text, saved.record, assets, saved.lossy, saved.forward)
+        bundle = _with_inner(bundle, saved, folder)
+        return LoadedFolder(bundle, recipe, _trace_lineage(bundle, saved, digests), saved.failures)
+
+
+def _trace_lineage(bundle: Bundle, saved: Manifest, digests: Mapping[str, str]) -> Lineage:
+    # Where no digests were recorded, any config may have been edited.
+    suspects = saved.assets if saved.fingerprint is None else digests
+    edits = {name: digests[name] for name in suspects if digests[name] != saved.digests.get(name)}
+    return Lineage(bundle, saved.fingerprint, saved.edits | edits, frozenset((*saved.edits.items(), *digests.items())))
 
 
 def _checked_manifest(folder: Path) -> Manifest:
@@ -61,24 +92,15 @@ def _checked_manifest(folder: Path) -> Manifest:
     return saved
 
 
-def _read_graphs(folder: Path, saved: Manifest) -> dict[str, ir.Model]:
+def read_graphs(folder: Path, saved: Manifest) -> dict[str, ir.Model]:
     data = DataFiles()
     parts = {name: read_model(saved_file(folder, part.file), folder, data) for name, part in saved.parts.items()}
     for name, checksum in saved.checksums.items():
-        if folder / name in data.bytes_read and _checksum(folder / name) != checksum:
+        if folder / name in data.bytes_read and checksum_file(folder / name) != checksum:
             raise Error(f"{folder / name} is damaged: it differs from what was saved. {COPY_AGAIN} {_BY_ITSELF}")
     # A single file holds a copy for each subgraph that was asked to have its own.
     share_storage(parts.values())
     return parts
-
-
-def _checksum(file: Path) -> int:
-    checksum = 0
-    with file.open("rb") as stream:
-        for block in iter(partial(stream.read, _BLOCK), b""):
-            progress.report(f"checking {file.name}")
-            checksum = zlib.crc32(block, checksum)
-    return checksum
 
 
 def _with_inner(bundle: Bundle, saved: Manifest, folder: Path) -> Bundle:

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import json
 import re
+import zlib
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
+from nbtools.base import progress
 from nbtools.base.errors import Error
+from nbtools.base.paths import hash_file
 from nbtools.bundle.bundle import MODEL, ExportRecord, Origin, TextFacts
 from nbtools.bundle.documents import read_document
 from nbtools.bundle.forward import ForwardFacts
-from nbtools.bundle.recipe import RECIPE
+from nbtools.bundle.recipe import MANIFEST, RECIPE
 from nbtools.bundle.roles import Port
 from nbtools.bundle.search import Search
 from nbtools.graph.limits import check_formula
 
 FORMAT = 1
-MANIFEST = "nbtools.json"
 COPY_AGAIN = "Copy the whole folder again, or save the model to a new one."
 
+_BLOCK = 1 << 20
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -26,6 +31,24 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 class SavedPart:
     file: str
     ports: dict[str, Port]
+
+
+@dataclass(frozen=True)
+class FailedParity:
+    finding: str
+    verdict: str
+    """It quotes no token of an input that the user gave."""
+    state: str
+    """The digest of the graphs that it holds for."""
+    inherited: bool = False
+    """Whether it was found before later steps, and no parity since has shown them to mend it."""
+    default_inputs: bool = False
+    given_reference: bool = False
+
+    def __str__(self) -> str:
+        subject = "an earlier step of this model" if self.inherited else "this model"
+        against = ", against a reference that was passed in" if self.given_reference else ""
+        return f"Parity failed on {subject}{against} ({self.finding}). {self.verdict}"
 
 
 @dataclass(frozen=True)
@@ -42,6 +65,15 @@ class Manifest:
     inner: dict[str, SavedPart] = field(default_factory=dict)
     checksums: dict[str, int] = field(default_factory=dict)
     """The CRC-32 of each data file. Any bytes make valid weights, so nothing else would show that one is damaged."""
+    fingerprint: str | None = None
+    """Of the model as it was exported or first opened. The first release recorded neither this nor `digests`."""
+    digests: dict[str, str] = field(default_factory=dict)
+    """The SHA-256 of each other file as it was saved, which shows an edit."""
+    edits: dict[str, str] = field(default_factory=dict)
+    """The SHA-256 of each file that had been edited by hand when a session loaded it."""
+    retained: tuple[str, ...] = ()
+    """Data files of earlier saves that stayed because another graph read them."""
+    failures: tuple[FailedParity, ...] = ()
 
     @property
     def files(self) -> set[str]:
@@ -61,9 +93,42 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
+def find_manifest(folder: Path) -> Manifest | None:
+    """`None` where there is none, or it cannot be read."""
+    try:
+        return read_manifest(folder)
+    except Error:
+        return None
+
+
+def is_edited(folder: Path, name: str, saved: Manifest) -> bool:
+    """Whether the file differs from what `saved` records of it, if it records anything."""
+    if name in saved.checksums:
+        return checksum_file(folder / name) != saved.checksums[name]
+    return name in saved.digests and hash_saved_file(folder / name) != saved.digests[name]
+
+
+def checksum_file(file: Path) -> int:
+    checksum = 0
+    with file.open("rb") as stream:
+        for block in iter(partial(stream.read, _BLOCK), b""):
+            progress.report(f"checking {file.name}")
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def hash_saved_file(file: Path) -> str:
+    return hash_manifest(file.read_bytes()) if file.name == MANIFEST else hash_file(file)
+
+
+def hash_manifest(content: bytes) -> str:
+    """The manifest holds its own digest, so that is taken of its other fields."""
+    return hash_file(json.dumps(json.loads(content) | {"digests": None}, sort_keys=True).encode())
+
+
 def _fault(manifest: Manifest) -> str | None:
     # A later save removes the files named here, so none may lie elsewhere.
-    if stray := sorted(name for name in manifest.files if not _is_plain(name)):
+    if stray := sorted(name for name in (*manifest.files, *manifest.retained) if not _is_plain(name)):
         return f"names {stray[0]!r}, which is outside its folder, or no file of a save"
     if not manifest.parts:
         return "lists no graph"

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 from pydantic import ConfigDict
 
 from nbtools.base.display import Displayable
-from nbtools.base.errors import explained
-from nbtools.base.paths import as_path, written_whole
+from nbtools.base.errors import Error, explained
+from nbtools.base.paths import OverwriteError, as_path, validate_overwrite, written_whole
 from nbtools.bundle.documents import read_document, to_json
 
 FORMAT = 1
 RECIPE = "recipe.json"
+MANIFEST = "nbtools.json"
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,43 @@ class Recipe(Displayable):
         path = as_path(file, "recipe")
         return read_document(path / RECIPE if path.is_dir() else path, cls, FORMAT)
 
-    def save(self, file: str | os.PathLike[str]) -> None:
-        """Write it as JSON, whole or not at all."""
-        path = as_path(file, "file")
+    def save(self, file: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write it as JSON, whole or not at all.
+
+        Without `overwrite` it replaces only a recipe that its session has saved or replayed, or one that it continues.
+        """
+        path, content = as_path(file, "file"), to_json(self, FORMAT)
         advice = "Choose a file in a folder that you can write to."
-        with explained(f"The recipe cannot be saved to {path}", advice), written_whole(path) as draft:
-            draft.write_bytes(to_json(self, FORMAT))
+        with explained(f"The recipe cannot be saved to {path}", advice):
+            if not validate_overwrite(overwrite) and path.is_file() and (loss := self._find_loss(path, content)):
+                raise OverwriteError(f"Saving the recipe would overwrite {path}, which {loss}.", "file")
+            with written_whole(path.resolve()) as draft:
+                draft.write_bytes(content)
+        self._known_files.add(content)
+
+    def share_known_files(self, known: set[bytes]) -> Recipe:
+        """Keep track of the files that may be replaced in `known`, as the other recipes of its session do."""
+        vars(self)["_known_files"] = known
+        return self
+
+    @cached_property
+    def _known_files(self) -> set[bytes]:
+        """Not a field, since the fields are the saved format."""
+        return set()
+
+    def _find_loss(self, file: Path, content: bytes) -> str | None:
+        try:
+            earlier = read_document(file, Recipe, FORMAT)
+        except Error:
+            return "is no recipe"
+        if (found := file.read_bytes()) == content:
+            return None
+        if (target := file.resolve()).name == RECIPE and target.with_name(MANIFEST).exists():
+            return "records the steps of the model that is saved beside it"
+        if found in self._known_files:
+            return None
+        if to_json(Recipe(self.steps[: len(earlier.steps)]), FORMAT) == found:
+            return None
+        if found != to_json(earlier, FORMAT):
+            return "was written or edited by hand"
+        return f"holds other steps: {', '.join(map(str, earlier.steps))}"

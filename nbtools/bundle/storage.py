@@ -3,45 +3,59 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import onnx_ir as ir
 
 from nbtools.base import progress
 from nbtools.base.errors import Error, explained
+from nbtools.base.paths import hash_file
 from nbtools.bundle import manifest, recipe
 from nbtools.bundle.assets import without_local_paths
 from nbtools.bundle.bundle import MODEL, Bundle
 from nbtools.bundle.documents import to_json
-from nbtools.bundle.manifest import MANIFEST, Manifest, SavedPart
+from nbtools.bundle.identity import Lineage
+from nbtools.bundle.leftovers import find_retained_data
+from nbtools.bundle.manifest import MANIFEST, FailedParity, Manifest, SavedPart, find_manifest, hash_manifest
+from nbtools.bundle.overwriting import PlannedSave, check_nothing_is_lost
 from nbtools.bundle.recipe import RECIPE, Recipe
 from nbtools.bundle.roles import Role
 from nbtools.bundle.skeletons import skeleton_file, skeletons
+from nbtools.bundle.stamps import DATA_KEY, STAMP_KEY
 from nbtools.bundle.transaction import replacing
 from nbtools.graph.anonymous import remove_local_paths
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.writing import fits_a_protobuf, move_weights, serialized
 
 
-def save_bundle(bundle: Bundle, steps: Recipe, folder: Path) -> None:
+def save_bundle(
+    bundle: Bundle,
+    steps: Recipe,
+    folder: Path,
+    lineage: Lineage,
+    failures: Sequence[FailedParity],
+    states: Sequence[tuple[Recipe, Bundle]],
+    *,
+    overwrite: bool,
+) -> None:
+    """`states` are all that the session could save. Replacing a save of one of them loses nothing."""
     advice = "An earlier save there is untouched. Check the path, its permissions and the free space."
     with progress.task("Saving"), explained(f"Cannot save to {folder}", advice):
         _check_is_folder(folder)
-        with replacing(folder) as staging:
-            _write(bundle, steps, staging)
+        graphs = [_file_name(part, bundle) for part in bundle]
+        save = PlannedSave(bundle, lineage, graphs, _serialize_small_files(bundle, steps), states)
+        with replacing(folder, lambda: None if overwrite else check_nothing_is_lost(folder, save)) as staging:
+            contents = _write(save, staging)
+            earlier = find_manifest(folder)
+            retained = find_retained_data(folder, earlier, save.files) if earlier else ()
+            _write_manifest(replace(contents, retained=tuple(sorted(retained)), failures=tuple(failures)), staging)
 
 
-def write_single_file(bundle: Bundle, file: Path) -> None:
-    """The one graph alone, for callers that want no folder. Weights that it does not hold go to `<file>.data`."""
-    with progress.task("Saving"), explained(f"Cannot write {file}", "Check the path and the free space."):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=file.parent) as work:
-            staging = Path(work)
-            data = _write_graphs(bundle, {MODEL: file.name}, staging / f"{file.name}.data")
-            for name in (*data, file.name):
-                (staging / name).replace(file.parent / name)
+def write_single_file(bundle: Bundle, file: Path, data_name: str = "weights.data") -> int | None:
+    """The one graph alone. Weights that it does not hold go beside it, and their checksum is returned."""
+    return _write_graphs(bundle, {MODEL: file.name}, file.with_name(data_name)).get(data_name)
 
 
 def _check_is_folder(folder: Path) -> None:
@@ -52,11 +66,25 @@ def _check_is_folder(folder: Path) -> None:
         )
 
 
-def _write(bundle: Bundle, steps: Recipe, folder: Path) -> None:
-    names, inner = {part: _file_name(part, bundle) for part in bundle}, bundle.inner.parts if bundle.inner else {}
+def _serialize_small_files(bundle: Bundle, steps: Recipe) -> dict[str, bytes]:
+    inner = {part: _shareable(model) for part, model in (bundle.inner or {}).items()}
+    return {
+        **(skeletons(inner, bundle[MODEL]) if inner else {}),
+        **{name: without_local_paths(name, content) for name, content in bundle.assets.items()},
+        RECIPE: to_json(steps, recipe.FORMAT),
+    }
+
+
+def _write(save: PlannedSave, folder: Path) -> Manifest:
+    """All but the manifest, which is returned."""
+    bundle = save.bundle
+    names, inner = dict(zip(bundle, save.graphs, strict=True)), bundle.inner.parts if bundle.inner else {}
     # A name that no earlier save had, so that a runtime which has that file mapped keeps reading what it expects.
     checksums = _write_graphs(bundle, names, folder / f"weights-{secrets.token_hex(4)}.data")
-    contents = Manifest(
+    for name, content in save.contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return Manifest(
         parts={part: SavedPart(names[part], dict(bundle.ports.get(part, {}))) for part in bundle},
         data=tuple(checksums),
         assets=tuple(bundle.assets),
@@ -68,22 +96,21 @@ def _write(bundle: Bundle, steps: Recipe, folder: Path) -> None:
         search=bundle.search,
         inner={part: SavedPart(skeleton_file(part), dict(bundle.inside.ports[part])) for part in inner},
         checksums=checksums,
+        fingerprint=save.lineage.fingerprint,
+        digests={name: hash_file(folder / name) for name in sorted(save.files)},
+        edits={name: digest for name, digest in sorted(save.lineage.edits.items()) if name in (*save.files, MANIFEST)},
     )
-    files = {
-        **(skeletons({part: _shareable(inner[part]) for part in inner}, bundle[MODEL]) if inner else {}),
-        **{name: without_local_paths(name, content) for name, content in bundle.assets.items()},
-        RECIPE: to_json(steps, recipe.FORMAT),
-        MANIFEST: to_json(contents, manifest.FORMAT),
-    }
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
+
+
+def _write_manifest(contents: Manifest, folder: Path) -> None:
+    digests = {**contents.digests, MANIFEST: hash_manifest(to_json(contents, manifest.FORMAT))}
+    (folder / MANIFEST).write_bytes(to_json(replace(contents, digests=digests), manifest.FORMAT))
 
 
 def _write_graphs(bundle: Bundle, names: Mapping[str, str], data: Path) -> dict[str, int]:
     """Each part under its name, beside `data`. Returns that file's name and checksum, if any weight went there."""
     graphs = {names[part]: _shareable(model) for part, model in bundle.items()}
-    checksum = None if _embeds_weights(bundle) else move_weights(graphs.values(), data)
+    checksum = None if embeds_weights(bundle) else move_weights(graphs.values(), data)
     for name, model in graphs.items():
         data.with_name(name).write_bytes(serialized(model))
     return {} if checksum is None else {data.name: checksum}
@@ -91,10 +118,13 @@ def _write_graphs(bundle: Bundle, names: Mapping[str, str], data: Path) -> dict[
 
 def _shareable(model: ir.Model) -> ir.Model:
     remove_local_paths(copy := snapshot(model))
+    # These were true of the file that the graph was read from.
+    for key in (STAMP_KEY, DATA_KEY):
+        copy.metadata_props.pop(key, None)
     return copy
 
 
-def _embeds_weights(bundle: Bundle) -> bool:
+def embeds_weights(bundle: Bundle) -> bool:
     return bundle.search is not None and not bundle.search.external_data and fits_a_protobuf(bundle[MODEL])
 
 

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from nbtools.base.errors import Error
-from nbtools.bundle.manifest import MANIFEST, read_manifest
+from nbtools.bundle.leftovers import remove_leftovers
+from nbtools.bundle.manifest import MANIFEST, find_manifest
 
 _WORK = ".nbtools-saving"
 _NEW = f"{_WORK}/new"
@@ -24,18 +25,25 @@ _OLD = f"{_WORK}/old"
 def saved_file(folder: Path, name: str) -> Path:
     """Where a file of the latest whole save lies, even if a later save was killed half-way."""
     displaced = folder / _OLD / name
-    return displaced if is_unfinished(folder) and displaced.exists() else folder / name
+    if not (is_unfinished(folder) and os.path.lexists(displaced)):
+        return folder / name
+    # A relative link still means what it meant in its own place.
+    return (folder / name).parent / displaced.readlink() if displaced.is_symlink() else displaced
 
 
 @contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder in which to write a whole save, which then takes the place of the one in `folder`."""
+def replacing(folder: Path, check: Callable[[], None]) -> Iterator[Path]:
+    """Yield an empty folder in which to write a whole save, which then takes the place of the one in `folder`.
+
+    `check` is called first, when no other save can change the folder. It raises to keep what is there.
+    """
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with locked(folder, exclusive=True):
             _check_earlier(folder)
             _settle(folder)
+            check()
             try:
                 (folder / _NEW).mkdir(parents=True)
                 yield folder / _NEW
@@ -66,13 +74,9 @@ def is_unfinished(folder: Path) -> bool:
 
 def _check_earlier(folder: Path) -> None:
     """Moving and removing must not reach through a link into another folder."""
-    try:
-        names = _listed(folder) | _listed(folder / _OLD) | (_listed(folder / _NEW) if is_unfinished(folder) else set())
-    except Error as error:
-        raise Error(
-            f"Cannot tell which files in {folder} belong to the earlier save. Choose another folder, or empty this "
-            f"one. {error}"
-        ) from error
+    names = _listed(folder) | _listed(folder / _OLD) | (_listed(folder / _NEW) if is_unfinished(folder) else set())
+    for manifest in filter(None, map(find_manifest, (folder, folder / _OLD))):
+        names.update(manifest.retained)
     _refuse_links(folder, {f"{place}{name}" for name in (*names, MANIFEST) for place in ("", f"{_OLD}/", f"{_NEW}/")})
 
 
@@ -85,11 +89,10 @@ def _refuse_links(folder: Path, names: set[str]) -> None:
 def _swap(folder: Path) -> None:
     earlier, files = _listed(folder), _listed(folder / _NEW)
     _refuse_links(folder, files)
-    taken = (name for name in sorted(files) if os.path.lexists(folder / name))
-    if foreign := [name for name in taken if name not in earlier or (folder / name).is_dir()]:
+    if taken := [name for name in sorted(files) if (folder / name).is_dir()]:
         raise Error(
-            f"Saving to {folder} would overwrite {', '.join(foreign)}, which nbtools did not write. "
-            "Choose another folder, or move those files away."
+            f"Saving to {folder} would overwrite {', '.join(taken)}, which is a folder. "
+            "Choose another folder, or move that one away."
         )
     for name in (*files, MANIFEST):
         _flush(folder / _NEW / name)
@@ -98,7 +101,7 @@ def _swap(folder: Path) -> None:
         # The copy outlives the swap, to say which files are left over. It appears whole or not at all.
         _move(shutil.copyfile(folder / MANIFEST, folder / _WORK / MANIFEST), folder / _OLD / MANIFEST)
     for name in sorted(files):
-        if (folder / name).exists():
+        if os.path.lexists(folder / name):
             _move(folder / name, folder / _OLD / name)
         _move(folder / _NEW / name, folder / name)
     _move(folder / _NEW / MANIFEST, folder / MANIFEST)
@@ -108,27 +111,27 @@ def _settle(folder: Path) -> None:
     """Finish a save whose manifest has landed, or take back one whose manifest has not."""
     if is_unfinished(folder):
         _take_back(folder)
-    elif (folder / _OLD).exists():
-        for name in _listed(folder / _OLD) - _listed(folder):
-            # The save has succeeded, even if Windows keeps a file that a runtime has open.
-            with suppress(OSError):
-                (folder / name).unlink()
+    elif (earlier := find_manifest(folder / _OLD)) and (current := find_manifest(folder)):
+        remove_leftovers(folder, earlier, current)
     for work in (folder / _OLD, folder / _WORK):
         if work.exists():
             shutil.rmtree(work)
 
 
 def _take_back(folder: Path) -> None:
+    """Each move is reversed in turn, so that this may itself be cut short and begun again."""
     earlier = _listed(folder)
     for name in _listed(folder / _NEW):
-        if (folder / _OLD / name).exists():
-            _move(folder / _OLD / name, folder / name)
-        elif name not in earlier and not (folder / _NEW / name).exists():
-            (folder / name).unlink(missing_ok=True)
+        placed, displaced, staged = folder / name, folder / _OLD / name, folder / _NEW / name
+        if not staged.exists() and placed.exists() and (os.path.lexists(displaced) or name not in earlier):
+            _move(placed, staged)
+        if os.path.lexists(displaced):
+            _move(displaced, placed)
 
 
 def _listed(folder: Path) -> set[str]:
-    return read_manifest(folder).files if (folder / MANIFEST).exists() else set()
+    """A manifest that cannot be read lists nothing, so nothing is removed on its word."""
+    return manifest.files if (manifest := find_manifest(folder)) else set()
 
 
 def _move(source: Path, target: Path) -> None:

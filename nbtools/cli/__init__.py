@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from nbtools.base.errors import Error
+from nbtools.base.paths import OverwriteError
 from nbtools.cli.flags import parser as _parser
 
 # What a shell reports of a program that SIGINT or SIGPIPE has ended.
@@ -22,7 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return _run(**vars(_parser().parse_args(arguments)))
     except Error as error:
-        print(f"nbtools: {error}", file=sys.stderr)
+        message = error.advise("pass --overwrite") if isinstance(error, OverwriteError) else error
+        print(f"nbtools: {message}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("nbtools: Interrupted.", file=sys.stderr)

@@ -7,6 +7,7 @@ from typing import Any
 
 from nbtools.base.errors import Error
 from nbtools.parity.result import Parity
+from nbtools.render.page import printable
 from nbtools.session import opening
 from nbtools.session.session import Session
 
@@ -17,6 +18,8 @@ def run(folder: str, reference: str | None, max_kl: float | None) -> bool:
     session = opening.load(folder)
     if reference is None and session.bundle.origin.hub_id is None:
         raise Error(f"{folder} records no hub id to compare with. Name its model with --reference.")
+    for failure in session.failures:
+        print(f"Recorded in {folder}: {printable(str(failure))}")
     return passes(session, reference, max_kl)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,8 @@ import onnxruntime as ort
 
 from nbtools.base.errors import Error
 from nbtools.base.paths import as_path
-from nbtools.bundle.storage import write_single_file
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.standalone import StandaloneFile
 from nbtools.cli import check, generation_flags
 from nbtools.cli.generation_settings import idle, is_cpu_buffer, settings_for
 from nbtools.cli.outputs import output_file
@@ -20,9 +22,11 @@ from nbtools.surgery.search_op.running import plan_of
 from nbtools.surgery.search_op.statement import needs_gpu
 
 if TYPE_CHECKING:
+    from nbtools.session.converting.rehearsal import Rehearsal
     from nbtools.session.exporting import Stepwise
 
 _CUDA = "CUDAExecutionProvider"
+_TEST_DATA = "test_data_set_0"
 
 
 def run(**options: Any) -> bool:
@@ -33,30 +37,55 @@ def run(**options: Any) -> bool:
     if is_cpu_buffer(flags) and not flags.use_decoder_masked_attention:
         print("On a CPU a shared buffer needs the weights inside the subgraph, so one decoder serves every step.")
     # These import torch, which the other commands do without.
-    from nbtools.session.converting import building
+    from nbtools.session.converting import building, rehearsal
 
     is_default_cache = flags.cache_dir == generation_flags.DEFAULT_CACHE
     export = building.planned(flags.model_name_or_path, flags.model_type, flags.cache_dir, is_default_cache)
     if flags.verbose:
         print(export.model.config)
-    session, is_older = _graphs(flags, export)
+    output = StandaloneFile(file, building.fingerprint_checkpoint(export.model), flags.overwrite)
+    output.check()
+    if flags.save_test_data and not flags.overwrite:
+        rehearsal.check_test_data(file.parent / _TEST_DATA, output.fingerprint)
+    session, is_older = _graphs(flags, export, output)
     settings["encoder_decoder_init"] |= is_older
     if flags.model_type == "gpt2":
         settings = _with_gpt_tokens(settings, export.model.generation_config.eos_token_id)
     if ignored := building.overruled(session, settings):
         print(f"The flags alone set the search, so the model's own {', '.join(ignored)} is left out.")
     session.apply(generation_op(**settings, **ignored))
-    write_single_file(session.bundle, file)
-    _describe(flags, session, file)
-    return _test(flags, session, export.model, file)
+    return _write_and_test(flags, session, export.model, output)
 
 
-def _describe(flags: Namespace, session: Session, file: Path) -> None:
-    search = session.bundle.search
+def _write_and_test(flags: Namespace, session: Session, model: Any, output: StandaloneFile) -> bool:
+    """A file that fails its tests is kept to be looked into, but does not take the place of an earlier one."""
+    bundle, file = session.bundle, output.path
+    assert bundle.search is not None
+    print(*(session.history if flags.verbose else bundle.search.notes), sep="\n")
+    with output.stage(bundle) as draft:
+        if not (is_replacing := file.exists()):
+            _describe(bundle, file, output.commit(draft))
+        rehearsal = _rehearse(flags, session, model, draft if is_replacing else file)
+        feeds = rehearsal.feeds if flags.save_test_data else None
+        is_right = _test(flags, session, rehearsal)
+        if is_replacing and not is_right:
+            print(f"Nothing was written, and {file} is as it was. To look into this file, give it a new name.")
+            return False
+        if is_replacing:
+            _describe(bundle, file, output.commit(draft))
+    if feeds is not None:
+        from nbtools.session.converting.rehearsal import write_test_data
+
+        write_test_data(feeds, file.parent / _TEST_DATA, output.fingerprint)
+        print(f"Wrote {file.parent / _TEST_DATA}")
+    return is_right
+
+
+def _describe(bundle: Bundle, file: Path, data: list[Path]) -> None:
+    search = bundle.search
     assert search is not None
-    print(*(session.history if flags.verbose else search.notes), sep="\n")
-    beside = f", and its weights to {file}.data" if flags.use_external_data_format else ""
-    print(f"Wrote {plan_of(session.bundle).operator} to {file}{beside}. This runs it:\n")
+    beside = "".join(f", and its weights to {each}" for each in data)
+    print(f"Wrote {plan_of(bundle).operator} to {file}{beside}. This runs it:\n")
     print(search.snippet.replace('"model.onnx"', repr(str(file))), end="\n\n")
 
 
@@ -67,7 +96,7 @@ def _output(flags: Namespace) -> Path:
     return file
 
 
-def _graphs(flags: Namespace, export: Stepwise) -> tuple[Session, bool]:
+def _graphs(flags: Namespace, export: Stepwise, output: StandaloneFile) -> tuple[Session, bool]:
     """The model's graphs in the precision asked for, and whether they came with T5's older encoder."""
     from nbtools.session.converting import building, ready_made
 
@@ -90,7 +119,7 @@ def _graphs(flags: Namespace, export: Stepwise) -> tuple[Session, bool]:
                 print(f"--op_block_list names {', '.join(absent)}, which these graphs do not have.")
             session.apply(to_float16(op_block_list=blocked, caches=flags.use_gpu))
         if decoder:
-            ready_made.write_decoder(session, decoder, flags.use_external_data_format, is_half)
+            ready_made.write_decoder(session, replace(output, path=decoder), flags.use_external_data_format, is_half)
             print(f"Wrote {decoder}")
     if flags.run_shape_inference:
         session.apply(infer_shapes())
@@ -103,20 +132,26 @@ def _with_gpt_tokens(settings: dict[str, Any], ends: int | list[int] | None) -> 
     return settings if first is None else {"pad_token_id": first, **settings}
 
 
-def _test(flags: Namespace, session: Session, model: Any, file: Path) -> bool:
+def _rehearse(flags: Namespace, session: Session, model: Any, file: Path) -> Rehearsal:
     from nbtools.session.converting.rehearsal import Rehearsal
 
-    is_on_gpu, reason = flags.use_gpu and _CUDA in ort.get_available_providers(), needs_gpu(plan_of(session.bundle))
+    is_on_gpu, reason = _is_on_gpu(flags), needs_gpu(plan_of(session.bundle))
     _say_where(flags, is_on_gpu, reason)
     device, strict = "cuda" if is_on_gpu else "cpu", {"enable_skip_layer_norm_strict_mode": flags.use_sln_strict_mode}
     session.configure(device=device)
     rehearsal = Rehearsal(session, model, file, (_CUDA, strict) if is_on_gpu else "CPUExecutionProvider")
     if (longest := rehearsal.settings["max_length"]) < flags.max_length:
         print(f"The model has {longest} positions, so the tests take that for --max_length.")
-    if flags.save_test_data:
-        rehearsal.save_feeds(file.parent / "test_data_set_0")
-        print(f"Wrote {file.parent / 'test_data_set_0'}")
-    if reason and not is_on_gpu:
+    return rehearsal
+
+
+def _is_on_gpu(flags: Namespace) -> bool:
+    return flags.use_gpu and _CUDA in ort.get_available_providers()
+
+
+def _test(flags: Namespace, session: Session, rehearsal: Rehearsal) -> bool:
+    device = "cuda" if _is_on_gpu(flags) else "cpu"
+    if device == "cpu" and needs_gpu(plan_of(session.bundle)):
         session.undo()
         return flags.disable_parity or check.passes(session, None, None)
     if not (flags.disable_parity and flags.disable_perf_test):

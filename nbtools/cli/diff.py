@@ -6,18 +6,22 @@ import sys
 
 from nbtools.base.display import present
 from nbtools.base.paths import as_path
+from nbtools.graph.digests import hash_items
 from nbtools.session import opening
 from nbtools.session.report import check_destination, write_document
 
 
-def run(before: str, after: str, output: str | None) -> bool:
+def run(before: str, after: str, output: str | None, overwrite: bool) -> bool:
     page = None if output is None else as_path(output, "file")
     if page is not None:
         check_destination(page)
     first, second = (as_path(each, "saved folder or an .onnx file") for each in (before, after))
-    diff = opening.diff(first, second)
+    sessions = opening.load(first), opening.load(second)
+    diff = opening.diff(*sessions)
     print(diff)
     if page is not None:
-        write_document(present("document", [diff.view()], f"From {first.name} to {second.name}"), page)
+        subject = hash_items(session.lineage.fingerprint for session in sessions)
+        document = present("document", [diff.view()], f"From {first.name} to {second.name}")
+        write_document(document, page, subject, overwrite)
         print(f"Wrote {page}", file=sys.stderr)
     return True

@@ -1,16 +1,22 @@
-"""`nbtools export`: export, replay a recipe, save and check."""
+"""`nbtools export`: export, replay a recipe, check and save."""
 
 from __future__ import annotations
 
+import warnings
+from pathlib import Path
 from typing import Any
 
+from nbtools.base.errors import Error
+from nbtools.bundle.manifest import find_manifest
 from nbtools.bundle.recipe import Recipe
 from nbtools.cli import check
 from nbtools.cli.outputs import output_folder
+from nbtools.session.saving import FailedParityWarning
+from nbtools.session.session import Session
 from nbtools.surgery.definition import from_recipe
 
 
-def run(model: str, output: str, recipe: str | None, max_kl: float | None, **options: Any) -> bool:
+def run(model: str, output: str, recipe: str | None, max_kl: float | None, overwrite: bool, **options: Any) -> bool:
     folder = output_folder(output)
     steps = Recipe(()) if recipe is None else Recipe.load(recipe)
     # A misspelt surgery is found now, and not after the export.
@@ -21,5 +27,33 @@ def run(model: str, output: str, recipe: str | None, max_kl: float | None, **opt
     session = export(model, **options)
     session.replay(steps)
     print(session)
-    print(f"Saved {session.save(folder)}")
-    return check.passes(session, None, max_kl)
+    try:
+        has_passed = check.passes(session, None, max_kl)
+    except Error:
+        _save_unverified(session, folder)
+        raise
+    if has_passed:
+        _save(session, folder, overwrite)
+    else:
+        _save_unverified(session, folder)
+    return has_passed
+
+
+def _save_unverified(session: Session, folder: Path) -> None:
+    """So that it can be looked into. It replaces only an earlier failure, whatever `--overwrite` says."""
+    earlier = find_manifest(folder)
+    # A stated difference of a search operator is on record too, although the command has passed it.
+    has_failed = earlier is not None and any(failure.finding != "different search" for failure in earlier.failures)
+    replaces_a_failure = has_failed and bool(session.failures)
+    if any(folder.glob("*.onnx")) and not replaces_a_failure:
+        print(f"Nothing was saved, and {folder} is as it was. To look into this export, give it a new folder.")
+    else:
+        _save(session, folder, overwrite=False)
+
+
+def _save(session: Session, folder: Path, overwrite: bool) -> None:
+    # The verdict has just been printed.
+    with warnings.catch_warnings(action="ignore", category=FailedParityWarning):
+        session.save(folder, overwrite=overwrite)
+    findings = ", ".join(dict.fromkeys(failure.finding for failure in session.failures))
+    print(f"Saved {folder}" + (f", with the verdict of its parity ({findings})." if findings else ""))

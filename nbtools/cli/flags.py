@@ -50,6 +50,7 @@ def _export(command: ArgumentParser) -> None:
     command.add_argument("--recipe", metavar="FILE", help="a recipe.json, or a saved folder that holds one")
     command.add_argument("--task", help="the task, where the checkpoint does not tell it")
     command.add_argument("--revision", help="a branch, tag or commit of the hub id")
+    _overwrite(command, "DIR")
     _budget(command)
 
 
@@ -64,6 +65,17 @@ def _diff(command: ArgumentParser) -> None:
     command.add_argument("before", help="an .onnx file, or a folder that nbtools saved")
     command.add_argument("after", help="another one")
     command.add_argument("-o", "--output", metavar="FILE.html", help="also write an offline page with Netron panes")
+    _overwrite(command, "FILE.html")
+
+
+def _convert_generation(command: ArgumentParser) -> None:
+    generation_flags.declare(command)
+    _overwrite(command, "OUTPUT")
+
+
+def _overwrite(command: ArgumentParser, what: str) -> None:
+    about = f"replace {what} even if it holds another model, or has been edited"
+    command.add_argument("--overwrite", action="store_true", help=about)
 
 
 def _budget(command: ArgumentParser) -> None:
@@ -82,11 +94,11 @@ def _nats(text: str) -> float:
 
 _COMMANDS = {
     "lab": (_lab, "Copy the guided notebooks into a folder, never over your edits, and open them in JupyterLab."),
-    "export": (_export, f"Export a model, replay a recipe on it, save it and check it. {_FAILS}"),
+    "export": (_export, f"Export a model, replay a recipe on it, check it and save it. {_FAILS}"),
     "check": (_check, f"Compare a saved folder with its PyTorch model. {_FAILS}"),
     "diff": (_diff, "Say what changed between two ONNX files or saved folders."),
     "convert-generation": (
-        generation_flags.declare,
+        _convert_generation,
         "Write one ONNX file that generates with BeamSearch, GreedySearch or Sampling, and test it. "
         "The flags are those of ONNX Runtime's convert_generation.",
     ),

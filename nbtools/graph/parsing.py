@@ -61,7 +61,7 @@ def _unreadable(file: Path) -> Error:
         start, size = stream.read(16), file.stat().st_size
     if not start:
         return Error(f"{file} is empty. {EXPORT_AGAIN}")
-    if not _starts_like_onnx(start):
+    if not starts_like_onnx(start):
         kind = next((kind for offset, magic, kind in _OTHER_FORMATS if start.startswith(magic, offset)), None)
         return Error(f"{file} is not an ONNX model{f': it looks like {kind}' if kind else ''}. Give an .onnx file.")
     if size > LARGEST_PROTOBUF:
@@ -72,7 +72,7 @@ def _unreadable(file: Path) -> Error:
     )
 
 
-def _starts_like_onnx(start: bytes) -> bool:
+def starts_like_onnx(start: bytes) -> bool:
     """Whether it opens with a plausible `ir_version`, and then the tag of one of `ModelProto`'s next fields."""
     version, next_tag = start[1:2], start[2:3]
     return start[0] == 0x08 and version < b"\x40" and next_tag in b"\x12\x1a\x22\x28\x32\x3a\x42"

@@ -37,6 +37,7 @@ _PROMISES = {
 def _session(session: Session) -> Page:
     origin = session.bundle.origin
     blocks: list[Block] = [*_bundle(session.bundle).blocks, *(Text(note, "quiet") for note in session.record.notes)]
+    blocks += [Text(str(failure), "bad") for failure in session.failures]
     if earlier := session.recipe.steps[: len(session.recipe.steps) - len(session.history)]:
         blocks.append(Text(f"Saved after {', '.join(map(str, earlier))}.", "quiet"))
     return Page(

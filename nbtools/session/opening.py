@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -13,11 +14,14 @@ from nbtools.base import progress
 from nbtools.base.errors import Error
 from nbtools.base.paths import as_path
 from nbtools.bundle.bundle import MODEL, Bundle
+from nbtools.bundle.identity import hash_state
 from nbtools.bundle.loading import load_bundle
+from nbtools.bundle.manifest import FailedParity, find_manifest
 from nbtools.graph.diff import Diff, compare
 from nbtools.graph.files import as_model, read_model
 from nbtools.graph.view import View
 from nbtools.session.session import Session
+from nbtools.session.verdicts import is_exported
 from nbtools.session.workspace import Workspace
 
 
@@ -25,11 +29,19 @@ def load(path: str | os.PathLike[str]) -> Session:
     """A session from a saved folder, or from any `.onnx` file. It runs no code from there."""
     location = as_path(path, "saved folder or an .onnx file")
     if location.is_dir():
-        bundle, recipe = load_bundle(location)
-        return Session(bundle, Workspace(bundle), recipe)
+        loaded = load_bundle(location)
+        return Session(loaded.bundle, _make_workspace(loaded.bundle, loaded.failures), loaded.recipe, loaded.lineage)
     with progress.task("Loading"):
         bundle = Bundle({MODEL: read_model(location)})
-    return Session(bundle, Workspace(bundle))
+    saved = find_manifest(location.parent)
+    return Session(bundle, _make_workspace(bundle, saved.failures if saved and location.name in saved.files else ()))
+
+
+def _make_workspace(bundle: Bundle, failures: Iterable[FailedParity]) -> Workspace:
+    """A folder's failures hold for what was loaded from it, even if that is one graph, or has been edited since."""
+    workspace = Workspace(bundle)
+    workspace.verdicts.add_saved([replace(each, state=hash_state(bundle)) for each in failures], is_exported(bundle))
+    return workspace
 
 
 def diff(a: Any, b: Any) -> Diff:

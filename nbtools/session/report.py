@@ -12,6 +12,8 @@ from nbtools.base import progress
 from nbtools.base.display import present
 from nbtools.base.errors import Error, explained
 from nbtools.base.paths import written_whole
+from nbtools.bundle.stamps import HTML_STAMP
+from nbtools.graph.digests import hash_items
 from nbtools.parity.result import Parity
 
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ class ChapterTitle:
     text: str
 
 
-def write_report(session: Session, file: Path, parity: bool, reference: Any) -> Path:
+def write_report(session: Session, file: Path, parity: bool, reference: Any, overwrite: bool) -> Path:
     check_destination(file)
     if not isinstance(parity, bool):
         raise Error(f"parity must be True or False, not a {type(parity).__name__}. The report measures it by itself.")
@@ -46,12 +48,14 @@ def write_report(session: Session, file: Path, parity: bool, reference: Any) -> 
     origin = session.bundle.origin
     title = f"Report on {origin.hub_id or origin.model_class or 'an ONNX file'}"
     with progress.task("Report"):
+        subject = hash_items([session.lineage.fingerprint, origin.model_class])
+        check_replaceable(file, subject, overwrite)
         checked = _parity(session, reference) if parity else ParityChapter(None, "The report was asked to skip it.")
         results = [session, checked, *_graphs(session)]
         progress.report("drawing the graphs")
         document = present("document", results, title)
         progress.report("writing the file")
-        write_document(document, file)
+        write_document(document, file, subject, overwrite)
     return file
 
 
@@ -64,11 +68,19 @@ def check_destination(file: Path) -> None:
             raise Error(f"Cannot write {file}: the page is HTML. Give a name that ends in .html.")
 
 
-def write_document(document: str, file: Path) -> None:
+def check_replaceable(file: Path, subject: str, overwrite: bool) -> None:
+    """`subject` is a digest of what the page is about."""
+    if not overwrite:
+        with _writing(file):
+            HTML_STAMP.check(file.resolve() if file.is_symlink() else file, subject)
+
+
+def write_document(document: str, file: Path, subject: str, overwrite: bool) -> None:
     """Whole or not at all, so that a full disk leaves an earlier page as it was."""
-    check_destination(file)
+    check_replaceable(file, subject, overwrite)
     with _writing(file), written_whole(file.resolve()) as draft:
         draft.write_text(document, encoding="utf-8")
+        HTML_STAMP.append(draft, subject)
 
 
 def _writing(file: Path) -> AbstractContextManager[None]:

@@ -13,10 +13,11 @@ from nbtools.base.arguments import by_keyword, plain
 from nbtools.base.display import Displayable
 from nbtools.base.errors import Error, explained
 from nbtools.base.imports import preload
-from nbtools.base.paths import as_path
+from nbtools.base.paths import as_path, validate_overwrite
 from nbtools.bundle.bundle import Bundle, ExportRecord
+from nbtools.bundle.identity import Lineage
+from nbtools.bundle.manifest import FailedParity
 from nbtools.bundle.recipe import Recipe
-from nbtools.bundle.storage import save_bundle
 from nbtools.generation.generations import Generations
 from nbtools.generation.result import Generation
 from nbtools.graph.diff import Diff, compare
@@ -28,6 +29,7 @@ from nbtools.session.benchmark import Benchmark, benchmark
 from nbtools.session.breakage import Breakage, first_broken
 from nbtools.session.optimizing import optimizing_steps
 from nbtools.session.profile import Profile, profile
+from nbtools.session.saving import save_session, warn_of_failures
 from nbtools.session.step import History, Step
 from nbtools.session.workspace import Workspace
 from nbtools.surgery.definition import Definition, Surgery, from_recipe
@@ -38,9 +40,17 @@ _NO_STEPS = Recipe(())
 class Session(Displayable):
     """A model's graphs and their history. Get one from `nb.export`, `nb.stepwise` or `nb.load`."""
 
-    def __init__(self, start: Bundle, workspace: Workspace, earlier: Recipe = _NO_STEPS) -> None:
+    def __init__(
+        self,
+        start: Bundle,
+        workspace: Workspace | None = None,
+        earlier: Recipe = _NO_STEPS,
+        lineage: Lineage | None = None,
+    ) -> None:
         self._start = start
-        self._workspace = workspace
+        self._workspace = workspace or Workspace(start)
+        self.lineage = lineage or Lineage(start)
+        self._known_recipes: set[bytes] = set()
         self._earlier = earlier
         self._steps: tuple[Step, ...] = ()
         self._cursor = 0
@@ -64,7 +74,13 @@ class Session(Displayable):
     @property
     def recipe(self) -> Recipe:
         """Every surgery since the export, also those from before this model was saved and loaded."""
-        return Recipe((*self._earlier.steps, *(step.surgery.recipe_step for step in self.history)))
+        steps = (*self._earlier.steps, *(step.surgery.recipe_step for step in self.history))
+        return Recipe(steps).share_known_files(self._known_recipes)
+
+    @property
+    def failures(self) -> list[FailedParity]:
+        """What parity has found against the current state, or against an earlier one that no step is known to mend."""
+        return self._workspace.verdicts.find_failures([self._start, *(step.after for step in self.history)])
 
     @property
     def record(self) -> ExportRecord:
@@ -120,7 +136,10 @@ class Session(Displayable):
     def replay(self, recipe: Recipe | str | os.PathLike[str]) -> History:
         """Apply a recipe, or the one in a file or saved folder. If one of its surgeries fails, none is applied."""
         steps = (recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)).steps
-        return self._extend(self._chain([from_recipe(step) for step in steps]))
+        applied = self._extend(self._chain([from_recipe(step) for step in steps]))
+        if not isinstance(recipe, Recipe) and (file := as_path(recipe, "recipe")).is_file():
+            self._known_recipes.add(file.read_bytes())
+        return applied
 
     def diff(self, start: int = 0, end: int | None = None) -> Diff:
         """What changed from `start` applied steps to `end`. By default, from the export to now."""
@@ -156,7 +175,10 @@ class Session(Displayable):
 
     def parity(self, inputs: Any = None, *, reference: Any = None, **kwargs: Any) -> Parity:
         """Compare with PyTorch, on `inputs` or on built-in samples. `kwargs` are those of `generate`, and `max_kl`."""
-        return self._workspace.parity(self.bundle, self._start, inputs, reference, kwargs)
+        bundle, workspace = self.bundle, self._workspace
+        if parity := workspace.parity(bundle, self._start, inputs, reference, kwargs):
+            workspace.verdicts.add_pass(bundle, workspace.describe_call(inputs, reference, kwargs))
+        return parity
 
     def first_broken_step(self, inputs: Any = None, *, reference: Any = None, **kwargs: Any) -> Breakage | None:
         """The first step of the history after which `parity` with these arguments fails; `None` if there is none."""
@@ -170,17 +192,27 @@ class Session(Displayable):
         """Where one call spends its time, by module and by operator. `inputs` and `kwargs` are as for `parity`."""
         return profile(self._workspace, self.bundle, inputs, kwargs)
 
-    def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write the graphs with all that is needed to run them. It happens whole or not at all."""
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+        """Write the graphs with all that is needed to run them. It happens whole or not at all.
+
+        Without `overwrite` it replaces only an unedited save of the same model with the same graphs. If parity has
+        failed on this model, a warning says so and the folder keeps the verdict.
+        """
         path = as_path(folder, "folder")
-        save_bundle(self.bundle, self.recipe, path)
+        if failures := save_session(self, self._workspace.verdicts, path, validate_overwrite(overwrite)):
+            warn_of_failures(path, failures)
         return path
 
-    def report(self, file: str | os.PathLike[str], *, parity: bool = True, reference: Any = None) -> Path:
-        """Write one offline HTML file with the history, its diffs, the parity plot and working Netron panes."""
+    def report(
+        self, file: str | os.PathLike[str], *, parity: bool = True, reference: Any = None, overwrite: bool = False
+    ) -> Path:
+        """Write one offline HTML file with the history, its diffs, the parity plot and working Netron panes.
+
+        Without `overwrite` it replaces only an unedited report on the same model.
+        """
         from nbtools.session.report import write_report
 
-        return write_report(self, as_path(file, "file"), parity, reference)
+        return write_report(self, as_path(file, "file"), parity, reference, validate_overwrite(overwrite))
 
     def observe(self, callback: Callable[[], None]) -> Callable[[], None]:
         """Call `callback` whenever the history changes. Returns the function that stops that."""

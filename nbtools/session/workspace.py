@@ -14,6 +14,7 @@ from nbtools.parity.result import Parity
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.runner import Placement
 from nbtools.session.comparing import parity_of
+from nbtools.session.verdicts import ParityCall, VerdictLog
 
 if TYPE_CHECKING:
     from nbtools.families.forward_family import ForwardFamily
@@ -28,6 +29,7 @@ class Workspace:
     def __init__(self, start: Bundle, model: Any = None) -> None:
         self.placement = Placement()
         self.start = start
+        self.verdicts = VerdictLog()
         self._model = model
         self._engine: Engine | None = None
         self._file: Engine | None = None
@@ -112,7 +114,14 @@ class Workspace:
 
     def parity(self, bundle: Bundle, before: Bundle, inputs: Any, reference: Any, keywords: dict[str, Any]) -> Parity:
         """`before` is what a foreign file is compared with, since it has no PyTorch model."""
-        return parity_of(self, bundle, before, inputs, reference, keywords)
+        parity = parity_of(self, bundle, before, inputs, reference, dict(keywords))
+        if not parity.ok:
+            self.verdicts.add_failure(bundle, parity, self.describe_call(inputs, reference, keywords))
+        return parity
+
+    def describe_call(self, inputs: Any, reference: Any, keywords: Mapping[str, Any]) -> ParityCall:
+        is_own = reference is self._model or (isinstance(reference, str) and reference == self.start.origin.hub_id)
+        return ParityCall.of(inputs, None if is_own else reference, keywords)
 
     def forward_trial(
         self, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any], reference: Any = None, variant: int = 0

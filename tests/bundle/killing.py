@@ -30,7 +30,7 @@ def main(start, later, copies):
         folder = shutil.copytree(start, copies / f"{moment:03}")
         if not (child := os.fork()):
             die_at(moment)
-            session.save(folder)
+            session.save(folder, overwrite=True)
             os._exit(0)
         if (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) != -signal.SIGKILL:
             sys.exit(status)

@@ -45,7 +45,8 @@ class Walk:
             self.done.append(self.undone.pop())
 
     def save(self):
-        self.session.save(self.folder)
+        # A split or a single file has other graphs than the earlier save.
+        self.session.save(self.folder, overwrite=True)
         self.saved = self.earlier + self.done
 
     def load(self):

@@ -94,7 +94,7 @@ def test_other_files_are_neither_removed_nor_overwritten(tmp_path):
     assert contents(tmp_path) == mine
     (tmp_path / "config.json").unlink()
     for name in ("encoder_decoder", "loop", "decoder"):
-        kept(name).save(tmp_path)
+        kept(name).save(tmp_path, overwrite=True)
     assert {name for name, content in contents(tmp_path).items() if content == b"mine"} == mine.keys() - {"config.json"}
     assert not [*tmp_path.glob("*_model.onnx"), *tmp_path.glob("*.gz")]
 
@@ -105,7 +105,7 @@ def test_a_folder_in_the_place_of_a_saved_file_is_left_alone(tmp_path):
     (folder / "config.json").mkdir()
     (folder / "config.json/notes").write_text("mine")
     with pytest.raises(nb.Error, match=r"would overwrite config\.json"):
-        kept("decoder").save(folder)
+        kept("decoder").save(folder, overwrite=True)
     assert (folder / "config.json/notes").read_text() == "mine"
 
 
@@ -116,13 +116,13 @@ def test_a_save_does_not_reach_through_a_link(tmp_path):
     (folder / "link").symlink_to(elsewhere)
     edit_json(folder / "nbtools.json", assets=["link/notes"])
     with pytest.raises(nb.Error, match="is a link"):
-        kept("decoder").save(folder)
+        kept("decoder").save(folder, overwrite=True)
     assert contents(elsewhere) == {"notes": b"mine"}
 
 
 def test_assets_may_lie_in_subfolders(tmp_path):
     bundle = kept("decoder").bundle
-    session = nb.Session(replace(bundle, assets={**bundle.assets, "more templates/é.jinja": b"{{ 1 }}"}), None)
+    session = nb.Session(replace(bundle, assets={**bundle.assets, "more templates/é.jinja": b"{{ 1 }}"}))
     for _ in range(2):
         assert is_same_model(session.save(tmp_path), session)
 
@@ -135,6 +135,8 @@ def test_a_save_that_cannot_be_read_is_not_replaced(manifest, tmp_path):
     with pytest.raises(nb.Error, match=r"Cannot tell which files.*Choose another folder"):
         kept("decoder").save(folder)
     assert contents(folder) == before
+    assert is_same_model(kept("forward").save(folder, overwrite=True), kept("forward"))
+    assert before.keys() <= contents(folder).keys()
 
 
 @pytest.mark.parametrize(

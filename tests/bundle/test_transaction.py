@@ -47,7 +47,9 @@ def test_a_kill_at_any_moment_leaves_one_whole_save(tmp_path):
         assert min(found.count(0), found.count(1)) > 5
         start = shutil.copytree(moments[found.index(1) - 1], tmp_path / f"{attempt} cut short")
         for moment in moments if attempt == "first" else moments[:12]:
-            assert names_in(small.save(moment)) == sorted([*names_in(folder_of("forward")), "notes.txt"])
+            assert names_in(small.save(moment, overwrite=True)) == sorted(
+                [*names_in(folder_of("forward")), "notes.txt"]
+            )
 
 
 @contextmanager
@@ -68,7 +70,7 @@ def test_a_disk_that_fills_at_any_point_leaves_the_earlier_save(tmp_path):
     for room in {0, *(size - 1 for size in sizes)}:
         for target in (folder, tmp_path / "new"):
             with pytest.raises(nb.Error, match=r"File too large.*free space"), files_up_to(room):
-                session.save(target)
+                session.save(target, overwrite=True)
         assert contents(folder) == before
         assert not (tmp_path / "new").exists()
 
@@ -92,7 +94,7 @@ def test_a_full_disk_that_shows_only_on_flushing(tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(nb.Error, match="No space left"):
-        kept("forward").save(folder)
+        kept("forward").save(folder, overwrite=True)
     assert contents(folder) == before
 
 
@@ -107,7 +109,7 @@ def test_an_interrupt_during_the_swap_takes_the_save_back(moment, tmp_path, monk
 
     monkeypatch.setattr(transaction, "_move", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        kept("encoder_decoder").save(folder)
+        kept("encoder_decoder").save(folder, overwrite=True)
     assert contents(folder) == before
 
 
@@ -116,7 +118,7 @@ def test_loads_and_saves_of_one_folder_take_turns(tmp_path):
     folder, states = sessions[0].save(tmp_path), list(map(state_of, sessions))
 
     def save_and_load(turn):
-        sessions[turn % 2].save(folder)
+        sessions[turn % 2].save(folder, overwrite=True)
         return state_of(nb.load(folder))
 
     with ThreadPoolExecutor(3) as pool:

@@ -141,5 +141,5 @@ def test_a_snapshot_in_the_hub_cache_is_an_ordinary_folder(tmp_path):
         file.symlink_to(f"../../blobs/{index}")
     stored = {file: file.read_bytes() for file in blobs.iterdir()}
     assert not nb.diff(nb.load(folder), kept("decoder"))
-    kept("forward").save(folder)
+    kept("forward").save(folder, overwrite=True)
     assert {file: file.read_bytes() for file in blobs.iterdir()} == stored

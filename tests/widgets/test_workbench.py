@@ -79,7 +79,8 @@ def test_the_code_repeats_the_clicks_whatever_was_typed(session, mouse_on, tmp_p
     mouse.click("Preview", "Apply", "history 0", "history 2", "tab Try", "Compare", "tab Save")
     mouse.type("folder", awkward)
     mouse.click("Save", "Write report")
-    assert (mouse.error, mouse.status) == ("", "Wrote out/model.html.")
+    assert mouse.error == ""
+    assert re.fullmatch(r"Wrote out/model-\w{8}\.html\.", mouse.status)
 
     saved = (tmp_path / awkward).rename(tmp_path / "by mouse")
     exec(mouse.control.code, scope := {"scale": scale})
@@ -243,7 +244,8 @@ from tests.widgets.mouse import Mouse
 mouse = Mouse(nb.workbench())
 mouse.click(*{clicks})
 print(mouse.status, "torch" in sys.modules)"""
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "Wrote out/model.html. False"
+    said = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert re.fullmatch(r"Wrote out/model-\w{8}\.html\. False", said.strip())
 
 
 def test_each_widget_leaves_readable_output_under_nbclient(session, tmp_path):

@@ -9,6 +9,8 @@ from typing import Any
 import transformers
 
 from nbtools.base.errors import Error
+from nbtools.bundle.identity import describe_config
+from nbtools.graph.digests import hash_array, hash_items
 from nbtools.session.exporting import Stepwise, stepwise
 from nbtools.session.session import Session
 from nbtools.surgery.search_op.settings import KEYWORDS, Variant
@@ -17,6 +19,12 @@ from nbtools.surgery.single_file import saved_settings
 # What convert_generation leaves in float32 in GPT-2.
 _GPT_BLOCK_LIST = ("Add", "LayerNormalization", "SkipLayerNormalization", "FastGelu")
 _TOKEN_IDS = ("eos_token_id", "pad_token_id", "bos_token_id", "decoder_start_token_id")
+
+
+def fingerprint_checkpoint(model: Any) -> str:
+    """Of the PyTorch model, since the graphs may come ready-made, and a refusal should not wait for the trace."""
+    weights = ((name, hash_array(tensor.float().numpy())) for name, tensor in sorted(model.state_dict().items()))
+    return hash_items([describe_config(model.config.to_json_string().encode()), *weights])
 
 
 def planned(model: str, model_type: str, cache_dir: str, is_default_cache: bool) -> Stepwise:

@@ -13,7 +13,7 @@ from nbtools.base.errors import Error, explained
 from nbtools.bundle.bundle import DECODER, ENCODER, MODEL, Bundle, TextFacts
 from nbtools.bundle.roles import Port, Role
 from nbtools.bundle.search import Search
-from nbtools.bundle.storage import write_single_file
+from nbtools.bundle.standalone import StandaloneFile
 from nbtools.graph.files import as_model, read_model
 from nbtools.graph.tidy import tidy
 from nbtools.graph.values import dims_of, name_of, required_inputs
@@ -55,7 +55,7 @@ def open_ready_made(export: Stepwise, decoder: Path, encoder: Path | None, is_ha
     return Session(bundle, Workspace(bundle, export.model)), is_older
 
 
-def write_decoder(session: Session, file: Path, external_data: bool, is_half: bool) -> None:
+def write_decoder(session: Session, file: StandaloneFile, external_data: bool, is_half: bool) -> None:
     """A decoder-only model's subgraph as a file of its own, which `open_ready_made` takes."""
     # With beams no mend is part of the subgraph, so it reads nothing from around it.
     plain = {**dict.fromkeys(saved_settings(session.bundle).keys() & KEYWORDS), "num_beams": 2}
@@ -67,7 +67,7 @@ def write_decoder(session: Session, file: Path, external_data: bool, is_half: bo
     graph.outputs[0].shape = ir.Shape([rows, 1, vocab_size])
     model = ir.Model(graph, ir_version=outer.ir_version, producer_name=outer.producer_name)
     assert built.search is not None
-    write_single_file(Bundle({MODEL: model}, search=Search(built.search.step, external_data=external_data)), file)
+    file.write(Bundle({MODEL: model}, search=Search(built.search.step, external_data=external_data)))
 
 
 def _contracts(export: Stepwise, dtype: ir.DataType) -> Contracts:

@@ -17,6 +17,8 @@ import torch
 
 from nbtools.base import progress
 from nbtools.base.errors import Error, explained
+from nbtools.base.paths import written_whole
+from nbtools.bundle.stamps import TENSOR_STAMP
 from nbtools.runtime.searching import Query
 from nbtools.session.session import Session
 from nbtools.surgery.search_op import running
@@ -24,6 +26,7 @@ from nbtools.surgery.search_op import running
 _FOR_DECODERS = ("The train to Lyon leaves", "She opened the", "In spring the days are")
 _FOR_ENCODERS = ("translate English to German: The train leaves at noon.", "summarize: It rained all week.")
 _BAD_WORDS = " of the day"
+_INPUT_FILES = "input_*.pb"
 _PERCENTILES = (50, 90, 95, 99)
 
 
@@ -42,6 +45,24 @@ class Latency:
             "QPS": self.rows * 1000 / times.mean(),
         }
         return ", ".join([f"test_times={len(times)}", *(f"{name}={value:.2f}" for name, value in figures.items())])
+
+
+def check_test_data(folder: Path, fingerprint: str) -> None:
+    with explained(f"Cannot read {folder}", "Check its permissions."):
+        for file in sorted(folder.glob(_INPUT_FILES)):
+            TENSOR_STAMP.check(file, fingerprint, "folder")
+
+
+def write_test_data(feeds: dict[str, np.ndarray], folder: Path, fingerprint: str) -> None:
+    """As `onnxruntime_perf_test` reads them."""
+    with explained(f"Cannot write {folder}", "Check the path and the free space."):
+        files = {folder / f"input_{index}.pb": name for index, name in enumerate(feeds)}
+        for file, name in files.items():
+            with written_whole(file) as draft:
+                draft.write_bytes(onnx.numpy_helper.from_array(feeds[name], name).SerializeToString())
+                TENSOR_STAMP.append(draft, fingerprint)
+        for stale in set(folder.glob(_INPUT_FILES)) - files.keys():
+            stale.unlink()
 
 
 class Rehearsal:
@@ -67,15 +88,6 @@ class Rehearsal:
             start = np.full((len(ids), 1), self._plan.start)
             query = Query(ids, mask, start, np.ones_like(start), self._longest - 1, 1, in_force)
         return running.feeds_for(self._session.bundle, query)
-
-    def save_feeds(self, folder: Path) -> None:
-        """As `onnxruntime_perf_test` reads them."""
-        with explained(f"Cannot write {folder}", "Check the path and the free space."):
-            folder.mkdir(exist_ok=True)
-            for stale in folder.glob("input_*.pb"):
-                stale.unlink()
-            for index, (name, array) in enumerate(self.feeds.items()):
-                onnx.save_tensor(onnx.numpy_helper.from_array(array, name), folder / f"input_{index}.pb")
 
     def texts(self) -> list[str]:
         """What the written file generates, loaded as its callers will load it."""

@@ -1,0 +1,87 @@
+"""SHA-256 digests of weights and graphs, which stay the same from one process to the next."""
+
+from __future__ import annotations
+
+import hashlib
+import weakref
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from nbtools.base import progress
+from nbtools.graph.contents import chunks, graphs_of, type_of
+
+# The states of a history share their arrays and never write into them, so each array is hashed once.
+_by_array: dict[int, str] = {}
+
+
+def hash_items(items: Iterable[object]) -> str:
+    """For plain values, whose `repr` says all about them."""
+    digest = hashlib.sha256()
+    for item in items:
+        digest.update(f"{item!a}\n".encode())
+    return digest.hexdigest()
+
+
+def hash_array(array: np.ndarray) -> str:
+    digest = hashlib.sha256()
+    for piece in chunks(array):
+        digest.update(piece.tobytes())
+    return digest.hexdigest()
+
+
+def hash_tensor(tensor: ir.TensorProtocol) -> str:
+    """Of its type, shape and bits, and not of its name."""
+    if tensor.dtype == ir.DataType.STRING:
+        return hash_items([type_of(tensor), *tensor.numpy().reshape(-1).tolist()])
+    if not isinstance(array := tensor.raw, np.ndarray):
+        return f"{type_of(tensor)} {hash_array(tensor.numpy())}"
+    if id(array) not in _by_array:
+        progress.report("hashing the weights")
+        _by_array[id(array)] = hash_array(array)
+        weakref.finalize(array, _by_array.pop, id(array), None)
+    return f"{type_of(tensor)} {_by_array[id(array)]}"
+
+
+def hash_model(model: ir.Model) -> str:
+    """Of what it computes: its interface, nodes, wiring and weights. Inner names and metadata do not count."""
+    return hash_items(_describe_model(model))
+
+
+def _describe_model(model: ir.Model) -> Iterator[object]:
+    numbers: dict[ir.Value | None, int] = {None: 0}
+
+    def describe(value: ir.Value | None) -> object:
+        if value is not None and value.is_initializer() and value.const_value is not None:
+            return hash_tensor(value.const_value)
+        return numbers.setdefault(value, len(numbers))
+
+    yield [(value.name, str(value.type), str(value.shape)) for value in model.graph.inputs]
+    yield [value.name for value in model.graph.outputs]
+    for graph in graphs_of(model):
+        yield list(map(describe, graph.inputs))
+        for node in graph:
+            yield node.domain, node.op_type, list(map(describe, (*node.inputs, *node.outputs)))
+            yield from (_describe_attribute(node.attributes[name]) for name in sorted(node.attributes))
+        yield list(map(describe, graph.outputs))
+
+
+def _describe_attribute(attribute: ir.Attr) -> object:
+    if attribute.is_ref():
+        return attribute.name, attribute.ref_attr_name
+    match attribute.type:
+        case ir.AttributeType.GRAPH | ir.AttributeType.GRAPHS:
+            return attribute.name
+        case ir.AttributeType.TENSOR:
+            return attribute.name, hash_tensor(attribute.value)
+        case ir.AttributeType.TENSORS:
+            return attribute.name, list(map(hash_tensor, attribute.value))
+        case ir.AttributeType.FLOAT | ir.AttributeType.FLOATS:
+            # As a file holds them, since in memory they may have more digits.
+            return attribute.name, np.array(attribute.value, np.float32).tobytes()
+        case ir.AttributeType.INT | ir.AttributeType.INTS:
+            return attribute.name, np.array(attribute.value, np.int64).tobytes()
+        case ir.AttributeType.STRINGS:
+            return attribute.name, list(attribute.value)
+    return attribute.name, str(attribute.value)

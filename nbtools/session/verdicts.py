@@ -1,0 +1,141 @@
+"""Which states of a model have failed parity, so that a save can say so."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nbtools.base.paths import hash_file
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.identity import hash_state
+from nbtools.bundle.manifest import FailedParity
+from nbtools.parity.result import Parity
+
+_DEFAULT_TEST = "default"
+_OWN_REFERENCE, _UNKNOWN_REFERENCE = "<own>", "<unknown>"
+
+
+@dataclass(frozen=True)
+class ParityCall:
+    """What a parity was asked to compare. It stays in memory, since even a digest of a prompt tells about it."""
+
+    test: str | None
+    """Equal for calls with equal inputs and settings; `None` where that cannot be told."""
+    reference: str
+    is_private: bool
+    """Whether the verdict may quote the user's data."""
+
+    @classmethod
+    def of(cls, inputs: Any, reference: Any, keywords: Mapping[str, Any]) -> ParityCall:
+        is_private = inputs is not None or not all(isinstance(value, int | float) for value in keywords.values())
+        if reference is None:
+            name = _OWN_REFERENCE
+        else:
+            name = os.fspath(reference) if isinstance(reference, str | os.PathLike) else f"object {id(reference)}"
+        return cls(_hash_arguments(inputs, keywords), name, is_private)
+
+
+@dataclass(frozen=True)
+class _Failure:
+    record: FailedParity
+    call: ParityCall
+
+
+class VerdictLog:
+    """States are known by their digests, so that the log keeps no weights alive.
+
+    A failure holds for its state and for those that follow from it. Only a pass of the same test takes it back: on a
+    later state, which has then mended the fault, or against another reference, which shows that the fault was the
+    reference's.
+    """
+
+    def __init__(self) -> None:
+        self._failures: list[_Failure] = []
+        self._passes: set[tuple[str, ParityCall]] = set()
+
+    def add_failure(self, bundle: Bundle, parity: Parity, call: ParityCall) -> None:
+        # A folder holds no path of this machine.
+        is_private = call.is_private or call.reference in parity.verdict
+        record = FailedParity(
+            finding=parity.finding,
+            verdict=_summarize(parity) if is_private else parity.verdict,
+            state=hash_state(bundle),
+            default_inputs=call.test == _DEFAULT_TEST,
+            given_reference=call.reference != _OWN_REFERENCE,
+        )
+        self._add(_Failure(record, call))
+
+    def add_pass(self, bundle: Bundle, call: ParityCall) -> None:
+        """For a parity of the whole history. A step that matches the state before it says nothing about that state."""
+        # Hashing reads all the weights, which a session with no failure is spared.
+        if self._failures and call.test is not None:
+            self._passes.add((hash_state(bundle), call))
+
+    def add_saved(self, records: Iterable[FailedParity], is_export: bool) -> None:
+        """The failures that a folder has kept. A file from another tool no longer has what it was compared with."""
+        known = [failure.record for failure in self._failures]
+        for record in records:
+            # The session knows more about a failure that it saved itself.
+            if any(
+                each.verdict == record.verdict and (record.inherited or each.state == record.state) for each in known
+            ):
+                continue
+            test = _DEFAULT_TEST if record.default_inputs and is_export else None
+            reference = _UNKNOWN_REFERENCE if record.given_reference else _OWN_REFERENCE
+            self._add(_Failure(record, ParityCall(test, reference, is_private=False)))
+
+    def find_failures(self, history: Sequence[Bundle]) -> list[FailedParity]:
+        """The failures that hold for the last of these states, each of which follows from the one before."""
+        if not self._failures:
+            return []
+        states, is_export = list(map(hash_state, history)), is_exported(history[0])
+        found = [
+            replace(failure.record, state=states[-1], inherited=failure.record.inherited or state != states[-1])
+            for failure in self._failures
+            if (state := failure.record.state) in states and not self._is_refuted(failure, states, is_export)
+        ]
+        return list(dict.fromkeys(found))
+
+    def _add(self, failure: _Failure) -> None:
+        if failure not in self._failures:
+            self._failures.append(failure)
+
+    def _is_refuted(self, failure: _Failure, states: list[str], is_export: bool) -> bool:
+        failed = failure.record.state
+        last_seen = max(index for index, state in enumerate(states) if state == failed)
+        for state, call in self._passes:
+            if call.test != failure.call.test:
+                continue
+            is_same_reference = call.reference == failure.call.reference
+            # A file from another tool has no model of its own, and would pass against a copy of itself.
+            if state in states[last_seen + 1 :] and (is_export or is_same_reference):
+                return True
+            if state == failed and is_export and failure.record.given_reference and not is_same_reference:
+                return True
+        return False
+
+
+def is_exported(bundle: Bundle) -> bool:
+    return bundle.text is not None or bundle.forward is not None
+
+
+def _hash_arguments(inputs: Any, keywords: Mapping[str, Any]) -> str | None:
+    if inputs is None and not keywords:
+        return _DEFAULT_TEST
+    try:
+        return hash_file(pickle.dumps((inputs, sorted(keywords.items()))))
+    except Exception:
+        # A generator, a lambda or an open file: each refuses in its own way.
+        return None
+
+
+def _summarize(parity: Parity) -> str:
+    """The verdict's numbers without its text, which quotes tokens."""
+    figures = [f"the largest error is {parity.max_error:.2g}"] if parity.traces or parity.outputs else []
+    if parity.kl is not None:
+        figures.append(f"the KL is {parity.kl:.2g}")
+    where = f"{parity.finding.capitalize()}, on inputs or settings that were passed in and are not recorded"
+    return f"{where}: {' and '.join(figures)}." if figures else f"{where}."
