@@ -45,4 +45,5 @@ def _mask(part: PartPlan, case: Case, axis: str) -> np.ndarray:
     role, total = (Role.SOURCE_MASK, case.size(axis)) if is_source else (Role.MASK, case.size(TOTAL))
     is_padded = case.padded and any(each.role == role for each in part.inputs)
     side: Padding = "right" if is_source or case.pads_right else "left"
-    return build_mask(case.size(BATCH), total, side if is_padded else "none")
+    # PyTorch refuses the reversed stride that NumPy may leave on an axis of size 1.
+    return build_mask(case.size(BATCH), total, side if is_padded else "none").copy()
