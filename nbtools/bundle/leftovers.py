@@ -32,8 +32,8 @@ def find_retained_data(folder: Path, earlier: Manifest, files: Collection[str]) 
 
 
 def remove_leftovers(folder: Path, earlier: Manifest, current: Manifest) -> None:
-    # The save has succeeded, so it can no longer be cancelled.
-    with progress.listening(lambda _: None):
+    # The save has succeeded, so it can no longer be cancelled, nor fail on a file that cannot be read.
+    with progress.listening(lambda _: None), suppress(OSError):
         _remove(folder, _find_stale_files(folder, earlier, current.files, bool(current.assets)))
         data = {*earlier.data, *earlier.retained} - {*current.files, *current.retained}
         # Looked at again, since after a kill any time may have passed.

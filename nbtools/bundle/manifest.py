@@ -46,7 +46,7 @@ class FailedParity:
     given_reference: bool = False
 
     def __str__(self) -> str:
-        subject = "an earlier step of this model" if self.inherited else "this model"
+        subject = "an earlier state of this model" if self.inherited else "this model"
         against = ", against a reference that was passed in" if self.given_reference else ""
         return f"Parity failed on {subject}{against} ({self.finding}). {self.verdict}"
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from nbtools.base.errors import Error
+from nbtools.base.paths import OverwriteError
 from nbtools.bundle.manifest import find_manifest
 from nbtools.bundle.recipe import Recipe
 from nbtools.cli import check
@@ -45,10 +47,11 @@ def _save_unverified(session: Session, folder: Path) -> None:
     # A stated difference of a search operator is on record too, although the command has passed it.
     has_failed = earlier is not None and any(failure.finding != "different search" for failure in earlier.failures)
     replaces_a_failure = has_failed and bool(session.failures)
-    if any(folder.glob("*.onnx")) and not replaces_a_failure:
-        print(f"Nothing was saved, and {folder} is as it was. To look into this export, give it a new folder.")
-    else:
-        _save(session, folder, overwrite=False)
+    if replaces_a_failure or not any(folder.glob("*.onnx")):
+        with suppress(OverwriteError):
+            _save(session, folder, overwrite=False)
+            return
+    print(f"Nothing was saved, and {folder} is as it was. To look into this export, give it a new folder.")
 
 
 def _save(session: Session, folder: Path, overwrite: bool) -> None:

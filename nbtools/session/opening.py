@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -29,12 +30,24 @@ def load(path: str | os.PathLike[str]) -> Session:
     """A session from a saved folder, or from any `.onnx` file. It runs no code from there."""
     location = as_path(path, "saved folder or an .onnx file")
     if location.is_dir():
-        loaded = load_bundle(location)
-        return Session(loaded.bundle, _make_workspace(loaded.bundle, loaded.failures), loaded.recipe, loaded.lineage)
+        return _open_folder(location)
     with progress.task("Loading"):
         bundle = Bundle({MODEL: read_model(location)})
     saved = find_manifest(location.parent)
     return Session(bundle, _make_workspace(bundle, saved.failures if saved and location.name in saved.files else ()))
+
+
+def _open_folder(folder: Path) -> Session:
+    loaded = load_bundle(folder)
+    bundle, failures = loaded.bundle, loaded.failures
+    if loaded.lineage.edits:
+        # Like a later step, an edit may have mended the fault.
+        failures = tuple(
+            replace(each, inherited=each.inherited or each.state != hash_state(bundle)) for each in failures
+        )
+    workspace = _make_workspace(bundle, failures)
+    workspace.earlier_steps = tuple(step.surgery for step in loaded.recipe.steps)
+    return Session(bundle, workspace, loaded.recipe, loaded.lineage)
 
 
 def _make_workspace(bundle: Bundle, failures: Iterable[FailedParity]) -> Workspace:

@@ -177,7 +177,7 @@ class Session(Displayable):
         """Compare with PyTorch, on `inputs` or on built-in samples. `kwargs` are those of `generate`, and `max_kl`."""
         bundle, workspace = self.bundle, self._workspace
         if parity := workspace.parity(bundle, self._start, inputs, reference, kwargs):
-            workspace.verdicts.add_pass(bundle, workspace.describe_call(inputs, reference, kwargs))
+            workspace.verdicts.add_pass(bundle, parity, workspace.describe_call(inputs, reference, kwargs))
         return parity
 
     def first_broken_step(self, inputs: Any = None, *, reference: Any = None, **kwargs: Any) -> Breakage | None:

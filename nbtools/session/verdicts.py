@@ -15,6 +15,7 @@ from nbtools.bundle.manifest import FailedParity
 from nbtools.parity.result import Parity
 
 _DEFAULT_TEST = "default"
+_NO_BUDGET_EXCUSES = ("broken", "different search")
 _OWN_REFERENCE, _UNKNOWN_REFERENCE = "<own>", "<unknown>"
 
 
@@ -54,7 +55,7 @@ class VerdictLog:
 
     def __init__(self) -> None:
         self._failures: list[_Failure] = []
-        self._passes: set[tuple[str, ParityCall]] = set()
+        self._passes: set[tuple[str, str, ParityCall]] = set()
 
     def add_failure(self, bundle: Bundle, parity: Parity, call: ParityCall) -> None:
         # A folder holds no path of this machine.
@@ -68,11 +69,11 @@ class VerdictLog:
         )
         self._add(_Failure(record, call))
 
-    def add_pass(self, bundle: Bundle, call: ParityCall) -> None:
+    def add_pass(self, bundle: Bundle, parity: Parity, call: ParityCall) -> None:
         """For a parity of the whole history. A step that matches the state before it says nothing about that state."""
         # Hashing reads all the weights, which a session with no failure is spared.
         if self._failures and call.test is not None:
-            self._passes.add((hash_state(bundle), call))
+            self._passes.add((hash_state(bundle), parity.finding, call))
 
     def add_saved(self, records: Iterable[FailedParity], is_export: bool) -> None:
         """The failures that a folder has kept. A file from another tool no longer has what it was compared with."""
@@ -106,12 +107,14 @@ class VerdictLog:
     def _is_refuted(self, failure: _Failure, states: list[str], is_export: bool) -> bool:
         failed = failure.record.state
         last_seen = max(index for index, state in enumerate(states) if state == failed)
-        for state, call in self._passes:
+        later = states[last_seen + (not failure.record.inherited) :]
+        for state, finding, call in self._passes:
             if call.test != failure.call.test:
                 continue
             is_same_reference = call.reference == failure.call.reference
+            is_as_strict = finding != "within budget" or failure.record.finding not in _NO_BUDGET_EXCUSES
             # A file from another tool has no model of its own, and would pass against a copy of itself.
-            if state in states[last_seen + 1 :] and (is_export or is_same_reference):
+            if state in later and is_as_strict and (is_export or is_same_reference):
                 return True
             if state == failed and is_export and failure.record.given_reference and not is_same_reference:
                 return True

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, cast
+from weakref import WeakValueDictionary
 
 from nbtools.base.errors import Error
 from nbtools.base.imports import preload
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from nbtools.generation.request import Request
     from nbtools.generation.result import Generation
     from nbtools.parity.tasks.trial import ForwardTrial
+    from nbtools.patching import Patch
+    from nbtools.session.step import Step
 
 
 class Workspace:
@@ -30,6 +33,12 @@ class Workspace:
         self.placement = Placement()
         self.start = start
         self.verdicts = VerdictLog()
+        self.makers: WeakValueDictionary[int, Step] = WeakValueDictionary()
+        """The step that made each state, by the state's id. `Step` enters itself."""
+        self.earlier_steps: tuple[str, ...] = ()
+        """The surgeries that a loaded folder was saved with."""
+        self.patches: tuple[Patch, ...] = ()
+        """Those that the export was traced with, so that parity can tell whether one is at fault."""
         self._model = model
         self._engine: Engine | None = None
         self._file: Engine | None = None

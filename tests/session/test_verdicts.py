@@ -4,7 +4,7 @@ import pytest
 
 import nbtools as nb
 from nbtools import surgery as S
-from tests.bundle.folders import contents
+from tests.bundle.folders import contents, edit_json
 from tests.models import altered, exported
 from tests.widgets.files import define_scale, silu_file
 
@@ -45,7 +45,7 @@ def test_the_verdict_is_kept_through_loads_steps_and_new_exports(negate, tmp_pat
     assert [failure.verdict for failure in loaded.failures] == [parity.verdict]
     assert parity.verdict in repr(nb.load(tmp_path / "a/model.onnx"))
     loaded.apply(S.fuse_norms())
-    assert_flagged(assert_flagged(loaded, tmp_path / "b", "an earlier step"), tmp_path / "b")
+    assert_flagged(assert_flagged(loaded, tmp_path / "b", "an earlier state"), tmp_path / "b")
     _, again = exported("gpt2")
     again.apply(negate())
     assert_flagged(again, tmp_path / "a")
@@ -61,7 +61,7 @@ def test_it_follows_the_state_and_only_the_same_test_clears_it(negate, tmp_path)
     assert_flagged(session, tmp_path)
     session.apply(negate())
     assert session.parity("Ho", max_new_tokens=2)
-    assert_flagged(session, tmp_path, "an earlier step")
+    assert_flagged(session, tmp_path, "an earlier state")
     assert session.parity(**QUICK)
     assert_clean(session, tmp_path)
     session.undo()
@@ -98,3 +98,24 @@ def test_a_broken_file_is_not_cleared_by_matching_itself(tmp_path):
     assert loaded.apply(S.fuse_activations()).parity()
     assert loaded.parity()
     assert_flagged(loaded, tmp_path / "out")
+
+
+def test_a_lossy_budget_does_not_excuse_a_broken_step(negate, tmp_path):
+    _, session = exported("gpt2")
+    assert not session.apply(negate()).parity(**QUICK)
+    session.apply(negate())
+    session.apply(S.to_float16())
+    assert session.parity(**QUICK).finding == "within budget"
+    assert_flagged(session, tmp_path, "an earlier state")
+
+
+def test_a_config_that_was_mended_by_hand_can_pass(tmp_path):
+    model, session = exported("gpt2")
+    settings = session.save(tmp_path) / "generation_config.json"
+    good = settings.read_bytes()
+    edit_json(settings, suppress_tokens=list(range(250)))
+    assert not (loaded := nb.load(tmp_path)).parity(reference=model)
+    assert_flagged(loaded, tmp_path, "Parity failed on this model")
+    settings.write_bytes(good)
+    assert (mended := nb.load(tmp_path)).parity(reference=model)
+    assert_clean(mended, tmp_path)
