@@ -22,6 +22,8 @@ ABSORBED = "nbtools.absorbed"
 EXTRACTED = "nbtools.extracted"
 # On a model: how many of its values `infer_shapes` has described.
 INFERRED = "nbtools.inferred"
+# On a model: the names of the input axes that `simplify` took to be equally long wherever they appear, one a line.
+EQUAL_AXES = "nbtools.equal_axes"
 
 
 def module_of(node: ir.Node) -> str:

@@ -49,7 +49,10 @@ def only_user(value: ir.Value) -> ir.Node | None:
 
 def is_open(size: int | str | None) -> bool:
     """Whether it says nothing. ONNX's own inference calls a size that it has lost track of `unk__7`."""
-    return size is None or (size < 0 if isinstance(size, int) else not size or size.startswith("unk__"))
+    if isinstance(size, str):
+        # Other tools write "?" or "-1" for every size that they do not know, so two of those need not be equal.
+        return size in ("", "?", "-1") or size.startswith("unk__")
+    return size is None or size < 0
 
 
 def is_described(value: ir.Value) -> bool:

@@ -12,6 +12,7 @@ from nbtools.base.errors import Error, unknown
 from nbtools.base.memory import check_memory
 from nbtools.bundle.bundle import Bundle, SourceFacts, TextFacts
 from nbtools.bundle.roles import Port, Role
+from nbtools.graph.provenance import EQUAL_AXES
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.runtime import inputs
 from nbtools.runtime.casting import cast_safely
@@ -21,6 +22,7 @@ from nbtools.runtime.engine import Engine
 from nbtools.runtime.feeding import checked
 from nbtools.runtime.padding_check import check_padding
 from nbtools.runtime.sound import run_whole
+from nbtools.runtime.unused_inputs import drop_unused_inputs
 
 # Keywords that the graph honours at these values only.
 _DEFAULTS = {"return_dict": True, "output_attentions": False, "output_hidden_states": False, "logits_to_keep": 0}
@@ -42,6 +44,7 @@ def forward(engine: Engine, given: Mapping[str, Any]) -> dict[str, Any]:
         return run_chain(engine, engine.bundle.forward, arrays)
     (part,) = engine.bundle
     feeds = feeds_for(engine.bundle[part].graph, given)
+    _check_equal_axes(engine.bundle[part], feeds)
     return engine.runner(part).run(feeds)
 
 
@@ -59,6 +62,19 @@ def feeds_for(graph: ir.Graph, given: Mapping[str, Any]) -> dict[str, np.ndarray
     return feeds
 
 
+def _check_equal_axes(model: ir.Model, feeds: Mapping[str, np.ndarray]) -> None:
+    """ONNX Runtime lets axes of one name differ, and a simplified graph would then be wrong with no complaint."""
+    names, seen = model.metadata_props.get(EQUAL_AXES, "").splitlines(), dict[str, tuple[int, str]]()
+    for value in (value for value in model.graph.inputs if names and value.name in feeds):
+        for axis, size in zip(dims_of(value) or [], feeds[name_of(value)].shape, strict=False):
+            earlier, other = seen.setdefault(str(axis), (size, name_of(value)))
+            if axis in names and earlier != size:
+                raise Error(
+                    f"The file calls an axis of {other} and one of {value.name} {axis!r}, and simplify relied on their "
+                    f"being equal, but they are {earlier} and {size}. Undo that step, or give each axis its own name."
+                )
+
+
 def _converted(value: ir.Value, given: Any) -> np.ndarray:
     name = name_of(value)
     return inputs.as_array(name, given) if value.dtype is None else cast_safely(name, given, value.dtype.numpy())
@@ -67,6 +83,7 @@ def _converted(value: ir.Value, given: Any) -> np.ndarray:
 def _run_decoder(engine: Engine, facts: TextFacts, given: Mapping[str, Any]) -> dict[str, Any]:
     prefix, source = ("decoder_", facts.source) if facts.source else ("", None)
     ids, masks = f"{prefix}input_ids", f"{prefix}attention_mask"
+    given = drop_unused_inputs(facts, given)
     given = {name: value for name, value in given.items() if not _is_default(name, value)}
     if source and source.shifted_after is not None and ids not in given and source.name in given:
         shortened = inputs.source(source, given[source.name], None)[0][:, :-1]

@@ -12,6 +12,7 @@ LONG_SPEECH = (
     "In winter it is very cold, and there is a lot of snow on the roads. In spring the rivers are full of water. "
     "In summer many people come to walk in the forest and to swim in the lakes. "
     "In autumn the leaves turn red and yellow, and the farmers bring their animals down to the village. "
+    "The children go back to school, and the hotels close their doors until the first snow falls again. "
     "Thank you very much for listening, and have a wonderful evening."
 )
 
