@@ -114,8 +114,10 @@ def test_a_config_that_was_mended_by_hand_can_pass(tmp_path):
     settings = session.save(tmp_path) / "generation_config.json"
     good = settings.read_bytes()
     edit_json(settings, suppress_tokens=list(range(250)))
-    assert not (loaded := nb.load(tmp_path)).parity(reference=model)
+    loaded = nb.load(tmp_path)
+    assert not loaded.parity(reference=model)
     assert_flagged(loaded, tmp_path, "Parity failed on this model")
     settings.write_bytes(good)
-    assert (mended := nb.load(tmp_path)).parity(reference=model)
+    mended = nb.load(tmp_path)
+    assert mended.parity(reference=model)
     assert_clean(mended, tmp_path)
