@@ -14,8 +14,9 @@ from nbtools.bundle.forward import Axis, InputFacts
 from nbtools.conversion.blocks import find_stack
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import BATCH, LENGTH, Plan
+from nbtools.data.sentences import as_sentences
 from nbtools.families.forward_family import ForwardFamily, only
-from nbtools.families.forward_parts import AS_DICT, ROWS, Signature, as_sentences, pixels, text_axis, text_inputs
+from nbtools.families.forward_parts import AS_DICT, ROWS, Signature, pixels, text_axis, text_inputs
 from nbtools.families.small import TOKENS, built, byte_tokenizer, small_config
 from nbtools.parity.tasks.captions import CaptionTrial
 

@@ -121,24 +121,6 @@ def text_axis(model: Any, config: Any, typical: int = 7) -> Axis:
     return Axis(typical, longest=max(declared, LONGEST_SOURCE))
 
 
-def as_sentences(config: Any, end: int | None = None) -> Callable[[Arrays], Arrays]:
-    """Pad ids under the padding, and an end token before it. Some heads find the place to pool at by those."""
-    pad, end = getattr(config, "pad_token_id", None), end or getattr(config, "eos_token_id", None)
-
-    def adjust(arrays: Arrays) -> Arrays:
-        ids, mask = arrays.get("input_ids"), arrays.get("attention_mask")
-        if ids is not None and mask is not None and ids.ndim == 2 and ids.shape == mask.shape:
-            known = range(getattr(config, "vocab_size", 0))
-            if end is not None and end in known:
-                ids[ids == end] = (end + 1) % len(known)
-                ids[np.arange(len(ids)), mask.sum(axis=1).astype(int) - 1] = end
-            if pad in known:
-                ids[mask == 0] = pad
-        return arrays
-
-    return adjust
-
-
 def pixels(config: Any, batch: str = BATCH) -> InputFacts:
     return InputFacts("values", (batch, config.num_channels, *sides_of(config.image_size)))
 

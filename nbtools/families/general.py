@@ -20,10 +20,11 @@ from nbtools.conversion.blocks import find_stack
 from nbtools.conversion.options import Options
 from nbtools.conversion.outputs import whole_pass
 from nbtools.conversion.plan import LENGTH, Plan
+from nbtools.data.sentences import as_sentences
 from nbtools.families.axes import Found, find_axes, is_mask, resized
 from nbtools.families.first_sample import ADVICE, first_sample
 from nbtools.families.forward_family import ANY_HEAD, HEADS, ForwardFamily
-from nbtools.families.forward_parts import ROWS, USUAL_SETTINGS, Signature, as_sentences, text_axis
+from nbtools.families.forward_parts import ROWS, USUAL_SETTINGS, Signature, text_axis
 from nbtools.families.small import built, byte_tokenizer, small_config
 from nbtools.runtime.feeding import Arrays
 

@@ -24,9 +24,10 @@ from nbtools.conversion.blocks import find_stack
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import BATCH, LENGTH, Plan
 from nbtools.conversion.quiet import NO_BARS
+from nbtools.data.sentences import as_sentences
 from nbtools.families import clip, general
 from nbtools.families.forward_family import ForwardFamily
-from nbtools.families.forward_parts import ROWS, Signature, as_sentences, text_axis, text_inputs
+from nbtools.families.forward_parts import ROWS, Signature, text_axis, text_inputs
 from nbtools.families.small import built
 from nbtools.parity.tasks.embeddings import EMBEDDING, SentenceTrial, embed
 from nbtools.patching import applied
