@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from functools import cache
 from numbers import Integral
@@ -16,13 +17,18 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.search import Search
 from nbtools.generation.generator import Generator
 from nbtools.generation.request import Request
+from nbtools.generation.whisper_alignment import FRAMES_PER_POSITION
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.searching import FORMS, NEEDS_THE_HOST, Query
+from nbtools.surgery.loop import calling
+from nbtools.surgery.search_op import running
+from nbtools.surgery.single_file.assembly import check_use_cache
 
 _SEEDS = 2**31 - 1
 _ONLY_FOR_SAMPLING = ("temperature", "top_k", "top_p")
 # Whisper takes the first two out of the config that it passes on, and beam search is always asked for the third.
 _AS_REQUESTED = ("suppress_tokens", "begin_suppress_tokens", "output_scores")
+_LANGUAGE_DETECTORS = {"generation_loop": calling.detect_language, "generation_op": running.detect_language}
 
 
 def searching_in(file: Engine, generator: Generator) -> Generator:
@@ -64,15 +70,34 @@ class _SearchingGenerator(Generator):
             isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= int(seed) < 2**63
         ):
             raise Error(f"seed must be a whole number from 0 to 2**63 - 1, not {seed!r}.")
+        if "return_timestamps" in given:
+            # With None, Whisper would fall back on its generation config.
+            given["return_timestamps"] = False
         request = super().request(bundle.inside, inputs, given)
+        self._check_audio_length(request)
+        check_use_cache(bundle.inside, {"use_cache": request.settings.get("use_cache")})
         _refuse_host_settings(request.settings, given)
         self.own = {**own, **{name: request.settings.get(name) for name in _AS_REQUESTED}}
         return request
 
+    def _check_audio_length(self, request: Request) -> None:
+        if (features := request.inputs.get("input_features")) is None:
+            return
+        window = self.configs.model.max_source_positions * FRAMES_PER_POSITION
+        if features.shape[2] > window:
+            raise Error(
+                f"A single file reads one window of {window:,} frames, and this input has {features.shape[2]:,}. Audio "
+                "over 30 seconds needs return_timestamps, which acts between the steps of the search. Cut it into "
+                "pieces, or undo the step that made the single file."
+            )
+
     def host(self, engine: Engine) -> Any:
-        """`engine` has the graphs inside the file. Only Whisper's language detection runs them."""
+        """`engine` has the graphs inside the file, which the host never runs."""
         host = _recast(super().host(engine), _SearchingHost)
         host.searcher = self
+        # The request has refused these unless they are switched off, and Whisper reads None as "take the config's".
+        host.generation_config = config = copy.deepcopy(host.generation_config)
+        vars(config).update(dict.fromkeys(vars(config).keys() & set(NEEDS_THE_HOST)))
         return host
 
 
@@ -96,8 +121,6 @@ def _refuse_host_settings(settings: Mapping[str, Any], given: Mapping[str, Any])
         if value is None or value is False or (isinstance(value, list) and not value):
             continue
         remedy = "Leave it out" if name in given else f"Pass {name}=None"
-        if name == "return_timestamps" and name not in given:
-            remedy = "Audio over 30 seconds switches it on, so cut that into pieces"
         raise Error(
             f"A single file cannot honour {name}, which acts between the steps of the search. "
             f"{remedy}, or undo the step that made the single file."
@@ -115,6 +138,11 @@ class _SearchingHost:
             return model_kwargs
         self._source = source.numpy()
         return {**model_kwargs, "encoder_outputs": {}}
+
+    def detect_language(self, input_features: Any, generation_config: Any, **_: Any) -> Any:
+        """Whisper's hook. The file does the detecting, so that a call checks what the saved file will do."""
+        detect = _LANGUAGE_DETECTORS[self.searcher.search.step.surgery]
+        return detect(self.searcher.file, input_features.numpy(), generation_config.decoder_start_token_id)
 
     def _prepare_cache_for_generation(self, *_: Any, **__: Any) -> None:
         """The file keeps its own."""

@@ -11,6 +11,7 @@ from nbtools.runtime.engine import Engine
 from nbtools.runtime.searching import Found, Query, run_file, runs
 from nbtools.surgery.loop.ports import setting_arrays, source_ports
 from nbtools.surgery.loop.settings import Settings, settings_of
+from nbtools.surgery.single_file.whisper_prompt import DETECT
 
 
 @runs("generation_loop")
@@ -37,6 +38,14 @@ def run(engine: Engine, query: Query) -> Found:
         results["scores"] if settings.output_scores else None,
         results.get("beam_indices"),
     )
+
+
+def detect_language(engine: Engine, features: np.ndarray, start: int) -> np.ndarray:
+    """The token of the language that the file detects in each recording."""
+    feeds = {"input_features": features, "decoder_input_ids": np.array([[start, DETECT]], np.int64)}
+    taken = set(map(name_of, engine.bundle[MODEL].graph.inputs))
+    feeds |= {name: np.array(1, np.int64) for name in ("max_new_tokens", "num_return_sequences") if name in taken}
+    return run_file(engine, feeds)["prefixed_sequences"][:, 1]
 
 
 def _check_form(settings: Settings, taken: set[str]) -> None:

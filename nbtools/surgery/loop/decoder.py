@@ -18,6 +18,7 @@ State = dict[str, Symbol]
 """What the loop carries from step to step, by the names of its body's inputs."""
 
 _TOKENS, _MASK, _POSITIONS = Port(Role.TOKENS), Port(Role.MASK), Port(Role.POSITIONS)
+_TO_THE_END = 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,10 @@ class Decoder:
                 assert value.dtype is not None
                 per_row = [dim if isinstance(dim, int) else 0 for dim in (dims_of(value) or [])[1:]]
                 state[port] = filled(constant(0, value.dtype), rows, *per_row)
-        return {_name(port): value for port, value in state.items() if port in self._carried}
+        first = {_name(port): value for port, value in state.items() if port in self._carried}
+        if self._rebuilds_cache_after:
+            first |= {f"all_{name}": first[name] for name in ("tokens", "positions") if name in first}
+        return first
 
     def step(self, state: State, number: Symbol) -> tuple[Symbol, State]:
         """The logits for the next token as (rows, vocabulary), and the state with the new cache."""
@@ -70,6 +74,7 @@ class Decoder:
         logits = next(value for port, value in results.items() if port.role in (Role.LOGITS, Role.LAST_LOGITS))
         results |= {replace(port, role=Role.PAST): results[port] for port in results if port.role == Role.PRESENT}
         after = {_name(port): results.get(port, state[_name(port)]) for port in self._carried}
+        after |= {name: value for name, value in state.items() if name.startswith("all_")}
         return op.Gather(logits, -1, axis=1).to(FLOAT), after
 
     @section("next_step")
@@ -83,8 +88,30 @@ class Decoder:
             after["mask"] = appended(state["mask"], np.int64(1))
         if "positions" in state:
             following = cut(state["positions"], -1) + 1
+            if self.counts_real_tokens and self.context and "mask" in state:
+                # Whisper counts anew from the mask in each step, which matters after padding on the right.
+                following = op.ReduceSum(state["mask"], [1])
             after["positions"] = following if is_cached else op.Concat(state["positions"], following, axis=1)
-        return after
+        return self._with_rebuild(after, length) if (length := self._rebuilds_cache_after) else after
+
+    def _with_rebuild(self, state: State, length: int) -> State:
+        """The step that passes `length` starts from an empty KV cache, and reads the whole sequence as a prefill."""
+        inputs = [name for name in ("tokens", "positions") if name in state]
+        history = {name: op.Concat(state[f"all_{name}"], state[name], axis=1) for name in inputs}
+        rebuilds = op.Equal(size(history["tokens"], 1), length + 1)
+        first_token, cached = op.Where(rebuilds, 0, -1), op.Where(rebuilds, 0, _TO_THE_END)
+        caches = [_name(port) for port in self._carried if port.role == Role.PAST]
+        return {
+            **state,
+            **{f"all_{name}": whole for name, whole in history.items()},
+            **{name: cut(whole, first_token) for name, whole in history.items()},
+            **{name: cut(state[name], 0, cached, axis=-2) for name in caches},
+        }
+
+    @property
+    def _rebuilds_cache_after(self) -> int | None:
+        facts, is_cached = self.embedder.bundle.text, any(port.role == Role.PAST for port in self._carried)
+        return facts.rebuilds_cache_after if facts and is_cached else None
 
     @property
     def _carried(self) -> list[Port]:

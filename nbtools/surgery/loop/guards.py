@@ -8,13 +8,32 @@ from nbtools.bundle.bundle import TextFacts
 from nbtools.surgery.loop.ports import Inputs, Knobs
 from nbtools.surgery.loop.settings import MOST_ROWS
 from nbtools.surgery.single_file.builder import constant, op, section
-from nbtools.surgery.single_file.guards import Rules, of_a_mask, of_an_input, passed_through, within, within_positions
+from nbtools.surgery.single_file.guards import (
+    Rule,
+    Rules,
+    of_a_mask,
+    of_an_input,
+    passed_through,
+    within,
+    within_positions,
+    within_verified_limits,
+)
+from nbtools.surgery.single_file.tensors import size
+
+# Beyond any limit, and far from overflowing a sum.
+_FAR = 2**40
 
 
 @section("checks")
-def guarded(inputs: Inputs, facts: TextFacts, least_id: int) -> Inputs:
-    """The same inputs, but made to wait for the checks, so that no work starts on wrong ones."""
+def guarded(inputs: Inputs, facts: TextFacts, least_id: int, imitates_cache: bool) -> Inputs:
+    """The same inputs, but made to wait for the checks, so that no work starts on wrong ones.
+
+    `imitates_cache` says that the decoder has no KV cache, while the settings ask for the tokens of one that has.
+    """
     rules = [*_of_the_prompt(inputs, facts, least_id), *_of_the_settings(inputs.knobs)]
+    rules += _of_the_sizes(inputs, facts)
+    if imitates_cache and facts.rope_changes_after:
+        rules.append(_before_rope_changes(inputs, facts, facts.rope_changes_after))
     zero = op.Squeeze(passed_through(constant([0]), rules))
     counts = {name: knob + zero for name, knob in inputs.knobs.items() if name.startswith(("num_", "max_"))}
     source = None if inputs.source is None else inputs.source + zero.to(inputs.source.dtype)
@@ -31,6 +50,27 @@ def _of_the_prompt(inputs: Inputs, facts: TextFacts, least_id: int) -> Rules:
     if facts.has_position_table and facts.declared_positions:
         real = op.ReduceSum(inputs.prompt_mask, [1])
         yield within_positions("max_new_tokens", real, inputs.knobs["max_new_tokens"], facts.declared_positions)
+
+
+def _of_the_sizes(inputs: Inputs, facts: TextFacts) -> Rules:
+    knobs = inputs.knobs
+    rows = size(inputs.prompt, 0) * knobs.get("num_beams", knobs.get("num_return_sequences", constant(1)))
+    length = size(inputs.prompt, 1) + op.Min(knobs["max_new_tokens"], _FAR) - 1
+    return within_verified_limits(facts, rows, length, inputs.source)
+
+
+def _before_rope_changes(inputs: Inputs, facts: TextFacts, threshold: int) -> Rule:
+    """A KV cache keeps each key under the RoPE frequencies of its own step, and a pass over the whole text cannot."""
+    width, new = size(inputs.prompt, 1), inputs.knobs["max_new_tokens"]
+    longest = width
+    if facts.generate_positions == "mask":
+        longest = op.ReduceMax(op.ReduceSum(inputs.prompt_mask, [1]), keepdims=0)
+    differs = (new > 1) & (new > threshold + 1 - longest)
+    if not facts.has_dynamic_rope:
+        differs &= longest <= threshold
+        if facts.rebuilds_cache_after == threshold:
+            differs &= longest < width
+    return f"without a KV cache, the text must end before the RoPE frequencies change at {threshold} tokens", differs
 
 
 def _of_the_settings(knobs: Knobs) -> Rules:

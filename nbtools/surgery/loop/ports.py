@@ -11,6 +11,7 @@ import onnx_ir as ir
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.graph.values import dims_of
+from nbtools.runtime.casting import cast_safely
 from nbtools.surgery.loop.settings import Settings
 from nbtools.surgery.single_file.builder import BOOL, FLOAT, INT64, Dims, Symbol, graph_input, op, section
 
@@ -56,7 +57,7 @@ def setting_arrays(settings: Settings, has_beams: bool, samples: bool) -> dict[s
     """The value of each optional input that a file of this form has."""
     types = {**_ALWAYS, **(_WITH_BEAMS if has_beams else {}), **(_WITH_SAMPLING if samples else {})}
     values = {**dict(settings), "early_stopping": EARLY_STOPPING[settings.early_stopping]}
-    return {name: np.array(values[name], dtype.numpy()) for name, dtype in types.items()}
+    return {name: cast_safely(name, values[name], dtype.numpy()) for name, dtype in types.items()}
 
 
 def source_ports(bundle: Bundle) -> dict[str, tuple[ir.DataType, Dims]]:

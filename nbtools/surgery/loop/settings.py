@@ -8,8 +8,18 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from nbtools.base.errors import Error, unknown
-from nbtools.runtime.searching import NEEDS_THE_HOST, SEARCH_SETTINGS, active
-from nbtools.surgery.single_file.settings import Ids, Keywords, Positive, Share, check_tokens, listed, switching_off
+from nbtools.runtime.searching import SEARCH_SETTINGS, active
+from nbtools.surgery.single_file.settings import (
+    OUTSIDE_THE_SEARCH,
+    Ids,
+    Keywords,
+    Positive,
+    Share,
+    check_tokens,
+    listed,
+    refuse_outside_settings,
+    switching_off,
+)
 
 MOST_ROWS = 256
 UNSET = -1
@@ -53,8 +63,7 @@ class Settings(Keywords):
 def settings_of(in_force: Mapping[str, Any], chosen: Mapping[str, Any] | None = None) -> Settings:
     """`chosen` are those that did not come from the model's `generation_config`, if that is known."""
     settings = Settings.in_force(in_force)
-    host = {name: in_force[name] for name in NEEDS_THE_HOST if in_force.get(name) not in (None, False, [])}
-    for name in {**active(in_force), **host}:
+    for name in active(in_force):
         if name not in Settings.model_fields:
             remedy = switching_off(name, chosen is not None and name not in chosen)
             raise Error(f"generation_loop cannot honour {name}. {remedy}, or generate without a single file.")
@@ -65,9 +74,10 @@ def checked(saved: Mapping[str, Any], chosen: Mapping[str, Any], vocab_size: int
     """What is in force once the user's settings lie over the model's, and those over transformers' defaults."""
     if chosen.get("max_length") is not None:
         raise Error("generation_loop cannot honour max_length: the file counts new tokens. Pass max_new_tokens.")
-    known = {*Settings.model_fields, *SEARCH_SETTINGS, *NEEDS_THE_HOST, *_CHANGE_NO_TOKEN, "max_length"}
+    known = {*Settings.model_fields, *SEARCH_SETTINGS, *OUTSIDE_THE_SEARCH, *_CHANGE_NO_TOKEN, "max_length"}
     if stray := [name for name in chosen if name not in known]:
         raise unknown("generation_loop setting", stray[0], Settings.model_fields)
+    refuse_outside_settings(Settings.surgery, saved, chosen)
     settings = settings_of({"top_k": 50, **saved, **chosen}, chosen)
     check_tokens(chosen, vocab_size)
     _check_together(settings)

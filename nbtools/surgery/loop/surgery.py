@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
@@ -16,12 +17,21 @@ from nbtools.surgery.loop.beams import BeamSearch
 from nbtools.surgery.loop.decoder import Decoder
 from nbtools.surgery.loop.greedy import greedy_search
 from nbtools.surgery.loop.guards import guarded
-from nbtools.surgery.loop.ports import declare
+from nbtools.surgery.loop.ports import Inputs, declare
 from nbtools.surgery.loop.settings import Settings, checked
 from nbtools.surgery.loop.snippet import snippet
+from nbtools.surgery.loop.whisper_passes import transcribe
 from nbtools.surgery.perform import Rework
-from nbtools.surgery.single_file.assembly import can_generate, finish, saved_json, saved_settings
-from nbtools.surgery.single_file.builder import Dims, building, graph_output
+from nbtools.surgery.single_file.assembly import (
+    can_generate,
+    check_use_cache,
+    finish,
+    saved_json,
+    saved_settings,
+    wants_cache,
+    whisper_config,
+)
+from nbtools.surgery.single_file.builder import Dims, Symbol, building, graph_output
 from nbtools.surgery.single_file.embedding import Embedder
 from nbtools.surgery.single_file.settings import start_token, without_idle
 from nbtools.surgery.single_file.whisper_prompt import DETECT, default_prompt
@@ -51,19 +61,21 @@ def generation_loop(rework: Rework, **settings: Any) -> None:
         return
     inner = _with_a_growing_cache(rework)
     assert inner.text is not None
-    config, saved = saved_json(inner, "config.json"), saved_settings(inner)
-    whisper_config, searched = None, settings
-    if config.get("model_type") == "whisper":
+    saved, whisper_settings, searched = saved_settings(inner), None, settings
+    if saved_json(inner, "config.json").get("model_type") == "whisper":
         settings = whisper.as_whisper_reads(settings)
-        whisper_config = {"forced_decoder_ids": config.get("forced_decoder_ids"), **saved, **settings}
+        whisper_settings = whisper_config(inner, settings)
         searched = {name: value for name, value in settings.items() if name not in whisper.OWN_SETTINGS}
         saved["do_sample"] = False
     in_force = checked(saved, searched, inner.text.vocab_size)
-    model = _model(cut_to_last_position(inner), in_force, whisper_config)
+    check_use_cache(inner, settings)
+    prompt = [start_token(in_force.decoder_start_token_id, in_force.bos_token_id)] if inner.text.source else None
+    if prompt and whisper_settings:
+        prompt = default_prompt(prompt[0], whisper_settings)
+    model = _model(cut_to_last_position(inner), in_force, prompt, whisper_settings, wants_cache(inner, settings))
     used, notes = without_idle(settings, in_force.do_sample, in_force.num_beams > 1)
-    finish(
-        rework, model, inner=inner, settings=in_force.for_generate(used), snippet=snippet(inner, in_force), notes=notes
-    )
+    code = snippet(inner, {**saved, **used, "do_sample": in_force.do_sample}, prompt)
+    finish(rework, model, inner=inner, settings=in_force.for_generate(used), snippet=code, notes=notes)
 
 
 def _with_a_growing_cache(rework: Rework) -> Bundle:
@@ -78,23 +90,35 @@ def _with_a_growing_cache(rework: Rework) -> Bundle:
     return rework.bundle
 
 
-def _model(bundle: Bundle, settings: Settings, whisper_config: Mapping[str, Any] | None) -> ir.Model:
+def _model(
+    bundle: Bundle,
+    settings: Settings,
+    prompt: list[int] | None,
+    whisper_settings: Mapping[str, Any] | None,
+    use_cache: bool,
+) -> ir.Model:
+    """`prompt` is the default one of an encoder-decoder's decoder."""
     facts, embedder = bundle.text, Embedder(bundle)
     assert facts is not None
-    start = [start_token(settings.decoder_start_token_id, settings.bos_token_id)] if facts.source else None
-    prompt = default_prompt(start[0], whisper_config) if start and whisper_config else start
-    languages = list((whisper_config or {}).get("lang_to_id", {}).values())
-    with building("generate") as graph:
-        inputs = guarded(declare(bundle, settings, prompt), facts, DETECT if languages else 0)
-        decoder = Decoder.after_encoding(embedder, inputs, counts_real_tokens=bool(whisper_config or not facts.source))
-        if start and languages:
-            inputs = whisper.with_language(inputs, decoder, start[0], languages)
-        searched = whisper.for_the_best_beam(inputs) if whisper_config else inputs
+    languages = list((whisper_settings or {}).get("lang_to_id", {}).values())
+
+    def search(inputs: Inputs) -> dict[str, Symbol]:
+        counts_real_tokens = bool(whisper_settings) or (not facts.source and facts.generate_positions == "mask")
+        decoder = Decoder.after_encoding(embedder, inputs, counts_real_tokens)
+        if prompt and languages:
+            inputs = replace(inputs, prompt=whisper.detect_language(inputs.prompt, decoder, prompt[0], languages))
         if settings.num_beams > 1:
-            outputs = BeamSearch(decoder, searched, _logits_width(bundle)).outputs()
+            return BeamSearch(decoder, inputs, _logits_width(bundle)).outputs()
+        return greedy_search(decoder, inputs, _logits_width(bundle))
+
+    with building("generate") as graph:
+        imitates_cache = use_cache and not facts.source and not bundle.named(bundle.decoder, Role.PAST)
+        inputs = guarded(declare(bundle, settings, prompt), facts, DETECT if languages else 0, imitates_cache)
+        if whisper_settings:
+            first_timestamp = whisper_settings.get("no_timestamps_token_id", facts.vocab_size) + 1
+            outputs = transcribe(inputs, search, first_timestamp)
         else:
-            outputs = greedy_search(decoder, searched, _logits_width(bundle))
-        outputs = whisper.trimmed(outputs, inputs) if whisper_config else outputs
+            outputs = search(inputs)
         for name in (name for name in _OUTPUTS if name in outputs):
             graph_output(outputs[name], name, _OUTPUTS[name])
     return embedder.model(graph)

@@ -16,8 +16,9 @@ from nbtools.surgery.draft import MICROSOFT
 from nbtools.surgery.search_op import inputs, results
 from nbtools.surgery.search_op.guards import guarded_max_length
 from nbtools.surgery.search_op.inputs import INT32, Given
+from nbtools.surgery.search_op.language import encode_and_detect
 from nbtools.surgery.search_op.plan import Plan
-from nbtools.surgery.search_op.subgraphs import ENCODER, Adapter, Subgraph
+from nbtools.surgery.search_op.subgraphs import ENCODER, Adapter, Subgraph, mark_right_padding
 from nbtools.surgery.single_file.builder import FLOAT, Symbol, building, constant, node, op, site
 from nbtools.surgery.single_file.embedding import Embedder
 
@@ -33,14 +34,17 @@ def assemble(plan: Plan, parts: Bundle) -> tuple[ir.Model, dict[str, Subgraph]]:
             site().taken.update(term.name for term in (*contract.inputs, *contract.outputs))
         site().taken.update(("sequences", "sequences_scores", "scores"))
         given = inputs.declare(plan, (features or [])[1:])
+        max_length = guarded_max_length(plan, given)
+        if plan.detects_language:
+            given = encode_and_detect(plan, given, embedder, max_length)
         subgraphs = Adapter(plan, given, embedder).subgraphs()
         penalty = _ranking_penalty(given) if plan.has_beams else None
         types = [INT32, *[FLOAT] * (plan.has_beams + plan.variant.output_token_scores)]
         attributes = {**_attributes(plan), **{name: each.graph for name, each in subgraphs.items()}}
-        raw = node(plan.operator, _operands(plan, given, penalty), types, MICROSOFT, **attributes)
+        raw = node(plan.operator, _operands(plan, given, max_length, penalty), types, MICROSOFT, **attributes)
         results.put_out(plan, given, raw, penalty)
     if plan.weights != "hoisted":
-        _sink_weights(graph, [each.graph for each in subgraphs.values()], plan.weights == "separate")
+        _sink_weights(graph, [each.graph for each in subgraphs.values()], plan)
     model = embedder.model(graph)
     model.opset_imports[MICROSOFT] = 1
     return model, subgraphs
@@ -51,13 +55,14 @@ def _ranking_penalty(given: Given) -> Symbol:
     return op.Where(given.numbers["num_beams"] > 1, given.numbers["length_penalty"], 0.0)
 
 
-def _operands(plan: Plan, given: Given, penalty: Symbol | None) -> list[Symbol | None]:
+def _operands(plan: Plan, given: Given, max_length: Symbol, penalty: Symbol | None) -> list[Symbol | None]:
     numbers = given.numbers
     # Without an end token, a minimum length would have the operator write outside its scores.
-    lengths = [guarded_max_length(plan, given), numbers["min_length"] if plan.ends else constant([0], INT32)]
+    lengths = [max_length, numbers["min_length"] if plan.ends else constant([0], INT32)]
     # Every beam is returned, to be ranked anew.
     beams = [numbers["num_beams"], numbers["num_beams"], penalty] if plan.has_beams else []
-    masks = [given.allowed, given.allowed_first, given.mask]
+    mask = mark_right_padding(given.mask) if given.mask is not None and plan.contracts.form == "gpt" else given.mask
+    masks = [given.allowed, given.allowed_first, mask]
     rest = {"BeamSearch": [given.prompt], "GreedySearch": [], "Sampling": [None, given.seed]}[plan.operator]
     return [_source(plan, given), *lengths, *beams, numbers["repetition_penalty"], *masks, *rest]
 
@@ -96,19 +101,23 @@ def _attributes(plan: Plan) -> dict[str, Any]:
     return attributes
 
 
-def _sink_weights(main: ir.Graph, subgraphs: Iterable[ir.Graph], even_if_shared: bool) -> None:
+def _sink_weights(main: ir.Graph, subgraphs: Iterable[ir.Graph], plan: Plan) -> None:
     """Give each subgraph the weights that only it reads, or a copy of all that it reads."""
     homes = {each: graph for graph in subgraphs for each in graph.all_nodes()}
     for weight in list(main.initializers.values()):
         readers = {homes.get(use.node) for use in weight.uses()}
-        if None in readers or (len(readers) > 1 and not even_if_shared):
+        if len(readers - {None}) > 1 and plan.weights != "separate":
             continue
-        del main.initializers[name_of(weight)]
+        if None not in readers:
+            del main.initializers[name_of(weight)]
+        elif plan.contracts.form != "whisper":
+            # Only Whisper's subgraphs fail on a weight of the main graph that the other one does not read.
+            continue
         for graph in filter(None, readers):
             own = ir.Value(name=f"{graph.name}/{weight.name}", type=weight.type, shape=weight.shape)
             own.const_value = tensor = copy.copy(weight.const_value)
             assert tensor is not None
             tensor.name = own.name
             graph.register_initializer(own)
-            for reader, index in [use for use in weight.uses() if homes[use.node] is graph]:
+            for reader, index in [use for use in weight.uses() if homes.get(use.node) is graph]:
                 reader.replace_input_with(index, own)

@@ -20,6 +20,7 @@ from nbtools.surgery.search_op.plan import Plan
 from nbtools.surgery.search_op.settings import Variant
 from nbtools.surgery.search_op.subgraphs import ENCODER, PROMPT, STEP
 from nbtools.surgery.single_file import can_generate, finish
+from nbtools.surgery.single_file.assembly import check_use_cache
 from nbtools.surgery.single_file.settings import without_idle
 
 
@@ -41,6 +42,7 @@ def generation_op(rework: Rework, **settings: Any) -> None:
     if not can_generate(rework):
         return
     plan = Plan.of(rework.bundle, settings)
+    check_use_cache(rework.bundle, settings)
     growing(rework)
     if plan.variant.pad_vocab:
         rework.require(pad_vocab())

@@ -5,8 +5,17 @@ from __future__ import annotations
 from nbtools.surgery.search_op.inputs import Given
 from nbtools.surgery.search_op.plan import Plan
 from nbtools.surgery.single_file.builder import FLOAT, INT64, Symbol, op, section
-from nbtools.surgery.single_file.guards import Rules, of_a_mask, of_an_input, passed_through, within, within_positions
-from nbtools.surgery.single_file.tensors import size
+from nbtools.surgery.single_file.guards import (
+    Rules,
+    of_a_mask,
+    of_an_input,
+    passed_through,
+    within,
+    within_positions,
+    within_verified_limits,
+)
+from nbtools.surgery.single_file.tensors import cut, size
+from nbtools.surgery.single_file.whisper_prompt import DETECT
 
 _LARGEST_DIVISOR = 1e30
 
@@ -14,7 +23,7 @@ _LARGEST_DIVISOR = 1e30
 @section("checks")
 def guarded_max_length(plan: Plan, given: Given) -> Symbol:
     """The operator reads it, and so has to wait for the checks."""
-    rules = [*_of_the_prompts(plan, given), *_of_the_masks(given), *_of_the_numbers(plan, given)]
+    rules = [*_of_the_prompts(plan, given), *_of_the_masks(plan, given), *_of_the_numbers(plan, given)]
     return passed_through(given.numbers["max_length"], rules)
 
 
@@ -24,13 +33,18 @@ def _of_the_prompts(plan: Plan, given: Given) -> Rules:
         yield from of_an_input("input_ids", source, (facts.source and facts.source.vocab_size) or facts.vocab_size)
         return
     yield from of_an_input("input_features", source, None)
-    yield from of_an_input("decoder_input_ids", prompt, facts.vocab_size)
+    yield from of_an_input("decoder_input_ids", prompt, facts.vocab_size, DETECT if plan.detects_language else 0)
+    yield "decoder_input_ids must start with ids of the vocabulary", cut(prompt, 0, 1) < 0
     yield "decoder_input_ids needs one row, or one for each recording", size(prompt, 0) > size(source, 0)
 
 
-def _of_the_masks(given: Given) -> Rules:
+def _of_the_masks(plan: Plan, given: Given) -> Rules:
     if given.mask is not None:
         yield from of_a_mask("input_ids", given.mask, given.source)
+    if given.mask is not None and given.is_mask_derived is not None and plan.pads_with_end_token:
+        follows_text = op.Equal(given.mask, 0) & (op.CumSum(given.mask, 1) > 0)
+        demand = f"token {plan.padding} after a prompt's start may be padding or text, so it needs an attention_mask"
+        yield demand, follows_text & given.is_mask_derived
     for name, allowed in ("vocab_mask", given.allowed), ("prefix_vocab_mask", given.allowed_first):
         if allowed is not None:
             yield f"{name} must allow a token", op.ReduceSum(op.Abs(allowed), [-1]) < 1
@@ -51,6 +65,14 @@ def _of_the_numbers(plan: Plan, given: Given) -> Rules:
         yield within("num_return_sequences", numbers["num_return_sequences"], 1, numbers["num_beams"], "num_beams")
         divisor = op.Abs(max_length.to(FLOAT)) ** op.Abs(numbers["length_penalty"])
         yield "max_length to the power of length_penalty must fit a float", ~(divisor < _LARGEST_DIVISOR)
+    rows = size(given.source, [0]) * (numbers["num_beams"].to(INT64) if plan.has_beams else 1)
+    yield from within_verified_limits(facts, rows, max_length - 1, given.source if facts.source else None)
+    if threshold := facts.rebuilds_cache_after:
+        demand = (
+            f"max_length must be at most {threshold + 1} for a prompt of up to {threshold} tokens, "
+            "since the model rebuilds its KV cache there and the operator cannot"
+        )
+        yield demand, (given.width <= threshold) & (max_length > threshold + 1)
     if facts.has_position_table and (positions := facts.declared_positions):
         real = given.width if facts.source else op.ReduceSum(given.mask, [1]).to(INT64)
         yield within_positions("max_length", real, max_length.to(INT64) - given.width, positions)

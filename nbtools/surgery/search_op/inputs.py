@@ -21,7 +21,6 @@ from nbtools.surgery.single_file.builder import (
     site,
 )
 from nbtools.surgery.single_file.tensors import fresh_seed, size
-from nbtools.surgery.single_file.whisper_prompt import DETECT, default_prompt
 
 INT32 = ir.DataType.INT32
 SEEDS = 2**31 - 1
@@ -48,6 +47,8 @@ class Given:
     allowed_first: Symbol | None
     present: Symbol | None
     seed: Symbol | None
+    is_mask_derived: Symbol | None
+    """Whether `mask` was read off the pad tokens. `None` if it never is."""
 
 
 @section("inputs")
@@ -63,7 +64,7 @@ def declare(plan: Plan, features: Dims) -> Given:
     numbers = {name: _input(name, INT32 if name in counts else FLOAT, [1]) for name in (*counts, *penalties)}
     allowed = _input("vocab_mask", INT32, [plan.vocab_size]) if variant.vocab_mask else None
     allowed_first = _input("prefix_vocab_mask", INT32, per_row) if variant.prefix_vocab_mask else None
-    mask = None if form == "whisper" else _mask(plan, source)
+    mask, is_mask_derived = (None, None) if form == "whisper" else _mask(plan, source)
     present = _input("presence_mask", INT32, per_row) if variant.presence_mask else None
     seed = _seed(variant.seed) if plan.operator == "Sampling" else None
     prompt = _prompt(plan, source) if form == "whisper" else None
@@ -73,7 +74,7 @@ def declare(plan: Plan, features: Dims) -> Given:
     if allowed_first is not None:
         allowed_first = op.Expand(allowed_first, op.Concat(size(source, [0]), [plan.vocab_size], axis=0))
     width = constant([1]) if form == "t5" else size(source if prompt is None else prompt, [1])
-    return Given(source, numbers, mask, prompt, width, allowed, allowed_first, present, seed)
+    return Given(source, numbers, mask, prompt, width, allowed, allowed_first, present, seed, is_mask_derived)
 
 
 def _input(name: str, dtype: ir.DataType, dims: Dims, default: Any = None) -> Symbol:
@@ -81,17 +82,19 @@ def _input(name: str, dtype: ir.DataType, dims: Dims, default: Any = None) -> Sy
     return graph_input(name, dtype, dims, default)
 
 
-def _mask(plan: Plan, ids: Symbol) -> Symbol:
+def _mask(plan: Plan, ids: Symbol) -> tuple[Symbol, Symbol | None]:
+    """The mask, and whether it was derived from the ids."""
     if plan.variant.custom_attention_mask:
-        return (_input("attention_mask", INT32, [_BATCH, _LENGTH]) > 0).to(INT32)
+        return (_input("attention_mask", INT32, [_BATCH, _LENGTH]) > 0).to(INT32), None
     is_real = ~op.Equal(ids, -1 if plan.padding is None else plan.padding)
     # A row of nothing but pad tokens is a prompt all the same: GPT-2 starts a text from its end token.
     is_last = op.Equal(op.CumSum(op.Expand(constant(1), op.Shape(ids)), 1), size(ids, [1]))
     derived = (is_real | (is_last & op.Equal(op.ReduceSum(is_real.to(INT32), [1]), 0))).to(INT32)
     if plan.variant.custom_attention_mask is False:
-        return derived
+        return derived, constant(True)
     given = _input("attention_mask", INT32, ["mask_rows", "mask_length"], np.zeros((0, 0)))
-    return branch(op.Size(given) > 0, lambda: (given > 0).to(INT32), derived)
+    is_given = op.Size(given) > 0
+    return branch(is_given, lambda: (given > 0).to(INT32), derived), ~is_given
 
 
 def _seed(choice: bool | int | None) -> Symbol:
@@ -104,11 +107,7 @@ def _seed(choice: bool | int | None) -> Symbol:
 
 
 def _prompt(plan: Plan, features: Symbol) -> Symbol:
-    """The operator cannot detect the language, so by default it is English."""
-    config = {**plan.saved, **plan.settings.model_dump(include={"language", "task"}, exclude_none=True)}
-    english = config.get("lang_to_id", {}).get("<|en|>", plan.start)
-    tokens = [english if token == DETECT else token for token in default_prompt(plan.start, config)]
-    given = _input("decoder_input_ids", INT32, ["prompt_rows", "prompt_length"], [tokens])
+    given = _input("decoder_input_ids", INT32, ["prompt_rows", "prompt_length"], [plan.prompt])
     return op.Expand(given, op.Concat(size(features, [0]), [1], axis=0))
 
 

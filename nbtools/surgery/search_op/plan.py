@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from nbtools.base.errors import Error, unknown
@@ -12,7 +12,9 @@ from nbtools.surgery.search_op.contract import Contracts
 from nbtools.surgery.search_op.fitting import contracts_for
 from nbtools.surgery.search_op.settings import KEYWORDS, Settings, Variant, checked
 from nbtools.surgery.single_file import saved_settings
-from nbtools.surgery.single_file.settings import check_tokens, start_token
+from nbtools.surgery.single_file.assembly import whisper_config
+from nbtools.surgery.single_file.settings import check_tokens, refuse_outside_settings, start_token
+from nbtools.surgery.single_file.whisper_prompt import DETECT, default_prompt
 
 Operator = Literal["BeamSearch", "GreedySearch", "Sampling"]
 
@@ -38,6 +40,8 @@ class Plan:
     facts: TextFacts
     saved: Mapping[str, Any]
     """The model's `generation_config`."""
+    prompt: tuple[int, ...] = ()
+    """Whisper's default one."""
 
     @classmethod
     def of(cls, bundle: Bundle, given: Mapping[str, Any]) -> Plan:
@@ -45,12 +49,34 @@ class Plan:
             raise unknown("generation_op setting", stray[0], KEYWORDS)
         assert bundle.text is not None
         saved, variant = saved_settings(bundle), Variant.of(given)
+        refuse_outside_settings(Settings.surgery, saved, given)
         plan = cls(checked({**saved, **given}, saved), variant, contracts_for(bundle, variant), bundle.text, saved)
         plan._check_search()
         check_tokens({name: each for name, each in given.items() if each != saved.get(name)}, plan.vocab_size)
         plan._check_variant(given)
         plan._check_buffer()
-        return plan
+        if plan.contracts.form != "whisper":
+            return plan
+        return replace(plan, prompt=tuple(default_prompt(plan.start, whisper_config(bundle, given))))
+
+    @property
+    def detects_language(self) -> bool:
+        return DETECT in self.prompt
+
+    @property
+    def languages(self) -> list[int]:
+        return list(self.saved.get("lang_to_id", {}).values())
+
+    @property
+    def pads_with_end_token(self) -> bool:
+        """Whether the pad token can also be part of a text, so that the ids alone do not show what is padding."""
+        return self.padding in self.settings.eos_token_id
+
+    def longest_with_cache(self, prompt_length: int) -> int | None:
+        """The largest `max_length` that stops before the model would rebuild its KV cache, which no operator can."""
+        threshold = self.facts.rebuilds_cache_after
+        # The last new token is never fed back.
+        return threshold + 1 if threshold and prompt_length <= threshold else None
 
     @property
     def operator(self) -> Operator:

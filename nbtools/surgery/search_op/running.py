@@ -13,9 +13,9 @@ from nbtools.base.errors import Error
 from nbtools.base.wording import byte_size
 from nbtools.bundle.bundle import MODEL, Bundle
 from nbtools.graph.snapshot import snapshot
-from nbtools.graph.values import name_of
+from nbtools.graph.values import name_of, required_inputs
+from nbtools.runtime.casting import cast_safely
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.inputs import as_array
 from nbtools.runtime.searching import Found, Query, run_file, runs
 from nbtools.surgery.search_op.inputs import SEEDS
 from nbtools.surgery.search_op.plan import Plan
@@ -32,11 +32,29 @@ _GREEDY_ATTRIBUTES = ("decoder", "init_decoder", "model_type", "eos_token_id", "
 @runs("generation_op", keywords=MASKS)
 def run(engine: Engine, query: Query) -> Found:
     plan = plan_of(engine.bundle)
-    if (reason := needs_gpu(plan)) and engine.placement.device == "cpu":
-        raise Error(f"This file cannot run on a CPU: {reason}. Use configure(device='cuda'), or undo generation_op.")
+    _check_device(plan, engine)
     feeds, asked = feeds_for(engine.bundle, query), checked(query.settings, plan.saved)
     is_greedy_limit = plan.operator == "Sampling" and not asked.do_sample
     return _found(plan, asked, query, run_file(_without_sampling(engine) if is_greedy_limit else engine, feeds))
+
+
+def detect_language(engine: Engine, features: np.ndarray, start: int) -> np.ndarray:
+    """The token of the language that the file takes each recording for, when it is given no prompt."""
+    plan, inputs = plan_of(engine.bundle), required_inputs(engine.bundle[MODEL].graph)
+    if not plan.detects_language:
+        raise Error("This file was made for one language, and detects none. Pass language=, or apply generation_op().")
+    _check_device(plan, engine)
+    offered = {"input_features": features, "max_length": [len(plan.prompt) + 2], "min_length": [0]}
+    offered |= {"vocab_mask": np.ones(plan.vocab_size), "prefix_vocab_mask": np.ones((len(features), plan.vocab_size))}
+    feeds = {
+        name_of(each): np.asarray(offered.get(name_of(each), [1]), each.dtype.numpy()) for each in inputs if each.dtype
+    }
+    return run_file(engine, feeds)["sequences"][:, 0, 1].astype(np.int64)
+
+
+def _check_device(plan: Plan, engine: Engine) -> None:
+    if (reason := needs_gpu(plan)) and engine.placement.device == "cpu":
+        raise Error(f"This file cannot run on a CPU: {reason}. Use configure(device='cuda'), or undo generation_op.")
 
 
 def plan_of(bundle: Bundle) -> Plan:
@@ -52,7 +70,9 @@ def feeds_for(bundle: Bundle, query: Query) -> dict[str, np.ndarray]:
     _check_size(plan, asked, query)
     inputs = {name_of(value): value for value in bundle[MODEL].graph.inputs}
     offered = {**_prompts(plan, query, inputs), **_numbers(asked, query), **_masks(plan, asked, query, inputs)}
-    return {name: np.asarray(offered[name], value.dtype.numpy()) for name, value in inputs.items() if value.dtype}
+    return {
+        name: cast_safely(name, offered[name], value.dtype.numpy()) for name, value in inputs.items() if value.dtype
+    }
 
 
 def _check_fixed(plan: Plan, asked: Settings, query: Query) -> None:
@@ -75,6 +95,11 @@ def _check_size(plan: Plan, asked: Settings, query: Query) -> None:
     if length > plan.longest:
         raise Error(
             f"{plan.operator} stops at {plan.longest:,} tokens, and this call has {length:,}. Lower max_new_tokens."
+        )
+    if (longest := plan.longest_with_cache(width)) and length > longest:
+        raise Error(
+            f"This model rebuilds its KV cache once a text passes {longest - 1:,} tokens, which {plan.operator} cannot "
+            f"do. Lower max_new_tokens to {longest - width:,}, or use generation_loop(), which can."
         )
     if plan.encoder_takes_a_step and query.max_new_tokens < 2:
         raise Error("This BeamSearch needs two new tokens or more. Raise max_new_tokens, or use generation_loop().")
@@ -101,12 +126,18 @@ def _prompts(plan: Plan, query: Query, inputs: Mapping[str, ir.Value]) -> dict[s
         )
     ids, mask = (query.prompt, query.prompt_mask) if query.source is None else (query.source, query.source_mask)
     mask = np.ones_like(ids) if mask is None else mask
-    if "attention_mask" not in inputs and not np.array_equal(mask, ids != plan.padding):
+    if "attention_mask" not in inputs and not is_mask_derivable(plan, ids, mask):
         raise Error(
-            f"This file has no attention_mask, and takes token {plan.padding} for padding, which these prompts do not. "
-            "Apply generation_op without custom_attention_mask=False."
+            f"This file has no attention_mask, and cannot tell from token {plan.padding} where these prompts are "
+            "padded. Apply generation_op without custom_attention_mask=False."
         )
     return {"input_ids": ids, "attention_mask": mask}
+
+
+def is_mask_derivable(plan: Plan, ids: np.ndarray, mask: np.ndarray) -> bool:
+    """Whether the file arrives at `mask` when it is given none."""
+    is_padded_after_text = (np.diff(mask.astype(np.int64)) < 0).any()
+    return np.array_equal(mask, ids != plan.padding) and not (plan.pads_with_end_token and is_padded_after_text)
 
 
 def _numbers(asked: Settings, query: Query) -> dict[str, Any]:
@@ -120,7 +151,7 @@ def _masks(plan: Plan, asked: Settings, query: Query, inputs: Mapping[str, ir.Va
     for name in set(MASKS) & query.settings.keys():
         if name not in inputs:
             raise Error(f"This file has no input {name}. Apply generation_op({name}=True).")
-        given = as_array(name, query.settings[name])
+        given = cast_safely(name, query.settings[name], np.int32)
         if given.shape != masks[name].shape:
             raise Error(f"{name} has the shape {given.shape}, and needs {masks[name].shape}.")
         masks[name] = given.copy()

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from nbtools.base.errors import Error
 from nbtools.runtime.searching import SEARCH_SETTINGS, active
-from nbtools.surgery.single_file.settings import Ids, Keywords, Positive, Share, switching_off
+from nbtools.surgery.single_file.settings import OUTSIDE_THE_SEARCH, Ids, Keywords, Positive, Share, switching_off
 
 MOST_BEAMS = 128
 
@@ -100,4 +100,4 @@ def checked(settings: Mapping[str, Any], saved: Mapping[str, Any]) -> Settings:
     return result
 
 
-KEYWORDS = {*Settings.model_fields, *Variant.model_fields, *SEARCH_SETTINGS}
+KEYWORDS = {*Settings.model_fields, *Variant.model_fields, *SEARCH_SETTINGS, *OUTSIDE_THE_SEARCH, "use_cache"}

@@ -2,45 +2,69 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import onnx_ir as ir
 
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.surgery.search_op.plan import Plan
+from nbtools.surgery.single_file.lengths import LengthLimit, default_length
+from nbtools.surgery.single_file.whisper_prompt import FEATURES_COMMENT
 
 _EXAMPLE_IDS = [5, 6, 7]
-_EXAMPLE_NEW_TOKENS = 20
 
 
-def differences(plan: Plan) -> Iterator[str]:
-    settings, variant = plan.settings, plan.variant
-    if plan.has_beams:
+def search_differences(plan: Plan, call: Mapping[str, Any] | None = None) -> Iterator[str]:
+    """Where the search may find other tokens than transformers': in any call, or in one with these settings."""
+    settings = plan.settings
+    has_beams = has_one_beam = has_penalty = True
+    if call is not None:
+        has_beams = (call.get("num_beams") or 1) > 1
+        has_one_beam, has_penalty = not has_beams, call.get("repetition_penalty") not in (None, 1)
+    if plan.has_beams and has_beams:
         yield (
             "BeamSearch differs from transformers in its length_penalty, which counts the prompt and its padding, and "
             "not the end token. The file scores and ranks the finished beams as transformers does, but a beam that the "
             "operator has dropped by then is lost, as are a row's unfinished beams if it stops on the very last step. "
             "generation_loop() is exact."
         )
-    if plan.has_beams and not settings.early_stopping:
+    if plan.has_beams and has_beams and not settings.early_stopping:
         yield (
             "With early_stopping=False, BeamSearch may stop at another step than transformers, and a row's result can "
             "depend on its place in the batch. With early_stopping=True the tokens seldom differ."
         )
-    if plan.contracts.form != "gpt":
+    if plan.contracts.form != "gpt" and has_one_beam and has_penalty:
         yield (
             "With num_beams=1 the tokens are transformers' greedy ones, unless there is a repetition_penalty: "
             "BeamSearch applies that to log-probabilities, and a greedy search to logits."
         )
-    if plan.contracts.form == "gpt" and not plan.hides_padding:
+    if plan.contracts.form == "gpt" and not plan.hides_padding and has_penalty:
         yield "With no_repeat_ngram_size, a repetition_penalty also hits the pad token of a padded prompt."
-    if plan.contracts.form == "whisper":
-        yield (
-            "The file detects no language and sets no timestamps. Its prompt is the optional input decoder_input_ids, "
-            f"by default for language={settings.language or 'en'!r}."
-        )
     if plan.vocab_size < plan.facts.vocab_size:
         yield f"The logits are cut to vocab_size={plan.vocab_size}, while transformers also weighs the later tokens."
+
+
+def differences(plan: Plan) -> Iterator[str]:
+    variant, form = plan.variant, plan.contracts.form
+    yield from search_differences(plan)
+    if form == "gpt" and plan.pads_with_end_token and not variant.custom_attention_mask:
+        yield (
+            f"Token {plan.padding} both pads and ends a text. Without an attention_mask the file takes it for padding "
+            "at the start of a prompt, where transformers would read it, and fails if it comes later."
+        )
+    if threshold := plan.facts.rebuilds_cache_after:
+        yield (
+            f"The model rebuilds its KV cache once a text passes {threshold:,} tokens. {plan.operator} cannot, so the "
+            "file refuses a call that could cross that length. generation_loop() has no such limit."
+        )
+    if form == "whisper":
+        language = "the language that it detects" if plan.detects_language else "a fixed language"
+        yield (
+            f"The prompt is the optional input decoder_input_ids, by default with {language}. The file searches once: "
+            "it returns different beams where transformers repeats the best one, and if the model emits two timestamps "
+            "in a row, it does not decode the audio after them again, as transformers and generate() do."
+        )
     if variant.output_token_scores:
         yield "Each entry of scores includes the score of its beam so far, which transformers' scores leave out."
     if plan.operator == "Sampling":
@@ -70,15 +94,22 @@ def needs_gpu(plan: Plan) -> str | None:
 
 def snippet(plan: Plan, graph: ir.Graph) -> str:
     provider = "CUDA" if plan.variant.device == "cuda" else "CPU"
-    feeds = [f'    "{value.name}": {_example(plan, value)},' for value in required_inputs(graph)]
+    required = required_inputs(graph)
+    fed = [value for value in graph.inputs if value in required or value.name == "attention_mask"]
+    variables = {
+        "input_ids": f"np.array([{_EXAMPLE_IDS}], np.int32)  # from the tokenizer",
+        "attention_mask": "np.ones(input_ids.shape, np.int32)  # likewise, with 0 for padding",
+        "input_features": f"{_example(plan, fed[0])}  # {FEATURES_COMMENT}",
+    }
     return "\n".join(
         [
             "import numpy as np",
             "import onnxruntime as ort",
             "",
             f'session = ort.InferenceSession("model.onnx", providers=["{provider}ExecutionProvider"])',
+            *(f"{value.name} = {variables[name_of(value)]}" for value in fed if value.name in variables),
             "feeds = {",
-            *feeds,
+            *(f'    "{each.name}": {each.name if each.name in variables else _example(plan, each)},' for each in fed),
             "}",
             'sequences = session.run(["sequences"], feeds)[0]',
         ]
@@ -86,15 +117,28 @@ def snippet(plan: Plan, graph: ir.Graph) -> str:
 
 
 def _example(plan: Plan, value: ir.Value) -> str:
-    settings, name = plan.settings, name_of(value)
-    dtype = "np.float32" if value.dtype == ir.DataType.FLOAT else "np.int32"
-    width = {"gpt": len(_EXAMPLE_IDS), "t5": 1, "whisper": 4}[plan.contracts.form]
-    new = settings.max_new_tokens or _EXAMPLE_NEW_TOKENS
-    longest = width + new if settings.max_new_tokens or not settings.max_length else settings.max_length
-    shortest = settings.min_length if settings.min_new_tokens is None else width + settings.min_new_tokens
-    ids = {"input_ids": _EXAMPLE_IDS, "attention_mask": [1] * len(_EXAMPLE_IDS)}
-    numbers = {**settings.model_dump(), **ids, "max_length": longest, "min_length": min(shortest, longest), "seed": 1}
+    name, dtype = name_of(value), "np.float32" if value.dtype == ir.DataType.FLOAT else "np.int32"
+    numbers = {**plan.settings.model_dump(), **_lengths(plan), "seed": 1}
     if name in numbers:
         return f"np.array([{numbers[name]}], {dtype})"
     shape = tuple(dim if isinstance(dim, int) else 1 for dim in dims_of(value) or [])
     return f"np.{'ones' if name.endswith('vocab_mask') else 'zeros'}({shape}, {dtype})"
+
+
+def _lengths(plan: Plan) -> dict[str, str]:
+    """Those of `generate`, as expressions that also hold for another prompt than the example's."""
+    settings, form = plan.settings, plan.contracts.form
+    width = {"gpt": len(_EXAMPLE_IDS), "t5": 1, "whisper": len(plan.prompt)}[form]
+    longest = default_length(settings.model_dump(), plan.facts, width)
+    if longest.total(width) > (most := min(plan.longest, plan.longest_with_cache(width) or plan.longest)):
+        longest = LengthLimit(most, includes_prompt=True)
+    shortest = LengthLimit(settings.min_length, includes_prompt=True)
+    if settings.min_new_tokens is not None:
+        shortest = LengthLimit(settings.min_new_tokens, includes_prompt=False)
+    shortest = min(shortest, longest, key=lambda limit: limit.total(width))
+
+    def as_code(limit: LengthLimit) -> str:
+        is_relative = form == "gpt" and not limit.includes_prompt
+        return f"input_ids.shape[1] + {limit.tokens}" if is_relative else str(limit.total(width))
+
+    return {"max_length": as_code(longest), "min_length": as_code(shortest)}

@@ -12,6 +12,7 @@ from nbtools.bundle.roles import Port, Role
 from nbtools.surgery.search_op import logits
 from nbtools.surgery.search_op.contract import ENTRIES, Contract
 from nbtools.surgery.search_op.inputs import Given
+from nbtools.surgery.search_op.language import unpack_encoded
 from nbtools.surgery.search_op.plan import Plan
 from nbtools.surgery.single_file.builder import INT64, Symbol, building, constant, graph_input, op, section, site
 from nbtools.surgery.single_file.embedding import Embedder
@@ -73,7 +74,10 @@ class Adapter:
         return Subgraph(graph, contract)
 
     def _encode(self, fed: Ports) -> Ports:
-        encoded = self.embedder.call(ENCODER, fed.__getitem__)
+        if self.plan.detects_language:
+            encoded = unpack_encoded(self.plan, fed[Port(Role.SOURCE)])
+        else:
+            encoded = self.embedder.call(ENCODER, fed.__getitem__)
         if _TOKENS not in fed:
             return encoded
         contracts = self.plan.contracts
@@ -87,15 +91,18 @@ class Adapter:
         tokens, wanted = fed[_TOKENS], self.embedder.inputs(part)
         past = fed[_PAST_LENGTH].to(INT64) if _PAST_LENGTH in fed else size(_first_past(fed), [-2])
         length = past + size(tokens, [1])
-        mask = fed[_MASK] if _MASK in fed else op.Expand(constant(1), op.Concat(size(tokens, [0]), length, axis=0))
+        marked = fed[_MASK] if _MASK in fed else op.Expand(constant(1), op.Concat(size(tokens, [0]), length, axis=0))
+        mask = op.Max(marked, 0)
         # A graph whose cache grows reads the filled part of a shared buffer, and its new entries are written back.
         is_windowed = _PAST_LENGTH in fed and _PAST_LENGTH not in wanted
 
         def feed(port: Port) -> Symbol:
             if port.role == Role.PAST:
                 return _past(fed, port, past if is_windowed else None)
+            if port.role == Role.POSITIONS and self.plan.facts.generate_positions == "count":
+                return op.Slice(op.CumSum(op.Max(mask, 1), 1) - 1, past, length, [1])
             if port.role == Role.POSITIONS:
-                return op.Slice((op.CumSum(mask, 1) - 1) * mask, past, length, [1])
+                return op.Slice(_positions(marked, mask), past, length, [1])
             # The kernels follow the operator's table only in a step of one token.
             if port.role in _HAVE_DEFAULTS and (port not in fed or part == PROMPT):
                 return _default(port, fed)
@@ -114,6 +121,23 @@ class Adapter:
         """Cut to the vocabulary here, since the operators' own `vocab_size` reads the rows at wrong offsets."""
         every = results[_LOGITS if _LOGITS in results else Port(Role.LAST_LOGITS)]
         return op.Slice(every, [-1, 0], [_TO_THE_END, self.plan.vocab_size], [1, 2])
+
+
+@section("inputs")
+def mark_right_padding(mask: Symbol) -> Symbol:
+    """The prompt's mask, with -1 where its last column is padding. The operator appends a 1 for each new token.
+
+    The subgraph thereby learns where such a prompt ends without reading the main graph, which not every variant can.
+    """
+    last = op.Slice(mask, [-1], [_TO_THE_END], [1])
+    return op.Concat(op.Slice(mask, [0], [-1], [1]), last * 2 - 1, axis=1)
+
+
+def _positions(marked: Symbol, mask: Symbol) -> Symbol:
+    """As in transformers, padding is at position 0, and a new token is one past the column before it."""
+    is_after_padding = op.CumSum(marked, 1) < op.CumSum(mask, 1)
+    restarted = op.CumSum(mask * is_after_padding.to(mask.dtype), 1)
+    return op.Where(is_after_padding, restarted, op.CumSum(mask, 1) - 1) * mask
 
 
 def _first_past(fed: Ports) -> Symbol:

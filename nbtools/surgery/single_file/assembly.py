@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from nbtools.base.errors import explained
+from nbtools.base.errors import Error, explained
 from nbtools.bundle.bundle import MODEL, Bundle
 from nbtools.bundle.roles import Role
 from nbtools.bundle.search import Search
@@ -17,7 +17,7 @@ from nbtools.graph import provenance
 from nbtools.graph.tidy import tidy
 from nbtools.surgery.perform import Rework
 
-# They change no token.
+# They change no token, but for the case in `check_use_cache`.
 _BOOKKEEPING = ("transformers_version", "output_attentions", "output_hidden_states", "use_cache")
 
 
@@ -39,6 +39,28 @@ def saved_settings(bundle: Bundle) -> dict[str, Any]:
         for name, value in saved_json(bundle, "generation_config.json").items()
         if value is not None and name not in _BOOKKEEPING and not name.startswith("_")
     }
+
+
+def wants_cache(bundle: Bundle, chosen: Mapping[str, Any]) -> bool:
+    """Whether transformers would use a KV cache, with the user's settings over the model's."""
+    return {**saved_json(bundle, "generation_config.json"), **chosen}.get("use_cache") is not False
+
+
+def check_use_cache(bundle: Bundle, chosen: Mapping[str, Any]) -> None:
+    """A file always uses the KV cache of its graph. That changes tokens only where the RoPE frequencies change."""
+    threshold = bundle.text and bundle.text.rope_changes_after
+    if threshold and bundle.named(bundle.decoder, Role.PAST) and not wants_cache(bundle, chosen):
+        raise Error(
+            f"A single file cannot honour use_cache=False, which changes this model's tokens once a text passes "
+            f"{threshold:,} of them. Pass use_cache=True, or generate without a single file."
+        )
+
+
+def whisper_config(bundle: Bundle, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """What Whisper builds its prompt from. Older checkpoints keep the forced tokens in the model's config."""
+    forced = saved_json(bundle, "config.json").get("forced_decoder_ids")
+    own = {name: value for name, value in chosen.items() if value is not None}
+    return {"forced_decoder_ids": forced, **saved_settings(bundle), **own}
 
 
 def finish(

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from nbtools.bundle.bundle import TextFacts
 from nbtools.surgery.single_file.builder import INT64, Symbol, op, section
 
 Rule = tuple[str, Symbol]
@@ -39,6 +40,16 @@ def of_a_mask(name: str, mask: Symbol, masked: Symbol) -> Rules:
 def within_positions(name: str, prompt: Symbol, new: Symbol, positions: int) -> Rule:
     """`prompt` and `new` count tokens. The last new one is never fed back, so it needs no position."""
     return f"the prompt and {name} must fit into {positions} positions", new > positions + 1 - prompt
+
+
+def within_verified_limits(facts: TextFacts, rows: Symbol, length: Symbol, source: Symbol | None) -> Rules:
+    """Past these, the model may take a branch that its graph lacks. `length` counts the tokens that are fed."""
+    sizes = {"rows": rows, "length": length}
+    if source is not None:
+        sizes["source_length"] = op.Gather(op.Shape(source), 1)
+    for name, limit in facts.verified_limits.items():
+        if name in sizes:
+            yield f"the {name} must be at most {limit}, up to which the graph was verified", sizes[name] > limit
 
 
 def within(name: str, number: Symbol, least: int, most: Symbol | int, most_in_words: str = "") -> Rule:

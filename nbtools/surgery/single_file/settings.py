@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from nbtools.base.errors import Error
+from nbtools.runtime.searching import NEEDS_THE_HOST
 from nbtools.surgery.parameters import in_words, refusal
 
 Positive = Annotated[float, Field(gt=0)]
@@ -19,6 +20,9 @@ Ids = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], BeforeValidator(lam
 # With transformers' defaults, of which nobody needs to be told that they do nothing.
 _FOR_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "seed": None}
 _FOR_BEAMS = {"length_penalty": 1.0, "early_stopping": False}
+
+OUTSIDE_THE_SEARCH = (*NEEDS_THE_HOST, "condition_on_prev_tokens", "cache_implementation")
+"""Settings that `generate` applies around or between the steps. A surgery takes them only to switch them off."""
 
 
 class Keywords(BaseModel):
@@ -82,6 +86,19 @@ def start_token(*choices: int | None) -> int:
         if token is not None and token >= 0:
             return token
     raise Error("This model names no token for its decoder to start from. Pass decoder_start_token_id=.")
+
+
+def refuse_outside_settings(surgery: str, saved: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
+    """`saved` is the model's generation config, and `chosen` are the user's settings."""
+    for name in OUTSIDE_THE_SEARCH:
+        value = chosen.get(name, saved.get(name))
+        if value is None or value is False or (isinstance(value, list) and not value):
+            continue
+        # Every other kind of KV cache holds the same numbers as the file's own.
+        if name == "cache_implementation" and name not in chosen and value != "quantized":
+            continue
+        remedy = switching_off(name, name not in chosen)
+        raise Error(f"{surgery} cannot honour {name}. {remedy}, or generate without a single file.")
 
 
 def switching_off(name: str, is_the_models: bool) -> str:
