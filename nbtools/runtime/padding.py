@@ -42,6 +42,9 @@ def padded(facts: ForwardFacts, arrays: Arrays) -> Arrays:
 def cropped(facts: ForwardFacts, outputs: Arrays, sizes: Mapping[str, int]) -> Arrays:
     """`outputs` in the shapes that they would have for inputs of `sizes`."""
     shapes = facts.fixed.outputs if facts.fixed else {}
+    # Two towers may give an output of one name, whose shape is then recorded with the batch axis of only one of them.
+    if len(rows := {sizes[axis] for axis in batch_axes(facts) & sizes.keys()}) == 1:
+        sizes = {**dict.fromkeys(batch_axes(facts), rows.pop()), **sizes}
 
     def kept(dim: int | str | None) -> slice:
         size = ir.SymbolicDim(dim).evaluate(sizes) if isinstance(dim, str) else None

@@ -29,6 +29,15 @@ def test_every_size_is_a_number_and_smaller_input_gives_the_same(name, length, t
     assert "padded" not in session.parity(reference=model).verdict
 
 
+def test_either_tower_of_an_embedder_gives_as_many_rows_as_it_got():
+    session = exported("sentence-transformers-clip")[1]
+    sides = [inputs_for("sentence-transformers-clip", 2, 9), {"pixel_values": torch.ones(1, 3, 16, 16)}]
+    expected = [session.run(**inputs) for inputs in sides]
+    session.apply(S.fix_shapes(batch_size=3, max_length=16))
+    for inputs, outputs in zip(sides, expected, strict=True):
+        assert_same(session.run(**inputs), outputs)
+
+
 def test_larger_input_is_refused():
     session = exported("wav2vec2")[1]
     session.apply(S.fix_shapes(batch_size=2, max_length=4000))
