@@ -63,15 +63,18 @@ class InputProbe:
 
 def probe_positions(model: Any, probe: InputProbe, text: TextFacts) -> tuple[TextFacts, bool]:
     """Record what a decoder does about `position_ids`, and say whether its graph is to take them."""
-    effect = probe.try_inputs(position_ids=_SPREAD)
-    if effect != "changed":
-        return replace(text, ignored_inputs=("position_ids",) * (effect == "same")), False
+    effect, passed = probe.try_inputs(position_ids=_SPREAD), _find_positions_in_generate(model)
+    if effect == "refused":
+        return text, False
+    if effect == "same":
+        # Falcon with alibi ignores them, and is given them all the same. Other runtimes expect that input too.
+        is_passed = passed is not None
+        return replace(text, ignored_inputs=() if is_passed else ("position_ids",)), is_passed
     default: Literal["count", "mask"] | None = None
     if probe.try_inputs(position_ids=_COUNTED) == "same":
         default = "count"
     elif probe.try_inputs(position_ids=_FROM_MASK) == "same":
         default = "mask"
-    passed = _find_positions_in_generate(model)
     if passed is None and default != "count":
         # Without the input, the graph applies the model's own rule, as the model does in `generate`.
         return text, False

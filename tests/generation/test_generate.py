@@ -182,7 +182,7 @@ def test_bad_input_is_refused_before_any_work(arguments, message, monkeypatch):
 
 def test_an_unsupported_setting_in_the_models_own_config_is_named(tmp_path):
     exported("gpt2")[1].save(tmp_path)
-    (tmp_path / "generation_config.json").write_text('{"cache_implementation": "static"}')
+    (tmp_path / "generation_config.json").write_text('{"cache_implementation": "quantized"}')
     session = nb.load(tmp_path)
     with pytest.raises(nb.Error, match="pass cache_implementation=None"):
         session.generate("a")
