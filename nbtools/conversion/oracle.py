@@ -12,7 +12,7 @@ import torch
 from nbtools.base.errors import Error
 from nbtools.base.rounding import allowed_error, errors
 from nbtools.bundle.roles import Port, Role
-from nbtools.conversion.plan import BATCH, LENGTH, PAST, SOURCE_LENGTH, Case, PartPlan, Plan
+from nbtools.conversion.plan import BATCH, LENGTH, PAST, SOURCE_LENGTH, TOTAL, Case, PartPlan, Plan
 from nbtools.conversion.precision import Arrays, in_float64, measured_rounding
 from nbtools.conversion.samples import at_real_tokens, sample
 from nbtools.conversion.whereabouts import following
@@ -20,7 +20,7 @@ from nbtools.conversion.wrapper import FlatModel
 from nbtools.patching import Patch, applied
 from nbtools.patching.inference import inference_mode
 
-_LONGEST_FILL = 16
+_FILL_ROWS, _FILL_LENGTH = 3, 7
 _DISTINCT_SOURCES = 2
 
 
@@ -31,6 +31,7 @@ class Oracle:
         self.model = model
         self._plan = plan
         self._encodings: dict[int | None, dict[Port, np.ndarray]] = {}
+        self._fills: dict[str, dict[Port, np.ndarray]] = {}
 
     def answer(self, part: PartPlan, case: Case) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """Inputs for `part` at these sizes, and the outputs that it should give."""
@@ -85,15 +86,24 @@ class Oracle:
         inputs, past = sample(part, case), case.sizes.get(PAST, 0)
         if part.draw:
             return inputs
-        present = self._outputs(part, Case({**case.sizes, LENGTH: min(past, _LONGEST_FILL), PAST: 0})) if past else {}
         for each in part.inputs:
             if (port := each.port) is None:
                 continue
             if port.role in (Role.ENCODED, Role.CROSS):
                 inputs[each.name] = _repeated(self._encoding(case)[port], case.size(BATCH), 0)
             elif port.role == Role.PAST and past:
-                inputs[each.name] = _repeated(present[Port(Role.PRESENT, port.layer, port.entry)], past, 2)
+                entry = self._fill(part, case)[Port(Role.PRESENT, port.layer, port.entry)]
+                inputs[each.name] = _repeated(_repeated(entry, case.size(BATCH), 0), past, 2)
         return inputs
+
+    def _fill(self, part: PartPlan, case: Case) -> dict[Port, np.ndarray]:
+        """The keys and values of one short pass, from which the KV cache of every case is tiled."""
+        if part.name not in self._fills:
+            length = min(_FILL_LENGTH, part.longest.get(TOTAL, _FILL_LENGTH))
+            self._fills[part.name] = self._outputs(
+                part, Case({**case.sizes, BATCH: _FILL_ROWS, LENGTH: length, PAST: 0})
+            )
+        return self._fills[part.name]
 
     def _outputs(self, part: PartPlan, case: Case) -> dict[Port, np.ndarray]:
         outputs = FlatModel(self.model, part).run(self._inputs(part, case))

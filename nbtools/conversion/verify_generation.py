@@ -128,8 +128,8 @@ class _Comparison:
         inputs, new = self._make_inputs(case), case.size(NEW_TOKENS)
         settings = {**self._settings, "max_new_tokens": new}
         check, steps = self._compare(case, inputs, settings)
-        if 0 < steps < new:
-            # Every row ended early, short of the length that this case is for.
+        # Every row may have ended early. A short case needs only one cached step, and another all its length.
+        if 0 < steps < (new if new > _FEW_NEW_TOKENS else min(new, 2)):
             check, _ = self._compare(case, inputs, {**settings, "min_new_tokens": new})
         return check
 

@@ -26,6 +26,9 @@ from nbtools.runtime.engine import Engine
 from nbtools.runtime.layout import check_verified_limits, room_of
 from nbtools.runtime.unused_inputs import drop_unused_inputs
 
+# Where a query may see no key at all, PyTorch's attention gives zeros, and these give the mean of the values.
+_AVERAGE_WHEN_ALL_IS_MASKED = ("Softmax", "MultiHeadAttention", "DecoderMaskedMultiHeadAttention")
+
 
 class Generator:
     input_names: Sequence[str] = ("input_ids", "attention_mask")
@@ -49,8 +52,10 @@ class Generator:
         if (inputs is None) == (self.input_names[0] not in tensors):
             raise Error(f"Give one prompt or a list of them, or else {self.input_names[0]}=.")
         arrays, prompt = self._arrays(inputs, tensors, settings)
-        if self.facts.source is None and not bundle.named(bundle.decoder, Role.PAST):
-            self._check_rope_without_cache(arrays["attention_mask"], settings)
+        if self.facts.source is None:
+            self._check_right_padding(arrays["attention_mask"], bundle)
+            if not bundle.named(bundle.decoder, Role.PAST):
+                self._check_rope_without_cache(arrays["attention_mask"], settings)
         return Request(arrays, {**self._implied(settings), **given}, settings, prompt)
 
     def comparable(self, request: Request) -> Request:
@@ -101,6 +106,17 @@ class Generator:
         if (new := settings["max_length"] - width) < 1:
             raise Error(f"The prompt has {width} tokens, and max_length is {width + new}. Pass max_new_tokens.")
         return int(new)
+
+    def _check_right_padding(self, mask: np.ndarray, bundle: Bundle) -> None:
+        """A prompt goes on from its last position. Behind a whole window of padding, that position sees no token."""
+        window = min(set(self.facts.thresholds) - {self.facts.rope_changes_after}, default=None)
+        if window is None or (sees_a_token := mask[:, -window:].any(axis=1)).all():
+            return
+        if any(node.op_type in _AVERAGE_WHEN_ALL_IS_MASKED for graph in bundle.values() for node in graph.graph):
+            raise Error(
+                f"Row {sees_a_token.argmin()} ends in at least {window} tokens of padding, which fill the model's "
+                "attention window. This graph's attention differs from PyTorch's there. Pad on the left."
+            )
 
     def _check_rope_without_cache(self, mask: np.ndarray, settings: Mapping[str, Any]) -> None:
         """PyTorch's KV cache keeps each key under the RoPE frequencies of its own step, and a whole pass cannot."""

@@ -31,7 +31,9 @@ def test_positions_hidden_in_kwargs_are_an_input_and_generate_passes_what_pytorc
     session = nb.export(model)
     assert session.bundle.text.generate_positions == positions
     for settings in ({"max_new_tokens": 8}, {"max_new_tokens": 8, "num_beams": 2}):
-        assert session.generate(**inputs, **settings).sequences.tolist() == model.generate(**inputs, **settings).tolist()
+        assert (
+            session.generate(**inputs, **settings).sequences.tolist() == model.generate(**inputs, **settings).tolist()
+        )
     shifted = {**batch(1, 4), "position_ids": torch.tensor([[9, 3, 40, 41]])}
     assert_close(session.run(**shifted)["logits"], logits_of(model, **shifted))
 
@@ -41,7 +43,10 @@ def test_token_types_that_pytorch_ignores_are_ignored(name):
     model, session = exported(name)
     inputs = prompts_for(model, 2)
     typed = {**inputs, "token_type_ids": inputs["input_ids"] % 2}
-    assert session.generate(typed, max_new_tokens=4).sequences.tolist() == model.generate(**inputs, max_new_tokens=4).tolist()
+    assert (
+        session.generate(typed, max_new_tokens=4).sequences.tolist()
+        == model.generate(**inputs, max_new_tokens=4).tolist()
+    )
     assert_close(session.run(**typed)["logits"][0], logits_of(model, **typed)[0])
 
 

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 import soundfile
+import transformers
 
 import nbtools as nb
 from nbtools.generation.audio import recordings
+from nbtools.generation.features import audio_features
 
 
 def tone(rate, loudness=0.5):
@@ -59,3 +61,11 @@ def test_a_stereo_file_at_44_khz(name, tmp_path):
 def test_what_is_unclear_or_wrong_is_named(given, rate, message):
     with pytest.raises(nb.Error, match=message):
         recordings(given, rate, 16000)
+
+
+@pytest.mark.parametrize(("kind", "seconds"), [("Whisper", 30), ("AST", 10)])
+def test_a_recording_that_the_extractor_would_cut_is_refused(kind, seconds):
+    extractor = getattr(transformers, f"{kind}FeatureExtractor")()
+    assert audio_features(np.zeros(16_000 * seconds, np.float32), None, extractor)
+    with pytest.raises(nb.Error, match=f"hears only {seconds}"):
+        audio_features(np.zeros(16_000 * (seconds + 1), np.float32), None, extractor)
