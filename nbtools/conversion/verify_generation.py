@@ -150,8 +150,8 @@ class _Comparison:
         try:
             request = self._generator.request(self._engine.bundle, None, {**inputs, **settings})
             self._generator.host(self._engine)
-        except Error as error:
-            raise CannotCompare(f"generate was not compared with PyTorch's, and refuses the call: {error}") from error
+        except Error as cause:
+            raise CannotCompare(f"generate was not compared with PyTorch's, and refuses the call: {cause}") from cause
 
         def generate() -> Any:
             # Scores make the host take transformers' own loop, whose steps can be observed.
