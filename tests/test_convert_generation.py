@@ -34,7 +34,15 @@ def checkpoint(tmp_path_factory):
 def convert(checkpoint, tmp_path, monkeypatch, capsys):
     """Runs the command, and gives its exit code and all that it printed. The trace is the shared one."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Stepwise, "finish", lambda export: exported(export.model.config.model_type)[1])
+    finish = Stepwise.finish
+
+    def finish_with_the_shared_trace(export):
+        # The shared export may not have been made yet.
+        with monkeypatch.context() as patch:
+            patch.setattr(Stepwise, "finish", finish)
+            return exported(export.model.config.model_type)[1]
+
+    monkeypatch.setattr(Stepwise, "finish", finish_with_the_shared_trace)
 
     def run(name, flags):
         kind = "t5" if "t5" in name else "gpt2"
