@@ -91,6 +91,8 @@ class PartPlan:
     """Whether its axes were found by trying, so that the model may refuse some sizes of them."""
     most_rows: int = LARGEST_TRIED[BATCH]
     """The largest batch that is quick enough to try."""
+    large_checks: tuple[Case, ...] = ()
+    """Tried last. An assumption of the trace that only these break still gets a case of its own, right at its edge."""
 
     def fits(self, case: Case) -> bool:
         is_enough = all(case.size(axis) >= size for axis, size in self.least.items())

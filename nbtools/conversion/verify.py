@@ -65,6 +65,7 @@ def cases_for(captured: Captured, has_table: bool) -> tuple[list[Case], list[str
     part = _with_true_limits(captured.part, has_table)
     wanted = [("", case) for case in part.checks]
     wanted += [(f" Tracing assumed {each}.", case) for each, case in breaking_cases(captured.assumptions, part)]
+    wanted += [("", case) for case in part.large_checks]
     notes = [
         f"Not verified at {case}, which is too large to try.{why}" for why, case in wanted if not part.affords(case)
     ]

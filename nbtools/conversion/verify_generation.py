@@ -29,7 +29,7 @@ from nbtools.conversion.lockstep import (
 )
 from nbtools.conversion.oracle import Oracle
 from nbtools.conversion.own_generate import call_own_generate, seeded_and_quiet
-from nbtools.conversion.plan import BATCH, LARGEST_TRIED, LENGTH, SOURCE_LENGTH, Case, PartPlan
+from nbtools.conversion.plan import BATCH, LARGEST_TRIED, LENGTH, PAST, SOURCE_LENGTH, Case, PartPlan
 from nbtools.conversion.precision import is_in_doubt
 from nbtools.conversion.quiet import quiet
 from nbtools.conversion.samples import sample
@@ -86,7 +86,7 @@ def _plan_cases(model: Any, text: TextFacts) -> tuple[list[Case], list[str]]:
 
     def make_case(rows: int, prompt: int, new: int, source_length: int = _PROMPT) -> Case:
         new = min(new, table // 2) if table else new
-        sizes = {BATCH: rows, LENGTH: min(prompt, table - new) if table else prompt, NEW_TOKENS: new}
+        sizes = {BATCH: rows, LENGTH: min(prompt, table - new) if table else prompt, PAST: 0, NEW_TOKENS: new}
         if source and source.is_masked:
             sizes[SOURCE_LENGTH] = min(source_length, source.longest or source_length)
         return Case(sizes, padded=rows > 1 and (source is None or source.is_masked))

@@ -16,6 +16,7 @@ _PADDED_STEP = TestCase(rows=3, length=1, past=9, source_length=17, padding="lef
 _MANY_TOKENS = TestCase(rows=32, length=32, source_length=32)
 _LONGEST_SHORT = max(case.length for case in SHORT_CASES)
 _FEWEST_IN_LONG_CASE = 16
+_MOST_ROWS_IN_SMALL_CASE = 5
 # An encoder of fixed input size is costly to run, and only its batch can vary.
 _FIXED_SIZE_BATCHES = (1, 3)
 
@@ -80,8 +81,11 @@ def sized_part(
     many = [_MANY_TOKENS] * (affordable_tokens >= _MANY_TOKENS.rows * _MANY_TOKENS.length)
     # The smallest first, so that a failure is reported at the simplest sizes that show it.
     short = sorted((*SHORT_CASES, _PADDED_STEP), key=lambda case: case.rows * (case.length + case.past))
-    checks = [fit(case) for case in (*short, *beyond, long, *many)]
+    checks = [fit(case) for case in (*short, *beyond) if case.rows <= _MOST_ROWS_IN_SMALL_CASE]
+    large = [fit(case) for case in (*(case for case in short if case.rows > _MOST_ROWS_IN_SMALL_CASE), long, *many)]
     if axes == {BATCH}:
-        checks = [Case({BATCH: batch}) for batch in _FIXED_SIZE_BATCHES]
+        checks, large = [Case({BATCH: batch}) for batch in _FIXED_SIZE_BATCHES], []
     distinct = tuple({str(check): check for check in checks}.values())
-    return PartPlan(name, tuple(inputs), tuple(outputs), fit(_TRACED), distinct, longest=limits, **more)
+    return PartPlan(
+        name, tuple(inputs), tuple(outputs), fit(_TRACED), distinct, longest=limits, large_checks=tuple(large), **more
+    )
