@@ -34,6 +34,15 @@ def test_only_a_checkpoint_trained_without_a_mask_is_said_to_mind_padding():
         assert any("trained without a mask" in note for note in session.record.notes) == minds
 
 
+def test_a_transcript_does_not_depend_on_the_other_recordings():
+    session, random = exported("wav2vec2")[1], np.random.default_rng(0)
+    short, long = random.normal(0, 0.1, 6000), random.normal(0, 0.1, 20_000)
+    alone, together = (session.parity(inputs) for inputs in (short, [short, long]))
+    assert together.ok
+    assert together.exhibit.actual[0] == alone.exhibit.actual[0]
+    assert together.locate() is None
+
+
 def test_a_recording_shorter_than_one_frame_is_refused():
     model, session = exported("wav2vec2")
     assert session.run(input_values=np.ones((1, 392), np.float32))["logits"].shape[1] == 1

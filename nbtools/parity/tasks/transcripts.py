@@ -13,6 +13,7 @@ import torch
 
 from nbtools.base.wording import counted
 from nbtools.generation.features import extractor_in
+from nbtools.parity.kinds import is_several
 from nbtools.parity.measurements import Exhibit, kl_divergence
 from nbtools.parity.tasks.general import GeneralTrial
 from nbtools.parity.tasks.naming import name_inputs
@@ -43,20 +44,28 @@ def _transcripts(kl: np.ndarray, expected: list[str], actual: list[str], **shown
 class WaveformTrial(GeneralTrial):
     """Logits for each frame of a CTC model are read as text, and any other head as labels or embeddings."""
 
+    def passes(self, inputs: Any, given: dict[str, Any]) -> Sequence[Mapping[str, Any]]:
+        """A checkpoint that was trained without a mask hears padding, so the user's recordings then run one by one."""
+        extractor = extractor_in(self.configs.processor)
+        has_tensors = bool(given.keys() & self.facts.inputs.keys())
+        if is_several(inputs) and not has_tensors and not getattr(extractor, "return_attention_mask", True):
+            return [self.prepared([each], dict(given)) for each in inputs]
+        return super().passes(inputs, given)
+
     def exhibit(self, expected: Arrays, actual: Arrays) -> Exhibit:
         if self.task != "automatic-speech-recognition":
             return super().exhibit(expected, actual)
-        waves, extractor = self.feeds[0]["input_values"], extractor_in(self.configs.processor)
-        lengths = self.feeds[0].get("attention_mask", np.ones(waves.shape, int)).sum(axis=1)
-        frames = np.maximum(1, lengths * expected["logits"].shape[1] // waves.shape[1])
+        waves = [wave for arrays in self.feeds for wave in _without_padding(arrays)]
+        longest = max(arrays["input_values"].shape[1] for arrays in self.feeds)
+        frames = [max(1, len(wave) * expected["logits"].shape[1] // longest) for wave in waves]
         theirs, ours = ([row[:n] for row, n in zip(each["logits"], frames, strict=True)] for each in (expected, actual))
         return _transcripts(
             kl_divergence(np.concatenate(theirs), np.concatenate(ours)),
             list(map(self._read, theirs)),
             list(map(self._read, ours)),
-            sources=[wave[:length] for wave, length in zip(waves, lengths, strict=True)],
+            sources=waves,
             inputs=name_inputs(self, len(theirs)),
-            sampling_rate=getattr(extractor, "sampling_rate", None),
+            sampling_rate=getattr(extractor_in(self.configs.processor), "sampling_rate", None),
         )
 
     def _read(self, logits: np.ndarray) -> str:
@@ -64,6 +73,12 @@ class WaveformTrial(GeneralTrial):
         if self.configs.tokenizer is None:
             return " ".join(str(token) for token, _ in itertools.groupby(best))
         return str(self.configs.tokenizer.decode(best))
+
+
+def _without_padding(arrays: Arrays) -> list[np.ndarray]:
+    waves = arrays["input_values"]
+    lengths = arrays.get("attention_mask", np.ones(waves.shape, int)).sum(axis=1)
+    return [wave[:length] for wave, length in zip(waves, lengths, strict=True)]
 
 
 class SceneTextTrial(ForwardTrial):
