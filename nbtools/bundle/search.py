@@ -7,6 +7,9 @@ from typing import Any
 
 from nbtools.bundle.recipe import RecipeStep
 
+REVISION = 2
+"""Of the searches that are built now. Those of revision 1 go wrong after right padding, or where a cache is rebuilt."""
+
 
 @dataclass(frozen=True)
 class Search:
@@ -20,3 +23,4 @@ class Search:
     """Code that runs the saved file."""
     external_data: bool = False
     """Whether the weights are saved beside the file even if they would fit into it."""
+    revision: int = 1

@@ -13,8 +13,8 @@ import torch
 from transformers.generation import GenerateBeamDecoderOnlyOutput
 
 from nbtools.base.errors import Error
-from nbtools.bundle.bundle import Bundle
-from nbtools.bundle.search import Search
+from nbtools.bundle.bundle import Bundle, TextFacts
+from nbtools.bundle.search import REVISION, Search
 from nbtools.generation.generator import Generator
 from nbtools.generation.request import Request
 from nbtools.generation.whisper_alignment import FRAMES_PER_POSITION
@@ -127,6 +127,23 @@ def _refuse_host_settings(settings: Mapping[str, Any], given: Mapping[str, Any])
         )
 
 
+def _check_revision(search: Search, facts: TextFacts, query: Query) -> None:
+    """A saved file keeps the search that it was built with."""
+    if search.revision >= REVISION:
+        return
+    width, threshold = query.prompt.shape[1], facts.rebuilds_cache_after
+    if threshold and width <= threshold < width + query.max_new_tokens - 1:
+        fault = f"once a text passes {threshold:,} tokens"
+    elif search.step.surgery == "generation_op" and not query.prompt_mask[:, -1].all():
+        fault = "for a prompt that is padded on the right"
+    else:
+        return
+    raise Error(
+        f"This file was built by an earlier version, and gives wrong tokens {fault}. "
+        f"Apply {search.step.surgery} again, and save."
+    )
+
+
 class _SearchingHost:
     searcher: _SearchingGenerator
 
@@ -150,6 +167,7 @@ class _SearchingHost:
     def _sample(self, input_ids: Any, generation_config: Any, **model_kwargs: Any) -> Any:
         searcher = self.searcher
         query = self._query(input_ids, generation_config, model_kwargs)
+        _check_revision(searcher.search, searcher.facts, query)
         found = FORMS[searcher.search.step.surgery].run(searcher.file, query)
         fields = {name: torch.from_numpy(np.array(each)) for name, each in vars(found).items() if each is not None}
         if not generation_config.return_dict_in_generate:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import MODEL, Bundle
+from nbtools.bundle.search import REVISION
 from nbtools.surgery.definition import Surgery, from_recipe
 from nbtools.surgery.draft import Skip
 from nbtools.surgery.perform import Outcome, perform
@@ -14,7 +15,7 @@ from nbtools.surgery.perform import Outcome, perform
 def perform_within(surgery: Surgery, bundle: Bundle) -> Outcome:
     assert bundle.search is not None
     step = bundle.search.step
-    if surgery.recipe_step == step:
+    if surgery.recipe_step == step and bundle.search.revision == REVISION:
         reason = "it is a single file with these settings already"
         return Outcome(bundle, 0, (Skip(MODEL, "", reason, is_place=False),))
     outcome = perform(surgery, bundle.inside)

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from nbtools.base.errors import Error, explained
 from nbtools.bundle.bundle import MODEL, Bundle
 from nbtools.bundle.roles import Role
-from nbtools.bundle.search import Search
+from nbtools.bundle.search import REVISION, Search
 from nbtools.graph import provenance
 from nbtools.graph.tidy import tidy
 from nbtools.surgery.perform import Rework
@@ -79,7 +79,7 @@ def finish(
     for node in model.graph.all_nodes():
         if provenance.MODULE not in node.metadata_props:
             node.metadata_props.update({provenance.MODULE: "", provenance.STEP: step.surgery})
-    search = Search(step, dict(settings), (*notes, *_left_inside(inner)), snippet, external_data)
+    search = Search(step, dict(settings), (*notes, *_left_inside(inner)), snippet, external_data, REVISION)
     rework.bundle = replace(inner, parts={MODEL: model}, ports={MODEL: {}}, search=search, inner=inner)
     rework.done()
 

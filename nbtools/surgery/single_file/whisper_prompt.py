@@ -11,8 +11,8 @@ from nbtools.surgery.single_file.languages import CODES
 DETECT = -1
 """In the decoder's prompt, the place of the language that the model is to detect."""
 
-FEATURES_COMMENT = "from the processor, with truncation=False: it would cut audio at 30 s, which is all that fits"
-"""For the code that runs a saved file. Longer features are then an error."""
+FEATURES_COMMENT = "up to 30 s; from the processor, with truncation=False"
+"""For the code that runs a saved file. Longer audio is then an error, where the processor would cut it in silence."""
 
 
 def default_prompt(start: int, config: Mapping[str, Any]) -> list[int]:

@@ -3,7 +3,8 @@ import pytest
 
 from nbtools.surgery import generation_op
 from tests.checkpoints import real_session
-from tests.surgery.search_op.searches import call_settings
+from tests.families.test_whisper import ENGLISH, GERMAN, at_16_khz, features, speak  # noqa: F401
+from tests.surgery.search_op.searches import call_settings, feeds_for, loaded
 
 pytestmark = pytest.mark.hub
 
@@ -67,9 +68,15 @@ def test_t5_small():
     assert_exact_over_random_settings(session, [H, longer], [True, True])
 
 
-def test_whisper_tiny():
+def test_whisper_tiny(speak):  # noqa: F811
     session = real_session("openai/whisper-tiny")
     session.optimize()
+    session.apply(generation_op())
+    inputs = features(session, [at_16_khz(speak(ENGLISH, "en-us")), at_16_khz(speak(GERMAN, "de"))])
+    runtime = loaded(session)
+    found = runtime.run(["sequences"], feeds_for(runtime, input_features=inputs.input_features, num_beams=1))[0]
+    assert found[:, 0, 1].tolist() == [50259, 50261]
+    assert session.parity(**inputs).ok
     session.apply(generation_op(language="de", early_stopping=True, num_beams=2))
     prompt = session.bundle["model"].graph.initializers["decoder_input_ids"].const_value.numpy()
     assert prompt.tolist() == [[50258, 50261, 50359, 50363]]

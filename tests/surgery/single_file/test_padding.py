@@ -1,11 +1,14 @@
 """Prompts that are padded on the right, or have holes in their mask."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
 import nbtools as nb
 from nbtools.parity.single_file import can_generate
+from nbtools.session.workspace import Workspace
 from nbtools.surgery import generation_loop, generation_op
 from tests.models import batch, exported, source_for
 from tests.surgery.loop.files import File, in_one_window
@@ -79,3 +82,14 @@ def test_the_loop_takes_such_a_prompt_for_the_decoder_of_an_encoder_decoder(name
     inputs = {**source_for(model, 5), "decoder_input_ids": ids, "decoder_attention_mask": MASK, "max_new_tokens": 6}
     found, expected = File(session)(**inputs), model.generate(**inputs, **in_one_window(model))
     np.testing.assert_array_equal(found.get("prefixed_sequences", found["sequences"]), expected.sequences)
+
+
+def test_a_file_of_the_first_release_refuses_right_padding_until_it_is_built_again():
+    session = nb.load(Path(__file__).parents[2] / "bundle/format_1_kinds/search_operator")
+    prompts = {"input_ids": [[5, 6, 0]], "attention_mask": [[1, 1, 0]], "max_new_tokens": 4}
+    with pytest.raises(nb.Error, match="Apply generation_op again"):
+        session.generate(**prompts)
+    search = session.bundle.search
+    expected = nb.Session(inner := session.bundle.inside, Workspace(inner, None)).generate(**search.settings | prompts)
+    session.apply(generation_op(**search.step.parameters))
+    np.testing.assert_array_equal(session.generate(**prompts).sequences, expected.sequences)
