@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import json
 import os
-from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
 import transformers
 
 from nbtools.base.errors import Error, explained
 from nbtools.conversion.checkpoints import reading, wants_trust
 from nbtools.conversion.family import Family
 from nbtools.conversion.options import Options
+from nbtools.conversion.source_folders import find_source_folders
+from nbtools.generation.configs import CUSTOM_PROCESSOR, LiveAssets
+from nbtools.generation.saved_config import write_generation_config
+from nbtools.generation.sentences import SentenceProcessor
 
 OWN_PROCESSOR = "nbtools_processor"
 """The attribute under which a tiny model carries its processor."""
+_PROCESSOR_PARTS = ("tokenizer", "image_processor", "feature_extractor")
 
 
 def config_of(model: Any) -> Any:
@@ -26,7 +30,8 @@ def config_of(model: Any) -> Any:
     return config if isinstance(config, transformers.PreTrainedConfig) else transformers.PreTrainedConfig()
 
 
-def processor_for(source: Any, model: Any, family: Family, options: Options) -> Any:
+def load_given_processor(source: Any, family: Family, options: Options) -> Any:
+    """What `processor=` holds or names, or else what a tiny model carries."""
     given = getattr(source, OWN_PROCESSOR, None) if options.processor is None else options.processor
     if isinstance(given, str | os.PathLike):
         with reading(f"the processor {os.fspath(given)!r}"):
@@ -34,30 +39,36 @@ def processor_for(source: Any, model: Any, family: Family, options: Options) -> 
         if is_made_up(found):
             raise Error(f"processor={os.fspath(given)!r} holds no tokenizer or processor. Give one that was saved.")
         return found
-    if given is not None:
-        if not (callable(given) and hasattr(given, "save_pretrained")):
-            raise Error(f"processor= takes a tokenizer, a processor, or the name of one; not {type(given).__name__}.")
-        return given
-    if not getattr(model, "name_or_path", ""):
-        return family.processor_of(model)
-    if isinstance(source, torch.nn.Module):
-        # A live model needs no processor, and is never the cause of a download.
-        with suppress(Exception):
-            return _saved_with(model, family, local_files_only=True, **options.hub)
-        return None
-    with reading(f"the processor of {model.name_or_path!r}"):
-        return _saved_with(model, family, **options.hub)
+    if given is not None and not (callable(given) and hasattr(given, "save_pretrained")):
+        raise Error(f"processor= takes a tokenizer, a processor, or the name of one; not {type(given).__name__}.")
+    return given.tokenizer if isinstance(given, SentenceProcessor) else given
 
 
-def _saved_with(model: Any, family: Family, **where: Any) -> Any:
+def load_saved_processor(name: str, family: Family, options: Options) -> Any:
     """The checkpoint's own processor, or `None` if it has none."""
-    try:
-        found = family.load_processor(model.name_or_path, **where)
-    except (OSError, ValueError) as error:
-        if wants_trust(error) or _has_tokenizer(model.name_or_path, where):
-            raise
-        return None
+    with reading(f"the processor of {name!r}"):
+        try:
+            found = family.load_processor(name, **options.hub)
+        except (OSError, ValueError) as error:
+            if wants_trust(error) or _has_tokenizer(name, options.hub):
+                raise
+            return None
     return None if is_made_up(found) else found
+
+
+def find_live_processor(model: Any, family: Family, options: Options) -> tuple[Any, list[str]]:
+    """The processor of the checkpoint that `model` came from, or a note. A live model never causes a download."""
+    advice = "The export has none; pass yours as processor=."
+    folders = find_source_folders(model, options.cache_dir)
+    if len(folders) > 1:
+        doubt = "The model does not say which revision or subfolder it came from, and their tokenizers differ."
+        return None, [f"{doubt} {advice}"]
+    try:
+        found = load_saved_processor(str(folders[0]), family, options) if folders else None
+    except Error as error:
+        cause = "is custom code, which needs trust_remote_code=True" if wants_trust(error) else "cannot be loaded"
+        return None, [f"The tokenizer or processor of the model's checkpoint {cause}. {advice}"]
+    return found, [f"No tokenizer or processor was found with the model's checkpoint. {advice}"] * (found is None)
 
 
 def _has_tokenizer(name: str, where: dict[str, Any]) -> bool:
@@ -75,15 +86,25 @@ def class_name_of(processor: Any) -> str | None:
     return next((kind.__name__ for kind in type(processor).__mro__ if hasattr(transformers, kind.__name__)), None)
 
 
-def assets_of(model: Any, processor: Any) -> dict[str, bytes]:
+def find_custom_class(processor: Any) -> str | None:
+    """The name of its class, or of that of one of its parts, if transformers does not have that class."""
+    parts = [processor, *(getattr(processor, name, None) for name in _PROCESSOR_PARTS)]
+    kinds = [type(each) for each in parts if hasattr(each, "save_pretrained")]
+    return next((kind.__name__ for kind in kinds if not kind.__module__.startswith("transformers.")), None)
+
+
+def assets_of(model: Any, processor: Any, family: Family) -> dict[str, bytes]:
     with TemporaryDirectory() as name, explained("The model's configs cannot be saved", "Check their values."):
         folder = Path(name)
         if (config := config_of(model)).model_type:
             config.to_json_file(folder / "config.json")
         if settings := getattr(model, "generation_config", None):
-            # Not `save_pretrained`, which refuses settings that `generate` only warns about.
-            settings.to_json_file(folder / "generation_config.json")
+            (folder / "generation_config.json").write_bytes(write_generation_config(settings))
         if processor is not None:
             processor.save_pretrained(folder)
         files = sorted(file for file in folder.rglob("*") if file.is_file())
-        return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+        assets = {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+    assets |= family.collect_assets(model, processor)
+    if custom := find_custom_class(processor):
+        return LiveAssets({**assets, CUSTOM_PROCESSOR: json.dumps({"class": custom}).encode()}, processor)
+    return assets

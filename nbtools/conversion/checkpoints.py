@@ -9,17 +9,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
+import transformers
 from huggingface_hub import errors as hub
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from nbtools.base.errors import Error, gist
 from nbtools.bundle.manifest import MANIFEST
+from nbtools.conversion.options import Options
 from nbtools.conversion.quiet import without_harmless_remarks
 from nbtools.conversion.whereabouts import causes_of
 from nbtools.graph.external import check_is_no_pointer
 
 _SETTINGS = ("*config.json", "tokenizer.json", "vocab.json", "special_tokens_map.json", "modules.json", "*.index.json")
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 _COPY_AGAIN = "Download or copy it again."
 
 # The first that is among an exception's causes explains it.
@@ -87,6 +96,32 @@ def _check_file(file: Path) -> None:
             json.loads(file.read_text("utf-8"))
     except (OSError, ValueError) as error:
         raise Error(f"{file} is damaged or cannot be read: {gist(error)} {_COPY_AGAIN}") from error
+
+
+def find_file(name: str, file: str, options: Options) -> Path | None:
+    """A file of the checkpoint `name`, which is downloaded if need be; `None` if it has no such file."""
+    found = transformers.utils.cached_file(
+        name,
+        file,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+        **options.hub,
+    )
+    return None if found is None else Path(found)
+
+
+def find_weights(name: str, options: Options) -> Path | None:
+    """The file that transformers would read: the weights themselves, or the index of their shards."""
+    return next((found for file in _WEIGHT_FILES if (found := find_file(name, file, options))), None)
+
+
+def list_weight_names(file: Path) -> set[str]:
+    if file.suffix == ".json":
+        return set(json.loads(file.read_bytes())["weight_map"])
+    if file.suffix == ".bin":
+        return set(torch.load(file, map_location="meta", weights_only=True))
+    with safe_open(file, "pt") as weights:
+        return set(weights.keys())
 
 
 def wants_trust(error: BaseException) -> bool:

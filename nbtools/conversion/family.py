@@ -14,6 +14,9 @@ from nbtools.conversion.options import Options
 from nbtools.conversion.plan import Plan
 from nbtools.patching import Patch
 
+ANY_HEAD = "forward"
+"""The task of a model that is exported as it is."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
@@ -35,6 +38,8 @@ class Family:
     """Those of the options for single families that it takes."""
     marker: str = "config.json"
     """A file that each of its checkpoints has."""
+    exports_every_output: bool = False
+    """Whether the graph also gives what a config can ask for, such as hidden states."""
 
     def claims(self, source: Any, options: Options) -> bool:
         """Whether a live model, or the name of a checkpoint, belongs here whatever its config says."""
@@ -50,13 +55,18 @@ class Family:
         """The processor that the model itself holds, if any."""
         return None
 
+    def collect_assets(self, model: Any, processor: Any) -> dict[str, bytes]:
+        """Further files to save, besides the configs and the processor."""
+        return {}
+
     def completed(self, model: Any, options: Options) -> Any:
         """What is traced: `model`, or a stand-in that also holds a module which the options bring."""
         return model
 
-    def read(self, name: str, config: Any, options: Options) -> Any:
-        """The model of a checkpoint, in float32."""
-        return self.model_class(config, options.task).from_pretrained(name, dtype="float32", **options.hub)
+    def read(self, name: str, config: Any, options: Options, /, **overrides: Any) -> Any:
+        """The model of a checkpoint, in float32. `overrides` go to `from_pretrained`."""
+        kind = self.model_class(config, options.task)
+        return kind.from_pretrained(name, dtype="float32", **options.hub, **overrides)
 
     def from_config(self, config: Any, options: Options) -> Any:
         """The model that `read` would give, without the checkpoint's weights."""

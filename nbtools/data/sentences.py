@@ -11,7 +11,7 @@ from nbtools.runtime.feeding import Arrays
 
 
 def as_sentences(config: Any, end: int | None = None) -> Callable[[Arrays], Arrays]:
-    """Pad ids under the padding, and an end token on the last real place. Some heads find the place to pool at by those."""
+    """Pad ids under the padding, and an end token to close each row. Some heads find where to pool by those."""
     pad, end = getattr(config, "pad_token_id", None), end or getattr(config, "eos_token_id", None)
 
     def adjust(arrays: Arrays) -> Arrays:

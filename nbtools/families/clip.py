@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import tokenizers
@@ -12,6 +13,7 @@ import transformers
 from nbtools.bundle.bundle import MODEL
 from nbtools.bundle.forward import Axis, InputFacts
 from nbtools.conversion.blocks import find_stack
+from nbtools.conversion.omissions import note_dropped_outputs
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import BATCH, LENGTH, Plan
 from nbtools.data.sentences import as_sentences
@@ -23,6 +25,7 @@ from nbtools.parity.tasks.captions import CaptionTrial
 IMAGES = "image_batch_size"
 _TEXT, _LOGITS = ("input_ids", "attention_mask"), ("logits_per_image", "logits_per_text")
 _SIDE = 16
+_ON_TOWERS = "For a tower's hidden states, export that tower alone, as a CLIPTextModel or a CLIPVisionModel."
 # The first checkpoints name the wrong end token. Their model pools at the highest id instead, which is the right one.
 _LEGACY_END = 2
 
@@ -40,8 +43,9 @@ def plan(model: Any, options: Options) -> Plan:
     texts, images = find_stack(model, model.text_model), find_stack(model, model.vision_model)
     outputs = (*_LOGITS, "text_embeds", "image_embeds")
     whole = signature.part(MODEL, signature.inputs, outputs, stacks=texts + images, overrides=AS_DICT)
+    notes = tuple(note_dropped_outputs(["text_model_output", "vision_model_output"], _ON_TOWERS))
     if options.layout != "split":
-        return signature.plan([whole])
+        return replace(signature.plan([whole]), notes=notes)
     for name, rows in (("text_embeds", BATCH), ("image_embeds", IMAGES)):
         signature.inputs[name] = InputFacts("values", (rows, model.config.projection_dim), span=(-0.2, 0.2))
     parts = [
@@ -49,7 +53,7 @@ def plan(model: Any, options: Options) -> Plan:
         signature.part("vision", ["pixel_values"], ["image_embeds"], _vision_tower, stacks=images),
         signature.part("similarity", ["text_embeds", "image_embeds"], _LOGITS, _similarity),
     ]
-    return signature.plan(parts, whole=whole)
+    return replace(signature.plan(parts, whole=whole), notes=notes)
 
 
 def _text_tower(model: Any, **inputs: Any) -> Mapping[str, Any]:

@@ -10,29 +10,34 @@ import numpy as np
 
 from nbtools.base.errors import Error, explained
 from nbtools.bundle.forward import Plain
-from nbtools.conversion.assets import config_of
-from nbtools.families.parts import sides_of
+from nbtools.conversion.dummy_inputs import (
+    add_decoder_inputs,
+    is_decoder,
+    list_keywords,
+    make_dummy_inputs,
+    try_forward,
+)
 from nbtools.generation.features import audio_features, extractor_in, image_processor_in
 from nbtools.generation.images import image_features
 from nbtools.parity.tasks.samples import scenes, sweeps
 from nbtools.runtime.feeding import Arrays
-from nbtools.runtime.inputs import as_array, random_features
+from nbtools.runtime.inputs import as_array
 
-_ROWS, _TOKENS, _DECODER_TOKENS = 2, 7, 5
-_USUAL_SIDE = 224
+_AUDIO = {"input_values", "input_features"}
 ADVICE = "Pass sample={'name': tensor, ...} with one input as the model takes it."
 
 
 def first_sample(model: Any, given: Any, processor: Any) -> tuple[Arrays, dict[str, Plain]]:
     """The tensors by keyword, and the other keywords, which stay as they are in the graph."""
-    parameters = inspect.signature(model.forward).parameters
-    named = _made_up(model, parameters, processor) if given is None else _by_keyword(model, given)
+    named = _make_sample(model, processor) if given is None else _by_keyword(model, given)
     settings = {name: value for name, value in named.items() if isinstance(value, Plain)}
     arrays = {name: _tensor(name, value) for name, value in named.items() if value is not None and name not in settings}
     if not arrays:
         raise Error(f"Nothing says what {type(model).__name__} takes as its input. {ADVICE}")
-    if "attention_mask" in parameters and "input_ids" in arrays:
-        arrays.setdefault("attention_mask", np.ones_like(arrays["input_ids"]))
+    if "input_ids" in arrays and "attention_mask" not in arrays:
+        is_named = "attention_mask" in inspect.signature(model.forward).parameters
+        if is_named or _reads_a_mask(model, {**arrays, **settings}):
+            arrays["attention_mask"] = np.ones_like(arrays["input_ids"])
     return arrays, settings
 
 
@@ -55,39 +60,21 @@ def _tensor(name: str, value: Any) -> np.ndarray:
     return array.astype(np.float32 if array.dtype.kind == "f" else array.dtype)
 
 
-def _made_up(model: Any, parameters: Mapping[str, Any], processor: Any) -> dict[str, Any]:
-    config, random = config_of(model), np.random.default_rng(0)
-    if getattr(model, "can_generate", bool)() and not config.is_encoder_decoder and "pixel_values" in parameters:
+def _make_sample(model: Any, processor: Any) -> dict[str, Any]:
+    keywords, sample = list_keywords(model), dict[str, Any](make_dummy_inputs(model))
+    if is_decoder(model) and "pixel_values" in keywords:
         raise Error(f"{type(model).__name__} generates text from images in a way that no family covers. {ADVICE}")
-    text, sample = config.get_text_config(), {}
-    if "input_ids" in parameters and (vocab_size := getattr(text, "vocab_size", None)):
-        sample["input_ids"] = random.integers(0, vocab_size, (_ROWS, _TOKENS))
-        sample["attention_mask"] = np.ones((_ROWS, _TOKENS), np.int64)
-        if getattr(text, "type_vocab_size", 0):
-            sample["token_type_ids"] = np.zeros((_ROWS, _TOKENS), np.int64)
-    if "pixel_values" in parameters and config.model_type:
-        sample |= _pictures(config, processor, random)
-    if parameters.keys() & {"input_values", "input_features"}:
-        sample |= _recordings(config, processor, random)
-    if config.is_encoder_decoder and sample and hasattr(text, "vocab_size"):
-        sample["decoder_input_ids"] = random.integers(0, text.vocab_size, (_ROWS, _DECODER_TOKENS))
-    return {name: value for name, value in sample.items() if name in parameters}
+    if "pixel_values" in sample and (prepare := image_processor_in(processor)):
+        sample |= image_features(scenes(), prepare, "pixel_values")
+    if keywords & _AUDIO and (extractor := extractor_in(processor)):
+        sample = {name: value for name, value in sample.items() if name not in _AUDIO}
+        sample |= audio_features(sweeps(extractor.sampling_rate), None, extractor)
+    return add_decoder_inputs(model, {name: value for name, value in sample.items() if name in keywords})
 
 
-def _pictures(config: Any, processor: Any, random: np.random.Generator) -> Mapping[str, Any]:
-    if prepare := image_processor_in(processor):
-        return image_features(scenes(), prepare, "pixel_values")
-    vision = getattr(config, "vision_config", config)
-    sides = sides_of(getattr(vision, "image_size", _USUAL_SIDE))
-    return {"pixel_values": random_features([_ROWS, getattr(vision, "num_channels", 3), *sides], random)}
-
-
-def _recordings(config: Any, processor: Any, random: np.random.Generator) -> Mapping[str, Any]:
-    if extractor := extractor_in(processor):
-        return audio_features(sweeps(extractor.sampling_rate), None, extractor)
-    if bins := getattr(config, "num_mel_bins", None):
-        if frames := getattr(config, "max_source_positions", None):
-            return {"input_features": random_features([_ROWS, bins, 2 * frames], random)}
-        if frames := getattr(config, "max_length", None):
-            return {"input_values": random_features([_ROWS, frames, bins], random)}
-    return {}
+def _reads_a_mask(model: Any, sample: Mapping[str, Any]) -> bool:
+    """Found by trying, since `forward` may take it through `**kwargs`."""
+    mask = np.ones_like(sample["input_ids"])
+    gapped = mask * (np.arange(mask.size) % 3 != 1).reshape(mask.shape)
+    whole, partial = (try_forward(model, {**sample, "attention_mask": each}) for each in (mask, gapped))
+    return any(not np.array_equal(array, partial.get(name, array)) for name, array in whole.items())

@@ -11,7 +11,7 @@ import transformers
 from nbtools.base.errors import Error
 from nbtools.conversion.assets import config_of, is_made_up
 from nbtools.conversion.checkpoints import wants_trust
-from nbtools.conversion.family import Family
+from nbtools.conversion.family import ANY_HEAD, Family
 from nbtools.parity.tasks.general import GeneralTrial
 from nbtools.parity.tasks.trial import ForwardTrial
 from nbtools.patching import Patch
@@ -20,9 +20,6 @@ if TYPE_CHECKING:
     from nbtools.generation.configs import Configs
     from nbtools.generation.result import Generation
     from nbtools.runtime.engine import Engine
-
-ANY_HEAD = "forward"
-"""The task of a model that is exported as it is."""
 
 HEADS = {
     "feature-extraction": "AutoModel",

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from nbtools.bundle.forward import Axis, ForwardFacts, InputFacts, Plain
+from nbtools.conversion.forward_cases import VariedCase
 from nbtools.conversion.outputs import whole_pass
 from nbtools.conversion.plan import BATCH, LENGTH, Case, PartPlan, Plan, PortPlan
 from nbtools.families.parts import declared_positions, sides_of
@@ -19,7 +20,7 @@ from nbtools.runtime.made_up import drawn
 
 ROWS = Axis(typical=2)
 AS_DICT: dict[str, Plain] = {"return_dict": True}
-USUAL_SETTINGS = {
+USUAL_SETTINGS: dict[str, tuple[Plain, ...]] = {
     "return_dict": (True,),
     "output_attentions": (False,),
     "output_hidden_states": (False,),
@@ -60,6 +61,11 @@ class Signature:
         per_row = sum(np.prod([traced.size(dim) for dim in each.shape[1:]]) for each in taken.values())
         # Where only the batch varies, one row and several say it all, and such models are costly to run.
         checks = checks[:2] if axes.keys() <= self._batches else checks
+
+        def draw(case: Case) -> Arrays:
+            arrays = drawn(taken, axes, case.sizes, case.padded)
+            return self.adjust(case.vary(taken, arrays) if isinstance(case, VariedCase) else arrays)
+
         return PartPlan(
             name,
             tuple(PortPlan(each, shape=facts.shape) for each, facts in taken.items()),
@@ -68,7 +74,7 @@ class Signature:
             tuple({str(check): check for check in checks}.values()),
             longest={axis: each.longest for axis, each in axes.items() if each.longest},
             least={axis: each.least for axis, each in axes.items()},
-            draw=lambda case: self.adjust(drawn(taken, axes, case.sizes, case.padded)),
+            draw=draw,
             most_rows=min(PartPlan.most_rows, max(*_CHECKED_ROWS, int(_MOST_NUMBERS // per_row))),
             call=call,
             **more,
@@ -97,6 +103,12 @@ class Signature:
         usual = axis.typical
         wanted = usual, usual + usual // 4 + 10, axis.least, usual // 3, max(_LONG, usual + usual // 2 + 1)
         return [min(max(size, axis.least), axis.longest or size + axis.least) for size in wanted]
+
+
+def list_settings(config: Any) -> dict[str, tuple[Plain, ...]]:
+    """For a graph with every output of the model, among them those that its config asks for."""
+    asked = [name for name in ("output_attentions", "output_hidden_states") if getattr(config, name, False)]
+    return {**USUAL_SETTINGS, **dict.fromkeys(asked, (True,))}
 
 
 def text_inputs(vocab_size: int, token_types: int = 0) -> dict[str, InputFacts]:

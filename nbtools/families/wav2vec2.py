@@ -21,7 +21,7 @@ from nbtools.conversion.options import Options
 from nbtools.conversion.outputs import whole_pass
 from nbtools.conversion.plan import BATCH, SAMPLES, Plan
 from nbtools.families.forward_family import HEADS, ForwardFamily
-from nbtools.families.forward_parts import AS_DICT, ROWS, Signature
+from nbtools.families.forward_parts import AS_DICT, ROWS, Signature, list_settings
 from nbtools.families.small import built, small_config
 from nbtools.parity.tasks.transcripts import WaveformTrial
 from nbtools.patching import Patch
@@ -51,7 +51,7 @@ def plan(model: Any, options: Options) -> Plan:
     stacks = () if getattr(config, "use_weighted_layer_sum", False) else find_stack(model, model.base_model.encoder)
     part = signature.part(MODEL, inputs, outputs, stacks=stacks, overrides=AS_DICT)
     is_unmasked = getattr(config, "feat_extract_norm", None) == "group"
-    return replace(signature.plan([part]), notes=(_ON_PADDING,) * is_unmasked)
+    return replace(signature.plan([part], settings=list_settings(config)), notes=(_ON_PADDING,) * is_unmasked)
 
 
 def _fewest_frames(model: Any) -> int:
@@ -143,6 +143,7 @@ FAMILY = ForwardFamily(
     ),
     matches=matching(*_KIN),
     plan=plan,
+    exports_every_output=True,
     patches=patches,
     trial=WaveformTrial,
     tiny={"wav2vec2": partial(small, "wav2vec2")},

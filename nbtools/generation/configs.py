@@ -12,11 +12,23 @@ from typing import Any
 import transformers
 
 from nbtools.base.errors import Error, explained
+from nbtools.generation.saved_config import read_generation_config
+from nbtools.generation.sentences import SENTENCE_CONFIG, SentenceProcessor
 
+CUSTOM_PROCESSOR = "custom_processor.json"
+"""The file that marks a processor whose class transformers does not have."""
 _GENERATION = "generation_config.json"
-_MODEL_FILES = {"config.json", _GENERATION}
+_MODEL_FILES = {"config.json", _GENERATION, SENTENCE_CONFIG}
 _PROCESSORS = ("Processor", "ProcessorWithLM", "FeatureExtractor", "Tokenizer", "TokenizerFast", "Backend")
 _ADVICE = "Export or save the model again."
+
+
+class LiveAssets(dict[str, bytes]):
+    """With the processor itself, if that is custom code: the session that exported it may run it, and no other."""
+
+    def __init__(self, files: Mapping[str, bytes], processor: Any) -> None:
+        super().__init__(files)
+        self.processor = processor
 
 
 class Configs:
@@ -28,11 +40,8 @@ class Configs:
 
     @cached_property
     def generation(self) -> Any:
-        with explained(f"{_GENERATION} cannot be read", _ADVICE):
-            fields = json.loads(self._assets[_GENERATION])
-            # These are copied from the model's config, change no token, and ask for what the export left out.
-            kept = {name: fields[name] for name in fields.keys() - {"output_attentions", "output_hidden_states"}}
-            return transformers.GenerationConfig.from_dict(kept)
+        with explained(f"{_GENERATION, SENTENCE_CONFIG} cannot be read", _ADVICE):
+            return read_generation_config(self._assets[_GENERATION])
 
     @cached_property
     def model(self) -> Any:
@@ -42,7 +51,17 @@ class Configs:
 
     @cached_property
     def processor(self) -> Any:
-        if not self._assets.keys() - _MODEL_FILES:
+        processor = self._load_processor()
+        if processor is None or SENTENCE_CONFIG not in self._assets:
+            return processor
+        with explained(f"{SENTENCE_CONFIG} cannot be read", _ADVICE):
+            return SentenceProcessor(processor, json.loads(self._assets[SENTENCE_CONFIG]))
+
+    def _load_processor(self) -> Any:
+        if isinstance(self._assets, LiveAssets):
+            return self._assets.processor
+        # Under the nearest class of transformers, a custom processor would give other tokens in silence.
+        if CUSTOM_PROCESSOR in self._assets or not self._assets.keys() - _MODEL_FILES:
             return None
         with TemporaryDirectory() as folder, explained("The saved processor cannot be loaded", _ADVICE):
             for name, content in self._assets.items():

@@ -1,10 +1,14 @@
+import copy
+
 import numpy as np
 import pytest
 
 import nbtools as nb
 from nbtools.base import extras
+from nbtools.families.verify_encode import verify_encode
 from nbtools.parity.tasks.samples import scenes
-from tests.models import assert_close, exported
+from nbtools.runtime.engine import Engine
+from tests.models import assert_close, exported, fingerprint
 
 TEXTS = ["Hello world", "A sentence that is a good deal longer than the first one."]
 
@@ -48,8 +52,71 @@ def test_a_clip_model_embeds_texts_or_images():
     for inputs in (TEXTS, scenes()):
         assert_close(session.run(**model.preprocess(inputs))["sentence_embedding"], model.encode(inputs))
     assert session.parity([*TEXTS, *scenes()]).exhibit.rows[2:] == ["image 0", "image 1"]
+    assert session.parity([scenes()[0], *TEXTS]).exhibit.rows == ["image 0", *TEXTS]
     with pytest.raises(nb.Error, match="one or the other"):
         session.run(**{**model.preprocess(TEXTS), **model.preprocess(scenes())})
+
+
+@pytest.fixture(scope="module")
+def prompted(tmp_path_factory):
+    """With all that `encode` adds to a forward pass, and its export after a save."""
+    model = nb.tiny("sentence-transformers", pooling=["cls", "mean", "weightedmean"], num_hidden_layers=1)
+    folder = tmp_path_factory.mktemp("prompted")
+    model.tokenizer.chat_template = None
+    del model[0].modality_config["message"]
+    model[0].do_lower_case = True
+    model.set_pooling_include_prompt(False)
+    model.save(str(folder / "checkpoint"))
+    prompts = {"query": "Query: ", "document": "A passage: "}
+    model = type(model)(str(folder / "checkpoint"), truncate_dim=8, prompts=prompts, default_prompt_name="query")
+    model.max_seq_length = 40
+    before, session = fingerprint(model), nb.export(model)
+    assert fingerprint(model) == before
+    return model, nb.load(session.save(folder / "saved"))
+
+
+@pytest.mark.parametrize("choice", [{}, {"prompt_name": "document"}, {"prompt": "Other: "}, {"prompt": ""}], ids=str)
+def test_texts_get_the_embeddings_of_encode(prompted, choice):
+    model, session = prompted
+    expected = model.encode(TEXTS, **choice)
+    assert expected.shape == (2, 8)
+    assert_close(session.run(**session.processor(TEXTS, **choice))["sentence_embedding"], expected)
+    assert_close(
+        session.run(**model.preprocess(TEXTS, "A passage: "))["sentence_embedding"], model.encode_document(TEXTS)
+    )
+    parity = session.parity(TEXTS, reference=model, **choice)
+    assert (parity.finding, parity.exhibit.rows) == ("rounding", TEXTS)
+
+
+def test_parity_is_against_encode(prompted):
+    model, session = prompted
+    other = copy.deepcopy(model)
+    other.default_prompt_name = "document"
+    assert [session.parity(reference=each).ok for each in (model, other)] == [True, False]
+
+
+def test_a_prompt_is_not_added_twice_and_an_unknown_one_is_refused(prompted):
+    processor = prompted[1].processor
+    with pytest.warns(UserWarning, match="default prompt was not added"):
+        assert processor("Query: Hi")["input_ids"] == processor("Hi")["input_ids"]
+    with pytest.raises(nb.Error, match="Did you mean 'document'"):
+        processor("Hi", prompt_name="documnet")
+
+
+def test_texts_go_through_the_chat_template_and_are_truncated_as_in_encode():
+    model, session = exported("sentence-transformers")
+    texts = [*TEXTS, "long " * 100]
+    made = session.processor(texts, prompt="Find: ", return_tensors="np")
+    assert_close(session.run(**made)["sentence_embedding"], model.encode(texts, prompt="Find: "))
+
+
+def test_an_encode_that_does_more_than_the_graph_is_refused():
+    model, session = exported("sentence-transformers")
+    other = copy.deepcopy(model)
+    other.encode = lambda texts, **options: -model.encode(texts, **options)
+    assert len(list(verify_encode(model, Engine(session.bundle)))) == 3
+    with pytest.raises(nb.Error, match=r"but not its encode\(\)"):
+        list(verify_encode(other, Engine(session.bundle)))
 
 
 def test_a_missing_extra_gets_its_command(tmp_path, monkeypatch):
