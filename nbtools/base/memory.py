@@ -23,9 +23,14 @@ _ACCOUNTS = {
 }
 
 
+class NotEnoughMemory(Error):
+    """The work was refused for its size, and nothing is wrong with the model."""
+
+
 def check_memory(needed: float, what: str, advice: str) -> None:
     if needed > LITTLE and needed > (free := free_memory()):
-        raise Error(f"{what} needs about {byte_size(needed)} of memory, and {byte_size(free)} is free. {advice}")
+        sizes = f"about {byte_size(needed)} of memory, and {byte_size(free)} is free"
+        raise NotEnoughMemory(f"{what} needs {sizes}. {advice}")
 
 
 def free_memory() -> int:

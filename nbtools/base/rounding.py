@@ -7,6 +7,7 @@ import numpy as np
 _OF_THE_SPREAD = 1e-4
 _OF_THE_SIZE = 1e-5
 _NARROW = 8
+_NUMBERS_AT_ONCE = 2**16
 
 
 def allowed_error(expected: np.ndarray) -> float:
@@ -15,12 +16,18 @@ def allowed_error(expected: np.ndarray) -> float:
     The two terms are apart because logits often share a large offset (about -100 in GPT-2). It coarsens their last
     digits, but must not buy the slack that a real fault could hide in.
     """
-    finite = expected[np.isfinite(expected)] if expected.dtype.kind == "f" else expected[:0]
-    if not finite.size:
+    if expected.dtype.kind != "f" or not expected.size:
         return 0.0
-    rows = np.atleast_1d(np.where(np.isfinite(expected), expected, finite.mean()))
-    spread = np.abs(rows - rows.mean(axis=-1, keepdims=True)).max()
-    return float(_OF_THE_SPREAD * spread + _OF_THE_SIZE * np.abs(finite).max())
+    rows = np.atleast_1d(expected)
+    highest, lowest = rows.max(axis=-1), rows.min(axis=-1)
+    if not (np.isfinite(highest).all() and np.isfinite(lowest).all()):
+        is_finite = np.isfinite(rows)
+        if not is_finite.any():
+            return 0.0
+        return allowed_error(np.where(is_finite, rows, rows[is_finite].mean(dtype=np.float64)))
+    means = rows.mean(axis=-1, dtype=np.float64)
+    spread = max((highest - means).max(), (means - lowest).max())
+    return float(_OF_THE_SPREAD * spread + _OF_THE_SIZE * float(max(highest.max(), -lowest.min())))
 
 
 def is_narrow(array: np.ndarray) -> bool:
@@ -28,10 +35,20 @@ def is_narrow(array: np.ndarray) -> bool:
     return array.dtype.kind == "f" and (array.ndim < 2 or array.shape[-1] < _NARROW)
 
 
-def errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """The absolute differences. NaN on either side counts as infinite, so that no comparison can let it through."""
+def errors(actual: np.ndarray, expected: np.ndarray, equal_nan: bool = False) -> np.ndarray:
+    """The absolute differences. A NaN counts as infinite, unless both sides have it and `equal_nan` is set."""
     if expected.dtype.kind != "f":
         actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     with np.errstate(invalid="ignore"):
         difference = np.abs(actual - expected)
-    return np.where(actual == expected, 0, np.where(np.isnan(difference), np.inf, difference))
+    if not np.isnan(difference.max(initial=0)):
+        return np.asarray(difference)
+    is_same = (actual == expected) | (equal_nan & np.isnan(actual) & np.isnan(expected))
+    return np.where(is_same, 0, np.where(np.isnan(difference), np.inf, difference))
+
+
+def max_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    """The largest difference, where a NaN on both sides is none. It works in pieces, since logits can be huge."""
+    count = max(1, expected.size // _NUMBERS_AT_ONCE)
+    pieces = zip(np.array_split(actual.ravel(), count), np.array_split(expected.ravel(), count), strict=True)
+    return max(float(errors(ours, theirs, equal_nan=True).max(initial=0)) for ours, theirs in pieces)

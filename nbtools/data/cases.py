@@ -48,4 +48,4 @@ def build_mask(rows: int, length: int, padding: Padding, shortest: int = 1) -> n
     """Build an attention mask whose first row is full, and whose last has `shortest` real entries if it is padded."""
     real = np.linspace(length, length if padding == "none" else min(shortest, length), rows).astype(int)
     mask = (np.arange(length) < real[:, None]).astype(np.int64)
-    return np.ascontiguousarray(mask[:, ::-1]) if padding == "left" else mask
+    return mask[:, ::-1].copy() if padding == "left" else mask

@@ -44,7 +44,7 @@ def compare(engine: Engine, cutting: Cutting, trial: Trial | None, given: Mappin
         real = _real_rows(ours.shape, trial.masks)
         gaps = [gap_between(main, ours[real], expected.reshape(ours.shape)[real]), *gaps[1:]]
         other = "PyTorch" + " (and the whole graph, for its further outputs)" * (len(gaps) > 1)
-    return judge_outputs(gaps, [], engine.bundle.lossy, other)
+    return judge_outputs(gaps, engine.bundle.lossy, other)
 
 
 def compare_alone(engine: Engine, cutting: Cutting, reference: Any, given: Mapping[str, Any]) -> Parity:
@@ -59,7 +59,7 @@ def compare_alone(engine: Engine, cutting: Cutting, reference: Any, given: Mappi
     advice = "Pass the inputs of the whole model, or none."
     with applied(inference_mode(reference)), torch.no_grad(), explained(f"{cutting.module} cannot run alone", advice):
         result = reference.get_submodule(cutting.module)(torch.tensor(feeds[STATE]).float())
-    return judge_outputs([gap_between(main, actual, _first_floats([result]))], [], engine.bundle.lossy, "PyTorch")
+    return judge_outputs([gap_between(main, actual, _first_floats([result]))], engine.bundle.lossy, "PyTorch")
 
 
 def _inside_the_whole(cutting: Cutting, placement: Placement, trial: Trial | None, given: Mapping[str, Any]) -> Arrays:

@@ -9,57 +9,50 @@ from typing import TYPE_CHECKING
 from nbtools.base.errors import Error
 from nbtools.conversion.precision import is_in_doubt
 from nbtools.parity.graphs import gap_between
-from nbtools.parity.measurements import OutputGap
-from nbtools.parity.result import Finding, Parity
-from nbtools.parity.verdict import judge_outputs
+from nbtools.parity.measurements import Exhibit, OutputGap
+from nbtools.parity.result import Parity
+from nbtools.parity.trial import Pair
+from nbtools.parity.verdict import judge_outputs, with_uncompared
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.feeding import Arrays
 
 if TYPE_CHECKING:
     from nbtools.parity.tasks.trial import ForwardTrial
 
 
-def compare(trial: ForwardTrial, engine: Engine, budget: float | None = None) -> Parity:
-    """`budget` is in the task's own measure. A lossy graph has the task's usual one."""
+def compare(trial: ForwardTrial, engine: Engine, budget: float | None = None) -> tuple[Parity, list[Pair]]:
+    """The verdict, and the outputs that it rests on. `budget` is in the task's own measure, which has a default."""
     expected, actual = trial.both(engine)
-    if not (shared := [name for name in expected if name in actual]):
+    if not (pairs := list(trial.pair_up(expected, actual))):
         raise Error(
             f"The reference gives {list(expected) or 'none of the outputs'}, and the graph {list(actual)}. "
             "Pass the model that this graph came from."
         )
-    gaps = _with_floors([gap_between(name, actual[name], expected[name]) for name in shared], trial.facts.rounding)
+    gaps = _with_floors([gap_between(pair.name, pair.actual, pair.expected) for pair in pairs], trial.facts.rounding)
     is_exact = budget is None and not engine.bundle.lossy
     if is_exact and any(is_in_doubt(gap.error, gap.allowed) for gap in gaps):
         gaps = _with_floors(gaps, trial.rounding(expected))
-    left_out = [name for name in trial.facts.outputs if (name in expected) != (name in actual)]
-    parity = replace(
-        judge_outputs(gaps, left_out, False, "PyTorch"), trial=trial, engine=Engine(engine.bundle, engine.placement)
-    )
-    if left_out or any(actual[name].shape != expected[name].shape for name in shared):
-        return parity
-    exhibit = trial.exhibit(expected, actual)
-    finding: Finding = parity.finding
-    verdict = parity.verdict
+    unloaded = Engine(engine.bundle, engine.placement)
+    parity = replace(judge_outputs(gaps, False, "PyTorch"), trial=trial, engine=unloaded)
+    has_same_shapes = all(pair.actual.shape == pair.expected.shape for pair in pairs)
+    one_sided = sorted(expected.keys() ^ actual.keys())
+    missing = [name for name in one_sided if name in trial.facts.outputs or trial.facts.sound]
+    if has_same_shapes and not set(missing) & set(trial.facts.outputs):
+        parity = _with_exhibit(parity, trial.exhibit(expected, actual), budget, is_exact)
+    elif has_same_shapes and not is_exact:
+        parity = replace(judge_outputs(gaps, True, "PyTorch"), trial=trial, engine=unloaded)
+    return with_uncompared(parity, missing, []), pairs
+
+
+def _with_exhibit(parity: Parity, exhibit: Exhibit, budget: float | None, is_exact: bool) -> Parity:
+    finding, verdict = parity.finding, parity.verdict
     if not is_exact:
         budget = exhibit.budget if budget is None else budget
-        is_finite = all(gap.error < float("inf") for gap in gaps)
+        is_finite = all(gap.error < float("inf") for gap in parity.outputs)
         finding = "within budget" if is_finite and exhibit.harm <= budget else "damaged"
         measured = f"{exhibit.measure} is {exhibit.harm:.2g} against a budget of {budget:g}"
         verdict = f"{finding.capitalize()}: {measured if is_finite else 'its outputs are not finite'}."
-    verdict = " ".join([verdict, exhibit.summary, *_on_padding(trial, expected)])
-    return replace(parity, finding=finding, verdict=verdict, exhibit=exhibit)
+    return replace(parity, finding=finding, verdict=f"{verdict} {exhibit.summary}", exhibit=exhibit)
 
 
 def _with_floors(gaps: list[OutputGap], floors: Mapping[str, float]) -> list[OutputGap]:
     return [replace(gap, allowed=max(gap.allowed, floors.get(gap.name, 0))) for gap in gaps]
-
-
-def _on_padding(trial: ForwardTrial, expected: Arrays) -> list[str]:
-    if trial.facts.fixed is None:
-        return []
-    gaps = [gap_between(name, expected[name], array) for name, array in trial.unpadded().items()]
-    return [
-        f"Both sides were padded to the fixed shapes, which by itself moves this model's {gap.name} by {gap.error:.2g}."
-        for gap in gaps
-        if gap.error > gap.allowed
-    ][:1]

@@ -2,67 +2,148 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from nbtools.base.errors import Error
-from nbtools.base.rounding import allowed_error, errors
+from nbtools.base.rounding import allowed_error, max_error
+from nbtools.graph.renames import match_names
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import name_of
+from nbtools.parity.checks import StateCheck
 from nbtools.parity.measurements import OutputGap
+from nbtools.parity.result import Parity
+from nbtools.parity.trial import Outputs, Pair, select_real_tokens
+from nbtools.parity.verdict import judge_outputs, with_uncompared
+from nbtools.runtime.engine import Engine
 from nbtools.runtime.forward import feeds_for
 from nbtools.runtime.made_up import made_up
-from nbtools.runtime.runner import Placement, Runner
+from nbtools.runtime.runner import Runner
 
 _RANDOM_OPS = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
 
 
-def measure(
-    before: ir.Model, after: ir.Model, given: Mapping[str, Any], placement: Placement
-) -> tuple[list[OutputGap], list[str]]:
-    """The outputs that both have, and the names of the others. Inputs that are not given are made up."""
-    inputs = {**made_up(before.graph, given), **made_up(after.graph, given), **given}
-    if stray := {name: inputs[name] for name in given if name not in _input_names(before) | _input_names(after)}:
-        feeds_for(after.graph, stray)
+@dataclass(frozen=True, eq=False)
+class FileTrial:
+    """The `Trial` of a plain file. Whichever graph it runs on, inputs and outputs go by their names in `interface`."""
+
+    interface: ir.Model
+    feeds: Mapping[str, Any]
+    description: str = "the sample"
+    given: frozenset[str] = field(default_factory=frozenset)
+    """The inputs that came from the user."""
+
+    model = None
+
+    @classmethod
+    def of(cls, model: ir.Model, other: ir.Model, given: Mapping[str, Any]) -> FileTrial:
+        """`given` may use the names of either graph. The other inputs are dummy inputs."""
+        own, ours = set(map(name_of, model.graph.inputs)), match_names(other, model)
+        known = own | {ours.get(name_of(value), name_of(value)) for value in other.graph.inputs}
+        given = {name if name in own else ours.get(name, name): array for name, array in given.items()}
+        if stray := {name: array for name, array in given.items() if name not in known}:
+            feeds_for(model.graph, stray)
+        theirs = {ours_name: name for name, ours_name in ours.items()}
+        dummies = made_up(other.graph, {theirs.get(name, name): array for name, array in given.items()})
+        feeds = {ours.get(name, name): array for name, array in dummies.items()} | made_up(model.graph, given) | given
+        return cls(model, feeds, "these inputs" if given else "the sample", frozenset(given))
+
+    @property
+    def masks(self) -> list[np.ndarray]:
+        """A mask that covers a KV cache too also stands here cut down to the new tokens."""
+        masks = [array for name, array in self.feeds.items() if "mask" in name and np.ndim(array) == 2]
+        new = np.shape(self.feeds.get("input_ids", ()))[1:2]
+        return masks + [mask[:, -length:] for mask in masks for length in new]
+
+    def expected(self) -> Outputs:
+        raise Error("A plain file has no PyTorch model. Pass another ONNX model as reference=.")
+
+    def actual(self, engine: Engine) -> Outputs:
+        ((part, model),) = engine.bundle.items()
+        names = match_names(model, self.interface)
+        keys = {name: names.get(name, name) for name in map(name_of, model.graph.inputs)}
+        feeds = feeds_for(model.graph, {name: self.feeds[key] for name, key in keys.items() if key in self.feeds})
+        is_random = any(node.op_type in _RANDOM_OPS for node in model.graph.all_nodes())
+        runner = Runner(_with_seeds(model), engine.placement, part) if is_random else engine.runner(part)
+        return {names.get(name, name): output for name, output in runner.run(feeds).items()}
+
+    def pair_up(self, expected: Outputs, actual: Outputs) -> Iterator[Pair]:
+        for name in (name for name in expected if name in actual):
+            for theirs, ours in _pair_arrays(expected[name], actual[name]):
+                yield select_real_tokens(Pair(name, theirs, ours), self.masks)
+
+    def rounding(self, expected: Outputs) -> Mapping[str, float]:
+        return {}
+
+
+def compare(trial: FileTrial, engine: Engine, other: Engine, is_lossy: bool, name: str) -> tuple[Parity, list[Pair]]:
+    """The verdict on `engine` against `other`, which it calls `name`, and the outputs that it rests on."""
     try:
-        expected = _run(before, inputs, placement)
+        expected = trial.actual(other)
     except Error as error:
-        invented = ", ".join(name for name in inputs if name not in given)
-        if not invented:
+        if not (dummies := ", ".join(each for each in trial.feeds if each not in trial.given)):
             raise
-        raise Error(f"{error} The values of {invented} were made up; pass real ones to parity() by keyword.") from error
-    actual = _run(after, inputs, placement)
-    if not (shared := [name for name in expected if name in actual]):
+        raise Error(f"{error} The values of {dummies} were made up; pass real ones to parity() by keyword.") from error
+    actual = trial.actual(engine)
+    if not (shared := [each for each in expected if each in actual]):
         raise Error(f"The two graphs share no output: {list(expected)} against {list(actual)}. Give them one name.")
-    return [gap_between(name, actual[name], expected[name]) for name in shared], sorted(expected.keys() ^ actual.keys())
+    gaps = [gap_between(each, actual[each], expected[each]) for each in shared]
+    parity = replace(judge_outputs(gaps, is_lossy, name), trial=trial)
+    if parity.finding == "broken" and not StateCheck(name, other).run(trial, engine).fault:
+        cause = "padded positions or rounded activations, and without those they are within the tolerance"
+        parity = replace(parity, finding="rounding", verdict=f"Matches {name}: the outputs differ only by {cause}.")
+    missing, added = (
+        [each for each in expected if each not in actual],
+        [each for each in actual if each not in expected],
+    )
+    return with_uncompared(parity, missing, added), list(trial.pair_up(expected, actual))
 
 
-def _input_names(model: ir.Model) -> set[str]:
-    return set(map(name_of, model.graph.inputs))
+def gap_between(name: str, actual: Any, expected: Any) -> OutputGap:
+    """An output that is a sequence or a map is as far off as the worst of its entries."""
+    gaps = [_gap_between_arrays(name, ours, theirs) for theirs, ours in _pair_arrays(expected, actual)]
+    worst = max(gaps, key=lambda gap: (gap.error > gap.allowed, gap.error), default=OutputGap(name, 0.0, 0.0, 1.0))
+    cosine = min((gap.cosine for gap in gaps), default=1.0)
+    return OutputGap(name, worst.error, worst.allowed, cosine, worst.remark)
 
 
-def _run(model: ir.Model, inputs: Mapping[str, Any], placement: Placement) -> dict[str, np.ndarray]:
-    """Random operators get fixed seeds, so that both sides draw the same noise."""
+def _gap_between_arrays(name: str, actual: np.ndarray, expected: np.ndarray) -> OutputGap:
+    if actual.shape != expected.shape:
+        return OutputGap(name, np.inf, 0.0, 0.0, f"has the shape {actual.shape} in place of {expected.shape}")
+    error = max_error(actual, expected)
+    if not np.isfinite(error):
+        return OutputGap(name, error, allowed_error(expected), 0.0, "is not finite")
+    is_finite = np.isfinite(expected)
+    ours, theirs = actual[is_finite].astype(np.float64), expected[is_finite].astype(np.float64)
+    with np.errstate(all="ignore"):
+        cosine = ours @ theirs / (np.linalg.norm(ours) * np.linalg.norm(theirs)) if error else 1.0
+    return OutputGap(
+        name, error, allowed_error(expected), float(np.nan_to_num(cosine)), has_nan=np.isnan(expected).any()
+    )
+
+
+def _pair_arrays(expected: Any, actual: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Walk through two outputs together. What is no number, or differs in its structure, becomes 0 against 0 or 1."""
+    if isinstance(expected, Mapping) and isinstance(actual, Mapping) and expected.keys() == actual.keys():
+        yield from _pair_arrays(np.array(list(expected.values())), np.array([actual[key] for key in expected]))
+    elif isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
+        for theirs, ours in zip(expected, actual, strict=True):
+            yield from _pair_arrays(theirs, ours)
+    elif all(isinstance(each, np.ndarray) and each.dtype.kind in "biuf" for each in (expected, actual)):
+        yield expected, actual
+    else:
+        is_plain = not any(isinstance(each, list | Mapping) for each in (expected, actual))
+        yield np.array(0), np.array(int(not (is_plain and np.array_equal(expected, actual))))
+
+
+def _with_seeds(model: ir.Model) -> ir.Model:
+    """A copy in which random operators have fixed seeds, so that both sides draw the same noise."""
     seeded = snapshot(model)
     for index, node in enumerate(node for node in seeded.graph.all_nodes() if node.op_type in _RANDOM_OPS):
         if "seed" not in node.attributes:
             node.attributes["seed"] = ir.AttrFloat32("seed", index + 1.0)
-    feeds = feeds_for(model.graph, {name: inputs[name] for name in _input_names(model) & inputs.keys()})
-    return Runner(seeded, placement, "model").run(feeds)
-
-
-def gap_between(name: str, actual: Any, expected: Any) -> OutputGap:
-    if not isinstance(expected, np.ndarray) or expected.dtype.kind not in "biuf":
-        is_same = repr(actual) == repr(expected) if np.size(expected) < 2 else np.array_equal(actual, expected)
-        return OutputGap(name, 0.0, 0.0, 1.0) if is_same else OutputGap(name, np.inf, 0.0, 0.0, "differs")
-    if np.shape(actual) != expected.shape:
-        return OutputGap(name, np.inf, 0.0, 0.0, f"has the shape {np.shape(actual)} in place of {expected.shape}")
-    error = float(errors(actual, expected).max(initial=0))
-    ours, theirs = actual.astype(np.float64).ravel(), expected.astype(np.float64).ravel()
-    with np.errstate(all="ignore"):
-        cosine = ours @ theirs / (np.linalg.norm(ours) * np.linalg.norm(theirs)) if error else 1.0
-    remark = "" if np.isfinite(error) else "is not finite"
-    return OutputGap(name, error, allowed_error(expected), float(np.nan_to_num(cosine)), remark)
+    return seeded

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nbtools.parity.trial import Trial
+from nbtools.parity.trial import Pair, Trial
 from nbtools.runtime.engine import Engine
 
 
@@ -41,6 +41,7 @@ class Trace:
     divergence: Divergence | None
     scores: tuple[float, float] | None = None
     """In beam search: PyTorch's score for its sequence, and the graph's for its own."""
+    prompt: str = ""
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,12 @@ class Measured:
     traces: tuple[Trace, ...]
     trial: Trial
     engine: Engine
+    pairs: tuple[Pair, ...]
+    """The teacher-forced logits of both sides."""
+    differing_settings: tuple[str, ...] = ()
+    """Where the saved generation config and the reference's differ."""
+    other_search: str = ""
+    """Set if the two searches are seen to differ whatever the logits, and says how."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,26 @@ class OutputGap:
     allowed: float
     cosine: float
     remark: str = ""
+    has_nan: bool = False
+    """Whether both sides give NaN in the same places, which were then not compared."""
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    """One test case, by the output that came closest to its limit."""
+
+    description: str
+    output: str
+    error: float
+    """The largest absolute difference."""
+    fault: str = ""
+    """What is wrong, as the end of a sentence about `output`. Empty if the case passed."""
+    is_skipped: bool = False
+    """Whether the case could not be run, for the reason in `fault`."""
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.fault) and not self.is_skipped
 
 
 KL, COSINE, OVERLAP = "KL", "1 - cosine", "1 - IoU"

@@ -11,14 +11,14 @@ from nbtools.base.arguments import plain
 from nbtools.base.display import Displayable, present
 from nbtools.base.errors import Error
 from nbtools.parity.location import Location
-from nbtools.parity.measurements import KL, Exhibit, OutputGap, Trace
+from nbtools.parity.measurements import KL, CaseResult, Exhibit, OutputGap, Trace
 from nbtools.parity.trial import Trial
 from nbtools.runtime.engine import Engine
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Finding = Literal["rounding", "near tie", "within budget", "damaged", "different search", "broken"]
+Finding = Literal["rounding", "near tie", "within budget", "damaged", "different search", "broken", "incomplete"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,7 +31,10 @@ class Parity(Displayable):
     """For any other graph: one for each output."""
     exhibit: Exhibit | None = None
     """Both sides' results in the task's own terms."""
+    cases: tuple[CaseResult, ...] = ()
+    """The test cases that were run beside the samples, up to the first that failed."""
     trial: Trial | None = None
+    """What `locate` runs again: the test case that failed, or else the samples."""
     engine: Engine | None = None
     """The graphs that were judged. It is never loaded, so it costs no memory."""
 
@@ -46,7 +49,8 @@ class Parity(Displayable):
     @property
     def max_error(self) -> float:
         """The largest absolute difference in any logit or output."""
-        return max([float(trace.errors.max()) for trace in self.traces] + [gap.error for gap in self.outputs])
+        on_samples = [float(trace.errors.max()) for trace in self.traces] + [gap.error for gap in self.outputs]
+        return max(on_samples + [case.error for case in self.cases if case.has_failed])
 
     @property
     def kl(self) -> float | None:
@@ -63,7 +67,7 @@ class Parity(Displayable):
 
     def locate(self) -> Location | None:
         """The first module whose output departs from PyTorch's, on the same inputs; `None` if none does."""
-        if self.trial is None or self.engine is None:
+        if self.trial is None or self.engine is None or self.trial.model is None:
             raise Error(
                 "locate() compares modules with PyTorch's, and this comparison had no PyTorch model. "
                 "Use first_broken_step() to find the step, and its blame() to rank the modules."
@@ -72,6 +76,7 @@ class Parity(Displayable):
 
         is_right = all(trace.errors.max() <= trace.allowed for trace in self.traces)
         is_right &= all(gap.error <= gap.allowed for gap in self.outputs)
+        is_right &= not any(case.has_failed for case in self.cases)
         return locate(self.trial, self.engine, is_wrong=not is_right)
 
     def plot(self, row: int | None = None) -> Figure:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,9 +16,12 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.generation.generator import Generator
 from nbtools.generation.request import Request
 from nbtools.generation.result import Generation
+from nbtools.graph.widening import find_rounding
 from nbtools.parity.forcing import Forcing
 from nbtools.parity.measurements import Divergence, Measured, Trace, kl_divergence
 from nbtools.parity.samples import NEW_TOKENS, default_inputs, fitting_length
+from nbtools.parity.search import find_differing_settings
+from nbtools.parity.single_file import most_new_tokens
 from nbtools.patching import applied
 from nbtools.patching.inference import inference_mode
 from nbtools.runtime.engine import Engine
@@ -30,7 +34,7 @@ _NEW_TOKENS_WHEN_LOSSY = 48
 
 def parity_request(generator: Generator, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> Request:
     """As for `generate`, but without sampling and short, unless the caller says otherwise."""
-    given = dict(keywords)
+    given, whole, bundle = dict(keywords), bundle, bundle.inside
     if "streamer" in given:
         raise Error("parity() takes no streamer, since it generates twice. Use generate() to stream.")
     if inputs is None and generator.input_names[0] not in given:
@@ -43,6 +47,8 @@ def parity_request(generator: Generator, bundle: Bundle, inputs: Any, keywords: 
         return generator.request(bundle, inputs, given)
     request = generator.request(bundle, inputs, {**given, "max_new_tokens": 1})
     wanted = _NEW_TOKENS_WHEN_LOSSY if bundle.lossy else NEW_TOKENS
+    if request.prompt is not None:
+        wanted = max(1, min(wanted, most_new_tokens(whole, request.prompt.shape[1]) or wanted))
     length = {"max_new_tokens": fitting_length(wanted, request, generator, bundle)}
     return replace(request, given={**request.given, **length}, settings={**request.settings, **length})
 
@@ -56,10 +62,37 @@ def measure(generator: Generator, engine: Engine, reference: Any, request: Reque
             return measured
         # Long audio was compared window by window, so what carries over between windows is still to be tried.
         expected, actual = _run_both(generator, engine, reference, request)
-    wholes = enumerate(zip(expected.sequences.tolist(), actual.sequences.tolist(), strict=True))
+    wholes = enumerate(zip(expected.sequences.tolist(), actual.sequences.tolist(), strict=False))
     partings = (_divergence(expected, actual, row, 0, texts, label) for row, texts in wholes)
     first, *others = measured.traces
     return replace(measured, traces=(replace(first, divergence=next(filter(None, partings), None)), *others))
+
+
+def compare_searches(
+    generator: Generator, plain: Generator, engine: Engine, reference: Any, request: Request, measured: Measured
+) -> Measured:
+    """Run the reference's search on a lossy graph's own logits. Rounded weights cannot explain what still differs.
+
+    `generator` may leave its search to a single file, and `plain` runs transformers' search on the graphs in `engine`.
+    """
+    if measured.other_search or not (measured.differing_settings or generator is not plain):
+        return measured
+    request, host = generator.comparable(request), plain.host(engine)
+    host.generation_config = copy.deepcopy(getattr(reference, "generation_config", host.generation_config))
+    with torch.random.fork_rng(devices=[]):
+        actual = generator.run(generator.host(engine), request)
+    with torch.random.fork_rng(devices=[]):
+        expected = plain.run(host, request, keep_scores=True)
+    # A single file is another graph than the decoder inside it, so rounded activations differ between the two.
+    is_noisy = generator is not plain and any(map(find_rounding, engine.bundle.values()))
+    width, sides = request.prompt_width(expected.sequences), (expected, actual)
+    for row, texts in enumerate(zip(*(request.new_tokens(side.sequences) for side in sides), strict=False)):
+        trace = measured.traces[min(row, len(measured.traces) - 1)]
+        tolerance = max(trace.allowed, float(np.median(trace.errors)) * is_noisy)
+        if (parting := _divergence(expected, actual, row, width, texts, str)) and not parting.gap <= 2 * tolerance:
+            found = f"on the graph's own logits, PyTorch's search chooses otherwise at new token {parting.index + 1}"
+            return replace(measured, other_search=found)
+    return measured
 
 
 def _run_both(generator: Generator, engine: Engine, reference: Any, request: Request) -> tuple[Generation, Generation]:
@@ -80,9 +113,16 @@ def _run_both(generator: Generator, engine: Engine, reference: Any, request: Req
 
 def _measured(generator: Generator, engine: Engine, reference: Any, request: Request, label: Label) -> Measured:
     expected, actual = _run_both(generator, engine, reference, request)
-    trial = Forcing.of(expected.sequences, request, generator.facts, reference)
+    other_search = ""
+    if len(actual.sequences) != len(expected.sequences):
+        other_search = f"the graph returns {len(actual.sequences)} sequences and PyTorch {len(expected.sequences)}"
+        actual = replace(
+            actual, sequences=actual.sequences[:1].repeat(len(expected.sequences), 0), sequences_scores=None
+        )
+    trial = Forcing.of(expected.sequences, request, engine.bundle, reference)
     tokens, mask, width = trial.tokens, trial.mask, trial.width
-    wanted, got = trial.expected()["logits"], trial.actual(engine)["logits"]
+    sides = trial.expected(), trial.actual(engine)
+    wanted, got = (side["logits"] for side in sides)
     if wanted.shape[-1] != got.shape[-1]:
         raise Error(f"The reference has {wanted.shape[-1]} tokens and the graph {got.shape[-1]}. Pass its own model.")
     first, traces = tokens.shape[1] - got.shape[1], []
@@ -92,7 +132,7 @@ def _measured(generator: Generator, engine: Engine, reference: Any, request: Req
         trace = Trace(
             tokens=[label(token) for token in tokens[row, places].tolist()],
             prompt_length=int((places < width).sum()),
-            errors=errors(ours, theirs).max(axis=-1),
+            errors=errors(ours, theirs, equal_nan=True).max(axis=-1),
             kl=kl_divergence(theirs, ours),
             agrees=ours.argmax(axis=-1) == theirs.argmax(axis=-1),
             allowed=allowed_error(theirs),
@@ -100,9 +140,22 @@ def _measured(generator: Generator, engine: Engine, reference: Any, request: Req
             actual_text=list(map(label, texts[1])),
             divergence=_divergence(expected, actual, row, width, texts, label),
             scores=_scores(expected, actual, row),
+            prompt=_describe_prompt(trial, row, generator.configs.tokenizer),
         )
         traces.append(trace)
-    return Measured(tuple(traces), trial, Engine(engine.bundle, engine.placement))
+    settings = find_differing_settings(
+        generator.configs.generation, getattr(reference, "generation_config", None), request
+    )
+    pairs, unloaded = tuple(trial.pair_up(*sides)), Engine(engine.bundle, engine.placement)
+    return Measured(tuple(traces), trial, unloaded, pairs, settings, other_search)
+
+
+def _describe_prompt(trial: Forcing, row: int, tokenizer: Any) -> str:
+    ids = trial.source.get("input_ids", None if trial.source else trial.tokens[:, : trial.width])
+    if ids is None:
+        return f"input {row}"
+    real = ids[row][trial.source.get("attention_mask", trial.mask)[row, : ids.shape[1]] == 1].tolist()
+    return str(real) if tokenizer is None else str(tokenizer.decode(real, skip_special_tokens=True))
 
 
 def _scores(expected: Generation, actual: Generation, row: int) -> tuple[float, float] | None:

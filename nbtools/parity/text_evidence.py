@@ -94,4 +94,4 @@ def _generated(generator: Generator, engine: Engine, source: Any) -> Forcing:
     # As for a lossy graph's parity, since a mean KL needs many positions.
     request = parity_request(generator, replace(engine.bundle, lossy=True), source, {"num_beams": 1})
     request = generator.comparable(request)
-    return Forcing.of(generator.run(generator.host(engine), request).sequences, request, generator.facts)
+    return Forcing.of(generator.run(generator.host(engine), request).sequences, request, engine.bundle)

@@ -12,7 +12,7 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.parity.blame import Blame, blame
 from nbtools.parity.evidence import Evidence, FilePass, TaskPass
 from nbtools.parity.kinds import is_several, kind_read_by
-from nbtools.runtime.engine import Engine
+from nbtools.runtime.engine import Engine, restore_names
 from nbtools.runtime.forward import feeds_for
 from nbtools.runtime.made_up import given_arrays, made_up
 from nbtools.session.workspace import Workspace
@@ -20,7 +20,7 @@ from nbtools.surgery import Surgery
 
 
 def blame_step(surgery: Surgery, before: Bundle, after: Bundle, workspace: Workspace, inputs: Any) -> Blame:
-    before, after = before.inside, after.inside
+    before, after = restore_names(before.inside), restore_names(after.inside)
     if _interface(before) != _interface(after):
         raise Error(
             f"blame() switches between the graphs before and after a step, and {surgery.name} changed their inputs or "

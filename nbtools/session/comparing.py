@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from nbtools.base import progress
@@ -11,55 +12,123 @@ from nbtools.base.errors import Error
 from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
 from nbtools.parity import cutting, graphs
+from nbtools.parity.cases.files import build_file_cases, find_table_sizes
+from nbtools.parity.cases.targets import Targets
 from nbtools.parity.result import Parity
-from nbtools.parity.verdict import DEFAULT_MAX_KL, judge_outputs, judge_traces
+from nbtools.parity.trial import Trial
+from nbtools.parity.verdict import DEFAULT_MAX_KL, judge_traces
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.made_up import given_arrays
+from nbtools.session.checking import Checking, Samples
 from nbtools.surgery.extract import STATE
 
 if TYPE_CHECKING:
+    from nbtools.session.step import Step
     from nbtools.session.workspace import Workspace
+
+Keywords = Mapping[str, Any]
 
 
 def parity_of(
     workspace: Workspace, bundle: Bundle, before: Bundle, inputs: Any, reference: Any, keywords: dict[str, Any]
 ) -> Parity:
+    """`before` is the earlier state with which a plain file is compared, unless there is a `reference`."""
     if hasattr(inputs, "named_parameters"):
         raise Error("The first argument of parity() is what to compare on. Pass the model as reference=.")
     with progress.task("Parity"):
         if bundle.cutting:
-            return _of_a_module(workspace, bundle, inputs, reference, keywords)
+            return _check_steps_on_module(
+                workspace, bundle, _of_a_module(workspace, bundle, inputs, reference, keywords)
+            )
         if bundle.text is None and bundle.forward is None:
             return _of_a_file(workspace, bundle, before, given_arrays(inputs, keywords), reference)
-        refuse_misspelt(keywords, "inputs", "reference", "max_kl")
-        budget = None if (given := keywords.pop("max_kl", None)) is None else kl_budget(given)
         # Loaded anew, so that the verdict is on the graphs as they are, even if someone has edited them in place.
         workspace.unload()
-        if bundle.text:
-            return _of_a_generation(workspace, bundle, inputs, reference, keywords, budget)
-        preload("nbtools.parity.forward")
-        from nbtools.parity.forward import compare
+        samples = _compare_samples(workspace, bundle, inputs, reference, keywords)
+        engine = workspace.engine(bundle).with_original_names()
+        parity = Checking(workspace, engine, _list_steps(workspace, bundle), samples).conclude()
+        if bundle.search is None:
+            return parity
+        from nbtools.parity import single_file
 
-        return compare(workspace.forward_trial(bundle, inputs, keywords, reference), workspace.engine(bundle), budget)
+        return single_file.attributed(parity, bundle, keywords)
+
+
+def _list_steps(workspace: Workspace, bundle: Bundle, since: Bundle | None = None) -> list[Step]:
+    """The steps that led to `bundle`, oldest first, from the state `since` or else from the start."""
+    steps: list[Step] = []
+    step = workspace.makers.get(id(bundle))
+    while step is not None and step.after is not since:
+        steps, step = [step, *steps], step.previous
+    return steps
+
+
+def _compare_samples(workspace: Workspace, bundle: Bundle, inputs: Any, reference: Any, given: Keywords) -> Samples:
+    keywords = dict(given)
+    refuse_misspelt(keywords, "inputs", "reference", "max_kl")
+    budget = None if (max_kl := keywords.pop("max_kl", None)) is None else kl_budget(max_kl)
+    compare = _of_a_generation if bundle.text else _of_one_pass
+    return compare(workspace, bundle, inputs, reference, keywords, budget)
 
 
 def _of_a_generation(
-    workspace: Workspace, bundle: Bundle, inputs: Any, reference: Any, keywords: dict[str, Any], budget: float | None
-) -> Parity:
-    generator = workspace.generator_of(bundle)
+    workspace: Workspace, bundle: Bundle, inputs: Any, reference: Any, keywords: Keywords, budget: float | None
+) -> Samples:
+    generator, facts = workspace.generator_of(bundle), bundle.text
     from nbtools.generation.limits import check_size
     from nbtools.parity import single_file, text
+    from nbtools.parity.cases.text import TextCases
 
-    request = text.parity_request(generator, bundle.inside, inputs, single_file.without_chance(bundle, keywords))
+    assert facts is not None
+    request = text.parity_request(generator, bundle, inputs, single_file.without_chance(bundle, keywords))
     check_size(generator.comparable(request), bundle, workspace.placement, is_compared=True)
-    measured = text.measure(generator, workspace.engine(bundle), workspace.pytorch(reference), request)
-    budget = DEFAULT_MAX_KL if budget is None and bundle.lossy else budget
-    return single_file.attributed(judge_traces(measured, budget), bundle, keywords)
+    engine, model = workspace.engine(bundle), workspace.pytorch(reference)
+    measured = text.measure(generator, engine, model, request)
+    max_kl = DEFAULT_MAX_KL if budget is None and bundle.lossy else budget
+    if max_kl is not None:
+        measured = text.compare_searches(generator, workspace.generator, engine, model, request, measured)
+    is_default = inputs is None and generator.input_names[0] not in keywords
+
+    def build_cases(targets: Targets, is_real_text: bool) -> Iterable[Trial]:
+        return TextCases(bundle.inside, model, generator.configs.tokenizer if is_real_text else None).build(targets)
+
+    def rerun(state: Bundle) -> Parity:
+        return _of_a_generation(workspace, state, inputs, model, keywords, budget).parity
+
+    return Samples(
+        judge_traces(measured, max_kl),
+        measured.pairs,
+        build_cases if is_default else None,
+        is_lossy=max_kl is not None,
+        max_kl=max_kl,
+        vocab_sizes=[facts.vocab_size, *filter(None, [facts.source and facts.source.vocab_size])],
+        positions=facts.declared_positions,
+        rerun=None if measured.differing_settings else rerun,
+    )
 
 
-def _of_a_file(
-    workspace: Workspace, bundle: Bundle, before: Bundle, given: Mapping[str, Any], reference: Any
-) -> Parity:
+def _of_one_pass(
+    workspace: Workspace, bundle: Bundle, inputs: Any, reference: Any, keywords: Keywords, budget: float | None
+) -> Samples:
+    preload("nbtools.parity.forward")
+    from nbtools.parity.forward import compare
+
+    engine = workspace.engine(bundle).with_original_names()
+    trial = workspace.forward_trial(bundle, inputs, keywords, reference)
+    parity, pairs = compare(trial, engine, budget)
+    tables = [spec for spec in trial.facts.inputs.values() if spec.kind == "ids" and spec.default is None]
+    lengths = [trial.facts.axes[axis].longest for spec in tables for axis in spec.shape[1:] if isinstance(axis, str)]
+    return Samples(
+        parity,
+        pairs,
+        (lambda targets, _: trial.build_cases(engine.bundle, targets)) if trial.is_built_in else None,
+        is_lossy=bundle.lossy or budget is not None,
+        vocab_sizes=[int(spec.span[1]) + 1 for spec in tables],
+        positions=max(filter(None, lengths), default=None),
+    )
+
+
+def _of_a_file(workspace: Workspace, bundle: Bundle, before: Bundle, given: Keywords, reference: Any) -> Parity:
     from nbtools.session.opening import parts_of
 
     if reference is None and before is bundle:
@@ -69,13 +138,27 @@ def _of_a_file(
         )
     if "max_kl" in given:
         raise Error("A plain file does not say which outputs are logits, so it is judged by cosine. Leave max_kl out.")
-    others = before if reference is None else parts_of(reference)
+    others = before if reference is None else Bundle(dict(parts_of(reference)))
     if len(others) != 1:
         raise Error(f"The reference has {len(others)} graphs. Pass one of them: {', '.join(others)}.")
-    (other,), (model,) = others.values(), bundle.values()
-    gaps, left_out = graphs.measure(other, model, given, workspace.placement)
+    steps = _list_steps(workspace, bundle, before if reference is None else None)
+    is_lossy = bundle.lossy if reference is not None else any(step.surgery.promise == "lossy" for step in steps)
     earlier = "the file as opened" if before is workspace.start else "the graph before this step"
-    return judge_outputs(gaps, left_out, bundle.lossy, earlier if reference is None else "the reference")
+    name = earlier if reference is None else "the reference"
+    engine, baseline = Engine(bundle, workspace.placement), Engine(others, workspace.placement)
+    (other,), (model,) = others.values(), bundle.values()
+    trial = graphs.FileTrial.of(model, other, given)
+    parity, pairs = graphs.compare(trial, engine, baseline, is_lossy, name)
+    samples = Samples(
+        parity,
+        pairs,
+        None if given else lambda targets, _: build_file_cases(bundle, trial, targets),
+        is_lossy,
+        other=name,
+        baseline=baseline,
+        vocab_sizes=list(find_table_sizes(model.graph).values()),
+    )
+    return Checking(workspace, engine, steps, samples).conclude()
 
 
 def _of_a_module(workspace: Workspace, bundle: Bundle, inputs: Any, reference: Any, keywords: dict[str, Any]) -> Parity:
@@ -89,5 +172,17 @@ def _of_a_module(workspace: Workspace, bundle: Bundle, inputs: Any, reference: A
         return cutting.compare(engine, bundle.cutting, None, given_arrays(inputs, keywords))
     if STATE in given:
         return cutting.compare_alone(engine, bundle.cutting, workspace.pytorch(reference), given)
-    trial: Any = parity_of(workspace, whole, whole, inputs, reference, keywords).trial
+    trial: Any = _compare_samples(workspace, whole, inputs, reference, keywords).parity.trial
     return cutting.compare(engine, bundle.cutting, trial.in_one_pass() if whole.text else trial, {})
+
+
+def _check_steps_on_module(workspace: Workspace, bundle: Bundle, parity: Parity) -> Parity:
+    """The module met only the inputs of the samples, so a user's exact steps on it are tried as on a plain file."""
+    steps = [step for step in _list_steps(workspace, bundle) if step.before.cutting]
+    if not parity.ok or all(step.surgery.definition.is_built_in for step in steps):
+        return parity
+    with suppress(Error):
+        # Dummy inputs need not fit together in a module, and then say nothing.
+        if not (on_dummies := _of_a_file(workspace, bundle, steps[0].before, {}, None)).ok:
+            return on_dummies
+    return parity

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -33,6 +34,14 @@ class Step(Displayable):
         self.notes: list[str] = list(outcome.notes)
         """What else the surgery found that its user should know."""
         self._workspace = workspace
+        self.previous: Step | None = workspace.makers.get(id(before))
+        """The step that made the state before this one."""
+        self.number: int = self.previous.number + 1 if self.previous else 1
+        """Its place in the history, counted from 1."""
+        if self.after is before:
+            # Each state needs an identity of its own, by which the steps that led to it are found.
+            self.after = replace(before)
+        workspace.makers[id(self.after)] = self
 
     @cached_property
     def diff(self) -> Diff:

@@ -19,6 +19,7 @@ from nbtools.graph.provenance import MODULE, home_of, module_of
 from nbtools.graph.snapshot import snapshot, values_of
 from nbtools.graph.tidy import inherit
 from nbtools.graph.values import name_of
+from nbtools.runtime.casting import cast_safely
 
 MICROSOFT = "com.microsoft"
 
@@ -86,7 +87,7 @@ class Draft:
 
     def set_weight(self, name: str, array: Any) -> None:
         """Replace an initializer's array with a copy of `array`, in the type that it had."""
-        own = np.asarray(array).astype(self.weight(name).dtype, order="C")
+        own = cast_safely(name, array, self.weight(name).dtype).copy()
         own.flags.writeable = False
         value = self.graph.initializers[name]
         value.const_value, value.shape = ir.Tensor(own, name=name), ir.Shape(own.shape)

@@ -16,6 +16,7 @@ from nbtools.base.errors import Error, gist
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.contents import stored_tensors
 from nbtools.graph.provenance import module_of
+from nbtools.graph.renames import find_renames, record_renames
 from nbtools.graph.sharing import reuse_storage
 from nbtools.graph.tidy import tidy, tracking_new_nodes
 from nbtools.graph.values import name_of
@@ -136,7 +137,8 @@ def _failing(surgery: Surgery, where: str) -> Iterator[None]:
 @contextmanager
 def _editing(surgery: Surgery, draft: Draft) -> Iterator[None]:
     part = draft.part
-    interface = {value: name_of(value) for value in _interface(draft.graph)}
+    inputs, outputs = ({value: name_of(value) for value in side} for side in (draft.graph.inputs, draft.graph.outputs))
+    interface = inputs | outputs
     with _failing(surgery, f" on the {part}"):
         with tracking_new_nodes(draft.model, surgery.name):
             progress.report(part)
@@ -150,7 +152,11 @@ def _editing(surgery: Surgery, draft: Draft) -> Iterator[None]:
             f"{surgery.name} changed the inputs or outputs of the {part}, which its promise ({surgery.promise!r}) "
             "rules out. Define it with promise='interface'."
         )
-    renamed = {name: name_of(value) for value, name in interface.items() if name not in names}
+    if surgery.definition.is_built_in:
+        renamed = {name: name_of(value) for value, name in interface.items() if name not in names}
+    else:
+        renamed = find_renames(inputs, draft.graph.inputs) | find_renames(outputs, draft.graph.outputs)
+        record_renames(draft.model, renamed)
     draft.ports = {new: port for name, port in draft.ports.items() if (new := renamed.get(name, name)) in names}
 
 

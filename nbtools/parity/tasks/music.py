@@ -12,7 +12,7 @@ from nbtools.base.wording import counted
 from nbtools.generation.music import compose, host_for, music_arguments
 from nbtools.generation.result import Sound
 from nbtools.parity.measurements import kl_divergence
-from nbtools.parity.tasks.sound import SoundTrial, spectral_error
+from nbtools.parity.tasks.sound import MOST_FRAMES_PLAYED, SoundTrial, spectral_error
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.feeding import Arrays
 from nbtools.runtime.sound import CODEC, Steps, check_positions, encode, run_part
@@ -21,6 +21,8 @@ _USUAL_STEPS = 32
 
 
 class MusicTrial(SoundTrial):
+    _frames_played: int | None = None
+
     def prepare(self, inputs: Any, given: dict[str, Any]) -> Arrays:
         self._config = self.configs.model.decoder
         if not given.keys() & {"max_new_tokens", "max_length", "generation_config"}:
@@ -51,9 +53,17 @@ class MusicTrial(SoundTrial):
 
     def graph_follows(self, engine: Engine, script: Sound) -> Arrays:
         steps, tokens = Steps(engine, encode(engine, *self.feeds[0].values())[0]), self._delayed(script)
-        logits = [steps.step(1, input_codes=codes)["logits"] for codes in np.split(tokens, tokens.shape[2], axis=2)]
+        pieces = (tokens[:, :, positions] for positions in self.split_into_passes(tokens.shape[2]))
+        logits = [steps.step(codes.shape[2], input_codes=codes)["logits"] for codes in pieces]
         audio = self._played(script, lambda codes: run_part(engine, CODEC, audio_codes=codes)["audio_values"])
         return {"logits": np.concatenate(logits, axis=2), "audio_values": audio}
+
+    def draw_script(self, steps: int, random: np.random.Generator, token: int | None) -> Sound:
+        shape = len(self.feeds[0]["input_ids"]), self._config.num_codebooks, steps
+        is_aimed = token is not None and token < self._config.vocab_size
+        codes = np.full(shape, token) if is_aimed else random.integers(0, self._config.vocab_size, shape)
+        self._frames_played = MOST_FRAMES_PLAYED
+        return Sound(sequences=codes, audio=None, sampling_rate=None, audio_lengths=None)
 
     def told(self, expected: Sound, actual: Sound) -> str:
         frames = expected.sequences.shape[2]
@@ -79,5 +89,5 @@ class MusicTrial(SoundTrial):
         return tokens
 
     def _played(self, script: Sound, decode: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        channels = self._config.audio_channels
-        return np.concatenate([decode(script.sequences[:, first::channels]) for first in range(channels)], axis=1)
+        channels, codes = self._config.audio_channels, script.sequences[:, :, : self._frames_played]
+        return np.concatenate([decode(codes[:, first::channels]) for first in range(channels)], axis=1)

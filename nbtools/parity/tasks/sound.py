@@ -6,27 +6,38 @@ performance, so that rounding cannot pile up from step to step. What the graph m
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
 from nbtools.base.errors import Error
+from nbtools.bundle.bundle import Bundle
 from nbtools.conversion.plan import SOURCE_LENGTH
+from nbtools.data.cases import LONG_TEXT, build_mask
 from nbtools.generation.prompts import tokenized
 from nbtools.generation.result import Sound
 from nbtools.generation.texts import merged
+from nbtools.parity.cases.choosing import choose_cases, describe_case, describe_length
+from nbtools.parity.cases.targets import Targets
 from nbtools.parity.measurements import Exhibit
 from nbtools.parity.spectra import magnitudes
 from nbtools.parity.tasks.naming import name_inputs
 from nbtools.parity.tasks.samples import sentences
 from nbtools.parity.tasks.trial import ForwardTrial
+from nbtools.parity.trial import Trial
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.feeding import Arrays
 from nbtools.runtime.made_up import drawn
+from nbtools.runtime.sound import POSITIONS
+
+MOST_FRAMES_PLAYED = 64
+"""A vocoder or a codec is costly and looks only a few frames around, so a test case gives it no more."""
 
 _SAMPLE_ROWS = 2
 _BUDGET = 0.05
@@ -50,6 +61,12 @@ class SoundTrial(ForwardTrial):
     _script: Sound | None = None
     _own: Sound | None = None
     _is_due = False
+    _first_passes: tuple[int, ...] = ()
+    """How many positions the decoder's first passes take. Every other pass takes one."""
+
+    @property
+    def own_inputs(self) -> set[str]:
+        return {"input_ids"}
 
     def passes(self, inputs: Any, given: dict[str, Any]) -> list[Arrays]:
         # What can be compared depends on the reference, and the exhibit says what was left out.
@@ -66,6 +83,7 @@ class SoundTrial(ForwardTrial):
             return self.reference_follows(self._script)
 
     def actual(self, engine: Engine) -> Arrays:
+        engine = engine.with_original_names()
         if self._script is None:
             self._script = self._own = self.freely(engine)
         elif self._is_due:
@@ -78,6 +96,34 @@ class SoundTrial(ForwardTrial):
     def both(self, engine: Engine) -> tuple[Arrays, Arrays]:
         """PyTorch goes first, since its performance is the script."""
         return self.expected(), self.actual(engine)
+
+    def build_cases(self, bundle: Bundle, targets: Targets) -> Iterator[Trial]:
+        """Random text and a random script, so that a test case needs no generation."""
+        spec, longest = self.facts.inputs["input_ids"], self.facts.axes[POSITIONS].longest
+        choices = choose_cases(bundle, targets, lambda case: case.past + case.length + case.source_length, False)
+        for seed, (case, token) in enumerate(choices):
+            random, length = np.random.default_rng(seed), case.source_length
+            mask = build_mask(case.rows, min(length, self.facts.axes[SOURCE_LENGTH].longest or length), case.padding)
+            ids = random.integers(0, int(spec.span[1]) + 1, mask.shape)
+            if token is not None and token <= spec.span[1]:
+                ids[:] = token
+            steps = min(case.past + case.length + 1, longest or LONG_TEXT)
+            trial = copy.copy(self)
+            trial.feeds, trial._is_due = [{"input_ids": ids, "attention_mask": mask}], False
+            trial._first_passes = (case.past, case.length) if case.past else (min(case.length, steps),)
+            trial._script = trial.draw_script(steps, random, token)
+            sizes = [f"{case.length} steps on a KV cache of {case.past}" if case.past else f"{steps:,} steps"]
+            trial.description = describe_case(case.rows, [describe_length(ids.shape[1]), *sizes], case.padding, token)
+            yield trial
+
+    def split_into_passes(self, steps: int) -> list[slice]:
+        ends = [end for end in accumulate(self._first_passes, initial=0) if end < steps]
+        singles = range(min(steps, sum(self._first_passes) + 1), steps + 1)
+        return [slice(start, end) for start, end in pairwise([*ends, *singles])]
+
+    def draw_script(self, steps: int, random: np.random.Generator, token: int | None) -> Sound:
+        """What the decoder is to be fed in a test case, for the text in `feeds`."""
+        raise NotImplementedError
 
     def freely(self, engine: Engine | None) -> Sound:
         """One whole generation from a fixed seed: by the graphs in `engine`, or else by PyTorch."""

@@ -14,12 +14,12 @@ from nbtools.conversion.options import Options
 from nbtools.conversion.prenet import injected_mask
 from nbtools.conversion.vocoder import with_vocoder
 from nbtools.generation.result import Sound
-from nbtools.generation.speech import STOP_RULE, Speaker, as_speech, refined, speak, speech_request
-from nbtools.parity.tasks.sound import SoundTrial, relative_error, spectral_error
+from nbtools.generation.speech import STOP_RULE, as_speech, refined, speak, speech_request
+from nbtools.parity.tasks.sound import MOST_FRAMES_PLAYED, SoundTrial, relative_error, spectral_error
 from nbtools.patching import applied
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.feeding import Arrays
-from nbtools.runtime.sound import POSTNET, VOCODER, run_part
+from nbtools.runtime.sound import POSTNET, VOCODER, Steps, encode, run_part
 
 # Long enough to use the cache, and an end for a model that does not stop by itself.
 _RATIOS = {"minlenratio": 1, "maxlenratio": 8}
@@ -83,8 +83,19 @@ class SpeechTrial(SoundTrial):
 
     def graph_follows(self, engine: Engine, script: Sound) -> Arrays:
         assert script.spectrogram is not None and script.spectrogram_lengths is not None
-        speaker = Speaker(engine, self._request)
-        steps = [speaker.step(frame) for frame in np.split(self._fed, self._fed.shape[1], axis=1)]
+        inputs, fed, mask = self._request.inputs, self._fed, self._request.mask
+        assert mask is not None
+        decoder = Steps(engine, encode(engine, inputs["input_ids"], inputs["attention_mask"])[0])
+        steps = [
+            decoder.step(
+                positions.stop - positions.start,
+                decoder_input_values=fed[:, positions],
+                speaker_embeddings=inputs["speaker_embeddings"],
+                prenet_mask=mask[:, positions],
+                decoder_position_ids=np.arange(positions.start, positions.stop),
+            )
+            for positions in self.split_into_passes(fed.shape[1])
+        ]
         frames, stops = (np.concatenate([step[name] for step in steps], axis=1) for name in ("frames", "stop_logits"))
         mels = refined(
             frames, script.spectrogram_lengths, lambda part: run_part(engine, POSTNET, frames=part)["spectrogram"]
@@ -93,6 +104,14 @@ class SpeechTrial(SoundTrial):
         return _outputs(
             mels, stops, run_part(engine, VOCODER, spectrogram=script.spectrogram)["waveform"] if is_voiced else None
         )
+
+    def draw_script(self, steps: int, random: np.random.Generator, token: int | None) -> Sound:
+        config, rows = self._request.config, len(self.feeds[0]["input_ids"])
+        speakers = random.standard_normal((rows, config.speaker_embedding_dim), np.float32)
+        self._request = replace(self._request, inputs={**self.feeds[0], "speaker_embeddings": speakers})
+        self._frames = random.standard_normal((rows, steps * config.reduction_factor, config.num_mel_bins), np.float32)
+        lengths, played = [self._frames.shape[1]] * rows, self._frames[:, :MOST_FRAMES_PLAYED]
+        return as_speech(self._request, played, lengths, None, None)
 
     def told(self, expected: Sound, actual: Sound) -> str:
         same = np.equal(expected.spectrogram_lengths or [], actual.spectrogram_lengths or [])

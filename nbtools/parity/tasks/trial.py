@@ -20,10 +20,14 @@ from nbtools.generation.configs import Configs
 from nbtools.generation.features import audio_features, extractor_in, image_processor_in
 from nbtools.generation.images import image_features
 from nbtools.generation.prompts import is_text, tokenized
+from nbtools.parity.cases.forward import draw_forward_cases
+from nbtools.parity.cases.targets import Targets
 from nbtools.parity.measurements import Exhibit
 from nbtools.parity.tasks.samples import scenes, sentences, sweeps
+from nbtools.parity.trial import Pair, Trial, select_real_tokens
 from nbtools.patching import applied
 from nbtools.patching.inference import inference_mode
+from nbtools.runtime.chain import run_chain
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.feeding import Arrays, checked, sizes_of, with_defaults
 from nbtools.runtime.forward import forward
@@ -53,8 +57,15 @@ class ForwardTrial:
             inputs, given = None, {**inputs, **given}
         self.inputs = inputs
         """The texts, images or audio that the user passed, if any."""
+        self.is_built_in = inputs is None and not given.keys() & self.own_inputs
+        self.description = "the samples" if self.is_built_in else "these inputs"
         self.feeds = [checked(self.facts, each) for each in self.passes(inputs, given)]
         """The inputs of each pass. Most tasks need one."""
+
+    @property
+    def own_inputs(self) -> set[str]:
+        """The keywords by which a user passes inputs in place of the samples."""
+        return {"text", *self.facts.inputs}
 
     @cached_property
     def model(self) -> Any:
@@ -114,18 +125,29 @@ class ForwardTrial:
         return whole_pass(self.model, **tensors, **self.facts.passed)
 
     def expected(self) -> Arrays:
-        """Under fixed shapes PyTorch gets the padding too, since the graph cannot do without it."""
-        if self.facts.fixed is None:
-            return self.unpadded()
+        """Built-in inputs are padded to fixed shapes on both sides, so they serve even where padding matters."""
+        if self.facts.fixed is None or not self.is_built_in:
+            return _joined([self._reference(arrays) for arrays in self.feeds])
         filled = [padded(self.facts, with_defaults(self.facts, arrays)) for arrays in self.feeds]
         sizes = [sizes_of(self.facts, arrays) for arrays in self.feeds]
         return _joined([cropped(self.facts, self._reference(a), s) for a, s in zip(filled, sizes, strict=True)])
 
-    def unpadded(self) -> Arrays:
-        return _joined([self._reference(arrays) for arrays in self.feeds])
-
     def actual(self, engine: Engine) -> Arrays:
+        engine = engine.with_original_names()
+        if self.is_built_in and (facts := engine.bundle.forward):
+            return _joined([run_chain(engine, facts, arrays) for arrays in self.feeds])
         return _joined([forward(engine, arrays) for arrays in self.feeds])
+
+    def pair_up(self, expected: Arrays, actual: Arrays) -> Iterator[Pair]:
+        """In a causal model, padding on the left attends to nothing, and its values depend on the kernel."""
+        masks = [mask for mask in self.masks if len(self.feeds) == 1 and mask.ndim == 2 and not mask[:, 0].all()]
+        pairs = (Pair(name, array, actual[name]) for name, array in expected.items() if name in actual)
+        return (select_real_tokens(pair, masks) for pair in pairs)
+
+    def build_cases(self, bundle: Bundle, targets: Targets) -> Iterator[Trial]:
+        """The test cases of default parity, with these samples' inputs."""
+        for feeds, description in draw_forward_cases(bundle, self.feeds, self.model, targets):
+            yield _DummyTrial(self, feeds, description)
 
     def both(self, engine: Engine) -> tuple[Arrays, Arrays]:
         """What is expected, and what the graphs give. They go first, since only they refuse what does not fit."""
@@ -183,6 +205,29 @@ class ForwardTrial:
         return {name: cut(name, each) if name in self.facts.inputs else each for name, each in made.items()}
 
 
+class _DummyTrial(ForwardTrial):
+    """A test case on dummy inputs, which go to the model as tensors whatever the task does with its samples."""
+
+    def __init__(self, samples: ForwardTrial, feeds: Arrays, description: str) -> None:
+        self.facts, self.model, self.feeds, self.description = samples.facts, samples.model, [feeds], description
+        self._samples, self.is_built_in = samples, True
+
+    def call(self, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
+        samples = copy.copy(self._samples)
+        samples.model = self.model
+        return samples.call(tensors)
+
+    def pair_up(self, expected: Arrays, actual: Arrays) -> Iterator[Pair]:
+        return (select_real_tokens(pair, self.masks) for pair in super().pair_up(expected, actual))
+
+
 def _joined(passes: Sequence[Arrays]) -> Arrays:
+    """Passes of different lengths are filled up with zeros."""
     first, *later = passes
-    return {name: np.concatenate([each[name] for each in passes]) for name in first} if later else first
+
+    def join(arrays: list[np.ndarray]) -> np.ndarray:
+        longest = np.max([array.shape[1:] for array in arrays], axis=0)
+        gaps = ([(0, 0), *((0, int(gap)) for gap in longest - array.shape[1:])] for array in arrays)
+        return np.concatenate([np.pad(array, widths) for array, widths in zip(arrays, gaps, strict=True)])
+
+    return {name: join([each[name] for each in passes]) for name in first} if later else first

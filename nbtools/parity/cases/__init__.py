@@ -1,0 +1,1 @@
+"""The inputs on which default parity tries a model beyond its readable samples."""

@@ -1,0 +1,138 @@
+"""Test cases for a plain ONNX file, of whose inputs only the names, types and shapes are known."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from nbtools.bundle.bundle import Bundle
+from nbtools.data.cases import LONG_TEXT, TestCase, build_mask
+from nbtools.graph.values import constant_of, dims_of, name_of, required_inputs
+from nbtools.parity.cases.choosing import NUMBERS_PER_POSITION, choose_cases, describe_case
+from nbtools.parity.cases.targets import Targets
+from nbtools.parity.graphs import FileTrial
+from nbtools.runtime.made_up import made_up
+
+_KEEP_THEIR_IDS = ("Reshape", "Cast", "Identity", "Squeeze", "Unsqueeze", "Flatten")
+# Their inputs are settings as much as data, and odd ones can crash ONNX Runtime or keep it busy for hours.
+_SEARCHES = ("BeamSearch", "WhisperBeamSearch", "GreedySearch", "Sampling")
+_LONGEST_SIDE = 66
+_MOST_NUMBERS = 2**24
+
+
+def build_file_cases(bundle: Bundle, samples: FileTrial, targets: Targets) -> Iterator[FileTrial]:
+    graph = samples.interface.graph
+    if any(node.op_type in _SEARCHES for node in graph.all_nodes()):
+        return
+    inputs, tables, seen = required_inputs(graph), find_table_sizes(graph), set()
+    has_cache = any(name_of(value).startswith("past") for value in inputs)
+    longest = _find_longest_text(graph, tables)
+
+    def choose_shapes(case: TestCase) -> dict[str, list[int]]:
+        past = case.past if has_cache else 0
+        case = replace(case, past=past, length=max(1, min(case.past + case.length, longest) - past))
+        return _choose_shapes(inputs, case)
+
+    def count_positions(case: TestCase) -> float:
+        counts = (
+            np.prod(shape[1:]) / (1 if name in tables else NUMBERS_PER_POSITION)
+            for name, shape in choose_shapes(case).items()
+            if not name.startswith("past")
+        )
+        return float(max([1, *counts]))
+
+    for seed, (case, token) in enumerate(choose_cases(bundle, targets, count_positions, reads_text=bool(tables))):
+        shapes = choose_shapes(case)
+        is_too_large = any(np.prod(shape, dtype=float) > _MOST_NUMBERS for shape in shapes.values())
+        if is_too_large or (token is not None and token >= max(tables.values(), default=0)):
+            continue
+        feeds = _draw(graph, shapes, tables, case, token, seed)
+        is_padded = any("mask" in name and not array.all() for name, array in feeds.items())
+        name, first = next(iter(feeds.items()), ("", np.zeros(1)))
+        sizes = [
+            f"{name} of shape {list(first.shape)}",
+            *[f"a KV cache of {case.past}"] * bool(has_cache and case.past),
+        ]
+        description = describe_case(len(np.atleast_1d(first)), sizes, case.padding if is_padded else "none", token)
+        # With fixed shapes, more draws are the only way to take each branch on the data.
+        draws = sum(each.startswith(description) for each in seen)
+        seen.add(description := f"{description}, draw {draws + 1}" if draws else description)
+        yield FileTrial(samples.interface, feeds, description)
+
+
+def find_table_sizes(graph: ir.Graph) -> dict[str, int]:
+    """For each input that holds ids, the rows of the smallest table in which they are looked up."""
+    sizes = {name_of(value): min(_find_lookups(value), default=0) for value in required_inputs(graph)}
+    return {name: size for name, size in sizes.items() if size}
+
+
+def _find_lookups(ids: ir.Value) -> Iterator[int]:
+    for node, index in ids.uses():
+        if node.op_type in _KEEP_THEIR_IDS and index == 0:
+            yield from _find_lookups(node.outputs[0])
+        elif node.op_type == "Gather" and index == 1 and (table := constant_of(node.inputs[0])) is not None:
+            yield table.shape.numpy()[node.attributes.get_int("axis", 0)]
+
+
+def _find_longest_text(graph: ir.Graph, tables: Mapping[str, int]) -> int:
+    """A position table ends the text. It may begin at row 2, as RoBERTa's does."""
+    if "position_ids" in tables:
+        return tables["position_ids"]
+    weights = [value for name, value in graph.initializers.items() if "position" in name or "wpe" in name]
+    rows = [dims[0] for value in weights if len(dims := dims_of(value) or []) == 2 and dims[0] != 1]
+    return min((size - size % 8 or size for size in rows if isinstance(size, int)), default=2**31)
+
+
+def _choose_shapes(inputs: list[ir.Value], case: TestCase) -> dict[str, list[int]]:
+    named: dict[str, int] = {}
+
+    def choose(value: ir.Value, axis: int, dim: int | str | None, rank: int) -> int:
+        name = name_of(value)
+        if isinstance(dim, int) and dim >= 0:
+            return dim
+        if axis == 0:
+            size = case.rows
+        elif name.startswith("past") and "encoder" not in name:
+            size = case.past
+        elif "mask" in name:
+            size = case.past + case.length
+        else:
+            size = case.length if rank <= 3 else min(case.length, _LONGEST_SIDE)
+        return named.setdefault(dim, size) if isinstance(dim, str) and dim else size
+
+    return {
+        name_of(value): [choose(value, axis, dim, len(dims)) for axis, dim in enumerate(dims)]
+        for value in inputs
+        for dims in [dims_of(value) or []]
+    }
+
+
+def _draw(
+    graph: ir.Graph,
+    shapes: Mapping[str, list[int]],
+    tables: Mapping[str, int],
+    case: TestCase,
+    token: int | None,
+    seed: int,
+) -> dict[str, Any]:
+    """Unlike the sample, these have negative values, padding, and ids from the whole of each table."""
+    random, feeds = np.random.default_rng(seed), made_up(graph, {}, seed)
+    for name, shape in shapes.items():
+        sample = feeds[name]
+        if "mask" in name:
+            array = build_mask(shape[0], shape[1], case.padding) if len(shape) == 2 else np.ones(shape)
+        elif name == "position_ids" and shape:
+            array = np.broadcast_to(np.arange(shape[-1]) + min(case.past, LONG_TEXT), shape)
+        elif name in tables:
+            is_aimed = token is not None and token < tables[name]
+            array = np.full(shape, token) if is_aimed else random.integers(0, tables[name], shape)
+        elif sample.dtype.kind == "f" and sample.ndim:
+            array = random.standard_normal(shape)
+        else:
+            array = random.choice(sample.ravel(), shape) if sample.size else np.zeros(shape)
+        feeds[name] = np.asarray(array).astype(sample.dtype)
+    return feeds
