@@ -83,7 +83,7 @@ def test_a_config_with_no_architectures_gets_the_head_that_its_weights_hold(clas
 def test_two_heads_with_the_same_weights_ask_for_the_task(tmp_path):
     tiny("ModernBertForTokenClassification", cls_token_id=1, sep_token_id=2).save_pretrained(tmp_path)
     edit(tmp_path / "config.json", architectures=None)
-    with pytest.raises(nb.Error, match="alike. Say which it is with task="):
+    with pytest.raises(nb.Error, match=r"alike. Say which it is with task="):
         loaded(tmp_path)
     assert loaded(tmp_path, task="token-classification").origin.model_class == "ModernBertForTokenClassification"
 
