@@ -108,7 +108,7 @@ def gap_between(name: str, actual: Any, expected: Any) -> OutputGap:
     gaps = [_gap_between_arrays(name, ours, theirs) for theirs, ours in _pair_arrays(expected, actual)]
     worst = max(gaps, key=lambda gap: (gap.error > gap.allowed, gap.error), default=OutputGap(name, 0.0, 0.0, 1.0))
     cosine = min((gap.cosine for gap in gaps), default=1.0)
-    return OutputGap(name, worst.error, worst.allowed, cosine, worst.remark)
+    return replace(worst, cosine=cosine, has_nan=any(gap.has_nan for gap in gaps))
 
 
 def _gap_between_arrays(name: str, actual: np.ndarray, expected: np.ndarray) -> OutputGap:

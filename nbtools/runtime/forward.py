@@ -11,8 +11,10 @@ import onnx_ir as ir
 from nbtools.base.errors import Error, unknown
 from nbtools.base.memory import check_memory
 from nbtools.bundle.bundle import Bundle, SourceFacts, TextFacts
+from nbtools.bundle.forward import ForwardFacts
 from nbtools.bundle.roles import Port, Role
 from nbtools.graph.provenance import EQUAL_AXES
+from nbtools.graph.renames import original_names
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.runtime import inputs
 from nbtools.runtime.casting import cast_safely
@@ -36,16 +38,25 @@ def forward(engine: Engine, given: Mapping[str, Any]) -> dict[str, Any]:
         raise Error(f"use_cache must be True or False, not {given['use_cache']!r:.40}.")
     if engine.bundle.text:
         return _run_decoder(engine, engine.bundle.text, given)
-    if engine.bundle.forward and engine.bundle.forward.sound:
-        return run_whole(engine, given)
-    if engine.bundle.forward:
-        arrays = checked(engine.bundle.forward, given)
-        check_padding(engine, engine.bundle.forward, arrays)
-        return run_chain(engine, engine.bundle.forward, arrays)
+    if facts := engine.bundle.forward:
+        # A renamed input answers to its new name and to the model's keyword. Outputs come under their new names.
+        originals = {new: old for model in engine.bundle.values() for new, old in original_names(model).items()}
+        given = {originals.get(name, name): value for name, value in given.items()}
+        outputs = _run_forward_model(engine.with_original_names(), facts, given)
+        renames = {old: new for new, old in originals.items()}
+        return {renames.get(name, name): array for name, array in outputs.items()}
     (part,) = engine.bundle
     feeds = feeds_for(engine.bundle[part].graph, given)
     _check_equal_axes(engine.bundle[part], feeds)
     return engine.runner(part).run(feeds)
+
+
+def _run_forward_model(engine: Engine, facts: ForwardFacts, given: Mapping[str, Any]) -> dict[str, Any]:
+    if facts.sound:
+        return run_whole(engine, given)
+    arrays = checked(facts, given)
+    check_padding(engine, facts, arrays)
+    return run_chain(engine, facts, arrays)
 
 
 def feeds_for(graph: ir.Graph, given: Mapping[str, Any]) -> dict[str, np.ndarray]:

@@ -47,7 +47,8 @@ class Checking:
         """`steps` lead to the state in `engine`, from the session's start or from the plain file to compare with."""
         assert samples.parity.trial is not None
         self._workspace, self._engine, self._steps, self._samples = workspace, engine, steps, samples
-        self._trial, self._floors = samples.parity.trial, engine.bundle.forward and engine.bundle.forward.rounding
+        self._trial = samples.parity.trial
+        self._floors = engine.bundle.forward.rounding if engine.bundle.forward else None
         self._targets: Targets | None = None
 
     def conclude(self) -> Parity:

@@ -101,7 +101,7 @@ def _of_a_generation(
         build_cases if is_default else None,
         is_lossy=max_kl is not None,
         max_kl=max_kl,
-        vocab_sizes=[facts.vocab_size, *filter(None, [facts.source and facts.source.vocab_size])],
+        vocab_sizes=[facts.vocab_size, *filter(None, [facts.source.vocab_size if facts.source else None])],
         positions=facts.declared_positions,
         rerun=None if measured.differing_settings else rerun,
     )

@@ -63,7 +63,9 @@ class Stepwise(Displayable):
         while self._pipeline.upcoming:
             self.next()
         bundle = self._pipeline.verified
-        return Session(bundle, Workspace(bundle, self.model))
+        workspace = Workspace(bundle, self.model)
+        workspace.patches = tuple(self.patches.enabled)
+        return Session(bundle, workspace)
 
 
 def stepwise(

@@ -50,7 +50,7 @@ class Workload:
             return self._generation(generator, bundle, lambda: generator.host(inside))
         if bundle.forward:
             trial = self._workspace.forward_trial(self._last, self._inputs, self._keywords)
-            return _work_of(trial, engine)
+            return _work_of(trial, engine.with_original_names())
         ((part, model),) = bundle.items()
         given = given_arrays(self._inputs, self._keywords)
         feeds = feeds_for(model.graph, {**made_up(model.graph, given), **given})

@@ -105,7 +105,7 @@ class Workspace:
         if module := next(iter(bundle.values())).metadata_props.get(EXTRACTED):
             raise Error(f"This is {module} alone, as extract cut it out, and generates nothing. Use run().")
         if bundle.forward and (generate := self._forward_family.generate):
-            return generate(self.engine(bundle), self.configs, inputs, keywords)
+            return generate(self.engine(bundle).with_original_names(), self.configs, inputs, keywords)
         generator = self.generator_of(bundle)
         request = generator.request(bundle, inputs, keywords)
         self.make_room(request, bundle)

@@ -11,7 +11,7 @@ from nbtools.base.errors import Error, unknown
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.forward import FixedShapes, ForwardFacts
 from nbtools.graph.values import dims_of, name_of, required_inputs
-from nbtools.runtime.engine import Engine
+from nbtools.runtime.engine import Engine, restore_names
 from nbtools.runtime.padding import batch_axes, masked_axes
 from nbtools.runtime.padding_check import is_padding_exact
 from nbtools.runtime.runner import Placement
@@ -59,8 +59,9 @@ def fix_shapes(
     if bundle.cutting:
         rework.notes.append("An extracted module's inputs are not padded. Give run and parity these very sizes.")
     if bundle.forward:
-        fixed = _fixed_shapes(bundle, bundle.forward, chosen)
-        fixed = replace(fixed, paddable=fixed.paddable | _try_padding(rework, bundle, fixed, chosen))
+        original = restore_names(bundle)
+        fixed = _fixed_shapes(original, bundle.forward, chosen)
+        fixed = replace(fixed, paddable=fixed.paddable | _try_padding(rework, original, fixed, chosen))
         rework.bundle = replace(rework.bundle, forward=replace(bundle.forward, fixed=fixed))
 
 

@@ -6,6 +6,7 @@ import pytest
 
 import nbtools as nb
 from nbtools import surgery as S
+from tests.parity.faults import rename
 
 NOISY = """
 <ir_version: 10, opset_import: ["": 18]>
@@ -60,3 +61,45 @@ def test_an_unknown_input_is_refused(session):
 
 def test_a_decoder_as_a_plain_file_gets_inputs_that_fit_together():
     assert nb.load("tests/bundle/format_1/model.onnx").preview(S.fuse_norms()).parity().finding == "rounding"
+
+
+ODD = """
+<ir_version: 10, opset_import: ["": 18]>
+odd (float[batch, 4] x) => (float[batch, 4] y, int64 count, seq(float[]) pieces, float[batch, 4] root)
+<float[4] w = {1, 2, 3, 4}, int64[2] sizes = {1, 3}> {
+    gate = Sigmoid(x)
+    silu = Mul(x, gate)
+    y = Mul(silu, w)
+    count = Size(x)
+    pieces = SplitToSequence<axis = 1>(y, sizes)
+    negative = Neg(gate)
+    root = Sqrt(negative)
+}
+"""
+
+
+@pytest.fixture
+def odd(tmp_path):
+    ir.save(ir.from_onnx_text(ODD), tmp_path / "odd.onnx")
+    return nb.load(tmp_path / "odd.onnx")
+
+
+def test_scalar_ragged_and_nan_outputs_are_compared(odd):
+    parity = odd.preview(S.fuse_activations()).parity()
+    assert (parity.finding, "NaN in the same places of root" in parity.verdict) == ("rounding", True), parity.verdict
+
+
+@pytest.mark.parametrize("output", ["count", "pieces"])
+def test_a_fault_in_a_scalar_or_a_ragged_output_is_caught(odd, output):
+    @S.define
+    def misread(draft):
+        (node,) = draft.nodes({"count": "Size", "pieces": "SplitToSequence"}[output])
+        other = draft.graph.initializers["w"] if output == "count" else draft.graph.inputs[0]
+        node.replace_input_with(0, other)
+
+    parity = odd.preview(misread()).parity()
+    assert (parity.finding, output in parity.verdict) == ("broken", True), parity.verdict
+
+
+def test_a_renamed_input_is_no_fault(odd):
+    assert odd.preview(rename({"x": "features"})).parity().finding == "rounding"

@@ -5,11 +5,12 @@ import json
 import numpy as np
 import onnx_ir as ir
 import pytest
+import torch
 
 import nbtools as nb
 from nbtools import surgery as S
 from nbtools.graph.snapshot import snapshot
-from tests.models import FORWARD, TINY, altered, exported
+from tests.models import FORWARD, TINY, altered, assert_close, exported
 from tests.parity.faults import change_weight, negate_if, rename, zero_rows
 
 BATCHES = ["batch 1", "batch 3", "large batch"]
@@ -263,3 +264,67 @@ def test_a_changed_reference_is_not_blamed_on_a_step():
     verdict = session.parity(reference=altered(model, "transformer.ln_f.bias", lambda bias: -bias)).verdict
     assert "No step of this session is the cause" in verdict
     assert "transformer.ln_f.bias differs" in verdict
+
+
+def test_run_follows_renames_also_with_fixed_shapes():
+    model, session = exported("bert")
+    session.apply(rename({"input_ids": "tokens", "last_hidden_state": "states"}))
+    session.apply(S.fix_shapes(batch_size=2, max_length=8))
+    ids = torch.tensor([[5, 6, 7]])
+    expected = model(ids).last_hidden_state.detach().numpy()
+    for name in ("tokens", "input_ids"):
+        assert_close(session.run(**{name: ids})["states"], expected)
+    assert session.parity().ok
+
+
+def test_music_is_generated_after_a_rename():
+    _, session = exported("musicgen")
+    settings = {"max_new_tokens": 8, "do_sample": False}
+    expected = session.generate("drums", **settings).audio
+    session.apply(rename({"input_ids": "tokens", "logits": "result", "input_codes": "codes"}))
+    np.testing.assert_array_equal(session.generate("drums", **settings).audio, expected)
+
+
+class Experts(torch.nn.Module):
+    """About one row in six goes to expert 0."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = torch.nn.ModuleList(torch.nn.Linear(4, 3) for _ in range(3))
+
+    def weigh(self, x):
+        return torch.stack([x[:, 0] > 1.5, (x[:, 0] <= 1.5) & (x[:, 1] > 0.5), (x[:, 0] <= 1.5) & (x[:, 1] <= 0.5)], 1)
+
+    def forward(self, x):
+        return sum(self.weigh(x)[:, [index]] * expert(x) for index, expert in enumerate(self.experts))
+
+
+def test_a_patch_that_skips_a_rare_expert_is_named():
+    weigh = Experts.weigh
+
+    def skip_the_first(self, x):
+        return weigh(self, x) & torch.tensor([False, True, True])
+
+    torch.manual_seed(0)
+    patch = nb.Patch((Experts, "weigh"), skip_the_first, "a test", name="skip_the_first")
+    with pytest.raises(nb.Error, match="The cause is the patch 'skip_the_first'"):
+        nb.export(Experts(), sample={"x": torch.randn(2, 4)}, patches=[patch])
+
+
+def test_a_patch_that_is_wrong_only_on_the_users_inputs_is_blamed():
+    weigh = Experts.weigh
+
+    def clip(self, x):
+        return weigh(self, x) & (x[:, :1] < 100)
+
+    patch = nb.Patch((Experts, "weigh"), clip, "a test", name="clip")
+    session = nb.export(Experts(), sample={"x": torch.randn(2, 4)}, patches=[patch])
+    parity = session.parity(x=np.full((2, 4), 200, np.float32))
+    assert (parity.finding, "The cause is the patch 'clip'" in parity.verdict) == ("broken", True), parity.verdict
+
+
+def test_a_users_step_on_an_extracted_module_is_checked():
+    _, session = exported("gpt2")
+    session.apply(S.extract("transformer.h.0.mlp"))
+    assert session.parity().ok
+    assert session.preview(negate_if("batch 3")).parity().finding == "broken"

@@ -28,7 +28,7 @@ def build_file_cases(bundle: Bundle, samples: FileTrial, targets: Targets) -> It
     graph = samples.interface.graph
     if any(node.op_type in _SEARCHES for node in graph.all_nodes()):
         return
-    inputs, tables, seen = required_inputs(graph), find_table_sizes(graph), set()
+    inputs, tables, seen = required_inputs(graph), find_table_sizes(graph), set[str]()
     has_cache = any(name_of(value).startswith("past") for value in inputs)
     longest = _find_longest_text(graph, tables)
 

@@ -74,7 +74,8 @@ class _Inputs:
     def _count_positions(self, case: TestCase) -> float:
         sizes = self._choose_sizes(case)
         counts = (
-            np.prod([sizes.get(str(dim), dim) for dim in spec.shape[1:]]) / (NUMBERS_PER_POSITION if is_values else 1)
+            np.prod([sizes[dim] if isinstance(dim, str) else dim for dim in spec.shape[1:]])
+            / (NUMBERS_PER_POSITION if is_values else 1)
             for spec in self._specs.values()
             if (is_values := spec.kind == "values") or spec.kind == "ids"
         )
