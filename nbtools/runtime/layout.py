@@ -12,6 +12,8 @@ from nbtools.graph.values import dims_of
 # By these the tokens of one step affect each other: a stretched rotation reads the last position, M2M-100 counts the
 # tokens that are no padding, and experts of a fixed capacity count theirs.
 _ACROSS_TOKENS = ("ReduceMax", "CumSum")
+# Where a query may see no key at all, PyTorch's attention gives zeros, and these give the mean of the values.
+_AVERAGE_WHEN_ALL_IS_MASKED = ("Softmax", "MultiHeadAttention", "DecoderMaskedMultiHeadAttention")
 
 
 @dataclass(frozen=True)
@@ -94,3 +96,12 @@ def _size(bundle: Bundle, part: str, role: Role, axis: int) -> int | None:
     dims = next((dims_of(value) for value in bundle[part].graph.inputs if value.name in names), None)
     size = dims[axis] if dims else None
     return size if isinstance(size, int) else None
+
+
+def find_window_unsafe_to_pad(bundle: Bundle) -> int | None:
+    """A decoder's attention window, if its graphs differ from PyTorch for a query that sees only padding in it."""
+    if bundle.text is None or bundle.text.source:
+        return None
+    window = min(set(bundle.text.thresholds) - {bundle.text.rope_changes_after}, default=None)
+    op_types = (node.op_type for model in bundle.values() for node in model.graph)
+    return window if window and any(each in _AVERAGE_WHEN_ALL_IS_MASKED for each in op_types) else None

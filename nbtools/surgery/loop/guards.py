@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nbtools.bundle.bundle import TextFacts
+from nbtools.bundle.bundle import Bundle, TextFacts
 from nbtools.surgery.loop.ports import Inputs, Knobs
 from nbtools.surgery.loop.settings import MOST_ROWS
 from nbtools.surgery.single_file.builder import constant, op, section
@@ -13,6 +13,7 @@ from nbtools.surgery.single_file.guards import (
     Rules,
     of_a_mask,
     of_an_input,
+    of_right_padding,
     passed_through,
     within,
     within_positions,
@@ -25,13 +26,15 @@ _FAR = 2**40
 
 
 @section("checks")
-def guarded(inputs: Inputs, facts: TextFacts, least_id: int, imitates_cache: bool) -> Inputs:
+def guarded(inputs: Inputs, bundle: Bundle, least_id: int, imitates_cache: bool) -> Inputs:
     """The same inputs, but made to wait for the checks, so that no work starts on wrong ones.
 
     `imitates_cache` says that the decoder has no KV cache, while the settings ask for the tokens of one that has.
     """
+    facts = bundle.text
+    assert facts is not None
     rules = [*_of_the_prompt(inputs, facts, least_id), *_of_the_settings(inputs.knobs)]
-    rules += _of_the_sizes(inputs, facts)
+    rules += [*_of_the_sizes(inputs, facts), *of_right_padding(inputs.prompt_mask, bundle)]
     if imitates_cache and facts.rope_changes_after:
         rules.append(_before_rope_changes(inputs, facts, facts.rope_changes_after))
     zero = op.Squeeze(passed_through(constant([0]), rules))

@@ -113,7 +113,7 @@ def _model(
 
     with building("generate") as graph:
         imitates_cache = use_cache and not facts.source and not bundle.named(bundle.decoder, Role.PAST)
-        inputs = guarded(declare(bundle, settings, prompt), facts, DETECT if languages else 0, imitates_cache)
+        inputs = guarded(declare(bundle, settings, prompt), bundle, DETECT if languages else 0, imitates_cache)
         if whisper_settings:
             first_timestamp = whisper_settings.get("no_timestamps_token_id", facts.vocab_size) + 1
             outputs = transcribe(inputs, search, first_timestamp)

@@ -34,7 +34,7 @@ def assemble(plan: Plan, parts: Bundle) -> tuple[ir.Model, dict[str, Subgraph]]:
             site().taken.update(term.name for term in (*contract.inputs, *contract.outputs))
         site().taken.update(("sequences", "sequences_scores", "scores"))
         given = inputs.declare(plan, (features or [])[1:])
-        max_length = guarded_max_length(plan, given)
+        max_length = guarded_max_length(plan, given, parts)
         if plan.detects_language:
             given = encode_and_detect(plan, given, embedder, max_length)
         subgraphs = Adapter(plan, given, embedder).subgraphs()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from nbtools.bundle.bundle import Bundle
 from nbtools.surgery.search_op.inputs import Given
 from nbtools.surgery.search_op.plan import Plan
 from nbtools.surgery.single_file.builder import FLOAT, INT64, Symbol, op, section
@@ -9,6 +10,7 @@ from nbtools.surgery.single_file.guards import (
     Rules,
     of_a_mask,
     of_an_input,
+    of_right_padding,
     passed_through,
     within,
     within_positions,
@@ -21,9 +23,11 @@ _LARGEST_DIVISOR = 1e30
 
 
 @section("checks")
-def guarded_max_length(plan: Plan, given: Given) -> Symbol:
+def guarded_max_length(plan: Plan, given: Given, parts: Bundle) -> Symbol:
     """The operator reads it, and so has to wait for the checks."""
     rules = [*_of_the_prompts(plan, given), *_of_the_masks(plan, given), *_of_the_numbers(plan, given)]
+    if given.mask is not None:
+        rules += of_right_padding(given.mask, parts)
     return passed_through(given.numbers["max_length"], rules)
 
 

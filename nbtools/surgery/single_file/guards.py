@@ -7,8 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from nbtools.bundle.bundle import TextFacts
-from nbtools.surgery.single_file.builder import INT64, Symbol, op, section
+from nbtools.bundle.bundle import Bundle, TextFacts
+from nbtools.runtime.layout import find_window_unsafe_to_pad
+from nbtools.surgery.single_file.builder import INT64, Symbol, constant, op, section
+from nbtools.surgery.single_file.tensors import size
 
 Rule = tuple[str, Symbol]
 """A demand in words, and where it is broken."""
@@ -35,6 +37,14 @@ def of_a_mask(name: str, mask: Symbol, masked: Symbol) -> Rules:
     has_another_shape = ~op.Equal(op.Shape(mask), op.Shape(masked, end=2))
     yield f"the mask must have the shape of {name}", has_another_shape
     yield f"the mask of {name} must keep a token in each row", op.ReduceSum(mask, [1]) < 1
+
+
+def of_right_padding(mask: Symbol, bundle: Bundle) -> Rules:
+    """A prompt goes on from its last position. Behind a whole window of padding, that position sees no token."""
+    if window := find_window_unsafe_to_pad(bundle):
+        is_in_window = op.CumSum(op.Expand(constant(1), op.Shape(mask)), 1) > size(mask, 1) - window
+        demand = f"a prompt must end in fewer than {window} tokens of padding, the model's attention window"
+        yield demand, op.ReduceSum(mask.to(INT64) * is_in_window.to(INT64), [1]) < 1
 
 
 def within_positions(name: str, prompt: Symbol, new: Symbol, positions: int) -> Rule:

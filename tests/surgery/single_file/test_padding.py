@@ -9,7 +9,7 @@ import torch
 import nbtools as nb
 from nbtools.parity.single_file import can_generate
 from nbtools.session.workspace import Workspace
-from nbtools.surgery import generation_loop, generation_op
+from nbtools.surgery import generation_loop, generation_op, multi_head_attention
 from tests.models import batch, exported, source_for
 from tests.surgery.loop.files import File, in_one_window
 from tests.surgery.single_file.configured import run_file, with_facts
@@ -82,6 +82,24 @@ def test_the_loop_takes_such_a_prompt_for_the_decoder_of_an_encoder_decoder(name
     inputs = {**source_for(model, 5), "decoder_input_ids": ids, "decoder_attention_mask": MASK, "max_new_tokens": 6}
     found, expected = File(session)(**inputs), model.generate(**inputs, **in_one_window(model))
     np.testing.assert_array_equal(found.get("prefixed_sequences", found["sequences"]), expected.sequences)
+
+
+@pytest.mark.parametrize("surgery", [generation_op, generation_loop], ids=["op", "loop"])
+def test_padding_that_fills_the_attention_window_is_followed_or_fails_in_the_file(surgery):
+    model, session = exported("mistral")
+    window = model.config.sliding_window
+
+    def pad(count):
+        mask = (torch.arange(window + 3) < torch.tensor([[window + 3], [window + 3 - count]])).long()
+        return {"input_ids": batch(2, window + 3)["input_ids"] * mask, "attention_mask": mask}
+
+    session.apply(surgery())
+    np.testing.assert_array_equal(run_file(session, pad(window), 4), model.generate(**pad(window), max_new_tokens=4))
+    session.apply(multi_head_attention())
+    shorter = pad(window - 1)
+    np.testing.assert_array_equal(run_file(session, shorter, 4), model.generate(**shorter, max_new_tokens=4))
+    with pytest.raises(Exception, match=f"fewer than {window} tokens of padding"):
+        run_file(session, pad(window), 4)
 
 
 def test_a_file_of_the_first_release_refuses_right_padding_until_it_is_built_again():
