@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from weakref import WeakKeyDictionary
@@ -82,7 +83,7 @@ def _decide(engine: Engine, axis: str) -> bool:
     # batch is filled with copies of a row, and those leave every minimum and maximum as it was.
     if recorded and (is_batch or not engine.bundle.lossy):
         return True
-    if recorded is None and not is_batch and _pools_frames(facts, facts.fixed, axis):
+    if recorded is None and not is_batch and _may_count_padding(engine.bundle, facts, facts.fixed, axis):
         return False
     return _ignores_padded_values(engine, facts, facts.fixed, axis)
 
@@ -107,10 +108,12 @@ def _ignores_padded_values(engine: Engine, facts: ForwardFacts, fixed: FixedShap
     return True
 
 
-def _pools_frames(facts: ForwardFacts, fixed: FixedShapes, axis: str) -> bool:
-    """Whether a signal is pooled over frames. A few zeroed frames too many show only beside an unpadded run."""
+def _may_count_padding(bundle: Bundle, facts: ForwardFacts, fixed: FixedShapes, axis: str) -> bool:
+    """Whether a signal, or anything in custom code, is pooled. Zeros in a mean show only beside an unpadded run."""
+    config = json.loads(bundle.assets.get("config.json", b"{}"))
+    is_custom = bundle.origin.family == "general" and (not config or "auto_map" in config)
     is_signal = any(each.kind == "values" and axis in each.shape for each in facts.inputs.values())
-    return is_signal and any(axis not in str(fixed.outputs.get(name, axis)) for name in facts.outputs)
+    return (is_signal or is_custom) and any(axis not in str(fixed.outputs.get(name, axis)) for name in facts.outputs)
 
 
 def _take(facts: ForwardFacts, name: str, array: np.ndarray, axis: str, indices: np.ndarray) -> np.ndarray:

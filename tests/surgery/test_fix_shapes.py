@@ -122,10 +122,12 @@ class Careless(torch.nn.Module):
         return pooled - pooled.mean(dim=0)
 
 
-def test_pooling_over_the_padding_and_rows_that_affect_each_other():
+@pytest.mark.parametrize("has_record", [True, False])
+def test_pooling_over_the_padding_and_rows_that_affect_each_other(has_record, tmp_path):
     ids = torch.arange(24).reshape(4, 6)
     session = nb.export(Careless(), sample={"input_ids": ids, "attention_mask": torch.ones_like(ids)})
     assert len(session.apply(S.fix_shapes(batch_size=4, max_length=6)).notes) == 2
+    session = saved_and_loaded(session, tmp_path, has_record=has_record)
     for smaller in (ids[:3], ids[:, :5]):
         with pytest.raises(nb.Error, match="Padding it could change"):
             session.run(input_ids=smaller, attention_mask=torch.ones_like(smaller))
