@@ -85,7 +85,7 @@ class PromptPanel:
 
     def _graph_form(self) -> list[Child]:
         desk = self._desk
-        about = "A plain ONNX file takes no prompts. It is compared with the file as it was opened, on made-up inputs."
+        about = "A plain ONNX file takes no prompts. It is compared with the file as it was opened, on dummy inputs."
         compare = button("Compare", desk.task("Parity", self._compare), "primary")
         return [hint(about), box("row", reference_field(desk, self._session), compare)]
 
