@@ -1,6 +1,7 @@
 """Folders that the first release saved. Every later one has to open them whole, so never save them anew.
 
-`expected.json` has each recipe, and what PyTorch gave for the text "Hi".
+`expected.json` has each recipe, and what PyTorch gave for the text "Hi". `generated.json` has the graphs and recipe of
+the other folders, and what the first release generated from them for the test cases in `generated.py`.
 """
 
 import json
@@ -13,9 +14,12 @@ from pydantic import TypeAdapter
 import nbtools as nb
 from nbtools.bundle.manifest import Manifest
 from tests.bundle.folders import FORMAT_1, KINDS, copy_of, edit_json, folder_of, is_same_model, kept
+from tests.bundle.generated import CASES, generate_summary
+
+pytestmark = pytest.mark.quick
 
 EXPECTED = json.loads((KINDS / "expected.json").read_text())
-each_folder = pytest.mark.parametrize("name", EXPECTED)
+GENERATED = json.loads((KINDS / "generated.json").read_text())
 
 
 def assert_as_pytorch(session, name):
@@ -27,6 +31,17 @@ def assert_as_pytorch(session, name):
     assert list(found) == list(expected)
     for output, values in expected.items():
         np.testing.assert_allclose(found[output], values, atol=1e-5)
+
+
+def assert_as_the_first_release(session, name):
+    assert list(session.bundle) == GENERATED[name]["graphs"]
+    assert CASES[name].keys() == GENERATED[name]["cases"].keys()
+    for case, arguments in CASES[name].items():
+        found, expected = generate_summary(session, arguments), GENERATED[name]["cases"][case]
+        assert found["exact"] == expected["exact"], case
+        assert found["close"].keys() == expected["close"].keys(), case
+        for field, values in expected["close"].items():
+            np.testing.assert_allclose(found["close"][field], values, atol=2e-5, err_msg=f"{case}: {field}")
 
 
 def leaves(node, path=()):
@@ -47,14 +62,33 @@ def words_of_the_manifest():
     return words
 
 
-@each_folder
+def test_every_kept_folder_has_expected_outputs():
+    assert {"decoder", *(each.name for each in KINDS.iterdir() if each.is_dir())} == {*EXPECTED, *GENERATED}
+
+
+@pytest.mark.parametrize("name", EXPECTED)
 def test_it_opens_and_runs(name):
     session = kept(name)
     assert (session.history, list(map(str, session.recipe.steps))) == ([], EXPECTED[name]["recipe"])
     assert_as_pytorch(session, name)
 
 
-@each_folder
+@pytest.mark.parametrize("name", GENERATED)
+def test_it_generates_what_the_first_release_did_also_after_another_save(name, tmp_path):
+    session = kept(name)
+    assert (session.history, list(map(str, session.recipe.steps))) == ([], GENERATED[name]["recipe"])
+    assert_as_the_first_release(session, name)
+    assert_as_the_first_release(nb.load(session.save(tmp_path)), name)
+
+
+@pytest.mark.parametrize("name", ["speech", "music", "whisper", "merged_decoder"])
+def test_it_generates_the_same_when_optimized(name):
+    session = kept(name)
+    assert session.optimize()
+    assert_as_the_first_release(session, name)
+
+
+@pytest.mark.parametrize("name", [*EXPECTED, *GENERATED])
 def test_nothing_of_it_is_lost_by_saving_it_again(name, tmp_path):
     session = kept(name)
     assert is_same_model(session.save(tmp_path), session)
