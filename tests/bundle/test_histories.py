@@ -6,10 +6,9 @@ import pytest
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.surgery.definition import SURGERIES
 from tests.models import exported, prompts_for
+from tests.surgery.applicability import BUILT_IN
 
-BUILT_IN = [SURGERIES[name] for name in S.__all__ if name in SURGERIES]
 EXACT = [each() for each in BUILT_IN if each.promise == "exact" and not each.required]
 # These change the ports, and not the tokens.
 EXACT += [S.last_token_logits(), S.shared_buffer(), S.split_prefill(), S.static_cache(slots=2), S.generation_loop()]
@@ -22,13 +21,16 @@ class Walk:
     def __init__(self, session, folder, chance):
         self.session, self.folder, self.chance = session, folder, chance
         self.earlier, self.done, self.undone, self.saved = [], [], [], None
+        self.matched = 0
 
     def apply(self):
         surgery, before = self.chance.choice(EXACT), self.session.bundle
         try:
-            self.session.apply(surgery)
+            self.matched += self.session.apply(surgery).matched
         except nb.Error as error:
-            # An earlier step may rule it out. Any other failure has another library's exception behind it.
+            # Only an earlier step may rule it out. Any other failure has another library's exception behind it.
+            if not self.earlier + self.done:
+                raise
             if not isinstance(error.__cause__, nb.Error | None) or self.session.bundle is not before:
                 raise
         else:
@@ -69,3 +71,4 @@ def test_any_history_keeps_the_tokens(name, seed, tmp_path):
         assert [step.surgery for step in walk.session.recipe.steps] == story[1], story
         if walk.session.bundle is not before:
             assert walk.session.generate(**inputs).sequences.tolist() == expected, story
+    assert walk.matched, f"No surgery matched in {moves}."

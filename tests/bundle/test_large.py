@@ -22,8 +22,8 @@ from nbtools.families.small import byte_tokenizer, small_config
 from nbtools.graph import writing
 from nbtools.graph.view.excerpt import excerpt
 from nbtools.session.workspace import Workspace
-from nbtools.surgery.definition import SURGERIES
 from tests.models import exported
+from tests.surgery.applicability import BUILT_IN, Outcome, get_outcome
 
 IS_REAL = bool(os.environ.get("NBTOOLS_TEST_LARGE"))
 LIMIT = writing.MOST_EMBEDDED_BYTES if IS_REAL else 400_000
@@ -44,8 +44,7 @@ CASES = {
 }
 if not IS_REAL:
     _covered = {surgery.name for surgeries in CASES.values() for surgery in surgeries}
-    _others = [getattr(S, name) for name in S.__all__ if name in SURGERIES and name not in _covered]
-    CASES |= {each.name: [each()] for each in _others if not each.required}
+    CASES |= {each.name: [each()] for each in BUILT_IN if each.name not in _covered and not each.required}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -90,10 +89,10 @@ def drawn(viewer):
     return all(0 < len(excerpt(viewer.scene(viewer.spot, pane), str)) < LIMIT for pane in range(len(viewer.sides)))
 
 
+@pytest.mark.skipif(IS_REAL, reason="Protobuf itself refuses this model.")
 def test_the_guard_fails_on_a_whole_protobuf(large):
-    if not IS_REAL:
-        with pytest.raises(pytest.fail.Exception):
-            ir.to_proto(large.bundle["decoder"])
+    with pytest.raises(pytest.fail.Exception):
+        ir.to_proto(large.bundle["decoder"])
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -102,7 +101,9 @@ def test_surgery_diff_view_save_load_and_run(case, large, tmp_path):
     session = session_on(large.bundle)
     for surgery in CASES[case]:
         step = session.apply(surgery)
-        assert not step.matched or (str(step.diff) and drawn(step.view()))
+        assert bool(step.matched) == (get_outcome(surgery.name, "llama") is Outcome.APPLIES), str(step)
+        if step.matched:
+            assert str(step.diff) and drawn(step.view())
     assert drawn(session.view())
     folder = session.save(tmp_path / "saved")
     assert all(file.stat().st_size < LIMIT for file in folder.iterdir() if file.suffix != ".data")
@@ -122,7 +123,7 @@ def test_surgery_diff_view_save_load_and_run(case, large, tmp_path):
 def test_an_encoder_decoder_as_a_single_file(surgery, tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "MOST_EMBEDDED_BYTES", 20_000)
     model, session = exported("t5")
-    session.apply(surgery)
+    assert session.apply(surgery).matched
     loaded = nb.load(session.save(tmp_path))
     (data,) = tmp_path.glob("*.data")
     assert data.stat().st_size > 0.9 * session.sizes().total_bytes

@@ -15,6 +15,13 @@ each_layout = pytest.mark.parametrize(("name", "options"), LAYOUTS, ids=str)
 each_model = pytest.mark.parametrize("name", ONE_PASS)
 
 
+def test_no_tiny_model_drops_out_of_the_list_that_these_tests_run_over():
+    text = {"bert", "sentence-transformers", "sentence-transformers-clip"}
+    images = {"vit", "resnet", "clip", "sam", "mgp-str", "vitpose"}
+    audio = {"wav2vec2", "wavlm", "wavlm-classification", "wavlm-xvector"}
+    assert text | images | audio <= set(ONE_PASS)
+
+
 @each_layout
 @pytest.mark.parametrize(("rows", "length"), [(1, 1), (2, 17), (5, 2), (4, 41)])
 def test_matches_pytorch_at_sizes_that_were_not_traced(name, options, rows, length):
@@ -61,9 +68,11 @@ def test_is_standard_onnx_with_each_weight_once_that_runs_again_after_a_save(nam
     model, session = exported(name, **options)
     assert session.sizes().wasted_bytes == 0
     assert {node.domain for graph in session.bundle.values() for node in graph.graph.all_nodes()} == {""}
-    session.optimize()
-    session.save(tmp_path)
-    for file in tmp_path.glob("*.onnx"):
+    # A convolutional network has nothing that optimize() fuses.
+    assert bool(session.optimize()) == (name != "resnet")
+    files = list(session.save(tmp_path).glob("*.onnx"))
+    assert len(files) == len(session.bundle)
+    for file in files:
         onnx.checker.check_model(file)
     assert nb.load(tmp_path).parity(reference=model).finding == "rounding"
 

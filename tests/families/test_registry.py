@@ -23,6 +23,11 @@ from tests.models import (
 )
 
 
+def test_no_tiny_model_drops_out_of_the_lists_that_these_tests_run_over():
+    assert {"gpt2", "llama", "opt", "mistral", "falcon"} <= set(DECODERS)
+    assert {"t5", "mt5", "bart", "whisper", "trocr", "vision-encoder-decoder", "pix2struct"} <= set(ENCODER_DECODERS)
+
+
 @pytest.mark.parametrize("name", DECODERS)
 @pytest.mark.parametrize("rows", [1, 2, 5])
 def test_a_decoder_matches_pytorch_at_every_size(name, rows):
@@ -81,8 +86,9 @@ def test_no_weight_is_stored_twice(name):
 @pytest.mark.parametrize("name", TINY)
 def test_is_standard_onnx_that_runs_again_after_a_save(name, tmp_path):
     model, session = exported(name)
-    session.save(tmp_path)
-    for file in tmp_path.glob("*.onnx"):
+    files = list(session.save(tmp_path).glob("*.onnx"))
+    assert len(files) == len(session.bundle)
+    for file in files:
         onnx.checker.check_model(file, full_check=True)
     assert {node.domain for graph in session.bundle.values() for node in graph.graph.all_nodes()} == {""}
     assert nb.load(tmp_path).parity(reference=model).ok

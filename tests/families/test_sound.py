@@ -14,6 +14,7 @@ from nbtools import surgery as S
 from nbtools.render import to_html
 from tests.models import assert_close, exported
 from tests.sounds import from_one_seed
+from tests.surgery.applicability import Outcome, get_outcome
 
 TEXTS = ["Hello there", "A $5 <b>tune"]
 SETTINGS = {
@@ -45,7 +46,9 @@ def test_is_standard_onnx_that_sounds_the_same_when_optimized_saved_and_loaded(n
     ids=lambda each: each.name,
 )
 def test_an_exact_surgery_leaves_it_working(name, surgery):
-    assert exported(name)[1].preview(surgery()).parity(TEXTS, **SETTINGS[name]).finding == "rounding"
+    step = exported(name)[1].preview(surgery())
+    assert bool(step.matched) == (get_outcome(surgery.name, name) is Outcome.APPLIES), str(step)
+    assert step.parity(TEXTS, **SETTINGS[name]).finding == "rounding"
 
 
 @pytest.mark.parametrize("surgery", [S.quantize_dynamic, S.to_float16], ids=lambda each: each.name)

@@ -1,6 +1,7 @@
-"""What holds for every built-in surgery, on every family. A new one is tested by being in the registry.
+"""What holds for every built-in surgery.
 
-Every pair of a surgery and a model is previewed. Only a pair in which something changed is also run against PyTorch.
+Each is run on the representative models of `applicability.py`, and has to do what the table there says. Every other
+tiny model, also one that is registered later, gets one check: `optimize()` changes it, and parity holds.
 """
 
 import itertools
@@ -16,10 +17,9 @@ from nbtools import surgery as S
 from nbtools.graph.provenance import module_of, step_of
 from nbtools.surgery.definition import SURGERIES
 from tests.models import FORWARD, TINY, exported, prompts_for
+from tests.surgery.applicability import BUILT_IN, OUTCOMES, REPRESENTATIVES, Outcome, export_model, get_outcome
 
-BUILT_IN = [getattr(S, name) for name in S.__all__ if name in SURGERIES]
-MODELS = [*((name, {}) for name in (*TINY, *FORWARD)), ("gpt2", {"opset": 18}), ("llama", {"opset": 18})]
-MODELS += [("t5", {"layout": "merged"})]
+OTHER_MODELS = [name for name in (*TINY, *FORWARD, "gpt2@18") if name not in REPRESENTATIVES]
 # An export of ours gives these little or nothing to do. test_weights.py and test_shapes.py have files that do.
 FOR_FOREIGN_FILES = (S.hoist_weights, S.share_weights, S.infer_shapes)
 
@@ -28,8 +28,6 @@ each_surgery = pytest.mark.parametrize("definition", BUILT_IN, ids=lambda defini
 
 def called(definition, session):
     """With its defaults. One that needs a module gets the first graph's last one with a product."""
-    if definition is S.static_cache and session.bundle.origin.model_class.startswith("Pix2Struct"):
-        return definition(max_input_length=2048)
     if not definition.required:
         return definition()
     assert definition in (S.extract, S.expose), f"Say here what {definition.name} is to be called with."
@@ -38,15 +36,13 @@ def called(definition, session):
     return definition([module for module in modules if module][-1])
 
 
-def previewed(session, surgery):
-    """`None` if the surgery refuses this model, which it has to do on purpose, and not by a fault."""
-    try:
-        return session.preview(surgery)
-    except nb.Error as error:
-        message, cause = str(error), error.__cause__
+def assert_refuses(session, surgery):
+    """On purpose and with advice, and not by a fault."""
+    with pytest.raises(nb.Error) as raised:
+        session.preview(surgery)
+    message, cause = str(raised.value), raised.value.__cause__
     assert cause is None or isinstance(cause, nb.Error), message
     assert ". " in message, f"It gives no advice: {message}"
-    return None
 
 
 def serialized(bundle):
@@ -76,18 +72,44 @@ def test_every_registered_surgery_is_public_and_teaches():
 
 
 @each_surgery
-@pytest.mark.parametrize(("name", "options"), MODELS, ids=["-".join([n, *map(str, o.values())]) for n, o in MODELS])
-def test_keeps_its_promise_and_leaves_its_input_alone(definition, name, options):
-    model, session = exported(name, **options)
-    before = serialized(session.bundle)
-    step = previewed(session, called(definition, session))
+def test_it_has_a_row_in_the_table_and_applies_to_some_model(definition):
+    outcomes = {get_outcome(definition.name, name) for name in REPRESENTATIVES}
+    assert Outcome.APPLIES in outcomes or definition in FOR_FOREIGN_FILES
+
+
+def test_the_table_has_no_row_for_a_surgery_that_is_gone():
+    assert OUTCOMES.keys() <= {definition.name for definition in BUILT_IN}
+
+
+@each_surgery
+@pytest.mark.parametrize("name", REPRESENTATIVES)
+def test_does_what_the_table_says_keeps_its_promise_and_leaves_its_input_alone(definition, name):
+    expected = get_outcome(definition.name, name)
+    model, session = export_model(name)
+    surgery, before = called(definition, session), serialized(session.bundle)
+    if expected is Outcome.REFUSED:
+        assert_refuses(session, surgery)
+    else:
+        step = session.preview(surgery)
+        assert (Outcome.APPLIES if step.matched else Outcome.FINDS_NOTHING) is expected, str(step)
+        if step.matched:
+            assert_keeps_its_promise(definition, step, model)
+        else:
+            assert step.skipped[0].reason in str(step)
+            assert not step.diff
     assert serialized(session.bundle) == before
-    if step is None:
-        return
-    if not step.matched:
-        assert step.skipped[0].reason in str(step)
-        assert not step.diff
-        return
+
+
+@pytest.mark.parametrize("name", OTHER_MODELS)
+def test_any_other_model_is_optimized_and_keeps_parity(name):
+    _, session = export_model(name)
+    session.optimize()
+    assert any(step.matched for step in session.history), f"optimize() finds nothing in {name}."
+    checked_against_pytorch(session.history[-1])
+    assert large_copies(session.bundle) == 0
+
+
+def assert_keeps_its_promise(definition, step, model):
     checked_against_pytorch(step)
     if definition.promise != "interface":
         assert interface(step.after) == interface(step.before)
@@ -104,14 +126,11 @@ def large_copies(bundle):
 
 
 @each_surgery
-def test_it_fits_some_model_and_a_second_time_changes_nothing(definition):
-    for name in ("gpt2", "llama", "t5", "bert"):
-        _, session = exported(name)
-        surgery = called(definition, session)
-        if (step := previewed(session, surgery)) and step.matched:
-            session.apply(step)
-            break
-    assert session.history or definition in FOR_FOREIGN_FILES
+def test_a_second_time_changes_nothing(definition):
+    names = [name for name in REPRESENTATIVES if get_outcome(definition.name, name) is Outcome.APPLIES]
+    _, session = export_model(names[0] if names else "gpt2")
+    surgery = called(definition, session)
+    assert session.apply(surgery).matched or definition in FOR_FOREIGN_FILES
     again = session.preview(surgery)
     assert (again.matched, bool(again.diff)) == (0, False)
     assert again.skipped[0].reason in str(again)
@@ -143,12 +162,17 @@ OTHERS = [
 ]
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "opt", "t5"])
-@pytest.mark.parametrize("other", OTHERS, ids=lambda surgery: surgery.name)
+# A surgery with no row fails a test of its own, and must not stop the collection of these.
+COMBINATIONS = [
+    pytest.param(name, other, id=f"{other.name}-{name}")
+    for other in OTHERS
+    for name in ("gpt2", "llama", "opt", "t5")
+    if other.name in OUTCOMES and OUTCOMES[other.name][name] is Outcome.APPLIES
+]
+
+
+@pytest.mark.parametrize(("name", "other"), COMBINATIONS)
 def test_it_works_before_and_after_the_fusions_in_any_order(name, other):
-    _, fresh = exported(name)
-    if (alone := previewed(fresh, other)) is None or not alone.matched:
-        return
     order = random.Random(f"{name} {other.name}").sample(FUSIONS, len(FUSIONS))
     for surgeries in ([*order, other], [other, *order[::-1]]):
         _, session = exported(name)
@@ -169,3 +193,6 @@ def test_no_fusion_blocks_another():
         session.apply(first)
         assert bool(session.apply(second).matched) == bool(counts[second.name]), session.history
         np.testing.assert_array_equal(session.generate(**inputs).sequences, expected)
+    assert {name for name, count in counts.items() if count} == {
+        each.name for each in FUSIONS[1:-1] if get_outcome(each.name, "opt") is Outcome.APPLIES
+    }

@@ -30,6 +30,7 @@ MODELS = [*DECODERS, "t5", "bart", "whisper", "trocr", "pix2struct"]
 
 
 def opened(name, *surgeries):
+    """A model and a session on it, after `surgeries`. Each has to match, or the test would check the plain export."""
     if name in _FURTHER:
         model, bundle = _further(name)
         session = nb.Session(bundle, Workspace(bundle, model))
@@ -38,7 +39,8 @@ def opened(name, *surgeries):
         model, session = exported(name, **({"opset": int(opset)} if opset else {}))
     session.configure(threads=1)
     for surgery in surgeries:
-        session.apply(surgery)
+        step = session.apply(surgery)
+        assert step.matched, str(step)
     return model, session
 
 

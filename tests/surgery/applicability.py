@@ -1,0 +1,69 @@
+"""Which built-in surgery applies to which tiny model, with its default arguments, on a fresh export.
+
+`yes`: it matches at least once. `-`: it finds nothing and says why. `refused`: it raises `nb.Error`.
+`llama@18` is exported at opset 18, and `t5@merged` with the merged layout.
+
+A new surgery needs a row. A new architecture needs no column, unless it is of a kind that none of these stands for.
+"""
+
+from enum import Enum
+
+import pytest
+
+from nbtools import surgery as S
+from nbtools.surgery.definition import SURGERIES
+from tests.models import exported
+
+TABLE = """
+surgery                 gpt2  llama  llama@18  opt  falcon  t5   t5@merged  whisper  bert  resnet  speecht5  musicgen
+expose                  yes   yes    yes       yes  yes     yes  yes        yes      yes   yes     yes       yes
+extract                 yes   yes    yes       yes  yes     yes  yes        yes      yes   yes     yes       yes
+fix_shapes              -     -      -         -    -       -    -          -        yes   yes     -         -
+fuse_activations        yes   yes    yes       -    -       -    -          -        -     -       -         -
+fuse_linear             -     yes    yes       yes  yes     yes  yes        yes      yes   -       yes       yes
+fuse_norms              yes   yes    yes       yes  yes     yes  yes        yes      yes   -       yes       yes
+generation_loop         yes   yes    yes       yes  yes     yes  yes        yes      -     -       -         -
+generation_op           yes   yes    yes       yes  yes     yes  refused    yes      -     -       -         -
+group_query_attention   yes   yes    yes       yes  yes     yes  yes        yes      -     -       -         -
+hoist_weights           -     -      -         -    -       -    -          -        -     -       -         -
+indirect_cache          yes   yes    yes       yes  yes     yes  refused    yes      -     -       -         -
+infer_shapes            yes   yes    yes       yes  yes     yes  yes        yes      yes   -       yes       yes
+last_token_logits       yes   yes    yes       yes  yes     yes  yes        yes      -     -       -         -
+multi_head_attention    yes   yes    yes       yes  yes     yes  yes        yes      yes   -       yes       yes
+output_cross_attention  -     -      -         -    -       yes  yes        yes      -     -       -         -
+pack_qkv                -     yes    yes       yes  -       yes  yes        yes      yes   -       yes       yes
+pad_vocab               yes   yes    yes       yes  yes     yes  yes        yes      -     -       -         -
+quantize_dynamic        yes   yes    yes       yes  yes     yes  yes        yes      yes   yes     yes       yes
+quantize_weights        yes   yes    yes       yes  yes     yes  yes        yes      yes   yes     yes       yes
+share_weights           -     -      -         -    -       -    -          -        -     -       -         -
+shared_buffer           yes   yes    yes       yes  yes     yes  refused    yes      -     -       -         -
+simplify                yes   yes    yes       yes  yes     yes  yes        yes      -     -       yes       yes
+split_prefill           yes   yes    yes       yes  yes     yes  yes        yes      -     -       -         -
+static_cache            yes   yes    yes       yes  yes     yes  refused    yes      -     -       -         -
+to_float16              yes   yes    yes       yes  yes     yes  yes        yes      yes   yes     yes       yes
+"""
+
+
+class Outcome(Enum):
+    APPLIES = "yes"
+    FINDS_NOTHING = "-"
+    REFUSED = "refused"
+
+
+BUILT_IN = [getattr(S, name) for name in S.__all__ if name in SURGERIES]
+(_, *REPRESENTATIVES), *_ROWS = (line.split() for line in TABLE.strip().splitlines())
+OUTCOMES = {surgery: dict(zip(REPRESENTATIVES, map(Outcome, cells), strict=True)) for surgery, *cells in _ROWS}
+
+
+def get_outcome(surgery_name, model_name):
+    if surgery_name not in OUTCOMES:
+        pytest.fail(f"{surgery_name} has no row in the table of {__name__}. Add one that says where it applies.")
+    return OUTCOMES[surgery_name][model_name]
+
+
+def export_model(name):
+    """The tiny model and a fresh session, for a name as the table's heading writes it."""
+    name, _, variant = name.partition("@")
+    if not variant:
+        return exported(name)
+    return exported(name, opset=int(variant)) if variant.isdigit() else exported(name, layout=variant)
