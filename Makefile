@@ -4,13 +4,19 @@ INSTALLED := .venv/.installed
 # The tests run in two processes, whose threads would only get in each other's way.
 ONE_THREAD := OMP_NUM_THREADS=1 ORT_INTRA_OP_NUM_THREADS=1
 
-.PHONY: lab test lint bench test-lowest test-highest
+.PHONY: lab test test-quick lint bench test-lowest test-highest
 
 lab: $(INSTALLED)
 	$(BIN)/nbtools lab $(LAB_FLAGS)
 
 test: lint
 	$(ONE_THREAD) $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
+
+# The tests marked `quick`, offline. mypy is left to `make lint`.
+test-quick: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	HF_HUB_OFFLINE=1 $(ONE_THREAD) $(BIN)/pytest --quick --numprocesses 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

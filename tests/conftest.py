@@ -5,8 +5,14 @@ import pytest
 
 # The families come early, since they make the exports that the others share.
 _SLOW = ("test_notebooks", "families/", "test_wheel", "surgery/test_registry", "browser/", "docs/")
-_QUICK = ("session/", "widgets/", "generation/", "runtime/", "bundle/", "graph/", "render/", "patching/", "base/")
-_ORDER = (*_SLOW, "", *_QUICK)
+_SHORT = ("session/", "widgets/", "generation/", "runtime/", "bundle/", "graph/", "render/", "patching/", "base/")
+_ORDER = (*_SLOW, "", *_SHORT)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick", action="store_true", help="run only the tests marked `quick`, as `make test-quick` does"
+    )
 
 
 def pytest_configure(config):
@@ -17,9 +23,21 @@ def pytest_configure(config):
         os.environ["NBTOOLS_TEST_EXPORTS"] = folder.name
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Whole files are handed out in this order. With the long ones first, the two processes end together."""
+    if config.getoption("--quick"):
+        config.hook.pytest_deselected(items=[item for item in items if not _is_quick(item)])
+        items[:] = filter(_is_quick, items)
     items.sort(key=_rank)
+
+
+def _is_quick(item):
+    """`quick(name=["gpt2", "t5"])` keeps only the cases whose parameter `name` has one of those values."""
+    marker = item.get_closest_marker("quick")
+    if marker is None or item.get_closest_marker("hub") or item.get_closest_marker("browser"):
+        return False
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return all(parameters[name] in values for name, values in marker.kwargs.items() if name in parameters)
 
 
 def _rank(item):

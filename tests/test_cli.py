@@ -25,6 +25,7 @@ def _two_models(tmp_path, monkeypatch):
     session.save("fused")
 
 
+@pytest.mark.quick
 def test_diff_prints_the_story_of_files_and_folders(capsys):
     assert main(["diff", "a.onnx", "fused"]) == 0
     assert "Sigmoid, Mul -> QuickGelu" in capsys.readouterr().out
@@ -69,6 +70,7 @@ def test_the_module_writes_a_page_with_panes_and_imports_no_torch(tmp_path):
         ("convert-generation -m ./absent --output out/a.onnx --num_beams 0", "num_beams"),
     ],
 )
+@pytest.mark.quick
 def test_an_error_is_one_message_and_a_failing_status(capsys, command, message):
     assert main(command.split()) == 1
     (line,) = capsys.readouterr().err.splitlines()
@@ -90,6 +92,7 @@ def test_an_error_is_one_message_and_a_failing_status(capsys, command, message):
         ("lab my notebooks", "unrecognized arguments: notebooks"),
     ],
 )
+@pytest.mark.quick
 def test_a_wrong_flag_gives_the_usage(capsys, command, message):
     with pytest.raises(SystemExit, match="2"):
         main(command.split())

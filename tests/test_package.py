@@ -5,6 +5,8 @@ import sys
 import tomllib
 from pathlib import Path
 
+import pytest
+
 import nbtools as nb
 
 ROOT = Path(__file__).parents[1]
@@ -28,6 +30,7 @@ def packages_in(file):
             yield node.module.partition(".")[0]
 
 
+@pytest.mark.quick
 def test_what_is_imported_is_what_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = [each for name, extra in project["optional-dependencies"].items() if name != "dev" for each in extra]
@@ -38,6 +41,7 @@ def test_what_is_imported_is_what_is_declared():
     assert imported == declared - NEVER_IMPORTED
 
 
+@pytest.mark.quick
 def test_importing_loads_nothing_heavy():
     assert not imported_by("import nbtools") & {"torch", "transformers", "numpy", "onnx", "onnxruntime", "matplotlib"}
 

@@ -10,6 +10,8 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from nbtools.base import progress
 
+pytestmark = pytest.mark.quick
+
 
 class Screen(io.RawIOBase):
     """A terminal, as far as returns and backspaces go."""

@@ -3,6 +3,8 @@ import pytest
 
 from nbtools.base.rounding import allowed_error, errors
 
+pytestmark = pytest.mark.quick
+
 
 def test_a_common_offset_buys_little_slack():
     logits = np.linspace(-10, 10, 101, dtype=np.float32)

@@ -11,6 +11,8 @@ import nbtools as nb
 from nbtools import surgery as S
 from tests.bundle.folders import FORMAT_1, LFS_POINTER, contents, copy_of, edit_json, folder_of, kept
 
+pytestmark = pytest.mark.quick
+
 HARMS = {
     "missing": lambda file: file.unlink(),
     "empty": lambda file: file.write_bytes(b""),

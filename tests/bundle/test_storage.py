@@ -15,6 +15,8 @@ from tests.bundle.folders import contents, copy_of, edit_json, is_same_model, ke
 from tests.graph.specimens import parsed
 from tests.models import exported
 
+pytestmark = pytest.mark.quick(name=["gpt2", "t5"])
+
 PROMPT = {"input_ids": [[5, 6, 7]]}
 
 

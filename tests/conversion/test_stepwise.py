@@ -57,6 +57,7 @@ def statuses(export):
     return [stage.status for stage in export.stages]
 
 
+@pytest.mark.quick
 def test_each_stage_runs_alone_and_can_be_looked_at():
     export = nb.stepwise(nb.tiny("llama"))
     assert [stage.name for stage in export.stages] == STAGES

@@ -2,6 +2,8 @@ import pytest
 
 from tests.docs.manual import PAGES, README, ROOT, anchors_of, blocks_of, commands_of, links_of
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_every_link_within_the_project_leads_somewhere(page):

@@ -11,6 +11,8 @@ import pytest
 from nbtools.surgery.definition import Definition
 from tests.docs.manual import ROOT
 
+pytestmark = pytest.mark.quick
+
 API = (ROOT / "docs/api.md").read_text(encoding="utf-8")
 _SECTIONS = [each.splitlines() for each in Path(__file__).with_name("surface.txt").read_text().strip().split("\n\n")]
 PINNED = {owner: [line.strip() for line in lines] for owner, *lines in _SECTIONS}

@@ -1,4 +1,8 @@
+import pytest
+
 from docs.surgeries import PAGE, renewed
+
+pytestmark = pytest.mark.quick
 
 
 def test_the_catalogue_says_what_the_docstrings_say():

@@ -10,6 +10,8 @@ import nbtools as nb
 from tests.forward import inputs_for, outputs_of
 from tests.models import ONE_PASS, altered, assert_close, exported
 
+pytestmark = pytest.mark.quick(name=["bert", "resnet"])
+
 LAYOUTS = [*((name, {}) for name in ONE_PASS), ("clip", {"layout": "split"}), ("sam", {"layout": "split"})]
 each_layout = pytest.mark.parametrize(("name", "options"), LAYOUTS, ids=str)
 each_model = pytest.mark.parametrize("name", ONE_PASS)

@@ -23,6 +23,7 @@ from tests.models import (
 )
 
 
+@pytest.mark.quick
 def test_no_tiny_model_drops_out_of_the_lists_that_these_tests_run_over():
     assert {"gpt2", "llama", "opt", "mistral", "falcon"} <= set(DECODERS)
     assert {"t5", "mt5", "bart", "whisper", "trocr", "vision-encoder-decoder", "pix2struct"} <= set(ENCODER_DECODERS)
@@ -58,6 +59,7 @@ def test_an_encoder_decoder_matches_pytorch_at_every_size(name, rows):
 
 @pytest.mark.parametrize("name", TINY)
 @pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.quick(name=["gpt2", "llama", "t5", "whisper"])
 def test_generates_the_tokens_of_transformers_on_a_padded_batch(name, beams):
     model, session = exported(name)
     arguments = {**prompts_for(model, 3), "num_beams": beams, "max_new_tokens": 24, "no_repeat_ngram_size": 2}
@@ -70,6 +72,7 @@ def test_parity_passes_on_its_own_samples(name):
 
 
 @pytest.mark.parametrize("name", TINY)
+@pytest.mark.quick(name=["llama"])
 def test_parity_sees_a_fault_in_the_first_and_in_the_last_matrix(name):
     model, session = exported(name)
     used = {weight for graph in session.bundle.values() for weight in graph.graph.initializers}
@@ -84,6 +87,7 @@ def test_no_weight_is_stored_twice(name):
 
 
 @pytest.mark.parametrize("name", TINY)
+@pytest.mark.quick(name=["gpt2", "t5", "whisper"])
 def test_is_standard_onnx_that_runs_again_after_a_save(name, tmp_path):
     model, session = exported(name)
     files = list(session.save(tmp_path).glob("*.onnx"))

@@ -28,6 +28,7 @@ def audio_of(name, *sessions):
     return from_one_seed(*(lambda each=each: each.generate(TEXTS, **SETTINGS[name]).audio for each in sessions))
 
 
+@pytest.mark.quick
 def test_is_standard_onnx_that_sounds_the_same_when_optimized_saved_and_loaded(name, tmp_path):
     model, session = exported(name)
     assert not [note for note in session.record.notes if "plain trace" in note]
@@ -58,6 +59,7 @@ def test_a_lossy_surgery_is_judged_against_a_budget(name, surgery):
     assert findings == ["damaged", "within budget"]
 
 
+@pytest.mark.quick
 def test_the_players_hold_the_audio(name):
     sound = exported(name)[1].generate(TEXTS, **SETTINGS[name])
     files = re.findall(r'<audio [^>]*src="data:audio/wav;base64,([^"]+)"', to_html(sound))

@@ -7,6 +7,8 @@ import nbtools as nb
 from nbtools.generation.audio import recordings
 from nbtools.generation.features import audio_features
 
+pytestmark = pytest.mark.quick
+
 
 def tone(rate, loudness=0.5):
     return loudness * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)

@@ -40,6 +40,7 @@ def random_settings(seed):
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.quick(seed=range(8))
 def test_random_settings_give_the_tokens_of_transformers(seed):
     model, session = exported(("gpt2", "llama")[seed % 2])
     arguments = {**batch(1 + seed % 3, 5, padded=True, seed=seed), **random_settings(seed)}
@@ -88,6 +89,7 @@ def test_each_text_of_a_batch_continues_as_it_would_alone():
     ]
 
 
+@pytest.mark.quick
 def test_a_streamer_gets_each_token_as_it_comes():
     class Collecting(list):
         put = list.append
@@ -173,6 +175,7 @@ def test_a_rotary_model_runs_past_its_declared_length_like_pytorch():
         ),
     ],
 )
+@pytest.mark.quick
 def test_bad_input_is_refused_before_any_work(arguments, message, monkeypatch):
     _, session = exported("gpt2")
     monkeypatch.setattr(Runner, "__init__", lambda *_: pytest.fail("the graph was loaded"))

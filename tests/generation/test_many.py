@@ -23,6 +23,7 @@ def gpt2():
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mistral", "alibi", "bloom", "t5", "bart"])
+@pytest.mark.quick(name=["gpt2"])
 def test_each_result_equals_that_prompt_run_alone(name):
     model, session = opened(name)
     session.optimize()

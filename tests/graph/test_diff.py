@@ -21,6 +21,8 @@ from tests.graph.specimens import (
     transformer,
 )
 
+pytestmark = pytest.mark.quick
+
 
 def test_names_and_node_order_do_not_count():
     diff = diff_of(transformer(), disguised(transformer(modules=False)))

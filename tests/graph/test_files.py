@@ -15,6 +15,8 @@ from nbtools.graph.snapshot import snapshot
 from tests.bundle.folders import LFS_POINTER
 from tests.graph.specimens import Builder, disguised, parsed, transformer
 
+pytestmark = pytest.mark.quick
+
 
 def equals_the_original(model):
     return not compare({"model": ir.from_proto(transformer())}, {"model": model})

@@ -5,6 +5,8 @@ import pytest
 from nbtools.graph.provenance import MODULE, SOURCE, common_module, module_of, source_of
 from nbtools.graph.traces import NAME_SCOPES, STACK_TRACE
 
+pytestmark = pytest.mark.quick
+
 
 def node(name=None, output="out", weight="onnx::MatMul_7", metadata=None):
     held = ir.val(weight, const_value=ir.tensor(np.ones(2, np.float32)))

@@ -1,8 +1,11 @@
 import numpy as np
 import onnx_ir as ir
+import pytest
 
 from nbtools.graph.sizes import size_account
 from tests.graph.specimens import Builder
+
+pytestmark = pytest.mark.quick
 
 TABLE = np.random.default_rng(0).normal(size=(300, 40)).astype(np.float32)
 

@@ -7,6 +7,8 @@ import nbtools as nb
 from nbtools.graph.diff import compare
 from tests.graph.stacks import branching, node_named, stack
 
+pytestmark = pytest.mark.quick
+
 
 def comparison(before, after):
     return compare({"m": before}, {"m": after}).view()

@@ -77,6 +77,7 @@ def test_after_fusions_and_a_save_it_names_the_module_or_the_one_around_it(name,
         assert located(session, model, weight, **SHORT).module in modules | around
 
 
+@pytest.mark.quick
 def test_a_transposed_weight_fails_and_is_named_with_its_line_its_plot_and_its_view():
     @S.define
     def transpose(draft):
@@ -179,6 +180,7 @@ def test_the_merged_layout_names_the_attention_around_a_hidden_projection():
     assert is_inside(located(session, model, f"{module}.k.weight", **SHORT).module, module)
 
 
+@pytest.mark.quick
 def test_the_first_step_that_broke_parity_is_named():
     model, session = exported("gpt2")
     session.apply(S.fuse_activations())

@@ -8,6 +8,8 @@ import torch
 import nbtools as nb
 from nbtools.patching import Patch, PatchSet, applied
 
+pytestmark = pytest.mark.quick
+
 
 class Base:
     shared = 1

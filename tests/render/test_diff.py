@@ -1,7 +1,10 @@
 import onnx_ir as ir
+import pytest
 
 from nbtools.graph.diff import compare
 from tests.graph.specimens import Builder, diff_of, fast_gelu, parsed, transformer
+
+pytestmark = pytest.mark.quick
 
 
 def test_the_story_has_the_totals_and_a_line_for_each_entry():

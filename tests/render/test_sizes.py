@@ -1,8 +1,11 @@
 import numpy as np
 import onnx_ir as ir
+import pytest
 
 from nbtools.graph.sizes import size_account
 from tests.graph.specimens import Builder, parsed
+
+pytestmark = pytest.mark.quick
 
 
 def test_a_tied_weight_that_is_stored_twice():

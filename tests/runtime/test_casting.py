@@ -7,6 +7,8 @@ import nbtools as nb
 from tests.forward import inputs_for
 from tests.models import assert_close, batch, exported
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def run_identity(tmp_path):

@@ -5,6 +5,8 @@ import pytest
 import nbtools as nb
 from tests.models import assert_close, batch, exported, logits_of
 
+pytestmark = pytest.mark.quick
+
 
 def test_run_takes_tensors_arrays_and_lists_with_pytorchs_defaults():
     model, session = exported("gpt2")

@@ -5,6 +5,8 @@ from nbtools import surgery as S
 from nbtools.session.catalogue import definitions, try_out
 from tests.widgets.files import silu_file
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def session(tmp_path):

@@ -19,6 +19,7 @@ def test_keeps_pytorchs_tokens_and_all_the_logits_of_run(name):
     assert_generates_the_same(model, session)
 
 
+@pytest.mark.quick
 def test_each_surgery_is_a_step_and_a_second_call_adds_none():
     _, session = opened("llama")
     steps = names(session.optimize())

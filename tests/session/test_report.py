@@ -7,6 +7,8 @@ import nbtools as nb
 from nbtools import surgery as S
 from tests.widgets.files import define_scale, silu_file
 
+pytestmark = pytest.mark.quick
+
 PLOT = 'alt="The parity plot"'
 PANES = '<div class="nbtools-offline">'
 

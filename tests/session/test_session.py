@@ -7,6 +7,8 @@ import nbtools as nb
 from nbtools import surgery as S
 from tests.models import exported
 
+pytestmark = pytest.mark.quick
+
 
 def names(steps):
     return [step.surgery.name for step in steps]

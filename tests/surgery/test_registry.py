@@ -66,23 +66,27 @@ def checked_against_pytorch(step):
         assert parity.finding == "rounding", parity.verdict
 
 
+@pytest.mark.quick
 def test_every_registered_surgery_is_public_and_teaches():
     assert {each for each in SURGERIES.values() if each.is_built_in and not each.name.startswith("_")} == set(BUILT_IN)
     assert all(len(definition.__doc__.split("\n\n")) > 1 for definition in BUILT_IN)
 
 
 @each_surgery
+@pytest.mark.quick
 def test_it_has_a_row_in_the_table_and_applies_to_some_model(definition):
     outcomes = {get_outcome(definition.name, name) for name in REPRESENTATIVES}
     assert Outcome.APPLIES in outcomes or definition in FOR_FOREIGN_FILES
 
 
+@pytest.mark.quick
 def test_the_table_has_no_row_for_a_surgery_that_is_gone():
     assert OUTCOMES.keys() <= {definition.name for definition in BUILT_IN}
 
 
 @each_surgery
 @pytest.mark.parametrize("name", REPRESENTATIVES)
+@pytest.mark.quick(name=["llama", "t5", "bert"])
 def test_does_what_the_table_says_keeps_its_promise_and_leaves_its_input_alone(definition, name):
     expected = get_outcome(definition.name, name)
     model, session = export_model(name)
@@ -137,6 +141,7 @@ def test_a_second_time_changes_nothing(definition):
 
 
 @each_surgery
+@pytest.mark.quick
 def test_explains_zero_matches_in_a_foreign_file(definition, tmp_path):
     text = '<ir_version: 10, opset_import: ["": 18]> g (int32[2] x) => (int32[2] y) { y = Neg(x) }'
     ir.save(ir.from_onnx_text(text), tmp_path / "neg.onnx")

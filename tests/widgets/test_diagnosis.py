@@ -7,6 +7,7 @@ from tests.models import exported
 from tests.parity.test_locate import scaling
 
 
+@pytest.mark.quick
 def test_locate_names_the_step_and_the_module_and_a_bar_opens_another(mouse_on):
     _, session = exported("gpt2")
     mouse = mouse_on(nb.workbench(session))

@@ -9,6 +9,8 @@ from nbtools import surgery as S
 from nbtools.widgets.workbench.form import help_for
 from tests.widgets.mouse import text_of
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def form(session, mouse_on):

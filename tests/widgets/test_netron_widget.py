@@ -5,6 +5,8 @@ import gzip
 import json
 import re
 
+import pytest
+
 from nbtools.base.display import present
 from nbtools.graph.diff import compare
 from nbtools.graph.view import View
@@ -13,6 +15,8 @@ from nbtools.widgets import offline
 from nbtools.widgets.netron.assets import netron_bundle
 from nbtools.widgets.netron.widget import NetronWidget
 from tests.graph.stacks import node_named, stack
+
+pytestmark = pytest.mark.quick
 
 
 def unpack(data):

@@ -9,6 +9,8 @@ from tests.graph.specimens import parsed
 from tests.widgets.files import define_scale, silu_file
 from tests.widgets.mouse import Mouse
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def save_tab(tmp_path, monkeypatch):

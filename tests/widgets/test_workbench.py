@@ -25,6 +25,7 @@ def names(steps):
     return [str(step.surgery.recipe_step) for step in steps]
 
 
+@pytest.mark.quick
 def test_a_preview_shows_diff_panes_and_parity_and_changes_nothing(session, mouse_on):
     mouse = mouse_on(nb.workbench(session))
     mouse.click("surgery fuse_activations")
@@ -40,6 +41,7 @@ def test_a_preview_shows_diff_panes_and_parity_and_changes_nothing(session, mous
     assert not mouse.can_click("Apply")
 
 
+@pytest.mark.quick
 def test_the_list_follows_what_python_does(session, mouse_on):
     mouse = mouse_on(nb.widgets.surgery_picker(session))
     assert mouse.entry("fuse_activations") == (True, "fuse_activations Rewrites 1 place.")
@@ -50,6 +52,7 @@ def test_the_list_follows_what_python_does(session, mouse_on):
     assert mouse.find("data-key", "history 1")["attributes"]["aria-current"] == "true"
 
 
+@pytest.mark.quick
 def test_a_preview_of_another_state_or_another_form_cannot_be_applied(session, mouse_on):
     scale = define_scale()
     mouse = mouse_on(nb.workbench(session))
@@ -69,6 +72,7 @@ def test_a_preview_of_another_state_or_another_form_cannot_be_applied(session, m
     assert mouse.control.widget.panes.viewer is None
 
 
+@pytest.mark.quick
 def test_the_code_repeats_the_clicks_whatever_was_typed(session, mouse_on, tmp_path):
     awkward = 'it\'s "a\\b"); raise SystemExit #'
     silu_file(tmp_path / f"{awkward}.onnx")
@@ -88,6 +92,7 @@ def test_the_code_repeats_the_clicks_whatever_was_typed(session, mouse_on, tmp_p
     assert not nb.diff(saved, tmp_path / awkward)
 
 
+@pytest.mark.quick
 def test_the_code_repeats_any_mix_of_clicks_and_cells(session, mouse_on):
     scale, choose = define_scale(), random.Random(0).choice
     mouse = mouse_on(nb.workbench(session))
@@ -100,6 +105,7 @@ def test_the_code_repeats_any_mix_of_clicks_and_cells(session, mouse_on):
         assert (names(scope["s"].history), names(scope["s"].undone)) == (names(session.history), names(session.undone))
 
 
+@pytest.mark.quick
 def test_an_error_shows_in_the_widget_and_stays_out_of_the_code(session, mouse_on, tmp_path):
     (tmp_path / "bad.onnx").write_text("<html>")
     mouse = mouse_on(nb.workbench())
@@ -110,6 +116,7 @@ def test_an_error_shows_in_the_widget_and_stays_out_of_the_code(session, mouse_o
     assert mouse.error == ""
 
 
+@pytest.mark.quick
 def test_a_preview_outlives_a_parity_that_cannot_be_measured(session, mouse_on):
     mouse = mouse_on(nb.workbench(session))
     mouse.click("tab Try")
@@ -122,6 +129,7 @@ def test_a_preview_outlives_a_parity_that_cannot_be_measured(session, mouse_on):
     assert "Matches the reference" in mouse.text
 
 
+@pytest.mark.quick
 def test_work_shows_progress_blocks_other_clicks_and_can_be_cancelled(session, mouse_on):
     @S.define
     def endless(draft, label: str):
@@ -140,6 +148,7 @@ def test_work_shows_progress_blocks_other_clicks_and_can_be_cancelled(session, m
     assert session.history == []
 
 
+@pytest.mark.quick
 def test_a_slow_dry_run_gives_way_to_a_click(session, mouse_on):
     started = threading.Event()
 
@@ -154,6 +163,7 @@ def test_a_slow_dry_run_gives_way_to_a_click(session, mouse_on):
     assert names(session.history) == ["fuse_activations()"]
 
 
+@pytest.mark.quick
 def test_the_graph_tab_follows_the_history(session, mouse_on):
     mouse = mouse_on(nb.workbench(session))
     panes = mouse.control.widget.panes
@@ -164,6 +174,7 @@ def test_the_graph_tab_follows_the_history(session, mouse_on):
     assert (panes.viewer.diff.nodes_before, panes.viewer.diff.nodes_after) == (3, 2)
 
 
+@pytest.mark.quick
 def test_a_closed_widget_lets_go_of_the_session(session):
     bench = nb.workbench(session)
     bench.close()
@@ -202,6 +213,7 @@ def test_anything_but_a_session_is_refused(widget, session):
     ],
     ids=lambda value: str(value)[:40],
 )
+@pytest.mark.quick
 def test_a_bad_field_is_explained_and_changes_nothing(session, mouse_on, tab, fields, key, message):
     mouse = mouse_on(nb.workbench(session))
     bundle = session.bundle
@@ -215,6 +227,7 @@ def test_a_bad_field_is_explained_and_changes_nothing(session, mouse_on, tab, fi
     assert not nb.diff("toy.onnx", session)
 
 
+@pytest.mark.quick
 def test_a_parameters_name_does_not_become_code(session, mouse_on):
     @S.define
     def anything(draft, **settings):
@@ -227,6 +240,7 @@ def test_a_parameters_name_does_not_become_code(session, mouse_on):
     assert scope["s"].history[0].surgery.parameters == settings
 
 
+@pytest.mark.quick
 def test_nearby_models_are_those_that_can_be_opened(session, tmp_path):
     session.save(tmp_path / "out" / "saved")
     session.save(tmp_path / ".hidden")
@@ -235,6 +249,7 @@ def test_nearby_models_are_those_that_can_be_opened(session, tmp_path):
     assert nearby_models(Path()) == ["toy.onnx", "out/saved"]
 
 
+@pytest.mark.quick
 def test_a_foreign_file_needs_no_torch(session, tmp_path):
     clicks = ["open toy.onnx", "surgery fuse_activations", "Preview", "Apply", "tab Graph", "tab Save", "Write report"]
     code = f"""
@@ -248,6 +263,7 @@ print(mouse.status, "torch" in sys.modules)"""
     assert re.fullmatch(r"Wrote out/model-\w{8}\.html\. False", said.strip())
 
 
+@pytest.mark.quick
 def test_each_widget_leaves_readable_output_under_nbclient(session, tmp_path):
     cells = [
         "import nbtools as nb; s = nb.load('toy.onnx'); s.optimize(); nb.workbench(s)",

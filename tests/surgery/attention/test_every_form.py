@@ -27,6 +27,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("form", "name"), CASES)
+@pytest.mark.quick(name=["gpt2"])
 def test_runs_and_generates_as_pytorch_does_after_a_save(form, name, tmp_path):
     model, session = opened(name)
     step = session.apply(FORMS[form])
