@@ -42,6 +42,7 @@ class Trace:
     scores: tuple[float, float] | None = None
     """In beam search: PyTorch's score for its sequence, and the graph's for its own."""
     prompt: str = ""
+    reached_limit: bool = False
 
 
 @dataclass(frozen=True)

@@ -141,6 +141,7 @@ def _measured(generator: Generator, engine: Engine, reference: Any, request: Req
             divergence=_divergence(expected, actual, row, width, texts, label),
             scores=_scores(expected, actual, row),
             prompt=_describe_prompt(trial, row, generator.configs.tokenizer),
+            reached_limit=any((expected.reached_limit or [])[row : row + 1]),
         )
         traces.append(trace)
     settings = find_differing_settings(

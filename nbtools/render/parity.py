@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from nbtools.base.wording import counted
+from nbtools.render.generation import warn_of_limit
 from nbtools.render.page import Block, Fold, Page, Table, Text, Tone, describe, describes
 
 if TYPE_CHECKING:
@@ -30,7 +31,9 @@ def _texts(parity: Parity) -> Block:
         for trace in parity.traces
     ]
     summary = f"Largest error {parity.max_error:.1e}, mean KL {parity.kl:.1e}"
-    return Fold(summary, [Table(("Prompt", "PyTorch", "ONNX", "Error"), rows)])
+    reached = [trace.reached_limit for trace in parity.traces]
+    cut = warn_of_limit(reached, "text", "the token limit", "To compare the rest, raise max_new_tokens.")
+    return Fold(summary, [Table(("Prompt", "PyTorch", "ONNX", "Error"), rows), *cut])
 
 
 def _list_cases(parity: Parity) -> Block:

@@ -25,6 +25,15 @@ def test_a_decoders_text_says_that_it_was_cut_and_stands_beside_its_prompt(mouse
     assert 0 < mouse.text.index(">First one<") < mouse.text.index(">Second one<")
 
 
+def test_a_comparison_says_which_of_its_texts_were_cut():
+    _, session = exported("gpt2")
+    prompts = ["First one", "Second one"]
+    assert "Every text was cut off" in session.parity(prompts, max_new_tokens=3)._repr_html_()
+    first = session.generate(prompts, max_new_tokens=1).sequences[:, -1].tolist()
+    ended = session.parity(prompts, max_new_tokens=3, eos_token_id=first)
+    assert "cut off" not in ended._repr_html_()
+
+
 def test_a_transcript_gets_all_the_room_that_the_model_and_its_cache_have(mouse_on, tmp_path):
     model, session = exported("whisper")
     soundfile.write(tmp_path / "tone.wav", np.sin(np.arange(8000) / 9), 16000)
