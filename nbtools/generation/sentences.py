@@ -57,8 +57,8 @@ class SentenceProcessor:
             if self.resolve_prompt(prompt, prompt_name) and texts:
                 raise Error("A prompt is applied to a text or a list of texts alone. Pass only those, or prompt=''.")
             return self._processor(*args, **options) if text is None else self._pass_on(text, args, options)
-        if prompt is None and prompt_name is None and self._has_prompt_already(texts):
-            prompt = ""
+        if prompt is None and prompt_name is None:
+            self._warn_of_second_prompt(texts)
         prompt = self.resolve_prompt(prompt, prompt_name)
         tensor_type = options.pop("return_tensors", None)
         with explained("The texts cannot be tokenized", "Check the arguments against those of the tokenizer."):
@@ -84,16 +84,14 @@ class SentenceProcessor:
     def _pass_on(self, text: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
         return self._processor(text, *args, **options) if args else self._processor(text=text, **options)
 
-    def _has_prompt_already(self, texts: Sequence[str]) -> bool:
+    def _warn_of_second_prompt(self, texts: Sequence[str]) -> None:
         known = tuple(each for each in self.prompts.values() if each)
-        if not self.resolve_prompt(None, None) or not all(text.startswith(known) for text in texts):
-            return False
-        warnings.warn(
-            "Every text starts with one of the model's prompts, so the default prompt was not added. Pass prompt='' to "
-            f"confirm that, or prompt_name={self.default_prompt_name!r} to add it as encode() would.",
-            stacklevel=3,
-        )
-        return True
+        if self.resolve_prompt(None, None) and any(text.startswith(known) for text in texts):
+            warnings.warn(
+                "A text starts with one of the model's prompts, and gets the default prompt before that, as in "
+                "encode(). If you have added the prompts yourself, pass prompt=''.",
+                stacklevel=3,
+            )
 
     def _tokenize(self, texts: Sequence[str], prompt: str, given: Mapping[str, Any]) -> dict[str, Any]:
         options = {"padding": True, "truncation": "longest_first", **self._settings.get("text_kwargs", {}), **given}

@@ -5,6 +5,7 @@ import pytest
 
 import nbtools as nb
 from nbtools.base import extras
+from nbtools.conversion.verify import FOR_A_FEW_RUNS
 from nbtools.families.verify_encode import verify_encode
 from nbtools.parity.tasks.samples import scenes
 from nbtools.runtime.engine import Engine
@@ -36,7 +37,9 @@ def test_a_folder_with_modules_json_keeps_every_kind_of_pooling(tmp_path):
 
 def test_the_transformer_alone_is_also_compared_with_the_transformer_alone(tmp_path):
     nb.tiny("sentence-transformers", num_hidden_layers=1).save(str(tmp_path))
-    parity = nb.export(tmp_path, task="forward").parity(reference=tmp_path)
+    session = nb.export(tmp_path, task="forward")
+    assert "transformer alone" in session.record.notes[0]
+    parity = session.parity(reference=tmp_path)
     assert (parity.finding, parity.outputs[0].name) == ("rounding", "last_hidden_state")
 
 
@@ -95,10 +98,11 @@ def test_parity_is_against_encode(prompted):
     assert [session.parity(reference=each).ok for each in (model, other)] == [True, False]
 
 
-def test_a_prompt_is_not_added_twice_and_an_unknown_one_is_refused(prompted):
-    processor = prompted[1].processor
-    with pytest.warns(UserWarning, match="default prompt was not added"):
-        assert processor("Query: Hi")["input_ids"] == processor("Hi")["input_ids"]
+def test_a_second_prompt_gets_a_warning_and_an_unknown_one_is_refused(prompted):
+    model, processor = prompted[0], prompted[1].processor
+    with pytest.warns(UserWarning, match="pass prompt=''"):
+        assert processor(["Query: Hi"])["input_ids"] == model.preprocess(["Query: Hi"], "Query: ")["input_ids"].tolist()
+    assert processor("Query: Hi", prompt="")["input_ids"] == processor("Hi")["input_ids"]
     with pytest.raises(nb.Error, match="Did you mean 'document'"):
         processor("Hi", prompt_name="documnet")
 
@@ -114,9 +118,9 @@ def test_an_encode_that_does_more_than_the_graph_is_refused():
     model, session = exported("sentence-transformers")
     other = copy.deepcopy(model)
     other.encode = lambda texts, **options: -model.encode(texts, **options)
-    assert len(list(verify_encode(model, Engine(session.bundle)))) == 3
+    assert len(list(verify_encode(model, Engine(session.bundle, FOR_A_FEW_RUNS)))) == 3
     with pytest.raises(nb.Error, match=r"but not its encode\(\)"):
-        list(verify_encode(other, Engine(session.bundle)))
+        list(verify_encode(other, Engine(session.bundle, FOR_A_FEW_RUNS)))
 
 
 def test_a_missing_extra_gets_its_command(tmp_path, monkeypatch):
