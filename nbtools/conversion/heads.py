@@ -47,7 +47,7 @@ def _list_classes(config: Any) -> list[Any]:
         return []
     found = [getattr(module, name) for name in getattr(module, "__all__", ()) if not _NO_CANDIDATE.search(name)]
     models = [kind for kind in found if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)]
-    return [kind for kind in models if kind.config_class is type(config)]
+    return [kind for kind in models if getattr(kind, "config_class", None) is type(config)]
 
 
 def _count_misfits(kind: Any, config: Any, saved: set[str]) -> tuple[int, int] | None:

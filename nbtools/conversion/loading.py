@@ -28,7 +28,7 @@ from nbtools.conversion.family import ANY_HEAD, Family, families_for, family_for
 from nbtools.conversion.heads import infer_head
 from nbtools.conversion.load_report import checked_weights
 from nbtools.conversion.memory_maps import unmap_weights
-from nbtools.conversion.omissions import list_omissions
+from nbtools.conversion.omissions import list_omissions, note_sentence_modules
 from nbtools.conversion.options import Options
 from nbtools.conversion.room import check_room, outline
 from nbtools.conversion.unwrapping import unwrap
@@ -128,7 +128,8 @@ def _read(
     overrides = {"config": config, "ignore_mismatched_sizes": True} if adapter else {}
     with checked_weights(name, adapter.weight_names if adapter else ()) as on_weights:
         model = family.read(name, config, options, **overrides)
-    return Found(model, family, (*notes, *on_weights), ((name, options),))
+    on_modules = [] if claimant else note_sentence_modules(name, options)
+    return Found(model, family, (*notes, *on_weights, *on_modules), ((name, options),))
 
 
 def _read_base(adapter: SavedAdapter, options: Options, families: Collection[Family], copies: int) -> Found:

@@ -10,8 +10,10 @@ import torch
 import transformers
 
 from nbtools.conversion.assets import config_of, find_custom_class
+from nbtools.conversion.checkpoints import find_file
 from nbtools.conversion.dummy_inputs import is_decoder, make_dummy_inputs, try_forward
 from nbtools.conversion.family import ANY_HEAD, Family
+from nbtools.conversion.options import Options
 
 _OUTPUT_FLAGS = ("output_hidden_states", "output_attentions", "output_router_logits")
 _TOWERS = {"vision_config": "vision tower", "audio_config": "audio tower"}
@@ -23,12 +25,27 @@ def list_omissions(model: Any, family: Family, processor: Any) -> Iterator[str]:
     if not family.exports_every_output:
         yield from _note_outputs(model)
         yield from _note_towers(model)
+    elif getattr(config := config_of(model), "output_attentions", False) and config._attn_implementation != "eager":
+        yield (
+            "The config has output_attentions=True, and the export leaves those outputs out, since PyTorch computes "
+            "them only with eager attention. Load the model with attn_implementation='eager', and export that."
+        )
     yield from _note_added_tokens(model, getattr(processor, "tokenizer", processor))
     if custom := find_custom_class(processor):
         yield (
             f"{custom} is custom code, which this session runs and a saved folder never does. After nb.load the model "
             "has no processor: load it yourself, and pass its tensors."
         )
+
+
+def note_sentence_modules(name: str, options: Options) -> list[str]:
+    """For a sentence-transformers checkpoint, such as a cross-encoder, of which only the transformer is read."""
+    if find_file(name, "modules.json", options) is None:
+        return []
+    return [
+        "The export is the checkpoint's transformer alone. It leaves out what sentence-transformers adds in encode() "
+        "or predict(): prompts, pooling and later modules, and the activation on a cross-encoder's logits."
+    ]
 
 
 def note_dropped_outputs(names: Iterable[str], advice: str = "") -> list[str]:
@@ -69,7 +86,7 @@ def _note_towers(model: Any) -> Iterator[str]:
 
 
 def _note_added_tokens(model: Any, tokenizer: Any) -> Iterator[str]:
-    inner = next((each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)), None)
+    inner: Any = next((each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)), None)
     table = None
     with suppress(NotImplementedError, AttributeError):
         table = getattr(inner, "text_model", inner).get_input_embeddings()

@@ -30,7 +30,9 @@ _NO_CACHE = "This model keeps no plain key-value cache, so its graph has none an
 
 
 def matches(config: Any, classes: Sequence[str]) -> bool:
-    if not classes and "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+    # Custom code may call its class anything, such as QWenLMHeadModel.
+    custom = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
+    if custom and (not classes or str(custom).rpartition(".")[2] in classes):
         return True
     is_causal = has_head(transformers.MODEL_FOR_CAUSAL_LM_MAPPING, config, classes, "ForCausalLM")
     return is_causal and bool(classes or not config.is_encoder_decoder)
@@ -70,7 +72,8 @@ def plan(model: Any, options: Options) -> Plan:
         affordable_tokens=count_affordable_tokens(model, facts.vocab_size),
         thresholds=facts.thresholds,
         overrides={"use_cache": bool(entries), "return_dict": True},
-        stacks=find_stack(model, model),
+        # The blocks of a vision tower may be the larger, and do not run.
+        stacks=find_stack(model, model.get_decoder() if hasattr(model.config, "vision_config") else model),
     )
     return Plan((part,), facts, () if entries or layout else (_NO_CACHE,))
 
@@ -92,6 +95,14 @@ def patches(model: Any) -> list[Patch]:
     return [*found, *list_rope_patches(model)]
 
 
+def load_processor(name: str, **options: Any) -> Any:
+    """The export takes only text, so of a processor such as Gemma 3's the tokenizer is enough."""
+    try:
+        return transformers.AutoProcessor.from_pretrained(name, **options)
+    except (OSError, ImportError):
+        return transformers.AutoTokenizer.from_pretrained(name, **options)
+
+
 def particular(model_type: str, **changes: Any) -> Family:
     """The family of one kind of decoder, which differs from the general one only in `changes`."""
 
@@ -108,6 +119,7 @@ FAMILY = Family(
     matches=matches,
     plan=plan,
     patches=patches,
+    load_processor=load_processor,
     tiny={
         "gpt2": partial(small_decoder, "gpt2"),
         "llama": partial(small_decoder, "llama", num_key_value_heads=2, tie_word_embeddings=True),

@@ -40,7 +40,7 @@ class Configs:
 
     @cached_property
     def generation(self) -> Any:
-        with explained(f"{_GENERATION, SENTENCE_CONFIG} cannot be read", _ADVICE):
+        with explained(f"{_GENERATION} cannot be read", _ADVICE):
             return read_generation_config(self._assets[_GENERATION])
 
     @cached_property

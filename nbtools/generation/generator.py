@@ -87,7 +87,8 @@ class Generator:
             return tensors.get("input_ids", inputs), tensors.get("attention_mask")
         if "attention_mask" in tensors:
             raise Error("attention_mask= goes with input_ids=. For text it is made for you, so leave it out.")
-        return tokenized(inputs, self.configs.tokenizer, pad_left)
+        vocab_size = (self.facts.source and self.facts.source.vocab_size) or self.facts.vocab_size
+        return tokenized(inputs, self.configs.tokenizer, pad_left, vocab_size)
 
     def _check_length(self, width: int, longest: int, settings: Mapping[str, Any]) -> None:
         """For prompts padded to `width`, of which the longest has `longest` real tokens."""

@@ -28,15 +28,21 @@ def is_text(inputs: Any) -> bool:
     return isinstance(inputs, str)
 
 
-def tokenized(inputs: Any, tokenizer: Any, pad_left: bool = True) -> tuple[np.ndarray, np.ndarray]:
-    """The padded ids and their mask. The tokenizer's own padding settings stay as they are."""
+def tokenized(
+    inputs: Any, tokenizer: Any, pad_left: bool = True, vocab_size: float = np.inf
+) -> tuple[np.ndarray, np.ndarray]:
+    """The padded ids and their mask. The tokenizer's own padding settings stay as they are.
+
+    A pad token that was added beyond the model's `vocab_size` is passed over, since the mask hides padding anyway.
+    """
     prompts = [inputs] if isinstance(inputs, str) or _is_conversation(inputs) else list(inputs)
     if not prompts:
         raise Error("The list of prompts is empty. Give at least one.")
     if (characters := sum(len(str(prompt)) for prompt in prompts)) > MOST_CHARACTERS:
         raise Error(f"The text has {characters:,} characters, and the limit is {MOST_CHARACTERS:,}. Split it up.")
     rows = [_ids(prompt, tokenizer) for prompt in prompts]
-    padding = next((each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id) if each is not None), 0)
+    choices = tokenizer.pad_token_id, tokenizer.eos_token_id
+    padding = next((each for each in choices if each is not None and each < vocab_size), 0)
     return padded_rows(rows, padding, pad_left)
 
 

@@ -5,11 +5,14 @@ import sys
 
 import huggingface_hub
 import pytest
+import sentence_transformers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 import nbtools as nb
+from nbtools.conversion.options import Options
+from nbtools.families import FAMILIES
 from nbtools.families.small import built, byte_tokenizer, small_config
 from tests.models import altered, fingerprint
 
@@ -161,6 +164,12 @@ def test_a_trusted_tokenizer_runs_in_its_session_and_in_no_other(tmp_path, monke
     assert not witness.exists()
 
 
+def test_a_custom_decoder_is_known_by_its_auto_map_whatever_its_name():
+    config = transformers.PreTrainedConfig(auto_map={"AutoModelForCausalLM": "own.OwnLMHeadModel"})
+    assert FAMILIES["decoder"].matches(config, ["OwnLMHeadModel"])
+    assert not FAMILIES["decoder"].matches(config, ["OwnForSequenceClassification"])
+
+
 @pytest.mark.parametrize("name", ["gpt2", "t5", "bert", "clip", "sentence-transformers"])
 def test_tokens_beyond_the_embedding_are_named(name):
     model = nb.tiny(name)
@@ -168,6 +177,13 @@ def test_tokens_beyond_the_embedding_are_named(name):
     processor = loaded(model).processor
     getattr(processor, "tokenizer", processor).add_tokens(["<tool>"])
     assert "embedding: '<tool>' (1 in all)" in " ".join(loaded(model).notes)
+
+
+def tiny_gemma3():
+    text = small_config("gemma3_text", num_key_value_heads=4)
+    vision = small_config("siglip_vision_model", image_size=32)
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    return transformers.Gemma3ForConditionalGeneration(config)
 
 
 def test_outputs_and_towers_that_are_left_out_are_named():
@@ -179,14 +195,43 @@ def test_outputs_and_towers_that_are_left_out_are_named():
     assert "leaves out the model's value" in loaded(WithValue(small_config("gpt2"))).notes[0]
     for name in ("gpt2", "t5", "sentence-transformers"):
         assert "output_hidden_states=True" in loaded(nb.tiny(name, output_hidden_states=True)).notes[0]
-    text, vision = (
-        small_config("gemma3_text", num_key_value_heads=4),
-        small_config("siglip_vision_model", image_size=32),
-    )
-    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
-    assert (
-        "the vision tower (model.vision_tower)" in loaded(transformers.Gemma3ForConditionalGeneration(config)).notes[0]
-    )
+    assert "the vision tower (model.vision_tower)" in loaded(tiny_gemma3()).notes[0]
+
+
+def test_attentions_are_exported_or_named(tmp_path):
+    tiny("BertModel", num_hidden_layers=1).save_pretrained(tmp_path)
+    edit(tmp_path / "config.json", output_attentions=True)
+    assert "attn_implementation='eager'" in loaded(tmp_path).notes[0]
+    session = nb.export(transformers.BertModel.from_pretrained(tmp_path, attn_implementation="eager"))
+    assert session.run(input_ids=[[4, 5, 6]])["attentions.0"].shape[2:] == (3, 3)
+    assert "output_attentions" not in " ".join(session.record.notes)
+
+
+def test_a_decoder_with_a_vision_tower_needs_only_its_tokenizer(tmp_path):
+    tiny_gemma3().save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    result = loaded(tmp_path)
+    assert result.processor("Hi")["input_ids"] == byte_tokenizer()("Hi")["input_ids"]
+    assert "the vision tower (model.vision_tower)" in result.notes[0]
+    assert result.family.plan(result.model, Options()).parts[0].stacks == ("model.language_model.layers",)
+
+
+def test_a_cross_encoders_activation_is_named(tmp_path):
+    tiny("BertForSequenceClassification", num_labels=1).save_pretrained(tmp_path / "base")
+    byte_tokenizer().save_pretrained(tmp_path / "base")
+    sentence_transformers.CrossEncoder(str(tmp_path / "base")).save(str(tmp_path / "ranker"))
+    assert "the activation on a cross-encoder's logits" in loaded(tmp_path / "ranker").notes[0]
+
+
+def test_an_added_pad_token_does_not_stop_a_batch_of_texts():
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "<added>"})
+    session, texts = nb.export(nb.tiny("gpt2", n_layer=1), processor=tokenizer), ["a", "bcd"]
+    together = session.generate(texts, max_new_tokens=3).sequences[:, -3:].tolist()
+    assert together == [session.generate(text, max_new_tokens=3).sequences[0, -3:].tolist() for text in texts]
+    assert session.parity().ok
+    with pytest.raises(nb.Error, match="outside the vocabulary"):
+        session.generate("a<added>")
 
 
 def as_pickle(folder):

@@ -8,6 +8,7 @@ import transformers
 
 import nbtools as nb
 from nbtools.families.small import built, small_config
+from tests.checkpoints import real
 from tests.models import assert_close, batch
 
 
@@ -94,6 +95,15 @@ def test_distilbert_ignores_token_types_and_gives_the_hidden_states_of_its_confi
     actual, expected = nb.export(model).run(**inputs), model(**inputs)
     assert_close(actual["logits"], expected.logits.detach().numpy())
     assert_close(actual["hidden_states.1"], expected.hidden_states[1].detach().numpy())
+
+
+@pytest.mark.hub
+def test_sst2_takes_all_that_its_tokenizer_gives():
+    model, session = real("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    inputs = session.processor(["A joy to watch.", "Dull, and far too long for its story."], padding=True)
+    logits = session.run(**{"token_type_ids": inputs["attention_mask"], **inputs})["logits"]
+    assert logits.argmax(axis=1).tolist() == [1, 0]
+    assert session.parity(reference=model).finding == "rounding"
 
 
 def test_a_subclass_that_hides_its_inputs_in_kwargs_gets_them_all():

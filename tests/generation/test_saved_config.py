@@ -10,6 +10,7 @@ import transformers
 
 import nbtools as nb
 from nbtools.conversion.assets import assets_of
+from nbtools.families import FAMILIES
 from nbtools.generation.saved_config import read_generation_config, write_generation_config
 from nbtools.session.workspace import Workspace
 from tests.models import batch, exported
@@ -51,7 +52,8 @@ def opened_with(fields):
     model, session = exported("llama")
     model = copy.deepcopy(model)
     vars(model.generation_config).update(fields)
-    bundle = replace(session.bundle, assets={**session.bundle.assets, **assets_of(model, None)})
+    assets = assets_of(model, None, FAMILIES["decoder"])
+    bundle = replace(session.bundle, assets={**session.bundle.assets, **assets})
     return model, nb.Session(bundle, Workspace(bundle, model))
 
 
@@ -77,6 +79,6 @@ def test_the_models_own_config_may_be_passed_back():
 
 def test_a_bias_is_read_as_transformers_writes_it_and_written_as_it_reads_it(tmp_path):
     config, pairs = transformers.GenerationConfig(sequence_bias={(7,): 1.0, (7, 12): 2.0}), [[[7], 1.0], [[7, 12], 2.0]]
-    assert read_generation_config(config.to_json_string().encode()).sequence_bias == pairs
+    assert sorted(read_generation_config(config.to_json_string().encode()).sequence_bias) == pairs
     (tmp_path / "generation_config.json").write_bytes(write_generation_config(config))
-    assert transformers.GenerationConfig.from_pretrained(tmp_path).sequence_bias == pairs
+    assert sorted(transformers.GenerationConfig.from_pretrained(tmp_path).sequence_bias) == pairs
