@@ -20,5 +20,5 @@ def test_the_readme_lists_every_page():
 
 
 def test_ci_runs_the_readmes_test_command():
-    _, test_command = commands_of(next(blocks_of(README)))
+    *_, test_command = commands_of(next(blocks_of(README)))
     assert " ".join(test_command) in (ROOT / ".ci/run").read_text().splitlines()

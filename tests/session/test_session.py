@@ -115,7 +115,7 @@ def test_every_result_reads_as_text_and_as_html():
         "FastGelu": step,
         "fuse_activations()": session.recipe,
         "Exact": S.fuse_norms,
-        "last position": S.last_token_logits(),
+        "last token": S.last_token_logits(),
         "2 sequences": session.generate(["a", "b"], max_new_tokens=2),
     }
     for words, result in results.items():
