@@ -17,6 +17,7 @@ LONG_SPEECH = (
 )
 
 
+@pytest.mark.quick
 def test_a_decoders_text_says_that_it_was_cut_and_stands_beside_its_prompt(mouse_on):
     mouse = mouse_on(nb.widgets.parity_explorer(exported("gpt2")[1]))
     mouse.type("prompts", "First one\nSecond one")

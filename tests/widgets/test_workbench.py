@@ -249,7 +249,6 @@ def test_nearby_models_are_those_that_can_be_opened(session, tmp_path):
     assert nearby_models(Path()) == ["toy.onnx", "out/saved"]
 
 
-@pytest.mark.quick
 def test_a_foreign_file_needs_no_torch(session, tmp_path):
     clicks = ["open toy.onnx", "surgery fuse_activations", "Preview", "Apply", "tab Graph", "tab Save", "Write report"]
     code = f"""
@@ -263,7 +262,6 @@ print(mouse.status, "torch" in sys.modules)"""
     assert re.fullmatch(r"Wrote out/model-\w{8}\.html\. False", said.strip())
 
 
-@pytest.mark.quick
 def test_each_widget_leaves_readable_output_under_nbclient(session, tmp_path):
     cells = [
         "import nbtools as nb; s = nb.load('toy.onnx'); s.optimize(); nb.workbench(s)",
