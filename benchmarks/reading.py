@@ -9,7 +9,7 @@ from benchmarks.common import THREADS
 from benchmarks.contenders import Task
 from benchmarks.contenders.nbtools import opened
 from benchmarks.workers import Outcome
-from nbtools.graph.linears import linear_at
+from nbtools.graph.analysis.linear_layers import linear_at
 
 
 class Reader:

@@ -6,7 +6,7 @@ from pathlib import Path
 from filelock import FileLock
 
 import nbtools as nb
-from nbtools.bundle.manifest import MANIFEST
+from nbtools.bundle.storage.manifest import MANIFEST
 from nbtools.session.exporting import pytorch_model
 
 

@@ -10,9 +10,9 @@ import torch
 from filelock import FileLock
 
 import nbtools as nb
-from nbtools.bundle.manifest import MANIFEST
-from nbtools.families import FAMILIES
-from nbtools.families.forward_family import ForwardFamily
+from nbtools.bundle.storage.manifest import MANIFEST
+from nbtools.models import FAMILIES
+from nbtools.models.common.forward_family import ForwardFamily
 from nbtools.session.workspace import Workspace
 
 _OTHERS = [family for family in FAMILIES.values() if isinstance(family, ForwardFamily)]

@@ -3,7 +3,7 @@
 from functools import cache
 
 import nbtools as nb
-from nbtools.families.small import small_decoder
+from nbtools.models.common.tiny import small_decoder
 from nbtools.session.workspace import Workspace
 
 THRESHOLD = 16

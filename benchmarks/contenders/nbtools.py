@@ -6,7 +6,7 @@ import nbtools as nb
 from benchmarks.common import THREADS, WORK
 from benchmarks.contenders import Generate, Task
 from nbtools import surgery as S
-from nbtools.generation.lean import lookahead
+from nbtools.generation.search import prompt_lookup
 
 # The surgeries that follow optimize(), for a number of beams.
 VARIANTS: dict[str, Callable[[int], list[S.Surgery]]] = {
@@ -41,7 +41,7 @@ def convert(model: str, folder: Path, variant: str) -> None:
 
 def load(model: str, folder: Path, variant: str) -> Generate:
     if variant == "unguessed":
-        lookahead.GUESSES = ()
+        prompt_lookup.GUESSES = ()
 
     session = cache(lambda beams: optimized(model, *VARIANTS[variant](beams)))
 

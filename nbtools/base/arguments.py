@@ -9,20 +9,20 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from nbtools.base.errors import Error, unknown
+from nbtools.base.errors import Error, unknown_name_error
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _AS_GOOD_AS_THE_SAME = 0.85
 
 
-def plain(value: Any) -> Any:
+def to_python(value: Any) -> Any:
     """A NumPy scalar as Python's own. Anything else stays as it is."""
     return value.item() if isinstance(value, np.generic) else value
 
 
-def kl_budget(given: Any) -> float:
-    budget = plain(given)
+def validate_max_kl(given: Any) -> float:
+    budget = to_python(given)
     if isinstance(budget, bool) or not isinstance(budget, int | float) or not budget >= 0:
         raise Error(f"max_kl must be a number of 0 or more, not {budget!r}.")
     return float(budget)
@@ -47,4 +47,4 @@ def refuse_misspelt(keywords: Iterable[str], *own: str) -> None:
     """A call that passes its further keywords on would have a typo in its `own` ones reported as something else."""
     for name in keywords:
         if name not in own and difflib.get_close_matches(name, own, cutoff=_AS_GOOD_AS_THE_SAME):
-            raise unknown("argument", name, own)
+            raise unknown_name_error("argument", name, own)

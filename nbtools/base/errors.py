@@ -11,7 +11,7 @@ class Error(Exception):
     """Base class of every error that nbtools raises on purpose. The message names the cause and what to try next."""
 
 
-def unknown(kind: str, name: object, known: Iterable[str]) -> Error:
+def unknown_name_error(kind: str, name: object, known: Iterable[str]) -> Error:
     """The error for a name that is not among `known`, offering the nearest ones."""
     choices = sorted(known)
     if near := difflib.get_close_matches(str(name), choices, n=3):
@@ -24,7 +24,7 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> Error:
     return Error(f"Unknown {kind} {name!r}. {advice}")
 
 
-def gist(error: BaseException) -> str:
+def summarize_error(error: BaseException) -> str:
     """The first line of another library's exception, as a sentence."""
     # An import error's later lines hold the command that installs the package.
     lines = [" ".join(str(error).split())] if isinstance(error, ImportError) else str(error).splitlines()
@@ -33,11 +33,11 @@ def gist(error: BaseException) -> str:
 
 
 @contextmanager
-def explained(what_failed: str, advice: str) -> Iterator[None]:
+def explain_errors(what_failed: str, advice: str) -> Iterator[None]:
     """Turn another library's exception into an `Error` that says what failed, why, and what to try."""
     try:
         yield
     except Error:
         raise
     except Exception as error:
-        raise Error(f"{what_failed}: {gist(error)} {advice}") from error
+        raise Error(f"{what_failed}: {summarize_error(error)} {advice}") from error

@@ -1,4 +1,7 @@
-"""Slow imports that an interrupt cannot spoil."""
+"""Slow imports that an interrupt cannot spoil.
+
+Packages that only one family needs.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,9 @@ import importlib
 import sys
 import threading
 from contextlib import suppress
+from importlib.util import find_spec
+
+from nbtools.base.errors import Error
 
 
 def preload(module: str) -> None:
@@ -24,3 +30,11 @@ def preload(module: str) -> None:
         loader = threading.Thread(target=load)
         loader.start()
         loader.join()
+
+
+def require(package: str, extra: str, purpose: str) -> None:
+    if find_spec(package.replace("-", "_")) is None:
+        raise Error(
+            f"{purpose} needs the package {package}, which is not installed. Run `pip install {package}`, or "
+            f'`pip install ".[{extra}]"` in the folder of nbtools, and restart the kernel.'
+        )

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from nbtools.base.errors import Error
-from nbtools.base.wording import byte_size
+from nbtools.base.wording import format_bytes
 
 LITTLE = 100_000_000
 """A need of up to so many bytes is not worth a look."""
@@ -29,7 +29,7 @@ class NotEnoughMemory(Error):
 
 def check_memory(needed: float, what: str, advice: str) -> None:
     if needed > LITTLE and needed > (free := free_memory()):
-        sizes = f"about {byte_size(needed)} of memory, and {byte_size(free)} is free"
+        sizes = f"about {format_bytes(needed)} of memory, and {format_bytes(free)} is free"
         raise NotEnoughMemory(f"{what} needs {sizes}. {advice}")
 
 

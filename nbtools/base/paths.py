@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from nbtools.base.errors import Error, explained
+from nbtools.base.errors import Error, explain_errors
 
 
 class OverwriteError(Error):
@@ -48,7 +48,9 @@ def as_path(given: object, what: str) -> Path:
         # Not `repr` of anything: that of a model prints all its weights.
         shown = reprlib.repr(text) if isinstance(text, str | int | None) else type(given).__name__
         raise Error(f"Expected the path of a {what}, but got {shown}. Pass a str or a Path.")
-    with explained(f"{text!r:.200} cannot be used as a path", "Check its spelling, its length and its permissions."):
+    with explain_errors(
+        f"{text!r:.200} cannot be used as a path", "Check its spelling, its length and its permissions."
+    ):
         path = Path(text).expanduser()
         # This raises for a name that the system refuses, as any later question about it would.
         path.exists()
@@ -56,7 +58,7 @@ def as_path(given: object, what: str) -> Path:
 
 
 @contextmanager
-def written_whole(file: Path) -> Iterator[Path]:
+def write_atomically(file: Path) -> Iterator[Path]:
     """A path to write to, which then takes the place of `file`. After an error, `file` is as it was."""
     if file.exists() and not file.is_file():
         raise OSError("it is a folder, a device or a pipe")

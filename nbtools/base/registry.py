@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-from nbtools.base.errors import unknown
+from nbtools.base.errors import unknown_name_error
 
 T = TypeVar("T")
 
@@ -17,4 +17,4 @@ class Registry(dict[str, T]):
         self.kind = kind
 
     def __missing__(self, name: str) -> T:
-        raise unknown(self.kind, name, self)
+        raise unknown_name_error(self.kind, name, self)

@@ -9,10 +9,10 @@ from typing import Literal
 import onnx_ir as ir
 
 from nbtools.base.display import Displayable
-from nbtools.base.errors import Error, unknown
-from nbtools.bundle.forward import ForwardFacts
+from nbtools.base.errors import Error, unknown_name_error
+from nbtools.bundle.in_graph_search import InGraphSearch
 from nbtools.bundle.roles import Port, Role
-from nbtools.bundle.search import Search
+from nbtools.bundle.specs import ForwardSpec
 
 DECODER = "decoder"
 ENCODER = "encoder"
@@ -37,7 +37,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class SourceFacts:
+class EncoderInputSpec:
     """What an encoder-decoder reads."""
 
     name: str
@@ -52,7 +52,7 @@ class SourceFacts:
 
 
 @dataclass(frozen=True)
-class TextFacts:
+class TextSpec:
     """What the host has to know about a decoder, to check its inputs and fill in their defaults."""
 
     vocab_size: int
@@ -60,7 +60,7 @@ class TextFacts:
     has_position_table: bool = False
     default_positions: Literal["count", "mask"] | None = "count"
     """What the PyTorch model takes when given no positions: a plain count, a count of real tokens, or neither."""
-    source: SourceFacts | None = None
+    source: EncoderInputSpec | None = None
     thresholds: tuple[int, ...] = ()
     """The total lengths, in rising order, beyond which the config changes the model's behaviour: attention windows and
     chunks, RoPE switches, T5's largest distance. A test crosses one by going from that length to a greater one."""
@@ -103,7 +103,7 @@ class ExportRecord(Displayable):
 
 
 @dataclass(frozen=True, eq=False)
-class Cutting:
+class ExtractedModule:
     """Where a module that stands alone was cut from."""
 
     module: str
@@ -120,23 +120,23 @@ class Bundle(Displayable, Mapping[str, ir.Model]):
     parts: Mapping[str, ir.Model]
     ports: Mapping[str, Mapping[str, Port]] = field(default_factory=dict)
     origin: Origin = Origin()
-    text: TextFacts | None = None
+    text: TextSpec | None = None
     record: ExportRecord = ExportRecord()
     assets: Mapping[str, bytes] = field(default_factory=dict)
     """The model, generation and processor configs, by file name."""
     lossy: bool = False
-    forward: ForwardFacts | None = None
+    forward: ForwardSpec | None = None
     """Set in place of `text` for an export that does not generate text. A foreign file has neither."""
-    search: Search | None = None
+    search: InGraphSearch | None = None
     """Set if the one part is a whole generation. That part has no roles: they stay with `inner`."""
     inner: Bundle | None = None
     """With `search`: the graphs that were put into the one part. They share its weights."""
-    cutting: Cutting | None = None
+    extracted: ExtractedModule | None = None
     """Set by `extract`, so that parity can feed the module its real inputs. It is not saved."""
 
     def __getitem__(self, part: str) -> ir.Model:
         if not isinstance(part, str) or part not in self.parts:
-            raise _UnknownPart(*unknown("part", part, self.parts).args)
+            raise _UnknownPart(*unknown_name_error("part", part, self.parts).args)
         return self.parts[part]
 
     def __iter__(self) -> Iterator[str]:

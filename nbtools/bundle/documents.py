@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from nbtools.base.errors import Error, explained
-from nbtools.base.wording import byte_size
-from nbtools.graph.external import check_is_no_pointer
+from nbtools.base.errors import Error, explain_errors
+from nbtools.base.wording import format_bytes
+from nbtools.graph.io.external import check_is_no_pointer
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ def read_document(file: Path, kind: type[T], newest: int) -> T:
 def parse_json(content: bytes, file: Path, **options: Any) -> Any:
     """`json` itself tells UTF-8, with or without a byte order mark, from UTF-16 and UTF-32."""
     failed = f"{file} cannot be read as JSON"
-    with explained(failed, _MEND):
+    with explain_errors(failed, _MEND):
         try:
             return json.loads(content, **options)
         except UnicodeDecodeError as error:
@@ -60,11 +60,11 @@ def parse_json(content: bytes, file: Path, **options: Any) -> Any:
 
 
 def _content(file: Path, what: str) -> bytes:
-    with explained(f"{file} cannot be read", "Check the path and its permissions."):
+    with explain_errors(f"{file} cannot be read", "Check the path and its permissions."):
         if not file.is_file():
             raise Error(f"There is no file {file}. Check the path; the current folder is {Path.cwd()}.")
         if (size := file.stat().st_size) > _LARGEST_BYTES:
-            raise Error(f"{file} has {byte_size(size)}, far too much for a {what}. Give the .json file.")
+            raise Error(f"{file} has {format_bytes(size)}, far too much for a {what}. Give the .json file.")
         check_is_no_pointer(file)
         return file.read_bytes()
 

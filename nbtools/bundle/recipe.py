@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 from pydantic import ConfigDict
 
 from nbtools.base.display import Displayable
-from nbtools.base.errors import Error, explained
-from nbtools.base.paths import OverwriteError, as_path, validate_overwrite, written_whole
+from nbtools.base.errors import Error, explain_errors
+from nbtools.base.paths import OverwriteError, as_path, validate_overwrite, write_atomically
 from nbtools.bundle.documents import read_document, to_json
 
 FORMAT = 1
@@ -53,10 +53,10 @@ class Recipe(Displayable):
         """
         path, content = as_path(file, "file"), to_json(self, FORMAT)
         advice = "Choose a file in a folder that you can write to."
-        with explained(f"The recipe cannot be saved to {path}", advice):
+        with explain_errors(f"The recipe cannot be saved to {path}", advice):
             if not validate_overwrite(overwrite) and path.is_file() and (loss := self._find_loss(path, content)):
                 raise OverwriteError(f"Saving the recipe would overwrite {path}, which {loss}.", "file")
-            with written_whole(path.resolve()) as draft:
+            with write_atomically(path.resolve()) as draft:
                 draft.write_bytes(content)
         self._known_files.add(content)
 

@@ -17,7 +17,7 @@ class Role(StrEnum):
     LAST_LOGITS = "last_logits"
     SOURCE = "source"
     """What an encoder reads: tokens, audio features or pixels."""
-    SOURCE_MASK = "source_mask"
+    ENCODER_MASK = "source_mask"
     ENCODED = "encoded"
     CROSS = "cross"
     """Cross-attention keys and values, computed once for each source."""

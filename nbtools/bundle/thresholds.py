@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from nbtools.bundle.bundle import TextFacts
+from nbtools.bundle.bundle import TextSpec
 
 _LENGTH_SETTINGS = (
     "sliding_window",
@@ -27,7 +27,7 @@ _LENGTH_SETTINGS = (
 _REBUILD_THEIR_CACHE = ("phi3", "phimoe", "phi4_multimodal")
 
 
-def with_thresholds(text: TextFacts, config: Mapping[str, Any]) -> TextFacts:
+def with_thresholds(text: TextSpec, config: Mapping[str, Any]) -> TextSpec:
     """Fill in `thresholds` and `rope_changes_after` from the decoder's config, given as a dict."""
     ropes = _list_rope_parameters(config)
     originals = [rope.get("original_max_position_embeddings") for rope in ropes]
@@ -49,7 +49,7 @@ def with_thresholds(text: TextFacts, config: Mapping[str, Any]) -> TextFacts:
     )
 
 
-def complete_saved_thresholds(text: TextFacts | None, assets: Mapping[str, bytes]) -> TextFacts | None:
+def complete_saved_thresholds(text: TextSpec | None, assets: Mapping[str, bytes]) -> TextSpec | None:
     """Derive the thresholds from the saved config, for a folder whose manifest does not record them."""
     if text is None or text.thresholds or "config.json" not in assets:
         return text

@@ -37,6 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(command: str, **options: object) -> int:
     """A command is imported only here, so that `--help` is quick and Ctrl-C is caught during the import too."""
-    has_passed = pkgutil.resolve_name(f"{__name__}.{command.replace('-', '_')}:run")(**options)
+    module = "convert_generation.command" if command == "convert-generation" else command
+    has_passed = pkgutil.resolve_name(f"{__name__}.{module}:run")(**options)
     sys.stdout.flush()
     return 0 if has_passed else 1

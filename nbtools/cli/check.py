@@ -31,7 +31,7 @@ def passes(session: Session, reference: str | None, max_kl: float | None) -> boo
 
 def is_right(session: Session, parity: Parity, prompts: Any = None, **settings: Any) -> bool:
     """A difference that `generation_op` states is no failure, if it is the only one."""
-    from nbtools.session.converting.control import account_for, is_open_to_excuse
+    from nbtools.cli.convert_generation.control import account_for, is_open_to_excuse
 
     if not is_open_to_excuse(session, parity):
         return parity.ok

@@ -9,8 +9,8 @@ from typing import Any
 
 from nbtools.base.errors import Error
 from nbtools.base.paths import OverwriteError
-from nbtools.bundle.manifest import find_manifest
 from nbtools.bundle.recipe import Recipe
+from nbtools.bundle.storage.manifest import find_manifest
 from nbtools.cli import check
 from nbtools.cli.outputs import output_folder
 from nbtools.session.saving import FailedParityWarning

@@ -7,7 +7,7 @@ from importlib import metadata
 from itertools import takewhile
 from typing import Any
 
-from nbtools.cli import generation_flags
+from nbtools.cli.convert_generation import flags as generation_flags
 
 _FAILS = "The exit code is 1 if parity fails."
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from jupyterlab.labapp import LabApp
 
 from nbtools.base.errors import Error
-from nbtools.base.wording import counted
+from nbtools.base.wording import format_count
 from nbtools.cli.notebooks import FIRST, copy_notebooks
 from nbtools.cli.outputs import output_folder
 
@@ -22,7 +22,7 @@ def run(folder: str, jupyter_flags: list[str]) -> bool:
     target = output_folder(folder)
     copied, behind = copy_notebooks(target)
     if copied:
-        print(f"Copied {counted(len(copied), 'notebook')} to {target}.")
+        print(f"Copied {format_count(len(copied), 'notebook')} to {target}.")
     if behind:
         print(f"Kept your own {', '.join(behind)}. To get this version's, rename yours and run this again.")
     sys.stdout.flush()

@@ -7,7 +7,7 @@ import json
 import os
 from pathlib import Path
 
-from nbtools.base.errors import Error, explained
+from nbtools.base.errors import Error, explain_errors
 
 FIRST = "00_start_here.ipynb"
 
@@ -21,7 +21,7 @@ _LEDGER = ".nbtools-notebooks.json"
 def copy_notebooks(folder: Path) -> tuple[list[str], list[str]]:
     """The names that were written, and those where a file of the user's stands in the way of a version new to it."""
     copied, behind = [], []
-    with explained(f"Cannot copy the notebooks to {folder}", "Name another folder: nbtools lab DIR"):
+    with explain_errors(f"Cannot copy the notebooks to {folder}", "Name another folder: nbtools lab DIR"):
         folder.mkdir(parents=True, exist_ok=True)
         ledger = _read_ledger(folder)
         for source in _shipped():

@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 
-from nbtools.base.errors import Error, unknown
+from nbtools.base.errors import Error, unknown_name_error
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import Plan
 from nbtools.patching import Patch
@@ -86,7 +86,7 @@ class Family:
 def families_for(families: Collection[Family], task: str | None) -> list[Family]:
     tasks = {name for family in families for name in family.tasks}
     if task is not None and task not in tasks:
-        raise unknown("task", task, tasks)
+        raise unknown_name_error("task", task, tasks)
     return [family for family in families if task is None or task in family.tasks]
 
 

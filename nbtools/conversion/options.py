@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from nbtools.base.errors import Error, unknown
+from nbtools.base.errors import Error, unknown_name_error
 from nbtools.patching import Patch
 
 _OPSETS = range(18, 24)
@@ -56,14 +56,14 @@ class Options:
         if stray := [name for name in given if name not in known]:
             if advice := _ELSEWHERE.get(stray[0]):
                 raise Error(f"Unknown export option {stray[0]!r}. {advice}")
-            raise unknown("export option", stray[0], known)
+            raise unknown_name_error("export option", stray[0], known)
         return cls(**given)
 
     def __post_init__(self) -> None:
         if type(self.opset) is not int or self.opset not in _OPSETS:
             raise Error(f"opset={self.opset!r} is not supported. Choose from {_OPSETS[0]} to {_OPSETS[-1]}.")
         if not isinstance(self.layout, str | None) or self.layout not in (None, *_LAYOUTS):
-            raise unknown("layout", self.layout, _LAYOUTS)
+            raise unknown_name_error("layout", self.layout, _LAYOUTS)
         if not isinstance(self.patches, Sequence):
             raise Error("patches= takes a list, such as patches=[nb.Patch(target, replacement, reason)].")
         for name in ("copy_blocks", "trust_remote_code"):

@@ -12,29 +12,27 @@ from typing import Any
 import torch
 
 from nbtools.base import progress
-from nbtools.base.errors import Error, explained
+from nbtools.base.errors import Error, explain_errors
 from nbtools.bundle.bundle import Bundle, ExportRecord, PatchUse
-from nbtools.conversion import blocks
-from nbtools.conversion.assets import class_name_of
-from nbtools.conversion.capture import PATCH_ADVICE, Captured, FrozenSize, capture
-from nbtools.conversion.cleanup import clean_up
 from nbtools.conversion.family import Family
-from nbtools.conversion.loading import Loaded, check_source, load
+from nbtools.conversion.loading.assets import class_name_of
+from nbtools.conversion.loading.model import Loaded, check_source, load
 from nbtools.conversion.options import Options
-from nbtools.conversion.oracle import Oracle
-from nbtools.conversion.plan import Plan
-from nbtools.conversion.samples import sample
+from nbtools.conversion.plan import Plan, sample
+from nbtools.conversion.source_location import following
 from nbtools.conversion.stages import Stage, Stages
-from nbtools.conversion.translate import translate
-from nbtools.conversion.verify import FOR_A_FEW_RUNS, Mismatch, Verification, is_wrong_at
-from nbtools.conversion.verify_forward import verify_forward
-from nbtools.conversion.verify_generation import GenerateDiffers
-from nbtools.conversion.verify_sound import verify_sound_generation
-from nbtools.conversion.verify_text import verify_text
-from nbtools.conversion.weights import WeightStore
-from nbtools.conversion.whereabouts import following
-from nbtools.conversion.wrapper import FlatModel
-from nbtools.patching import Patch, PatchSet, applied
+from nbtools.conversion.tracing import blocks
+from nbtools.conversion.tracing.capture import PATCH_ADVICE, Captured, FrozenSize, capture
+from nbtools.conversion.tracing.cleanup import WeightStore, clean_up
+from nbtools.conversion.tracing.translate import translate
+from nbtools.conversion.tracing.wrapper import FlatModel
+from nbtools.conversion.verification.checks import FOR_A_FEW_RUNS, Mismatch, Verification, is_wrong_at
+from nbtools.conversion.verification.forward import verify_forward
+from nbtools.conversion.verification.generation import GenerateDiffers
+from nbtools.conversion.verification.oracle import Oracle
+from nbtools.conversion.verification.text import verify_text
+from nbtools.models.common.audio_verification import verify_sound_generation
+from nbtools.patching import Patch, PatchSet, apply_patches
 from nbtools.patching.inference import inference_mode
 from nbtools.runtime.runner import Runner
 
@@ -47,7 +45,7 @@ class UnfaithfulPatch(Error):
 def _working(stage: str) -> Iterator[None]:
     advice = "Check that the model runs in PyTorch." if stage in ("load", "plan") else PATCH_ADVICE
     # Some models draw random numbers even at inference.
-    with progress.task(stage), explained(f"The stage {stage!r} failed", advice), torch.random.fork_rng(devices=[]):
+    with progress.task(stage), explain_errors(f"The stage {stage!r} failed", advice), torch.random.fork_rng(devices=[]):
         yield
 
 
@@ -127,7 +125,7 @@ class Pipeline:
         stacks = {stack for each in captured.values() for stack in each.stacks}
         oracle = Oracle(self._model, replace(plan, parts=tuple(each.traced_part for each in captured.values())))
         shallow = captured[error.part].shallow
-        with _working("verify"), applied([stack.shortened(self._model) for stack in stacks]):
+        with _working("verify"), apply_patches([stack.shortened(self._model) for stack in stacks]):
             graph = clean_up(self.result("translate")[error.part], shallow, WeightStore())
             return not is_wrong_at(error.case, oracle, Runner(graph, FOR_A_FEW_RUNS, error.part), shallow)
 
@@ -165,7 +163,10 @@ class Pipeline:
 
     def _plan(self) -> Plan:
         """Decide the parts, their ports and their dynamic axes."""
-        with applied(inference_mode(self._model)), following(self._model, "running PyTorch", "Mend the model first."):
+        with (
+            apply_patches(inference_mode(self._model)),
+            following(self._model, "running PyTorch", "Mend the model first."),
+        ):
             loaded = self.result("load")
             return loaded.family.plan(self._model, replace(self._options, processor=loaded.processor))
 
@@ -173,7 +174,7 @@ class Pipeline:
         """Try the patches on one real forward pass, and take them off again."""
         plan = self.result("plan")
         with (
-            applied([*inference_mode(self._model), *self.patches.enabled]),
+            apply_patches([*inference_mode(self._model), *self.patches.enabled]),
             following(self._model, "running with patches", "Mend the patch, or switch it off."),
         ):
             for part in plan.parts:
@@ -183,7 +184,7 @@ class Pipeline:
     def _capture(self) -> dict[str, Captured]:
         """Trace the patched model with torch.export."""
         captured = {}
-        with applied(inference_mode(self._model)), applied(self.patches.enabled) as hits:
+        with apply_patches(inference_mode(self._model)), apply_patches(self.patches.enabled) as hits:
             for part in self.result("plan").parts:
                 paths = part.stacks if self._options.copy_blocks else ()
                 shortcuts = [blocks.shortcut(self._model, path, self._copy_fault) for path in paths]

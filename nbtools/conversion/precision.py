@@ -10,7 +10,7 @@ import numpy as np
 
 from nbtools.base import progress
 from nbtools.base.errors import Error
-from nbtools.base.rounding import errors
+from nbtools.data.metrics import absolute_errors
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -32,7 +32,7 @@ def measured_rounding(model: Any, run: Callable[[Any], Arrays], expected: Arrays
     except (RuntimeError, TypeError, Error):
         # The model has float32 written into it, so the usual bound stands.
         return {}
-    own = {name: float(errors(array, exact[name]).max(initial=0)) for name, array in expected.items()}
+    own = {name: float(absolute_errors(array, exact[name]).max(initial=0)) for name, array in expected.items()}
     return {name: _TIMES_ITS_OWN * error for name, error in own.items() if np.isfinite(error)}
 
 

@@ -14,7 +14,7 @@ LONG_TEXT = 1024
 
 
 @dataclass(frozen=True)
-class TestCase:
+class CaseShape:
     """The sizes of one forward pass. A model without a KV cache or an encoder ignores those fields."""
 
     __test__ = False
@@ -30,16 +30,16 @@ class TestCase:
 
 # The most telling come first, since a costly model gets only as many as it can afford.
 SHORT_CASES = (
-    TestCase(rows=1, length=6, past=9, source_length=2),
-    TestCase(rows=3, length=17, source_length=17, padding="left"),
-    TestCase(rows=1, length=1, source_length=1),
-    TestCase(rows=4, length=9, source_length=11, padding="right"),
-    TestCase(rows=5, length=2, past=1, source_length=3),
-    TestCase(rows=2, length=3, past=8, source_length=8, padding="left"),
-    TestCase(rows=1, length=66, source_length=66),
-    TestCase(rows=8, length=1, source_length=4),
+    CaseShape(rows=1, length=6, past=9, source_length=2),
+    CaseShape(rows=3, length=17, source_length=17, padding="left"),
+    CaseShape(rows=1, length=1, source_length=1),
+    CaseShape(rows=4, length=9, source_length=11, padding="right"),
+    CaseShape(rows=5, length=2, past=1, source_length=3),
+    CaseShape(rows=2, length=3, past=8, source_length=8, padding="left"),
+    CaseShape(rows=1, length=66, source_length=66),
+    CaseShape(rows=8, length=1, source_length=4),
 )
-LONG_CASE = TestCase(rows=1, length=LONG_TEXT, source_length=LONG_TEXT)
+LONG_CASE = CaseShape(rows=1, length=LONG_TEXT, source_length=LONG_TEXT)
 MOST_ROWS = 256
 """The batch of a cheap model's largest case, in which a branch on the data, such as a router's choice, is taken."""
 

@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 
 from nbtools.base import progress
-from nbtools.base.arguments import plain
-from nbtools.base.errors import Error, explained
-from nbtools.bundle.bundle import Bundle, TextFacts
+from nbtools.base.arguments import to_python
+from nbtools.base.errors import Error, explain_errors
+from nbtools.bundle.bundle import Bundle, TextSpec
 from nbtools.bundle.roles import Role
+from nbtools.data.text import is_text, tokenize
+from nbtools.generation.adapter import DecoderAdapter, GenerationAdapter, to_numpy
 from nbtools.generation.configs import Configs
-from nbtools.generation.host import DecoderHost, Host, to_numpy
-from nbtools.generation.prompts import is_text, tokenized
 from nbtools.generation.request import Request
 from nbtools.generation.result import Generation
 from nbtools.generation.settings import DEFAULT_NEW_TOKENS, effective_settings, without_tuning
 from nbtools.generation.stopping import find_cut_rows
 from nbtools.runtime import inputs as checks
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.layout import check_verified_limits, room_of
-from nbtools.runtime.unused_inputs import drop_unused_inputs
+from nbtools.runtime.inputs import drop_unused_inputs
+from nbtools.runtime.layout import check_verified_limits, get_capacity
 
 # Where a query may see no key at all, PyTorch's attention gives zeros, and these give the mean of the values.
 _AVERAGE_WHEN_ALL_IS_MASKED = ("Softmax", "MultiHeadAttention", "DecoderMaskedMultiHeadAttention")
@@ -34,25 +34,25 @@ class Generator:
     input_names: Sequence[str] = ("input_ids", "attention_mask")
     own_settings: Sequence[str] = ()
 
-    def __init__(self, facts: TextFacts, configs: Configs) -> None:
-        self.facts = facts
+    def __init__(self, spec: TextSpec, configs: Configs) -> None:
+        self.spec = spec
         self.configs = configs
 
-    def host(self, engine: Engine) -> Any:
-        return DecoderHost(engine, self.facts, self.configs.generation)
+    def adapter(self, engine: Engine) -> Any:
+        return DecoderAdapter(engine, self.spec, self.configs.generation)
 
     def request(self, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> Request:
         """Check everything that can be checked before any work starts."""
         if isinstance(inputs, Mapping) and self.input_names[0] in inputs:
             inputs, keywords = None, {**inputs, **keywords}
-        given = {name: plain(value) for name, value in drop_unused_inputs(self.facts, keywords).items()}
+        given = {name: to_python(value) for name, value in drop_unused_inputs(self.spec, keywords).items()}
         given = without_tuning(self.configs.generation, given)
         tensors = {name: value for name in self.input_names if (value := given.pop(name, None)) is not None}
-        settings = effective_settings(self.configs.generation, given, self.facts.vocab_size, self.own_settings)
+        settings = effective_settings(self.configs.generation, given, self.spec.vocab_size, self.own_settings)
         if (inputs is None) == (self.input_names[0] not in tensors):
             raise Error(f"Give one prompt or a list of them, or else {self.input_names[0]}=.")
         arrays, prompt = self._arrays(inputs, tensors, settings)
-        if self.facts.source is None:
+        if self.spec.source is None:
             self._check_right_padding(arrays["attention_mask"], bundle)
             if not bundle.named(bundle.decoder, Role.PAST):
                 self._check_rope_without_cache(arrays["attention_mask"], settings)
@@ -64,7 +64,11 @@ class Generator:
 
     def run(self, model: Any, request: Request, keep_scores: bool = False) -> Generation:
         """`model` is a host, or the PyTorch model, whose beam search reports its final scores only with the others."""
-        more = {"output_scores": True} if keep_scores or (request.uses_beams and not isinstance(model, Host)) else {}
+        more = (
+            {"output_scores": True}
+            if keep_scores or (request.uses_beams and not isinstance(model, GenerationAdapter))
+            else {}
+        )
         output = self._call(model, request, return_dict_in_generate=True, **more)
         sequences = output.sequences.numpy()
         new = request.new_tokens(sequences)
@@ -76,7 +80,7 @@ class Generator:
     ) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
         """The model's tensors, and the decoder's prompt."""
         ids, mask = self._tokens(inputs, tensors, pad_left=True)
-        ids = checks.token_ids("input_ids", ids, self.facts.vocab_size)
+        ids = checks.token_ids("input_ids", ids, self.spec.vocab_size)
         mask = _mask_by_padding(ids, settings) if mask is None else mask
         mask = checks.attention_mask("attention_mask", mask, ids.shape)
         self._check_length(mask.shape[1], int(mask.sum(axis=1).max()), settings)
@@ -87,21 +91,21 @@ class Generator:
             return tensors.get("input_ids", inputs), tensors.get("attention_mask")
         if "attention_mask" in tensors:
             raise Error("attention_mask= goes with input_ids=. For text it is made for you, so leave it out.")
-        return tokenized(inputs, self.configs.tokenizer, pad_left)
+        return tokenize(inputs, self.configs.tokenizer, pad_left)
 
     def _check_length(self, width: int, longest: int, settings: Mapping[str, Any]) -> None:
         """For prompts padded to `width`, of which the longest has `longest` real tokens."""
         new = self._count_new_tokens(width, settings)
         # The last new token is never fed back, so it needs no position.
         asked = f"A prompt of {longest} tokens with {new} new ones"
-        checks.check_length(self.facts, longest + new - 1, asked, "Shorten the prompt, or lower max_new_tokens.")
-        check_verified_limits(self.facts, length=width + new - 1)
+        checks.check_length(self.spec, longest + new - 1, asked, "Shorten the prompt, or lower max_new_tokens.")
+        check_verified_limits(self.spec, length=width + new - 1)
 
     def _count_new_tokens(self, width: int, settings: Mapping[str, Any]) -> int:
         if "max_new_tokens" in settings:
             return int(settings["max_new_tokens"])
         if "max_length" not in settings:
-            room = (self.facts.declared_positions or width + DEFAULT_NEW_TOKENS) - width
+            room = (self.spec.declared_positions or width + DEFAULT_NEW_TOKENS) - width
             return max(1, min(DEFAULT_NEW_TOKENS, room))
         if (new := settings["max_length"] - width) < 1:
             raise Error(f"The prompt has {width} tokens, and max_length is {width + new}. Pass max_new_tokens.")
@@ -109,7 +113,7 @@ class Generator:
 
     def _check_right_padding(self, mask: np.ndarray, bundle: Bundle) -> None:
         """A prompt goes on from its last position. Behind a whole window of padding, that position sees no token."""
-        window = min(set(self.facts.thresholds) - {self.facts.rope_changes_after}, default=None)
+        window = min(set(self.spec.thresholds) - {self.spec.rope_changes_after}, default=None)
         if window is None or (sees_a_token := mask[:, -window:].any(axis=1)).all():
             return
         if any(node.op_type in _AVERAGE_WHEN_ALL_IS_MASKED for graph in bundle.values() for node in graph.graph):
@@ -120,12 +124,12 @@ class Generator:
 
     def _check_rope_without_cache(self, mask: np.ndarray, settings: Mapping[str, Any]) -> None:
         """PyTorch's KV cache keeps each key under the RoPE frequencies of its own step, and a whole pass cannot."""
-        threshold, new = self.facts.rope_changes_after, self._count_new_tokens(mask.shape[1], settings)
-        longest = mask.shape[1] if self.facts.generate_positions == "count" else int(mask.sum(axis=1).max())
+        threshold, new = self.spec.rope_changes_after, self._count_new_tokens(mask.shape[1], settings)
+        longest = mask.shape[1] if self.spec.generate_positions == "count" else int(mask.sum(axis=1).max())
         if threshold is None or not settings.get("use_cache", True) or new == 1 or longest + new - 1 <= threshold:
             return
-        is_rebuilt = self.facts.rebuilds_cache_after == threshold and longest == mask.shape[1]
-        if self.facts.has_dynamic_rope or not (longest > threshold or is_rebuilt):
+        is_rebuilt = self.spec.rebuilds_cache_after == threshold and longest == mask.shape[1]
+        if self.spec.has_dynamic_rope or not (longest > threshold or is_rebuilt):
             raise Error(
                 f"This model's RoPE frequencies change after {threshold} tokens. From there on PyTorch's tokens depend "
                 "on its KV cache, and this graph has none. Pass use_cache=False for the tokens that PyTorch gives "
@@ -144,10 +148,10 @@ class Generator:
 
     def _call(self, model: Any, request: Request, **more: Any) -> Any:
         if isinstance(engine := getattr(model, "engine", None), Engine) and not request.may_take_turns:
-            room_of(engine.bundle).check_rows(request.sequences)
+            get_capacity(engine.bundle).check_rows(request.sequences)
         # A status line would break up the text that a streamer prints.
         shown = nullcontext() if "streamer" in request.settings else progress.task("Generating")
-        with shown, explained("Generation failed", "Check the settings that were passed."):
+        with shown, explain_errors("Generation failed", "Check the settings that were passed."):
             return model.generate(**{**request.arguments(), **more})
 
     def _result(self, output: Any, new: Sequence[Sequence[int]], request: Request, keep_scores: bool) -> Generation:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 
 from nbtools.bundle.bundle import Bundle
-from nbtools.runtime.layout import room_of
+from nbtools.runtime.layout import get_capacity
 
 _USUAL_LIMIT = 256
 # Whisper's start, language, task and no-timestamps tokens. Other decoders start from fewer.
@@ -19,6 +19,6 @@ def choose_token_limit(bundle: Bundle) -> int:
     # max_length counts the start token.
     own = saved.get("max_new_tokens") or (saved.get("max_length") or 1) - 1
     assert bundle.inside.text is not None
-    longest = room_of(bundle.inside).longest(bundle.inside.text.declared_positions)
+    longest = get_capacity(bundle.inside).longest(bundle.inside.text.declared_positions)
     wanted = int(own) or _USUAL_LIMIT
     return wanted if longest is None else max(1, min(wanted, longest - _LONGEST_START))

@@ -8,16 +8,16 @@ import numpy as np
 
 from nbtools.base.errors import Error
 from nbtools.base.memory import check_memory
-from nbtools.base.wording import counted
+from nbtools.base.wording import format_count
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.generation.request import Request
 from nbtools.generation.settings import DEFAULT_NEW_TOKENS
 from nbtools.graph.values import dims_of
-from nbtools.runtime.footprint import CACHE_COPIES, peak_bytes
-from nbtools.runtime.layout import prompt_part, room_of
-from nbtools.runtime.runner import Placement
-from nbtools.runtime.stage import is_stacked
+from nbtools.runtime.layout import find_prefill_graph, get_capacity
+from nbtools.runtime.memory import CACHE_COPIES, peak_bytes
+from nbtools.runtime.role_runner import is_stacked
+from nbtools.runtime.runner import RuntimeOptions
 
 MOST_SEQUENCES = 65_536
 
@@ -29,7 +29,7 @@ _COPIES_IN_PARITY, _FURTHER_COPIES_OF_ONE_ROW = 3, 6
 _LOGIT_BYTES = 4
 
 
-def check_size(request: Request, bundle: Bundle, placement: Placement, is_compared: bool = False) -> None:
+def check_size(request: Request, bundle: Bundle, runtime_options: RuntimeOptions, is_compared: bool = False) -> None:
     """With `is_compared`, for all that parity keeps of it."""
     if request.sequences > MOST_SEQUENCES:
         raise Error(
@@ -39,11 +39,13 @@ def check_size(request: Request, bundle: Bundle, placement: Placement, is_compar
     bundle, (width, new) = bundle.inside, _lengths(request, bundle.inside)
     needed = _logits_bytes(request, bundle, width, new, is_compared)
     # A GPU that runs out says so.
-    if placement.device == "cpu":
+    if runtime_options.device == "cpu":
         needed += max(_first_pass_bytes(request, bundle, width), _cache_bytes(request, bundle, width, new))
-    rows = counted(request.sequences, "sequence")
-    source = f" from {counted(_source_of(request).shape[1], 'token')}" if _source_of(request).ndim == 2 else ""
-    asked = f"{'Comparing' if is_compared else 'Generating'} {rows}{source}, with up to {counted(new, 'new token')},"
+    rows = format_count(request.sequences, "sequence")
+    source = f" from {format_count(_source_of(request).shape[1], 'token')}" if _source_of(request).ndim == 2 else ""
+    asked = (
+        f"{'Comparing' if is_compared else 'Generating'} {rows}{source}, with up to {format_count(new, 'new token')},"
+    )
     check_memory(needed, asked, "Pass fewer prompts or shorter ones, or lower num_beams or max_new_tokens.")
 
 
@@ -58,7 +60,7 @@ def _lengths(request: Request, bundle: Bundle) -> tuple[int, int]:
     new = settings.get("max_new_tokens") or settings.get("max_length", width + DEFAULT_NEW_TOKENS) - width
     assert bundle.text is not None
     table = bundle.text.declared_positions if bundle.text.has_position_table else None
-    return width, max(1, min(new, room_of(bundle).longest(table) or new))
+    return width, max(1, min(new, get_capacity(bundle).longest(table) or new))
 
 
 def _logits_bytes(request: Request, bundle: Bundle, width: int, new: int, is_compared: bool) -> int:
@@ -74,13 +76,13 @@ def _logits_bytes(request: Request, bundle: Bundle, width: int, new: int, is_com
 def _first_pass_bytes(request: Request, bundle: Bundle, width: int) -> int:
     """The prompt's or the encoder's, whichever takes more."""
     source, prompt = _source_of(request).shape, (request.rows, width)
-    shapes = {Role.TOKENS: prompt, Role.MASK: prompt, Role.SOURCE: source, Role.SOURCE_MASK: source[:2]}
+    shapes = {Role.TOKENS: prompt, Role.MASK: prompt, Role.SOURCE: source, Role.ENCODER_MASK: source[:2]}
 
     def peak(part: str) -> int:
         named = {name: shapes[port.role] for name, port in bundle.named(part, *shapes).items()}
         return peak_bytes(bundle[part].graph, named)
 
-    return max(peak(part) for part in bundle if part == prompt_part(bundle) or bundle.named(part, Role.SOURCE))
+    return max(peak(part) for part in bundle if part == find_prefill_graph(bundle) or bundle.named(part, Role.SOURCE))
 
 
 def _cache_bytes(request: Request, bundle: Bundle, width: int, new: int) -> int:
@@ -94,4 +96,4 @@ def _cache_bytes(request: Request, bundle: Bundle, width: int, new: int) -> int:
             length = length if isinstance(length, int) else lengths[port.role]
             entry = math.prod(dim for dim in (heads, length, size) if isinstance(dim, int))
             total += entry * value.dtype.bitwidth // 8 * (1 + is_stacked(port))
-    return total * min(request.sequences, room_of(bundle).slots or MOST_SEQUENCES)
+    return total * min(request.sequences, get_capacity(bundle).slots or MOST_SEQUENCES)

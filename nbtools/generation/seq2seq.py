@@ -9,24 +9,24 @@ from typing import Any
 import numpy as np
 
 from nbtools.base.errors import Error
-from nbtools.bundle.bundle import SourceFacts, TextFacts
+from nbtools.bundle.bundle import EncoderInputSpec, TextSpec
+from nbtools.data.images import image_features
+from nbtools.generation.adapter import Seq2SeqAdapter
 from nbtools.generation.configs import Configs
 from nbtools.generation.generator import Generator
-from nbtools.generation.host import Seq2SeqHost
-from nbtools.generation.images import image_features
 from nbtools.runtime import inputs as checks
 from nbtools.runtime.engine import Engine
 
 
 class Seq2SeqGenerator(Generator):
-    host_class: type[Seq2SeqHost] = Seq2SeqHost
+    host_class: type[Seq2SeqAdapter] = Seq2SeqAdapter
 
-    def __init__(self, facts: TextFacts, source: SourceFacts, configs: Configs) -> None:
-        super().__init__(facts, configs)
+    def __init__(self, spec: TextSpec, source: EncoderInputSpec, configs: Configs) -> None:
+        super().__init__(spec, configs)
         self.source = source
         self.input_names = (source.name, "attention_mask", "decoder_input_ids", "decoder_attention_mask")
 
-    def host(self, engine: Engine) -> Any:
+    def adapter(self, engine: Engine) -> Any:
         return self.host_class(engine, self.source, copy.deepcopy(self.configs.model), self.configs.generation)
 
     def _arrays(
@@ -35,7 +35,7 @@ class Seq2SeqGenerator(Generator):
         arrays = self._source_arrays(inputs, tensors)
         prompt = tensors.get("decoder_input_ids")
         if prompt is not None:
-            prompt = arrays["decoder_input_ids"] = checks.token_ids("decoder_input_ids", prompt, self.facts.vocab_size)
+            prompt = arrays["decoder_input_ids"] = checks.token_ids("decoder_input_ids", prompt, self.spec.vocab_size)
             if len(prompt) != (rows := len(arrays[self.source.name])):
                 raise Error(f"decoder_input_ids has {len(prompt)} rows for {rows} inputs. Give one row for each.")
         if "decoder_attention_mask" in tensors:

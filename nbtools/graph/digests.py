@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nbtools.base import progress
-from nbtools.graph.contents import chunks, graphs_of, type_of
+from nbtools.graph.weights import chunks, graphs_of, type_of
 
 # The states of a history share their arrays and never write into them, so each array is hashed once.
 _by_array: dict[int, str] = {}

@@ -8,7 +8,7 @@ from itertools import takewhile
 
 import onnx_ir as ir
 
-from nbtools.graph import traces
+from nbtools.graph import exporter_metadata
 
 MODULE = "nbtools.module"
 MODULE_CLASS = "nbtools.class"
@@ -32,7 +32,7 @@ def module_of(node: ir.Node) -> str:
     In another tool's file it is read from what that tool left behind. It is empty for the root, and if unknown.
     """
     recorded = node.metadata_props.get(MODULE)
-    return traces.module_of(node) if recorded is None else recorded
+    return exporter_metadata.module_of(node) if recorded is None else recorded
 
 
 def home_of(value: ir.Value) -> str:
@@ -43,7 +43,7 @@ def home_of(value: ir.Value) -> str:
 
 def source_of(node: ir.Node) -> str:
     """The PyTorch line behind `node`, as `package/file.py:12: code`; empty if unknown."""
-    return node.metadata_props.get(SOURCE) or traces.source_of(node)
+    return node.metadata_props.get(SOURCE) or exporter_metadata.source_of(node)
 
 
 def step_of(node: ir.Node) -> str:

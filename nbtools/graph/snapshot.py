@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from nbtools.base.errors import Error
-from nbtools.graph.contents import graphs_of
+from nbtools.graph.weights import graphs_of
 
 
 def values_of(model: ir.Model) -> Iterator[ir.Value]:

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from nbtools.graph.contents import bodies_of
 from nbtools.graph.provenance import MODULE, MODULE_CLASS, SOURCE, STEP, module_of, source_of
+from nbtools.graph.weights import bodies_of
 
 
 def tidy(model: ir.Model) -> None:

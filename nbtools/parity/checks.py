@@ -10,12 +10,12 @@ import numpy as np
 from nbtools.base import progress
 from nbtools.base.errors import Error
 from nbtools.base.memory import NotEnoughMemory
-from nbtools.base.rounding import allowed_error, is_narrow, max_error
 from nbtools.bundle.bundle import Bundle
 from nbtools.conversion.precision import is_in_doubt
-from nbtools.graph.widening import Rounding, find_rounding, widen
+from nbtools.data.metrics import compute_tolerance, is_narrow, max_error
+from nbtools.graph.upcasting import Rounding, find_rounding, widen
+from nbtools.parity.case import Outputs, Pair, ParityCase
 from nbtools.parity.measurements import BUDGETS, KL, CaseResult, kl_divergence
-from nbtools.parity.trial import Outputs, Pair, Trial
 from nbtools.runtime.engine import Engine
 
 # An exact step on a float16 graph may round a constant anew, which costs about 1e-3 where float32 costs 1e-7.
@@ -33,7 +33,7 @@ class Report:
     """The test cases up to the first that failed, and that one's trial."""
 
     results: tuple[CaseResult, ...]
-    failed: Trial | None = None
+    failed: ParityCase | None = None
 
 
 class Check:
@@ -42,63 +42,68 @@ class Check:
     def __init__(self, name: str, baseline: Engine | None = None, floors: Mapping[str, float] | None = None) -> None:
         """`name` is what a verdict calls the other side. `floors` are the least tolerances of narrow outputs."""
         self.name, self._baseline, self._floors = name, baseline, dict(floors or {})
-        self._latest: tuple[Trial, Outputs] | None = None
+        self._latest: tuple[ParityCase, Outputs] | None = None
 
     def having_seen(self, samples: Sequence[Pair]) -> Check:
         """Take the scale of narrow outputs from the samples too."""
         self._find_tolerances(samples)
         return self
 
-    def run_all(self, trials: Iterable[Trial], engine: Engine) -> Report:
+    def run_all(self, test_cases: Iterable[ParityCase], engine: Engine) -> Report:
         results = []
-        for trial in trials:
-            results.append(self.run(trial, engine))
+        for test_case in test_cases:
+            results.append(self.run(test_case, engine))
             if results[-1].has_failed:
-                return Report(tuple(results), trial)
+                return Report(tuple(results), test_case)
         self._latest = None
         return Report(tuple(results))
 
-    def run(self, trial: Trial, engine: Engine) -> CaseResult:
+    def run(self, test_case: ParityCase, engine: Engine) -> CaseResult:
         """An input that the other side refuses, or that needs too much memory, says nothing about the graph."""
-        with progress.summed_up(f"comparing on {trial.description}"):
+        with progress.summed_up(f"comparing on {test_case.description}"):
             try:
-                expected = self._get_expected(trial)
+                expected = self._get_expected(test_case)
             except Error as error:
-                return CaseResult(trial.description, "", 0.0, str(error), is_skipped=True)
+                return CaseResult(test_case.description, "", 0.0, str(error), is_skipped=True)
             try:
-                actual = trial.actual(engine)
+                actual = test_case.actual(engine)
             except Error as error:
                 fault = f"cannot run it. {str(error).removesuffix('.')}"
-                return CaseResult(trial.description, "", np.inf, fault, isinstance(error, NotEnoughMemory))
-            pairs = list(trial.pair_up(expected, actual))
+                return CaseResult(test_case.description, "", np.inf, fault, isinstance(error, NotEnoughMemory))
+            pairs = list(test_case.pair_up(expected, actual))
             if odd := next((pair for pair in pairs if pair.actual.shape != pair.expected.shape), None):
-                return _fail(trial, odd, np.inf, f"has the shape {odd.actual.shape} in place of {odd.expected.shape}")
-            return self._judge(trial, pairs, expected)
+                return _fail(
+                    test_case, odd, np.inf, f"has the shape {odd.actual.shape} in place of {odd.expected.shape}"
+                )
+            return self._judge(test_case, pairs, expected)
 
-    def _get_expected(self, trial: Trial) -> Outputs:
+    def _get_expected(self, test_case: ParityCase) -> Outputs:
         """The latest is kept, since a failed trial is run again on earlier states."""
-        if self._latest is None or self._latest[0] is not trial:
+        if self._latest is None or self._latest[0] is not test_case:
             self._latest = None
-            self._latest = trial, trial.expected() if self._baseline is None else trial.actual(self._baseline)
+            self._latest = (
+                test_case,
+                test_case.expected() if self._baseline is None else test_case.actual(self._baseline),
+            )
         return self._latest[1]
 
-    def _judge(self, trial: Trial, pairs: Sequence[Pair], expected: Outputs) -> CaseResult:
+    def _judge(self, test_case: ParityCase, pairs: Sequence[Pair], expected: Outputs) -> CaseResult:
         errors, tolerances = [max_error(pair.actual, pair.expected) for pair in pairs], self._find_tolerances(pairs)
         doubts = (is_in_doubt(error, tolerances[pair.name]) for pair, error in zip(pairs, errors, strict=True))
         if self._baseline is None and any(doubts):
-            own = trial.rounding(expected)
+            own = test_case.rounding(expected)
             tolerances = {name: max(tolerance, own.get(name, 0)) for name, tolerance in tolerances.items()}
         for pair, error in zip(pairs, errors, strict=True):
             if not error <= tolerances[pair.name]:
                 gap = f"is off by {error:.2g}, where the tolerance is {tolerances[pair.name]:.2g}"
-                return _fail(trial, pair, error, gap if np.isfinite(error) else "is missing or not finite")
-        return _pass(trial, pairs, errors)
+                return _fail(test_case, pair, error, gap if np.isfinite(error) else "is missing or not finite")
+        return _pass(test_case, pairs, errors)
 
     def _find_tolerances(self, pairs: Sequence[Pair]) -> dict[str, float]:
         """One score near zero says nothing of the sums that made it, so a narrow output keeps its largest tolerance."""
         tolerances = dict(self._floors)
         for pair in pairs:
-            tolerances[pair.name] = max(tolerances.get(pair.name, 0), allowed_error(pair.expected))
+            tolerances[pair.name] = max(tolerances.get(pair.name, 0), compute_tolerance(pair.expected))
         self._floors |= {pair.name: tolerances[pair.name] for pair in pairs if is_narrow(pair.expected)}
         return tolerances
 
@@ -112,23 +117,23 @@ class StateCheck(Check):
         self._rounding = set[Rounding]().union(*map(find_rounding, baseline.bundle.values()))
         self._widened: tuple[Engine, Engine] | None = None
 
-    def run(self, trial: Trial, engine: Engine) -> CaseResult:
+    def run(self, test_case: ParityCase, engine: Engine) -> CaseResult:
         """Once the graphs as they are have disagreed, they are compared with float32 activations."""
         assert self._baseline is not None
         if self._widened is None:
-            result = super().run(trial, engine)
+            result = super().run(test_case, engine)
             if not result.has_failed or not self._rounding or not np.isfinite(result.error):
                 return result
             self._baseline, self._latest = self._widen(self._baseline), None
             self._widened = engine, self._widen(engine)
-            return result if (widened := super().run(trial, self._widened[1])).is_skipped else widened
+            return result if (widened := super().run(test_case, self._widened[1])).is_skipped else widened
         if self._widened[0] is not engine:
             self._widened = engine, self._widen(engine)
-        return super().run(trial, self._widened[1])
+        return super().run(test_case, self._widened[1])
 
     def _widen(self, engine: Engine) -> Engine:
         parts = {part: widen(model, self._rounding) for part, model in engine.bundle.items()}
-        return Engine(replace(engine.bundle, parts=parts), engine.placement)
+        return Engine(replace(engine.bundle, parts=parts), engine.runtime_options)
 
     def _find_tolerances(self, pairs: Sequence[Pair]) -> dict[str, float]:
         factor = _TIMES_THE_TOLERANCE_IN_FLOAT16 if Rounding.FLOAT16 in self._rounding else 1
@@ -148,13 +153,13 @@ class LossyCheck(Check):
             self._scales[pair.name] = max(self._scales.get(pair.name, 0), scale)
             self._usual[pair.name] = max(self._usual.get(pair.name, 0), difference)
 
-    def _judge(self, trial: Trial, pairs: Sequence[Pair], expected: Outputs) -> CaseResult:
+    def _judge(self, test_case: ParityCase, pairs: Sequence[Pair], expected: Outputs) -> CaseResult:
         pairs = list(filter(_holds_floats, pairs))
         errors = [max_error(pair.actual, pair.expected) for pair in pairs]
         for pair, error in zip(pairs, errors, strict=True):
             if fault := self._find_fault(pair) if np.isfinite(error) else "is missing or not finite":
-                return _fail(trial, pair, error, fault)
-        return _pass(trial, pairs, errors)
+                return _fail(test_case, pair, error, fault)
+        return _pass(test_case, pairs, errors)
 
     def _find_fault(self, pair: Pair) -> str:
         difference, scale = self._measure(pair)
@@ -194,10 +199,10 @@ def _root_mean_square(array: np.ndarray) -> float:
     return float(np.sqrt(np.square(array, dtype=np.promote_types(array.dtype, np.float32)).mean(dtype=np.float64)))
 
 
-def _fail(trial: Trial, pair: Pair, error: float, fault: str) -> CaseResult:
-    return CaseResult(trial.description, pair.name, error, f"{fault}, in {pair.where}" if pair.where else fault)
+def _fail(test_case: ParityCase, pair: Pair, error: float, fault: str) -> CaseResult:
+    return CaseResult(test_case.description, pair.name, error, f"{fault}, in {pair.where}" if pair.where else fault)
 
 
-def _pass(trial: Trial, pairs: Sequence[Pair], errors: Sequence[float]) -> CaseResult:
+def _pass(test_case: ParityCase, pairs: Sequence[Pair], errors: Sequence[float]) -> CaseResult:
     error, name = max(zip(errors, (pair.name for pair in pairs), strict=True), default=(0.0, ""))
-    return CaseResult(trial.description, name, error)
+    return CaseResult(test_case.description, name, error)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nbtools.parity.trial import Pair, Trial
+from nbtools.parity.case import Pair, ParityCase
 from nbtools.runtime.engine import Engine
 
 
@@ -49,7 +49,7 @@ class Measured:
     """The traces of a model that generates, and what it takes to run their comparison again."""
 
     traces: tuple[Trace, ...]
-    trial: Trial
+    test_case: ParityCase
     engine: Engine
     pairs: tuple[Pair, ...]
     """The teacher-forced logits of both sides."""

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from nbtools.base.arguments import plain
+from nbtools.base.arguments import to_python
 from nbtools.base.display import Displayable, present
 from nbtools.base.errors import Error
-from nbtools.parity.location import Location
+from nbtools.parity.case import ParityCase
+from nbtools.parity.locate.location import Location
 from nbtools.parity.measurements import KL, CaseResult, Exhibit, OutputGap, Trace
-from nbtools.parity.trial import Trial
 from nbtools.runtime.engine import Engine
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Parity(Displayable):
     """Both sides' results in the task's own terms."""
     cases: tuple[CaseResult, ...] = ()
     """The test cases that were run beside the samples, up to the first that failed."""
-    trial: Trial | None = None
+    test_case: ParityCase | None = None
     """What `locate` runs again: the test case that failed, or else the samples."""
     engine: Engine | None = None
     """The graphs that were judged. It is never loaded, so it costs no memory."""
@@ -67,19 +67,19 @@ class Parity(Displayable):
 
     def locate(self) -> Location | None:
         """The first module whose output departs from PyTorch's, on the same inputs; `None` if none does."""
-        if self.trial is None or self.engine is None or self.trial.model is None:
+        if self.test_case is None or self.engine is None or self.test_case.model is None:
             raise Error(
                 "locate() compares modules with PyTorch's, and this comparison had no PyTorch model. "
                 "Use first_broken_step() to find the step, and its blame() to rank the modules."
             )
-        from nbtools.parity.locate import locate
+        from nbtools.parity.locate.search import locate
 
         is_right = all(trace.errors.max() <= trace.allowed for trace in self.traces)
         is_right &= all(gap.error <= gap.allowed for gap in self.outputs)
         is_right &= not any(case.has_failed for case in self.cases)
-        return locate(self.trial, self.engine, is_wrong=not is_right)
+        return locate(self.test_case, self.engine, is_wrong=not is_right)
 
     def plot(self, row: int | None = None) -> Figure:
         """Error and KL per token with the two texts aligned, for sequence `row` or the most telling one."""
-        figure: Figure = present("figure", self, plain(row))
+        figure: Figure = present("figure", self, to_python(row))
         return figure

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nbtools.base.wording import counted
+from nbtools.base.wording import format_count
 from nbtools.parity.checks import Report
 from nbtools.parity.measurements import BUDGETS, COSINE, KL, Divergence, Measured, OutputGap, Trace
 from nbtools.parity.result import Finding, Parity
@@ -28,7 +28,7 @@ def judge_traces(measured: Measured, max_kl: float | None) -> Parity:
             verdict += f" The cause lies in the generation settings, which differ from the reference's in {names}."
         else:
             verdict += f" The generation config differs from the reference's in {names}, which did not show here."
-    return Parity(finding, verdict, traces=traces, trial=measured.trial, engine=measured.engine)
+    return Parity(finding, verdict, traces=traces, test_case=measured.test_case, engine=measured.engine)
 
 
 def judge_outputs(gaps: Sequence[OutputGap], lossy: bool, other: str) -> Parity:
@@ -44,7 +44,7 @@ def judge_outputs(gaps: Sequence[OutputGap], lossy: bool, other: str) -> Parity:
         finding, verdict = "broken", f"Broken: against {other}, {worst.name} {detail}."
     else:
         largest = max(gap.error for gap in gaps)
-        detail = f"over {counted(len(gaps), 'output')} the largest difference is {largest:.2g}"
+        detail = f"over {format_count(len(gaps), 'output')} the largest difference is {largest:.2g}"
         finding, verdict = "rounding", f"Matches {other}: {detail}, which is rounding noise."
     if with_nan := [gap.name for gap in gaps if gap.has_nan]:
         verdict += f" Both sides give NaN in the same places of {', '.join(with_nan)}."
@@ -69,12 +69,12 @@ def with_cases(parity: Parity, report: Report, finding: Finding, other: str) -> 
     if report.failed is None:
         return parity
     case, opening = report.results[-1], "The graph is broken" if finding == "broken" else "Damaged"
-    place = case.description if report.failed is parity.trial else f"the test case ({case.description})"
+    place = case.description if report.failed is parity.test_case else f"the test case ({case.description})"
     subject = f"against {other}, {case.output}" if case.output else "it"
     verdict = f"{opening}: on {place}, {subject} {case.fault}."
-    if parity.ok and report.failed is not parity.trial:
+    if parity.ok and report.failed is not parity.test_case:
         verdict += " The samples do not show this."
-    return replace(parity, finding=finding, verdict=verdict, trial=report.failed)
+    return replace(parity, finding=finding, verdict=verdict, test_case=report.failed)
 
 
 def with_case_count(parity: Parity) -> Parity:
@@ -82,7 +82,7 @@ def with_case_count(parity: Parity) -> Parity:
     skipped = [case for case in parity.cases if case.is_skipped]
     if not parity.ok or not parity.cases:
         return parity
-    verdict = f"{parity.verdict} It also passes {counted(len(parity.cases) - len(skipped), 'test case')}"
+    verdict = f"{parity.verdict} It also passes {format_count(len(parity.cases) - len(skipped), 'test case')}"
     return replace(parity, verdict=f"{verdict}; {len(skipped)} more could not be run." if skipped else f"{verdict}.")
 
 
@@ -129,13 +129,13 @@ def _lossy(traces: Sequence[Trace], max_kl: float) -> tuple[Finding, str]:
     agreement = np.concatenate([trace.agrees for trace in traces]).mean()
     cached = sum(len(trace.kl) - trace.prompt_length for trace in traces)
     size = f"the KL from PyTorch is {kl:.2g}" if np.isfinite(kl) else "logits that are not finite make the KL infinite"
-    facts = (
+    spec = (
         f"over {_positions(traces)}, {cached} of them through the cache, {size} against a budget of {max_kl:g}, "
         f"and top-1 agreement is {agreement:.0%}; {_texts(traces)}."
     )
     if kl <= max_kl:
-        return "within budget", f"Within budget: {facts}"
-    return "damaged", f"Damaged: {facts}"
+        return "within budget", f"Within budget: {spec}"
+    return "damaged", f"Damaged: {spec}"
 
 
 def _texts(traces: Sequence[Trace]) -> str:
@@ -154,4 +154,4 @@ def _parting(divergence: Divergence) -> str:
 
 
 def _positions(traces: Sequence[Trace]) -> str:
-    return counted(sum(len(trace.errors) for trace in traces), "position")
+    return format_count(sum(len(trace.errors) for trace in traces), "position")

@@ -1,6 +1,6 @@
 """Reversible swaps of attributes, methods and functions."""
 
 from nbtools.patching.patch import Patch
-from nbtools.patching.patch_set import PatchSet, applied
+from nbtools.patching.patch_set import PatchSet, apply_patches
 
-__all__ = ["Patch", "PatchSet", "applied"]
+__all__ = ["Patch", "PatchSet", "apply_patches"]

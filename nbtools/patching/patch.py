@@ -13,7 +13,7 @@ from types import MethodType, ModuleType
 from typing import Any
 
 from nbtools.base.display import Displayable
-from nbtools.base.errors import Error, explained, unknown
+from nbtools.base.errors import Error, explain_errors, unknown_name_error
 
 Undo = Callable[[], None]
 
@@ -56,12 +56,16 @@ class Patch(Displayable):
         """The object and the attribute to swap. A missing target is an error."""
         if isinstance(self.target, str):
             path, _, attribute = self.target.rpartition(".")
-            with explained(f"The patch {self.name!r} cannot find {path}", "Check it against the installed version."):
+            with explain_errors(
+                f"The patch {self.name!r} cannot find {path}", "Check it against the installed version."
+            ):
                 owner = pkgutil.resolve_name(path)
         else:
             owner, attribute = self.target
         if not hasattr(owner, attribute):
-            raise Error(f"The patch {self.name!r} has no target. {unknown('attribute', attribute, dir(owner))}")
+            raise Error(
+                f"The patch {self.name!r} has no target. {unknown_name_error('attribute', attribute, dir(owner))}"
+            )
         return owner, attribute
 
     def apply(self, undos: list[Undo], on_hit: Callable[[], None]) -> None:
@@ -78,7 +82,7 @@ class Patch(Displayable):
         if self.is_called:
             new = _bound_like(owner, attribute, new, self.replacement)
         undos.append(_restorer(owner, attribute))
-        with explained(f"The patch {self.name!r} cannot be set", "Patch the class, or the code that reads it."):
+        with explain_errors(f"The patch {self.name!r} cannot be set", "Patch the class, or the code that reads it."):
             setattr(owner, attribute, new)
 
 

@@ -14,7 +14,7 @@ from nbtools.patching.patch import Patch, Undo
 
 
 @contextmanager
-def applied(patches: Iterable[Patch]) -> Iterator[Counter[str]]:
+def apply_patches(patches: Iterable[Patch]) -> Iterator[Counter[str]]:
     """Hold `patches` for the length of the block, and yield how often each was called, by name."""
     undos: list[Undo] = []
     hits: Counter[str] = Counter()

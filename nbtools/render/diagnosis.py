@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from nbtools.base.wording import byte_size, counted
+from nbtools.base.wording import format_bytes, format_count
 from nbtools.graph.provenance import is_inside
 from nbtools.render.page import Block, Code, Fold, Page, Table, Text, describes, plot_picture
 
 if TYPE_CHECKING:
-    from nbtools.parity.blame import Blame, Share
-    from nbtools.parity.location import Location
-    from nbtools.parity.repair import Repair
+    from nbtools.parity.locate.location import Location
+    from nbtools.parity.sensitivity.blame import Blame, Share
+    from nbtools.parity.sensitivity.repair import Repair
     from nbtools.session.breakage import Breakage
 
 _MOST_ROWS = 5
@@ -58,27 +58,27 @@ def _breakage(breakage: Breakage) -> Page:
 @describes("Blame")
 def _blame(blame: Blame) -> Page:
     worst, rest = blame.ranking[:_MOST_ROWS], blame.ranking[_MOST_ROWS:]
-    more = [Fold(counted(len(rest), "other module"), [_shares(blame, rest)])] if rest else []
+    more = [Fold(format_count(len(rest), "other module"), [_shares(blame, rest)])] if rest else []
     picture = plot_picture(blame.plot(), "The ranking, and quality against bytes")
     return Page(f"Blame: {blame.surgery.recipe_step}", [Text(summary(blame)), _shares(blame, worst), *more, picture])
 
 
 def summary(blame: Blame) -> str:
     worst = blame.ranking[0]
-    whole = f"Over {counted(blame.count, blame.unit)}, the step's {blame.measure} from the model before it is"
+    whole = f"Over {format_count(blame.count, blame.unit)}, the step's {blame.measure} from the model before it is"
     return f"{whole} {blame.kl:.2g}." + (f" {worst.module} does the most harm: {worst.kl:.2g} alone." * (worst.kl > 0))
 
 
 def _shares(blame: Blame, shares: Sequence[Share]) -> Table:
-    rows = [(share.module, f"{share.kl:.2g}", byte_size(share.nbytes)) for share in shares]
+    rows = [(share.module, f"{share.kl:.2g}", format_bytes(share.nbytes)) for share in shares]
     return Table(("Module", f"{blame.measure} alone", "Saves"), rows)
 
 
 @describes("Repair")
 def _repair(repair: Repair) -> Page:
     sentence = (
-        f"Over {counted(repair.count, 'held-out ' + repair.unit)} the {repair.measure} is {repair.kl:.2g}, within the "
-        f"budget of {repair.max_kl:g}. The weights take {byte_size(repair.nbytes)}, which is "
+        f"Over {format_count(repair.count, 'held-out ' + repair.unit)} the {repair.measure} is {repair.kl:.2g}, within the "
+        f"budget of {repair.max_kl:g}. The weights take {format_bytes(repair.nbytes)}, which is "
         f"{repair.nbytes / max(repair.nbytes_before, 1):.0%} of what they did before the step."
     )
     advice = "It takes the place of the step that was blamed: undo that one, if it was applied, and apply this."

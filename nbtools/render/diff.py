@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from nbtools.base.wording import byte_size, counted
+from nbtools.base.wording import format_bytes, format_count
 from nbtools.graph.diff import Change, Diff, Group
 from nbtools.graph.diff.story import fold
 from nbtools.render.page import Block, Fold, Page, Table, Text, describes
@@ -18,8 +18,8 @@ _MOST_ROWS = 48
 def diff_page(diff: Diff) -> Page:
     if not diff:
         # Sharing an array between parts changes the bytes, and no graph.
-        weights = _before_and_after(byte_size(diff.bytes_before), byte_size(diff.bytes_after))
-        return Page(f"No differences: {counted(diff.nodes_after, 'node')}, {weights} of weights")
+        weights = _before_and_after(format_bytes(diff.bytes_before), format_bytes(diff.bytes_after))
+        return Page(f"No differences: {format_count(diff.nodes_after, 'node')}, {weights} of weights")
     several_parts = max(len(diff.before), len(diff.after)) > 1
     entries = [_entry(group, several_parts) for group in diff.groups]
     return Page(_totals(diff), [*_at_most(entries), *_unlisted(diff.unlisted, several_parts)])
@@ -27,7 +27,7 @@ def diff_page(diff: Diff) -> Page:
 
 def _totals(diff: Diff) -> str:
     nodes = _before_and_after(f"{diff.nodes_before:,}", f"{diff.nodes_after:,}")
-    weights = _before_and_after(byte_size(diff.bytes_before), byte_size(diff.bytes_after))
+    weights = _before_and_after(format_bytes(diff.bytes_before), format_bytes(diff.bytes_after))
     return f"Nodes: {nodes}. Weights: {weights}."
 
 
@@ -60,7 +60,7 @@ def _unlisted(changes: Sequence[Change], several_parts: bool) -> Iterator[Block]
             "added": sum(len(change.added) for change in plumbing),
             "rewired": len({node for change in plumbing for node, _ in change.changed}),
         }
-        words = ", ".join(f"{counted(count, 'node')} {verb}" for verb, count in counts.items() if count)
+        words = ", ".join(f"{format_count(count, 'node')} {verb}" for verb, count in counts.items() if count)
         yield Fold(f"Shape plumbing: {words}", _at_most([_entry(group, several_parts) for group in fold(plumbing)]))
     if notes := dict.fromkeys(change.summary for change in changes if change.kind == "note"):
         yield Text(f"Also: {'; '.join(notes)}", "quiet")

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nbtools.base.wording import counted
+from nbtools.base.wording import format_count
 from nbtools.render.page import Page, Table, Text, describes
 
 if TYPE_CHECKING:
+    from nbtools.parity.forward.embeddings import Similarities
+    from nbtools.parity.forward.general import Labels, Ranking, Scores
+    from nbtools.parity.forward.keypoints import Keypoints
+    from nbtools.parity.forward.masks import Masks
+    from nbtools.parity.forward.transcripts import Transcripts
     from nbtools.parity.measurements import Exhibit
-    from nbtools.parity.tasks.embeddings import Similarities
-    from nbtools.parity.tasks.general import Labels, Ranking, Scores
-    from nbtools.parity.tasks.keypoints import Keypoints
-    from nbtools.parity.tasks.masks import Masks
-    from nbtools.parity.tasks.transcripts import Transcripts
 
 _MOST_ROWS = 100
 _MOST_TOKENS = 64
@@ -32,7 +32,7 @@ def shorten_input(text: str) -> str:
 def _by_input(header: Sequence[str], inputs: Sequence[str], cells: Sequence[Sequence[str]]) -> Page:
     names = inputs or [f"input {row}" for row in range(len(cells))]
     rows = [(shorten_input(name), *each) for name, each in zip(names, cells, strict=True)]
-    rest = [Text(f"The first {_MOST_ROWS} of {counted(len(rows), 'input')} are shown.", "quiet")]
+    rest = [Text(f"The first {_MOST_ROWS} of {format_count(len(rows), 'input')} are shown.", "quiet")]
     return Page("", [Table(("Input", *header), rows[:_MOST_ROWS]), *rest * (len(rows) > _MOST_ROWS)])
 
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from nbtools.base.wording import counted
+from nbtools.base.wording import format_count
 from nbtools.render.page import Block, Code, Fold, Page, Table, Text, describe, describes
 from nbtools.render.session import port_table
 
 if TYPE_CHECKING:
     from nbtools.bundle.bundle import ExportRecord
-    from nbtools.conversion.capture import Captured
-    from nbtools.conversion.loading import Loaded
+    from nbtools.conversion.loading.model import Loaded
     from nbtools.conversion.plan import Plan
     from nbtools.conversion.stages import Stage, Stages
-    from nbtools.conversion.verify import Verification
+    from nbtools.conversion.tracing.capture import Captured
+    from nbtools.conversion.verification.checks import Verification
     from nbtools.patching import Patch, PatchSet
     from nbtools.session.exporting import Stepwise
 
@@ -35,7 +35,7 @@ def _stages(stages: Stages) -> Page:
     )
 
 
-@describes("Stage")
+@describes("RoleRunner")
 def _stage(stage: Stage) -> Page:
     blocks: list[Block] = [Text(stage.purpose, "quiet")]
     if stage.error:
@@ -71,11 +71,11 @@ def _plan(plan: Plan) -> Page:
             for side, group in (("in", part.inputs), ("out", part.outputs))
             for each in group
         ]
-        facts = Text(
+        spec = Text(
             f"Traced at {part.traced}." + "".join(f" Repeated blocks: {path}." for path in part.stacks), "quiet"
         )
-        blocks.append(Page(part.name, [port_table(ports), facts]))
-    return Page(f"Plan: {counted(len(plan.parts), 'part')}", [*blocks, *_notes(plan.notes)])
+        blocks.append(Page(part.name, [port_table(ports), spec]))
+    return Page(f"Plan: {format_count(len(plan.parts), 'part')}", [*blocks, *_notes(plan.notes)])
 
 
 @describes("Patch")
@@ -104,7 +104,7 @@ def _patch_table(rows: list[tuple[str, str, str]]) -> Block:
 
 
 def _hits(hits: int | None) -> str:
-    return "set" if hits is None else f"hit {counted(hits, 'time')}" if hits else "never hit"
+    return "set" if hits is None else f"hit {format_count(hits, 'time')}" if hits else "never hit"
 
 
 @describes("Captured")
@@ -113,9 +113,11 @@ def _captured(captured: Captured) -> Page:
     calls = [node.format_node() for node in graph.nodes if node.op == "call_function"]
     blocks = [*_notes(captured.notes), Fold("The captured program", [Code("\n".join(calls))])]
     if captured.assumptions:
-        title = f"{counted(len(captured.assumptions), 'assumption')} about sizes, which verification tries to break"
+        title = (
+            f"{format_count(len(captured.assumptions), 'assumption')} about sizes, which verification tries to break"
+        )
         blocks.append(Fold(title, [Code("\n".join(map(str, captured.assumptions)))]))
-    return Page(f"{captured.part.name}: {counted(len(calls), 'operation')}", blocks)
+    return Page(f"{captured.part.name}: {format_count(len(calls), 'operation')}", blocks)
 
 
 @describes("Verification")

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from nbtools.base.wording import counted
+from nbtools.base.wording import format_count
 from nbtools.render.exhibits import shorten_input
 from nbtools.render.page import Block, Page, Table, Text, describes
 
 if TYPE_CHECKING:
-    from nbtools.generation.generations import Generations
-    from nbtools.generation.result import Generation
+    from nbtools.generation.result import Generation, Generations
 
 _MOST_ROWS = 50
 _MORE_TOKENS = "For the rest, allow more new tokens (max_new_tokens)."
@@ -37,7 +36,7 @@ def describe_generation(generation: Generation, inputs: Sequence[str] = ()) -> P
     for segments in generation.segments or []:
         rows = [(f"{each.start:.2f} s", f"{each.end:.2f} s", each.text) for each in segments]
         blocks.append(Table(("From", "To", "Segment"), rows))
-    return Page(f"Generated {counted(len(generation.sequences), 'sequence')}", blocks)
+    return Page(f"Generated {format_count(len(generation.sequences), 'sequence')}", blocks)
 
 
 @describes("Generations")
@@ -46,11 +45,11 @@ def _generations(results: Generations) -> Page:
         (str(index), str(stay.slot), f"{stay.start} to {stay.end}", _texts(each)[0])
         for index, (each, stay) in enumerate(zip(results[:_MOST_ROWS], results.stays, strict=False))
     ]
-    use = f"{counted(results.steps, 'step')} on {counted(results.slots, 'slot')}, which were {results.use:.0%} in use."
+    use = f"{format_count(results.steps, 'step')} on {format_count(results.slots, 'slot')}, which were {results.use:.0%} in use."
     rest = [Text(f"And {len(results) - _MOST_ROWS} more.", "quiet")] * (len(results) > _MOST_ROWS)
     table = Table(("Prompt", "Slot", "Steps", "Text"), rows)
     cut = warn_of_limit([any(each.reached_limit or []) for each in results], "text", "the token limit", _MORE_TOKENS)
-    return Page(f"Generated for {counted(len(results), 'prompt')}", [Text(use), table, *rest, *cut])
+    return Page(f"Generated for {format_count(len(results), 'prompt')}", [Text(use), table, *rest, *cut])
 
 
 def warn_of_limit(reached: Sequence[bool], noun: str, limit: str, advice: str) -> list[Block]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from nbtools.base.wording import counted
+from nbtools.base.wording import format_count
 from nbtools.render.page import Block, Fold, Page, Table, Text, Tone, describe, describes
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def _list_cases(parity: Parity) -> Block:
         else (case.description, f"{case.error:.1e}", "passes")
         for case in parity.cases
     ]
-    return Fold(counted(len(rows), "test case"), [Table(("Test case", "Error", "Result"), rows)])
+    return Fold(format_count(len(rows), "test case"), [Table(("Test case", "Error", "Result"), rows)])
 
 
 def _outputs(parity: Parity) -> Block:

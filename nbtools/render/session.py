@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from nbtools.base.wording import byte_size, counted
-from nbtools.graph.contents import stored_tensors
+from nbtools.base.wording import format_bytes, format_count
 from nbtools.graph.provenance import without_indices
 from nbtools.graph.values import dims_of, name_of, required_inputs
+from nbtools.graph.weights import stored_tensors
 from nbtools.render.page import Block, Code, Fold, Page, Table, Text, describe, describes
 from nbtools.render.single_file import search_blocks
 
@@ -54,12 +54,12 @@ def _bundle(bundle: Bundle) -> Page:
         sides = (("in", required_inputs(model.graph)), ("out", model.graph.outputs))
         ports = [(side, name_of(v), known.get(name_of(v)), dims_of(v)) for side, values in sides for v in values]
         blocks.append(Fold(f"{part}: {_summary(model)}", [port_table(ports)]))
-    return Page(counted(len(bundle), "graph"), blocks)
+    return Page(format_count(len(bundle), "graph"), blocks)
 
 
 def _summary(model: ir.Model) -> str:
-    weights = byte_size(sum(tensor.nbytes for _, tensor in stored_tensors(model)))
-    nodes = counted(sum(1 for _ in model.graph.all_nodes()), "node")
+    weights = format_bytes(sum(tensor.nbytes for _, tensor in stored_tensors(model)))
+    nodes = format_count(sum(1 for _ in model.graph.all_nodes()), "node")
     return f"{nodes}, {weights} of weights, opset {model.opset_imports.get('')}"
 
 
@@ -78,7 +78,7 @@ def port_table(ports: Iterable[tuple[str, str, Port | None, Sequence[object] | N
 @describes("History")
 def _history(history: History) -> Page:
     rows = [(str(number), str(step.surgery.recipe_step), _tally(step)) for number, step in enumerate(history, 1)]
-    return Page(f"History: {counted(len(history), 'step')}", [Table(("", "", ""), rows)] if rows else [])
+    return Page(f"History: {format_count(len(history), 'step')}", [Table(("", "", ""), rows)] if rows else [])
 
 
 @describes("Step")
@@ -122,4 +122,4 @@ def _surgery(surgery: Surgery) -> Page:
 
 @describes("Recipe")
 def _recipe(recipe: Recipe) -> Page:
-    return Page(f"Recipe: {counted(len(recipe.steps), 'step')}", [Code("\n".join(map(str, recipe.steps)))])
+    return Page(f"Recipe: {format_count(len(recipe.steps), 'step')}", [Code("\n".join(map(str, recipe.steps)))])

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from nbtools.base.wording import byte_size, counted
-from nbtools.graph.sizes import Duplicate, SizeAccount, Weight
+from nbtools.base.wording import format_bytes, format_count
+from nbtools.graph.analysis.sizes import Duplicate, SizeAccount, Weight
 from nbtools.render.page import Block, Page, Table, Text, describes
 
 _MOST_DUPLICATES = 10
@@ -16,14 +16,14 @@ _MOST_COPIES = 3
 def sizes_page(account: SizeAccount) -> Page:
     if not account.total_bytes:
         return Page("No weights")
-    title = f"{byte_size(account.total_bytes)} of weights in {counted(len(account.weights), 'tensor')}"
+    title = f"{format_bytes(account.total_bytes)} of weights in {format_count(len(account.weights), 'tensor')}"
     return Page(title, [*_breakdowns(account), _largest(account), *_duplicates(account)])
 
 
 def _breakdowns(account: SizeAccount) -> Iterator[Block]:
     for heading, totals in (("By part", account.bytes_by_part), ("By type", account.bytes_by_dtype)):
         if len(totals) > 1:
-            yield Text(f"{heading}: {', '.join(f'{name} {byte_size(size)}' for name, size in totals.items())}")
+            yield Text(f"{heading}: {', '.join(f'{name} {format_bytes(size)}' for name, size in totals.items())}")
 
 
 def _largest(account: SizeAccount) -> Table:
@@ -33,7 +33,7 @@ def _largest(account: SizeAccount) -> Table:
             _name(weight, several_parts),
             weight.module,
             weight.type,
-            byte_size(weight.nbytes),
+            format_bytes(weight.nbytes),
             f"{weight.nbytes / total:.1%}",
         )
         for weight in account.largest
@@ -47,7 +47,7 @@ def _duplicates(account: SizeAccount) -> Iterator[Block]:
         return
     share = account.wasted_bytes / account.total_bytes
     yield Text(
-        f"Duplicated weights take {byte_size(account.wasted_bytes)} ({share:.1%}).",
+        f"Duplicated weights take {format_bytes(account.wasted_bytes)} ({share:.1%}).",
         "warning" if share > 0.01 else "plain",
     )
     several_parts = len(account.bytes_by_part) > 1
@@ -55,7 +55,7 @@ def _duplicates(account: SizeAccount) -> Iterator[Block]:
         (
             _name(duplicate.copies[0], several_parts),
             _copies(duplicate, several_parts),
-            byte_size(duplicate.wasted_bytes),
+            format_bytes(duplicate.wasted_bytes),
         )
         for duplicate in account.duplicates[:_MOST_DUPLICATES]
     ]

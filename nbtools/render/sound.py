@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nbtools.base.wording import counted
+from nbtools.base.wording import format_count
 from nbtools.render.exhibits import shorten_input
 from nbtools.render.generation import warn_of_limit
 from nbtools.render.page import Audio, Block, Page, Text, describes
 
 if TYPE_CHECKING:
     from nbtools.generation.result import Sound
-    from nbtools.parity.tasks.sound import Performances
+    from nbtools.parity.forward.audio import AudioComparison
 
 _MOST_PLAYERS = 8
 _LOUDEST = np.iinfo(np.int16).max
@@ -29,15 +29,15 @@ def describe_sound(sound: Sound, inputs: Sequence[str] = ()) -> Page:
     cut = warn_of_limit(sound.reached_limit or [], "sound", "the length limit", f"For more, raise {setting}.")
     if sound.audio is None:
         advice = "There is no audio, since this model was exported without vocoder=. The frames are in .spectrogram."
-        return Page(f"Generated {counted(rows, 'spectrogram')}", [Text(advice, "warning"), *cut])
+        return Page(f"Generated {format_count(rows, 'spectrogram')}", [Text(advice, "warning"), *cut])
     blocks: list[Block] = list(_players(sound, _names(sound, inputs)))
     if rows > _MOST_PLAYERS:
         blocks.append(Text(f"The other {rows - _MOST_PLAYERS} are in .audio.", "quiet"))
-    return Page(f"Generated {counted(rows, 'clip')}", [*blocks, *cut])
+    return Page(f"Generated {format_count(rows, 'clip')}", [*blocks, *cut])
 
 
-@describes("Performances")
-def _performances(exhibit: Performances) -> Page:
+@describes("AudioComparison")
+def _performances(exhibit: AudioComparison) -> Page:
     names = _names(exhibit.expected, exhibit.inputs)
     sides = [
         _players(sound, [f"{name}, {side}" for name in names])

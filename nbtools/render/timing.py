@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from nbtools.base.wording import byte_size
+from nbtools.base.wording import format_bytes
 from nbtools.render.page import Block, Fold, Page, Table, Text, describes
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def _benchmark(benchmark: Benchmark) -> Page:
         "Tokens/s": [rate(row.tokens_per_second) for row in rows],
         "Latency": [duration(row.latency) for row in rows],
         f"Against {base.name}": [_speed_up(row, base) for row in rows],
-        "Size": [byte_size(row.size) for row in rows],
+        "Size": [format_bytes(row.size) for row in rows],
     }
     filled = {header: cells for header, cells in columns.items() if any(cells)}
     blocks: list[Block] = [Table(list(filled), list(zip(*filled.values(), strict=True)))]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from nbtools.base.wording import byte_size, counted
+from nbtools.base.wording import format_bytes, format_count
 from nbtools.graph.view import Comparison, NodeDetails, View, Viewer
 from nbtools.graph.view.details import Port, Weight
 from nbtools.graph.view.folding import Fold
@@ -21,7 +21,7 @@ def _view(view: View) -> Page:
     scene = view.scene(view.spot, 0)
     assert scene is not None
     title = " / ".join(link.label for link in view.trail(view.spot, 0))
-    return Page(f"{title}: {counted(len(scene.nodes), 'node')}", [*_contents(scene), _picture(view)])
+    return Page(f"{title}: {format_count(len(scene.nodes), 'node')}", [*_contents(scene), _picture(view)])
 
 
 @describes("Comparison")
@@ -34,7 +34,7 @@ def _contents(scene: Scene) -> Iterator[Block]:
     operators = Counter(node.op_type for node in scene.nodes)
     listed = [f"{count:,} {operator}" for operator, count in operators.most_common(_COMMONEST)]
     if len(operators) > _COMMONEST:
-        listed.append(counted(len(operators) - _COMMONEST, "other operator"))
+        listed.append(format_count(len(operators) - _COMMONEST, "other operator"))
     yield Text(", ".join(listed))
     if folds := [box.content.name for box in scene.boxes if isinstance(box.content, Fold)]:
         yield Text(f"Folded: {', '.join(folds[:3])}{f' and {len(folds) - 3} more' if folds[3:] else ''}", "quiet")
@@ -49,12 +49,13 @@ def _picture(viewer: Viewer) -> Picture:
 @describes("NodeDetails")
 def _details(details: NodeDetails) -> Page:
     is_fold = details.node is None
-    facts = {
+    spec = {
         "Name": details.name,
         "Module": details.module + (f" ({details.module_class})" if details.module_class else ""),
         "Source": details.source,
         "Made by": details.step,
-        "Holds": f"{counted(len(details.nodes), 'node')}, {byte_size(details.weight_bytes)} of weights" * is_fold,
+        "Holds": f"{format_count(len(details.nodes), 'node')}, {format_bytes(details.weight_bytes)} of weights"
+        * is_fold,
         "Inputs": "\n".join(map(_port, details.inputs)),
         "Outputs": "\n".join(map(_port, details.outputs)),
         "Weights": "\n".join(map(_weight, details.weights)),
@@ -62,7 +63,7 @@ def _details(details: NodeDetails) -> Page:
     }
     title = f"{details.op_type} ({details.mark})" if details.mark else details.op_type
     rows = [
-        ("" if index else label, line) for label, text in facts.items() for index, line in enumerate(text.splitlines())
+        ("" if index else label, line) for label, text in spec.items() for index, line in enumerate(text.splitlines())
     ]
     return Page(title, [Table(("", ""), rows)])
 
@@ -75,7 +76,7 @@ def _port(port: Port) -> str:
 def _weight(weight: Weight) -> str:
     if weight.values is not None:
         return f"{_port(weight)} = {weight.values if weight.size > 1 or weight.shape else f'{weight.values:.7g}'}"
-    lines = [f"{_port(weight)}, {byte_size(weight.nbytes)}", weight.problem]
+    lines = [f"{_port(weight)}, {format_bytes(weight.nbytes)}", weight.problem]
     if stats := weight.statistics:
         lines.append(f"min {stats.min:.4g}, max {stats.max:.4g}")
         lines.append(f"mean {stats.mean:.4g}, std {stats.std:.4g}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nbtools.base.errors import Error
-from nbtools.bundle.bundle import Bundle, TextFacts
+from nbtools.bundle.bundle import Bundle, TextSpec
 from nbtools.bundle.roles import Role
 from nbtools.graph.values import dims_of
 
@@ -17,7 +17,7 @@ _AVERAGE_WHEN_ALL_IS_MASKED = ("Softmax", "MultiHeadAttention", "DecoderMaskedMu
 
 
 @dataclass(frozen=True)
-class Room:
+class Capacity:
     """The sizes that are fixed in the graphs; `None` where any size will do."""
 
     slots: int | None = None
@@ -50,7 +50,7 @@ class Room:
             )
 
 
-def check_verified_limits(text: TextFacts | None, **sizes: int) -> None:
+def check_verified_limits(text: TextSpec | None, **sizes: int) -> None:
     """Refuse a size at which the model may take a branch that its graph lacks."""
     for name, limit in text.verified_limits.items() if text else ():
         if sizes.get(name, 0) > limit:
@@ -61,25 +61,25 @@ def check_verified_limits(text: TextFacts | None, **sizes: int) -> None:
             )
 
 
-def room_of(bundle: Bundle) -> Room:
+def get_capacity(bundle: Bundle) -> Capacity:
     if not any(bundle.named(part, Role.PAST_LENGTH, Role.CACHE_POSITIONS) for part in bundle):
-        return Room()
+        return Capacity()
     decoder = bundle.decoder
     slots, length = _size(bundle, decoder, Role.CACHE_POSITIONS, 0), _size(bundle, decoder, Role.PAST, -2)
-    return Room(slots, length, _size(bundle, decoder, Role.SOURCE_MASK, 1))
+    return Capacity(slots, length, _size(bundle, decoder, Role.ENCODER_MASK, 1))
 
 
 def takes_one_token(bundle: Bundle, part: str) -> bool:
     return _size(bundle, part, Role.TOKENS, 1) == 1
 
 
-def prompt_part(bundle: Bundle) -> str:
+def find_prefill_graph(bundle: Bundle) -> str:
     """The decoder that takes many tokens at once. Where there is none, it is the one that takes a single token."""
     decoders = (part for part in bundle if bundle.named(part, Role.LOGITS, Role.LAST_LOGITS))
     return next((part for part in decoders if not takes_one_token(bundle, part)), bundle.decoder)
 
 
-def may_guess(bundle: Bundle) -> bool:
+def supports_speculation(bundle: Bundle) -> bool:
     """Whether a step can take several tokens, give each the logits that it would get alone, and be taken back."""
     decoder = bundle.decoder
     roles = {port.role for port in bundle.ports[decoder].values()}

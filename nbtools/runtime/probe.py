@@ -12,31 +12,37 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import name_of
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.runner import Placement, Runner
+from nbtools.runtime.runner import Runner, RuntimeOptions
 
 Listener = Callable[[str, str, np.ndarray], None]
 """Gets the part, the name of a value, and its array."""
 
 
-class Probe(Engine):
+class ProbingEngine(Engine):
     """Hands the values that `is_watched` picks in each main graph to `listener`, after every run."""
 
     def __init__(
-        self, bundle: Bundle, placement: Placement, is_watched: Callable[[ir.Value], bool], listener: Listener
+        self,
+        bundle: Bundle,
+        runtime_options: RuntimeOptions,
+        is_watched: Callable[[ir.Value], bool],
+        listener: Listener,
     ) -> None:
-        super().__init__(bundle, placement)
+        super().__init__(bundle, runtime_options)
         self._is_watched, self._listener = is_watched, listener
 
     def runner(self, part: str) -> Runner:
         if part not in self._runners:
             model = self.bundle[part]
             names = [name_of(v) for node in model.graph for v in node.outputs if v.name and self._is_watched(v)]
-            self._runners[part] = _Watching(model, self.placement, part, names, self._listener)
+            self._runners[part] = _Watching(model, self.runtime_options, part, names, self._listener)
         return self._runners[part]
 
 
 class _Watching(Runner):
-    def __init__(self, model: ir.Model, placement: Placement, part: str, names: list[str], listener: Listener) -> None:
+    def __init__(
+        self, model: ir.Model, runtime_options: RuntimeOptions, part: str, names: list[str], listener: Listener
+    ) -> None:
         self._watched, self._listener = names, listener
         self._added = set(names) - set(map(name_of, model.graph.outputs))
         exposed = snapshot(model)
@@ -45,7 +51,7 @@ class _Watching(Runner):
             # A shape that an earlier surgery left stale would be checked on an output.
             value.shape = None
             exposed.graph.outputs.append(value)
-        super().__init__(exposed, placement, part)
+        super().__init__(exposed, runtime_options, part)
         # The estimate of its memory needs them.
         for value, shape in shapes.items():
             value.shape = shape
@@ -60,25 +66,31 @@ class _Watching(Runner):
         return results
 
 
-class Switchboard(Engine):
+class SwitchableEngine(Engine):
     """Runs `parts` in place of the bundle's graphs. Their extra input is fed from `switches`, which may be changed."""
 
     def __init__(
-        self, bundle: Bundle, placement: Placement, parts: Mapping[str, ir.Model], switches: Mapping[str, np.ndarray]
+        self,
+        bundle: Bundle,
+        runtime_options: RuntimeOptions,
+        parts: Mapping[str, ir.Model],
+        switches: Mapping[str, np.ndarray],
     ) -> None:
-        super().__init__(bundle, placement)
+        super().__init__(bundle, runtime_options)
         self._parts, self._switches = parts, switches
 
     def runner(self, part: str) -> Runner:
         if part not in self._runners:
-            self._runners[part] = _Switched(self._parts[part], self.placement, part, self._switches)
+            self._runners[part] = _Switched(self._parts[part], self.runtime_options, part, self._switches)
             self._runners[part].model = self.bundle[part]
         return self._runners[part]
 
 
 class _Switched(Runner):
-    def __init__(self, model: ir.Model, placement: Placement, part: str, switches: Mapping[str, np.ndarray]) -> None:
-        super().__init__(model, placement, part)
+    def __init__(
+        self, model: ir.Model, runtime_options: RuntimeOptions, part: str, switches: Mapping[str, np.ndarray]
+    ) -> None:
+        super().__init__(model, runtime_options, part)
         self._switches = switches
 
     def run(self, feeds: Mapping[str, Any], *args: Any, **kwargs: Any) -> dict[str, np.ndarray]:

@@ -16,7 +16,7 @@ import onnxruntime as ort
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.provenance import module_of
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.runner import Placement, Runner
+from nbtools.runtime.runner import Runner, RuntimeOptions
 
 _SUFFIX = "_kernel_time"
 # What ONNX Runtime puts around the name of a node when it rewrites it.
@@ -39,15 +39,15 @@ class Kernel:
 class Profiler(Engine):
     """An engine that keeps its records in `folder`."""
 
-    def __init__(self, bundle: Bundle, placement: Placement, folder: Path) -> None:
-        super().__init__(bundle, placement)
+    def __init__(self, bundle: Bundle, runtime_options: RuntimeOptions, folder: Path) -> None:
+        super().__init__(bundle, runtime_options)
         self._folder = folder
         self._recording: dict[str, _Recording] = {}
 
     def runner(self, part: str) -> Runner:
         if part not in self._recording:
             prefix = self._folder / str(len(self._recording))
-            self._recording[part] = _Recording(self.bundle[part], self.placement, part, prefix)
+            self._recording[part] = _Recording(self.bundle[part], self.runtime_options, part, prefix)
         return self._recording[part]
 
     def forget(self) -> None:
@@ -60,12 +60,12 @@ class Profiler(Engine):
 
 
 class _Recording(Runner):
-    def __init__(self, model: ir.Model, placement: Placement, part: str, prefix: Path) -> None:
+    def __init__(self, model: ir.Model, runtime_options: RuntimeOptions, part: str, prefix: Path) -> None:
         self._prefix, self.runs, self.forgotten = prefix, 0, 0
-        super().__init__(model, placement, part)
+        super().__init__(model, runtime_options, part)
 
-    def _options(self, placement: Placement) -> ort.SessionOptions:
-        options = super()._options(placement)
+    def _options(self, runtime_options: RuntimeOptions) -> ort.SessionOptions:
+        options = super()._options(runtime_options)
         options.enable_profiling, options.profile_file_prefix = True, str(self._prefix)
         return options
 

@@ -13,12 +13,12 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from nbtools.base import progress
-from nbtools.base.errors import Error, gist
+from nbtools.base.errors import Error, summarize_error
+from nbtools.graph.io.writing import loadable
 from nbtools.graph.provenance import module_of, source_of
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import large_weights, name_of
-from nbtools.graph.writing import loadable
-from nbtools.runtime.guard import Guard
+from nbtools.runtime.memory import Guard
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 # Without the strict option, CUDA's SkipLayerNormalization sums in half precision, and large residuals overflow.
@@ -30,7 +30,7 @@ _FIRST_IR_WITH_DEFAULTS = 4
 
 
 @dataclass(frozen=True)
-class Placement:
+class RuntimeOptions:
     """Where and how graphs run. No thread count means ONNX Runtime's own."""
 
     device: str = "cpu"
@@ -82,13 +82,13 @@ class Binding:
 
 
 class Runner:
-    def __init__(self, model: ir.Model, placement: Placement, part: str) -> None:
+    def __init__(self, model: ir.Model, runtime_options: RuntimeOptions, part: str) -> None:
         progress.report(f"loading the {part} into ONNX Runtime")
         self.model = model
         self._part = part
-        self._device = placement.device
-        self._guard = Guard(model.graph, part, placement.device)
-        options = self._options(placement)
+        self._device = runtime_options.device
+        self._guard = Guard(model.graph, part, runtime_options.device)
+        options = self._options(runtime_options)
         # The session may point into these for as long as it lives.
         light = snapshot(model)
         self._defaults, self._weights = _take_defaults(light), _take_weights(light)
@@ -96,9 +96,9 @@ class Runner:
             buffers = list(self._weights.values())
             sizes = [len(buffer) for buffer in buffers]
             options.add_external_initializers_from_files_in_memory(list(self._weights), buffers, sizes)
-        provider = _PROVIDERS[placement.device]
+        provider = _PROVIDERS[runtime_options.device]
         with loadable(light) as graph, self._explained("load", "If a surgery made this graph, undo it."):
-            providers = [(provider, _PROVIDER_OPTIONS.get(placement.device, {}))]
+            providers = [(provider, _PROVIDER_OPTIONS.get(runtime_options.device, {}))]
             self._session = ort.InferenceSession(graph, options, providers=providers, enable_fallback=False)
         if provider not in self._session.get_providers():
             raise Error(f"ONNX Runtime could not start its {provider}. Check the driver, or use device='cpu'.")
@@ -123,12 +123,12 @@ class Runner:
                 return binding.run(feeds, options)
             return dict(zip(self._outputs, self._session.run(self._outputs, feeds, options), strict=True))
 
-    def _options(self, placement: Placement) -> ort.SessionOptions:
+    def _options(self, runtime_options: RuntimeOptions) -> ort.SessionOptions:
         options = ort.SessionOptions()
-        options.intra_op_num_threads = placement.threads or 0
+        options.intra_op_num_threads = runtime_options.threads or 0
         options.log_severity_level = _ONLY_FATAL_LOGS
         options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
-        options.add_session_config_entry("session.disable_prepacking", "0" if placement.packs_weights else "1")
+        options.add_session_config_entry("session.disable_prepacking", "0" if runtime_options.packs_weights else "1")
         options.add_session_config_entry("session.intra_op.spin_duration_us", "2000")
         return options
 
@@ -144,7 +144,9 @@ class Runner:
                     f"{place}. The graph can be viewed and saved, but not run here. If it was made for another device, "
                     "choose that with configure(device=...); or undo the surgery that made it."
                 ) from error
-            raise Error(f"ONNX Runtime cannot {verb} the {self._part}{place}: {gist(error)} {advice}") from error
+            raise Error(
+                f"ONNX Runtime cannot {verb} the {self._part}{place}: {summarize_error(error)} {advice}"
+            ) from error
 
 
 def _take_defaults(light: ir.Model) -> dict[str, np.ndarray]:

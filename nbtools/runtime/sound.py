@@ -12,12 +12,12 @@ import numpy as np
 from nbtools.base.errors import Error
 from nbtools.base.memory import check_memory
 from nbtools.bundle.bundle import DECODER, ENCODER
-from nbtools.bundle.forward import ForwardFacts, SoundFacts
+from nbtools.bundle.specs import AudioSpec, ForwardSpec
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.feeding import Arrays, checked
-from nbtools.runtime.footprint import CACHE_COPIES
+from nbtools.runtime.forward_pass import Arrays, validate_inputs
 from nbtools.runtime.inputs import attention_mask, cache_arrays
+from nbtools.runtime.memory import CACHE_COPIES
 
 POSTNET, VOCODER, CODEC = "postnet", "vocoder", "codec"
 PAST, PRESENT = "past_key_values.", "present."
@@ -26,10 +26,10 @@ POSITIONS = "total_sequence_length"
 _PAST_LENGTH = "past_sequence_length"
 
 
-def facts_of(engine: Engine) -> tuple[ForwardFacts, SoundFacts]:
-    facts = engine.bundle.forward
-    assert facts is not None and facts.sound is not None
-    return facts, facts.sound
+def facts_of(engine: Engine) -> tuple[ForwardSpec, AudioSpec]:
+    spec = engine.bundle.forward
+    assert spec is not None and spec.sound is not None
+    return spec, spec.sound
 
 
 def run_part(engine: Engine, part: str, is_step: bool = False, /, **known: np.ndarray) -> Arrays:
@@ -48,7 +48,7 @@ class Steps:
 
     def __init__(self, engine: Engine, context: Arrays) -> None:
         self._engine, self._context = engine, context
-        self.facts, _ = facts_of(engine)
+        self.spec, _ = facts_of(engine)
         self._rows = len(context["attention_mask"])
         self.length = 0
         self.cache = {
@@ -61,7 +61,7 @@ class Steps:
     def step(self, count: int, mask: Any = None, **inputs: np.ndarray) -> Arrays:
         """`inputs` are for `count` new positions. `mask` covers the past too."""
         total = self.length + count
-        check_positions(self.facts, total, "Give the decoder fewer.")
+        check_positions(self.spec, total, "Give the decoder fewer.")
         mask = attention_mask("decoder_attention_mask", mask, (self._rows, total))
         known = {**self._context, **self.cache, **inputs, "decoder_attention_mask": mask}
         results = run_part(self._engine, DECODER, count == 1, **known)
@@ -73,8 +73,8 @@ class Steps:
             self.cache, self.length = dict(zip(self.cache, arrays, strict=True)), arrays[0].shape[2]
 
 
-def check_positions(facts: ForwardFacts, count: int, advice: str) -> None:
-    longest = facts.axes[POSITIONS].longest
+def check_positions(spec: ForwardSpec, count: int, advice: str) -> None:
+    longest = spec.axes[POSITIONS].longest
     if longest and count > longest:
         raise Error(f"This needs {count} positions, and the decoder's position table holds {longest}. {advice}")
 
@@ -84,15 +84,15 @@ def check_cache(engine: Engine, rows: int, positions: int) -> None:
     pasts = (value for value in engine.bundle[DECODER].graph.inputs if name_of(value).startswith(PAST))
     growing = [dims for value in pasts if (dims := dims_of(value)) and dims[2] == _PAST_LENGTH]
     numbers = sum(math.prod(dim for dim in dims[1:] if isinstance(dim, int)) for dims in growing)
-    if engine.placement.device == "cpu":
+    if engine.runtime_options.device == "cpu":
         asked = f"The cache for {rows:,} sequences of {positions:,} steps"
         check_memory(CACHE_COPIES * 4 * numbers * rows * positions, asked, "Pass fewer texts, or lower max_new_tokens.")
 
 
 def prenet_mask(engine: Engine, length: int) -> np.ndarray:
     """A draw of SpeechT5's dropout. Where torch is in use it is PyTorch's own draw, so `torch.manual_seed` holds."""
-    facts, sound = facts_of(engine)
-    layers, _, units = facts.inputs["prenet_mask"].shape
+    spec, sound = facts_of(engine)
+    layers, _, units = spec.inputs["prenet_mask"].shape
     if (torch := sys.modules.get("torch")) is None:
         return np.random.default_rng().binomial(1, sound.keep_rate, (int(layers), length, int(units))).astype(np.int64)
     draws = [torch.bernoulli(torch.empty(length, units), p=sound.keep_rate).numpy() for _ in range(int(layers))]
@@ -101,10 +101,10 @@ def prenet_mask(engine: Engine, length: int) -> np.ndarray:
 
 def run_whole(engine: Engine, given: Mapping[str, Any]) -> dict[str, Any]:
     """One pass, with the keywords and the output names of the PyTorch model."""
-    (facts, sound), given = facts_of(engine), dict(given)
+    (spec, sound), given = facts_of(engine), dict(given)
     cache = given.pop("cache", given.pop("past_key_values", None))
     wants_cache = given.pop("use_cache", cache is not None)
-    arrays = checked(facts, given)
+    arrays = validate_inputs(spec, given)
     one_pass, *needed = _PASSES[sound.kind]
     if missing := [name for name in ("input_ids", *needed) if name not in arrays]:
         raise Error(f"run() needs {' and '.join(missing)}, by keyword. To start from text, use generate().")

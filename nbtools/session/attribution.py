@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nbtools.base.errors import Error
-from nbtools.base.rounding import allowed_error, max_error
 from nbtools.bundle.bundle import Bundle
-from nbtools.graph.contents import stored_tensors
+from nbtools.data.metrics import compute_tolerance, max_error
 from nbtools.graph.values import name_of
+from nbtools.graph.weights import stored_tensors
+from nbtools.parity.case import ParityCase
 from nbtools.parity.cases.targets import weights_of_model
 from nbtools.parity.checks import find_first_failure
-from nbtools.parity.trial import Trial
-from nbtools.patching import Patch, applied
+from nbtools.patching import Patch, apply_patches
 
 if TYPE_CHECKING:
     from nbtools.session.step import Step
@@ -40,26 +40,26 @@ def blame_lossy_steps(steps: Sequence[Step]) -> str:
     return f"Call blame() on {names or 'the lossy step'} to see which modules do the harm."
 
 
-def blame_start(workspace: Workspace, trial: Trial, has_steps: bool) -> str:
+def blame_start(workspace: Workspace, test_case: ParityCase, has_steps: bool) -> str:
     """For a fault that the model had before any step of this session."""
     innocent = "No step of this session is the cause. " * has_steps
-    if trial.model is None:
+    if test_case.model is None:
         return f"{innocent}The file differs from the reference as it was opened." * has_steps
-    weight = _find_other_weight(workspace.start, trial)
+    weight = _find_other_weight(workspace.start, test_case)
     if workspace.earlier_steps:
         causes = f"a step that was saved with it ({', '.join(workspace.earlier_steps)}), in the export"
         other = f" Its weight {weight} is not the reference's." if weight else ""
         return f"{innocent}The model was loaded with this fault: it lies in {causes}, or in the reference.{other}"
     if weight:
         return f"{innocent}The reference is not the model as it was exported: its weight {weight} differs."
-    if patch := next((each for each in workspace.patches if _changes_result(each, trial)), None):
+    if patch := next((each for each in workspace.patches if _changes_result(each, test_case)), None):
         return f"{innocent}The cause is the patch {patch.name!r}: with it, PyTorch itself gives another result here."
     return f"{innocent}The cause lies in the export, unless the reference's code or config has changed since."
 
 
-def _find_other_weight(bundle: Bundle, trial: Trial) -> str | None:
+def _find_other_weight(bundle: Bundle, test_case: ParityCase) -> str | None:
     """Weights keep their PyTorch names, though a `Linear` weight is stored transposed."""
-    theirs = weights_of_model(trial.model)
+    theirs = weights_of_model(test_case.model)
     for value, tensor in (pair for model in bundle.values() for pair in stored_tensors(model)):
         name, ours = name_of(value), tensor.numpy()
         if name in theirs and ours.dtype == theirs[name].dtype and sorted(ours.shape) == sorted(theirs[name].shape):
@@ -69,15 +69,16 @@ def _find_other_weight(bundle: Bundle, trial: Trial) -> str | None:
     return None
 
 
-def _changes_result(patch: Patch, trial: Trial) -> bool:
+def _changes_result(patch: Patch, test_case: ParityCase) -> bool:
     try:
-        plain = trial.expected()
-        with applied([patch]):
-            pairs = list(trial.pair_up(plain, trial.expected()))
+        plain = test_case.expected()
+        with apply_patches([patch]):
+            pairs = list(test_case.pair_up(plain, test_case.expected()))
     except Error:
         # Some patches work only while tracing.
         return False
     return any(
-        pair.actual.shape != pair.expected.shape or max_error(pair.actual, pair.expected) > allowed_error(pair.expected)
+        pair.actual.shape != pair.expected.shape
+        or max_error(pair.actual, pair.expected) > compute_tolerance(pair.expected)
         for pair in pairs
     )

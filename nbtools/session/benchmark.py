@@ -10,13 +10,13 @@ from statistics import median
 from typing import TYPE_CHECKING, Any
 
 from nbtools.base import progress
-from nbtools.base.arguments import plain, refuse_misspelt
+from nbtools.base.arguments import refuse_misspelt, to_python
 from nbtools.base.display import Displayable, present
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
-from nbtools.graph.contents import weight_bytes
+from nbtools.graph.weights import weight_bytes
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.runner import Placement
+from nbtools.runtime.runner import RuntimeOptions
 from nbtools.session.step import Step
 from nbtools.session.workload import Work, Workload
 from nbtools.session.workspace import Workspace
@@ -70,17 +70,17 @@ def benchmark(
 ) -> Benchmark:
     if start.text or start.forward:
         refuse_misspelt(keywords, "inputs", "reference", "repeats")
-    if type(repeats := plain(repeats)) is not int or not 1 <= repeats <= _MOST_REPEATS:
+    if type(repeats := to_python(repeats)) is not int or not 1 <= repeats <= _MOST_REPEATS:
         raise Error(f"repeats must be a whole number from 1 to {_MOST_REPEATS}, not {repeats!r}.")
     states = [("start", start), *((f"{n} {step.surgery.name}", step.after) for n, step in enumerate(steps, 1))]
-    workload, placement = Workload(workspace, states[-1][1], inputs, keywords), workspace.placement
+    workload, runtime_options = Workload(workspace, states[-1][1], inputs, keywords), workspace.runtime_options
     rows, works, failures = list[Timing](), list[str](), list[Error]()
     with progress.task("Benchmark"):
         model, notes = _pytorch(workspace, start, reference)
         for name, bundle in states:
             size = weight_bytes(bundle)
             try:
-                work = workload.on_graphs(bundle, Engine(bundle, placement))
+                work = workload.on_graphs(bundle, Engine(bundle, runtime_options))
                 works.append(work.description)
                 rows.append(_timed(name, size, work, repeats, "" if works[-1] == works[0] else works[-1]))
                 del work
@@ -91,12 +91,12 @@ def benchmark(
             raise failures[0]
         if model is not None:
             size = sum(weight.numel() * weight.element_size() for weight in model.parameters())
-            with _as_for_the_graphs(model, placement):
+            with _as_for_the_graphs(model, runtime_options):
                 rows.insert(0, _timed(PYTORCH, size, workload.on_pytorch(model), repeats))
-    if model is not None and placement.device != "cpu":
-        notes.append(f"PyTorch ran on the CPU, and the graphs on {placement.device}.")
-    threads = f"threads={placement.threads}" if placement.threads else "default threads"
-    return Benchmark(tuple(rows), f"{works[0]}; {placement.device}, {threads}, best of {repeats}", tuple(notes))
+    if model is not None and runtime_options.device != "cpu":
+        notes.append(f"PyTorch ran on the CPU, and the graphs on {runtime_options.device}.")
+    threads = f"threads={runtime_options.threads}" if runtime_options.threads else "default threads"
+    return Benchmark(tuple(rows), f"{works[0]}; {runtime_options.device}, {threads}, best of {repeats}", tuple(notes))
 
 
 def _pytorch(workspace: Workspace, start: Bundle, reference: Any) -> tuple[Any, list[str]]:
@@ -114,16 +114,16 @@ def _pytorch(workspace: Workspace, start: Bundle, reference: Any) -> tuple[Any, 
 
 
 @contextmanager
-def _as_for_the_graphs(model: Any, placement: Placement) -> Iterator[None]:
+def _as_for_the_graphs(model: Any, runtime_options: RuntimeOptions) -> Iterator[None]:
     import torch
 
-    from nbtools.patching import applied
+    from nbtools.patching import apply_patches
     from nbtools.patching.inference import inference_mode
 
     threads = torch.get_num_threads()
-    torch.set_num_threads(placement.threads or threads)
+    torch.set_num_threads(runtime_options.threads or threads)
     try:
-        with applied(inference_mode(model)):
+        with apply_patches(inference_mode(model)):
             yield
     finally:
         torch.set_num_threads(threads)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nbtools.base.errors import Error
-from nbtools.base.wording import counted
+from nbtools.base.wording import format_count
 from nbtools.bundle.bundle import Bundle
-from nbtools.graph.contents import weight_bytes
 from nbtools.graph.diff import compare
+from nbtools.graph.weights import weight_bytes
 from nbtools.surgery.definition import SURGERIES, Definition
 from nbtools.surgery.perform import Outcome, perform
 
@@ -39,7 +39,7 @@ def try_out(definition: Definition, bundle: Bundle) -> Entry:
     except Error as error:
         return Entry(definition, False, str(error))
     if outcome.matched:
-        return Entry(definition, True, f"Rewrites {counted(outcome.matched, 'place')}.")
+        return Entry(definition, True, f"Rewrites {format_count(outcome.matched, 'place')}.")
     # A user's surgery need not count its work.
     if not definition.is_built_in and compare(bundle, outcome.bundle):
         return Entry(definition, True, "Changes the graph.")
@@ -50,5 +50,5 @@ def _why_not(outcome: Outcome) -> str:
     reasons = list(dict.fromkeys(skip.reason for skip in outcome.skipped))
     if not reasons:
         return "It changes nothing in this model."
-    others = f" ({counted(len(reasons) - 1, 'other reason')})" if reasons[1:] else ""
+    others = f" ({format_count(len(reasons) - 1, 'other reason')})" if reasons[1:] else ""
     return f"Nothing to do: {reasons[0]}{others}."

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
+from nbtools.parity.case import Pair, ParityCase
 from nbtools.parity.cases.targets import Targets, Weights, find_targets, tables_of_graphs, weights_of_model
 from nbtools.parity.checks import Check, LossyCheck, StateCheck
 from nbtools.parity.result import Parity
-from nbtools.parity.trial import Pair, Trial
 from nbtools.parity.verdict import with_case_count, with_cases
 from nbtools.runtime.engine import Engine, restore_names
 from nbtools.session import attribution
@@ -29,7 +29,7 @@ class Samples:
 
     parity: Parity
     pairs: Sequence[Pair]
-    build_cases: Callable[[Targets, bool], Iterable[Trial]] | None
+    build_cases: Callable[[Targets, bool], Iterable[ParityCase]] | None
     """`None` if the user gave inputs. The flag asks for inputs like real ones, as a lossy graph needs."""
     is_lossy: bool
     other: str = "PyTorch"
@@ -45,9 +45,9 @@ class Samples:
 class Checking:
     def __init__(self, workspace: Workspace, engine: Engine, steps: Sequence[Step], samples: Samples) -> None:
         """`steps` lead to the state in `engine`, from the session's start or from the plain file to compare with."""
-        assert samples.parity.trial is not None
+        assert samples.parity.test_case is not None
         self._workspace, self._engine, self._steps, self._samples = workspace, engine, steps, samples
-        self._trial = samples.parity.trial
+        self._test_case = samples.parity.test_case
         self._floors = engine.bundle.forward.rounding if engine.bundle.forward else None
         self._targets: Targets | None = None
 
@@ -94,20 +94,20 @@ class Checking:
         assert culprit is not None
         return _with_cause(parity, f"{attribution.blame_step(culprit)} An exact step gets no lossy budget.")
 
-    def _list_trials(self) -> Iterable[Trial]:
+    def _list_trials(self) -> Iterable[ParityCase]:
         build = self._samples.build_cases
-        return chain([self._trial], build(self._find_targets(), False) if build else ())
+        return chain([self._test_case], build(self._find_targets(), False) if build else ())
 
     def _run_cases(self, parity: Parity) -> Parity:
         samples = self._samples
         assert samples.build_cases is not None
-        trials = samples.build_cases(self._find_targets(), samples.is_lossy)
+        test_cases = samples.build_cases(self._find_targets(), samples.is_lossy)
         if samples.is_lossy:
             check: Check = LossyCheck(samples.other, samples.pairs, samples.max_kl, samples.baseline)
         else:
             check = self._build_exact_check()
         return with_cases(
-            parity, check.run_all(trials, self._engine), "damaged" if samples.is_lossy else "broken", check.name
+            parity, check.run_all(test_cases, self._engine), "damaged" if samples.is_lossy else "broken", check.name
         )
 
     def _build_exact_check(self) -> Check:
@@ -116,7 +116,7 @@ class Checking:
         return kind(samples.other, samples.baseline, self._floors).having_seen(samples.pairs)
 
     def _find_cause(self, parity: Parity) -> str:
-        assert parity.trial is not None
+        assert parity.test_case is not None
         if parity.finding == "different search":
             return self._find_cause_of_search()
         exact = [step for step in self._steps if not step.after.lossy] if self._samples.is_lossy else self._steps
@@ -124,14 +124,14 @@ class Checking:
         if self._samples.is_lossy:
             # A fault that the model had before its first lossy step is not that step's.
             before = self._steps[len(exact)].before if len(exact) < len(self._steps) else self._engine.bundle
-            if before.lossy or not check.run(parity.trial, self._load(before)).has_failed:
+            if before.lossy or not check.run(parity.test_case, self._load(before)).has_failed:
                 return attribution.blame_lossy_steps(self._steps) if self._engine.bundle.lossy else ""
         starts_right = (
             self._samples.baseline is not None and bool(exact) and exact[0].before is self._samples.baseline.bundle
         )
-        if step := self._find_faulty_step(exact, check, parity.trial, starts_right):
+        if step := self._find_faulty_step(exact, check, parity.test_case, starts_right):
             return attribution.blame_step(step)
-        return attribution.blame_start(self._workspace, parity.trial, bool(self._steps))
+        return attribution.blame_start(self._workspace, parity.test_case, bool(self._steps))
 
     def _find_cause_of_search(self) -> str:
         """The logits pass, so unless the settings differ the fault lies on a path that only generation takes."""
@@ -152,9 +152,11 @@ class Checking:
             "The settings are the same, and no step of this session is the cause: the two generate in different ways."
         )
 
-    def _find_faulty_step(self, steps: Sequence[Step], check: Check, trial: Trial, starts_right: bool) -> Step | None:
+    def _find_faulty_step(
+        self, steps: Sequence[Step], check: Check, test_case: ParityCase, starts_right: bool
+    ) -> Step | None:
         return attribution.find_faulty_step(
-            steps, lambda state: check.run(trial, self._load(state)).has_failed, starts_right
+            steps, lambda state: check.run(test_case, self._load(state)).has_failed, starts_right
         )
 
     def _find_targets(self) -> Targets:
@@ -168,13 +170,13 @@ class Checking:
         for step in (step for step in self._steps if not step.surgery.definition.is_built_in):
             yield tables_of_graphs(step.before.inside), tables_of_graphs(step.after.inside)
         baseline = self._samples.baseline
-        others = tables_of_graphs(baseline.bundle) if baseline else weights_of_model(self._trial.model)
+        others = tables_of_graphs(baseline.bundle) if baseline else weights_of_model(self._test_case.model)
         yield others, tables_of_graphs(self._engine.bundle)
 
     def _load(self, state: Bundle) -> Engine:
         if state.inside is self._engine.bundle:
             return self._engine
-        return Engine(restore_names(state.inside), self._engine.placement)
+        return Engine(restore_names(state.inside), self._engine.runtime_options)
 
 
 def _adds_outputs(step: Step) -> bool:

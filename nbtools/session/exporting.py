@@ -6,12 +6,12 @@ from typing import Any
 
 from nbtools.base.display import Displayable
 from nbtools.bundle.bundle import Bundle
-from nbtools.conversion.loading import check_source, load_model
+from nbtools.conversion.loading.model import check_source, load_model
 from nbtools.conversion.options import Options
 from nbtools.conversion.pipeline import Pipeline
 from nbtools.conversion.plan import Plan
 from nbtools.conversion.stages import Stage, Stages
-from nbtools.families import FAMILIES
+from nbtools.models import FAMILIES
 from nbtools.patching import PatchSet
 from nbtools.session.session import Session
 from nbtools.session.workspace import Workspace

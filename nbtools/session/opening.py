@@ -15,11 +15,11 @@ from nbtools.base import progress
 from nbtools.base.errors import Error
 from nbtools.base.paths import as_path
 from nbtools.bundle.bundle import MODEL, Bundle
-from nbtools.bundle.identity import hash_state
-from nbtools.bundle.loading import load_bundle
-from nbtools.bundle.manifest import FailedParity, find_manifest
+from nbtools.bundle.storage.identity import hash_state
+from nbtools.bundle.storage.loading import load_bundle
+from nbtools.bundle.storage.manifest import FailedParity, find_manifest
 from nbtools.graph.diff import Diff, compare
-from nbtools.graph.files import as_model, read_model
+from nbtools.graph.io.reading import as_model, read_model
 from nbtools.graph.view import View
 from nbtools.session.session import Session
 from nbtools.session.verdicts import is_exported

@@ -9,10 +9,10 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.session.step import Step
 from nbtools.surgery import Surgery, fuse_activations, fuse_norms, last_token_logits, pack_qkv
-from nbtools.surgery.attention.buffering import Refusal, is_fused
-from nbtools.surgery.attention.group_query_attention import group_query_attention
 from nbtools.surgery.attention.multi_head_attention import multi_head_attention
-from nbtools.surgery.attention.shared_buffer import shared_buffer
+from nbtools.surgery.kv_cache.common import Refusal, is_fused
+from nbtools.surgery.kv_cache.group_query_attention import group_query_attention
+from nbtools.surgery.kv_cache.shared_buffer import shared_buffer
 
 Condition = Callable[[Bundle], bool]
 

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from nbtools.base import progress
-from nbtools.base.arguments import plain
+from nbtools.base.arguments import to_python
 from nbtools.base.display import Displayable, present
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
@@ -66,11 +66,11 @@ def _module_label(kernel: Kernel) -> str:
 
 
 def profile(workspace: Workspace, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> Profile:
-    length = plain(keywords.get("max_new_tokens"))
+    length = to_python(keywords.get("max_new_tokens"))
     if isinstance(length, int) and length > _MOST_TOKENS:
         raise Error(f"profile() records up to {_MOST_TOKENS} new tokens, not {length}. Use benchmark() for more.")
     with progress.task("Profile"), TemporaryDirectory(prefix="nbtools-profile-", ignore_cleanup_errors=True) as folder:
-        profiler = Profiler(bundle, workspace.placement, Path(folder))
+        profiler = Profiler(bundle, workspace.runtime_options, Path(folder))
         work = Workload(workspace, bundle, inputs, keywords).on_graphs(bundle, profiler)
         # The first call loads the graphs and grows their memory.
         work.whole()

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from nbtools.base import progress
 from nbtools.base.display import present
-from nbtools.base.errors import Error, explained
-from nbtools.base.paths import written_whole
-from nbtools.bundle.stamps import HTML_STAMP
+from nbtools.base.errors import Error, explain_errors
+from nbtools.base.paths import write_atomically
+from nbtools.bundle.storage.stamps import HTML_STAMP
 from nbtools.graph.digests import hash_items
 from nbtools.parity.result import Parity
 
@@ -78,13 +78,13 @@ def check_replaceable(file: Path, subject: str, overwrite: bool) -> None:
 def write_document(document: str, file: Path, subject: str, overwrite: bool) -> None:
     """Whole or not at all, so that a full disk leaves an earlier page as it was."""
     check_replaceable(file, subject, overwrite)
-    with _writing(file), written_whole(file.resolve()) as draft:
+    with _writing(file), write_atomically(file.resolve()) as draft:
         draft.write_text(document, encoding="utf-8")
         HTML_STAMP.append(draft, subject)
 
 
 def _writing(file: Path) -> AbstractContextManager[None]:
-    return explained(f"Cannot write {file}", "Choose a file in a folder that you can write to.")
+    return explain_errors(f"Cannot write {file}", "Choose a file in a folder that you can write to.")
 
 
 def _parity(session: Session, reference: Any) -> ParityChapter:

@@ -8,9 +8,9 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nbtools.bundle.manifest import FailedParity, find_manifest
 from nbtools.bundle.recipe import Recipe
-from nbtools.bundle.storage import save_bundle
+from nbtools.bundle.storage.manifest import FailedParity, find_manifest
+from nbtools.bundle.storage.saving import save_bundle
 from nbtools.session.verdicts import is_exported
 
 if TYPE_CHECKING:

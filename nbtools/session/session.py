@@ -9,19 +9,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nbtools.base.arguments import by_keyword, plain
+from nbtools.base.arguments import by_keyword, to_python
 from nbtools.base.display import Displayable
-from nbtools.base.errors import Error, explained
+from nbtools.base.errors import Error, explain_errors
 from nbtools.base.imports import preload
 from nbtools.base.paths import as_path, validate_overwrite
 from nbtools.bundle.bundle import Bundle, ExportRecord
-from nbtools.bundle.identity import Lineage
-from nbtools.bundle.manifest import FailedParity
 from nbtools.bundle.recipe import Recipe
-from nbtools.generation.generations import Generations
-from nbtools.generation.result import Generation
+from nbtools.bundle.storage.identity import Lineage
+from nbtools.bundle.storage.manifest import FailedParity
+from nbtools.generation.result import Generation, Generations
+from nbtools.graph.analysis.sizes import SizeAccount, size_account
 from nbtools.graph.diff import Diff, compare
-from nbtools.graph.sizes import SizeAccount, size_account
 from nbtools.graph.view import View
 from nbtools.parity.result import Parity
 from nbtools.runtime.forward import forward
@@ -97,9 +96,9 @@ class Session(Displayable):
         """Say where and how the graphs run. What is not named stays as it is."""
         if unknown:
             raise Error(f"configure() has no setting {next(iter(unknown))!r}. It takes device= and threads=.")
-        changes: dict[str, Any] = {"device": None if device is None else str(device), "threads": plain(threads)}
+        changes: dict[str, Any] = {"device": None if device is None else str(device), "threads": to_python(threads)}
         named = {name: value for name, value in changes.items() if value is not None}
-        self._workspace.placement = replace(self._workspace.placement, **named)
+        self._workspace.runtime_options = replace(self._workspace.runtime_options, **named)
 
     def preview(self, surgery: Surgery) -> Step:
         """What `surgery` would do. The session stays as it is."""
@@ -131,7 +130,7 @@ class Session(Displayable):
     def optimize(self) -> History:
         """Apply the best exact recipe for the device, one history step for each surgery that finds something to do."""
         preview = partial(Step, workspace=self._workspace)
-        return self._extend(optimizing_steps(self.bundle, self._workspace.placement.device, preview))
+        return self._extend(optimizing_steps(self.bundle, self._workspace.runtime_options.device, preview))
 
     def replay(self, recipe: Recipe | str | os.PathLike[str]) -> History:
         """Apply a recipe, or the one in a file or saved folder. If one of its surgeries fails, none is applied."""
@@ -144,7 +143,7 @@ class Session(Displayable):
     def diff(self, start: int = 0, end: int | None = None) -> Diff:
         """What changed from `start` applied steps to `end`. By default, from the export to now."""
         states = [self._start, *(step.after for step in self.history)]
-        with explained(f"There is no diff from {start!r} to {end!r}", f"Give counts from 0 to {self._cursor}."):
+        with explain_errors(f"There is no diff from {start!r} to {end!r}", f"Give counts from 0 to {self._cursor}."):
             before, after = states[start], states[-1 if end is None else end]
         return compare(before, after)
 
@@ -167,8 +166,8 @@ class Session(Displayable):
 
     def generate_many(self, prompts: Any, *, max_new_tokens: Any, **kwargs: Any) -> Generations:
         """Continuous batching on the slots of `S.static_cache`. `max_new_tokens` is one number, or one per prompt."""
-        preload("nbtools.generation.many")
-        from nbtools.generation.many import generate_many
+        preload("nbtools.generation.continuous_batching")
+        from nbtools.generation.continuous_batching import generate_many
 
         workspace = self._workspace
         return generate_many(workspace.generator, workspace.engine(self.bundle), prompts, max_new_tokens, kwargs)

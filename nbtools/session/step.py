@@ -10,8 +10,8 @@ from nbtools.base.display import Displayable
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.diff import Diff, compare
 from nbtools.graph.view import Comparison
-from nbtools.parity.blame import Blame
 from nbtools.parity.result import Parity
+from nbtools.parity.sensitivity.blame import Blame
 from nbtools.session.blaming import blame_step
 from nbtools.session.workspace import Workspace
 from nbtools.surgery import Surgery

@@ -10,8 +10,8 @@ from typing import Any
 
 from nbtools.base.paths import hash_file
 from nbtools.bundle.bundle import Bundle
-from nbtools.bundle.identity import hash_state
-from nbtools.bundle.manifest import FailedParity
+from nbtools.bundle.storage.identity import hash_state
+from nbtools.bundle.storage.manifest import FailedParity
 from nbtools.parity.result import Parity
 
 _DEFAULT_TEST = "default"

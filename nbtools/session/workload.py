@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbtools.base.errors import Error
-from nbtools.base.wording import counted
+from nbtools.base.wording import format_count
 from nbtools.bundle.bundle import Bundle
+from nbtools.data.dummy_inputs import collect_arrays, make_dummy_feeds
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.forward import feeds_for
-from nbtools.runtime.made_up import given_arrays, made_up
+from nbtools.runtime.forward import build_feeds
 from nbtools.session.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -37,33 +37,36 @@ class Workload:
     def __init__(self, workspace: Workspace, last: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> None:
         """Samples are made to fit `last`, since a later state may have fixed its shapes."""
         self._workspace, self._inputs, self._keywords = workspace, inputs, dict(keywords)
-        self._last = last.cutting.whole if last.cutting else last
+        self._last = last.extracted.whole if last.extracted else last
 
     def on_graphs(self, bundle: Bundle, engine: Engine) -> Work:
         """`engine` runs `bundle`, which may be a single file."""
         if bundle.text:
             generator, inside = self._workspace.generator, engine
             if bundle.search:
-                from nbtools.generation.single_file import searching_in
+                from nbtools.generation.in_graph import create_in_graph_generator
 
-                generator, inside = searching_in(engine, generator), Engine(bundle.inside, engine.placement)
-            return self._generation(generator, bundle, lambda: generator.host(inside))
+                generator, inside = (
+                    create_in_graph_generator(engine, generator),
+                    Engine(bundle.inside, engine.runtime_options),
+                )
+            return self._generation(generator, bundle, lambda: generator.adapter(inside))
         if bundle.forward:
-            trial = self._workspace.forward_trial(self._last, self._inputs, self._keywords)
-            return _work_of(trial, engine.with_original_names())
+            test_case = self._workspace.forward_trial(self._last, self._inputs, self._keywords)
+            return _work_of(test_case, engine.with_original_names())
         ((part, model),) = bundle.items()
-        given = given_arrays(self._inputs, self._keywords)
-        feeds = feeds_for(model.graph, {**made_up(model.graph, given), **given})
+        given = collect_arrays(self._inputs, self._keywords)
+        feeds = build_feeds(model.graph, {**make_dummy_feeds(model.graph, given), **given})
         return Work(_passes([feeds]), _counting_nothing(lambda: engine.runner(part).run(feeds)))
 
     def on_pytorch(self, model: Any) -> Work:
         if self._last.text:
             return self._generation(self._workspace.generator, self._last, lambda: model)
-        trial = self._workspace.forward_trial(self._last, self._inputs, self._keywords, model)
-        return _work_of(trial, None)
+        test_case = self._workspace.forward_trial(self._last, self._inputs, self._keywords, model)
+        return _work_of(test_case, None)
 
     def _generation(self, generator: Generator, bundle: Bundle, model: Callable[[], Any]) -> Work:
-        from nbtools.parity.samples import default_inputs, fitting_length
+        from nbtools.parity.text.samples import build_default_inputs, fit_new_tokens
 
         if refused := self._keywords.keys() & {"max_length", "min_length", "streamer", "generation_config"}:
             raise Error(f"Timing takes no {min(refused)}. Use max_new_tokens, and name each other setting.")
@@ -73,7 +76,7 @@ class Workload:
         given: dict[str, Any] = {"do_sample": False, **search, **self._keywords}
         inputs = self._inputs
         if inputs is None and generator.input_names[0] not in given:
-            inputs = _first_row(default_inputs(generator, self._last.inside))
+            inputs = _first_row(build_default_inputs(generator, self._last.inside))
 
         def request(length: int) -> Request:
             settings = {**given, "max_new_tokens": length, "min_new_tokens": length}
@@ -84,21 +87,24 @@ class Workload:
 
         first = request(1)
         if (length := given.get("max_new_tokens")) is None:
-            length = fitting_length(_NEW_TOKENS, first, generator, self._last)
+            length = fit_new_tokens(_NEW_TOKENS, first, generator, self._last)
         whole = request(length)
         self._workspace.make_room(whole, bundle)
         beams = f", {first.settings['num_beams']} beams" if first.uses_beams else ""
         shape = next(iter(first.inputs.values())).shape
-        source = f"{counted(shape[0], 'row')} of {' x '.join(map(str, shape[1:]))}{' tokens' * (len(shape) == 2)}"
-        return Work(f"{source}, {counted(length, 'new token')}{beams}", running(whole), running(first))
+        source = f"{format_count(shape[0], 'row')} of {' x '.join(map(str, shape[1:]))}{' tokens' * (len(shape) == 2)}"
+        return Work(f"{source}, {format_count(length, 'new token')}{beams}", running(whole), running(first))
 
 
-def _work_of(trial: Any, engine: Engine | None) -> Work:
+def _work_of(test_case: Any, engine: Engine | None) -> Work:
     """With no engine, PyTorch does it. Speech and music are timed over a whole generation."""
-    if trial.facts.sound:
-        shape = list(trial.feeds[0]["input_ids"].shape)
-        return Work(f"One generation from input_ids {shape}", _counting_nothing(lambda: trial.freely(engine)))
-    return Work(_passes(trial.feeds), _counting_nothing(lambda: trial.actual(engine) if engine else trial.expected()))
+    if test_case.spec.sound:
+        shape = list(test_case.feeds[0]["input_ids"].shape)
+        return Work(f"One generation from input_ids {shape}", _counting_nothing(lambda: test_case.freely(engine)))
+    return Work(
+        _passes(test_case.feeds),
+        _counting_nothing(lambda: test_case.actual(engine) if engine else test_case.expected()),
+    )
 
 
 def _first_row(samples: Any) -> Any:

@@ -13,24 +13,24 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.graph.provenance import EXTRACTED
 from nbtools.parity.result import Parity
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.runner import Placement
+from nbtools.runtime.runner import RuntimeOptions
 from nbtools.session.comparing import parity_of
 from nbtools.session.verdicts import ParityCall, VerdictLog
 
 if TYPE_CHECKING:
-    from nbtools.families.forward_family import ForwardFamily
     from nbtools.generation.configs import Configs
     from nbtools.generation.generator import Generator
     from nbtools.generation.request import Request
     from nbtools.generation.result import Generation
-    from nbtools.parity.tasks.trial import ForwardTrial
+    from nbtools.models.common.forward_family import ForwardFamily
+    from nbtools.parity.forward.case import ForwardCase
     from nbtools.patching import Patch
     from nbtools.session.step import Step
 
 
 class Workspace:
     def __init__(self, start: Bundle, model: Any = None) -> None:
-        self.placement = Placement()
+        self.runtime_options = RuntimeOptions()
         self.start = start
         self.verdicts = VerdictLog()
         self.makers: WeakValueDictionary[int, Step] = WeakValueDictionary()
@@ -65,8 +65,8 @@ class Workspace:
         preload("nbtools.generation.configs")
         from nbtools.generation.configs import Configs
 
-        facts = self.start.forward
-        return Configs(self.start.assets, facts.processor) if facts else self.generator.configs
+        spec = self.start.forward
+        return Configs(self.start.assets, spec.processor) if spec else self.generator.configs
 
     def engine(self, bundle: Bundle) -> Engine:
         """For single passes, so of a single file the graphs inside. Only the latest is kept: each holds the weights."""
@@ -80,11 +80,11 @@ class Workspace:
         if bundle.search is None:
             self._file = None
             return self.generator
-        preload("nbtools.generation.single_file")
-        from nbtools.generation.single_file import searching_in
+        preload("nbtools.generation.in_graph")
+        from nbtools.generation.in_graph import create_in_graph_generator
 
         self._file = self._kept(self._file, bundle)
-        return searching_in(self._file, self.generator)
+        return create_in_graph_generator(self._file, self.generator)
 
     def keep_only(self, bundle: Bundle) -> None:
         """Let go of any runtime that was loaded for another state."""
@@ -97,8 +97,8 @@ class Workspace:
         self._engine = self._file = None
 
     def _kept(self, engine: Engine | None, bundle: Bundle) -> Engine:
-        if engine is None or engine.bundle is not bundle or engine.placement != self.placement:
-            return Engine(bundle, self.placement)
+        if engine is None or engine.bundle is not bundle or engine.runtime_options != self.runtime_options:
+            return Engine(bundle, self.runtime_options)
         return engine
 
     def generate(self, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> Generation:
@@ -109,17 +109,17 @@ class Workspace:
         generator = self.generator_of(bundle)
         request = generator.request(bundle, inputs, keywords)
         self.make_room(request, bundle)
-        return generator.run(generator.host(self.engine(bundle)), request)
+        return generator.run(generator.adapter(self.engine(bundle)), request)
 
     def make_room(self, request: Request, bundle: Bundle) -> None:
         """Refuse what cannot fit. A runtime keeps the working memory of earlier calls, so that is given up first."""
         from nbtools.generation.limits import check_size
 
         try:
-            check_size(request, bundle, self.placement)
+            check_size(request, bundle, self.runtime_options)
         except Error:
             self.unload()
-            check_size(request, bundle, self.placement)
+            check_size(request, bundle, self.runtime_options)
 
     def parity(self, bundle: Bundle, before: Bundle, inputs: Any, reference: Any, keywords: dict[str, Any]) -> Parity:
         """`before` is what a foreign file is compared with, since it has no PyTorch model."""
@@ -134,15 +134,15 @@ class Workspace:
 
     def forward_trial(
         self, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any], reference: Any = None, variant: int = 0
-    ) -> ForwardTrial:
+    ) -> ForwardCase:
         """The PyTorch model is fetched only once the trial needs it."""
         fetch = partial(self.pytorch, reference)
-        return self._forward_family.trial(bundle, self.configs, fetch, inputs, keywords, variant)
+        return self._forward_family.test_case(bundle, self.configs, fetch, inputs, keywords, variant)
 
     @property
     def _forward_family(self) -> ForwardFamily:
-        preload("nbtools.families")
-        from nbtools.families import FAMILIES
+        preload("nbtools.models")
+        from nbtools.models import FAMILIES
 
         return cast("ForwardFamily", FAMILIES[str(self.start.origin.family)])
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args, overload
 
 from nbtools.base.display import Displayable
-from nbtools.base.errors import Error, unknown
+from nbtools.base.errors import Error, unknown_name_error
 from nbtools.base.registry import Registry
 from nbtools.bundle.recipe import RecipeStep
 from nbtools.surgery.parameters import Parameters
@@ -77,9 +77,9 @@ def define(
     KL budget) or `"interface"` (exact, but the inputs or outputs change).
     """
     if stray:
-        raise unknown("define option", next(iter(stray)), ["promise"])
+        raise unknown_name_error("define option", next(iter(stray)), ["promise"])
     if not isinstance(promise, str) or promise not in get_args(Promise):
-        raise unknown("promise", promise, get_args(Promise))
+        raise unknown_name_error("promise", promise, get_args(Promise))
 
     def register(edit: Edit) -> Definition:
         if not inspect.isfunction(edit):
@@ -110,5 +110,5 @@ def define_whole(promise: Promise) -> Callable[[Edit], Definition]:
 def from_recipe(step: RecipeStep) -> Surgery:
     if step.surgery not in SURGERIES:
         advice = "If it is your own, run its @S.define again first."
-        raise Error(f"{unknown('surgery', step.surgery, SURGERIES)} {advice}")
+        raise Error(f"{unknown_name_error('surgery', step.surgery, SURGERIES)} {advice}")
     return SURGERIES[step.surgery](**step.parameters)

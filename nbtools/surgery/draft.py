@@ -12,14 +12,14 @@ import numpy as np
 import onnx_ir as ir
 
 from nbtools.base import progress
-from nbtools.base.errors import Error, unknown
+from nbtools.base.errors import Error, unknown_name_error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.graph.provenance import MODULE, home_of, module_of
 from nbtools.graph.snapshot import snapshot, values_of
 from nbtools.graph.tidy import inherit
 from nbtools.graph.values import name_of
-from nbtools.runtime.casting import cast_safely
+from nbtools.runtime.inputs import cast_safely
 
 MICROSOFT = "com.microsoft"
 
@@ -72,7 +72,7 @@ class Draft:
     def port(self, role: Role | str) -> ir.Value | None:
         """The input or output that has `role`, such as `"logits"`."""
         if role not in list(Role):
-            raise unknown("role", role, map(str, Role))
+            raise unknown_name_error("role", role, map(str, Role))
         names = {name for name, port in self.ports.items() if port.role == role}
         return next((value for value in (*self.graph.inputs, *self.graph.outputs) if value.name in names), None)
 
@@ -80,7 +80,7 @@ class Draft:
         """An initializer's array, read-only. A `Linear` weight is stored transposed, as `MatMul` reads it."""
         tensor = self.graph.initializers[name].const_value if name in self.graph.initializers else None
         if tensor is None:
-            raise unknown("weight", name, self.graph.initializers)
+            raise unknown_name_error("weight", name, self.graph.initializers)
         array = tensor.numpy().view()
         array.flags.writeable = False
         return array

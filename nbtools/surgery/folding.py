@@ -13,8 +13,8 @@ from onnxscript import optimizer, rewriter
 from onnxscript.rewriter.rules import common as rules
 
 from nbtools.base import progress
-from nbtools.graph.extents import numbers_in
-from nbtools.graph.shapes import Inference
+from nbtools.graph.analysis.shape_tensors import numbers_in
+from nbtools.graph.analysis.shapes import Inference
 from nbtools.graph.tidy import tidy
 from nbtools.graph.values import constant_of, dims_of, is_large, is_open, name_of, only_user, scalar_of
 from nbtools.surgery.draft import Draft

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from nbtools.graph.linears import array_of
+from nbtools.graph.analysis.linear_layers import array_of
 from nbtools.graph.values import dims_of
 from nbtools.surgery.draft import MICROSOFT, Draft
 

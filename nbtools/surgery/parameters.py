@@ -13,7 +13,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
-from nbtools.base.errors import Error, explained, unknown
+from nbtools.base.errors import Error, explain_errors, unknown_name_error
 
 _KINDS = {
     "integer": "a whole number",
@@ -33,7 +33,7 @@ class Parameters:
 
     def __init__(self, edit: Callable[..., None]) -> None:
         name = self._surgery = edit.__name__
-        with explained(f"The signature of {name} cannot be read", "Import the types that it names."):
+        with explain_errors(f"The signature of {name} cannot be read", "Import the types that it names."):
             parameters = list(inspect.signature(edit, eval_str=True).parameters.values())
         kinds = [each.kind for each in parameters]
         takes_a_draft = kinds[:1] in ([Parameter.POSITIONAL_ONLY], [Parameter.POSITIONAL_OR_KEYWORD])
@@ -56,15 +56,15 @@ class Parameters:
     def checked(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments by name, as they would come back from a recipe, so that a replay cannot differ."""
         if not self._rest and (stray := [name for name in kwargs if name not in self._own]):
-            raise unknown(f"{self._surgery} parameter", stray[0], self._own)
+            raise unknown_name_error(f"{self._surgery} parameter", stray[0], self._own)
         advice = f"Call it as {self._surgery}{self.signature}, and hand the result to s.preview or s.apply."
-        with explained(f"{self._surgery} cannot take these arguments", advice):
+        with explain_errors(f"{self._surgery} cannot take these arguments", advice):
             given = self.signature.bind(*args, **kwargs).arguments
         given.update(given.pop(self._rest.name, {}) if self._rest else {})
         return {name: self._checked(name, value) for name, value in given.items()}
 
     def _checked(self, name: str, value: Any) -> Any:
-        with explained(f"{self._surgery} cannot take this {name}", _PLAIN):
+        with explain_errors(f"{self._surgery} cannot take this {name}", _PLAIN):
             stored = json.dumps(value, allow_nan=False, default=_plain)
             try:
                 # Strictly, or True would pass for 1, and "no" for False.

@@ -1,4 +1,7 @@
-"""Carry out a surgery: copy, edit, tidy, and check what can be checked without running."""
+"""Carry out a surgery: copy, edit, tidy, and check what can be checked without running.
+
+A surgery on a single file is carried out on the graphs inside it, and the search is then built anew.
+"""
 
 from __future__ import annotations
 
@@ -12,17 +15,17 @@ import numpy as np
 import onnx_ir as ir
 
 from nbtools.base import progress
-from nbtools.base.errors import Error, gist
-from nbtools.bundle.bundle import Bundle
-from nbtools.graph.contents import stored_tensors
+from nbtools.base.errors import Error, summarize_error
+from nbtools.bundle.bundle import MODEL, Bundle
+from nbtools.bundle.in_graph_search import REVISION
 from nbtools.graph.provenance import module_of
 from nbtools.graph.renames import find_renames, record_renames
-from nbtools.graph.sharing import reuse_storage
 from nbtools.graph.tidy import tidy, tracking_new_nodes
 from nbtools.graph.values import name_of
-from nbtools.surgery.definition import Surgery
+from nbtools.graph.weights import reuse_storage, stored_tensors
+from nbtools.surgery.definition import Surgery, from_recipe
 from nbtools.surgery.draft import Draft, Skip
-from nbtools.surgery.soundness import load_warnings, own_new_weights
+from nbtools.surgery.validation import load_warnings, own_new_weights
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Outcome:
     notes: tuple[str, ...] = ()
 
 
-class Rework:
+class BundleEditor:
     """A whole bundle under a surgery that has prerequisites, or that adds, removes or joins graphs."""
 
     def __init__(self, surgery: Surgery, bundle: Bundle) -> None:
@@ -80,25 +83,24 @@ class Rework:
 def perform(surgery: Surgery, bundle: Bundle) -> Outcome:
     if bundle.search is not None:
         # That module builds on this one.
-        from nbtools.surgery.within import perform_within
 
         return perform_within(surgery, bundle)
-    rework = Rework(surgery, bundle)
+    editor = BundleEditor(surgery, bundle)
     with progress.task(surgery.name):
         if surgery.definition.is_whole:
             with _failing(surgery, ""):
-                surgery.definition.edit(rework, **surgery.parameters)
+                surgery.definition.edit(editor, **surgery.parameters)
         else:
-            _edit_each_part(surgery, rework)
-    after = replace(rework.bundle, lossy=rework.bundle.lossy or surgery.promise == "lossy")
+            _edit_each_part(surgery, editor)
+    after = replace(editor.bundle, lossy=editor.bundle.lossy or surgery.promise == "lossy")
     # That a whole part had nothing to offer is news only if no other part had anything either.
-    has_places = rework.matched or any(skip.is_place for skip in rework.skipped)
-    skipped = tuple(skip for skip in rework.skipped if skip.is_place or not has_places)
-    return Outcome(after, rework.matched, skipped, tuple(rework.notes))
+    has_places = editor.matched or any(skip.is_place for skip in editor.skipped)
+    skipped = tuple(skip for skip in editor.skipped if skip.is_place or not has_places)
+    return Outcome(after, editor.matched, skipped, tuple(editor.notes))
 
 
-def _edit_each_part(surgery: Surgery, rework: Rework) -> None:
-    bundle, is_users = rework.bundle, not surgery.definition.is_built_in
+def _edit_each_part(surgery: Surgery, editor: BundleEditor) -> None:
+    bundle, is_users = editor.bundle, not surgery.definition.is_built_in
     for part in bundle:
         draft = Draft(bundle, part)
         with _editing(surgery, draft):
@@ -107,8 +109,8 @@ def _edit_each_part(surgery: Surgery, rework: Rework) -> None:
                 raise Error(f"{surgery.name} returned a value. Edit draft.graph in place, and return nothing.")
             if is_users:
                 own_new_weights(draft)
-        rework.notes += load_warnings(surgery.name, draft) if is_users else []
-        rework.keep(draft, part)
+        editor.notes += load_warnings(surgery.name, draft) if is_users else []
+        editor.keep(draft, part)
 
 
 def _seal(model: ir.Model) -> None:
@@ -131,7 +133,9 @@ def _failing(surgery: Surgery, where: str) -> Iterator[None]:
         own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
         if own and not definition.is_built_in:
             origin = f" This {type(error).__name__} comes from line {own[-1].lineno}, `{own[-1].line}`."
-        raise Error(f"{surgery.name} failed{where}: {gist(error)}{origin} The session is unchanged.") from error
+        raise Error(
+            f"{surgery.name} failed{where}: {summarize_error(error)}{origin} The session is unchanged."
+        ) from error
 
 
 @contextmanager
@@ -177,3 +181,32 @@ def _adopt_loose_values(surgery: Surgery, draft: Draft) -> None:
                     f"{value.name!r}, which nothing in the graph computes. Add its node, or rewire the input."
                 )
             node.replace_input_with(index, draft.constant(value.name or "constant", value.const_value.numpy()))
+
+
+def perform_within(surgery: Surgery, bundle: Bundle) -> Outcome:
+    assert bundle.search is not None
+    step = bundle.search.step
+    if surgery.recipe_step == step and bundle.search.revision == REVISION:
+        reason = "it is a single file with these settings already"
+        return Outcome(bundle, 0, (Skip(MODEL, "", reason, is_place=False),))
+    outcome = perform(surgery, bundle.inside)
+    if outcome.bundle.search is not None:
+        return outcome
+    if outcome.skipped and not outcome.matched:
+        return replace(outcome, bundle=bundle)
+    try:
+        rebuilt = perform(from_recipe(step), outcome.bundle)
+    except Error as error:
+        # Its advice is for someone who applied the two in the other order.
+        cause, _, _ = str(error).partition(". ")
+        raise _refusal(surgery, step.surgery, f"{cause.rstrip('.')}.") from error
+    if rebuilt.bundle.search is None:
+        raise _refusal(surgery, step.surgery, "What it leaves does not generate text.")
+    # Building the search takes back what cannot work in it, such as a shared buffer.
+    if rebuilt.bundle.inside.ports != outcome.bundle.ports:
+        raise _refusal(surgery, step.surgery, "The search keeps the cache itself, and would take this change back.")
+    return replace(outcome, bundle=rebuilt.bundle)
+
+
+def _refusal(surgery: Surgery, form: str, reason: str) -> Error:
+    return Error(f"{surgery.name} cannot be applied inside the single file. {reason} Undo {form} first.")

@@ -9,12 +9,12 @@ from nbtools.graph.values import is_described
 from nbtools.surgery.draft import Draft
 
 if TYPE_CHECKING:
-    from nbtools.graph.shapes import Inference
+    from nbtools.graph.analysis.shapes import Inference
 
 
 def infer(draft: Draft) -> Inference:
-    preload("nbtools.graph.shapes")
-    from nbtools.graph.shapes import Inference
+    preload("nbtools.graph.analysis.shapes")
+    from nbtools.graph.analysis.shapes import Inference
 
     return Inference(draft.model)
 

@@ -11,7 +11,7 @@ import pytest
 from pydantic import TypeAdapter
 
 import nbtools as nb
-from nbtools.bundle.manifest import Manifest
+from nbtools.bundle.storage.manifest import Manifest
 from tests.bundle.folders import FORMAT_1, KINDS, copy_of, edit_json, folder_of, is_same_model, kept
 
 EXPECTED = json.loads((KINDS / "expected.json").read_text())

@@ -18,9 +18,9 @@ import transformers
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.families.small import byte_tokenizer, small_config
-from nbtools.graph import writing
+from nbtools.graph.io import writing
 from nbtools.graph.view.excerpt import excerpt
+from nbtools.models.common.tiny import byte_tokenizer, small_config
 from nbtools.session.workspace import Workspace
 from nbtools.surgery.definition import SURGERIES
 from tests.models import exported

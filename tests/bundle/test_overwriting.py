@@ -13,8 +13,8 @@ import pytest
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.bundle import transaction
-from nbtools.bundle.standalone import StandaloneFile
+from nbtools.bundle.storage import transaction
+from nbtools.bundle.storage.standalone import StandaloneFile
 from nbtools.graph.snapshot import snapshot
 from tests.bundle.folders import contents, copy_of, edit_json, is_same_model, kept
 from tests.graph.specimens import parsed

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import pytest
 
 import nbtools as nb
-from nbtools.bundle import transaction
+from nbtools.bundle.storage import transaction
 from tests.bundle.folders import FORMAT_1, contents, copy_of, folder_of, kept
 from tests.models import exported
 

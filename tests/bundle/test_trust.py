@@ -74,9 +74,9 @@ def test_a_processor_cannot_ask_for_a_model_from_the_hub(tmp_path, monkeypatch):
 
 def test_the_manifest_names_no_class_but_a_processor_of_transformers(marker):
     folder = with_code("forward", marker)
-    facts = {"inputs": {}, "axes": {}, "outputs": []}
+    spec = {"inputs": {}, "axes": {}, "outputs": []}
     for name in ("pipeline", "AutoModel", "own.OwnProcessor"):
-        edit_json(folder / "nbtools.json", forward={**facts, "processor": name})
+        edit_json(folder / "nbtools.json", forward={**spec, "processor": name})
         with pytest.raises(nb.Error, match="processor"):
             _ = nb.load(folder).processor
 

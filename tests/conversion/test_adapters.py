@@ -10,9 +10,9 @@ import torch
 import transformers
 
 import nbtools as nb
-from nbtools.base import extras
-from nbtools.conversion import adapters
-from nbtools.families.small import built, byte_tokenizer, small_config
+from nbtools.base import imports
+from nbtools.conversion.loading import adapters
+from nbtools.models.common.tiny import built, byte_tokenizer, small_config
 from nbtools.session.exporting import pytorch_model
 from tests.models import assert_close, batch, fingerprint, logits_of
 
@@ -148,7 +148,7 @@ def test_an_adapter_beside_whole_weights_is_applied_or_asks_for_peft(tmp_path, m
     model = lora(on_disk(nb.tiny("llama"), tmp_path), task_type="CAUSAL_LM")
     model.save_pretrained(tmp_path / "base")
     assert_close(logits_of(loaded(tmp_path / "base").model, **INPUTS), logits_of(model, **INPUTS))
-    monkeypatch.setattr(extras, "find_spec", lambda name: None)
+    monkeypatch.setattr(imports, "find_spec", lambda name: None)
     with pytest.raises(nb.Error, match="pip install peft"):
         loaded(tmp_path / "base")
 

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import nbtools as nb
-from nbtools.families.small import built, byte_tokenizer, small_config
+from nbtools.models.common.tiny import built, byte_tokenizer, small_config
 from tests.models import altered, fingerprint
 
 

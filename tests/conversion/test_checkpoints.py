@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 
 import nbtools as nb
 from nbtools.base import memory
-from nbtools.conversion.assets import OWN_PROCESSOR
-from nbtools.conversion.checkpoints import reading
+from nbtools.conversion.loading.assets import OWN_PROCESSOR
+from nbtools.conversion.loading.checkpoints import reading
 from nbtools.session.exporting import pytorch_model
 
 

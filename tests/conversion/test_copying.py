@@ -4,8 +4,8 @@ import torch
 
 import nbtools as nb
 from nbtools.base import progress
-from nbtools.families.small import small_decoder
 from nbtools.graph.provenance import module_of, source_of
+from nbtools.models.common.tiny import small_decoder
 from tests.models import assert_close, batch, exported, logits_of
 
 

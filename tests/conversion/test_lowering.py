@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import nbtools as nb
-from nbtools.conversion import exporter
+from nbtools.conversion.tracing import exporter
 from tests.models import assert_close
 
 

@@ -7,8 +7,8 @@ from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 import nbtools as nb
 from nbtools.base import progress
-from nbtools.conversion import lowering
-from nbtools.families.small import small_decoder
+from nbtools.conversion.tracing import lowering
+from nbtools.models.common.tiny import small_decoder
 from tests.models import exported, fingerprint, finished, op_types
 
 STAGES = ["load", "plan", "patch", "capture", "translate", "clean up", "verify"]

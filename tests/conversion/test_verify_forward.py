@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import nbtools as nb
-from nbtools.families.small import built, small_config
+from nbtools.models.common.tiny import built, small_config
 from tests.models import assert_close, batch
 
 

@@ -9,11 +9,11 @@ import transformers
 
 import nbtools as nb
 from nbtools.conversion.options import Options
-from nbtools.conversion.oracle import Oracle
-from nbtools.conversion.verify import FOR_A_FEW_RUNS
-from nbtools.conversion.verify_generation import GenerateDiffers, verify_generation
-from nbtools.conversion.verify_sound import verify_sound_generation
-from nbtools.families import FAMILIES
+from nbtools.conversion.verification.checks import FOR_A_FEW_RUNS
+from nbtools.conversion.verification.generation import GenerateDiffers, verify_generation
+from nbtools.conversion.verification.oracle import Oracle
+from nbtools.models import FAMILIES
+from nbtools.models.common.audio_verification import verify_sound_generation
 from nbtools.runtime.engine import Engine
 from tests.models import altered, batch, exported, fingerprint
 

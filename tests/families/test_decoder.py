@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import nbtools as nb
-from nbtools.families.small import small_decoder
+from nbtools.models.common.tiny import small_decoder
 from tests.models import assert_close, batch, exported, logits_of, size_of
 
 DISTILGPT2 = "distilbert/distilgpt2"

@@ -6,9 +6,9 @@ import torch
 import transformers
 
 import nbtools as nb
-from nbtools.families.axes import find_axes
-from nbtools.families.small import built, small_config
 from nbtools.graph.values import dims_of
+from nbtools.models.common.tiny import built, small_config
+from nbtools.models.general.axes import find_axes
 from tests.models import assert_close, batch, exported, op_types
 
 

@@ -6,8 +6,8 @@ import torch
 import transformers
 
 import nbtools as nb
-from nbtools.families import encodec
-from nbtools.patching import applied
+from nbtools.models.musicgen import encodec
+from nbtools.patching import apply_patches
 from tests.models import altered, assert_close, exported
 from tests.sounds import from_one_seed, text
 
@@ -148,7 +148,7 @@ def test_the_patched_padding_is_encodecs_own_at_every_length(causal, mode):
     ).decoder
     for length in range(1, 10):
         states = torch.randn(2, 4, length)
-        with applied(encodec.patches(None)):
+        with apply_patches(encodec.patches(None)):
             actual = decoder(states)
         assert torch.equal(actual, decoder(states))
 

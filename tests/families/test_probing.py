@@ -6,9 +6,9 @@ import transformers
 
 import nbtools as nb
 from nbtools.conversion.options import Options
-from nbtools.families import decoder
-from nbtools.families.small import small_decoder
-from nbtools.runtime.unused_inputs import drop_unused_inputs
+from nbtools.models import decoder
+from nbtools.models.common.tiny import small_decoder
+from nbtools.runtime.inputs import drop_unused_inputs
 from tests.models import assert_close, batch, exported, logits_of, prompts_for
 
 

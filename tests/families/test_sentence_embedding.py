@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import nbtools as nb
-from nbtools.base import extras
-from nbtools.families.verify_encode import verify_encode
-from nbtools.parity.tasks.samples import scenes
+from nbtools.base import imports
+from nbtools.data.samples import scenes
+from nbtools.models.sentence_embedding.verification import verify_encode
 from nbtools.runtime.engine import Engine
 from tests.models import assert_close, exported, fingerprint
 
@@ -121,7 +121,7 @@ def test_an_encode_that_does_more_than_the_graph_is_refused():
 
 def test_a_missing_extra_gets_its_command(tmp_path, monkeypatch):
     (tmp_path / "modules.json").write_text("[]")
-    monkeypatch.setattr(extras, "find_spec", lambda name: None)
+    monkeypatch.setattr(imports, "find_spec", lambda name: None)
     with pytest.raises(nb.Error, match="pip install sentence-transformers"):
         nb.export(tmp_path)
     with pytest.raises(nb.Error, match="pip install scipy"):

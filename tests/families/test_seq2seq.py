@@ -1,7 +1,7 @@
 import pytest
 
 import nbtools as nb
-from nbtools.families.small import small_seq2seq
+from nbtools.models.common.tiny import small_seq2seq
 from nbtools.runtime.runner import Runner
 from tests.models import assert_close, batch, exported, logits_of, source_for
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import nbtools as nb
-from nbtools.parity.tasks.samples import scenes
+from nbtools.data.samples import scenes
 from tests.forward import inputs_for, outputs_of
 from tests.models import altered, assert_close, exported
 

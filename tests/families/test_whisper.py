@@ -9,8 +9,8 @@ import torch
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.generation import host
-from nbtools.generation.whisper import WhisperHost
+from nbtools.generation import adapter
+from nbtools.models.whisper.generator import WhisperAdapter
 from tests.models import exported, fingerprint
 from tests.speech import spoken
 
@@ -73,7 +73,7 @@ def test_parity_sees_a_fault_in_what_carries_over_between_windows(monkeypatch):
     _, session = exported("whisper")
     arguments = {"inputs": [noise(2.6), noise(1.3, seed=1)], "condition_on_prev_tokens": True, "num_beams": 2}
     assert session.parity(**arguments).ok
-    monkeypatch.delattr(WhisperHost, "prepare_inputs_for_generation")
+    monkeypatch.delattr(WhisperAdapter, "prepare_inputs_for_generation")
     assert not session.parity(**arguments).ok
 
 
@@ -159,7 +159,7 @@ class TestWhisperTiny:
 
 
 def test_detecting_the_language_takes_no_second_encoding(monkeypatch):
-    sources, encode = [], host.encode
-    monkeypatch.setattr(host, "encode", lambda engine, *given: sources.append(given) or encode(engine, *given))
+    sources, encode = [], adapter.encode
+    monkeypatch.setattr(adapter, "encode", lambda engine, *given: sources.append(given) or encode(engine, *given))
     assert exported("whisper")[1].generate(noise(0.8), max_new_tokens=2).language
     assert len(sources) == 1

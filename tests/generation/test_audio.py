@@ -4,8 +4,8 @@ import soundfile
 import transformers
 
 import nbtools as nb
-from nbtools.generation.audio import recordings
-from nbtools.generation.features import audio_features
+from nbtools.data.audio import recordings
+from nbtools.data.processors import audio_features
 
 
 def tone(rate, loudness=0.5):

@@ -4,9 +4,9 @@ import torch
 from PIL import Image
 
 import nbtools as nb
-from nbtools.families.small import byte_tokenizer
+from nbtools.data.images import image_features
 from nbtools.generation.configs import Configs
-from nbtools.generation.images import image_features
+from nbtools.models.common.tiny import byte_tokenizer
 from tests.models import exported
 
 GREY = np.random.default_rng(0).integers(0, 256, (12, 20), np.uint8)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from nbtools.generation.lean import beams, mixin
+from nbtools.generation.search import beam_search, mixin
 from tests.models import exported, prompts_for
 
 
@@ -48,7 +48,7 @@ def awkward_settings(choose):
 @pytest.mark.parametrize("name", ["llama", "t5"])
 def test_awkward_settings_give_what_the_full_loop_gives(name, monkeypatch):
     # So that a tiny vocabulary has blocks to choose among.
-    monkeypatch.setattr(beams, "_BLOCK", 8)
+    monkeypatch.setattr(beam_search, "_BLOCK", 8)
     model, session = optimized(name)
     for seed in range(60):
         arguments = {**prompts_for(model, 1 + seed % 3), **awkward_settings(random.Random(seed))}
@@ -72,8 +72,8 @@ def test_awkward_settings_give_what_the_full_loop_gives(name, monkeypatch):
     ],
 )
 def test_which_calls_are_lean(settings, is_lean, monkeypatch):
-    starts, start = [], mixin.LeanSearches._started
-    monkeypatch.setattr(mixin.LeanSearches, "_started", lambda *given: starts.append(1) or start(*given))
+    starts, start = [], mixin.SearchMixin._started
+    monkeypatch.setattr(mixin.SearchMixin, "_started", lambda *given: starts.append(1) or start(*given))
     optimized("llama")[1].generate(input_ids=[[5, 6]], max_new_tokens=3, **settings)
     assert bool(starts) == is_lean
 

@@ -5,7 +5,7 @@ import transformers
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.generation.lean.lookahead import guessed
+from nbtools.generation.search.prompt_lookup import guessed
 from nbtools.runtime.runner import Runner
 from tests.models import assert_close, source_for
 from tests.surgery.attention.cases import opened

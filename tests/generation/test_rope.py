@@ -8,7 +8,7 @@ import torch
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.patching import applied
+from nbtools.patching import apply_patches
 from nbtools.patching.inference import inference_mode
 from tests.models import assert_close, batch, fingerprint, logits_of
 from tests.rope import BUILDERS, build_dynamic_llama, exported_rope
@@ -100,7 +100,7 @@ def test_the_reference_forgets_a_longer_text_and_keeps_its_state():
     logits_of(model, **batch(1, 60))
     assert not np.allclose(logits_of(model, **inputs), fresh, atol=1e-3)
     before = fingerprint(model)
-    with applied(inference_mode(model)):
+    with apply_patches(inference_mode(model)):
         logits_of(model, **batch(1, 90))
         assert_close(logits_of(model, **inputs), fresh)
     assert fingerprint(model) == before

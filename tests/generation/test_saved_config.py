@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import nbtools as nb
-from nbtools.conversion.assets import assets_of
-from nbtools.generation.saved_config import read_generation_config, write_generation_config
+from nbtools.conversion.loading.assets import assets_of
+from nbtools.generation.configs import read_generation_config, write_generation_config
 from nbtools.session.workspace import Workspace
 from tests.models import batch, exported
 

@@ -24,9 +24,9 @@ def stack(blocks=3, *, fused=False, modules=True):
     def weight(name):
         return tape.initializer(ir.tensor(random.normal(size=(WIDTH, WIDTH)).astype(np.float32), name=name))
 
-    def op(name, op_type, *operands, **facts):
+    def op(name, op_type, *operands, **spec):
         module = name.rpartition(":")[0]
-        metadata = {provenance.MODULE: module, provenance.SOURCE: f"toy/modeling.py:7: {op_type.lower()}(x)", **facts}
+        metadata = {provenance.MODULE: module, provenance.SOURCE: f"toy/modeling.py:7: {op_type.lower()}(x)", **spec}
         value = tape.op(op_type, operands, name=name, metadata_props=metadata if modules else None)
         value.name = f"{name}_out"
         return typed(value)

@@ -8,10 +8,10 @@ import pytest
 from onnx import helper, numpy_helper
 
 import nbtools as nb
-from nbtools.graph.contents import stored_tensors
 from nbtools.graph.diff import compare
-from nbtools.graph.files import as_model, read_model
+from nbtools.graph.io.reading import as_model, read_model
 from nbtools.graph.snapshot import snapshot
+from nbtools.graph.weights import stored_tensors
 from tests.bundle.folders import LFS_POINTER
 from tests.graph.specimens import Builder, disguised, parsed, transformer
 

@@ -4,9 +4,9 @@ import onnxruntime as ort
 import pytest
 from huggingface_hub import hf_hub_download
 
+from nbtools.graph.analysis.sizes import size_account
 from nbtools.graph.diff import compare
-from nbtools.graph.files import read_model
-from nbtools.graph.sizes import size_account
+from nbtools.graph.io.reading import read_model
 
 pytestmark = pytest.mark.hub
 

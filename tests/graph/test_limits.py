@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.graph import limits
+from nbtools.graph.io import limits
 from tests.graph.specimens import parsed
 
 pytest.importorskip("resource", reason="The caps on memory and time need it.")

@@ -2,8 +2,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from nbtools.graph.exporter_metadata import NAME_SCOPES, STACK_TRACE
 from nbtools.graph.provenance import MODULE, SOURCE, common_module, module_of, source_of
-from nbtools.graph.traces import NAME_SCOPES, STACK_TRACE
 
 
 def node(name=None, output="out", weight="onnx::MatMul_7", metadata=None):

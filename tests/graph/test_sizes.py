@@ -1,7 +1,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from nbtools.graph.sizes import size_account
+from nbtools.graph.analysis.sizes import size_account
 from tests.graph.specimens import Builder
 
 TABLE = np.random.default_rng(0).normal(size=(300, 40)).astype(np.float32)

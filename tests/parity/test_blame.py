@@ -4,10 +4,10 @@ import pytest
 
 import nbtools as nb
 from nbtools import surgery as S
+from nbtools.data.samples import HELD_OUT, RANKING
 from nbtools.graph.provenance import is_inside
-from nbtools.parity.front import Mixture, front
 from nbtools.parity.measurements import kl_divergence
-from nbtools.parity.passages import HELD_OUT, RANKING
+from nbtools.parity.sensitivity.repair import Mixture, front
 from tests.checkpoints import real_session
 from tests.models import batch, exported
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import nbtools as nb
-from nbtools.patching import Patch, PatchSet, applied
+from nbtools.patching import Patch, PatchSet, apply_patches
 
 
 class Base:
@@ -68,7 +68,7 @@ def test_every_kind_of_attribute_is_swapped_and_restored_exactly(failure):
         patch((Thing, "static"), lambda x: -x),
         patch((Thing, "of_class"), lambda cls: cls.__name__),
     ]
-    with pytest.raises(failure or StopIteration), applied(patches):
+    with pytest.raises(failure or StopIteration), apply_patches(patches):
         assert (thing.own, thing.shared, thing.managed, thing.method()) == (20, 10, 30, thing)
         assert (thing.inherited(), thing.static(1), thing.of_class()) == ("new", -1, "Thing")
         raise failure or StopIteration
@@ -78,7 +78,7 @@ def test_every_kind_of_attribute_is_swapped_and_restored_exactly(failure):
 def test_a_function_is_replaced_wherever_it_was_imported(modules):
     home, importer = modules
     original = home.double
-    with applied([patch("home.double", lambda x: importer.double(x) + 1)]) as hits:
+    with apply_patches([patch("home.double", lambda x: importer.double(x) + 1)]) as hits:
         assert (home.double(1), importer.double(1), importer.alias(1)) == (3, 3, 3)
         exec("from home import double as late", vars(importer))
     assert hits == {"home.double": 3}
@@ -86,14 +86,14 @@ def test_a_function_is_replaced_wherever_it_was_imported(modules):
 
 
 def test_a_callable_object_replaces_a_function_like_any_other(modules):
-    with applied([patch("home.double", torch.nn.Identity())]) as hits:
+    with apply_patches([patch("home.double", torch.nn.Identity())]) as hits:
         assert modules[1].alias(5) == 5
     assert hits == {"home.double": 1}
 
 
 def test_a_built_in_function_can_be_replaced():
     original = math.cbrt
-    with applied([patch("math.cbrt", lambda x: "patched")]):
+    with apply_patches([patch("math.cbrt", lambda x: "patched")]):
         assert math.cbrt(8) == "patched"
     assert math.cbrt is original
 
@@ -101,7 +101,9 @@ def test_a_built_in_function_can_be_replaced():
 def test_a_torch_modules_children_keep_their_order():
     model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.ReLU())
     children, weight = list(model), model[0].weight
-    with applied([patch((model[0], "weight"), torch.nn.Parameter(torch.ones(1, 1))), patch((model, "0"), model[1])]):
+    with apply_patches(
+        [patch((model[0], "weight"), torch.nn.Parameter(torch.ones(1, 1))), patch((model, "0"), model[1])]
+    ):
         assert model[0] is model[1]
     assert list(model) == children
     assert model[0].weight is weight
@@ -109,7 +111,7 @@ def test_a_torch_modules_children_keep_their_order():
 
 def test_two_patches_of_one_target_unwind_in_order():
     thing = Thing()
-    with applied([patch((thing, "own"), 3), patch((thing, "own"), 4)]):
+    with apply_patches([patch((thing, "own"), 3), patch((thing, "own"), 4)]):
         assert thing.own == 4
     assert thing.own == 2
 
@@ -126,7 +128,7 @@ def test_an_interrupt_during_the_restore_waits_until_it_is_done():
 
     first, second = Thing(), Interrupting()
     second.value = "old"
-    with pytest.raises(KeyboardInterrupt), applied([patch((first, "own"), 0), patch((second, "value"), "new")]):
+    with pytest.raises(KeyboardInterrupt), apply_patches([patch((first, "own"), 0), patch((second, "value"), "new")]):
         Interrupting.interrupts = 2
     assert (first.own, second.value) == (2, "old")
 
@@ -135,7 +137,7 @@ def test_a_missing_target_is_an_error_and_undoes_the_patches_before_it():
     thing = Thing()
     with (
         pytest.raises(nb.Error, match="Did you mean 'method'"),
-        applied([patch((thing, "own"), 0), patch((thing, "methd"), 0)]),
+        apply_patches([patch((thing, "own"), 0), patch((thing, "methd"), 0)]),
     ):
         pass
     assert thing.own == 2

@@ -11,15 +11,14 @@ from matplotlib.text import Text
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.generation.generations import Generations, Stay
-from nbtools.generation.result import Alignment, Generation, Segment
+from nbtools.generation.result import Alignment, Generation, Generations, Segment, Stay
 from nbtools.graph import provenance
-from nbtools.parity.location import Depth, Location
+from nbtools.parity.forward.embeddings import Similarities
+from nbtools.parity.forward.general import Labels, Ranking, Scores, TokenLabel
+from nbtools.parity.forward.transcripts import Transcripts
+from nbtools.parity.locate.location import Depth, Location
 from nbtools.parity.measurements import Trace
 from nbtools.parity.result import Parity
-from nbtools.parity.tasks.embeddings import Similarities
-from nbtools.parity.tasks.general import Labels, Ranking, Scores, TokenLabel
-from nbtools.parity.tasks.transcripts import Transcripts
 from nbtools.render import to_text
 from nbtools.render.page import Page, Table
 from nbtools.session.breakage import Breakage

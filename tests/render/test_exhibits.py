@@ -7,8 +7,8 @@ import pytest
 import soundfile
 from matplotlib.text import Text
 
-from nbtools.parity.tasks.general import GeneralTrial
-from nbtools.parity.tasks.samples import scenes
+from nbtools.data.samples import scenes
+from nbtools.parity.forward.general import GeneralCase
 from nbtools.render import to_html, to_text
 from tests.models import exported
 
@@ -28,10 +28,10 @@ def assert_in_order(names, shown):
 def with_logits(texts, expected, actual=None):
     """The parity of a text model, had it given these logits."""
     parity = exported("bert")[1].parity(texts[:1])
-    trial = GeneralTrial(exported("bert")[1].bundle, parity.trial.configs, None, texts, {})
-    expected = expected(trial.feeds[0]["input_ids"]) if callable(expected) else expected
+    test_case = GeneralCase(exported("bert")[1].bundle, parity.test_case.configs, None, texts, {})
+    expected = expected(test_case.feeds[0]["input_ids"]) if callable(expected) else expected
     actual = expected if actual is None else actual(expected.copy())
-    return replace(parity, exhibit=trial.exhibit({"logits": expected}, {"logits": actual}))
+    return replace(parity, exhibit=test_case.exhibit({"logits": expected}, {"logits": actual}))
 
 
 def test_a_classifier_shows_each_sentence_with_each_sides_own_label():

@@ -1,7 +1,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from nbtools.graph.sizes import size_account
+from nbtools.graph.analysis.sizes import size_account
 from tests.graph.specimens import Builder, parsed
 
 

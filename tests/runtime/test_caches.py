@@ -7,10 +7,10 @@ import torch
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.runtime.buffers import Buffers, Moves
-from nbtools.runtime.decoding import Decoding
+from nbtools.runtime.caches.buffers import Buffers, Moves
+from nbtools.runtime.decoder import Decoder
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.runner import Placement, Runner
+from nbtools.runtime.runner import Runner, RuntimeOptions
 from tests.models import assert_close, batch, logits_of, prompts_for
 from tests.surgery.attention.cases import assert_generates_the_same, opened
 
@@ -30,7 +30,7 @@ def spied(monkeypatch, owner, name):
 
 
 def decoding_of(session, **hints):
-    return Decoding(Engine(session.bundle, Placement(threads=1)), **hints)
+    return Decoder(Engine(session.bundle, RuntimeOptions(threads=1)), **hints)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -4,7 +4,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from nbtools.runtime.footprint import peak_bytes
+from nbtools.runtime.memory import peak_bytes
 from nbtools.runtime.runner import Runner
 from tests.models import exported
 

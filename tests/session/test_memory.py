@@ -7,8 +7,8 @@ import onnxruntime as ort
 import pytest
 
 from nbtools import surgery as S
-from nbtools.graph.contents import stored_tensors
 from nbtools.graph.values import is_large
+from nbtools.graph.weights import stored_tensors
 from tests.models import exported
 
 PROMPT = {"input_ids": [[5, 6, 7]]}

@@ -7,7 +7,7 @@ import torch
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.bundle.manifest import MANIFEST
+from nbtools.bundle.storage.manifest import MANIFEST
 from nbtools.graph.values import dims_of
 from tests.forward import inputs_for, outputs_of
 from tests.models import assert_close, exported, op_types

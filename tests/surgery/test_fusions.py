@@ -4,7 +4,7 @@ from transformers.activations import ACT2FN
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.families.small import small_decoder
+from nbtools.models.common.tiny import small_decoder
 from tests.models import assert_close, batch, exported, logits_of, op_types
 
 

@@ -6,7 +6,7 @@ import pytest
 from nbtools import surgery as S
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import dims_of, required_inputs
-from nbtools.runtime.runner import Placement, Runner
+from nbtools.runtime.runner import Runner, RuntimeOptions
 from tests.models import exported, op_types
 
 SIZES = {"batch_size": 3, "sequence_length": 5, "past_sequence_length": 2, "encoder_sequence_length": 11}
@@ -41,7 +41,7 @@ def test_every_inferred_shape_is_the_one_that_the_runtime_gives(bare, name, opti
         value.shape = None
         model.graph.outputs.append(value)
     feeds = {v.name: np.ones([*map(evaluated, dims_of(v))], v.dtype.numpy()) for v in required_inputs(model.graph)}
-    results = Runner(model, Placement(), "model").run(feeds)
+    results = Runner(model, RuntimeOptions(), "model").run(feeds)
     assert {name: (results[name].dtype, results[name].shape) for name in claimed} == claimed
 
 

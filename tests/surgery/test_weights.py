@@ -46,10 +46,10 @@ def test_a_copy_and_a_transposed_copy_become_one_weight(tmp_path):
 
 def test_copies_in_two_parts_are_saved_once_again(tmp_path):
     @define_whole("exact")
-    def unshare(rework):
-        draft = Draft(rework.bundle, "decoder")
+    def unshare(editor):
+        draft = Draft(editor.bundle, "decoder")
         draft.set_weight("shared.weight", draft.weight("shared.weight"))
-        rework.bundle = replace(rework.bundle, parts={**rework.bundle, "decoder": draft.model})
+        editor.bundle = replace(editor.bundle, parts={**editor.bundle, "decoder": draft.model})
 
     def saved_bytes():
         return next(session.save(tmp_path).glob("*.data")).stat().st_size

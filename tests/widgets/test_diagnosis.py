@@ -70,7 +70,7 @@ def test_a_replacement_that_does_not_finish_leaves_everything_as_it_was(mouse_on
 
     with monkeypatch.context() as patch:
         patch.setattr(session, "preview", stop)
-        patch.setattr("nbtools.parity.blame.Blame.repair", stop)
+        patch.setattr("nbtools.parity.sensitivity.blame.Blame.repair", stop)
         for action in ("Replace the step", "Repair"):
             mouse.click(action)
             assert ("no room" in mouse.error) if ending == "error" else ("Cancelled" in mouse.status)

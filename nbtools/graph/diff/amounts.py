@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from nbtools.graph.contents import chunks
+from nbtools.graph.weights import chunks
 
 
 @dataclass(frozen=True)

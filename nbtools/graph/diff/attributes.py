@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from nbtools.graph.contents import Contents, dtype_name, type_of
+from nbtools.graph.weights import Contents, dtype_name, type_of
 
 _Type = ir.AttributeType
 _NAMES_A_DTYPE = {"to", "dtype", "output_dtype"}

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from nbtools.base.wording import counted
+from nbtools.base.wording import format_count
 from nbtools.graph.diff.align import align
 from nbtools.graph.diff.cuttings import cutting_changes, is_cut_from
 from nbtools.graph.diff.edits import edits
@@ -57,7 +57,7 @@ def _part_changes(part: str, old: ir.Model | None, new: ir.Model | None) -> Iter
         yield from () if old is new else _model_changes(old, new)
         return
     removed, added = ([] if model is None else list(model.graph.all_nodes()) for model in (old, new))
-    summary = f"part {part} {'added' if old is None else 'removed'}, {counted(len(removed + added), 'node')}"
+    summary = f"part {part} {'added' if old is None else 'removed'}, {format_count(len(removed + added), 'node')}"
     yield Change("part", summary, removed=removed, added=added)
 
 
@@ -72,4 +72,4 @@ def _model_changes(before: ir.Model, after: ir.Model) -> Iterator[Change]:
     yield from port_changes(old.outputs, new.outputs)
     yield from storage_changes(old, new)
     if (described := inferred_count(after) - inferred_count(before)) > 0:
-        yield Change("note", f"type and shape inferred for {counted(described, 'value')}")
+        yield Change("note", f"type and shape inferred for {format_count(described, 'value')}")

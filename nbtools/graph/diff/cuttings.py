@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
-from nbtools.base.wording import counted
+from nbtools.base.wording import format_count
 from nbtools.graph.diff.story import Change, Kind
 from nbtools.graph.provenance import EXTRACTED
 from nbtools.graph.values import dims_of
@@ -32,7 +32,7 @@ def cutting_changes(before: Parts, after: Parts) -> Iterator[Change]:
         if whole is not source or node.name not in kept
     ]
     added = [node for node in model.graph.all_nodes() if node.name not in known]
-    summary = f"{counted(len(removed), 'node')} removed, and only one module kept"
+    summary = f"{format_count(len(removed), 'node')} removed, and only one module kept"
     # Only lone parts can be shown against each other.
     kind: Kind = "rewrite" if len(before) == 1 else "part"
     yield Change(kind, summary, part, model.metadata_props[EXTRACTED], removed=removed, added=added)

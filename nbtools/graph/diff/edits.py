@@ -8,7 +8,6 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from nbtools.graph.contents import type_of
 from nbtools.graph.diff import phrases
 from nbtools.graph.diff.amounts import Amount, measure, total
 from nbtools.graph.diff.attributes import spell_attribute, spell_tensor
@@ -17,6 +16,7 @@ from nbtools.graph.diff.outline import Outline
 from nbtools.graph.diff.regions import Mismatch, mismatches
 from nbtools.graph.diff.story import Change
 from nbtools.graph.diff.vertex import Constant, Source, Vertex
+from nbtools.graph.weights import type_of
 
 
 @dataclass(frozen=True, eq=False)

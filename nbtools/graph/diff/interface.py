@@ -6,12 +6,12 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from nbtools.base.wording import byte_size, counted
-from nbtools.graph.contents import dtype_name, type_of
+from nbtools.base.wording import format_bytes, format_count
 from nbtools.graph.diff.matching import grouped
 from nbtools.graph.diff.outline import Outline
 from nbtools.graph.diff.story import Change
 from nbtools.graph.diff.vertex import Constant, Vertex
+from nbtools.graph.weights import dtype_name, type_of
 
 
 def port_changes(old: Sequence[Vertex], new: Sequence[Vertex]) -> Iterator[Change]:
@@ -55,7 +55,7 @@ def version_changes(old: ir.Model, new: ir.Model) -> Iterator[Change]:
             yield Change("interface", f"{f'{domain} opset'.strip()} {before[domain]} -> {after[domain]}")
     for verb, side, other in (("now imports", after, before), ("no longer imports", before, after)):
         if domains := [domain or "ai.onnx" for domain in side if domain not in other]:
-            names = ", ".join(domains) if len(domains) <= 2 else counted(len(domains), "more domain")
+            names = ", ".join(domains) if len(domains) <= 2 else format_count(len(domains), "more domain")
             yield Change("note", f"{verb} {names}", details=domains)
     if old.ir_version != new.ir_version:
         yield Change("note", f"IR version {old.ir_version} -> {new.ir_version}")
@@ -69,14 +69,14 @@ def storage_changes(old: Outline, new: Outline) -> Iterator[Change]:
     weights = [(was, now) for was, now in differing if len(was) != len(now) and (was or now)[0].is_weight]
     yield from (_copies_changed(was, now) for was, now in weights)
     if others := len(differing) - len(weights):
-        yield Change("note", f"{counted(others, 'constant')} stored differently")
+        yield Change("note", f"{format_count(others, 'constant')} stored differently")
 
 
 def _copies_changed(before: Sequence[Constant], after: Sequence[Constant]) -> Change:
     copies = max(before, after, key=len)
-    weight = f"weight {type_of(copies[0].tensor)} of {byte_size(copies[0].tensor.nbytes)}"
+    weight = f"weight {type_of(copies[0].tensor)} of {format_bytes(copies[0].tensor.nbytes)}"
     if before and after:
-        summary = f"{weight} stored {counted(len(after), 'time')} instead of {len(before)}"
+        summary = f"{weight} stored {format_count(len(after), 'time')} instead of {len(before)}"
     else:
         summary = f"unused {weight} {'added' if after else 'removed'}"
     return Change("storage", summary, details=[", ".join(str(held.value.name) for held in copies)])

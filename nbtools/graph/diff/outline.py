@@ -6,11 +6,11 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from nbtools.graph.contents import Contents, literal_of
 from nbtools.graph.diff.attributes import canonical, canonical_attributes, subgraphs_of
 from nbtools.graph.diff.plumbing import is_plumbing
 from nbtools.graph.diff.vertex import Constant, Kind, Slot, Source, Use, Vertex
 from nbtools.graph.provenance import module_of
+from nbtools.graph.weights import Contents, literal_of
 
 # The attribute under which a vertex keeps how many outputs it has. No ONNX attribute has a space in its name.
 OUTPUT_COUNT = "output count"

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from nbtools.graph.contents import dtype_name, same_bits, type_of
 from nbtools.graph.diff.attributes import spell_tensor
 from nbtools.graph.diff.vertex import Constant, Slot, Source, Vertex
 from nbtools.graph.provenance import common_module
+from nbtools.graph.weights import dtype_name, same_bits, type_of
 
 
 def module_holding(vertices: Sequence[Vertex]) -> str:

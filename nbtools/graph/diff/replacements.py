@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from nbtools.base.wording import counted
-from nbtools.graph.contents import type_of
+from nbtools.base.wording import format_count
 from nbtools.graph.diff import phrases
 from nbtools.graph.diff.amounts import measure
 from nbtools.graph.diff.outline import Outline
@@ -13,6 +12,7 @@ from nbtools.graph.diff.regions import Mismatch, Region, rewrites
 from nbtools.graph.diff.story import Change
 from nbtools.graph.diff.vertex import Constant, Source, Vertex
 from nbtools.graph.provenance import is_inside
+from nbtools.graph.weights import type_of
 
 # Operators that say little about what a region does.
 _GLUE = frozenset({"Add", "Cast", "Concat", "Identity", "Mul", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"})
@@ -75,7 +75,7 @@ def _headline(region: Region) -> str:
         return f"{_named(removed)} removed"
     if not removed:
         return f"{_named(added)} added"
-    return f"{phrases.tally(removed) if len(removed) <= 3 else counted(len(removed), 'node')} -> {_named(added)}"
+    return f"{phrases.tally(removed) if len(removed) <= 3 else format_count(len(removed), 'node')} -> {_named(added)}"
 
 
 def _titles(vertices: Sequence[Vertex]) -> list[str]:
@@ -90,7 +90,7 @@ def _named(titles: Sequence[str]) -> str:
         return phrases.tally(titles)
     kinds = list(dict.fromkeys(titles))
     telling = sorted(kinds, key=lambda title: title in _GLUE)[:3]
-    return f"{counted(len(titles), 'node')} ({', '.join(telling)}{', ...' if len(kinds) > 3 else ''})"
+    return f"{format_count(len(titles), 'node')} ({', '.join(telling)}{', ...' if len(kinds) > 3 else ''})"
 
 
 def _details(region: Region, dropped: Sequence[Constant], gained: Sequence[Constant]) -> Iterator[str]:

@@ -11,10 +11,10 @@ from typing import Any, Literal
 import onnx_ir as ir
 
 from nbtools.base.display import Displayable
-from nbtools.graph.contents import graphs_of, weight_bytes
 from nbtools.graph.diff.amounts import Amount, total
 from nbtools.graph.diff.matching import grouped
 from nbtools.graph.provenance import without_indices
+from nbtools.graph.weights import graphs_of, weight_bytes
 
 # The last two are counted and not listed: arithmetic on sizes, and bookkeeping such as the list of imported domains.
 Kind = Literal["part", "interface", "rewrite", "edit", "storage", "plumbing", "note"]

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 
 from nbtools.base.errors import Error
-from nbtools.base.wording import counted
+from nbtools.base.wording import format_count
 from nbtools.graph.provenance import common_module
-from nbtools.graph.view.atlas import Atlas, Place, lineage
+from nbtools.graph.view.index import GraphIndex, Place, lineage
 from nbtools.graph.view.scene import Mark
 from nbtools.graph.view.viewer import Link, Side, Spot, Viewer
 
@@ -53,7 +53,7 @@ class Comparison(Viewer):
         if spot.entry is None or (repeats := len(self.diff.groups[spot.entry].changes)) < 2:
             return []
         previous, following = (self._entry_spot(spot.entry, (spot.instance + step) % repeats) for step in (-1, 1))
-        shown = Link(f"{spot.instance + 1:,} of {counted(repeats, 'place')}", spot, current=True)
+        shown = Link(f"{spot.instance + 1:,} of {format_count(repeats, 'place')}", spot, current=True)
         return [Link("Previous", previous), shown, Link("Next", following)]
 
     def spot_of(self, pane: int, place: Place) -> Spot:
@@ -66,7 +66,7 @@ class Comparison(Viewer):
         """The particulars of the picked change, and a word on marks that no entry explains."""
         details = () if spot.entry is None else self.diff.groups[spot.entry].changes[spot.instance].details
         if plumbing := sum(map(_has_nodes, self.diff.unlisted)):
-            return [*details, f"Marked but not listed: {counted(plumbing, 'change')} to shape plumbing"]
+            return [*details, f"Marked but not listed: {format_count(plumbing, 'change')} to shape plumbing"]
         return list(details)
 
     def _where(self, group: Group) -> str:
@@ -112,7 +112,7 @@ def _marks(changes: Iterable[Change], pane: int) -> dict[ir.Node, Mark]:
     return marks
 
 
-def _counterpart(place: Place, here: Atlas, there: Atlas) -> Place:
+def _counterpart(place: Place, here: GraphIndex, there: GraphIndex) -> Place:
     """The place on the other side that is most like `place`."""
     if place.around and (anchors := _anchors(place.around, here, there)):
         return there.neighbourhood(anchors)
@@ -125,7 +125,7 @@ def _counterpart(place: Place, here: Atlas, there: Atlas) -> Place:
     return twin
 
 
-def _anchors(nodes: Sequence[ir.Node], here: Atlas, there: Atlas) -> list[ir.Node]:
+def _anchors(nodes: Sequence[ir.Node], here: GraphIndex, there: GraphIndex) -> list[ir.Node]:
     """The other side's versions of `nodes`, or else of the nodes next to them."""
     feeders = [feeder for node in nodes for feeder in node.predecessors()]
     readers = [reader for node in nodes for reader in node.successors()]
@@ -136,12 +136,12 @@ def _anchors(nodes: Sequence[ir.Node], here: Atlas, there: Atlas) -> list[ir.Nod
     return []
 
 
-def _twin_node(node: ir.Node, here: Atlas, there: Atlas) -> ir.Node | None:
+def _twin_node(node: ir.Node, here: GraphIndex, there: GraphIndex) -> ir.Node | None:
     twin = there.nodes_by_name.get(here.names[node])
     return twin if twin is not None and twin.op_type == node.op_type else None
 
 
-def _twin_graph(graph: ir.Graph, here: Atlas, there: Atlas) -> ir.Graph:
+def _twin_graph(graph: ir.Graph, here: GraphIndex, there: GraphIndex) -> ir.Graph:
     if graph not in here.entrances:
         return there.model.graph
     owner, label = here.entrances[graph]

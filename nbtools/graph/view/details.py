@@ -10,11 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from nbtools.base.display import Displayable
-from nbtools.base.errors import gist
-from nbtools.graph.contents import dtype_name
+from nbtools.base.errors import summarize_error
 from nbtools.graph.provenance import MODULE_CLASS, common_module, module_of, source_of, step_of
 from nbtools.graph.view.excerpt import MAX_ELEMENTS, is_small
 from nbtools.graph.view.scene import Box, Mark, Wire, weight_of
+from nbtools.graph.weights import dtype_name
 
 _CHUNK = 1 << 16  # elements widened to float64 at a time
 
@@ -115,7 +115,7 @@ def _weight(name: str, tensor: ir.TensorProtocol, memo: Memo) -> Weight:
     try:
         elements = tensor.numpy().ravel(order="K")
     except (OSError, ValueError) as error:
-        return Weight(*known, problem=f"Its data cannot be read: {gist(error)}")
+        return Weight(*known, problem=f"Its data cannot be read: {summarize_error(error)}")
     if (key := (elements.ctypes.data, elements.size, tensor.dtype)) not in memo:
         memo[key] = (elements, _statistics(elements))
     return Weight(*known, memo[key][1], tensor.numpy().tolist() if elements.size <= MAX_ELEMENTS else None)

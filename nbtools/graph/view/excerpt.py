@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from nbtools.graph.view.atlas import Place
+from nbtools.graph.view.index import Place
 from nbtools.graph.view.scene import Box, Scene, Wire
 
 MAX_ELEMENTS = 8  # enough for a scalar, a shape or a permutation

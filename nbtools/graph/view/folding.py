@@ -11,7 +11,7 @@ from itertools import pairwise
 import onnx_ir as ir
 
 from nbtools.graph.provenance import PURPOSE
-from nbtools.graph.view.atlas import Atlas, Place, span_label
+from nbtools.graph.view.index import GraphIndex, Place, span_label
 
 MAX_BOXES = 300  # Netron lays out this many in a few seconds. Constants are rows in boxes, and do not count.
 MAX_SECTIONS = 24
@@ -31,7 +31,7 @@ class Fold:
     blocks: Sequence[tuple[str, Place]] = ()  # for repeated blocks, each of them
 
 
-def folds_of(atlas: Atlas, place: Place, nodes: Sequence[ir.Node]) -> list[Fold]:
+def folds_of(atlas: GraphIndex, place: Place, nodes: Sequence[ir.Node]) -> list[Fold]:
     """The folds that leave at most `MAX_BOXES` boxes of `nodes`."""
     folds: list[Fold] = []
     if not place.around and place.span is None:
@@ -51,7 +51,7 @@ def _boxes(nodes: Sequence[ir.Node], folds: Sequence[Fold]) -> int:
     return len(folds) + len(set(nodes) - folded - rows)
 
 
-def _children(atlas: Atlas, module: str, nodes: Sequence[ir.Node]) -> dict[str, list[ir.Node]]:
+def _children(atlas: GraphIndex, module: str, nodes: Sequence[ir.Node]) -> dict[str, list[ir.Node]]:
     """The nodes of each module directly below `module`."""
     depth = module.count(".") + 2 if module else 1
     children = defaultdict(list)
@@ -61,14 +61,14 @@ def _children(atlas: Atlas, module: str, nodes: Sequence[ir.Node]) -> dict[str, 
     return children
 
 
-def _repeats(atlas: Atlas, place: Place, children: dict[str, list[ir.Node]]) -> list[Fold]:
+def _repeats(atlas: GraphIndex, place: Place, children: dict[str, list[ir.Node]]) -> list[Fold]:
     """One box for each list of blocks. In the list's own place, one box for each block."""
     if blocks := _blocks(children):
         return [_module_fold(place, path, nodes) for path, nodes in blocks.items()]
     return _stacks(atlas, place, children)
 
 
-def _stacks(atlas: Atlas, place: Place, modules: dict[str, list[ir.Node]]) -> list[Fold]:
+def _stacks(atlas: GraphIndex, place: Place, modules: dict[str, list[ir.Node]]) -> list[Fold]:
     folds, waiting = [], list(reversed(modules.items()))
     while waiting:
         path, nodes = waiting.pop()
@@ -137,7 +137,7 @@ def _is_matrix(value: ir.Value | None) -> bool:
     return tensor is not None and sum(size > 1 for size in tensor.shape.numpy()) > 1
 
 
-def _largest_modules(atlas: Atlas, place: Place, nodes: Sequence[ir.Node]) -> list[Fold]:
+def _largest_modules(atlas: GraphIndex, place: Place, nodes: Sequence[ir.Node]) -> list[Fold]:
     """Fold the modules below `place`, looking through a wrapper that holds nearly everything."""
     children = _children(atlas, place.module, nodes)
     while wrapper := next((path for path, held in children.items() if len(held) > 0.9 * len(nodes)), None):

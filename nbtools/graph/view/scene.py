@@ -10,9 +10,9 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from nbtools.base.wording import counted
-from nbtools.graph.view.atlas import HUB, Atlas, Place, values_read
+from nbtools.base.wording import format_count
 from nbtools.graph.view.folding import Fold, folds_of
+from nbtools.graph.view.index import HUB, GraphIndex, Place, values_read
 
 Mark = Literal["removed", "added", "changed"]
 
@@ -61,7 +61,7 @@ class Box:
 class Scene:
     """`boxes`, joined by wires, with `inputs` and `outputs` where wires cross the edge of the place."""
 
-    def __init__(self, atlas: Atlas, place: Place, marks: Mapping[ir.Node, Mark]) -> None:
+    def __init__(self, atlas: GraphIndex, place: Place, marks: Mapping[ir.Node, Mark]) -> None:
         self.atlas, self.place, self._marks = atlas, place, marks
         self.nodes = atlas.nodes_at(place)
         self.inputs: list[Wire] = []
@@ -95,7 +95,7 @@ class Scene:
 
     def _node_box(self, node: ir.Node) -> Box:
         inner = list(self.atlas.inner_graphs(node))
-        doors = [Door(label, f"Open {counted(len(g), 'node')}", Place(self.place.part, g)) for label, g in inner]
+        doors = [Door(label, f"Open {format_count(len(g), 'node')}", Place(self.place.part, g)) for label, g in inner]
         return Box(self.atlas.names[node], node.op_type, node, self._mark(node), doors)
 
     def _mark(self, node: ir.Node) -> Mark | None:
@@ -106,7 +106,7 @@ class Scene:
 
     def _fold_box(self, fold: Fold) -> Box:
         marked = next((node for node in fold.nodes if self._mark(node)), None)
-        text, inside = f"Open {counted(len(fold.nodes), 'node')}", fold.inside
+        text, inside = f"Open {format_count(len(fold.nodes), 'node')}", fold.inside
         if fold.blocks:
             wanted = self.atlas.modules[marked] + "." if marked else ""
             index, inside = next((b for b in fold.blocks if wanted.startswith(b[1].module + ".")), fold.blocks[0])

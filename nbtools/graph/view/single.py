@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from nbtools.base.errors import Error, unknown
-from nbtools.graph.view.atlas import Atlas, Place
+from nbtools.base.errors import Error, unknown_name_error
+from nbtools.graph.view.index import GraphIndex, Place
 from nbtools.graph.view.viewer import Side, Spot, Viewer
 
 
@@ -44,7 +44,9 @@ class View(Viewer):
                 return self.show(name, part=atlas.part)
             if name in atlas.nodes_by_name:
                 return self.show(node=name, part=atlas.part)
-        raise unknown("module or node", name, {n for a in atlases for n in (*a.module_paths, *a.nodes_by_name)})
+        raise unknown_name_error(
+            "module or node", name, {n for a in atlases for n in (*a.module_paths, *a.nodes_by_name)}
+        )
 
     def _locate(self, module: str | None, node: str | None, part: str | None) -> Place:
         _check_names(module=module, node=node, part=part)
@@ -64,17 +66,17 @@ def _check_names(**given: object) -> None:
             raise Error(f"{what} must be a name, not {type(name).__name__}. view() with no argument shows the names.")
 
 
-def _around(node: str, atlases: list[Atlas]) -> Place:
+def _around(node: str, atlases: list[GraphIndex]) -> Place:
     for atlas in atlases:
         if node in atlas.nodes_by_name:
             return atlas.neighbourhood([atlas.nodes_by_name[node]])
-    raise unknown("node", node, {name for atlas in atlases for name in atlas.nodes_by_name})
+    raise unknown_name_error("node", node, {name for atlas in atlases for name in atlas.nodes_by_name})
 
 
-def _module(module: str, atlases: list[Atlas]) -> Place:
+def _module(module: str, atlases: list[GraphIndex]) -> Place:
     for atlas in atlases:
         if module in atlas.module_paths:
             return atlas.module_place(module)
     if known := {path for atlas in atlases for path in atlas.module_paths}:
-        raise unknown("module", module, known)
+        raise unknown_name_error("module", module, known)
     raise Error(f"Unknown module {module!r}: this graph records no modules. View all of it, or pass node=<name>.")

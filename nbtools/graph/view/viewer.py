@@ -10,9 +10,9 @@ from typing import Literal
 import onnx_ir as ir
 
 from nbtools.base.display import Interactive
-from nbtools.base.errors import Error, unknown
-from nbtools.graph.view.atlas import Atlas, Place
+from nbtools.base.errors import Error, unknown_name_error
 from nbtools.graph.view.details import NodeDetails, details_of
+from nbtools.graph.view.index import GraphIndex, Place
 from nbtools.graph.view.scene import Box, Mark, Scene
 
 Event = Literal["moved", "selected"]
@@ -42,13 +42,13 @@ class Side:
     label: str
     parts: Mapping[str, ir.Model]
     marks: Mapping[ir.Node, Mark] = field(default_factory=dict)
-    _atlases: dict[str, Atlas] = field(default_factory=dict)
+    _atlases: dict[str, GraphIndex] = field(default_factory=dict)
 
-    def atlas(self, part: str) -> Atlas:
+    def atlas(self, part: str) -> GraphIndex:
         if part not in self.parts:
-            raise unknown("part", part, self.parts)
+            raise unknown_name_error("part", part, self.parts)
         if part not in self._atlases:
-            self._atlases[part] = Atlas(part, self.parts[part])
+            self._atlases[part] = GraphIndex(part, self.parts[part])
         return self._atlases[part]
 
 
@@ -141,7 +141,7 @@ class Viewer(Interactive):
         scene = self.scene(self.spot, pane)
         boxes = {box.name: box for box in scene.boxes} if scene else {}
         if name not in boxes:
-            raise unknown("node on screen", name, boxes)
+            raise unknown_name_error("node on screen", name, boxes)
         return boxes[name]
 
     def _ipython_display_(self) -> None:

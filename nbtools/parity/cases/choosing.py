@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from nbtools.base.wording import counted
+from nbtools.base.wording import format_count
 from nbtools.bundle.bundle import Bundle
-from nbtools.data.cases import LONG_CASE, LONG_TEXT, MOST_ROWS, SHORT_CASES, TestCase
-from nbtools.graph.contents import tensors_by_part
+from nbtools.data.cases import LONG_CASE, LONG_TEXT, MOST_ROWS, SHORT_CASES, CaseShape
+from nbtools.graph.weights import tensors_by_part
 from nbtools.parity.cases.targets import Targets
 
 # Work is counted as parameters times positions. These are a few seconds and a moment on two cores.
@@ -22,18 +22,18 @@ NUMBERS_PER_POSITION = 400
 
 
 class Choice(NamedTuple):
-    case: TestCase
+    case: CaseShape
     token: int | None = None
     """The id that the case is to be filled with, in place of random ones."""
 
 
 def choose_cases(
-    bundle: Bundle, targets: Targets, positions_per_row: Callable[[TestCase], float], reads_text: bool
+    bundle: Bundle, targets: Targets, positions_per_row: Callable[[CaseShape], float], reads_text: bool
 ) -> Iterator[Choice]:
     """The cheap ones come first. A model of text gets all of them, and one of images or audio stops at a budget."""
     parameters = max(1, sum(tensor.size for _, _, tensor in tensors_by_part(bundle)))
 
-    def work(case: TestCase) -> float:
+    def work(case: CaseShape) -> float:
         return parameters * case.rows * positions_per_row(case)
 
     spent = 0.0
@@ -41,21 +41,21 @@ def choose_cases(
         if reads_text or number < _ALWAYS_RUN or spent + work(case) <= _MOST_WORK:
             spent += work(case)
             yield Choice(case)
-    one_row = TestCase(rows=1, length=2)
+    one_row = CaseShape(rows=1, length=2)
     rows = int(min(MOST_ROWS, _MOST_WORK_FOR_MANY_ROWS / work(one_row), LONG_TEXT / positions_per_row(one_row)))
     if rows > max(case.rows for case in SHORT_CASES):
         yield Choice(replace(one_row, rows=rows))
-    yield from (Choice(TestCase(rows=1, length=3, source_length=3), token) for token in targets.tokens)
+    yield from (Choice(CaseShape(rows=1, length=3, source_length=3), token) for token in targets.tokens)
     for size in (size + above for size in targets.sizes for above in (0, 1) if size < _LONGEST_AIMED_AT):
-        aimed = [TestCase(1, size, source_length=size), TestCase(1, 2, past=size - 1), TestCase(1, 2, past=size)]
+        aimed = [CaseShape(1, size, source_length=size), CaseShape(1, 2, past=size - 1), CaseShape(1, 2, past=size)]
         aimed += [replace(one_row, rows=size)] * (size <= MOST_ROWS)
         yield from (Choice(case) for case in aimed if work(case) <= 2 * _MOST_WORK)
     yield Choice(LONG_CASE)
-    yield from (Choice(TestCase(rows=1, length=length, source_length=length)) for length in targets.lengths)
+    yield from (Choice(CaseShape(rows=1, length=length, source_length=length)) for length in targets.lengths)
     for length in bundle.text.thresholds if bundle.text else ():
         # The other test cases pass a short window anyway, but a KV cache is rebuilt only by a step that crosses.
         is_due = length >= LONG_TEXT or length == (bundle.text and bundle.text.rope_changes_after)
-        case = TestCase(rows=1, length=3, past=max(1, length - 1))
+        case = CaseShape(rows=1, length=3, past=max(1, length - 1))
         if is_due and length < _LONGEST_AIMED_AT and work(case) <= 2 * _MOST_WORK:
             yield Choice(case)
 
@@ -67,4 +67,4 @@ def describe_case(rows: int, sizes: list[str], padding: str, token: int | None =
 
 
 def describe_length(tokens: int) -> str:
-    return f"{'a long text of ' * (tokens > SHORT_CASES[-2].length)}{counted(tokens, 'token')}"
+    return f"{'a long text of ' * (tokens > SHORT_CASES[-2].length)}{format_count(tokens, 'token')}"

@@ -10,12 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from nbtools.bundle.bundle import Bundle
-from nbtools.data.cases import LONG_TEXT, TestCase, build_mask
+from nbtools.data.cases import LONG_TEXT, CaseShape, build_mask
+from nbtools.data.dummy_inputs import make_dummy_feeds
 from nbtools.graph.values import constant_of, dims_of, name_of, required_inputs
 from nbtools.parity.cases.choosing import NUMBERS_PER_POSITION, choose_cases, describe_case
 from nbtools.parity.cases.targets import Targets
-from nbtools.parity.graphs import FileTrial
-from nbtools.runtime.made_up import made_up
+from nbtools.parity.files import FileCase
 
 _KEEP_THEIR_IDS = ("Reshape", "Cast", "Identity", "Squeeze", "Unsqueeze", "Flatten")
 # Their inputs are settings as much as data, and odd ones can crash ONNX Runtime or keep it busy for hours.
@@ -24,7 +24,7 @@ _LONGEST_SIDE = 66
 _MOST_NUMBERS = 2**24
 
 
-def build_file_cases(bundle: Bundle, samples: FileTrial, targets: Targets) -> Iterator[FileTrial]:
+def build_file_cases(bundle: Bundle, samples: FileCase, targets: Targets) -> Iterator[FileCase]:
     graph = samples.interface.graph
     if any(node.op_type in _SEARCHES for node in graph.all_nodes()):
         return
@@ -32,12 +32,12 @@ def build_file_cases(bundle: Bundle, samples: FileTrial, targets: Targets) -> It
     has_cache = any(name_of(value).startswith("past") for value in inputs)
     longest = _find_longest_text(graph, tables)
 
-    def choose_shapes(case: TestCase) -> dict[str, list[int]]:
+    def choose_shapes(case: CaseShape) -> dict[str, list[int]]:
         past = case.past if has_cache else 0
         case = replace(case, past=past, length=max(1, min(case.past + case.length, longest) - past))
         return _choose_shapes(inputs, case)
 
-    def count_positions(case: TestCase) -> float:
+    def count_positions(case: CaseShape) -> float:
         counts = (
             np.prod(shape[1:]) / (1 if name in tables else NUMBERS_PER_POSITION)
             for name, shape in choose_shapes(case).items()
@@ -61,7 +61,7 @@ def build_file_cases(bundle: Bundle, samples: FileTrial, targets: Targets) -> It
         # With fixed shapes, more draws are the only way to take each branch on the data.
         draws = sum(each.startswith(description) for each in seen)
         seen.add(description := f"{description}, draw {draws + 1}" if draws else description)
-        yield FileTrial(samples.interface, feeds, description)
+        yield FileCase(samples.interface, feeds, description)
 
 
 def find_table_sizes(graph: ir.Graph) -> dict[str, int]:
@@ -87,7 +87,7 @@ def _find_longest_text(graph: ir.Graph, tables: Mapping[str, int]) -> int:
     return min((size - size % 8 or size for size in rows if isinstance(size, int)), default=2**31)
 
 
-def _choose_shapes(inputs: list[ir.Value], case: TestCase) -> dict[str, list[int]]:
+def _choose_shapes(inputs: list[ir.Value], case: CaseShape) -> dict[str, list[int]]:
     named: dict[str, int] = {}
 
     def choose(value: ir.Value, axis: int, dim: int | str | None, rank: int) -> int:
@@ -115,12 +115,12 @@ def _draw(
     graph: ir.Graph,
     shapes: Mapping[str, list[int]],
     tables: Mapping[str, int],
-    case: TestCase,
+    case: CaseShape,
     token: int | None,
     seed: int,
 ) -> dict[str, Any]:
     """Unlike the sample, these have negative values, padding, and ids from the whole of each table."""
-    random, feeds = np.random.default_rng(seed), made_up(graph, {}, seed)
+    random, feeds = np.random.default_rng(seed), make_dummy_feeds(graph, {}, seed)
     for name, shape in shapes.items():
         sample = feeds[name]
         if "mask" in name:

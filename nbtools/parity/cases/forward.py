@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from nbtools.bundle.bundle import Bundle
-from nbtools.bundle.forward import ForwardFacts, InputFacts
-from nbtools.data.cases import LONG_TEXT, TestCase, build_mask
-from nbtools.data.sentences import as_sentences
+from nbtools.bundle.specs import ForwardSpec, InputSpec
+from nbtools.data.cases import LONG_TEXT, CaseShape, build_mask
+from nbtools.data.dummy_inputs import as_sentences, draw_dummy_inputs
 from nbtools.parity.cases.choosing import NUMBERS_PER_POSITION, choose_cases, describe_case, describe_length
 from nbtools.parity.cases.targets import Targets
-from nbtools.runtime.feeding import Arrays, with_defaults
-from nbtools.runtime.made_up import drawn
+from nbtools.runtime.forward_pass import Arrays, fill_defaults
 
 
 def draw_forward_cases(
@@ -25,14 +24,14 @@ def draw_forward_cases(
     configs = (getattr(module, "config", None) for module in model.modules())
     text_config = next((config for config in configs if hasattr(config, "vocab_size")), None)
     for feeds in samples:
-        names = [name for name, array in with_defaults(bundle.forward, feeds).items() if array.size]
+        names = [name for name, array in fill_defaults(bundle.forward, feeds).items() if array.size]
         yield from _Inputs(bundle.forward, names, text_config).build(bundle, targets)
 
 
 class _Inputs:
-    def __init__(self, facts: ForwardFacts, names: Sequence[str], text_config: Any) -> None:
-        self._facts, self._text_config = facts, text_config
-        self._specs = specs = {name: facts.inputs[name] for name in names}
+    def __init__(self, spec: ForwardSpec, names: Sequence[str], text_config: Any) -> None:
+        self._spec, self._text_config = spec, text_config
+        self._specs = specs = {name: spec.inputs[name] for name in names}
         shapes = [spec.shape for spec in specs.values()]
         self._axes = list(dict.fromkeys(dim for shape in shapes for dim in shape if isinstance(dim, str)))
         self._batches = [axis for axis in self._axes if any(shape[:1] == (axis,) for shape in shapes)]
@@ -51,10 +50,10 @@ class _Inputs:
                 seen.add(description)
                 yield feeds, description
 
-    def _choose_sizes(self, case: TestCase) -> dict[str, int]:
+    def _choose_sizes(self, case: CaseShape) -> dict[str, int]:
         sizes = {}
         for name in self._axes:
-            axis, length = self._facts.axes[name], case.past + case.length
+            axis, length = self._spec.axes[name], case.past + case.length
             if name in self._batches:
                 # Two batches, of texts and of images say, are also tried at sizes that differ.
                 size = case.rows + self._batches.index(name) * (case.rows > 1)
@@ -63,15 +62,15 @@ class _Inputs:
             else:
                 size = self._scale(axis.typical, case)
             sizes[name] = min(max(size, axis.least), axis.longest or max(size, axis.least))
-        return sizes | (self._facts.fixed.sizes if self._facts.fixed else {})
+        return sizes | (self._spec.fixed.sizes if self._spec.fixed else {})
 
-    def _scale(self, typical: int, case: TestCase) -> int:
+    def _scale(self, typical: int, case: CaseShape) -> int:
         """For an axis that holds no tokens. Most cases keep the usual size, which a model is sure to take."""
         if case.length >= LONG_TEXT:
             return 2 * typical
         return typical // 2 if case.padding == "right" or case.length == case.rows == 1 else typical
 
-    def _count_positions(self, case: TestCase) -> float:
+    def _count_positions(self, case: CaseShape) -> float:
         sizes = self._choose_sizes(case)
         counts = (
             np.prod([sizes[dim] if isinstance(dim, str) else dim for dim in spec.shape[1:]])
@@ -81,13 +80,13 @@ class _Inputs:
         )
         return float(max([1, *counts]))
 
-    def _draw(self, sizes: Mapping[str, int], case: TestCase, token: int | None, seed: int) -> Arrays:
-        feeds = drawn(self._specs, self._facts.axes, sizes, False, seed)
+    def _draw(self, sizes: Mapping[str, int], case: CaseShape, token: int | None, seed: int) -> Arrays:
+        feeds = draw_dummy_inputs(self._specs, self._spec.axes, sizes, False, seed)
         for name, spec in self._specs.items():
             if token is not None and self._takes(spec, token):
                 feeds[name][...] = token
             elif spec.kind == "mask" and feeds[name].ndim == 2:
-                axis, (rows, length) = self._facts.axes.get(str(spec.shape[1])), feeds[name].shape
+                axis, (rows, length) = self._spec.axes.get(str(spec.shape[1])), feeds[name].shape
                 # A recording keeps half its length, since a few frames of it would mostly magnify rounding.
                 is_text = spec.shape[1] in self._token_axes
                 shortest = max(axis.least if axis else 1, 1 if is_text else length // 2)
@@ -95,10 +94,10 @@ class _Inputs:
                 feeds[name][...] = build_mask(rows, length, side, shortest)
         return as_sentences(self._text_config)(feeds)
 
-    def _takes(self, spec: InputFacts, token: int) -> bool:
+    def _takes(self, spec: InputSpec, token: int) -> bool:
         return spec.kind == "ids" and spec.span[0] <= token <= spec.span[1] and spec.default is None
 
-    def _describe(self, sizes: Mapping[str, int], feeds: Arrays, case: TestCase, token: int | None) -> str:
+    def _describe(self, sizes: Mapping[str, int], feeds: Arrays, case: CaseShape, token: int | None) -> str:
         lengths = [
             describe_length(sizes[axis]) if axis in self._token_axes else f"{axis} {sizes[axis]:,}"
             for axis in self._axes

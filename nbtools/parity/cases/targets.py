@@ -14,9 +14,9 @@ import numpy as np
 
 from nbtools.bundle.bundle import Bundle
 from nbtools.data.cases import LONG_TEXT
-from nbtools.graph.contents import same_bits, stored_tensors
 from nbtools.graph.provenance import step_of
 from nbtools.graph.values import constant_of, name_of
+from nbtools.graph.weights import same_bits, stored_tensors
 from nbtools.surgery.definition import SURGERIES
 
 Weights = Mapping[str, np.ndarray]

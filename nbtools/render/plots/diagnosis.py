@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nbtools.base.wording import counted
-from nbtools.parity.front import BEFORE, HIGHER
+from nbtools.base.wording import format_count
+from nbtools.parity.sensitivity.repair import BEFORE, HIGHER
 from nbtools.render.diagnosis import named
 from nbtools.render.plots.canvas import AS_TEXT, BLUE, GREY, ORANGE, RED, Plot, legible, log_bars, tail
 
 if TYPE_CHECKING:
-    from nbtools.parity.blame import Blame, Point
-    from nbtools.parity.location import Location
+    from nbtools.parity.locate.location import Location
+    from nbtools.parity.sensitivity.blame import Blame, Point
 
 _WIDTH = 11
 _SMALLEST_ERROR = 1e-8
@@ -54,7 +54,7 @@ def location_figure(location: Location) -> Plot:
 
 def blame_figure(blame: Blame) -> Plot:
     figure = Plot(figsize=(_WIDTH, 4.4), layout="constrained")
-    title = f"{legible(blame.surgery.name, 60)}: {blame.measure} {blame.kl:.2g} over {counted(blame.count, blame.unit)}"
+    title = f"{legible(blame.surgery.name, 60)}: {blame.measure} {blame.kl:.2g} over {format_count(blame.count, blame.unit)}"
     figure.suptitle(title, fontsize=11, **AS_TEXT)
     ranking_axes, curve_axes = figure.subplots(1, 2)
     _draw_ranking(ranking_axes, blame)
@@ -72,7 +72,7 @@ def _draw_ranking(axes: Any, blame: Blame) -> None:
     axes.bar_label(bars, [f"{harm:.2g}" for harm in harms], padding=3, fontsize=8)
     axes.set_yticks(range(len(shown)), [tail(share.module or "(top)", 40) for share in shown], fontsize=9, **AS_TEXT)
     axes.set(xlim=(0, 1.1 * longest), ylim=(len(shown) - 0.4, -0.6), xlabel=f"{blame.measure} with this module alone")
-    axes.set_title(f"The worst {len(shown)} of {counted(len(blame.ranking), 'module')}", loc="left", fontsize=10)
+    axes.set_title(f"The worst {len(shown)} of {format_count(len(blame.ranking), 'module')}", loc="left", fontsize=10)
 
 
 def _draw_curve(axes: Any, blame: Blame) -> None:

@@ -13,12 +13,12 @@ from matplotlib.patches import Rectangle
 from nbtools.render.plots.canvas import AS_TEXT, BLUE, GREEN, GREY, RED, legible, tail
 
 if TYPE_CHECKING:
+    from nbtools.parity.forward.embeddings import Similarities
+    from nbtools.parity.forward.general import Labels, Ranking, Scores
+    from nbtools.parity.forward.keypoints import Keypoints
+    from nbtools.parity.forward.masks import Masks
+    from nbtools.parity.forward.transcripts import Transcripts
     from nbtools.parity.measurements import Exhibit
-    from nbtools.parity.tasks.embeddings import Similarities
-    from nbtools.parity.tasks.general import Labels, Ranking, Scores
-    from nbtools.parity.tasks.keypoints import Keypoints
-    from nbtools.parity.tasks.masks import Masks
-    from nbtools.parity.tasks.transcripts import Transcripts
 
 SIDES = ("PyTorch", "ONNX")
 _MOST_TRANSCRIPTS = 8

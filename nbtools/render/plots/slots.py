@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from nbtools.render.plots.canvas import AS_TEXT, BLUE, GREEN, ORANGE, Plot, visible
 
 if TYPE_CHECKING:
-    from nbtools.generation.generations import Generations
+    from nbtools.generation.result import Generations
 
 _CHARACTERS_ACROSS = 110
 _MOST_LABELLED_SLOTS = 24

@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nbtools.parity.spectra import magnitudes
+from nbtools.data.metrics import magnitudes
 from nbtools.render.plots.canvas import GREY
 from nbtools.render.plots.exhibits import SIDES, paints
 
 if TYPE_CHECKING:
     from nbtools.generation.result import Sound
-    from nbtools.parity.tasks.sound import Performances
+    from nbtools.parity.forward.audio import AudioComparison
 
 _MOST_ROWS = 2
 _DECIBELS = 70
 
 
-@paints("Performances")
-def _performances(figure: Any, exhibit: Performances) -> None:
+@paints("AudioComparison")
+def _performances(figure: Any, exhibit: AudioComparison) -> None:
     sides = [_pictures(sound) if sound else [] for sound in (exhibit.expected, exhibit.actual)]
     grid = figure.subplots(len(sides[0]), 2, squeeze=False, sharex=True, sharey=True)
     is_mel = exhibit.expected.spectrogram is not None

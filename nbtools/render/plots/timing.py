@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from nbtools.base.wording import byte_size
+from nbtools.base.wording import format_bytes
 from nbtools.render.plots.canvas import AS_TEXT, BLUE, GREY, Plot, legible, tail
 from nbtools.render.timing import duration, rate
 from nbtools.session.benchmark import PYTORCH
@@ -29,7 +29,7 @@ def benchmark_figure(benchmark: Benchmark) -> Plot:
             "prompt time (less is better)": ([row.prompt_time for row in rows], duration),
             "tokens per second (more is better)": ([row.tokens_per_second for row in rows], rate),
         }
-    panels["size"] = [row.size for row in rows], byte_size
+    panels["size"] = [row.size for row in rows], format_bytes
     figure = _figure(benchmark.work, len(rows))
     colours = [GREY if row.name == PYTORCH else BLUE for row in rows]
     for axes, (title, (values, label)) in zip(

@@ -21,7 +21,7 @@ class Probe:
     """The nodes behind one value of a decoder, as a model of their own. A `Shape` becomes an input of it."""
 
     def __init__(self, draft: Draft, value: ir.Value, past: ir.Value) -> None:
-        from nbtools.runtime.runner import Placement, Runner
+        from nbtools.runtime.runner import Runner, RuntimeOptions
 
         self._draft = draft
         self._symbols = _symbols(draft, past)
@@ -32,7 +32,7 @@ class Probe:
         self._graph.append(last)
         self._graph.outputs.append(last.outputs[0])
         model = ir.Model(self._graph, ir_version=draft.model.ir_version)
-        self._runner = Runner(model, Placement(threads=1), "mask")
+        self._runner = Runner(model, RuntimeOptions(threads=1), "mask")
 
     def __call__(self, mask: np.ndarray, new: int) -> np.ndarray:
         """The value in a step of `new` tokens, whose mask covers the past too."""

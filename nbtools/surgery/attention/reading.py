@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from nbtools.graph.attentions import operands_of
+from nbtools.graph.analysis.attention import operands_of
 from nbtools.graph.values import dims_of
 from nbtools.surgery.attention.lengths import LENGTH_AXIS, Lengths
 from nbtools.surgery.attention.masks import additive, with_every_score

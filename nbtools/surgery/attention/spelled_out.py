@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
-from nbtools.graph.attentions import products_before
+from nbtools.graph.analysis.attention import products_before
 from nbtools.graph.values import dims_of, only_user, scalar_of
 from nbtools.surgery.attention.masks import hides, lowest
 from nbtools.surgery.attention.nodes import Nodes, made_by

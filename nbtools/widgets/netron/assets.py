@@ -9,7 +9,7 @@ from functools import cache
 from importlib import metadata, resources
 from pathlib import Path
 
-from nbtools.base.errors import explained
+from nbtools.base.errors import explain_errors
 
 # Never `browser.js` or `index.js`: they hold analytics, and an update prompt that locks a viewer 180 days old.
 _MODULES = "view base grapher dagre zip onnx onnx-proto protobuf text flatbuffers json".split()  # noqa: SIM905
@@ -32,7 +32,9 @@ def packed(data: object) -> bytes:
 @cache
 def netron_bundle() -> bytes:
     """Everything that a frame needs, about 400 kB."""
-    with explained("Netron's files cannot be read", "Install a version that fits: pip install 'netron>=9.3,<9.4'."):
+    with explain_errors(
+        "Netron's files cannot be read", "Install a version that fits: pip install 'netron>=9.3,<9.4'."
+    ):
         package = metadata.distribution("netron")
 
         def read(name: str) -> str:

@@ -7,7 +7,7 @@ from base64 import b64encode
 from collections.abc import Iterable
 from typing import Any
 
-from nbtools.base.wording import counted
+from nbtools.base.wording import format_count
 from nbtools.graph.view import Comparison, View, Viewer
 from nbtools.graph.view.excerpt import excerpt
 from nbtools.graph.view.scene import Box
@@ -60,7 +60,7 @@ class Screens:
             "focus": [box.name for box in scene.focus],
             "compared": isinstance(viewer, Comparison),
         }
-        return heading | {"size": counted(len(scene.nodes), "node"), "drawing": drawing}
+        return heading | {"size": format_count(len(scene.nodes), "node"), "drawing": drawing}
 
     def _links(self, links: Iterable[Link]) -> list[Json]:
         return [

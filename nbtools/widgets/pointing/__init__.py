@@ -13,8 +13,8 @@ import numpy as np
 import traitlets
 from PIL import Image
 
-from nbtools.base.errors import Error, explained
-from nbtools.generation.images import opened_images
+from nbtools.base.errors import Error, explain_errors
+from nbtools.data.images import opened_images
 from nbtools.runtime.inputs import as_array
 from nbtools.widgets.saved import display_with_fallback
 
@@ -42,7 +42,7 @@ class Pointer(anywidget.AnyWidget):
         shown, self._error = self._image.copy(), ""
         try:
             if self.prompt["points"] or self.prompt["box"]:
-                with explained("The function failed", "Call it by hand to see where."):
+                with explain_errors("The function failed", "Call it by hand to see where."):
                     mask = as_array("The mask", self._segment(**self.prompt))
                 if mask.shape != self._image.size[::-1]:
                     raise Error(f"The mask has the shape {mask.shape}. Return one of {self._image.size[::-1]}.")

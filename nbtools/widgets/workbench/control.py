@@ -13,8 +13,8 @@ from nbtools.render import to_html
 from nbtools.render.page import Block, Code, Page, describe, describes
 from nbtools.session.session import Session
 from nbtools.widgets.saved import display_with_fallback
-from nbtools.widgets.workbench.desk import Desk
 from nbtools.widgets.workbench.elements import Child, Element, box, button, element, hint, span
+from nbtools.widgets.workbench.state import WorkbenchState
 from nbtools.widgets.workbench.surface import Surface
 from nbtools.widgets.workbench.turns import TURNS
 
@@ -28,7 +28,7 @@ class Control(Interactive):
     _has_panes = False
 
     def __init__(self, given: str) -> None:
-        self._desk = Desk(self.redraw, given)
+        self._desk = WorkbenchState(self.redraw, given)
         self._drawing = threading.RLock()
         self._is_open = False
         self._saved_outputs: list[Callable[[str], None]] = []

@@ -7,21 +7,21 @@ from dataclasses import dataclass
 from functools import partial
 
 from nbtools.base.errors import Error
-from nbtools.base.wording import byte_size
+from nbtools.base.wording import format_bytes
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.view import Viewer
-from nbtools.parity.blame import Blame
-from nbtools.parity.location import Location
-from nbtools.parity.repair import Repair
+from nbtools.parity.locate.location import Location
+from nbtools.parity.sensitivity.blame import Blame
+from nbtools.parity.sensitivity.repair import Repair
 from nbtools.render.diagnosis import findings, named, summary
 from nbtools.render.page import Block, Page, Text, plot_picture
 from nbtools.render.parity import tone_of
 from nbtools.session.session import Session
 from nbtools.session.step import Step
-from nbtools.widgets.workbench.desk import Desk
 from nbtools.widgets.workbench.elements import Child, Element, box, button, element, fold, hint, rendered, span
 from nbtools.widgets.workbench.fields import inputs_field, inputs_of, reference_field, reference_of
 from nbtools.widgets.workbench.script import Named
+from nbtools.widgets.workbench.state import WorkbenchState
 
 _ABOUT = "Locate finds the first module that departs from PyTorch. Blame ranks the modules that a lossy step harms."
 _DECADES = 8
@@ -40,7 +40,7 @@ class _Finding:
 
 
 class DiagnosisPanel:
-    def __init__(self, desk: Desk, session: Session) -> None:
+    def __init__(self, desk: WorkbenchState, session: Session) -> None:
         self._desk, self._session = desk, session
         self._latest: _Finding | None = None
         desk.typed |= {"evidence": "", "max_kl": "0.02"}
@@ -94,7 +94,7 @@ class DiagnosisPanel:
             tone = "worst" if share is blame.ranking[0] else "right"
             fill = element("span", f"fill {tone}", style=f"width:{min(share.kl / longest, 1):.1%}")
             label = box("", box("share", span("", share.module), span("hint", f"{share.kl:.2g}")), fill)
-            title = f"The step saves {byte_size(share.nbytes)} here."
+            title = f"The step saves {format_bytes(share.nbytes)} here."
             bars.append(self._bar(finding, share.module, label, "item", f"bar {share.module}", title))
         return box("list ranking", *bars)
 

@@ -6,48 +6,48 @@ import re
 
 import numpy as np
 
-from nbtools.base.errors import Error, explained
+from nbtools.base.errors import Error, explain_errors
 from nbtools.base.paths import as_path
 from nbtools.parity.kinds import kind_read_by
 from nbtools.session.session import Session
-from nbtools.widgets.workbench.desk import Desk
 from nbtools.widgets.workbench.elements import Element
 from nbtools.widgets.workbench.script import Named, spelled
+from nbtools.widgets.workbench.state import WorkbenchState
 
 INPUTS = {"text": "Prompts", "audio": "Paths of audio files", "image": "Paths of images"}
 _SPEAKER = "speaker_embeddings"
 
 
-def inputs_field(desk: Desk, session: Session, name: str) -> Element | None:
+def inputs_field(desk: WorkbenchState, session: Session, name: str) -> Element | None:
     if not (kind := kind_read_by(session.bundle)):
         return None
     empty = "With none, built-in samples are used."
     return desk.field(name, f"{INPUTS[kind]}, one on each line", wide=True, lines=2, placeholder=empty)
 
 
-def inputs_of(desk: Desk, session: Session, name: str) -> list[str]:
+def inputs_of(desk: WorkbenchState, session: Session, name: str) -> list[str]:
     """Spaces round a prompt change its tokens, so they stay. Round a path they are a slip."""
     kind = kind_read_by(session.bundle)
     lines = [line for line in desk.typed.get(name, "").split("\n") if kind and line.strip()]
     return lines if kind == "text" else [line.strip() for line in lines]
 
 
-def reference_field(desk: Desk, session: Session) -> Element:
+def reference_field(desk: WorkbenchState, session: Session) -> Element:
     kind = "a hub id or a folder" if kind_read_by(session.bundle) else "an .onnx file"
     return desk.field("reference", "Reference (optional)", wide=True, placeholder=kind)
 
 
-def reference_of(desk: Desk) -> dict[str, str]:
+def reference_of(desk: WorkbenchState) -> dict[str, str]:
     return {"reference": desk.text("reference")} if desk.text("reference") else {}
 
 
-def speaker_field(desk: Desk, session: Session) -> Element | None:
+def speaker_field(desk: WorkbenchState, session: Session) -> Element | None:
     if not _speaker_width(session):
         return None
     return desk.field("speaker", "Speaker: an x-vector's .npy file", placeholder="a random voice")
 
 
-def speaker_of(desk: Desk, session: Session) -> dict[str, Named]:
+def speaker_of(desk: WorkbenchState, session: Session) -> dict[str, Named]:
     if not (width := _speaker_width(session)):
         return {}
     desk.script.needs("import numpy as np")
@@ -55,13 +55,13 @@ def speaker_of(desk: Desk, session: Session) -> dict[str, Named]:
         voice = np.random.default_rng(0).normal(size=width)
         return {_SPEAKER: Named(f"np.random.default_rng(0).normal(size={width})", voice)}
     file = str(as_path(desk.text("speaker"), "file"))
-    with explained(f"The speaker cannot be read from {file}", f"Write its {width} numbers there with np.save."):
+    with explain_errors(f"The speaker cannot be read from {file}", f"Write its {width} numbers there with np.save."):
         return {_SPEAKER: Named(spelled("np.load", file), np.load(file))}
 
 
 def _speaker_width(session: Session) -> int:
-    facts = session.bundle.forward
-    return int(facts.inputs[_SPEAKER].shape[1]) if facts and _SPEAKER in facts.inputs else 0
+    spec = session.bundle.forward
+    return int(spec.inputs[_SPEAKER].shape[1]) if spec and _SPEAKER in spec.inputs else 0
 
 
 def whole_number(text: str, label: str) -> int:

@@ -11,8 +11,8 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from nbtools.base.errors import Error
 from nbtools.surgery.definition import Definition, Surgery
-from nbtools.widgets.workbench.desk import Desk
 from nbtools.widgets.workbench.elements import Element, box, prose
+from nbtools.widgets.workbench.state import WorkbenchState
 
 # The last two are how the parser gives up on deep nesting.
 _NO_LITERAL = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
@@ -21,7 +21,7 @@ _NO_LITERAL = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
 class Form:
     """A field that is left empty means the default, which its placeholder shows."""
 
-    def __init__(self, desk: Desk, definition: Definition) -> None:
+    def __init__(self, desk: WorkbenchState, definition: Definition) -> None:
         self._desk, self._definition = desk, definition
         self._parameters = list(definition.__signature__.parameters.values())
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from nbtools.session.session import Session
-from nbtools.widgets.workbench.desk import Desk
 from nbtools.widgets.workbench.elements import Element, box, button, span
+from nbtools.widgets.workbench.state import WorkbenchState
 
 
-def history_bar(desk: Desk, session: Session) -> Element:
+def history_bar(desk: WorkbenchState, session: Session) -> Element:
     applied, undone = session.history, session.undone
 
     def move_to(count: int) -> None:

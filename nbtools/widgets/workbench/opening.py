@@ -12,13 +12,13 @@ from typing import Any
 import nbtools as nb
 from nbtools.base.errors import Error
 from nbtools.base.paths import as_path
-from nbtools.bundle.manifest import MANIFEST
+from nbtools.bundle.storage.manifest import MANIFEST
 from nbtools.render.page import printable
-from nbtools.widgets.workbench.desk import Desk
 from nbtools.widgets.workbench.elements import Child, Element, box, button, fold, heading, hint
 from nbtools.widgets.workbench.fields import whole_number
 from nbtools.widgets.workbench.script import Named, spelled, value_of
 from nbtools.widgets.workbench.stages import StagePanel
+from nbtools.widgets.workbench.state import WorkbenchState
 
 _EXAMPLES = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 _OPTIONS = {"task": "inferred", "opset": "default", "layout": "monolith, merged or split"}
@@ -28,7 +28,7 @@ _DEEPEST = 2
 
 
 class ModelPanel:
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, desk: WorkbenchState) -> None:
         self._desk = desk
         self._export: tuple[str, StagePanel] | None = None
         self._nearby: list[str] | None = None
@@ -69,11 +69,11 @@ class ModelPanel:
 
     def _tiny_chips(self) -> list[Element]:
         """Their names come with the families, which import torch. Until something has, they wait for a click."""
-        families = getattr(sys.modules.get("nbtools.families"), "FAMILIES", None)
+        families = getattr(sys.modules.get("nbtools.models"), "FAMILIES", None)
         if not families:
             return [
                 button(
-                    "List them", self._desk.task("Importing PyTorch", pkgutil.resolve_name, "nbtools.families"), "small"
+                    "List them", self._desk.task("Importing PyTorch", pkgutil.resolve_name, "nbtools.models"), "small"
                 )
             ]
         names = [name for family in families.values() for name in family.tiny]

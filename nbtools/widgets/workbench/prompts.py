@@ -15,7 +15,6 @@ from nbtools.render.generation import describe_generation
 from nbtools.render.page import Page, describe, plot_picture
 from nbtools.render.sound import describe_sound
 from nbtools.session.session import Session
-from nbtools.widgets.workbench.desk import Desk
 from nbtools.widgets.workbench.elements import Child, Element, box, button, fold, hint, rendered
 from nbtools.widgets.workbench.fields import (
     INPUTS,
@@ -27,6 +26,7 @@ from nbtools.widgets.workbench.fields import (
     speaker_of,
     whole_number,
 )
+from nbtools.widgets.workbench.state import WorkbenchState
 
 _FIRST_PROMPT = "The capital of France is"
 _SETTINGS = {"max_new_tokens": "New tokens", "num_beams": "Beams"}
@@ -42,7 +42,7 @@ class _Answer:
 
 
 class PromptPanel:
-    def __init__(self, desk: Desk, session: Session) -> None:
+    def __init__(self, desk: WorkbenchState, session: Session) -> None:
         self._desk, self._session = desk, session
         self._latest: _Answer | None = None
         bundle = session.bundle

@@ -12,15 +12,15 @@ from nbtools.base.paths import OverwriteError
 from nbtools.render.page import printable
 from nbtools.session.saving import FailedParityWarning, suggest_name
 from nbtools.session.session import Session
-from nbtools.widgets.workbench.desk import Desk
 from nbtools.widgets.workbench.elements import Element, box, button, heading, hint
 from nbtools.widgets.workbench.fields import reference_of
+from nbtools.widgets.workbench.state import WorkbenchState
 
 _PARENT = "out"
 
 
 class SavePanel:
-    def __init__(self, desk: Desk, session: Session) -> None:
+    def __init__(self, desk: WorkbenchState, session: Session) -> None:
         self._desk, self._session = desk, session
         self._refused: tuple[str, str, str] | None = None
         """The field, the path in it and the message of the latest write, if it was refused."""

@@ -6,8 +6,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from nbtools.session.session import Session
-from nbtools.widgets.workbench.desk import Desk
 from nbtools.widgets.workbench.elements import Element, box, button, heading, hint, rendered, span
+from nbtools.widgets.workbench.state import WorkbenchState
 
 if TYPE_CHECKING:
     from nbtools.conversion.stages import Stage
@@ -19,7 +19,7 @@ _SIGNS = {"waiting": "○", "done": "✓", "failed": "✗"}
 
 
 class StagePanel:
-    def __init__(self, desk: Desk, export: Stepwise) -> None:
+    def __init__(self, desk: WorkbenchState, export: Stepwise) -> None:
         self._desk, self._export = desk, export
         self._picked: str | None = None
         self._finished: tuple[Stage, Session] | None = None

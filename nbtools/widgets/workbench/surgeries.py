@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from nbtools.base.errors import Error
-from nbtools.base.wording import counted
+from nbtools.base.wording import format_count
 from nbtools.graph.view import Viewer
 from nbtools.render.page import Page, plot_picture
 from nbtools.render.parity import tone_of
@@ -14,11 +14,11 @@ from nbtools.session.catalogue import Entry
 from nbtools.session.session import Session
 from nbtools.session.step import Step
 from nbtools.surgery.definition import Definition
-from nbtools.widgets.workbench.desk import Desk
 from nbtools.widgets.workbench.elements import Child, Element, box, button, fold, heading, hint, prose, rendered, span
 from nbtools.widgets.workbench.fields import reference_field, reference_of
 from nbtools.widgets.workbench.form import Form
 from nbtools.widgets.workbench.script import Named, named_surgery
+from nbtools.widgets.workbench.state import WorkbenchState
 from nbtools.widgets.workbench.survey import Survey
 
 _OPTIMIZE = "Optimize applies all the exact surgeries that are known to suit this model."
@@ -35,7 +35,7 @@ class _Preview:
 
 
 class SurgeryPanel:
-    def __init__(self, desk: Desk, session: Session) -> None:
+    def __init__(self, desk: WorkbenchState, session: Session) -> None:
         self._desk, self._session = desk, session
         self._survey = Survey(desk, session)
         self._picked: str | None = None
@@ -101,7 +101,9 @@ class SurgeryPanel:
         if preview.viewer is None:
             return [box("warning", "It would change nothing."), preview.story]
         skipped = preview.step.skipped
-        summary = "The diff as text" + (f", and the {counted(len(skipped), 'place')} left alone" if skipped else "")
+        summary = "The diff as text" + (
+            f", and the {format_count(len(skipped), 'place')} left alone" if skipped else ""
+        )
         plot = preview.plot and fold("The parity plot", preview.plot)
         return [self._verdict(preview), box("panes"), fold(summary, preview.story), plot]
 

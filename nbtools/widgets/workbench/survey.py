@@ -12,8 +12,8 @@ from nbtools.session.catalogue import Entry, definitions, try_out
 from nbtools.session.session import Session
 from nbtools.surgery.definition import Definition
 from nbtools.widgets.errors import message_of
-from nbtools.widgets.workbench.desk import Desk
 from nbtools.widgets.workbench.job import Cancelled
+from nbtools.widgets.workbench.state import WorkbenchState
 from nbtools.widgets.workbench.turns import TURNS
 
 _PAUSE_SECONDS = 0.02
@@ -21,7 +21,7 @@ _QUIET_SECONDS = 0.2
 
 
 class Survey:
-    def __init__(self, desk: Desk, session: Session) -> None:
+    def __init__(self, desk: WorkbenchState, session: Session) -> None:
         self._desk, self._session = desk, session
         self._bundle: Bundle | None = None
         self._entries: dict[Definition, Entry | None] = {}

@@ -10,7 +10,6 @@ from nbtools.graph.view import Viewer
 from nbtools.render.page import Block, Text
 from nbtools.session.session import Session
 from nbtools.widgets.workbench.control import GIVEN_SESSION, Control, as_session
-from nbtools.widgets.workbench.desk import Desk
 from nbtools.widgets.workbench.diagnosis import DiagnosisPanel
 from nbtools.widgets.workbench.elements import Child, Element, box, button, span
 from nbtools.widgets.workbench.graph import GraphPanel
@@ -18,6 +17,7 @@ from nbtools.widgets.workbench.history import history_bar
 from nbtools.widgets.workbench.opening import ModelPanel
 from nbtools.widgets.workbench.prompts import PromptPanel
 from nbtools.widgets.workbench.saving import SavePanel
+from nbtools.widgets.workbench.state import WorkbenchState
 from nbtools.widgets.workbench.surgeries import SurgeryPanel
 
 _TABS = ("Model", "Graph", "Surgeries", "Try", "Diagnose", "Save")
@@ -48,7 +48,7 @@ class Workbench(Control):
     def _body(self) -> Element:
         if (session := self.session) and session is not self._shown:
             self._shown, self._tab = session, "Surgeries"
-            kinds: dict[str, Callable[[Desk, Session], Panel]] = {
+            kinds: dict[str, Callable[[WorkbenchState, Session], Panel]] = {
                 "Graph": GraphPanel,
                 "Surgeries": SurgeryPanel,
                 "Try": PromptPanel,

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 import nbtools as nb
-from nbtools.families.small import small_decoder
+from nbtools.models.common.tiny import small_decoder
 from nbtools.session.workspace import Workspace
 from tests.models import assert_close, batch, exported, logits_of, prompts_for, source_for
 

@@ -61,8 +61,8 @@ class BySpecification:
 
 @pytest.mark.parametrize("name", ["gpt2", "opt", "t5"])
 def test_by_its_specification_it_generates_as_pytorch_does(name, monkeypatch, tmp_path):
-    def runner(model, placement, part):
-        return BySpecification(model) if part == "decoder" else Runner(model, placement, part)
+    def runner(model, runtime_options, part):
+        return BySpecification(model) if part == "decoder" else Runner(model, runtime_options, part)
 
     model, session = opened(name, S.indirect_cache(OPERATOR))
     monkeypatch.setattr(engine, "Runner", runner)

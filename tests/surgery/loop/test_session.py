@@ -10,9 +10,9 @@ import pytest
 import nbtools as nb
 from nbtools import surgery as S
 from nbtools.base import progress
-from nbtools.bundle import storage
-from nbtools.graph import writing
-from nbtools.graph.contents import tensors_by_part
+from nbtools.bundle.storage import saving
+from nbtools.graph.io import writing
+from nbtools.graph.weights import tensors_by_part
 from nbtools.surgery import generation_loop
 from tests.models import assert_close, batch, exported, logits_of, op_types, prompts_for
 from tests.surgery.loop.files import FORMS, File, assert_same_search, looped, plainly
@@ -74,7 +74,7 @@ def test_all_of_it_survives_saving_and_loading(most, tmp_path, monkeypatch):
 
 def test_the_file_can_be_written_alone(tmp_path):
     model, session = looped("gpt2")
-    storage.write_single_file(session.bundle, tmp_path / "alone.onnx")
+    saving.write_single_file(session.bundle, tmp_path / "alone.onnx")
     assert [file.name for file in tmp_path.iterdir()] == ["alone.onnx"]
     found = File(tmp_path / "alone.onnx")(**PROMPT, max_new_tokens=3)
     assert_same_search(found, plainly(model, PROMPT, max_new_tokens=3))

@@ -9,11 +9,11 @@ from transformers import GenerationConfig
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 import nbtools as nb
-from nbtools.runtime.searching import NEEDS_THE_HOST, SEARCH_SETTINGS
+from nbtools.models.whisper.prompt import CODES
+from nbtools.runtime.in_graph_search import NEEDS_THE_HOST, SEARCH_SETTINGS
 from nbtools.session.workspace import Workspace
 from nbtools.surgery import generation_loop
-from nbtools.surgery.loop.settings import Settings
-from nbtools.surgery.single_file.languages import CODES
+from nbtools.surgery.in_graph.loop.settings import Settings
 from tests.models import batch, exported, prompts_for
 from tests.surgery.loop.files import File, assert_same_search, common_tokens, looped, plainly
 

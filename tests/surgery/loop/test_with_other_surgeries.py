@@ -5,10 +5,10 @@ import pytest
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.surgery.attention.indirect_cache import indirect_cache
 from nbtools.surgery.attention.multi_head_attention import multi_head_attention
-from nbtools.surgery.attention.shared_buffer import shared_buffer
-from nbtools.surgery.attention.static_cache import static_cache
+from nbtools.surgery.kv_cache.indirect_cache import indirect_cache
+from nbtools.surgery.kv_cache.shared_buffer import shared_buffer
+from nbtools.surgery.kv_cache.static_cache import static_cache
 from tests.models import exported, op_types, prompts_for
 from tests.surgery.loop.files import assert_same_search, in_one_window, looped, plainly
 

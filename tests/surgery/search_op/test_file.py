@@ -6,7 +6,7 @@ import pytest
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.graph.contents import stored_tensors
+from nbtools.graph.weights import stored_tensors
 from tests.models import batch, prompts_for
 from tests.surgery.search_op.searches import favourites, feeds_for, loaded, operator_of, outer, pytorch, searching
 

@@ -23,8 +23,8 @@ def with_config(name, **settings):
     return model, nb.Session(bundle, Workspace(bundle, model))
 
 
-def with_facts(session, **facts):
-    bundle = replace(session.bundle, text=replace(session.bundle.text, **facts))
+def with_facts(session, **spec):
+    bundle = replace(session.bundle, text=replace(session.bundle.text, **spec))
     return nb.Session(bundle, Workspace(bundle, None))
 
 

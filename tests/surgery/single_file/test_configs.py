@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nbtools as nb
-from nbtools.parity.single_file import attributed
+from nbtools.parity.text.in_graph import attributed
 from nbtools.surgery import generation_loop, generation_op
 from tests.models import exported, prompts_for
 from tests.surgery.single_file.configured import run_snippet, with_config

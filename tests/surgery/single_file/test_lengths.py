@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nbtools as nb
-from nbtools.parity.single_file import most_new_tokens
+from nbtools.parity.text.in_graph import most_new_tokens
 from nbtools.surgery import generation_loop, generation_op
 from tests.models import batch, exported
 from tests.rope import BUILDERS, THRESHOLD, exported_rope

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import nbtools as nb
-from nbtools.parity.single_file import can_generate
+from nbtools.parity.text.in_graph import can_generate
 from nbtools.session.workspace import Workspace
 from nbtools.surgery import generation_loop, generation_op, multi_head_attention
 from tests.models import batch, exported, source_for

@@ -1,0 +1,1 @@
+"""Save a bundle as a folder and load it again. docs/formats.md describes the format."""

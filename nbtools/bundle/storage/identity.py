@@ -1,0 +1,81 @@
+"""What tells one model from another, and one state of a model from the next."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import onnx_ir as ir
+
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.storage.assets import without_local_paths
+from nbtools.graph.digests import hash_items, hash_model, hash_tensor
+from nbtools.graph.values import name_of
+from nbtools.graph.weights import stored_tensors
+
+_CONFIG = "config.json"
+# These depend on how and when the model was loaded.
+_INCIDENTAL_KEYS = ("transformers_version", "architectures", "dtype", "torch_dtype")
+_EXPORTERS_NAME = re.compile(r"val_\d+(_\d+)*")
+_LONGEST_SHAPE = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Lineage:
+    """Where a session came from, which decides what its saves may replace."""
+
+    start: Bundle
+    recorded_fingerprint: str | None = None
+    """From the folder that the session was loaded from."""
+    edits: Mapping[str, str] = field(default_factory=dict)
+    """By file name, the digest of each hand edit that has become part of this model."""
+    loaded: frozenset[tuple[str, str]] = frozenset()
+    """The name and digest of every file and edit that the session has read. To replace one of these loses nothing."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.recorded_fingerprint or fingerprint_model(self.start)
+
+
+def fingerprint_model(start: Bundle) -> str:
+    """The same for every export of one checkpoint, whatever its opset and patches, and another for a fine-tune."""
+    graphs = start.inside.values()
+    if _CONFIG not in start.assets:
+        # Nothing but the graph tells the architecture of a plain module, or of a file from another tool.
+        return hash_items(map(hash_model, graphs))
+    stored = ((name_of(value), tensor) for model in graphs for value, tensor in stored_tensors(model))
+    weights = {_describe_weight(name, tensor) for name, tensor in stored if _is_weight(name, tensor)}
+    return hash_items([describe_config(start.assets[_CONFIG]), *sorted(weights)])
+
+
+def hash_state(bundle: Bundle) -> str:
+    """The same for two bundles that compute the same, such as a preview and the same surgery applied afterwards."""
+    graphs = [(part, hash_model(model)) for part, model in bundle.items()]
+    assets = sorted((name, without_local_paths(name, content)) for name, content in bundle.assets.items())
+    return hash_items([graphs, assets, bundle.search and bundle.search.step])
+
+
+def describe_config(content: bytes) -> str:
+    """A config in a form that is the same wherever it was loaded from, and by whichever version of transformers."""
+    fields = json.loads(
+        without_local_paths(_CONFIG, content),
+        object_hook=lambda fields: {
+            key: value for key, value in fields.items() if key not in _INCIDENTAL_KEYS and value != ""
+        },
+    )
+    return json.dumps(fields, sort_keys=True)
+
+
+def _is_weight(name: str, tensor: ir.TensorProtocol) -> bool:
+    """The shapes and scalars that the exporter writes differ from one opset to the next."""
+    if not tensor.dtype.is_floating_point():
+        return tensor.size > _LONGEST_SHAPE
+    return tensor.size > 1 or not _EXPORTERS_NAME.fullmatch(name)
+
+
+def _describe_weight(name: str, tensor: ir.TensorProtocol) -> tuple[str, str]:
+    """A parameter's path counts, or two models with their layers in another order would be alike."""
+    return name if "." in name else "", hash_tensor(tensor)

@@ -1,0 +1,57 @@
+"""Which files of an earlier save go once a later one has taken its place."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from nbtools.base import progress
+from nbtools.bundle.storage.manifest import Manifest, is_edited
+from nbtools.graph.io.data_usage import find_data_in_use
+
+# What marks a folder as a checkpoint or an adapter.
+_CHECKPOINT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "adapter_config.json",
+    "modules.json",
+)
+
+
+def find_checkpoint(folder: Path) -> str | None:
+    return next((name for name in _CHECKPOINT_FILES if (folder / name).exists()), None)
+
+
+def find_retained_data(folder: Path, earlier: Manifest, files: Collection[str]) -> set[str]:
+    """The data files of earlier saves that some graph will still read after a save of `files`."""
+    going = {*files, *_find_stale_files(folder, earlier, files, has_assets=False)}
+    return find_data_in_use(folder, {*earlier.data, *earlier.retained}, going)
+
+
+def remove_leftovers(folder: Path, earlier: Manifest, current: Manifest) -> None:
+    # The save has succeeded, so it can no longer be cancelled, nor fail on a file that cannot be read.
+    with progress.listening(lambda _: None), suppress(OSError):
+        _remove(folder, _find_stale_files(folder, earlier, current.files, bool(current.assets)))
+        data = {*earlier.data, *earlier.retained} - {*current.files, *current.retained}
+        # Looked at again, since after a kill any time may have passed.
+        _remove(folder, data - find_data_in_use(folder, data, current.files))
+
+
+def _find_stale_files(folder: Path, earlier: Manifest, files: Collection[str], has_assets: bool) -> set[str]:
+    """The earlier graphs and configs, which other tools would take for those of the new model."""
+    stale = {name for name in earlier.files - {*earlier.data, *files} if (folder / name).is_file()}
+    if find_checkpoint(folder):
+        stale -= set(earlier.assets)
+    # An edited file stays, unless it is a config that transformers would read together with the new ones.
+    misleading = earlier.assets if has_assets else ()
+    return {name for name in stale if name in misleading or not is_edited(folder, name, earlier)}
+
+
+def _remove(folder: Path, names: Collection[str]) -> None:
+    for name in names:
+        # Windows keeps a file that a runtime has open, which is no reason to fail.
+        with suppress(OSError):
+            (folder / name).unlink()

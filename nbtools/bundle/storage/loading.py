@@ -1,0 +1,121 @@
+"""A saved folder as a bundle and its recipe. Damage is named here, and not met later by whatever reads the file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from nbtools.base import progress
+from nbtools.base.errors import Error, explain_errors
+from nbtools.bundle.bundle import MODEL, Bundle
+from nbtools.bundle.recipe import RECIPE, Recipe
+from nbtools.bundle.roles import Port
+from nbtools.bundle.storage.assets import read_asset
+from nbtools.bundle.storage.identity import Lineage
+from nbtools.bundle.storage.manifest import (
+    COPY_AGAIN,
+    MANIFEST,
+    FailedParity,
+    Manifest,
+    SavedPart,
+    checksum_file,
+    hash_saved_file,
+    read_manifest,
+)
+from nbtools.bundle.storage.skeletons import read_skeleton
+from nbtools.bundle.storage.transaction import is_unfinished, locked, saved_file
+from nbtools.bundle.thresholds import complete_saved_thresholds
+from nbtools.graph.io.external import DataFiles, lies_within
+from nbtools.graph.io.reading import read_model
+from nbtools.graph.weights import share_storage
+
+_BY_ITSELF = "If a graph was replaced on purpose, load it by its own path."
+
+
+@dataclass(frozen=True)
+class LoadedFolder:
+    bundle: Bundle
+    recipe: Recipe
+    lineage: Lineage
+    failures: tuple[FailedParity, ...]
+
+
+def load_bundle(folder: Path) -> LoadedFolder:
+    with (
+        progress.task("Loading"),
+        explain_errors(f"Cannot read {folder}", "Check its permissions."),
+        locked(folder, exclusive=False),
+    ):
+        saved = _checked_manifest(folder)
+        # First, so that an edit made during the load counts as one that was not loaded.
+        digests = {
+            name: hash_saved_file(saved_file(folder, name))
+            for name in (*saved.files, MANIFEST)
+            if name not in saved.data
+        }
+        assets = {name: read_asset(saved_file(folder, name)) for name in saved.assets}
+        recipe, parts = Recipe.load(saved_file(folder, RECIPE)), read_graphs(folder, saved)
+        ports = _checked_ports(saved.parts, parts, folder)
+        text = complete_saved_thresholds(saved.text, assets)
+        bundle = Bundle(parts, ports, saved.origin, text, saved.record, assets, saved.lossy, saved.forward)
+        bundle = _with_inner(bundle, saved, folder)
+        return LoadedFolder(bundle, recipe, _trace_lineage(bundle, saved, digests), saved.failures)
+
+
+def _trace_lineage(bundle: Bundle, saved: Manifest, digests: Mapping[str, str]) -> Lineage:
+    # Where no digests were recorded, any config may have been edited.
+    suspects = saved.assets if saved.fingerprint is None else digests
+    edits = {name: digests[name] for name in suspects if digests[name] != saved.digests.get(name)}
+    return Lineage(bundle, saved.fingerprint, saved.edits | edits, frozenset((*saved.edits.items(), *digests.items())))
+
+
+def _checked_manifest(folder: Path) -> Manifest:
+    if not (folder / MANIFEST).exists():
+        if is_unfinished(folder):
+            raise Error(f"The first save to {folder} was cut short. Save the model there again.")
+        found = sorted(
+            str(file.relative_to(folder)) for glob in ("*.onnx", "onnx/*.onnx") for file in folder.glob(glob)
+        )
+        advice = f"Load one of its files instead: {', '.join(found)}." if found else "For a checkpoint, use nb.export."
+        raise Error(f"{folder} was not saved by nbtools: it has no {MANIFEST}. {advice}")
+    saved = read_manifest(folder)
+    # A graph that was saved again by another tool may need none of our data, and says so itself if it does.
+    needed = sorted(saved.files - set(saved.data))
+    if missing := [name for name in needed if not saved_file(folder, name).is_file()]:
+        raise Error(f"{folder} lacks {', '.join(missing)}. {COPY_AGAIN}")
+    # The next save would carry a copy of whatever such a link leads to.
+    if links := [name for name in saved.assets if not lies_within(name, folder, folder / MANIFEST)]:
+        raise Error(f"{folder / links[0]} is a link to a file outside its folder. Put a copy in its place.")
+    return saved
+
+
+def read_graphs(folder: Path, saved: Manifest) -> dict[str, ir.Model]:
+    data = DataFiles()
+    parts = {name: read_model(saved_file(folder, part.file), folder, data) for name, part in saved.parts.items()}
+    for name, checksum in saved.checksums.items():
+        if folder / name in data.bytes_read and checksum_file(folder / name) != checksum:
+            raise Error(f"{folder / name} is damaged: it differs from what was saved. {COPY_AGAIN} {_BY_ITSELF}")
+    # A single file holds a copy for each subgraph that was asked to have its own.
+    share_storage(parts.values())
+    return parts
+
+
+def _with_inner(bundle: Bundle, saved: Manifest, folder: Path) -> Bundle:
+    if saved.search is None:
+        return bundle
+    parts = {name: read_skeleton(saved_file(folder, part.file), bundle[MODEL]) for name, part in saved.inner.items()}
+    inner = replace(bundle, parts=parts, ports=_checked_ports(saved.inner, parts, folder))
+    return replace(bundle, search=saved.search, inner=inner)
+
+
+def _checked_ports(
+    saved: Mapping[str, SavedPart], parts: Mapping[str, ir.Model], folder: Path
+) -> dict[str, dict[str, Port]]:
+    for name, part in saved.items():
+        present = {value.name for value in (*parts[name].graph.inputs, *parts[name].graph.outputs)}
+        if absent := [port for port in part.ports if port not in present]:
+            raise Error(f"{folder / part.file} has no port {absent[0]!r}, which {MANIFEST} lists. {_BY_ITSELF}")
+    return {name: part.ports for name, part in saved.items()}

@@ -1,0 +1,1 @@
+"""`nbtools convert-generation`: one file that generates, and its tests."""

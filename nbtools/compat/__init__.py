@@ -1,0 +1,1 @@
+"""The private and fast-changing names of torch, transformers and ONNX Runtime. Nothing else uses one."""

@@ -1,0 +1,1 @@
+"""Load a model and its processor as the checkpoint means them."""

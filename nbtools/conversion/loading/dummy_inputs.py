@@ -1,0 +1,79 @@
+"""Dummy inputs from a model's config alone, for checks that come before there is a plan."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from nbtools.conversion.loading.assets import config_of
+from nbtools.conversion.outputs import whole_pass
+from nbtools.patching import apply_patches
+from nbtools.patching.inference import inference_mode
+from nbtools.runtime.inputs import random_features
+
+_ROWS, _TOKENS, _DECODER_TOKENS = 2, 7, 5
+_USUAL_SIDE = 224
+_AUDIO_SAMPLES = 16_000
+
+
+def list_keywords(model: torch.nn.Module) -> set[str]:
+    """Those that `forward` names. Where it takes `**kwargs`, also those of the code that it may pass them to."""
+    parameters = inspect.signature(model.forward).parameters
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return set(parameters)
+    forwards = [vars(kind)["forward"] for kind in type(model).__mro__ if "forward" in vars(kind)]
+    if not type(model).__module__.startswith("transformers."):
+        forwards += [each.forward for each in model.children() if isinstance(each, transformers.PreTrainedModel)]
+    return {*parameters, *(name for forward in forwards for name in inspect.signature(forward).parameters)}
+
+
+def make_dummy_inputs(model: torch.nn.Module) -> dict[str, np.ndarray]:
+    config, keywords, random = config_of(model), list_keywords(model), np.random.default_rng(0)
+    text, inputs = config.get_text_config(), dict[str, np.ndarray]()
+    encoder = getattr(config, "encoder", config)
+    if "input_ids" in keywords and (vocab_size := getattr(text, "vocab_size", None)):
+        inputs["input_ids"] = random.integers(0, vocab_size, (_ROWS, _TOKENS))
+        inputs["attention_mask"] = np.ones((_ROWS, _TOKENS), np.int64)
+        if getattr(text, "type_vocab_size", 0) and "token_type_ids" in keywords:
+            inputs["token_type_ids"] = np.zeros((_ROWS, _TOKENS), np.int64)
+    if "pixel_values" in keywords and config.model_type and not (inputs and is_decoder(model)):
+        vision = getattr(config, "vision_config", None) or encoder
+        size = getattr(vision, "image_size", _USUAL_SIDE)
+        sides = size if isinstance(size, Sequence) else (size, size)
+        inputs["pixel_values"] = random_features([_ROWS, getattr(vision, "num_channels", 3), *sides], random)
+    if bins := getattr(config, "num_mel_bins", None):
+        if frames := getattr(config, "max_source_positions", None):
+            inputs["input_features"] = random_features([_ROWS, bins, 2 * frames], random)
+        elif frames := getattr(config, "max_length", None):
+            inputs["input_values"] = random_features([_ROWS, frames, bins], random)
+    elif hasattr(encoder, "conv_stride"):
+        inputs["input_values"] = random_features([_ROWS, _AUDIO_SAMPLES], random)
+    return add_decoder_inputs(model, {name: array for name, array in inputs.items() if name in keywords})
+
+
+def add_decoder_inputs(model: torch.nn.Module, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    config = config_of(model)
+    vocab_size = getattr(config.get_text_config(), "vocab_size", None)
+    if not (config.is_encoder_decoder and inputs and vocab_size and "decoder_input_ids" in list_keywords(model)):
+        return inputs
+    return {**inputs, "decoder_input_ids": np.random.default_rng(1).integers(0, vocab_size, (_ROWS, _DECODER_TOKENS))}
+
+
+def is_decoder(model: Any) -> bool:
+    return bool(getattr(model, "can_generate", bool)()) and not config_of(model).is_encoder_decoder
+
+
+def try_forward(model: torch.nn.Module, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The outputs of one pass in eval mode. There are none if the model does not take these inputs."""
+    tensors = {name: torch.tensor(each) if isinstance(each, np.ndarray) else each for name, each in inputs.items()}
+    try:
+        with apply_patches(inference_mode(model)), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return {name: each.numpy() for name, each in whole_pass(model, **tensors).items()} if inputs else {}
+    except (RuntimeError, ValueError, IndexError, TypeError, AssertionError, AttributeError):
+        return {}

@@ -1,0 +1,141 @@
+"""The weights' way into a graph: hidden from the optimiser, then copied from the model, each once.
+
+From a raw graph to the finished one: simplified, at full depth, with weights of its own and readable names.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnxscript import optimizer
+from onnxscript.rewriter import onnx_fusions
+
+from nbtools.base import progress
+from nbtools.conversion.plan import PartPlan
+from nbtools.conversion.tracing.capture import Captured
+from nbtools.conversion.tracing.copying import copy_blocks
+from nbtools.graph.provenance import MODULE, MODULE_CLASS, SOURCE, module_of
+from nbtools.graph.snapshot import snapshot, values_of
+from nbtools.graph.tidy import inherit, tidy, tracking_new_nodes
+from nbtools.graph.values import name_of
+
+
+class WeightStore:
+    """Read-only copies of a model's tensors. Parts that use the same tensor get the same array."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[tuple[int, bool], np.ndarray] = {}
+
+    def array(self, tensor: Any, transposed: bool) -> np.ndarray:
+        key = id(tensor), transposed
+        if key not in self._arrays:
+            source = tensor.detach().T if transposed else tensor.detach()
+            self._arrays[key] = source.new_empty(source.shape).copy_(source).numpy()
+            self._arrays[key].flags.writeable = False
+        return self._arrays[key]
+
+
+def withhold_weights(graph: ir.Graph, weights: Mapping[str, Any]) -> None:
+    """Make the model's weights inputs of the graph.
+
+    Otherwise the optimiser would act on their values: merge two that happen to be equal, or drop a bias of zeros.
+    That is wrong for the copies of a block, and it loses the weights' names.
+    """
+    for name, value in list(graph.initializers.items()):
+        if name in weights:
+            del graph.initializers[name]
+            value.const_value = None
+            graph.inputs.append(value)
+        elif value.const_value is not None:
+            value.const_value = ir.Tensor(value.const_value.numpy().copy(), value.const_value.dtype, name=name)
+
+
+def bind_weights(graph: ir.Graph, part: PartPlan, weights: Mapping[str, Any], store: WeightStore) -> None:
+    """Turn the withheld weights into initializers, under the first name that the model has for each."""
+    inputs = {name_of(value): value for value in graph.inputs}
+    graph.inputs.clear()
+    graph.inputs.extend(inputs.pop(each.name) for each in part.inputs)
+    first_names = {id(tensor): name for name, tensor in reversed(list(weights.items()))}
+    bound: dict[str, ir.Value] = {}
+    for name, value in inputs.items():
+        first = bound.setdefault(first_names[id(weights[name])], value)
+        if first is not value:
+            ir.convenience.replace_all_uses_with(value, first)
+    for name, value in bound.items():
+        if value.uses():
+            progress.report(f"copying {name}")
+            array = store.array(weights[name], transposed=_fold_transposes(value))
+            value.name, value.shape, value.const_value = name, ir.Shape(array.shape), ir.Tensor(array, name=name)
+            graph.register_initializer(value)
+
+
+def _fold_transposes(weight: ir.Value) -> bool:
+    """Bypass the weight's `Transpose` nodes if it has no other use. A tied embedding has, and is stored once."""
+    users = weight.consumers()
+    if not all(node.op_type == "Transpose" and list(node.attributes.get_ints("perm", [])) == [1, 0] for node in users):
+        return False
+    for node in users:
+        ir.convenience.replace_all_uses_with(node.outputs[0], weight)
+    return True
+
+
+def clean_up(raw: ir.Model, captured: Captured, store: WeightStore) -> ir.Model:
+    progress.report(f"simplifying the {captured.part.name}")
+    model = snapshot(raw)
+    withhold_weights(model.graph, captured.weights)
+    with tracking_new_nodes(model):
+        optimizer.optimize_ir(model)
+        if any(onnx_fusions.fuse(model).values()):
+            optimizer.optimize_ir(model)
+    _widen_rotary_tables(model.graph)
+    for stack in captured.stacks:
+        copy_blocks(model.graph, captured.part, stack)
+    bind_weights(model.graph, captured.part, captured.weights, store)
+    tidy(model)
+    _label(model, captured)
+    return model
+
+
+def _widen_rotary_tables(graph: ir.Graph) -> None:
+    """A model that counts its own positions has one row of angles for the batch. The fused node does not broadcast."""
+    for node in [node for node in graph if node.op_type == "RotaryEmbedding" and not any(node.inputs[3:])]:
+        states, *tables = (value for value in node.inputs if value)
+        if all(value.shape is not None and value.shape[0] != 1 for value in tables):
+            continue
+        tape = ir.tape.Tape()
+        ones = tape.op("Constant", [], {"value_ints": [1, 1]})
+        shape = tape.op("Concat", [tape.op("Shape", [states], {"end": 1}), ones], {"axis": 0})
+        ones.type = shape.type = ir.TensorType(ir.DataType.INT64)
+        for index, table in enumerate(tables, 1):
+            wide = tape.op("Expand", [table, shape])
+            wide.type = table.type
+            if states.shape is not None and table.shape is not None:
+                wide.shape = ir.Shape([states.shape[0], *table.shape[1:]])
+            node.replace_input_with(index, wide)
+        for added in tape.nodes:
+            inherit(added, node)
+        graph.insert_before(node, tape.nodes)
+
+
+def _label(model: ir.Model, captured: Captured) -> None:
+    model.producer_name, model.producer_version = "nbtools", version("onnx-nbtools")
+    model.graph.name = captured.part.name
+    seen: Counter[str] = Counter()
+    for node in model.graph.all_nodes():
+        name = f"{module_of(node)}/{node.op_type}"
+        node.name = f"{name}_{seen[name]}" if seen[name] else name
+        seen[name] += 1
+        for index, value in enumerate(node.outputs):
+            if value.name and not value.is_graph_output():
+                value.name = f"{node.name}_output_{index}"
+        for key in node.metadata_props.keys() - {MODULE, MODULE_CLASS, SOURCE}:
+            del node.metadata_props[key]
+    for value in values_of(model):
+        value.metadata_props.clear()
+    for value, each in zip(model.graph.outputs, captured.part.outputs, strict=True):
+        value.shape = value.shape if each.shape is None else ir.Shape(each.shape)

@@ -1,0 +1,93 @@
+"""Recordings as people have them, turned into mono at the rate that a model was trained on."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+import soxr
+
+from nbtools.base.errors import Error, explain_errors
+from nbtools.base.memory import check_memory
+from nbtools.base.wording import format_count
+from nbtools.runtime.inputs import as_array
+
+_RATES = (1000, 768_000)
+_MOST_CHANNELS = 8
+# Decoders and filters overshoot a little. Far beyond that, the samples are integers that were never scaled.
+_LOUDEST = 16
+# A processor pads the batch, and holds its frames and their spectra all at once.
+_BYTES_PER_SAMPLE = 40
+
+
+def recordings(inputs: Any, rate: Any, wanted_rate: int, padded_to: int = 0) -> list[np.ndarray]:
+    """`rate` is that of bare arrays. Without one they are taken to have the model's own, as in transformers."""
+    if isinstance(inputs, tuple) and len(inputs) == 2 and sum(isinstance(each, Real) for each in inputs) == 1:
+        raise Error("This is a recording with its rate. Pass the samples alone, and the rate as sampling_rate=.")
+    is_batch = isinstance(inputs, list | tuple) and not (inputs and isinstance(inputs[0], Real))
+    if is_batch and not inputs:
+        raise Error("The list of recordings is empty. Give at least one.")
+    sounds = [_recording(each, rate, wanted_rate) for each in (inputs if is_batch else [inputs])]
+    longest = max(padded_to, *map(len, sounds))
+    asked = f"Preparing {format_count(len(sounds), 'recording')} of {longest / wanted_rate:,.0f} seconds"
+    check_memory(_BYTES_PER_SAMPLE * len(sounds) * longest, asked, "Pass fewer at a time, or cut them up.")
+    return sounds
+
+
+def _recording(given: Any, stated_rate: Any, wanted_rate: int) -> np.ndarray:
+    samples, own_rate = _samples_and_rate(given)
+    if None not in (own_rate, stated_rate) and own_rate != stated_rate:
+        raise Error(f"The recording is at {own_rate} Hz, and sampling_rate= says {stated_rate}. Leave that out.")
+    rate = next(each for each in (own_rate, stated_rate, wanted_rate) if each is not None)
+    if not isinstance(rate, Real) or not _RATES[0] <= float(rate) <= _RATES[1]:
+        raise Error(f"sampling_rate must be in Hz, such as 44100, not {rate!r}.")
+    mono = _mono(_scaled(as_array("The audio", samples)))
+    return mono if rate == wanted_rate else soxr.resample(mono, float(rate), wanted_rate)
+
+
+def _samples_and_rate(given: Any) -> tuple[Any, Any]:
+    if isinstance(given, str | os.PathLike):
+        advice = "This model takes audio: an array, or the path of a WAV, FLAC, OGG or MP3 file."
+        with (
+            explain_errors(f"{os.fspath(given)!r} cannot be read as audio", advice),
+            Path(given).expanduser().open("rb") as file,
+        ):
+            samples, rate = soundfile.read(file, dtype="float32")
+        return samples, rate
+    if isinstance(given, Mapping):
+        if "sampling_rate" not in given or not given.keys() & {"array", "raw"}:
+            raise Error(f"A recording as a dict needs 'array' and 'sampling_rate'; this has {list(given)}.")
+        return given.get("array", given.get("raw")), given["sampling_rate"]
+    return given, None
+
+
+def _scaled(samples: np.ndarray) -> np.ndarray:
+    if samples.dtype.kind not in "iuf" or samples.ndim == 0:
+        raise Error(
+            "A recording is an array of samples, a path, or {'array': ..., 'sampling_rate': ...}. "
+            "Give the rate of a bare array as sampling_rate=."
+        )
+    if samples.size == 0:
+        raise Error("The recording is empty. Give it some samples.")
+    if samples.dtype.kind != "f" and samples.itemsize <= 4:
+        full = 2.0 ** (8 * samples.itemsize - 1)
+        samples = samples / full - (samples.dtype.kind == "u")
+    if not np.abs(samples).max() <= _LOUDEST:
+        raise Error(f"The samples reach {np.abs(samples).max():g}. Scale them to lie between -1 and 1, with no NaN.")
+    return samples.astype(np.float32)
+
+
+def _mono(samples: np.ndarray) -> np.ndarray:
+    if samples.ndim == 1 or samples.shape[:-1] == (1,):
+        return samples.ravel()
+    if samples.ndim == 2 and samples.shape[1] <= _MOST_CHANNELS:
+        return samples.mean(axis=1)
+    raise Error(
+        f"Audio of shape {samples.shape} could be stereo channels or a batch. Give channels as (samples, channels), "
+        "several recordings as a list, and what the processor made as input_features=."
+    )

@@ -1,0 +1,114 @@
+"""Inputs made up: from the ports of a foreign graph, or from what an export knows of its own.
+
+Random token ids in the form of tokenized sentences.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from nbtools.base.errors import Error
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.roles import Role
+from nbtools.bundle.specs import Axis, InputSpec
+from nbtools.graph.values import dims_of, name_of, required_inputs
+from nbtools.runtime.forward_pass import Arrays
+from nbtools.runtime.inputs import as_array, random_features
+
+_LENGTH = 8
+_IDS = 50
+
+
+def collect_arrays(inputs: Any, keywords: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """What a user passes for a foreign graph, as a dict or by keyword."""
+    if not isinstance(inputs, Mapping | None):
+        raise Error("This file came with no tokenizer or processor. Pass arrays by the graph's input names.")
+    return {name: as_array(name, each) for name, each in {**(inputs or {}), **keywords}.items() if each is not None}
+
+
+def make_dummy_feeds(graph: ir.Graph, given: Mapping[str, Any], seed: int = 0) -> dict[str, np.ndarray]:
+    sizes = {
+        dim: size
+        for value in graph.inputs
+        for dim, size in zip(dims_of(value) or [], np.shape(given.get(name_of(value), 0)), strict=False)
+        if isinstance(dim, str)
+    }
+    random, arrays = np.random.default_rng(seed), {}
+    for value in required_inputs(graph):
+        dims, name = dims_of(value), name_of(value)
+        if name in given:
+            continue
+        if dims is None or value.dtype in (None, ir.DataType.STRING) or not isinstance(value.type, ir.TensorType):
+            raise Error(f"No sample can be made up for the input {name}. Pass it to parity() by keyword.")
+        shape = [
+            dim if isinstance(dim, int) and dim >= 0 else sizes.setdefault(str(dim or axis), _size(name, axis))
+            for axis, dim in enumerate(dims)
+        ]
+        arrays[name] = _values(name, value.type.dtype, shape, random).astype(value.type.dtype.numpy())
+    return arrays
+
+
+def _size(name: str, axis: int) -> int:
+    """One row. A cache is empty, since only then does a mask as long as the tokens fit it."""
+    return 1 if axis == 0 else 0 if name.startswith("past") else _LENGTH
+
+
+def _values(name: str, dtype: ir.DataType, shape: list[int], random: np.random.Generator) -> np.ndarray:
+    """A foreign file has no roles, so its names are all there is to go by."""
+    if "mask" in name or dtype == ir.DataType.BOOL:
+        return np.ones(shape)
+    if dtype.is_floating_point():
+        return random.uniform(0.1, 1, shape)
+    if "length" in name:
+        return np.full(shape, _LENGTH)
+    return random.integers(0, _IDS if name in ("input", "input_ids") else 2, shape)
+
+
+def draw_dummy_inputs(
+    inputs: Mapping[str, InputSpec], axes: Mapping[str, Axis], sizes: Mapping[str, int], padded: bool, seed: int = 0
+) -> dict[str, np.ndarray]:
+    """Inputs for an export. When padded, the first row is full and the last is half padding, on the right."""
+    random = np.random.default_rng(seed)
+
+    def array_for(each: InputSpec) -> np.ndarray:
+        shape, (low, high) = [dim if isinstance(dim, int) else sizes[dim] for dim in each.shape], each.span
+        if each.kind != "mask":
+            is_float = np.dtype(each.dtype).kind == "f"
+            return random.uniform(low, high, shape) if is_float else random.integers(int(low), int(high) + 1, shape)
+        if not padded or len(shape) != 2:
+            return np.ones(shape)
+        least = axes[str(each.shape[1])].least if each.shape[1] in axes else 1
+        real = np.linspace(shape[1], max(least, shape[1] // 2), shape[0]).astype(int)
+        return np.arange(shape[1]) < real[:, None]
+
+    return {name: np.asarray(array_for(each), each.dtype) for name, each in inputs.items()}
+
+
+def draw_encoder_input(bundle: Bundle, rows: int, length: int) -> np.ndarray:
+    """Features for an encoder that reads audio or images, with `length` along any axis that varies."""
+    part = bundle.part_with(Role.SOURCE)
+    (value,) = (value for value in bundle[part].graph.inputs if value.name in bundle.named(part, Role.SOURCE))
+    per_row = [dim if isinstance(dim, int) else length for dim in (dims_of(value) or [])[1:]]
+    return random_features([rows, *per_row], np.random.default_rng(0))
+
+
+def as_sentences(config: Any, end: int | None = None) -> Callable[[Arrays], Arrays]:
+    """Pad ids under the padding, and an end token to close each row. Some heads find where to pool by those."""
+    pad, end = getattr(config, "pad_token_id", None), end or getattr(config, "eos_token_id", None)
+
+    def adjust(arrays: Arrays) -> Arrays:
+        ids, mask = arrays.get("input_ids"), arrays.get("attention_mask")
+        if ids is not None and mask is not None and ids.ndim == 2 and ids.shape == mask.shape:
+            known = range(getattr(config, "vocab_size", 0))
+            if end is not None and end in known:
+                ids[ids == end] = (end + 1) % len(known)
+                ids[np.arange(len(ids)), -1 - mask[:, ::-1].argmax(axis=1)] = end
+            if pad in known:
+                ids[mask == 0] = pad
+        return arrays
+
+    return adjust

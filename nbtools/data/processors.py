@@ -1,0 +1,45 @@
+"""The halves of a processor, and recordings as what an audio encoder reads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbtools.base.errors import Error, explain_errors
+from nbtools.data.audio import recordings
+
+
+def image_processor_in(processor: Any) -> Any:
+    found = getattr(processor, "image_processor", processor)
+    return found if "pixel_values" in getattr(found, "model_input_names", ()) else None
+
+
+def extractor_in(processor: Any) -> Any:
+    found = getattr(processor, "feature_extractor", processor)
+    return found if hasattr(found, "sampling_rate") else None
+
+
+def audio_features(inputs: Any, rate: Any, extractor: Any) -> dict[str, Any]:
+    """With a mask or without one, as the extractor's checkpoint was trained."""
+    samples = recordings(inputs, rate, extractor.sampling_rate)
+    _refuse_cut_recordings(max(map(len, samples)), extractor)
+    padding = {"padding": True} if "input_values" in extractor.model_input_names else {}
+    with explain_errors("The recordings cannot be prepared", "Run the processor yourself and pass what it makes."):
+        return dict(extractor(samples, sampling_rate=extractor.sampling_rate, return_tensors="np", **padding))
+
+
+def _refuse_cut_recordings(longest: int, extractor: Any) -> None:
+    """The extractors of Whisper, CLAP and AST drop whatever does not fit into their window, without a word."""
+    rate = extractor.sampling_rate
+    window = getattr(extractor, "n_samples", None)
+    # With "fusion", CLAP reads a shrunken copy of the whole recording.
+    if window is None and getattr(extractor, "truncation", None) != "fusion":
+        window = getattr(extractor, "nb_max_samples", None)
+    if type(extractor).__name__ == "ASTFeatureExtractor":
+        # Frames of 25 ms, one each 10 ms.
+        window = (extractor.max_length * 10 + 25) * rate // 1000 - 1
+    # Only a toy model hears less than a second, and the built-in samples have to pass there too.
+    if window and longest > max(window, rate):
+        raise Error(
+            f"A recording is {longest / rate:.1f} s long, and this model hears only {window / rate:.1f} s. "
+            "Cut it into pieces of at most that length, and pass them as a list."
+        )

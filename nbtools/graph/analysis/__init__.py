@@ -1,0 +1,1 @@
+"""Read-only questions about a graph: its shapes, types, sizes, linear layers and attention."""

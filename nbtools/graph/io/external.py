@@ -1,0 +1,93 @@
+"""Weights that an ONNX file keeps in a data file beside it."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from nbtools.base import progress
+from nbtools.base.errors import Error
+from nbtools.graph.weights import type_of
+
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+class DataFiles:
+    """Reads weights into memory, each once. onnx_ir would map them, and a mapped file that changes kills the kernel."""
+
+    def __init__(self) -> None:
+        self._bytes: dict[tuple[Path, int, int], bytes] = {}
+        self._arrays: dict[tuple[int, str], np.ndarray] = {}
+        self.bytes_read: dict[Path, int] = {}
+
+    def read(self, tensor: ir.ExternalTensor, folder: Path, model_file: Path | None = None) -> ir.TensorProtocol:
+        file = _locate(os.fspath(tensor.location), folder, model_file)
+        if tensor.length and tensor.length < tensor.nbytes:
+            raise Error(
+                f"The weight {tensor.name!r} needs {tensor.nbytes:,} bytes, but the model gives it {tensor.length:,} "
+                f"in {file}. Export the model again."
+            )
+        if (stretch := (file, tensor.offset or 0, tensor.nbytes)) not in self._bytes:
+            self._bytes[stretch] = self._read(file, tensor)
+        if (form := (id(self._bytes[stretch]), type_of(tensor))) not in self._arrays:
+            self._arrays[form] = _decode(self._bytes[stretch], tensor)
+        return ir.Tensor(self._arrays[form], tensor.dtype, name=tensor.name)
+
+    def _read(self, file: Path, tensor: ir.ExternalTensor) -> bytes:
+        progress.report(tensor.name or "")
+        start, size = tensor.offset or 0, file.stat().st_size
+        check_is_no_pointer(file)
+        self.bytes_read[file] = self.bytes_read.get(file, 0) + tensor.nbytes
+        if start + tensor.nbytes > size:
+            raise Error(
+                f"The model's data file {file} is truncated: it is too short for the weight {tensor.name!r}, which "
+                f"ends at byte {start + tensor.nbytes:,} of only {size:,}. Download or export the model again."
+            )
+        if self.bytes_read[file] > size:
+            raise Error(f"The weights in {file} overlap, and add up to more than it holds. Export the model again.")
+        with file.open("rb") as stream:
+            stream.seek(start)
+            return stream.read(tensor.nbytes)
+
+
+def check_is_no_pointer(file: Path) -> None:
+    with file.open("rb") as stream:
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            advice = "Run `git lfs pull` in its repository, or download the file itself."
+            raise Error(f"{file} is a Git LFS pointer, not the file that it stands for. {advice}")
+
+
+def lies_within(name: str, folder: Path, anchor: Path | None) -> bool:
+    """Whether the file `name` belongs to `folder`. It may be a link to where `anchor`, which names it, really lies."""
+    if Path(name).is_absolute() or Path(os.path.normpath(name)).parts[:1] == ("..",):
+        return False
+    home, target = folder.resolve(), (folder / name).resolve()
+    # The Hugging Face cache links `<repo>/snapshots/<revision>/<file>` to `<repo>/blobs`, and from there to `blobs`.
+    repositories = [parent.parent for parent in home.parents if parent.name == "snapshots"]
+    stores = [store / "blobs" for repository in repositories for store in (repository, repository.parent)]
+    is_beside = anchor is not None and target.parent == anchor.resolve().parent
+    return is_beside or any(target.is_relative_to(place) for place in (home, *stores))
+
+
+def _locate(location: str, folder: Path, model_file: Path | None) -> Path:
+    file = folder / location
+    if not lies_within(location, folder, model_file):
+        raise Error(
+            f"The model keeps weights in {location!r}, which lies outside its folder, {folder}. A model may not "
+            "read other files: copy the data into that folder, and save the model with a location inside it."
+        )
+    if not file.is_file():
+        raise Error(f"The model's data file {file} is missing. Copy or download it together with the .onnx file.")
+    return file
+
+
+def _decode(data: bytes, like: ir.ExternalTensor) -> np.ndarray:
+    shape = like.shape.numpy()
+    if like.dtype.bitwidth < 8:
+        packed = onnx.TensorProto(data_type=like.dtype.value, dims=shape, raw_data=data)
+        return ir.serde.TensorProtoTensor(packed).numpy()
+    return np.frombuffer(data, like.dtype.numpy()).reshape(shape)

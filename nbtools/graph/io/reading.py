@@ -1,0 +1,237 @@
+"""The little that every reader here takes for granted. `onnx.checker` asks for more than real files give.
+
+A file as a `ModelProto`, or a plain word on what it is instead.
+
+Any producer's ONNX model as one of our own: within the limits, sorted, and with its weights in memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from nbtools.base.errors import Error, explain_errors
+from nbtools.base.paths import as_path
+from nbtools.graph.io import limits
+from nbtools.graph.io.external import DataFiles, check_is_no_pointer
+from nbtools.graph.io.limits import too_deep
+from nbtools.graph.snapshot import snapshot
+from nbtools.graph.weights import graphs_of, stored_tensors
+
+
+def check_nodes(model: ir.Model) -> None:
+    for node in (node for graph in graphs_of(model) for node in graph):
+        if fault := _fault(node):
+            raise ValueError(f"the {node.op_type} node {node.name or ''!r} {fault}")
+
+
+def _fault(node: ir.Node) -> str | None:
+    if node.op_type == "Constant" and len(node.outputs) != 1:
+        return "must have one output"
+    for name, attribute in node.attributes.items():
+        wanted = _attribute_types(node.domain, node.op_type).get(name, attribute.type)
+        if not attribute.is_ref() and (attribute.type != wanted or wanted == ir.AttributeType.UNDEFINED):
+            return f"has an attribute {name!r} of the wrong type"
+    return None
+
+
+@cache
+def _attribute_types(domain: str, op_type: str) -> dict[str, int]:
+    """Only of the operators whose attributes are read even to count, compare or draw a graph."""
+    if domain or op_type not in ("Constant", "ConstantOfShape"):
+        return {}
+    declared: Any = onnx.defs.get_schema(op_type).attributes.items()
+    return {name: int(each.type) for name, each in declared}
+
+
+EXPORT_AGAIN = "Download or export the model again."
+LARGEST_PROTOBUF = 2**31 - 1
+
+# What a file is, by an offset and the bytes found there.
+_OTHER_FORMATS = (
+    (0, b"PK\x03\x04", "a zip archive or a PyTorch checkpoint"),
+    (0, b"\x1f\x8b", "a gzip archive"),
+    (0, b"GGUF", "a GGUF model"),
+    (0, b"<", "a web page or other markup"),
+    (4, b"ORTM", "a model in ONNX Runtime's own .ort format"),
+    (4, b"TFL3", "a TensorFlow Lite model"),
+    (0, b"{", "JSON text"),
+    (8, b'{"', "a safetensors checkpoint"),
+)
+
+
+def parse(file: Path) -> onnx.ModelProto:
+    with explain_errors(f"{file} cannot be read", "Check the path and its permissions."):
+        _check_is_file(file)
+        check_is_no_pointer(file)
+        if file.stat().st_size > LARGEST_PROTOBUF:
+            raise _unreadable(file)
+        try:
+            proto = onnx.ModelProto.FromString(file.read_bytes())
+        except DecodeError as error:
+            raise (too_deep(str(file)) if "depth" in str(error).lower() else _unreadable(file)) from error
+        # The opsets follow the graph, so a file that was cut between two fields parses but lacks them.
+        if not proto.HasField("graph") or not (proto.opset_import or 0 < proto.ir_version < 3):
+            raise _unreadable(file)
+    return proto
+
+
+def _check_is_file(file: Path) -> None:
+    if file.is_dir():
+        inside = sorted(str(found.relative_to(file)) for glob in ("*.onnx", "*/*.onnx") for found in file.glob(glob))
+        advice = f"Name one of its files: {', '.join(inside[:10])}." if inside else "It holds no .onnx file."
+        raise Error(f"{file} is a folder, not an ONNX file. {advice}")
+    if not file.exists():
+        is_hub_id = len(file.parts) <= 2 and not file.is_absolute() and file.suffix != ".onnx"
+        other = " A model from the hub goes to nb.export." if is_hub_id else ""
+        raise Error(f"{file} does not exist. Check the path; the current folder is {Path.cwd()}.{other}")
+    if not file.is_file():
+        raise Error(f"{file} is a device or a pipe. Give an .onnx file.")
+
+
+def _unreadable(file: Path) -> Error:
+    with file.open("rb") as stream:
+        start, size = stream.read(16), file.stat().st_size
+    if not start:
+        return Error(f"{file} is empty. {EXPORT_AGAIN}")
+    if not starts_like_onnx(start):
+        kind = next((kind for offset, magic, kind in _OTHER_FORMATS if start.startswith(magic, offset)), None)
+        return Error(f"{file} is not an ONNX model{f': it looks like {kind}' if kind else ''}. Give an .onnx file.")
+    if size > LARGEST_PROTOBUF:
+        return Error(f"{file} is larger than the 2 GiB that a protobuf can be. Export it again, with external data.")
+    return Error(
+        f"{file} is truncated or damaged: it starts as ONNX, but its {size:,} bytes do not hold a whole model. "
+        f"{EXPORT_AGAIN}"
+    )
+
+
+def starts_like_onnx(start: bytes) -> bool:
+    """Whether it opens with a plausible `ir_version`, and then the tag of one of `ModelProto`'s next fields."""
+    version, next_tag = start[1:2], start[2:3]
+    return start[0] == 0x08 and version < b"\x40" and next_tag in b"\x12\x1a\x22\x28\x32\x3a\x42"
+
+
+_DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data", "string_data")
+
+
+def read_model(path: str | Path, data_dir: Path | None = None, data: DataFiles | None = None) -> ir.Model:
+    """The model in `path` with all its weights in memory, so that its files may change or vanish afterwards.
+
+    External data is looked up in `data_dir`, by default beside `path`. Models that get one `data` share their arrays.
+    """
+    file = as_path(path, "model")
+    reader, model = data or DataFiles(), deserialize(parse(file), str(file))
+    _own_tensors(model, str(file), lambda tensor: reader.read(tensor, data_dir or file.parent, file))
+    return model
+
+
+def as_model(source: onnx.ModelProto | ir.Model) -> ir.Model:
+    """A copy: editing it never changes the caller's object."""
+    model = deserialize(source, "The ModelProto") if isinstance(source, onnx.ModelProto) else _copy(source)
+    # `ir.load` tells the folder to the tensors of the main graph, but not to those of functions.
+    folders = (tensor.base_dir for _, tensor in stored_tensors(model) if isinstance(tensor, ir.ExternalTensor))
+    known, reader = next(filter(None, folders), ""), DataFiles()
+
+    def read(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
+        if not (folder := tensor.base_dir or known):
+            raise Error(
+                f"The weight {tensor.name!r} is in the data file {str(tensor.location)!r}, and the model does not "
+                "say in which folder. Pass the path of the .onnx file instead."
+            )
+        return reader.read(tensor, Path(folder))
+
+    _own_tensors(model, "The model", read)
+    return model
+
+
+def deserialize(proto: onnx.ModelProto, origin: str) -> ir.Model:
+    if not proto.HasField("graph"):
+        raise Error(f"{origin} holds no graph. {EXPORT_AGAIN}")
+    _check_proto(proto, origin)
+    with explain_errors(f"{origin} is not a valid ONNX model", EXPORT_AGAIN):
+        model = ir.serde.deserialize_model(proto)
+        _check(model, origin)
+        # Some converters leave their nodes unsorted, and such a graph cannot be copied.
+        for graph in _roots(model):
+            if not _is_sorted(graph):
+                graph.sort()
+    return model
+
+
+def _check_proto(proto: onnx.ModelProto, origin: str) -> None:
+    """A level at a time, before any node becomes a Python object."""
+    level, count = [proto.graph, *proto.functions], 0
+    for _ in range(limits.MOST_NESTING + 1):
+        if (count := count + sum(len(graph.node) for graph in level)) > limits.MOST_NODES:
+            raise limits.too_many_nodes(origin)
+        if any(getattr(graph, "sparse_initializer", None) for graph in level):
+            # onnx_ir would drop them without a word.
+            raise Error(f"{origin} has sparse initializers, which are not supported. Export it with dense weights.")
+        attributes = (attribute for graph in level for node in graph.node for attribute in node.attribute)
+        level = [body for each in attributes for body in ([each.g] if each.HasField("g") else each.graphs)]
+    if level:
+        raise limits.too_deep(origin)
+
+
+def _check(model: ir.Model, origin: str) -> None:
+    limits.check_size(model, origin)
+    limits.check_axes(model, origin)
+    check_nodes(model)
+
+
+def _is_sorted(graph: ir.Graph) -> bool:
+    position = {node: index for index, node in enumerate(graph.all_nodes())}
+    return all(position.get(source, -1) < index for node, index in position.items() for source in node.predecessors())
+
+
+def _copy(model: ir.Model) -> ir.Model:
+    with explain_errors("The model is not valid ONNX", "Run onnx.checker on it for the details."):
+        _check(model, "The model")
+        if all(map(_is_sorted, _roots(model))):
+            return snapshot(model)
+        # An unsorted graph cannot be cloned, and sorting it in place would change the caller's object.
+        return deserialize(ir.serde.serialize_model(model), "The model")
+
+
+def _roots(model: ir.Model) -> list[ir.Graph]:
+    return [model.graph, *(function.graph for function in model.functions.values())]
+
+
+def _own_tensors(model: ir.Model, origin: str, read: Callable[[ir.ExternalTensor], ir.TensorProtocol]) -> None:
+    """Replace the tensors that live in a file or a proto. Renaming one of the latter would write into the proto."""
+
+    def owned(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        with explain_errors(f"{origin} has a damaged weight, {tensor.name!r}", EXPORT_AGAIN):
+            if any(size < 0 for size in tensor.shape.numpy()):
+                raise ValueError("one of its sizes is negative")
+            if isinstance(tensor, ir.ExternalTensor):
+                return read(tensor)
+            if isinstance(tensor, ir.StringTensor):
+                # It keeps its texts as a list, which has yet to be held against its shape.
+                tensor.numpy()
+            return _in_memory(tensor) if isinstance(tensor, ir.serde.TensorProtoTensor) else tensor
+
+    for graph in graphs_of(model):
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                value.const_value = owned(value.const_value)
+        for node in graph:
+            for name, attribute in list(node.attributes.items()):
+                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                    node.attributes[name] = ir.AttrTensor(name, owned(attribute.value))
+                elif attribute.type == ir.AttributeType.TENSORS and not attribute.is_ref():
+                    node.attributes[name] = ir.AttrTensors(name, [owned(tensor) for tensor in attribute.value])
+
+
+def _in_memory(tensor: ir.serde.TensorProtoTensor) -> ir.TensorProtocol:
+    proto = tensor.raw
+    if tensor.size and not proto.HasField("raw_data") and not any(getattr(proto, field) for field in _DATA_FIELDS):
+        # onnx_ir would make up zeros, of any size.
+        raise ValueError("it has a shape, but no values")
+    return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)

@@ -1,0 +1,95 @@
+"""Writing graphs of any size. A protobuf holds 2 GiB, so the weights go into a data file beside it."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import onnx_ir as ir
+from onnx_ir.passes.common import LiftConstantsToInitializersPass
+
+from nbtools.base import progress
+from nbtools.base.errors import explain_errors
+from nbtools.graph.values import large_weights, name_of
+from nbtools.graph.weights import chunks, stored_tensors
+
+# This leaves 147 MB for the graph itself.
+MOST_EMBEDDED_BYTES = 2_000_000_000
+# ONNX Runtime maps a data file, and computes on it where it lies.
+_ALIGNMENT = 64
+_FEWEST_LIFTED_ELEMENTS = 1025
+
+
+def fits_a_protobuf(model: ir.Model) -> bool:
+    held = (tensor for _, tensor in stored_tensors(model) if not isinstance(tensor, ir.ExternalTensor))
+    return sum(tensor.nbytes for tensor in held if tensor.dtype != ir.DataType.STRING) < MOST_EMBEDDED_BYTES
+
+
+def serialized(model: ir.Model) -> bytes:
+    with explain_errors(
+        "The graph cannot be written as ONNX", "If a surgery made it, undo that; else export it again."
+    ):
+        return ir.to_proto(model).SerializeToString()
+
+
+def move_weights(models: Collection[ir.Model], file: Path) -> int | None:
+    """Write the large weights to `file`, each array once, and point `models` at it. Pass snapshots.
+
+    Returns the CRC-32 of the file, or `None` if there was nothing to write.
+    """
+    if not (groups := _by_array(models)):
+        return None
+    checksum = 0
+    # Not by onnx_ir, whose `ndarray.tofile` does not always report a full disk.
+    with file.open("wb") as stream:
+        for tensor, values in groups:
+            progress.report(name_of(values[0]))
+            offset = stream.tell() + -stream.tell() % _ALIGNMENT
+            for piece in _pieces(bytes(offset - stream.tell()), tensor):
+                stream.write(piece)
+                checksum = zlib.crc32(piece, checksum)
+            for value in values:
+                shape = ir.Shape(tensor.shape.numpy())
+                value.const_value = ir.ExternalTensor(
+                    file.name, offset, tensor.nbytes, tensor.dtype, shape=shape, name=name_of(value)
+                )
+    return checksum
+
+
+@contextmanager
+def loadable(model: ir.Model) -> Iterator[bytes | Path]:
+    """What ONNX Runtime opens for a snapshot: its protobuf if that can hold it, and else a temporary file."""
+    if fits_a_protobuf(model):
+        yield serialized(model)
+        return
+    with TemporaryDirectory(prefix="nbtools-", ignore_cleanup_errors=True) as folder:
+        file = Path(folder, "model.onnx")
+        with explain_errors(
+            f"Weights past 2 GB cannot be written to {folder}", "Set TMPDIR to a folder with more room."
+        ):
+            move_weights([model], file.with_suffix(".data"))
+            file.write_bytes(serialized(model))
+        yield file
+
+
+def _by_array(models: Collection[ir.Model]) -> list[tuple[ir.TensorProtocol, list[ir.Value]]]:
+    groups: dict[tuple[int, ir.DataType], tuple[ir.TensorProtocol, list[ir.Value]]] = {}
+    for model in models:
+        if not fits_a_protobuf(model):
+            # Some converters keep the weights in `Constant` nodes.
+            LiftConstantsToInitializersPass(size_limit=_FEWEST_LIFTED_ELEMENTS)(model)
+        for value, tensor in (pair for graph in model.graphs() for pair in large_weights(graph)):
+            if not isinstance(tensor, ir.ExternalTensor):
+                groups.setdefault((id(tensor.raw), tensor.dtype), (tensor, []))[1].append(value)
+    return list(groups.values())
+
+
+def _pieces(padding: bytes, tensor: ir.TensorProtocol) -> Iterator[bytes]:
+    yield padding
+    if tensor.dtype.bitwidth < 8:
+        yield tensor.tobytes()
+    else:
+        yield from (piece.tobytes() for piece in chunks(tensor.numpy()))

@@ -1,0 +1,169 @@
+"""Which tensors hold the same data. The answer is exact, yet most large tensors are never read in full.
+
+One array for equal weights in several graphs.
+"""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from nbtools.graph.values import large_weights
+
+_SAMPLE = 256
+_CHUNK = 1 << 20
+_HOLDS_GRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+
+_LITERALS = {
+    "value_float": ir.DataType.FLOAT,
+    "value_floats": ir.DataType.FLOAT,
+    "value_int": ir.DataType.INT64,
+    "value_ints": ir.DataType.INT64,
+}
+
+
+class Contents:
+    """Numbers tensors, so that two get one number exactly when their type, shape and bits agree."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self._first_with_sample: dict[Hashable, ir.TensorProtocol] = {}
+        # The storage is kept beside its number, so that no other object can take its id.
+        self._by_storage: dict[Hashable, tuple[int, object]] = {}
+
+    def number(self, tensor: ir.TensorProtocol) -> int:
+        storage = tensor if isinstance(tensor, ir.ExternalTensor) else tensor.raw
+        layout = (tensor.dtype, tensor.shape.numpy())
+        key = (id(storage), layout)
+        if key not in self._by_storage:
+            number = self._numbers.setdefault(self._identify(tensor, layout), len(self._numbers))
+            self._by_storage[key] = (number, storage)
+        return self._by_storage[key][0]
+
+    def _identify(self, tensor: ir.TensorProtocol, layout: Hashable) -> Hashable:
+        array = tensor.numpy()
+        if tensor.dtype == ir.DataType.STRING:
+            return layout, tuple(array.flat)
+        if array.size <= _SAMPLE:
+            return layout, array.tobytes()
+        sample = layout, array.flat[np.linspace(0, array.size - 1, _SAMPLE, dtype=np.int64)].tobytes()
+        first = self._first_with_sample.setdefault(sample, tensor)
+        if first is tensor or same_bits(array, first.numpy()):
+            return sample
+        return sample, _digest(array)
+
+
+def same_bits(left: np.ndarray, right: np.ndarray) -> bool:
+    """For arrays of one type and shape. By bits, NaN equals itself and the two zeros differ."""
+    if left.__array_interface__ == right.__array_interface__:
+        return True
+    return all(a.tobytes() == b.tobytes() for a, b in zip(chunks(left), chunks(right), strict=True))
+
+
+def chunks(array: np.ndarray) -> Iterator[np.ndarray]:
+    """The elements in order and in pieces, so that work on a large weight needs little memory."""
+    rows = np.atleast_1d(array)
+    step = max(1, _CHUNK * len(rows) // max(1, rows.size))
+    return (rows[start : start + step].reshape(-1) for start in range(0, len(rows), step))
+
+
+def _digest(array: np.ndarray) -> bytes:
+    digest = hashlib.sha256()
+    for piece in chunks(array):
+        digest.update(piece.tobytes())
+    return digest.digest()
+
+
+def literal_of(node: ir.Node) -> ir.TensorProtocol | None:
+    """The tensor of a `Constant` node; None for other nodes, and where a function's caller supplies the value."""
+    if node.op_type != "Constant" or node.domain or len(node.attributes) != 1:
+        return None
+    (attribute,) = node.attributes.values()
+    if attribute.is_ref():
+        return None
+    if dtype := _LITERALS.get(attribute.name):
+        return ir.Tensor(np.array(attribute.value, dtype.numpy()))
+    return attribute.as_tensor() if attribute.name == "value" else None
+
+
+def bodies_of(node: ir.Node | None) -> list[ir.Graph]:
+    """The subgraphs of an `If`, a `Loop` or the like."""
+    bodies: list[ir.Graph] = []
+    for attribute in () if node is None else node.attributes.values():
+        if attribute.type in _HOLDS_GRAPHS and not attribute.is_ref():
+            bodies += [attribute.value] if attribute.type == ir.AttributeType.GRAPH else attribute.value
+    return bodies
+
+
+def graphs_of(model: ir.Model) -> list[ir.Graph]:
+    """The main graph, the bodies of the functions, and the subgraphs of all of them."""
+    roots = (model.graph, *(function.graph for function in model.functions.values()))
+    return [graph for root in roots for graph in (root, *root.subgraphs())]
+
+
+def stored_tensors(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
+    """Every initializer and `Constant`, in subgraphs and functions too."""
+    for graph in graphs_of(model):
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                yield value, value.const_value
+        for node in graph:
+            if (tensor := literal_of(node)) is not None:
+                yield node.outputs[0], tensor
+
+
+def weight_bytes(parts: Mapping[str, ir.Model]) -> int:
+    return sum(tensor.nbytes for _, _, tensor in tensors_by_part(parts))
+
+
+def tensors_by_part(parts: Mapping[str, ir.Model]) -> Iterator[tuple[str, ir.Value, ir.TensorProtocol]]:
+    """An array that several parts share is saved once, and so comes once, with the first of them."""
+    owners: dict[int, tuple[str, object]] = {}
+    for part, model in parts.items():
+        for value, tensor in stored_tensors(model):
+            # The storage is kept beside its owner, so that no other object can take its id.
+            storage = tensor.raw if isinstance(tensor, ir.Tensor) else tensor
+            if owners.setdefault(id(storage), (part, storage))[0] == part:
+                yield part, value, tensor
+
+
+def type_of(tensor: ir.TensorProtocol) -> str:
+    """Such as `float32[768, 2304]`."""
+    return f"{dtype_name(tensor.dtype)}{list(tensor.shape.numpy())}"
+
+
+def dtype_name(dtype: ir.DataType) -> str:
+    return {"FLOAT": "float32", "DOUBLE": "float64"}.get(dtype.name, dtype.name.lower())
+
+
+def share_storage(models: Iterable[ir.Model]) -> list[ir.Value]:
+    """Point each weight at the array of the first one that equals it. Returns those that had an array of their own."""
+    contents, firsts, changed = Contents(), dict[int, ir.TensorProtocol](), []
+    for graph in (graph for model in models for graph in model.graphs()):
+        for value, tensor in large_weights(graph):
+            first = firsts.setdefault(contents.number(tensor), tensor)
+            if first.raw is not tensor.raw:
+                _point(value, first)
+                changed.append(value)
+    return changed
+
+
+def reuse_storage(model: ir.Model, earlier: Iterable[ir.Model]) -> None:
+    """Point each array of `model` that is new at an equal one of `earlier`, which stay as they are."""
+    known = [tensor for other in earlier for graph in other.graphs() for _, tensor in large_weights(graph)]
+    stored = {id(tensor.raw) for tensor in known}
+    weights = [pair for graph in model.graphs() for pair in large_weights(graph) if id(pair[1].raw) not in stored]
+    contents, shapes = Contents(), {tensor.shape.numpy() for _, tensor in weights}
+    firsts = {contents.number(tensor): tensor for tensor in known if tensor.shape.numpy() in shapes}
+    for value, tensor in weights:
+        if firsts and (first := firsts.get(contents.number(tensor))) is not None:
+            _point(value, first)
+
+
+def _point(value: ir.Value, tensor: ir.TensorProtocol) -> None:
+    value.const_value = copy.copy(tensor)
+    value.const_value.name = value.name

@@ -1,0 +1,1 @@
+"""What the families build their export plans and tiny models from."""

@@ -1,0 +1,91 @@
+"""What the families' plans share: sizes from a config, cache ports, and the sizes to trace and to verify at."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nbtools.bundle.roles import Port, Role
+from nbtools.conversion.plan import BATCH, LENGTH, PAST, SOURCE_LENGTH, TOTAL, Case, PartPlan, PortPlan
+from nbtools.data.cases import LONG_TEXT, SHORT_CASES, CaseShape
+
+_AXES = (BATCH, LENGTH, PAST, SOURCE_LENGTH)
+_TRACED = CaseShape(rows=2, length=3, past=4, source_length=5, padding="left")
+_PADDED_STEP = CaseShape(rows=3, length=1, past=9, source_length=17, padding="left")
+# So many tokens that a router picks each of its experts, even in a model with few positions.
+_MANY_TOKENS = CaseShape(rows=32, length=32, source_length=32)
+_LONGEST_SHORT = max(case.length for case in SHORT_CASES)
+_FEWEST_IN_LONG_CASE = 16
+_MOST_ROWS_IN_SMALL_CASE = 5
+# An encoder of fixed input size is costly to run, and only its batch can vary.
+_FIXED_SIZE_BATCHES = (1, 3)
+
+
+def declared_positions(config: Any) -> int | None:
+    sizes = (getattr(config, name, None) for name in ("max_position_embeddings", "max_target_positions", "max_seq_len"))
+    return next((size for size in sizes if isinstance(size, int) and size > 0), None)
+
+
+def sides_of(image_size: int | Sequence[int]) -> Sequence[int]:
+    return image_size if isinstance(image_size, Sequence) else (image_size, image_size)
+
+
+def cache_ports(entries: Mapping[Port, Any], name: str, role: Role, length: int | str) -> list[PortPlan]:
+    """Ports shaped like the cache `entries`. `name` has a place for the layer and one for "key" or "value"."""
+    return [
+        PortPlan(
+            name.format(port.layer, port.entry),
+            Port(role, port.layer, port.entry),
+            (BATCH, tensor.shape[1], length, tensor.shape[3]),
+        )
+        for port, tensor in entries.items()
+        if (port.role == Role.CROSS) == (role == Role.CROSS)
+    ]
+
+
+def sized_part(
+    name: str,
+    inputs: Sequence[PortPlan],
+    outputs: Sequence[PortPlan],
+    *,
+    longest: Mapping[str, int | None],
+    thresholds: Sequence[int] = (),
+    affordable_tokens: int = 0,
+    **more: Any,
+) -> PartPlan:
+    """A part with sizes for the axes that it has.
+
+    Its checks are the shared test cases, one across each of `thresholds`, and a long text. The model is quick enough
+    for `affordable_tokens` in one pass; the rest of a long text is in the KV cache already, which costs little.
+    """
+    axes = {axis for each in inputs for axis in each.dynamic_axes.values()}
+    limits = {axis: size for axis, size in longest.items() if size and (LENGTH if axis == TOTAL else axis) in axes}
+
+    def fit(case: CaseShape) -> Case:
+        length = min(case.length, limits.get(TOTAL, case.length))
+        past = min(case.past, limits.get(TOTAL, length + case.past) - length)
+        within = (case.rows, length, past, min(case.source_length, limits.get(SOURCE_LENGTH, case.source_length)))
+        sizes = {axis: size for axis, size in zip(_AXES, within, strict=True) if axis in axes}
+        return Case(sizes, case.padding != "none" and axes != {BATCH}, case.padding == "right" and LENGTH in axes)
+
+    def reaching(total: int, length: int, source_length: int) -> CaseShape:
+        return CaseShape(1, length, total - length, source_length)
+
+    in_one_pass = min(max(affordable_tokens, _LONGEST_SHORT), LONG_TEXT)
+    if PAST in axes:
+        beyond = [reaching(size + 3, 2, size + 2) for size in thresholds]
+        long = reaching(LONG_TEXT, LONG_TEXT if affordable_tokens >= LONG_TEXT else _FEWEST_IN_LONG_CASE, in_one_pass)
+    else:
+        beyond = [reaching(size + 2, size + 2, size + 2) for size in thresholds]
+        long = reaching(in_one_pass, in_one_pass, in_one_pass)
+    many = [_MANY_TOKENS] * (affordable_tokens >= _MANY_TOKENS.rows * _MANY_TOKENS.length)
+    # The smallest first, so that a failure is reported at the simplest sizes that show it.
+    short = sorted((*SHORT_CASES, _PADDED_STEP), key=lambda case: case.rows * (case.length + case.past))
+    checks = [fit(case) for case in (*short, *beyond) if case.rows <= _MOST_ROWS_IN_SMALL_CASE]
+    large = [fit(case) for case in (*(case for case in short if case.rows > _MOST_ROWS_IN_SMALL_CASE), long, *many)]
+    if axes == {BATCH}:
+        checks, large = [Case({BATCH: batch}) for batch in _FIXED_SIZE_BATCHES], []
+    distinct = tuple({str(check): check for check in checks}.values())
+    return PartPlan(
+        name, tuple(inputs), tuple(outputs), fit(_TRACED), distinct, longest=limits, large_checks=tuple(large), **more
+    )

@@ -1,0 +1,117 @@
+"""Any causal language model that traces. One graph serves the prompt and every later token."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+from nbtools.base.errors import Error
+from nbtools.bundle.bundle import DECODER, MODEL, TextSpec
+from nbtools.bundle.roles import Port, Role
+from nbtools.bundle.thresholds import with_thresholds
+from nbtools.compat import transformers_caches
+from nbtools.conversion.family import Family, has_head
+from nbtools.conversion.options import Options
+from nbtools.conversion.plan import BATCH, LENGTH, PAST, TOTAL, Plan, PortPlan
+from nbtools.conversion.tracing.blocks import find_stack
+from nbtools.conversion.verification.cost import count_affordable_tokens
+from nbtools.models.common.plans import cache_ports, declared_positions, sized_part
+from nbtools.models.common.probing import InputProbe, find_cache_rebuild, probe_positions
+from nbtools.models.common.rope import list_rope_patches
+from nbtools.models.common.tiny import small_decoder
+from nbtools.patching import Patch
+
+_NO_CACHE = "This model keeps no plain key-value cache, so its graph has none and each token costs a whole pass."
+
+
+def matches(config: Any, classes: Sequence[str]) -> bool:
+    if not classes and "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+        return True
+    is_causal = has_head(transformers.MODEL_FOR_CAUSAL_LM_MAPPING, config, classes, "ForCausalLM")
+    return is_causal and bool(classes or not config.is_encoder_decoder)
+
+
+def plan(model: Any, options: Options) -> Plan:
+    layout = options.layout
+    if layout == "merged":
+        raise Error("layout='merged' is for encoder-decoders. A decoder's one graph serves every step; leave it out.")
+    config = model.config.get_text_config(decoder=True)
+    with torch.no_grad():
+        probe = model(input_ids=torch.full((1, 1), 3), use_cache=True, return_dict=True)
+    cache = probe.get(transformers_caches.ARGUMENT)
+    entries = (
+        transformers_caches.unpack(cache) if layout is None and transformers_caches.holds_keys_and_values(cache) else {}
+    )
+    spec = TextSpec(model.get_input_embeddings().weight.shape[0], declared_positions(config))
+    input_probe = InputProbe.for_decoder(model)
+    spec, takes_positions = probe_positions(model, input_probe, spec)
+    spec = with_thresholds(input_probe.add_unused_inputs(spec), config.to_dict())
+    if spec.rope_changes_after:
+        spec = replace(spec, rebuilds_cache_after=find_cache_rebuild(model, spec.thresholds))
+    inputs = [
+        PortPlan("input_ids", Port(Role.TOKENS), (BATCH, LENGTH), vocab_size=spec.vocab_size),
+        PortPlan("attention_mask", Port(Role.MASK), (BATCH, TOTAL if entries else LENGTH)),
+        *[PortPlan("position_ids", Port(Role.POSITIONS), (BATCH, LENGTH))] * takes_positions,
+        *cache_ports(entries, "past_key_values.{}.{}", Role.PAST, PAST),
+    ]
+    outputs = [
+        PortPlan("logits", Port(Role.LOGITS), (BATCH, LENGTH, probe.logits.shape[-1])),
+        *cache_ports(entries, "present.{}.{}", Role.PRESENT, TOTAL),
+    ]
+    part = sized_part(
+        MODEL if layout else DECODER,
+        inputs,
+        outputs,
+        # Dynamic RoPE only starts to act beyond the declared positions.
+        longest={TOTAL: None if spec.has_dynamic_rope else spec.declared_positions},
+        affordable_tokens=count_affordable_tokens(model, spec.vocab_size),
+        thresholds=spec.thresholds,
+        overrides={"use_cache": bool(entries), "return_dict": True},
+        stacks=find_stack(model, model),
+    )
+    return Plan((part,), spec, () if entries or layout else (_NO_CACHE,))
+
+
+def patches(model: Any) -> list[Patch]:
+    found = [
+        Patch(
+            "transformers.integrations.sdpa_attention.use_gqa_in_sdpa",
+            lambda *_, **__: True,
+            "With a mask, transformers copies the keys and values once for each query head that shares them. "
+            "ONNX attention shares them itself, so the graph does without those copies.",
+            name="grouped_heads",
+        )
+    ]
+    config = model.config.get_text_config(decoder=True)
+    if any(path.endswith(".experts") for path, _ in model.named_modules()):
+        reason = "The usual expert layers loop over whichever experts were chosen, and a trace cannot follow that."
+        found.append(Patch((config, "_experts_implementation_internal"), "batched_mm", reason, name="batched_experts"))
+    return [*found, *list_rope_patches(model)]
+
+
+def particular(model_type: str, **changes: Any) -> Family:
+    """The family of one kind of decoder, which differs from the general one only in `changes`."""
+
+    def is_this_kind(config: Any, classes: Sequence[str]) -> bool:
+        return config.model_type == model_type and matches(config, classes)
+
+    return replace(FAMILY, name=model_type, matches=is_this_kind, **changes)
+
+
+FAMILY = Family(
+    name="decoder",
+    tasks=("text-generation", "text-generation-with-past"),
+    auto_class=transformers.AutoModelForCausalLM,
+    matches=matches,
+    plan=plan,
+    patches=patches,
+    tiny={
+        "gpt2": partial(small_decoder, "gpt2"),
+        "llama": partial(small_decoder, "llama", num_key_value_heads=2, tie_word_embeddings=True),
+    },
+)

@@ -1,0 +1,1 @@
+"""Any other model with a plain forward pass."""

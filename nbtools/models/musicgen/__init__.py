@@ -1,0 +1,1 @@
+"""MusicGen: its export, generation and parity."""

@@ -1,0 +1,127 @@
+"""MusicGen from text to music: a text encoder, a cached decoder over all codebooks, and EnCodec's decoder.
+
+A stereo model has twice the codebooks, left and right in turn. Its codec runs once for each channel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+
+from nbtools.bundle.specs import AudioSpec, Axis, InputSpec
+from nbtools.conversion.options import Options
+from nbtools.conversion.plan import BATCH, LENGTH, Plan
+from nbtools.models.common.audio_plan import ENCODED, FRAMES, TextToSound, attending_to, cross_cache
+from nbtools.models.common.forward_family import ForwardFamily, only
+from nbtools.models.common.forward_plan import ROWS
+from nbtools.models.common.tiny import built, byte_tokenizer, small_config
+from nbtools.models.musicgen import encodec
+from nbtools.models.musicgen.generation import generate
+from nbtools.models.musicgen.parity import MusicCase
+from nbtools.runtime.inputs import LONGEST_SOURCE
+from nbtools.runtime.sound import CODEC
+
+_CODES, _CODEBOOKS = 64, 4
+_SMALL_TEXT = {"d_model": 24, "d_kv": 8, "d_ff": 48, "num_layers": 1, "relative_attention_num_buckets": 8}
+_SMALL_CODEC = {
+    "hidden_size": 16,
+    "num_filters": 4,
+    "upsampling_ratios": [160],
+    "sampling_rate": 8000,
+    "target_bandwidths": [1.2],
+    "use_causal_conv": False,
+    "use_conv_shortcut": False,
+}
+
+
+def plan(model: Any, options: Options) -> Plan:
+    config, text = model.config.decoder, model.config.text_encoder
+    shared = TextToSound(model, _layers(model), text.vocab_size, LONGEST_SOURCE, config.max_position_embeddings)
+    codebooks = config.num_codebooks
+
+    def codes(*shape: int | str, last: int = config.vocab_size) -> InputSpec:
+        """The id after the last code is the padding."""
+        return InputSpec("ids", shape, "int64", (0, last))
+
+    channel = codes(
+        BATCH, codebooks // config.audio_channels, FRAMES, last=model.config.audio_encoder.codebook_size - 1
+    )
+    parts = [
+        shared.encoder(model.text_encoder, _encode),
+        shared.decoder({"input_codes": codes(BATCH, codebooks, LENGTH)}, ["logits"], _decode),
+        shared.over_frames(CODEC, {"audio_codes": channel}, "audio_values", _play),
+    ]
+    sound = AudioSpec("music", model.config.audio_encoder.sampling_rate, codebooks)
+    inputs, rows = {"decoder_input_ids": codes("codebook_rows", LENGTH)}, Axis(ROWS.typical * codebooks)
+    return shared.plan(parts, inputs, "logits", _whole, sound, codebook_rows=rows)
+
+
+def _layers(model: Any) -> Any:
+    return model.decoder.model.decoder.layers
+
+
+def _encode(model: Any, input_ids: Any, attention_mask: Any) -> Mapping[str, Any]:
+    states = model.text_encoder(input_ids=input_ids, attention_mask=attention_mask, return_dict=True).last_hidden_state
+    projected = model.enc_to_dec_proj(states) if hasattr(model, "enc_to_dec_proj") else states
+    return {ENCODED: states, **cross_cache(_layers(model), projected * attention_mask[..., None])}
+
+
+def _decode(
+    model: Any, input_codes: Any, attention_mask: Any, decoder_attention_mask: Any, cache: Any
+) -> Mapping[str, Any]:
+    result = model.decoder(input_codes.flatten(0, 1), decoder_attention_mask, **attending_to(cache, attention_mask))
+    return {**result, "logits": result.logits.unflatten(0, input_codes.shape[:2])}
+
+
+def _play(model: Any, audio_codes: Any) -> Mapping[str, Any]:
+    return {"audio_values": model.audio_encoder.decode(audio_codes[None], [None], return_dict=True).audio_values}
+
+
+def _whole(model: Any, **inputs: Any) -> Mapping[str, Any]:
+    return dict(model(**inputs, use_cache=False, return_dict=True))
+
+
+def small(**settings: Any) -> Any:
+    """`settings` go to the decoder's config: `audio_channels=2` is stereo. Like real ones, it samples with guidance."""
+    codes, channels = settings.get("vocab_size", _CODES), settings.get("audio_channels", 1)
+    ids = {"vocab_size": codes, "pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
+    config = transformers.MusicgenConfig(
+        text_encoder=small_config("t5", **_SMALL_TEXT).to_dict(),
+        audio_encoder=transformers.EncodecConfig(**_SMALL_CODEC, codebook_size=codes).to_dict(),
+        decoder=small_config(
+            "musicgen_decoder", **{**ids, "num_codebooks": _CODEBOOKS * channels, **settings}
+        ).to_dict(),
+    )
+
+    # Only now, since the config warns of an id beyond the codes, though that is where the real checkpoints have it.
+    config.decoder.pad_token_id = config.decoder.bos_token_id = codes
+
+    def build() -> Any:
+        model = transformers.MusicgenForConditionalGeneration(config)
+        for layer in model.audio_encoder.quantizer.layers:
+            torch.nn.init.normal_(layer.codebook.embed)
+        return model
+
+    model = built(build, byte_tokenizer())
+    for name, weight in model.audio_encoder.named_parameters():
+        # The lengths of normalised weights. Small ones would leave only the biases to be heard.
+        if name.endswith("original0"):
+            weight.data.fill_(1)
+    model.generation_config.update(do_sample=True, guidance_scale=3.0, max_length=50, decoder_start_token_id=codes)
+    return model
+
+
+FAMILY = ForwardFamily(
+    name="musicgen",
+    tasks=("text-to-audio",),
+    class_name="MusicgenForConditionalGeneration",
+    matches=only("musicgen", "MusicgenForConditionalGeneration"),
+    plan=plan,
+    patches=encodec.patches,
+    generate=generate,
+    test_case=MusicCase,
+    tiny={"musicgen": small},
+)

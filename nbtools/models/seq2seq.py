@@ -1,0 +1,56 @@
+"""Any encoder-decoder that reads text: BART, Marian, Pegasus, M2M-100 and the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+from nbtools.bundle.bundle import EncoderInputSpec
+from nbtools.conversion.family import Family, has_head
+from nbtools.conversion.options import Options
+from nbtools.conversion.plan import SOURCE_LENGTH, Plan
+from nbtools.models import decoder
+from nbtools.models.common.encoder_decoder import EncoderDecoder
+from nbtools.models.common.plans import declared_positions
+from nbtools.models.common.tiny import small_seq2seq
+
+
+def matches(config: Any, classes: Sequence[str]) -> bool:
+    mapping = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    is_known = config.is_encoder_decoder and type(config) in mapping
+    return is_known and has_head(mapping, config, classes, "WithLMHeadModel")
+
+
+def plan(model: Any, options: Options) -> Plan:
+    encoder = model.get_encoder()
+    vocab_size = encoder.get_input_embeddings().weight.shape[0]
+    source = EncoderInputSpec("input_ids", "text", True, vocab_size, declared_positions(encoder.config), _shift(model))
+    return EncoderDecoder(model, source, [SOURCE_LENGTH]).plan(options.layout)
+
+
+def _shift(model: Any) -> int | None:
+    """Found by trying. Most models refuse to run with no decoder input, and mBART has a rule of its own."""
+    start, ids = getattr(model.config, "decoder_start_token_id", None), torch.tensor([[3, 4, 5]])
+    with suppress(ValueError, TypeError, RuntimeError), torch.no_grad():
+        default = model(input_ids=ids, use_cache=False, return_dict=True).logits
+        shifted = model(
+            input_ids=ids, decoder_input_ids=torch.tensor([[start, 3, 4]]), use_cache=False, return_dict=True
+        )
+        return start if torch.equal(default, shifted.logits) else None
+    return None
+
+
+FAMILY = Family(
+    name="seq2seq",
+    tasks=("text2text-generation", "text2text-generation-with-past", "summarization", "translation"),
+    auto_class=transformers.AutoModelForSeq2SeqLM,
+    matches=matches,
+    plan=plan,
+    patches=decoder.patches,
+    tiny={"bart": partial(small_seq2seq, "bart")},
+)

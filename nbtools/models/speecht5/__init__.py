@@ -1,0 +1,1 @@
+"""SpeechT5: its export, generation and parity."""

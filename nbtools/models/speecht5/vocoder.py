@@ -1,0 +1,41 @@
+"""SpeechT5's vocoder, which is a model of its own."""
+
+from __future__ import annotations
+
+import copy
+import os
+from typing import Any
+
+import transformers
+
+from nbtools.base.errors import Error
+from nbtools.bundle.bundle import Origin
+from nbtools.conversion.family import Family
+from nbtools.conversion.loading.model import load
+from nbtools.conversion.options import Options
+
+
+class _Vocoders(Family):
+    def claims(self, source: Any, options: Options) -> bool:
+        """Without a look at the config, whose model type differs between checkpoints."""
+        return True
+
+
+def with_vocoder(model: Any, source: Any, options: Options) -> Any:
+    """A stand-in that shares all of `model`, and has the vocoder as one more child. `model` stays as it is."""
+    kind = transformers.SpeechT5HifiGan
+    if not isinstance(source, str | os.PathLike | kind):
+        raise Error(f"vocoder= takes a SpeechT5HifiGan, or the hub id or folder of one; not {type(source).__name__}.")
+    unused: dict[str, Any] = dict.fromkeys(("matches", "plan", "patches", "tiny"))
+    family = _Vocoders(name="vocoder", tasks=("",), auto_class=kind, load_processor=lambda *_, **__: None, **unused)
+    loaded = load(source, options, [family])
+    if (taken := loaded.model.config.model_in_dim) != (made := model.config.num_mel_bins):
+        raise Error(f"The vocoder reads {taken} mel bins, and the model makes {made}. Pass the vocoder made for it.")
+    joined = copy.copy(model)
+    vars(joined).pop("vocoder", None)
+    vars(joined).update(_modules={**model._modules, "vocoder": loaded.model}, vocoder_origin=loaded.origin)
+    return joined
+
+
+def vocoder_origin(model: Any) -> Origin:
+    return getattr(model, "vocoder_origin", Origin())

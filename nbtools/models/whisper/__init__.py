@@ -1,0 +1,1 @@
+"""Whisper: its export, its generation, and what it needs in a single file."""

@@ -1,0 +1,141 @@
+"""Measure a module that was cut out of a model, on the values that it gets inside that model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from nbtools.base.errors import Error, explain_errors
+from nbtools.bundle.bundle import ExtractedModule
+from nbtools.data.dummy_inputs import make_dummy_feeds
+from nbtools.graph.snapshot import snapshot
+from nbtools.graph.values import name_of
+from nbtools.parity.case import ParityCase
+from nbtools.parity.files import gap_between
+from nbtools.parity.result import Parity
+from nbtools.parity.verdict import judge_outputs
+from nbtools.patching import apply_patches
+from nbtools.patching.inference import inference_mode
+from nbtools.runtime.engine import Engine
+from nbtools.runtime.forward import build_feeds
+from nbtools.runtime.forward_pass import Arrays
+from nbtools.runtime.runner import Runner, RuntimeOptions
+from nbtools.surgery.edits.extract import STATE
+
+
+def compare(
+    engine: Engine, extracted: ExtractedModule, test_case: ParityCase | None, given: Mapping[str, Any]
+) -> Parity:
+    """Without a `test_case` there is no PyTorch model, and `given` are inputs of the whole graph."""
+    ((part, model),) = engine.bundle.items()
+    inside = _inside_the_whole(extracted, engine.runtime_options, test_case, given)
+    inputs, main = [name_of(value) for value in model.graph.inputs], name_of(model.graph.outputs[0])
+    feeds = {name: inside[name] for name in inputs if name in inside}
+    actual = engine.runner(part).run(feeds)
+    gaps = [gap_between(name, array, inside[name]) for name, array in actual.items() if name in inside]
+    other = f"{extracted.module} in the whole graph"
+    if test_case is not None and (call := _pytorch_call(test_case, extracted.module, inside[main].size)):
+        state, expected = call
+        # Fed PyTorch's own input, the module does not answer for what goes wrong before it.
+        if state is not None and inputs and inputs[0] == STATE and state.size == feeds[inputs[0]].size:
+            feeds[inputs[0]] = state.reshape(feeds[inputs[0]].shape).astype(feeds[inputs[0]].dtype)
+        ours = engine.runner(part).run(feeds)[main]
+        real = _real_rows(ours.shape, test_case.masks)
+        gaps = [gap_between(main, ours[real], expected.reshape(ours.shape)[real]), *gaps[1:]]
+        other = "PyTorch" + " (and the whole graph, for its further outputs)" * (len(gaps) > 1)
+    return judge_outputs(gaps, engine.bundle.lossy, other)
+
+
+def compare_alone(engine: Engine, extracted: ExtractedModule, reference: Any, given: Mapping[str, Any]) -> Parity:
+    """On the user's own input. PyTorch takes masks and caches in other forms, so there may be only one."""
+    import torch
+
+    ((part, model),) = engine.bundle.items()
+    if len(model.graph.inputs) > 1:
+        raise Error(f"{extracted.module} takes more than {STATE}. Pass the inputs of the whole model, or none.")
+    feeds, main = build_feeds(model.graph, given), name_of(model.graph.outputs[0])
+    actual = engine.runner(part).run(feeds)[main]
+    advice = "Pass the inputs of the whole model, or none."
+    with (
+        apply_patches(inference_mode(reference)),
+        torch.no_grad(),
+        explain_errors(f"{extracted.module} cannot run alone", advice),
+    ):
+        result = reference.get_submodule(extracted.module)(torch.tensor(feeds[STATE]).float())
+    return judge_outputs([gap_between(main, actual, _first_floats([result]))], engine.bundle.lossy, "PyTorch")
+
+
+def _inside_the_whole(
+    extracted: ExtractedModule, runtime_options: RuntimeOptions, test_case: ParityCase | None, given: Mapping[str, Any]
+) -> Arrays:
+    """The module's inputs and outputs, by its own names."""
+    listening = _Listening(extracted, runtime_options)
+    if test_case is None:
+        graph = extracted.whole[extracted.part].graph
+        listening.runner(extracted.part).run(build_feeds(graph, {**make_dummy_feeds(graph, given), **given}))
+    else:
+        test_case.actual(listening)
+    if not listening.heard:
+        raise Error(f"These inputs do not reach the {extracted.part}, which holds {extracted.module}. Pass others.")
+    return listening.heard
+
+
+class _Listening(Engine):
+    """Runs the whole model, and keeps the module's values from the first run of its part."""
+
+    def __init__(self, extracted: ExtractedModule, runtime_options: RuntimeOptions) -> None:
+        super().__init__(extracted.whole, runtime_options)
+        self.heard: Arrays = {}
+        self._runners[extracted.part] = _Tapped(extracted, runtime_options, self.heard)
+
+
+class _Tapped(Runner):
+    def __init__(self, extracted: ExtractedModule, runtime_options: RuntimeOptions, heard: Arrays) -> None:
+        tapped = snapshot(extracted.whole[extracted.part])
+        values = ir.convenience.create_value_mapping(tapped.graph)
+        self._taps, self._heard = {f"tapped {name}": name for name in extracted.ports}, heard
+        for tap, name in self._taps.items():
+            value = values[extracted.ports[name]]
+            tapped.graph.append(ir.node("Identity", [value], outputs=[ir.Value(name=tap, type=value.type)]))
+            tapped.graph.outputs.append(tapped.graph[-1].outputs[0])
+        super().__init__(tapped, runtime_options, extracted.part)
+        self.model = extracted.whole[extracted.part]
+
+    def run(self, *args: Any, **kwargs: Any) -> Arrays:
+        results = super().run(*args, **kwargs)
+        for tap, name in self._taps.items():
+            self._heard.setdefault(name, np.array(results.pop(tap)))
+        return results
+
+
+def _pytorch_call(test_case: ParityCase, module: str, size: int) -> tuple[np.ndarray | None, np.ndarray] | None:
+    """The main input and output of the module's last call. A list of blocks is never called, and has none."""
+    calls = []
+
+    def keep(_: Any, arguments: Any, keywords: Any, result: Any) -> None:
+        state, output = _first_floats([keywords.get("hidden_states"), *arguments]), _first_floats([result])
+        if output is not None and output.size == size:
+            calls.append((state, output))
+
+    if (target := dict(test_case.model.named_modules(remove_duplicate=False)).get(module)) is not None:
+        with target.register_forward_hook(keep, with_kwargs=True):
+            test_case.expected()
+    return calls[-1] if calls else None
+
+
+def _first_floats(candidates: Any) -> np.ndarray | None:
+    for each in candidates:
+        if isinstance(each, Mapping | tuple | list):
+            return _first_floats(each.values() if isinstance(each, Mapping) else each)
+        if hasattr(each, "is_floating_point") and each.is_floating_point():
+            return np.array(each.detach().float().numpy())
+    return None
+
+
+def _real_rows(shape: tuple[int, ...], masks: list[np.ndarray]) -> Any:
+    """An index that leaves out the padding, at which the two sides need not agree."""
+    fitting = (mask for mask in masks if shape[:2] == mask.shape or shape[:-1] == (mask.size,))
+    return next(((mask if shape[:2] == mask.shape else mask.ravel()) == 1 for mask in fitting), ...)

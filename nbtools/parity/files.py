@@ -1,0 +1,153 @@
+"""Measure one ONNX graph against another, for files that have no PyTorch model behind them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from nbtools.base.errors import Error
+from nbtools.data.dummy_inputs import make_dummy_feeds
+from nbtools.data.metrics import compute_tolerance, max_error
+from nbtools.graph.renames import match_names
+from nbtools.graph.snapshot import snapshot
+from nbtools.graph.values import name_of
+from nbtools.parity.case import Outputs, Pair, select_real_tokens
+from nbtools.parity.checks import StateCheck
+from nbtools.parity.measurements import OutputGap
+from nbtools.parity.result import Parity
+from nbtools.parity.verdict import judge_outputs, with_uncompared
+from nbtools.runtime.engine import Engine
+from nbtools.runtime.forward import build_feeds
+from nbtools.runtime.runner import Runner
+
+_RANDOM_OPS = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
+
+
+@dataclass(frozen=True, eq=False)
+class FileCase:
+    """The `Trial` of a plain file. Whichever graph it runs on, inputs and outputs go by their names in `interface`."""
+
+    interface: ir.Model
+    feeds: Mapping[str, Any]
+    description: str = "the sample"
+    given: frozenset[str] = field(default_factory=frozenset)
+    """The inputs that came from the user."""
+
+    model = None
+
+    @classmethod
+    def of(cls, model: ir.Model, other: ir.Model, given: Mapping[str, Any]) -> FileCase:
+        """`given` may use the names of either graph. The other inputs are dummy inputs."""
+        own, ours = set(map(name_of, model.graph.inputs)), match_names(other, model)
+        known = own | {ours.get(name_of(value), name_of(value)) for value in other.graph.inputs}
+        given = {name if name in own else ours.get(name, name): array for name, array in given.items()}
+        if stray := {name: array for name, array in given.items() if name not in known}:
+            build_feeds(model.graph, stray)
+        theirs = {ours_name: name for name, ours_name in ours.items()}
+        dummies = make_dummy_feeds(other.graph, {theirs.get(name, name): array for name, array in given.items()})
+        feeds = (
+            {ours.get(name, name): array for name, array in dummies.items()}
+            | make_dummy_feeds(model.graph, given)
+            | given
+        )
+        return cls(model, feeds, "these inputs" if given else "the sample", frozenset(given))
+
+    @property
+    def masks(self) -> list[np.ndarray]:
+        """A mask that covers a KV cache too also stands here cut down to the new tokens."""
+        masks = [array for name, array in self.feeds.items() if "mask" in name and np.ndim(array) == 2]
+        new = np.shape(self.feeds.get("input_ids", ()))[1:2]
+        return masks + [mask[:, -length:] for mask in masks for length in new]
+
+    def expected(self) -> Outputs:
+        raise Error("A plain file has no PyTorch model. Pass another ONNX model as reference=.")
+
+    def actual(self, engine: Engine) -> Outputs:
+        ((part, model),) = engine.bundle.items()
+        names = match_names(model, self.interface)
+        keys = {name: names.get(name, name) for name in map(name_of, model.graph.inputs)}
+        feeds = build_feeds(model.graph, {name: self.feeds[key] for name, key in keys.items() if key in self.feeds})
+        is_random = any(node.op_type in _RANDOM_OPS for node in model.graph.all_nodes())
+        runner = Runner(_with_seeds(model), engine.runtime_options, part) if is_random else engine.runner(part)
+        return {names.get(name, name): output for name, output in runner.run(feeds).items()}
+
+    def pair_up(self, expected: Outputs, actual: Outputs) -> Iterator[Pair]:
+        for name in (name for name in expected if name in actual):
+            for theirs, ours in _pair_arrays(expected[name], actual[name]):
+                yield select_real_tokens(Pair(name, theirs, ours), self.masks)
+
+    def rounding(self, expected: Outputs) -> Mapping[str, float]:
+        return {}
+
+
+def compare(test_case: FileCase, engine: Engine, other: Engine, is_lossy: bool, name: str) -> tuple[Parity, list[Pair]]:
+    """The verdict on `engine` against `other`, which it calls `name`, and the outputs that it rests on."""
+    try:
+        expected = test_case.actual(other)
+    except Error as error:
+        if not (dummies := ", ".join(each for each in test_case.feeds if each not in test_case.given)):
+            raise
+        raise Error(f"{error} The values of {dummies} were made up; pass real ones to parity() by keyword.") from error
+    actual = test_case.actual(engine)
+    if not (shared := [each for each in expected if each in actual]):
+        raise Error(f"The two graphs share no output: {list(expected)} against {list(actual)}. Give them one name.")
+    gaps = [gap_between(each, actual[each], expected[each]) for each in shared]
+    parity = replace(judge_outputs(gaps, is_lossy, name), test_case=test_case)
+    if parity.finding == "broken" and not StateCheck(name, other).run(test_case, engine).fault:
+        cause = "padded positions or rounded activations, and without those they are within the tolerance"
+        parity = replace(parity, finding="rounding", verdict=f"Matches {name}: the outputs differ only by {cause}.")
+    missing, added = (
+        [each for each in expected if each not in actual],
+        [each for each in actual if each not in expected],
+    )
+    return with_uncompared(parity, missing, added), list(test_case.pair_up(expected, actual))
+
+
+def gap_between(name: str, actual: Any, expected: Any) -> OutputGap:
+    """An output that is a sequence or a map is as far off as the worst of its entries."""
+    gaps = [_gap_between_arrays(name, ours, theirs) for theirs, ours in _pair_arrays(expected, actual)]
+    worst = max(gaps, key=lambda gap: (gap.error > gap.allowed, gap.error), default=OutputGap(name, 0.0, 0.0, 1.0))
+    cosine = min((gap.cosine for gap in gaps), default=1.0)
+    return replace(worst, cosine=cosine, has_nan=any(gap.has_nan for gap in gaps))
+
+
+def _gap_between_arrays(name: str, actual: np.ndarray, expected: np.ndarray) -> OutputGap:
+    if actual.shape != expected.shape:
+        return OutputGap(name, np.inf, 0.0, 0.0, f"has the shape {actual.shape} in place of {expected.shape}")
+    error = max_error(actual, expected)
+    if not np.isfinite(error):
+        return OutputGap(name, error, compute_tolerance(expected), 0.0, "is not finite")
+    is_finite = np.isfinite(expected)
+    ours, theirs = actual[is_finite].astype(np.float64), expected[is_finite].astype(np.float64)
+    with np.errstate(all="ignore"):
+        cosine = ours @ theirs / (np.linalg.norm(ours) * np.linalg.norm(theirs)) if error else 1.0
+    return OutputGap(
+        name, error, compute_tolerance(expected), float(np.nan_to_num(cosine)), has_nan=np.isnan(expected).any()
+    )
+
+
+def _pair_arrays(expected: Any, actual: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Walk through two outputs together. What is no number, or differs in its structure, becomes 0 against 0 or 1."""
+    if isinstance(expected, Mapping) and isinstance(actual, Mapping) and expected.keys() == actual.keys():
+        yield from _pair_arrays(np.array(list(expected.values())), np.array([actual[key] for key in expected]))
+    elif isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
+        for theirs, ours in zip(expected, actual, strict=True):
+            yield from _pair_arrays(theirs, ours)
+    elif all(isinstance(each, np.ndarray) and each.dtype.kind in "biuf" for each in (expected, actual)):
+        yield expected, actual
+    else:
+        is_plain = not any(isinstance(each, list | Mapping) for each in (expected, actual))
+        yield np.array(0), np.array(int(not (is_plain and np.array_equal(expected, actual))))
+
+
+def _with_seeds(model: ir.Model) -> ir.Model:
+    """A copy in which random operators have fixed seeds, so that both sides draw the same noise."""
+    seeded = snapshot(model)
+    for index, node in enumerate(node for node in seeded.graph.all_nodes() if node.op_type in _RANDOM_OPS):
+        if "seed" not in node.attributes:
+            node.attributes["seed"] = ir.AttrFloat32("seed", index + 1.0)
+    return seeded

@@ -1,0 +1,45 @@
+"""CLIP, by which text it picks for each image."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nbtools.base.wording import format_count
+from nbtools.data.text import is_text
+from nbtools.parity.forward.case import ForwardCase
+from nbtools.parity.forward.embeddings import Similarities, cosine_distance, texts_in
+from nbtools.parity.forward.naming import name_inputs
+from nbtools.parity.measurements import COSINE, Exhibit, probabilities
+from nbtools.runtime.forward_pass import Arrays
+
+
+class CaptionCase(ForwardCase):
+    def passes(self, inputs: Any, given: dict[str, Any]) -> Sequence[Mapping[str, Any]]:
+        """`inputs` are images or texts, and `text=` adds texts to images. Samples stand in for a missing side."""
+        texts = given.pop("text", None)
+        self._has_own_images = texts is not None or "input_ids" in given or not is_text(inputs)
+        (whole,) = super().passes(inputs, {**({} if texts is None else self.prepared(texts, {})), **given})
+        samples = self.fitted(self.samples())
+        if "input_ids" in whole:
+            samples = {"pixel_values": samples["pixel_values"]}
+        return [{**samples, **whole}]
+
+    def prepared(self, inputs: Any, given: dict[str, Any]) -> dict[str, Any]:
+        """Beside texts, a string can only be the path of an image."""
+        return {**self.pixels(inputs), **given} if "input_ids" in given else super().prepared(inputs, given)
+
+    def exhibit(self, expected: Arrays, actual: Arrays) -> Exhibit:
+        theirs, ours = (probabilities(each["logits_per_image"]) for each in (expected, actual))
+        same = int((theirs.argmax(axis=1) == ours.argmax(axis=1)).sum())
+        images = name_inputs(self, len(theirs), "image")
+        return Similarities(
+            summary=f"The best text is the same for {same} of {format_count(len(theirs), 'image')}.",
+            harm=max(cosine_distance(expected[name], actual[name]) for name in ("text_embeds", "image_embeds")),
+            measure=COSINE,
+            title="probability of each text, for each image",
+            rows=texts_in(self.feeds[0], self.configs.tokenizer),
+            columns=images if self._has_own_images else [f"image {row}" for row in range(len(theirs))],
+            expected=theirs.T,
+            actual=ours.T,
+        )

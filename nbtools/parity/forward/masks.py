@@ -1,0 +1,87 @@
+"""Segmentation, by the masks themselves."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nbtools.base.errors import Error, explain_errors
+from nbtools.base.wording import format_count
+from nbtools.data.images import opened_images
+from nbtools.parity.forward.case import ForwardCase
+from nbtools.parity.forward.naming import name_inputs
+from nbtools.parity.measurements import OVERLAP, Exhibit
+from nbtools.runtime.engine import Engine
+from nbtools.runtime.forward_pass import Arrays
+
+_PROMPTS = ("input_points", "input_labels", "input_boxes")
+# On the ball and on the block of a sample scene.
+_SAMPLE_POINTS = [[[[95, 135]], [[235, 130]]]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Masks(Exhibit):
+    """For the image on which the two sides differ most. Places are in the pixels of the model's square input."""
+
+    side: int
+    pixels: np.ndarray | None
+    points: np.ndarray
+    """(prompt, point, x and y and label)"""
+    boxes: np.ndarray
+    expected: np.ndarray
+    actual: np.ndarray
+    """For each prompt, the mask that PyTorch rates best."""
+    row: int
+    """Which of the images that is."""
+    inputs: list[str]
+    overlaps: list[float]
+    """For every image, the mean IoU of its masks."""
+
+
+class MaskCase(ForwardCase):
+    def prepared(self, inputs: Any, given: dict[str, Any]) -> dict[str, Any]:
+        """Beside an image, points and boxes are in its own pixels, as the processor takes them."""
+        if not hasattr(self.configs.processor, "image_processor"):
+            raise Error("This model came with no processor. Pass pixel_values= and input_points=.")
+        images, prompts = opened_images(inputs), {name: given.pop(name) for name in _PROMPTS if name in given}
+        if not prompts:
+            prompts = {"input_points": [[[[image.width / 2, image.height / 2]]] for image in images]}
+        with explain_errors(
+            "The images and prompts cannot be prepared", "Give a list of points or boxes for each image."
+        ):
+            return {**self.configs.processor(images=images, **prompts, return_tensors="pt"), **given}
+
+    def samples(self) -> dict[str, Any]:
+        if hasattr(self.configs.processor, "image_processor"):
+            return self.prepared(self.pictures()[:1], {"input_points": _SAMPLE_POINTS})
+        return {name: array[:1] for name, array in self.random().items()}
+
+    def both(self, engine: Engine) -> tuple[Arrays, Arrays]:
+        if not self.feeds[0].keys() & _PROMPTS:
+            raise Error("There is nothing to segment. Pass input_points= or input_boxes= as well.")
+        return super().both(engine)
+
+    def exhibit(self, expected: Arrays, actual: Arrays) -> Exhibit:
+        theirs, ours = expected["pred_masks"] > 0, actual["pred_masks"] > 0
+        either = (theirs | ours).sum(axis=(-2, -1))
+        missed = (theirs ^ ours).sum(axis=(-2, -1)) / np.maximum(either, 1)
+        row, given = int(missed.mean(axis=(1, 2)).argmax()), self.feeds[0]
+        prompts, best = np.arange(theirs.shape[1]), expected["iou_scores"][row].argmax(axis=-1)
+        points = given["input_points"][row] if "input_points" in given else np.zeros((len(prompts), 0, 2))
+        labels = given["input_labels"][row] if "input_labels" in given else np.ones(points.shape[:2])
+        return Masks(
+            summary=f"The {format_count(missed.size, 'mask')} overlap PyTorch's with a mean IoU of {1 - missed.mean():.4f}.",
+            harm=float(missed.mean()),
+            measure=OVERLAP,
+            side=int(self.spec.inputs["pixel_values"].shape[-1]),
+            pixels=given["pixel_values"][row] if "pixel_values" in given else None,
+            points=np.concatenate([points, labels[..., None]], axis=-1),
+            boxes=given["input_boxes"][row] if "input_boxes" in given else np.zeros((0, 4)),
+            expected=theirs[row, prompts, best],
+            actual=ours[row, prompts, best],
+            row=row,
+            inputs=name_inputs(self, len(theirs), "image"),
+            overlaps=(1 - missed.mean(axis=(1, 2))).tolist(),
+        )

@@ -1,0 +1,35 @@
+"""What to call each row of a batch, so that a result can be shown beside its input."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from nbtools.parity.kinds import is_several
+
+if TYPE_CHECKING:
+    from nbtools.parity.forward.case import ForwardCase
+    from nbtools.runtime.forward_pass import Arrays
+
+_NOUNS = {"pixel_values": "image", "input_values": "recording", "input_features": "recording"}
+
+
+def name_inputs(test_case: ForwardCase, rows: int, noun: str | None = None) -> list[str]:
+    """The user's own text or path for each row; failing that its decoded tokens, or `noun` and its number."""
+    tokenizer, first = test_case.configs.tokenizer, test_case.feeds[0]
+    if noun is None and tokenizer is not None and _has_token_rows(first, rows):
+        fallbacks = tokenizer.batch_decode(first["input_ids"], skip_special_tokens=True)
+    else:
+        noun = noun or next((_NOUNS[name] for name in first if name in _NOUNS), "input")
+        fallbacks = [f"{noun} {row}" for row in range(rows)]
+    given = list(test_case.inputs) if is_several(test_case.inputs) else [test_case.inputs]
+    if len(given) != rows:
+        return list(fallbacks)
+    return [
+        os.fspath(each) if isinstance(each, str | os.PathLike) else fallback
+        for each, fallback in zip(given, fallbacks, strict=True)
+    ]
+
+
+def _has_token_rows(arrays: Arrays, rows: int) -> bool:
+    return "input_ids" in arrays and arrays["input_ids"].shape[:-1] == (rows,)

@@ -1,0 +1,58 @@
+"""The verdict on a model that does not generate text: by its numbers if it is exact, and by its task if it is lossy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from nbtools.base.errors import Error
+from nbtools.conversion.precision import is_in_doubt
+from nbtools.parity.case import Pair
+from nbtools.parity.files import gap_between
+from nbtools.parity.measurements import Exhibit, OutputGap
+from nbtools.parity.result import Parity
+from nbtools.parity.verdict import judge_outputs, with_uncompared
+from nbtools.runtime.engine import Engine
+
+if TYPE_CHECKING:
+    from nbtools.parity.forward.case import ForwardCase
+
+
+def compare(test_case: ForwardCase, engine: Engine, budget: float | None = None) -> tuple[Parity, list[Pair]]:
+    """The verdict, and the outputs that it rests on. `budget` is in the task's own measure, which has a default."""
+    expected, actual = test_case.both(engine)
+    if not (pairs := list(test_case.pair_up(expected, actual))):
+        raise Error(
+            f"The reference gives {list(expected) or 'none of the outputs'}, and the graph {list(actual)}. "
+            "Pass the model that this graph came from."
+        )
+    gaps = _with_floors([gap_between(pair.name, pair.actual, pair.expected) for pair in pairs], test_case.spec.rounding)
+    is_exact = budget is None and not engine.bundle.lossy
+    if is_exact and any(is_in_doubt(gap.error, gap.allowed) for gap in gaps):
+        gaps = _with_floors(gaps, test_case.rounding(expected))
+    unloaded = Engine(engine.bundle, engine.runtime_options)
+    parity = replace(judge_outputs(gaps, False, "PyTorch"), test_case=test_case, engine=unloaded)
+    has_same_shapes = all(pair.actual.shape == pair.expected.shape for pair in pairs)
+    one_sided = sorted(expected.keys() ^ actual.keys())
+    missing = [name for name in one_sided if name in test_case.spec.outputs or test_case.spec.sound]
+    if has_same_shapes and not set(missing) & set(test_case.spec.outputs):
+        parity = _with_exhibit(parity, test_case.exhibit(expected, actual), budget, is_exact)
+    elif has_same_shapes and not is_exact:
+        parity = replace(judge_outputs(gaps, True, "PyTorch"), test_case=test_case, engine=unloaded)
+    return with_uncompared(parity, missing, []), pairs
+
+
+def _with_exhibit(parity: Parity, exhibit: Exhibit, budget: float | None, is_exact: bool) -> Parity:
+    finding, verdict = parity.finding, parity.verdict
+    if not is_exact:
+        budget = exhibit.budget if budget is None else budget
+        is_finite = all(gap.error < float("inf") for gap in parity.outputs)
+        finding = "within budget" if is_finite and exhibit.harm <= budget else "damaged"
+        measured = f"{exhibit.measure} is {exhibit.harm:.2g} against a budget of {budget:g}"
+        verdict = f"{finding.capitalize()}: {measured if is_finite else 'its outputs are not finite'}."
+    return replace(parity, finding=finding, verdict=f"{verdict} {exhibit.summary}", exhibit=exhibit)
+
+
+def _with_floors(gaps: list[OutputGap], floors: Mapping[str, float]) -> list[OutputGap]:
+    return [replace(gap, allowed=max(gap.allowed, floors.get(gap.name, 0))) for gap in gaps]

@@ -1,0 +1,1 @@
+"""Find the first module whose output differs from PyTorch's."""

@@ -1,1 +1,0 @@
-"""Parity in each task's own terms, for the models that do not generate text."""

@@ -1,0 +1,1 @@
+"""Parity for a model that generates text."""

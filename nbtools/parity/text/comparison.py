@@ -1,0 +1,211 @@
+"""Tell a difference in the search from one in the logits.
+
+Measure a model that generates against PyTorch: free-running, and teacher-forced through the cache.
+"""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbtools.base.errors import Error, summarize_error
+from nbtools.bundle.bundle import Bundle
+from nbtools.data.metrics import absolute_errors, compute_tolerance
+from nbtools.generation.generator import Generator
+from nbtools.generation.request import Request
+from nbtools.generation.result import Generation
+from nbtools.graph.upcasting import find_rounding
+from nbtools.parity.measurements import Divergence, Measured, Trace, kl_divergence
+from nbtools.parity.text.in_graph import most_new_tokens
+from nbtools.parity.text.samples import NEW_TOKENS, build_default_inputs, fit_new_tokens
+from nbtools.parity.text.teacher_forcing import TeacherForcing
+from nbtools.patching import apply_patches
+from nbtools.patching.inference import inference_mode
+from nbtools.runtime.engine import Engine
+
+# These say what is returned, or how PyTorch runs, and choose no token.
+_NOT_OF_THE_SEARCH = ("transformers_version", "use_cache", "cache_", "output_", "return_dict", "compile_", "_")
+_ONLY_FOR_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p")
+
+
+def find_differing_settings(saved: Any, reference: Any, request: Request) -> tuple[str, ...]:
+    """The names of the settings on which two generation configs differ, apart from those that the call overrides."""
+    ours, theirs = _read_settings(saved), _read_settings(reference)
+    overridden = {*request.given, *(() if request.settings.get("do_sample") else _ONLY_FOR_SAMPLING)}
+    if "max_new_tokens" in overridden:
+        overridden.add("max_length")
+    names = (ours.keys() | theirs.keys()) - overridden
+    return tuple(sorted(name for name in names if ours.get(name) != theirs.get(name)))
+
+
+def _read_settings(config: Any) -> dict[str, Any]:
+    """Through JSON, which is how the saved one has come."""
+    fields = json.loads(config.to_json_string(use_diff=False)) if hasattr(config, "to_json_string") else {}
+    return {name: value for name, value in fields.items() if not name.startswith(_NOT_OF_THE_SEARCH)}
+
+
+Label = Callable[[int], str]
+
+# An exact graph is wrong at one position or at none, but a mean KL needs many.
+_NEW_TOKENS_WHEN_LOSSY = 48
+
+
+def parity_request(generator: Generator, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> Request:
+    """As for `generate`, but without sampling and short, unless the caller says otherwise."""
+    given, whole, bundle = dict(keywords), bundle, bundle.inside
+    if "streamer" in given:
+        raise Error("parity() takes no streamer, since it generates twice. Use generate() to stream.")
+    if inputs is None and generator.input_names[0] not in given:
+        inputs = build_default_inputs(generator, bundle)
+    # Asking PyTorch's Whisper for these would switch the user's model to another attention for good.
+    given.pop("return_token_timestamps", None)
+    if "generation_config" not in given:
+        given.setdefault("do_sample", False)
+    if any(given.get(name) is not None for name in ("generation_config", "max_new_tokens", "max_length")):
+        return generator.request(bundle, inputs, given)
+    request = generator.request(bundle, inputs, {**given, "max_new_tokens": 1})
+    wanted = _NEW_TOKENS_WHEN_LOSSY if bundle.lossy else NEW_TOKENS
+    if request.prompt is not None:
+        wanted = max(1, min(wanted, most_new_tokens(whole, request.prompt.shape[1]) or wanted))
+    length = {"max_new_tokens": fit_new_tokens(wanted, request, generator, bundle)}
+    return replace(request, given={**request.given, **length}, settings={**request.settings, **length})
+
+
+def measure(generator: Generator, engine: Engine, reference: Any, request: Request) -> Measured:
+    tokenizer, pieces = generator.configs.tokenizer, generator.comparable(request)
+    label: Label = str if tokenizer is None else lambda token: tokenizer.decode([token]) or f"<{token}>"
+    with apply_patches(inference_mode(reference)):
+        measured = _measured(generator, engine, reference, pieces, label)
+        if pieces.rows == request.rows or any(trace.divergence for trace in measured.traces):
+            return measured
+        # Long audio was compared window by window, so what carries over between windows is still to be tried.
+        expected, actual = _run_both(generator, engine, reference, request)
+    wholes = enumerate(zip(expected.sequences.tolist(), actual.sequences.tolist(), strict=False))
+    partings = (_divergence(expected, actual, row, 0, texts, label) for row, texts in wholes)
+    first, *others = measured.traces
+    return replace(measured, traces=(replace(first, divergence=next(filter(None, partings), None)), *others))
+
+
+def compare_searches(
+    generator: Generator, plain: Generator, engine: Engine, reference: Any, request: Request, measured: Measured
+) -> Measured:
+    """Run the reference's search on a lossy graph's own logits. Rounded weights cannot explain what still differs.
+
+    `generator` may leave its search to a single file, and `plain` runs transformers' search on the graphs in `engine`.
+    """
+    if measured.other_search or not (measured.differing_settings or generator is not plain):
+        return measured
+    request, adapter = generator.comparable(request), plain.adapter(engine)
+    adapter.generation_config = copy.deepcopy(getattr(reference, "generation_config", adapter.generation_config))
+    with torch.random.fork_rng(devices=[]):
+        actual = generator.run(generator.adapter(engine), request)
+    with torch.random.fork_rng(devices=[]):
+        expected = plain.run(adapter, request, keep_scores=True)
+    # A single file is another graph than the decoder inside it, so rounded activations differ between the two.
+    is_noisy = generator is not plain and any(map(find_rounding, engine.bundle.values()))
+    width, sides = request.prompt_width(expected.sequences), (expected, actual)
+    for row, texts in enumerate(zip(*(request.new_tokens(side.sequences) for side in sides), strict=False)):
+        trace = measured.traces[min(row, len(measured.traces) - 1)]
+        tolerance = max(trace.allowed, float(np.median(trace.errors)) * is_noisy)
+        if (parting := _divergence(expected, actual, row, width, texts, str)) and not parting.gap <= 2 * tolerance:
+            found = f"on the graph's own logits, PyTorch's search chooses otherwise at new token {parting.index + 1}"
+            return replace(measured, other_search=found)
+    return measured
+
+
+def _run_both(generator: Generator, engine: Engine, reference: Any, request: Request) -> tuple[Generation, Generation]:
+    """The graph goes first, so that what fails in PyTorch alone is known to be the reference's fault."""
+    state = torch.get_rng_state()
+    actual = generator.run(generator.adapter(engine), request)
+    try:
+        # Sampling draws the same numbers on both sides.
+        with torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(state)
+            return generator.run(reference, request, keep_scores=True), actual
+    except Error as error:
+        raise Error(
+            f"The reference, a {type(reference).__name__}, cannot generate from what the graph takes: "
+            f"{summarize_error(error.__cause__ or error)} Pass the model that this graph came from."
+        ) from error
+
+
+def _measured(generator: Generator, engine: Engine, reference: Any, request: Request, label: Label) -> Measured:
+    expected, actual = _run_both(generator, engine, reference, request)
+    other_search = ""
+    if len(actual.sequences) != len(expected.sequences):
+        other_search = f"the graph returns {len(actual.sequences)} sequences and PyTorch {len(expected.sequences)}"
+        actual = replace(
+            actual, sequences=actual.sequences[:1].repeat(len(expected.sequences), 0), sequences_scores=None
+        )
+    test_case = TeacherForcing.of(expected.sequences, request, engine.bundle, reference)
+    tokens, mask, width = test_case.tokens, test_case.mask, test_case.width
+    sides = test_case.expected(), test_case.actual(engine)
+    wanted, got = (side["logits"] for side in sides)
+    if wanted.shape[-1] != got.shape[-1]:
+        raise Error(f"The reference has {wanted.shape[-1]} tokens and the graph {got.shape[-1]}. Pass its own model.")
+    first, traces = tokens.shape[1] - got.shape[1], []
+    for row, texts in enumerate(zip(*(request.new_tokens(side.sequences) for side in (expected, actual)), strict=True)):
+        places = first + np.flatnonzero(mask[row, first : width + len(texts[0])])
+        ours, theirs = got[row, places - first], wanted[row, places]
+        trace = Trace(
+            tokens=[label(token) for token in tokens[row, places].tolist()],
+            prompt_length=int((places < width).sum()),
+            errors=absolute_errors(ours, theirs, equal_nan=True).max(axis=-1),
+            kl=kl_divergence(theirs, ours),
+            agrees=ours.argmax(axis=-1) == theirs.argmax(axis=-1),
+            allowed=compute_tolerance(theirs),
+            expected_text=list(map(label, texts[0])),
+            actual_text=list(map(label, texts[1])),
+            divergence=_divergence(expected, actual, row, width, texts, label),
+            scores=_scores(expected, actual, row),
+            prompt=_describe_prompt(test_case, row, generator.configs.tokenizer),
+        )
+        traces.append(trace)
+    settings = find_differing_settings(
+        generator.configs.generation, getattr(reference, "generation_config", None), request
+    )
+    pairs, unloaded = tuple(test_case.pair_up(*sides)), Engine(engine.bundle, engine.runtime_options)
+    return Measured(tuple(traces), test_case, unloaded, pairs, settings, other_search)
+
+
+def _describe_prompt(test_case: TeacherForcing, row: int, tokenizer: Any) -> str:
+    ids = test_case.source.get("input_ids", None if test_case.source else test_case.tokens[:, : test_case.width])
+    if ids is None:
+        return f"input {row}"
+    real = ids[row][test_case.source.get("attention_mask", test_case.mask)[row, : ids.shape[1]] == 1].tolist()
+    return str(real) if tokenizer is None else str(tokenizer.decode(real, skip_special_tokens=True))
+
+
+def _scores(expected: Generation, actual: Generation, row: int) -> tuple[float, float] | None:
+    if expected.sequences_scores is None or actual.sequences_scores is None:
+        return None
+    return float(expected.sequences_scores[row]), float(actual.sequences_scores[row])
+
+
+def _divergence(
+    expected: Generation, actual: Generation, row: int, width: int, texts: tuple[list[int], ...], label: Label
+) -> Divergence | None:
+    theirs, ours = texts
+    if theirs == ours:
+        return None
+    shorter = min(len(theirs), len(ours))
+    index = next((index for index in range(shorter) if theirs[index] != ours[index]), shorter)
+    # Counted from the end, since Whisper's prefix is among the new tokens and has no scores.
+    steps = expected.scores or ()
+    step = len(steps) - (expected.sequences.shape[1] - width - index)
+    if totals := _scores(expected, actual, row):
+        margin = gap = abs(totals[0] - totals[1])
+    elif index < shorter and step >= 0:
+        scores = steps[step][row]
+        second, best = np.sort(scores)[-2:]
+        margin, gap = float(best - second), abs(float(scores[theirs[index]] - scores[ours[index]]))
+    else:
+        margin = gap = np.inf
+    chosen = [label(text[index]) if index < len(text) else "(the end)" for text in texts]
+    return Divergence(index, chosen[0], chosen[1], margin, gap)

@@ -1,0 +1,1 @@
+"""The state that a decoder keeps between steps, in each of its layouts."""

@@ -1,0 +1,1 @@
+"""Surgeries on a graph's inputs, outputs, shapes and weights."""

@@ -1,0 +1,43 @@
+from __future__ import annotations
+
+from collections import Counter
+
+from nbtools.graph.analysis.linear_layers import readers_of, stored_matrix
+from nbtools.graph.provenance import EQUAL_AXES
+from nbtools.graph.values import dims_of, is_open
+from nbtools.surgery.definition import define
+from nbtools.surgery.draft import Draft
+from nbtools.surgery.shaping import fold
+
+
+@define
+def simplify(draft: Draft) -> None:
+    """Take out the nodes that need not run: constant arithmetic, copies, idle casts and reshapes, and repeats.
+
+    An exporter writes down every step of Python's bookkeeping, which can be half of a graph. Sizes that are numbers
+    become constants, so this finds the most in another tool's file, or after the shapes have been fixed. Weights keep
+    their names, and nothing is folded that would store one twice. A fresh export of ours has little left to take.
+    """
+    nodes, constants = list(draft.nodes()), _constant_count(draft)
+    fold(draft)
+    draft.matched = sum(node.graph is None for node in nodes) or constants - _constant_count(draft)
+    if draft.matched:
+        _record_equal_axes(draft)
+    for node in draft.nodes("Transpose"):
+        if (stored := stored_matrix(node.outputs[0])) and readers_of(stored[0]) - set(node.successors()):
+            draft.skip(node, f"folding its Transpose would store {stored[0].name} twice")
+    if not draft.matched and not draft.skipped:
+        draft.skip(None, "each of its nodes has work to do")
+
+
+def _record_equal_axes(draft: Draft) -> None:
+    """Folding takes axes of one name to be equal. An export's are, but another tool's file may break that rule."""
+    if draft.bundle.text or draft.bundle.forward or draft.bundle.extracted:
+        return
+    counts = Counter(dim for value in draft.graph.inputs for dim in dims_of(value) or [] if isinstance(dim, str))
+    if repeated := [name for name, count in counts.items() if count > 1 and not is_open(name)]:
+        draft.model.metadata_props[EQUAL_AXES] = "\n".join(repeated)
+
+
+def _constant_count(draft: Draft) -> int:
+    return sum(len(graph.initializers) for graph in draft.model.graphs())

@@ -1,0 +1,1 @@
+"""Surgeries that replace several nodes with one."""

@@ -1,0 +1,121 @@
+from __future__ import annotations
+
+from typing import Any
+
+import onnx_ir as ir
+
+from nbtools.base.imports import preload
+from nbtools.graph.provenance import ABSORBED, module_of
+from nbtools.graph.values import dims_of, is_open
+from nbtools.surgery.definition import define
+from nbtools.surgery.draft import MICROSOFT, Draft
+from nbtools.surgery.shaping import fill_in_shapes
+
+_WITH_RESIDUAL = {
+    "LayerNormalization": "SkipLayerNormalization",
+    "RMSNormalization": "SkipSimplifiedLayerNormalization",
+    "SimplifiedLayerNormalization": "SkipSimplifiedLayerNormalization",
+}
+_DEFAULT_EPSILON = 1e-5
+_NO_ADD = "no residual add of its own comes right before it"
+
+
+@define
+def fuse_norms(draft: Draft) -> None:
+    """Turn each norm, with the residual add before it, into one ONNX Runtime kernel.
+
+    A block adds its result to the residual stream and then normalises the sum. `SkipLayerNormalization` (or, for an
+    RMS norm, `SkipSimplifiedLayerNormalization`) does both while the numbers are still in the processor's cache, and
+    also hands on the sum. A norm that is spelled out in arithmetic, as below opset 23, is first gathered into a node.
+    """
+    for node in draft.nodes(*_WITH_RESIDUAL.values()):
+        draft.skip(node, f"it is already a {node.op_type}")
+    fill_in_shapes(draft)
+    present = set(draft.nodes(*_WITH_RESIDUAL))
+    _gather_spelled_out(draft)
+    for norm in draft.nodes(*_WITH_RESIDUAL):
+        obstacle = _obstacle(norm)
+        if obstacle is None:
+            _fuse_with_residual(draft, norm)
+            draft.done()
+        elif norm in present:
+            draft.skip(norm, obstacle)
+        elif obstacle == _NO_ADD:
+            draft.done()
+        else:
+            draft.skip(norm, f"it is now one node, but stays apart from its add: {obstacle}")
+    if not draft.matched and not draft.skipped:
+        draft.skip(None, "it has no layer norm or RMS norm in a form that this surgery knows")
+
+
+def _gather_spelled_out(draft: Draft) -> None:
+    if not (modules := {module_of(node) for node in draft.nodes("ReduceMean")}):
+        return
+    # A norm converts to float32 and back, which the older exporter writes down even in a float32 model.
+    for cast in draft.nodes("Cast"):
+        source, result = cast.inputs[0], cast.outputs[0]
+        is_idle = source is not None and source.dtype == cast.attributes.get_int("to") and not result.is_graph_output()
+        if source and is_idle and module_of(cast) in modules and source.dtype == ir.DataType.FLOAT:
+            draft.replace(result, source)
+            (cast.graph or draft.graph).remove(cast, safe=True)
+    # onnxscript takes seconds to import, and most graphs do not need it here.
+    preload("nbtools.surgery.fusions.norm_rules")
+    from nbtools.surgery.fusions.norm_rules import gather_norms
+
+    gather_norms(draft.model)
+
+
+def _add_before(norm: ir.Node) -> ir.Node | None:
+    """OPT merges its first two axes between the add and the norm, which changes no row."""
+    x = norm.inputs[0]
+    node = x.producer() if x else None
+    if x and node and node.op_type == "Reshape" and (source := node.inputs[0]):
+        width = (dims_of(x) or [None])[-1]
+        node = source.producer() if isinstance(width, int) and (dims_of(source) or [None])[-1] == width else None
+    return node if node and node.op_type == "Add" and node.graph is norm.graph else None
+
+
+def _obstacle(norm: ir.Node) -> str | None:
+    (x, scale), add = norm.inputs[:2], _add_before(norm)
+    if x is None or scale is None or add is None:
+        return _NO_ADD
+    shape, other = (dims_of(value) for value in add.inputs if value)
+    if shape is None or other is None or any(map(is_open, shape + other)):
+        return "the shapes around its add are not known"
+    if other != shape:
+        return "the add before it may broadcast, so it is no residual"
+    if len(shape) not in (2, 3) or norm.attributes.get_int("axis", -1) not in (-1, len(dims_of(x) or []) - 1):
+        return "the kernel takes only two or three axes, normalised over the last"
+    if any(value and dims_of(value) != shape[-1:] for value in norm.inputs[1:]):
+        return "the kernel needs a scale and bias with one number for each channel"
+    if x.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16) or scale.dtype != x.dtype:
+        return "the kernel needs float32 or float16 throughout"
+    if any(output.uses() or output.is_graph_output() for output in norm.outputs[1:]):
+        return "its mean or variance is used elsewhere"
+    return None
+
+
+def _fuse_with_residual(draft: Draft, norm: ir.Node) -> None:
+    x, add = norm.inputs[0], _add_before(norm)
+    assert x is not None and add is not None
+    total = add.outputs[0]
+    sum_is_used = any(len(value.uses()) > 1 or value.is_graph_output() for value in (total, x))
+    fused = draft.add(
+        _WITH_RESIDUAL[norm.op_type],
+        [*add.inputs, *norm.inputs[1:]],
+        beside=norm,
+        domain=MICROSOFT,
+        outputs=4 if sum_is_used else 1,
+        epsilon=norm.attributes.get_float("epsilon", _DEFAULT_EPSILON),
+    )
+    fused.metadata_props[ABSORBED] = module_of(add)
+    result = fused.outputs[0]
+    if x is not total and (reshape := x.producer()):
+        result.type, result.shape = total.type, total.shape
+        attributes: dict[str, Any] = dict(reshape.attributes)
+        result = draft.add("Reshape", [result, reshape.inputs[1]], beside=norm, **attributes).outputs[0]
+    draft.replace(norm.outputs[0], result)
+    if sum_is_used:
+        draft.replace(total, fused.outputs[3])
+        # The mean and the variance are optional outputs, which an empty name leaves out.
+        fused.outputs[1].name = fused.outputs[2].name = ""

@@ -1,0 +1,107 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from nbtools.graph.analysis.attention import Operands, operands_of, products_before
+from nbtools.graph.analysis.linear_layers import Linear, array_of, linear_at, readers_of, stored_matrix
+from nbtools.graph.provenance import MODULE, MODULE_CLASS, SOURCE, common_module, module_of, source_of
+from nbtools.graph.values import name_of
+from nbtools.surgery.definition import define
+from nbtools.surgery.draft import Draft
+from nbtools.surgery.linear_nodes import LinearWriter
+
+_PACKED = "its queries, keys and values come from one projection already"
+
+
+@define
+def pack_qkv(draft: Draft) -> None:
+    """Compute an attention's queries, keys and values with one matrix product in place of three.
+
+    All three read the same hidden state, so their weights can stand side by side, and a `Split` parts the result. One
+    wide product keeps the threads busier than three narrow ones, and `GroupQueryAttention` reads it with no split at
+    all. The new weight is named after the three, as in `self_attn.q_proj+k_proj+v_proj.weight`.
+    """
+    sites: dict[tuple[ir.Value, ...], list[tuple[ir.Node, list[Linear]]]] = {}
+    for node in draft.nodes():
+        if (operands := operands_of(node)) is None:
+            continue
+        if isinstance(found := _projections(operands), str):
+            draft.skip(node, found)
+        else:
+            stored = tuple(value for linear in found for value in (linear.weight, linear.bias) if value)
+            sites.setdefault(stored, []).append((node, found))
+    writer = LinearWriter(draft)
+    for same_weights in sites.values():
+        _pack(draft, writer, same_weights)
+    if not draft.matched and not draft.skipped:
+        draft.skip(None, "it has no attention")
+
+
+def _projections(operands: Operands) -> list[Linear] | str:
+    """The three layers, or why there are no three that can be joined."""
+    if operands[1] is None:
+        return _PACKED
+    query, key, value = (next(filter(_has_weight, products_before(each)), None) for each in operands)
+    if query is None:
+        return "its queries come from no linear layer"
+    if key is None or value is None:
+        return "its keys and values are computed in advance, from another sequence"
+    if len({query, key, value}) < 3:
+        return _PACKED if query is key is value else "two of its three projections are one already"
+    linears = [linear for product in (query, key, value) if (linear := linear_at(product))]
+    if len(linears) < 3:
+        return "its projections are quantized, or no plain matrix products; pack before quantizing"
+    if len({linear.x for linear in linears}) > 1:
+        return "its three projections do not read the same value"
+    if len({(linear.product.graph, linear.matrix.dtype) for linear in linears}) > 1:
+        return "its three projections differ in type, or lie in different subgraphs"
+    return linears
+
+
+def _has_weight(product: ir.Node) -> bool:
+    """The product of positions and frequencies behind a rotary embedding has none."""
+    return product.op_type != "MatMul" or stored_matrix(product.inputs[1]) is not None
+
+
+def _pack(draft: Draft, writer: LinearWriter, sites: Sequence[tuple[ir.Node, list[Linear]]]) -> None:
+    """Several attentions share their weights in the branches of a merged decoder, and in ALBERT."""
+    products = {linear.product for _, linears in sites for linear in linears}
+    if any(readers_of(linear.weight) - products for linear in sites[0][1]):
+        for node, _ in sites:
+            draft.skip(node, "another layer shares one of its weights, which would then be stored twice")
+        return
+    weight, bias = _joined(draft, sites[0][1])
+    for node, linears in sites:
+        first = linears[0]
+        write = writer.gemm if first.product.op_type == "Gemm" else writer.matmul
+        place = _stand_in(node, linears)
+        pieces = writer.split(write(first.x, weight, bias, place), [linear.width for linear in linears], place)
+        for linear, piece in zip(linears, pieces, strict=True):
+            draft.replace(linear.y, piece)
+        draft.done()
+
+
+def _stand_in(attention: ir.Node, linears: Sequence[Linear]) -> ir.Node:
+    """An unused node in the smallest module around the three, from which the new nodes take their place."""
+    first, module = linears[0].product, common_module(module_of(linear.product) for linear in linears)
+    node = ir.node("Identity", [linears[0].x], metadata_props={MODULE: module, SOURCE: source_of(first)})
+    if module_of(attention) == module and MODULE_CLASS in attention.metadata_props:
+        node.metadata_props[MODULE_CLASS] = attention.metadata_props[MODULE_CLASS]
+    first.append(node)
+    return node
+
+
+def _joined(draft: Draft, linears: Sequence[Linear]) -> tuple[ir.Value, ir.Value | None]:
+    paths = [module_of(linear.product) or name_of(linear.weight) for linear in linears]
+    parent = common_module(paths)
+    name = ".".join(filter(None, [parent, "+".join(path[len(parent) :].lstrip(".") for path in paths).strip("+")]))
+    matrix = np.ascontiguousarray(np.concatenate([linear.matrix for linear in linears], axis=1))
+    weight = draft.constant(f"{name}.weight", ir.Tensor(matrix))
+    if all(linear.bias is None for linear in linears):
+        return weight, None
+    # Whisper's keys have no bias, though its queries and values do.
+    biases = [array_of(each.bias).ravel() if each.bias else np.zeros(each.width, matrix.dtype) for each in linears]
+    return weight, draft.constant(f"{name}.bias", np.concatenate(biases))

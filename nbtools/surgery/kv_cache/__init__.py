@@ -1,0 +1,1 @@
+"""Surgeries that change the layout of the KV cache."""

@@ -1,0 +1,57 @@
+"""Back from a shared or indirect buffer to the growing cache, for surgeries that can only build on that one."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nbtools.bundle.roles import Role
+from nbtools.graph.values import dims_of
+from nbtools.runtime.layout import find_prefill_graph
+from nbtools.surgery.attention.kernels import write_multi_head
+from nbtools.surgery.attention.lengths import LENGTH_AXIS, Lengths
+from nbtools.surgery.attention.site import GROUP_QUERY
+from nbtools.surgery.draft import Draft
+from nbtools.surgery.kv_cache import common as buffering
+from nbtools.surgery.perform import BundleEditor
+
+
+def growing(editor: BundleEditor) -> None:
+    """Leave one decoder, which takes any number of tokens and has a growing cache. Fused attention stays fused."""
+    bundle = editor.bundle
+    buffering.refuse_static(bundle, editor.surgery.name)
+    general = find_prefill_graph(bundle)
+    if general == bundle.decoder and not bundle.named(general, Role.PAST_LENGTH):
+        return
+    with editor.editing(general, into=bundle.decoder) as draft:
+        make_growing(draft)
+    kept = [part for part in bundle if part == bundle.decoder or part != general]
+    parts, ports = ({part: each[part] for part in kept} for each in (editor.bundle.parts, editor.bundle.ports))
+    editor.bundle = replace(editor.bundle, parts=parts, ports=ports)  # type: ignore[arg-type]
+
+
+def make_growing(draft: Draft) -> None:
+    if draft.port(Role.PAST_LENGTH) is None:
+        return
+    nodes, mask = Lengths(draft), draft.port(Role.MASK)
+    sites = buffering.cached_sites(nodes, "Undoing the shared buffer")
+    measured = nodes.op("Shape", draft.port(Role.PAST), start=LENGTH_AXIS, end=LENGTH_AXIS + 1)
+    buffering.drop_input(nodes, Role.PAST_LENGTH, nodes.int32(measured))
+    buffering.drop_input(nodes, Role.BEAM_WIDTH)
+    buffering.drop_input(nodes, Role.INDIRECTION)
+    buffering.set_length(draft, Role.PAST, "past_sequence_length")
+    buffering.set_length(draft, Role.PRESENT, str((dims_of(mask) or [])[1]) if mask else "total_sequence_length")
+    _pass_shapes_to_casts(draft)
+    for site in sites:
+        if site.node.op_type != GROUP_QUERY:
+            write_multi_head(site, nodes)
+
+
+def _pass_shapes_to_casts(draft: Draft) -> None:
+    """Left at the buffer's shape, a cast past and a cast present would be given the same memory by ONNX Runtime."""
+    entries = {entry for role in (Role.PAST, Role.PRESENT) for entry in buffering.entries(draft, role)}
+    for cast in draft.nodes("Cast"):
+        source, result = cast.inputs[0], cast.outputs[0]
+        if source is not None and source in entries:
+            result.shape = source.shape
+        elif source is not None and result in entries:
+            source.shape = result.shape

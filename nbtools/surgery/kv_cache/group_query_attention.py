@@ -1,0 +1,156 @@
+from __future__ import annotations
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from nbtools.base.errors import Error
+from nbtools.bundle.roles import Role
+from nbtools.graph.analysis.attention import products_before
+from nbtools.graph.analysis.linear_layers import linear_at
+from nbtools.graph.provenance import module_of
+from nbtools.surgery.attention.kernels import install, set_heads
+from nbtools.surgery.attention.lengths import Lengths
+from nbtools.surgery.attention.masks import padding_bias
+from nbtools.surgery.attention.nodes import made_by, shaped
+from nbtools.surgery.attention.reading import attentions
+from nbtools.surgery.attention.rotary import Rotary
+from nbtools.surgery.attention.site import GROUP_QUERY, Cache, Site, Unfit
+from nbtools.surgery.definition import define_whole
+from nbtools.surgery.draft import Draft
+from nbtools.surgery.fusions.pack_qkv import pack_qkv
+from nbtools.surgery.kv_cache.common import Size, why_no_cache
+from nbtools.surgery.kv_cache.visibility import Survey
+from nbtools.surgery.perform import BundleEditor
+
+_HEAD_MULTIPLE = 8
+_ROTARY_MULTIPLE = 16
+
+
+@define_whole("exact")
+def group_query_attention(editor: BundleEditor, world_size: Size = 1) -> None:
+    """Replace a decoder's self-attention with ONNX Runtime's `GroupQueryAttention`.
+
+    Query heads that share a key read it in place, and the kernel appends to the cache, hides later tokens and applies
+    a sliding window by itself. Only the padding, or a position bias such as alibi or T5's, is left of the mask. The
+    three projections are packed first. The kernel also takes over the rotary embedding, if the head size and the
+    rotated part are multiples of 16; it then reads the packed result as it is. Any head size must be a multiple of 8.
+
+    `world_size` divides the head counts, for a graph whose weights are one shard of so many.
+    """
+    start = editor.bundle
+    parts = [part for part in start if start.named(part, Role.PAST)]
+    if not parts:
+        editor.skip(f"{why_no_cache(start)}; multi_head_attention() fuses any attention")
+        return
+    if start.named(start.decoder, Role.INDIRECTION, Role.CACHE_POSITIONS):
+        raise Error("group_query_attention cannot follow indirect_cache or static_cache. Undo that step first.")
+    editor.require(pack_qkv())
+    for part in parts:
+        with editor.editing(part) as draft:
+            warnings = _rewrite_all(draft, world_size)
+        editor.notes += [each for each in dict.fromkeys(warnings) if each not in editor.notes]
+    if not editor.matched:
+        editor.bundle = start
+
+
+def _rewrite_all(draft: Draft, world_size: int) -> list[str]:
+    """Returns what the user has to know of the rewritten graph."""
+    nodes, warnings = Lengths(draft), []
+    survey = Survey(nodes)
+    for node, site in attentions(nodes):
+        try:
+            if isinstance(site, Unfit):
+                raise site
+            if site.cache:
+                is_unsharded = world_size > 1 and _holds_all_heads(site)
+                _rewrite(site, site.cache, survey, nodes, world_size)
+                if is_unsharded:
+                    warnings.append(f"The weights still hold all {site.query.heads} heads. It runs only once sharded.")
+        except Unfit as unfit:
+            draft.skip(node, str(unfit))
+    if not draft.matched and not draft.skipped:
+        draft.skip(None, "none of its attentions reads its cache straight from a Concat of past and new entries")
+    return warnings
+
+
+def _rewrite(site: Site, cache: Cache, survey: Survey, nodes: Lengths, world_size: int) -> None:
+    _check(site)
+    seen, mask = survey.of(site), nodes.draft.port(Role.MASK)
+    bias = (mask and padding_bias(mask, site.dtype, nodes)) if seen.is_plain else site.bias
+    if world_size > 1:
+        site = _sharded(site, cache, world_size)
+    if site.rotary and (site.rotary.width % _ROTARY_MULTIPLE or site.query.head_size % _ROTARY_MULTIPLE):
+        site = site.rotated(nodes)
+    settings = {**site.scaling, **({"local_window_size": seen.window} if seen.window else {})}
+    if site.rotary:
+        settings |= {"do_rotary": 1, "rotary_interleaved": site.rotary.interleaved}
+    tables = _tables(site.rotary, nodes) if site.rotary else [None] * 3
+    total = nodes.int32(nodes.total)
+    last_places = nodes.op("Expand", nodes.int32(nodes.op("Sub", nodes.total, 1)), nodes.rows)
+    # Without these counts the kernel reads only a prompt's first position, and takes no batch of longer steps.
+    counts = nodes.op("Expand", nodes.int32(nodes.new), nodes.rows)
+    inputs = [*_projections(site, nodes), *cache.past, last_places, nodes.op("Squeeze", total), *tables, bias]
+    settings |= {"num_heads": site.query.heads, "kv_num_heads": site.key.heads}
+    install(site, GROUP_QUERY, [*inputs, *[None] * 5, counts], nodes, **settings)
+    nodes.draft.done()
+
+
+def _check(site: Site) -> None:
+    if site.node.op_type == GROUP_QUERY:
+        raise Unfit(f"it is {GROUP_QUERY} already")
+    if (size := site.query.head_size) % _HEAD_MULTIPLE:
+        raise Unfit(
+            f"its head size is {size}, and ONNX Runtime needs a multiple of {_HEAD_MULTIPLE}. "
+            "multi_head_attention() and static_cache() have no such limit"
+        )
+    if site.value.head_size != size:
+        raise Unfit("its keys and values differ in size, which multi_head_attention() and static_cache() allow")
+
+
+def _projections(site: Site, nodes: Lengths) -> list[ir.Value | None]:
+    """Queries, keys and values, or the one value that they were split from."""
+    pieces = [each.flat(nodes, site.node) for each in (site.query, site.key, site.value)]
+    split = made_by(pieces[0], "Split")
+    is_packed = split and list(split.outputs) == pieces and split.attributes.get_int("axis", 0) in (-1, 2)
+    return [split.inputs[0], None, None] if split and is_packed else [*pieces]
+
+
+def _tables(rotary: Rotary, nodes: Lengths) -> list[ir.Value | None]:
+    """The kernel looks its angles up by position. The model's own angles for this step serve as that table.
+
+    So it sets no limit to the length, and stays right where the frequencies depend on the length.
+    """
+    if rotary.positions:
+        return [rotary.cos, rotary.sin, rotary.positions]
+    at, half = rotary.cos.producer(), rotary.width // 2
+    shape = nodes.op("Concat", nodes.rows, nodes.new, at=at, axis=0)
+    places = nodes.op("Reshape", nodes.count(nodes.op("Mul", nodes.rows, nodes.new)), shape, at=at)
+    # The kernel wants a row for each cached token too, though it reads none of them.
+    spare = nodes.op("Concat", [0, 0], nodes.past, [0], at=at, axis=0)
+    tables = [
+        nodes.op("Pad", nodes.op("Reshape", each, [-1, half], at=at), spare, at=at) for each in (rotary.cos, rotary.sin)
+    ]
+    return [*(shaped(table, rotary.cos, [None, half]) for table in tables), places]
+
+
+def _holds_all_heads(site: Site) -> bool:
+    widths = [linear.width for node in products_before(site.value.value) if (linear := linear_at(node))]
+    alone, packed = site.key.heads, site.query.heads + 2 * site.key.heads
+    return widths[:1] in ([alone * site.value.head_size], [packed * site.value.head_size])
+
+
+def _sharded(site: Site, cache: Cache, world_size: int) -> Site:
+    """The site with the head counts of one shard, which the cache's ports then declare too."""
+    heads, kv_heads = site.query.heads, site.key.heads
+    if kv_heads % world_size:
+        raise Error(
+            f"world_size={world_size} does not divide the {heads} query heads and {kv_heads} key heads of "
+            f"{module_of(site.node)}. Choose one that divides both."
+        )
+    set_heads(cache, kv_heads // world_size)
+    query, key, value, result = (
+        replace(each, sizes={**each.sizes, "h": each.heads // world_size})
+        for each in (site.query, site.key, site.value, site.result)
+    )
+    return replace(site, query=query, key=key, value=value, result=result)

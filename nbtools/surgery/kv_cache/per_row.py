@@ -1,0 +1,126 @@
+"""What a model derives from the one length of its batch, made anew from each row's own place in the cache."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from nbtools.bundle.roles import Role
+from nbtools.graph.provenance import module_of
+from nbtools.graph.values import dims_of
+from nbtools.surgery.attention.lengths import LENGTH_AXIS, measured_by
+from nbtools.surgery.attention.masks import hides, where_visible
+from nbtools.surgery.attention.nodes import Nodes, shaped
+from nbtools.surgery.attention.probe import Probe
+from nbtools.surgery.attention.site import Unfit
+from nbtools.surgery.attention.sizes import axis_name
+from nbtools.surgery.kv_cache.visibility import Visibility, trial_masks
+
+_BROADCASTING = ("Add", "Sub", "Mul", "Div")
+
+
+class PerRow:
+    """`places` is (slots,), and `mask` is (slots, `length`)."""
+
+    def __init__(self, nodes: Nodes, places: ir.Value, mask: ir.Value, length: int) -> None:
+        self._nodes, self._places, self._mask, self._length = nodes, places, mask, length
+        self._biases: dict[Visibility, ir.Value] = {}
+
+    def bias(self, seen: Visibility, dtype: ir.DataType) -> ir.Value:
+        """The mask of a step, with its position bias, as (slots, heads or 1, 1, length)."""
+        if seen not in self._biases:
+            self._biases[seen] = self._new_bias(seen, dtype)
+        return self._biases[seen]
+
+    def look_up_positions(self) -> None:
+        """A model that takes no position ids counts them from its cache. What comes of that is put in a table."""
+        draft = self._nodes.draft
+        past = draft.port(Role.PAST)
+        assert past is not None
+        for reader, index, value in _readers_of_the_length(self._nodes):
+            rank = _rank_by_row(reader, value, axis_name(past, 0))
+            table = self._tabulated(Probe(draft, value, past), rank)
+            rows = draft.constant(f"{module_of(value.producer() or reader)}.by_position".lstrip("."), table)
+            looked_up = self._nodes.op("Gather", rows, self._places, at=value.producer(), axis=0)
+            reader.replace_input_with(index, shaped(looked_up, value, [axis_name(past, 0), *table.shape[1:]]))
+
+    def _new_bias(self, seen: Visibility, dtype: ir.DataType) -> ir.Value:
+        op = self._nodes.op
+        distances = op("Sub", op("Unsqueeze", self._places, [1]), op("Range", 0, self._length, 1))
+        visible = op("And", op("GreaterOrEqual", distances, 0), op("Cast", self._mask, to=ir.DataType.BOOL))
+        if seen.window:
+            visible = op("And", visible, op("Less", distances, seen.window))
+        visible = op("Unsqueeze", visible, [1, 2])
+        if seen.is_plain:
+            return where_visible(visible, None, dtype, self._nodes)
+        last_row = seen.probe(np.ones((1, self._length)), 1)[0, :, 0].T
+        if self._predicts(seen.probe, last_row[::-1], dtype, by_distance=True):
+            table, index = last_row[::-1], distances
+        elif self._predicts(seen.probe, last_row, dtype, by_distance=False):
+            table, index = last_row, op("Sub", op("CumSum", self._mask, 1), 1)
+        else:
+            raise Unfit("its mask or bias depends neither on distances alone nor on the keys' positions alone")
+        bias = op("Gather", self._nodes.draft.constant("position_bias", table), op("Max", index, 0), axis=0)
+        return where_visible(visible, op("Unsqueeze", op("Transpose", bias, perm=[0, 2, 1]), [2]), dtype, self._nodes)
+
+    def _predicts(self, probe: Probe, table: np.ndarray, dtype: ir.DataType, by_distance: bool) -> bool:
+        """Whether the model's own bias is that of `table`: by distance as in T5, or by a key's position as in alibi."""
+        for total in self._totals():
+            mask = trial_masks(self._nodes.draft, total)
+            index = np.broadcast_to(np.arange(total)[::-1], mask.shape) if by_distance else mask.cumsum(axis=1) - 1
+            ours = np.where(mask[..., None], table[index], dtype.min).swapaxes(1, 2)
+            theirs = probe(mask, 1)[:, :, 0]
+            if not ((ours == theirs) | (hides(ours, dtype) & hides(theirs, dtype))).all():
+                return False
+        return True
+
+    def _tabulated(self, probe: Probe, rank: int) -> np.ndarray:
+        rows = [probe(np.ones((1, total)), 1) for total in range(1, self._length + 1)]
+        shape = (1,) * (rank - rows[0].ndim) + rows[0].shape
+        padded = ((total, probe(trial_masks(self._nodes.draft, total)[1:2], 1)) for total in self._totals())
+        if shape[0] != 1 or any(row.shape != rows[0].shape for row in rows):
+            raise Unfit("it computes something of the whole past beside its attention")
+        if not all(np.array_equal(row, rows[total - 1]) for total, row in padded):
+            raise Unfit("it counts its positions from the mask")
+        return np.stack(rows).reshape(self._length, *shape[1:])
+
+    def _totals(self) -> set[int]:
+        return {
+            min(total, self._length) for total in (1, 2, 7, self._length // 2 + 1, self._length - 1 or 1, self._length)
+        }
+
+
+def _readers_of_the_length(nodes: Nodes) -> list[tuple[ir.Node, int, ir.Value]]:
+    """Where a value that is made of sizes alone, the past's length among them, meets the model's data."""
+    draft = nodes.draft
+    lengths = {axis_name(draft.port(role), LENGTH_AXIS) for role in (Role.PAST, Role.PRESENT)}
+    mask = draft.port(Role.MASK)
+    data, varying, readers = set(draft.graph.inputs) - {mask}, {mask}, []
+    for node in _live_nodes(draft.graph):
+        inputs = [each for each in node.inputs if each]
+        if node.op_type == "Shape" and (inputs[0] in data or inputs[0] is mask):
+            varying.update(node.outputs if lengths.intersection(measured_by(node)) else ())
+        elif data.intersection(inputs):
+            data.update(node.outputs)
+            readers += [(node, index, each) for index, each in enumerate(node.inputs) if each and each in varying]
+        elif varying.intersection(inputs):
+            varying.update(node.outputs)
+    return readers
+
+
+def _live_nodes(graph: ir.Graph) -> list[ir.Node]:
+    graph.sort()
+    needed, live = set[ir.Value | None](graph.outputs), []
+    for node in reversed(graph):
+        if needed.intersection(node.outputs):
+            needed.update(node.inputs)
+            live.append(node)
+    return live[::-1]
+
+
+def _rank_by_row(reader: ir.Node, value: ir.Value, rows: str) -> int:
+    """How many axes `value` needs for its first to be the batch."""
+    for each in (value, *reader.outputs[: reader.op_type in _BROADCASTING]):
+        if (dims := dims_of(each)) and dims[0] == rows:
+            return len(dims)
+    raise Unfit(f"a {reader.op_type} in {module_of(reader) or 'it'} takes one past length for the whole batch")

@@ -1,0 +1,57 @@
+"""Which nodes a list of module paths and patterns means."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from itertools import accumulate
+
+import onnx_ir as ir
+
+from nbtools.base.errors import Error, unknown_name_error
+from nbtools.graph.provenance import module_of
+
+Paths = list[str] | str | None
+
+
+def label_of(node: ir.Node) -> str:
+    """What a user can call `node` by: its module or, where it lies in none, its own name."""
+    return module_of(node) or node.name or next((value.name for value in node.outputs if value.name), node.op_type)
+
+
+def as_list(paths: Paths) -> list[str]:
+    return [paths] if isinstance(paths, str) else list(paths or ())
+
+
+def enclosing(path: str) -> Iterator[str]:
+    """`a.b.c` as `a`, `a.b` and `a.b.c`."""
+    return accumulate(path.split("."), "{}.{}".format)
+
+
+class Selection:
+    """The nodes inside the modules that `paths` name. A path that names nothing is an error."""
+
+    def __init__(self, parameter: str, paths: Paths, parts: Mapping[str, ir.Model]) -> None:
+        nodes = [node for model in parts.values() for node in model.graph.all_nodes()] if paths else []
+        known = {name for node in nodes for name in _names(node)}
+        self._chosen = {name for path in as_list(paths) for name in _matches(parameter, path, known)}
+
+    def __contains__(self, node: ir.Node) -> bool:
+        return bool(self._chosen) and not self._chosen.isdisjoint(_names(node))
+
+
+def _names(node: ir.Node) -> list[str]:
+    return [*enclosing(label_of(node)), *filter(None, [node.name])]
+
+
+def _matches(parameter: str, path: str, known: Iterable[str]) -> list[str]:
+    if found := [path] if path in known else [name for name in known if fnmatchcase(name, path)]:
+        return found
+    modules = [name for name in known if "/" not in name] or list(known)
+    if any(name.endswith(f".{path}") for name in modules):
+        advice = f"A path starts at the top of the model. For every module of this name, write {f'*.{path}'!r}."
+    else:
+        advice = str(unknown_name_error("module", path, modules)).partition(f"{path!r}. ")[2]
+    if (parent := path.rpartition(".")[0]) in known:
+        advice += f" If a fusion has taken this module, name the one around it, {parent!r}."
+    raise Error(f"{parameter}={path!r} matches no module of these graphs. {advice}")

@@ -1,5 +1,0 @@
-"""What the surgeries share that put a whole generation into one graph."""
-
-from nbtools.surgery.single_file.assembly import can_generate, finish, saved_settings
-
-__all__ = ["can_generate", "finish", "saved_settings"]
