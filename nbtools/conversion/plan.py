@@ -16,7 +16,7 @@ from nbtools.bundle.bundle import Bundle, TextSpec
 from nbtools.bundle.roles import Port, Role
 from nbtools.bundle.specs import ForwardSpec
 from nbtools.data.cases import Padding, build_mask
-from nbtools.runtime.inputs import positions_from, random_features
+from nbtools.data.inputs import positions_from, random_features
 
 BATCH = "batch_size"
 LENGTH = "sequence_length"

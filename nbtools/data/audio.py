@@ -15,7 +15,7 @@ import soxr
 from nbtools.base.errors import Error, explain_errors
 from nbtools.base.memory import check_memory
 from nbtools.base.wording import format_count
-from nbtools.runtime.inputs import as_array
+from nbtools.data.inputs import as_array
 
 _RATES = (1000, 768_000)
 _MOST_CHANNELS = 8

@@ -17,7 +17,7 @@ from nbtools.bundle.roles import Role
 from nbtools.bundle.specs import Axis, InputSpec
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.runtime.forward_pass import Arrays
-from nbtools.runtime.inputs import as_array, random_features
+from nbtools.data.inputs import as_array, random_features
 
 _LENGTH = 8
 _IDS = 50

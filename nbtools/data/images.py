@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from nbtools.base.errors import Error, explain_errors
-from nbtools.runtime.inputs import as_array
+from nbtools.data.inputs import as_array
 
 _CHANNELS = (1, 2, 3, 4)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from nbtools.base.errors import Error, explain_errors
 from nbtools.base.memory import check_memory
-from nbtools.runtime.inputs import as_array
+from nbtools.data.inputs import as_array
 
 MOST_CHARACTERS = 10_000_000
 """In one call. Tokenizing takes about a second and 200 MB for each million."""

@@ -26,7 +26,7 @@ from nbtools.generation.result import Generation, Generations, Stay
 from nbtools.generation.search.logits_processors import LogitsProcessors, chosen
 from nbtools.generation.settings import is_whole
 from nbtools.generation.stopping import find_cut_rows
-from nbtools.runtime import inputs as checks
+from nbtools.data import inputs as checks
 from nbtools.runtime.caches.static import PLACES, Slots
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.layout import get_capacity

@@ -21,9 +21,9 @@ from nbtools.generation.request import Request
 from nbtools.generation.result import Generation
 from nbtools.generation.settings import DEFAULT_NEW_TOKENS, effective_settings, without_tuning
 from nbtools.generation.stopping import find_cut_rows
-from nbtools.runtime import inputs as checks
+from nbtools.data import inputs as checks
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.inputs import drop_unused_inputs
+from nbtools.data.inputs import drop_unused_inputs
 from nbtools.runtime.layout import check_verified_limits, get_capacity
 
 # Where a query may see no key at all, PyTorch's attention gives zeros, and these give the mean of the values.

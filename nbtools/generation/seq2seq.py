@@ -14,7 +14,7 @@ from nbtools.data.images import image_features
 from nbtools.generation.adapter import Seq2SeqAdapter
 from nbtools.generation.configs import Configs
 from nbtools.generation.generator import Generator
-from nbtools.runtime import inputs as checks
+from nbtools.data import inputs as checks
 from nbtools.runtime.engine import Engine
 
 

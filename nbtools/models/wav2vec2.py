@@ -25,7 +25,7 @@ from nbtools.models.common.forward_plan import AS_DICT, ROWS, Signature, list_se
 from nbtools.models.common.tiny import built, small_config
 from nbtools.parity.forward.transcripts import WaveformCase
 from nbtools.patching import Patch
-from nbtools.runtime.inputs import LONGEST_SOURCE
+from nbtools.data.inputs import LONGEST_SOURCE
 
 _KIN = ("wav2vec2", "hubert", "unispeech", "unispeech-sat", "data2vec-audio")
 _FRAMES = (12, 23, 1, 4, 70)

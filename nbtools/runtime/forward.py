@@ -16,13 +16,13 @@ from nbtools.bundle.specs import ForwardSpec
 from nbtools.graph.provenance import EQUAL_AXES
 from nbtools.graph.renames import original_names
 from nbtools.graph.values import dims_of, name_of, required_inputs
-from nbtools.runtime import inputs
+from nbtools.data import inputs
 from nbtools.runtime.decoder import ArraysByPort, Decoder, encode
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.forward_pass import run_chain, validate_inputs
-from nbtools.runtime.inputs import cast_safely, drop_unused_inputs
+from nbtools.data.inputs import cast_safely, drop_unused_inputs
 from nbtools.runtime.sound import run_whole
-from nbtools.tasks.fixed_shapes import check_padding
+from nbtools.runtime.padding_check import check_padding
 
 # Keywords that the graph honours at these values only.
 _DEFAULTS = {"return_dict": True, "output_attentions": False, "output_hidden_states": False, "logits_to_keep": 0}

@@ -18,7 +18,7 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import ForwardSpec, InputSpec
 from nbtools.graph.values import name_of, required_inputs
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.inputs import as_numbers, cast_safely
+from nbtools.data.inputs import as_numbers, cast_safely
 
 Arrays = dict[str, np.ndarray]
 

@@ -16,7 +16,7 @@ from nbtools.bundle.specs import AudioSpec, ForwardSpec
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.forward_pass import Arrays, validate_inputs
-from nbtools.runtime.inputs import attention_mask, cache_arrays
+from nbtools.data.inputs import attention_mask, cache_arrays
 from nbtools.runtime.memory import CACHE_COPIES
 
 POSTNET, VOCODER, CODEC = "postnet", "vocoder", "codec"

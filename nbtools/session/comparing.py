@@ -20,7 +20,7 @@ from nbtools.parity.cases.targets import Targets
 from nbtools.parity.result import Parity
 from nbtools.parity.verdict import DEFAULT_MAX_KL, judge_traces
 from nbtools.runtime.engine import Engine
-from nbtools.session.checking import Checking, Samples
+from nbtools.parity.checking import Checking, Samples
 from nbtools.surgery.edits.extract import STATE
 
 if TYPE_CHECKING:

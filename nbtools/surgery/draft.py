@@ -19,7 +19,7 @@ from nbtools.graph.provenance import MODULE, home_of, module_of
 from nbtools.graph.snapshot import snapshot, values_of
 from nbtools.graph.tidy import inherit
 from nbtools.graph.values import name_of
-from nbtools.runtime.inputs import cast_safely
+from nbtools.data.inputs import cast_safely
 
 MICROSOFT = "com.microsoft"
 

@@ -8,7 +8,7 @@ import nbtools as nb
 from nbtools.conversion.options import Options
 from nbtools.models import decoder
 from nbtools.models.common.tiny import small_decoder
-from nbtools.runtime.inputs import drop_unused_inputs
+from nbtools.data.inputs import drop_unused_inputs
 from tests.models import assert_close, batch, exported, logits_of, prompts_for
 
 

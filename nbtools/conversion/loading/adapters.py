@@ -21,7 +21,7 @@ from nbtools.conversion.loading.unwrapping import copy_modules, is_peft_model, r
 from nbtools.conversion.options import Options
 from nbtools.conversion.precision import in_float64, is_in_doubt, measured_rounding
 from nbtools.data.metrics import absolute_errors, compute_tolerance, is_narrow
-from nbtools.runtime.inputs import random_features
+from nbtools.data.inputs import random_features
 
 ADAPTER_CONFIG = "adapter_config.json"
 

@@ -38,7 +38,7 @@ from nbtools.data.metrics import compute_tolerance
 from nbtools.generation.choice import generator_for
 from nbtools.generation.settings import find_refused_settings, without_tuning
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.inputs import positions_from
+from nbtools.data.inputs import positions_from
 
 GENERATE = "generate"
 """What the checks of this comparison have in place of a graph's name."""

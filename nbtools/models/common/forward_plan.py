@@ -16,7 +16,7 @@ from nbtools.conversion.verification.forward import VariedCase
 from nbtools.data.dummy_inputs import draw_dummy_inputs
 from nbtools.models.common.plans import declared_positions, sides_of
 from nbtools.runtime.forward_pass import Arrays
-from nbtools.runtime.inputs import LONGEST_SOURCE
+from nbtools.data.inputs import LONGEST_SOURCE
 
 ROWS = Axis(typical=2)
 AS_DICT: dict[str, Plain] = {"return_dict": True}

@@ -21,7 +21,7 @@ from nbtools.data.images import image_features
 from nbtools.data.processors import audio_features, extractor_in, image_processor_in
 from nbtools.data.samples import scenes, sweeps
 from nbtools.runtime.forward_pass import Arrays
-from nbtools.runtime.inputs import as_array
+from nbtools.data.inputs import as_array
 
 _AUDIO = {"input_values", "input_features"}
 ADVICE = "Pass sample={'name': tensor, ...} with one input as the model takes it."

@@ -21,7 +21,7 @@ from nbtools.models.common.tiny import built, byte_tokenizer, small_config
 from nbtools.models.musicgen import encodec
 from nbtools.models.musicgen.generation import generate
 from nbtools.models.musicgen.parity import MusicCase
-from nbtools.runtime.inputs import LONGEST_SOURCE
+from nbtools.data.inputs import LONGEST_SOURCE
 from nbtools.runtime.sound import CODEC
 
 _CODES, _CODEBOOKS = 64, 4

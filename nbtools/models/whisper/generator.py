@@ -22,7 +22,7 @@ from nbtools.generation.result import Generation, Segment
 from nbtools.generation.seq2seq import Seq2SeqGenerator
 from nbtools.generation.stopping import find_cut_transcripts
 from nbtools.models.whisper.alignment import FRAMES_PER_POSITION, alignment_of
-from nbtools.runtime import inputs as checks
+from nbtools.data import inputs as checks
 
 _RATE = "sampling_rate"
 _FEATURES = "input_features"

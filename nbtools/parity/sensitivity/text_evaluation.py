@@ -19,7 +19,7 @@ from nbtools.parity.text.comparison import parity_request
 from nbtools.parity.text.samples import build_default_inputs
 from nbtools.parity.text.teacher_forcing import TeacherForcing
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.inputs import as_array, token_ids
+from nbtools.data.inputs import as_array, token_ids
 from nbtools.runtime.layout import get_capacity
 
 # The logits of the model before the step are kept for each of them.

@@ -24,7 +24,7 @@ from nbtools.patching import apply_patches
 from nbtools.patching.inference import inference_mode
 from nbtools.runtime.decoder import Decoder, encode
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.inputs import positions_from
+from nbtools.data.inputs import positions_from
 
 _ENCODED = "encoder_last_hidden_state"
 

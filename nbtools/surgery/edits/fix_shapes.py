@@ -18,7 +18,7 @@ from nbtools.surgery.attention.sizes import fix_sizes
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Skip
 from nbtools.surgery.perform import BundleEditor
-from nbtools.tasks.fixed_shapes import is_padding_exact
+from nbtools.runtime.padding_check import is_padding_exact
 
 _MOST_ROWS = 4096
 _MOST_NUMBERS = 2**30

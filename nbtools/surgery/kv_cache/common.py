@@ -14,7 +14,7 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Port, Role
 from nbtools.graph.provenance import module_of
 from nbtools.graph.values import dims_of, name_of
-from nbtools.runtime.inputs import LONGEST_WITHOUT_TABLE
+from nbtools.data.inputs import LONGEST_WITHOUT_TABLE
 from nbtools.surgery.attention.lengths import Lengths
 from nbtools.surgery.attention.nodes import Nodes
 from nbtools.surgery.attention.reading import attentions

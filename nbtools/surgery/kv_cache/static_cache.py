@@ -9,7 +9,7 @@ from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Port, Role
 from nbtools.graph.values import dims_of, name_of
-from nbtools.runtime.inputs import LONGEST_SOURCE
+from nbtools.data.inputs import LONGEST_SOURCE
 from nbtools.runtime.layout import Capacity, get_capacity
 from nbtools.surgery.attention.kernels import install, replace_result
 from nbtools.surgery.attention.lengths import LENGTH_AXIS, Lengths

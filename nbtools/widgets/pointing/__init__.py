@@ -15,7 +15,7 @@ from PIL import Image
 
 from nbtools.base.errors import Error, explain_errors
 from nbtools.data.images import opened_images
-from nbtools.runtime.inputs import as_array
+from nbtools.data.inputs import as_array
 from nbtools.widgets.saved import display_with_fallback
 
 _TINT, _OPACITY = (30, 144, 255), 140

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.graph.values import dims_of
-from nbtools.runtime.inputs import cast_safely
+from nbtools.data.inputs import cast_safely
 from nbtools.surgery.builder import BOOL, FLOAT, INT64, Dims, Symbol, graph_input, op, section
 from nbtools.surgery.in_graph.loop.settings import Settings
 

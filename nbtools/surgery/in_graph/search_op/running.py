@@ -16,7 +16,7 @@ from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import name_of, required_inputs
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.in_graph_search import SearchCall, SearchOutput, run_file, runs
-from nbtools.runtime.inputs import cast_safely
+from nbtools.data.inputs import cast_safely
 from nbtools.surgery.in_graph.search_op.inputs import SEEDS
 from nbtools.surgery.in_graph.search_op.plan import Plan
 from nbtools.surgery.in_graph.search_op.settings import Settings, validate_settings

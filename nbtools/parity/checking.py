@@ -16,7 +16,7 @@ from nbtools.parity.checks import Check, LossyCheck, StateCheck
 from nbtools.parity.result import Parity
 from nbtools.parity.verdict import with_case_count, with_cases
 from nbtools.runtime.engine import Engine, restore_names
-from nbtools.session import attribution
+from nbtools.parity import attribution
 
 if TYPE_CHECKING:
     from nbtools.session.step import Step
