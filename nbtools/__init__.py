@@ -10,7 +10,7 @@ from nbtools.base.errors import Error
 
 if TYPE_CHECKING:
     from nbtools import surgery, widgets
-    from nbtools.models import tiny
+    from nbtools.models.registry import tiny
     from nbtools.patching import Patch
     from nbtools.session.exporting import export, stepwise
     from nbtools.session.opening import diff, load, view
@@ -34,7 +34,7 @@ _LAZY = {
     "load": "nbtools.session.opening:load",
     "stepwise": "nbtools.session.exporting:stepwise",
     "surgery": "nbtools.surgery:",
-    "tiny": "nbtools.models:tiny",
+    "tiny": "nbtools.models.registry:tiny",
     "view": "nbtools.session.opening:view",
     "widgets": "nbtools.widgets:",
     "workbench": "nbtools.widgets.workbench:workbench",

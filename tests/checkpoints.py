@@ -7,7 +7,8 @@ from filelock import FileLock
 
 import nbtools as nb
 from nbtools.bundle.storage.manifest import MANIFEST
-from nbtools.session.exporting import pytorch_model
+from nbtools.conversion.loading.model import load_reference
+from nbtools.models.registry import load_families
 
 
 def real_session(hub_id):
@@ -25,3 +26,7 @@ def real(hub_id):
     """The PyTorch model, and a fresh session on its export."""
     session = real_session(hub_id)
     return pytorch_model(hub_id, session.bundle.origin.task), session
+
+
+def pytorch_model(source, task):
+    return load_reference(source, load_families().values(), task)

@@ -11,16 +11,16 @@ from filelock import FileLock
 
 import nbtools as nb
 from nbtools.bundle.storage.manifest import MANIFEST
-from nbtools.models import FAMILIES
 from nbtools.models.common.forward_family import ForwardFamily
+from nbtools.models.registry import MODEL_TASKS, load_families
 from nbtools.session.workspace import Workspace
 
-_OTHERS = [family for family in FAMILIES.values() if isinstance(family, ForwardFamily)]
+_OTHERS = [family for family in load_families().values() if isinstance(family, ForwardFamily)]
 FORWARD = [name for family in _OTHERS for name in family.tiny]
-ONE_PASS = [name for family in _OTHERS if not family.generate for name in family.tiny]
-TINY = [name for family in FAMILIES.values() for name in family.tiny if name not in FORWARD]
+ONE_PASS = [name for family in _OTHERS if family.name not in MODEL_TASKS for name in family.tiny]
+TINY = [name for family in load_families().values() for name in family.tiny if name not in FORWARD]
 """Those that generate text."""
-DECODERS = [name for family in FAMILIES.values() if "text-generation" in family.tasks for name in family.tiny]
+DECODERS = [name for family in load_families().values() if "text-generation" in family.tasks for name in family.tiny]
 ENCODER_DECODERS = [name for name in TINY if name not in DECODERS]
 
 

@@ -21,7 +21,7 @@ _SYNTAX = "JSON takes straight double quotes, true, false and null, and no comme
 
 
 def to_json(document: object, version: int) -> bytes:
-    fields = TypeAdapter(type(document)).dump_python(document, mode="json")
+    fields = TypeAdapter(type(document)).dump_python(document, mode="json", by_alias=True)
     return (json.dumps({"format": version, **fields}, indent=2, ensure_ascii=False) + "\n").encode()
 
 

@@ -15,7 +15,7 @@ class Role(StrEnum):
     PRESENT = "present"
     LOGITS = "logits"
     LAST_LOGITS = "last_logits"
-    SOURCE = "source"
+    ENCODER_INPUT = "source"
     """What an encoder reads: tokens, audio features or pixels."""
     ENCODER_MASK = "source_mask"
     ENCODED = "encoded"

@@ -1,11 +1,116 @@
-"""What the host has to know about a model that does not generate text, to check its inputs and fill in the rest."""
+"""What an export records about its model, so that inputs can be checked and filled in without PyTorch.
+
+These classes are part of the saved format. An `alias` is the key of a field in the manifest.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
 
 Plain = bool | int | float | str
+Limit = Literal["rows", "length", "source_length"]
+
+
+@dataclass(frozen=True)
+class LengthRules:
+    """The lengths at which a decoder changes its behaviour, or is no longer verified. `TextSpec` explains each."""
+
+    thresholds: tuple[int, ...] = ()
+    rope_changes_after: int | None = None
+    rebuilds_cache_after: int | None = None
+    verified_limits: Mapping[Limit, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """The spec of a plain ONNX file, of which nothing is known, and the base of the others.
+
+    Its members are the defaults for what any model may declare. Shared code reads those, and so never has to ask
+    which kind of model it has.
+    """
+
+    is_exported: ClassVar[bool] = False
+    """Whether nbtools made the graphs, and so can vouch for their axis names."""
+    is_fed_by_name: ClassVar[bool] = False
+    """Whether the graphs are fed under the names that they were exported with, and not by roles."""
+
+    @property
+    def length_rules(self) -> LengthRules:
+        return LengthRules()
+
+    @property
+    def min_tolerances(self) -> Mapping[str, float]:
+        """For outputs too narrow to show their own scale: the tolerance over all of the export's test cases."""
+        return {}
+
+    @property
+    def task_name(self) -> str:
+        """The key in `nbtools.tasks.TASKS` of the task that runs this model."""
+        return "onnx_file"
+
+
+@dataclass(frozen=True)
+class EncoderInputSpec:
+    """What an encoder-decoder reads."""
+
+    name: str
+    """The PyTorch model's keyword for it."""
+    kind: Literal["text", "audio", "image"]
+    is_masked: bool
+    """Whether it varies in length, and so has a mask."""
+    vocab_size: int | None = None
+    longest: int | None = None
+    shifted_after: int | None = None
+    """Set if the decoder's default input is the source moved one place right, behind this token, as in BART."""
+
+
+@dataclass(frozen=True)
+class TextSpec(ModelSpec):
+    """A causal language model or an encoder-decoder."""
+
+    is_exported: ClassVar[bool] = True
+
+    vocab_size: int
+    declared_positions: int | None = None
+    has_position_table: bool = False
+    default_positions: Literal["count", "mask"] | None = "count"
+    """What the PyTorch model takes when given no positions: a plain count, a count of real tokens, or neither."""
+    encoder_input: Annotated[EncoderInputSpec | None, Field(alias="source")] = None
+    thresholds: tuple[int, ...] = ()
+    """The total lengths, in rising order, beyond which the config changes the model's behaviour: attention windows and
+    chunks, RoPE switches, T5's largest distance. A test crosses one by going from that length to a greater one."""
+    rope_changes_after: int | None = None
+    """Set for longrope and dynamic RoPE. A forward pass takes its frequencies from the largest position in the whole
+    batch, and they change once that position reaches this number. From there on, a token's logits depend on the other
+    rows, and on how many tokens share its pass."""
+    has_dynamic_rope: bool = False
+    """Whether the frequencies go on changing with each further position. Longrope switches only once."""
+    rebuilds_cache_after: int | None = None
+    """Set if the model's own `generate` discards its KV cache on the way past this length, as Phi-3 does for longrope.
+    When the cache holds at most this many tokens and a step would bring it to more, that step runs the whole sequence
+    again as one prefill, with the same mask and positions. Padding counts, so all rows do it in the same step. A longer
+    prompt never causes it. `Decoding` does the same by itself."""
+    generate_positions: Literal["count", "mask"] = "mask"
+    """The positions in the model's own `generate`. transformers counts them from the mask, but passes none to a
+    `forward` that hides `position_ids` in `**kwargs`, and such a model then counts its padding too."""
+    ignored_inputs: tuple[str, ...] = ()
+    """Keywords that the PyTorch model accepts and ignores, such as a tokenizer's `token_type_ids` for Llama."""
+    zero_default_inputs: tuple[str, ...] = ()
+    """Keywords that it reads, and for which all zeros is the same as leaving them out, which is what the graph does."""
+    verified_limits: Mapping[Limit, int] = field(default_factory=dict)
+    """Where tracing assumed something of a size that was too large to try: the largest size known to keep it."""
+
+    @property
+    def task_name(self) -> str:
+        return "causal_lm" if self.encoder_input is None else "seq2seq"
+
+    @property
+    def length_rules(self) -> LengthRules:
+        return LengthRules(self.thresholds, self.rope_changes_after, self.rebuilds_cache_after, self.verified_limits)
 
 
 @dataclass(frozen=True)
@@ -54,7 +159,12 @@ class AudioSpec:
 
 
 @dataclass(frozen=True)
-class ForwardSpec:
+class ForwardSpec(ModelSpec):
+    """A model that does not generate text: one of a single forward pass, or one that generates audio."""
+
+    is_exported: ClassVar[bool] = True
+    is_fed_by_name: ClassVar[bool] = True
+
     inputs: dict[str, InputSpec]
     """By the model's keywords, which are also the graphs' names for them."""
     axes: dict[str, Axis]
@@ -68,7 +178,14 @@ class ForwardSpec:
     """Keywords that come from the processor, and that the model does not read either."""
     processor: str | None = None
     """The name of its class in transformers."""
-    rounding: dict[str, float] = field(default_factory=dict)
-    """For outputs too narrow to show their own scale: what rounding explains over all the export's samples."""
+    tolerances: Annotated[dict[str, float], Field(alias="rounding")] = field(default_factory=dict)
     fixed: FixedShapes | None = None
-    sound: AudioSpec | None = None
+    audio: Annotated[AudioSpec | None, Field(alias="sound")] = None
+
+    @property
+    def task_name(self) -> str:
+        return "forward" if self.audio is None else "text_to_audio"
+
+    @property
+    def min_tolerances(self) -> Mapping[str, float]:
+        return self.tolerances

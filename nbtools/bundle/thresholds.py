@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from nbtools.bundle.bundle import TextSpec
+from nbtools.bundle.specs import TextSpec
 
 _LENGTH_SETTINGS = (
     "sliding_window",

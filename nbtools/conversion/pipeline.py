@@ -15,7 +15,6 @@ from nbtools.base import progress
 from nbtools.base.errors import Error, explain_errors
 from nbtools.bundle.bundle import Bundle, ExportRecord, PatchUse
 from nbtools.conversion.family import Family
-from nbtools.conversion.loading.assets import class_name_of
 from nbtools.conversion.loading.model import Loaded, check_source, load
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import Plan, sample
@@ -27,11 +26,9 @@ from nbtools.conversion.tracing.cleanup import WeightStore, clean_up
 from nbtools.conversion.tracing.translate import translate
 from nbtools.conversion.tracing.wrapper import FlatModel
 from nbtools.conversion.verification.checks import FOR_A_FEW_RUNS, Mismatch, Verification, is_wrong_at
-from nbtools.conversion.verification.forward import verify_forward
 from nbtools.conversion.verification.generation import GenerateDiffers
 from nbtools.conversion.verification.oracle import Oracle
-from nbtools.conversion.verification.text import verify_text
-from nbtools.models.common.audio_verification import verify_sound_generation
+from nbtools.conversion.verification.verifier import TracedExport, Verifier
 from nbtools.patching import Patch, PatchSet, apply_patches
 from nbtools.patching.inference import inference_mode
 from nbtools.runtime.runner import Runner
@@ -50,9 +47,12 @@ def _working(stage: str) -> Iterator[None]:
 
 
 class Pipeline:
-    def __init__(self, source: Any, options: Options, families: Collection[Family]) -> None:
+    def __init__(
+        self, source: Any, options: Options, families: Collection[Family], create_verifier: Callable[[Bundle], Verifier]
+    ) -> None:
         check_source(source, options)
         self._source, self._options, self._families = source, options, families
+        self._create_verifier = create_verifier
         self._work: dict[str, Callable[[], Any]] = {
             "load": self._load,
             "plan": self._plan,
@@ -208,10 +208,9 @@ class Pipeline:
                 for part in plan.parts
             },
             origin=loaded.origin,
-            text=plan.text,
+            spec=plan.spec,
             record=ExportRecord(tuple(map(self._use_of, self.patches.enabled)), tuple(dict.fromkeys(notes))),
             assets=loaded.assets,
-            forward=plan.forward and replace(plan.forward, processor=class_name_of(loaded.processor)),
         )
         assembled: Bundle = plan.assemble(self._traced)
         return assembled
@@ -223,10 +222,10 @@ class Pipeline:
     def _verify(self) -> Verification:
         """Compare with the unpatched model, at sizes that were not traced, and with its own generate."""
         plan, bundle, captured = self.result("plan"), self.result("clean up"), self.result("capture")
-        verify = verify_text if plan.text else verify_forward
         oracle = Oracle(self._model, plan)
+        export = TracedExport(oracle, plan, captured, self._traced, bundle, self.result("load").processor)
         try:
-            verification, bundle = verify(oracle, plan, captured, self._traced, bundle)
+            verification, bundle = self._create_verifier(bundle).verify(export)
         except Mismatch as mismatch:
             patch = oracle.find_unfaithful_patch(self.patches.enabled, captured[mismatch.part].part, mismatch.case)
             if patch is None:
@@ -235,8 +234,6 @@ class Pipeline:
                 f"{str(mismatch).removesuffix(PATCH_ADVICE)}The cause is the patch {patch.name!r}: with it alone, "
                 "PyTorch's own result changes there. Mend it, or switch it off (see nb.stepwise)."
             ) from None
-        if bundle.forward and bundle.forward.sound:
-            verification = verification.joined_with(verify_sound_generation(self._model, bundle))
         notes = (*bundle.record.notes, *verification.notes)
         self.verified = replace(bundle, record=replace(bundle.record, notes=notes))
         return verification

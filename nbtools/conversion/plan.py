@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from nbtools.base.display import Displayable
-from nbtools.bundle.bundle import Bundle, TextSpec
+from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Port, Role
-from nbtools.bundle.specs import ForwardSpec
+from nbtools.bundle.specs import ModelSpec
 from nbtools.data.cases import Padding, build_mask
 from nbtools.data.inputs import positions_from, random_features
 
@@ -123,11 +123,10 @@ class PartPlan:
 @dataclass(frozen=True, repr=False)
 class Plan(Displayable):
     parts: tuple[PartPlan, ...]
-    text: TextSpec | None = None
+    spec: ModelSpec
     notes: tuple[str, ...] = ()
     assemble: Callable[[Bundle], Bundle] = lambda bundle: bundle
     """From the traced parts to the graphs that the user gets."""
-    forward: ForwardSpec | None = None
     whole: PartPlan | None = None
     """The model as one pass, against which its chained parts are verified."""
     fallback: Plan | None = None

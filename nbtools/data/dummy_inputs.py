@@ -15,9 +15,8 @@ from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.bundle.specs import Axis, InputSpec
+from nbtools.data.inputs import Arrays, as_array, random_features
 from nbtools.graph.values import dims_of, name_of, required_inputs
-from nbtools.runtime.forward_pass import Arrays
-from nbtools.data.inputs import as_array, random_features
 
 _LENGTH = 8
 _IDS = 50
@@ -90,8 +89,8 @@ def draw_dummy_inputs(
 
 def draw_encoder_input(bundle: Bundle, rows: int, length: int) -> np.ndarray:
     """Features for an encoder that reads audio or images, with `length` along any axis that varies."""
-    part = bundle.part_with(Role.SOURCE)
-    (value,) = (value for value in bundle[part].graph.inputs if value.name in bundle.named(part, Role.SOURCE))
+    part = bundle.part_with(Role.ENCODER_INPUT)
+    (value,) = (value for value in bundle[part].graph.inputs if value.name in bundle.named(part, Role.ENCODER_INPUT))
     per_row = [dim if isinstance(dim, int) else length for dim in (dims_of(value) or [])[1:]]
     return random_features([rows, *per_row], np.random.default_rng(0))
 

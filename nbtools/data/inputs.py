@@ -15,7 +15,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from nbtools.base.errors import Error, explain_errors
-from nbtools.bundle.bundle import EncoderInputSpec, TextSpec
+from nbtools.bundle.specs import EncoderInputSpec, TextSpec
+
+Arrays = dict[str, np.ndarray]
 
 # From here on float64 skips integers.
 _LARGEST_EXACT_FLOAT = 2**53

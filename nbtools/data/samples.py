@@ -8,6 +8,11 @@ from __future__ import annotations
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+CALIBRATION_TEXTS = (
+    "translate English to German: The garden is lovely in spring.",
+    'On 3 May, Dr. Okafor wrote: "Prices rose by 12%, and nobody knows why."\nIs that true?',
+)
+
 RANKING = (
     "The ferry left the harbour an hour late, and by the time it reached open water the wind had turned to the north. "
     "Most of the passengers went below. A few stayed on deck to watch the lights of the town disappear behind the "

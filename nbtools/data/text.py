@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -85,3 +85,10 @@ def _is_conversation(prompt: Any) -> bool:
 
 def _is_empty(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and not prompt
+
+
+def is_several(inputs: object) -> bool:
+    """Whether `inputs` is a list of inputs. A list of numbers is one recording or row of ids, and one of messages a chat."""
+    if not isinstance(inputs, list | tuple) or not inputs:
+        return False
+    return not isinstance(inputs[0], Real) and not (isinstance(inputs[0], Mapping) and "role" in inputs[0])

@@ -12,7 +12,7 @@ from transformers import Cache, GenerationMixin, PreTrainedConfig, PreTrainedMod
 from transformers.modeling_outputs import CausalLMOutputWithPast, Seq2SeqLMOutput
 
 from nbtools.base import progress
-from nbtools.bundle.bundle import EncoderInputSpec, TextSpec
+from nbtools.bundle.specs import EncoderInputSpec, TextSpec
 from nbtools.generation.search.mixin import SearchMixin
 from nbtools.runtime.decoder import ArraysByPort, Decoder, encode
 from nbtools.runtime.engine import Engine

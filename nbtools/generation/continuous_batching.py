@@ -16,8 +16,10 @@ import torch
 
 from nbtools.base import progress
 from nbtools.base.errors import Error, explain_errors
-from nbtools.bundle.bundle import Bundle, TextSpec
+from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
+from nbtools.bundle.specs import TextSpec
+from nbtools.data import inputs as checks
 from nbtools.data.text import is_text
 from nbtools.generation.adapter import one_torch_thread
 from nbtools.generation.generator import Generator
@@ -26,7 +28,6 @@ from nbtools.generation.result import Generation, Generations, Stay
 from nbtools.generation.search.logits_processors import LogitsProcessors, chosen
 from nbtools.generation.settings import is_whole
 from nbtools.generation.stopping import find_cut_rows
-from nbtools.data import inputs as checks
 from nbtools.runtime.caches.static import PLACES, Slots
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.layout import get_capacity
@@ -35,7 +36,7 @@ from nbtools.runtime.role_runner import LOGITS_TO_KEEP, MASK, POSITIONS, TOKENS
 
 class Job:
     def __init__(self, adapter: Any, request: Request, spec: TextSpec, label: str) -> None:
-        self.request, self.label, source = request, label, spec.source
+        self.request, self.label, source = request, label, spec.encoder_input
         self.source = request.inputs[source.name][0] if source else None
         self.source_mask = request.inputs["attention_mask"][0] if source and source.is_masked else None
         # transformers prepares the call as ever, checks that it fits, and hands over where its own loop would start.
@@ -153,7 +154,7 @@ _FIXED = {
 def generate_many(
     generator: Generator, engine: Engine, prompts: Any, max_new_tokens: Any, settings: Mapping[str, Any]
 ) -> Generations:
-    slots, source = _slots_of(engine.bundle), generator.spec.source
+    slots, source = _slots_of(engine.bundle), generator.spec.encoder_input
     if source and source.kind == "audio":
         raise Error(
             "generate_many() cannot run Whisper's loop over languages and windows. Pass the list to generate()."
@@ -202,7 +203,7 @@ def _limits(given: Any, count: int) -> Sequence[Any]:
 
 
 def _request(generator: Generator, bundle: Bundle, prompt: Any, settings: Mapping[str, Any]) -> Request:
-    source = generator.spec.source
+    source = generator.spec.encoder_input
     if prompt is None or (isinstance(prompt, list | tuple) and not prompt):
         raise Error("It is empty. Give a text, or at least one token id.")
     if not is_text(prompt) and not isinstance(prompt, Mapping) and (not source or source.vocab_size):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -12,8 +12,11 @@ import numpy as np
 from nbtools.base import progress
 from nbtools.base.arguments import to_python
 from nbtools.base.errors import Error, explain_errors
-from nbtools.bundle.bundle import Bundle, TextSpec
+from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
+from nbtools.bundle.specs import TextSpec
+from nbtools.data import inputs as checks
+from nbtools.data.inputs import drop_unused_inputs
 from nbtools.data.text import is_text, tokenize
 from nbtools.generation.adapter import DecoderAdapter, GenerationAdapter, to_numpy
 from nbtools.generation.configs import Configs
@@ -21,9 +24,7 @@ from nbtools.generation.request import Request
 from nbtools.generation.result import Generation
 from nbtools.generation.settings import DEFAULT_NEW_TOKENS, effective_settings, without_tuning
 from nbtools.generation.stopping import find_cut_rows
-from nbtools.data import inputs as checks
 from nbtools.runtime.engine import Engine
-from nbtools.data.inputs import drop_unused_inputs
 from nbtools.runtime.layout import check_verified_limits, get_capacity
 
 # Where a query may see no key at all, PyTorch's attention gives zeros, and these give the mean of the values.
@@ -52,7 +53,7 @@ class Generator:
         if (inputs is None) == (self.input_names[0] not in tensors):
             raise Error(f"Give one prompt or a list of them, or else {self.input_names[0]}=.")
         arrays, prompt = self._arrays(inputs, tensors, settings)
-        if self.spec.source is None:
+        if self.spec.encoder_input is None:
             self._check_right_padding(arrays["attention_mask"], bundle)
             if not bundle.named(bundle.decoder, Role.PAST):
                 self._check_rope_without_cache(arrays["attention_mask"], settings)
@@ -166,6 +167,9 @@ class Generator:
             beam_indices=to_numpy(output.get("beam_indices")),
             token_timestamps=to_numpy(output.get("token_timestamps")),
         )
+
+
+GeneratorFactory = Callable[[TextSpec], Generator]
 
 
 def _mask_by_padding(ids: np.ndarray, settings: Mapping[str, Any]) -> np.ndarray | None:

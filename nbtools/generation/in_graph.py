@@ -13,8 +13,9 @@ import torch
 from transformers.generation import GenerateBeamDecoderOnlyOutput
 
 from nbtools.base.errors import Error
-from nbtools.bundle.bundle import Bundle, TextSpec
+from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.in_graph_search import REVISION, InGraphSearch
+from nbtools.bundle.specs import TextSpec
 from nbtools.generation.generator import Generator
 from nbtools.generation.request import Request
 from nbtools.models.whisper.alignment import FRAMES_PER_POSITION
@@ -151,7 +152,7 @@ class _InGraphAdapter:
         self, source: Any, model_kwargs: dict[str, Any], *_: Any, **__: Any
     ) -> dict[str, Any]:
         """The encoder is in the file, so the source only has to get there."""
-        if self.searcher.spec.source is None:
+        if self.searcher.spec.encoder_input is None:
             return model_kwargs
         self._source = source.numpy()
         return {**model_kwargs, "encoder_outputs": {}}
@@ -186,7 +187,7 @@ class _InGraphAdapter:
             for name in ("attention_mask", "decoder_attention_mask")
             if (mask := model_kwargs.get(name)) is not None
         }
-        spec, prompt = self.searcher.spec.source, input_ids[each].numpy()
+        spec, prompt = self.searcher.spec.encoder_input, input_ids[each].numpy()
         source = self._source if spec else None
         source_mask = masks.get("attention_mask") if spec and spec.is_masked else None
         mask = masks.get("decoder_attention_mask" if spec else "attention_mask", np.ones_like(prompt))

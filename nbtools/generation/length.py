@@ -18,7 +18,6 @@ def choose_token_limit(bundle: Bundle) -> int:
     saved |= bundle.search.settings if bundle.search else {}
     # max_length counts the start token.
     own = saved.get("max_new_tokens") or (saved.get("max_length") or 1) - 1
-    assert bundle.inside.text is not None
-    longest = get_capacity(bundle.inside).longest(bundle.inside.text.declared_positions)
+    longest = get_capacity(bundle.inside).longest(bundle.inside.text_spec.declared_positions)
     wanted = int(own) or _USUAL_LIMIT
     return wanted if longest is None else max(1, min(wanted, longest - _LONGEST_START))

@@ -58,31 +58,31 @@ def _lengths(request: Request, bundle: Bundle) -> tuple[int, int]:
     width = 1 if request.prompt is None else request.prompt.shape[1]
     settings = request.settings
     new = settings.get("max_new_tokens") or settings.get("max_length", width + DEFAULT_NEW_TOKENS) - width
-    assert bundle.text is not None
-    table = bundle.text.declared_positions if bundle.text.has_position_table else None
+    table = bundle.text_spec.declared_positions if bundle.text_spec.has_position_table else None
     return width, max(1, min(new, get_capacity(bundle).longest(table) or new))
 
 
 def _logits_bytes(request: Request, bundle: Bundle, width: int, new: int, is_compared: bool) -> int:
-    assert bundle.text is not None
     kept = is_compared + sum(bool(request.settings.get(name)) for name in ("output_scores", "output_logits"))
     positions = request.sequences * (_COPIES_IN_A_STEP + kept * new)
     if is_compared:
         results = request.rows * request.settings.get("num_return_sequences", 1)
         positions += (width + new) * (results * _COPIES_IN_PARITY + _FURTHER_COPIES_OF_ONE_ROW)
-    return int(positions * bundle.text.vocab_size * _LOGIT_BYTES)
+    return int(positions * bundle.text_spec.vocab_size * _LOGIT_BYTES)
 
 
 def _first_pass_bytes(request: Request, bundle: Bundle, width: int) -> int:
     """The prompt's or the encoder's, whichever takes more."""
     source, prompt = _source_of(request).shape, (request.rows, width)
-    shapes = {Role.TOKENS: prompt, Role.MASK: prompt, Role.SOURCE: source, Role.ENCODER_MASK: source[:2]}
+    shapes = {Role.TOKENS: prompt, Role.MASK: prompt, Role.ENCODER_INPUT: source, Role.ENCODER_MASK: source[:2]}
 
     def peak(part: str) -> int:
         named = {name: shapes[port.role] for name, port in bundle.named(part, *shapes).items()}
         return peak_bytes(bundle[part].graph, named)
 
-    return max(peak(part) for part in bundle if part == find_prefill_graph(bundle) or bundle.named(part, Role.SOURCE))
+    return max(
+        peak(part) for part in bundle if part == find_prefill_graph(bundle) or bundle.named(part, Role.ENCODER_INPUT)
+    )
 
 
 def _cache_bytes(request: Request, bundle: Bundle, width: int, new: int) -> int:

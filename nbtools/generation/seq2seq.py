@@ -9,21 +9,22 @@ from typing import Any
 import numpy as np
 
 from nbtools.base.errors import Error
-from nbtools.bundle.bundle import EncoderInputSpec, TextSpec
+from nbtools.bundle.specs import TextSpec
+from nbtools.data import inputs as checks
 from nbtools.data.images import image_features
 from nbtools.generation.adapter import Seq2SeqAdapter
 from nbtools.generation.configs import Configs
 from nbtools.generation.generator import Generator
-from nbtools.data import inputs as checks
 from nbtools.runtime.engine import Engine
 
 
 class Seq2SeqGenerator(Generator):
     host_class: type[Seq2SeqAdapter] = Seq2SeqAdapter
 
-    def __init__(self, spec: TextSpec, source: EncoderInputSpec, configs: Configs) -> None:
+    def __init__(self, spec: TextSpec, configs: Configs) -> None:
         super().__init__(spec, configs)
-        self.source = source
+        assert spec.encoder_input is not None
+        self.source = source = spec.encoder_input
         self.input_names = (source.name, "attention_mask", "decoder_input_ids", "decoder_attention_mask")
 
     def adapter(self, engine: Engine) -> Any:

@@ -8,9 +8,10 @@ from typing import Any
 from nbtools.base.arguments import to_python
 from nbtools.base.errors import Error
 from nbtools.bundle.specs import ForwardSpec
+from nbtools.data.inputs import Arrays
 from nbtools.data.text import is_text, tokenize
 from nbtools.generation.configs import Configs
-from nbtools.runtime.forward_pass import Arrays, validate_inputs
+from nbtools.runtime.forward_pass import validate_inputs
 
 
 def merge_inputs(inputs: Any, keywords: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:

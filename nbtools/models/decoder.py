@@ -11,8 +11,9 @@ import torch
 import transformers
 
 from nbtools.base.errors import Error
-from nbtools.bundle.bundle import DECODER, MODEL, TextSpec
+from nbtools.bundle.bundle import DECODER, MODEL
 from nbtools.bundle.roles import Port, Role
+from nbtools.bundle.specs import TextSpec
 from nbtools.bundle.thresholds import with_thresholds
 from nbtools.compat import transformers_caches
 from nbtools.conversion.family import Family, has_head

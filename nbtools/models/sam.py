@@ -16,12 +16,12 @@ from nbtools.bundle.bundle import MODEL
 from nbtools.bundle.specs import Axis, InputSpec
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import BATCH, Case, PartPlan, Plan
+from nbtools.data.inputs import Arrays
 from nbtools.models.common.forward_family import ForwardFamily, only
 from nbtools.models.common.forward_plan import ROWS, USUAL_SETTINGS, Signature, pixels
 from nbtools.models.common.tiny import built, small_config
 from nbtools.parity.forward.masks import MaskCase
 from nbtools.patching import Patch
-from nbtools.runtime.forward_pass import Arrays
 
 PROMPTS, POINTS, BOXES = "point_batch_size", "num_points", "num_boxes"
 _PROMPT_INPUTS = ("input_points", "input_labels", "input_boxes")

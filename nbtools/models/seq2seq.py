@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from nbtools.bundle.bundle import EncoderInputSpec
+from nbtools.bundle.specs import EncoderInputSpec
 from nbtools.conversion.family import Family, has_head
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import SOURCE_LENGTH, Plan

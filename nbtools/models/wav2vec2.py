@@ -20,12 +20,12 @@ from nbtools.conversion.options import Options
 from nbtools.conversion.outputs import whole_pass
 from nbtools.conversion.plan import BATCH, SAMPLES, Plan
 from nbtools.conversion.tracing.blocks import find_stack
+from nbtools.data.inputs import LONGEST_SOURCE
 from nbtools.models.common.forward_family import HEADS, ForwardFamily
 from nbtools.models.common.forward_plan import AS_DICT, ROWS, Signature, list_settings
 from nbtools.models.common.tiny import built, small_config
 from nbtools.parity.forward.transcripts import WaveformCase
 from nbtools.patching import Patch
-from nbtools.data.inputs import LONGEST_SOURCE
 
 _KIN = ("wav2vec2", "hubert", "unispeech", "unispeech-sat", "data2vec-audio")
 _FRAMES = (12, 23, 1, 4, 70)

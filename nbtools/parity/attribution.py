@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,44 +14,43 @@ from nbtools.graph.weights import stored_tensors
 from nbtools.parity.case import ParityCase
 from nbtools.parity.cases.targets import weights_of_model
 from nbtools.parity.checks import find_first_failure
+from nbtools.parity.history import StepLog, StepRecord
 from nbtools.patching import Patch, apply_patches
 
-if TYPE_CHECKING:
-    from nbtools.session.step import Step
-    from nbtools.session.workspace import Workspace
 
-
-def find_faulty_step(steps: Sequence[Step], fails: Callable[[Bundle], bool], starts_right: bool) -> Step | None:
+def find_faulty_step(
+    steps: Sequence[StepRecord], fails: Callable[[Bundle], bool], starts_right: bool
+) -> StepRecord | None:
     """The step after which `fails` begins to hold, as it does after the last. `None` if it held before them all."""
     states = [step.before for step in steps[: not starts_right]] + [step.after for step in steps]
     index = find_first_failure(states, fails) - (not starts_right) if steps else -1
     return steps[index] if index >= 0 else None
 
 
-def blame_step(step: Step) -> str:
+def blame_step(step: StepRecord) -> str:
     return f"The cause is step {step.number}, {step.surgery.name}: the model before it passes this."
 
 
-def blame_lossy_steps(steps: Sequence[Step]) -> str:
+def blame_lossy_steps(steps: Sequence[StepRecord]) -> str:
     names = " or ".join(
         f"step {step.number}, {step.surgery.name}," for step in steps if step.surgery.promise == "lossy"
     )
     return f"Call blame() on {names or 'the lossy step'} to see which modules do the harm."
 
 
-def blame_start(workspace: Workspace, test_case: ParityCase, has_steps: bool) -> str:
+def blame_start(log: StepLog, test_case: ParityCase, has_steps: bool) -> str:
     """For a fault that the model had before any step of this session."""
     innocent = "No step of this session is the cause. " * has_steps
     if test_case.model is None:
         return f"{innocent}The file differs from the reference as it was opened." * has_steps
-    weight = _find_other_weight(workspace.start, test_case)
-    if workspace.earlier_steps:
-        causes = f"a step that was saved with it ({', '.join(workspace.earlier_steps)}), in the export"
+    weight = _find_other_weight(log.start, test_case)
+    if log.earlier_steps:
+        causes = f"a step that was saved with it ({', '.join(log.earlier_steps)}), in the export"
         other = f" Its weight {weight} is not the reference's." if weight else ""
         return f"{innocent}The model was loaded with this fault: it lies in {causes}, or in the reference.{other}"
     if weight:
         return f"{innocent}The reference is not the model as it was exported: its weight {weight} differs."
-    if patch := next((each for each in workspace.patches if _changes_result(each, test_case)), None):
+    if patch := next((each for each in log.patches if _changes_result(each, test_case)), None):
         return f"{innocent}The cause is the patch {patch.name!r}: with it, PyTorch itself gives another result here."
     return f"{innocent}The cause lies in the export, unless the reference's code or config has changed since."
 

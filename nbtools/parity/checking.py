@@ -5,22 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, groupby
-from typing import TYPE_CHECKING
 
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
+from nbtools.parity import attribution
 from nbtools.parity.case import Pair, ParityCase
 from nbtools.parity.cases.targets import Targets, Weights, find_targets, tables_of_graphs, weights_of_model
 from nbtools.parity.checks import Check, LossyCheck, StateCheck
+from nbtools.parity.history import StepLog, StepRecord
 from nbtools.parity.result import Parity
 from nbtools.parity.verdict import with_case_count, with_cases
 from nbtools.runtime.engine import Engine, restore_names
-from nbtools.parity import attribution
-
-if TYPE_CHECKING:
-    from nbtools.session.step import Step
-    from nbtools.session.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -43,12 +39,12 @@ class Samples:
 
 
 class Checking:
-    def __init__(self, workspace: Workspace, engine: Engine, steps: Sequence[Step], samples: Samples) -> None:
+    def __init__(self, log: StepLog, engine: Engine, steps: Sequence[StepRecord], samples: Samples) -> None:
         """`steps` lead to the state in `engine`, from the session's start or from the plain file to compare with."""
         assert samples.parity.test_case is not None
-        self._workspace, self._engine, self._steps, self._samples = workspace, engine, steps, samples
+        self._log, self._engine, self._steps, self._samples = log, engine, steps, samples
         self._test_case = samples.parity.test_case
-        self._floors = engine.bundle.forward.rounding if engine.bundle.forward else None
+        self._floors = engine.bundle.spec.min_tolerances
         self._targets: Targets | None = None
 
     def conclude(self) -> Parity:
@@ -63,14 +59,14 @@ class Checking:
             return with_case_count(parity)
         return _with_cause(parity, self._find_cause(parity))
 
-    def _find_exact_runs(self) -> Iterator[list[Step]]:
+    def _find_exact_runs(self) -> Iterator[list[StepRecord]]:
         """The stretches of exact steps that a comparison with PyTorch cannot hold to the exact tolerance.
 
         In a lossy history these are all of them, though built-in steps before a later lossy one are left to its budget.
         Otherwise they are the steps after one that added an output, which PyTorch does not have.
         """
 
-        def is_boundary(step: Step) -> bool:
+        def is_boundary(step: StepRecord) -> bool:
             return step.surgery.promise == "lossy" or _adds_outputs(step)
 
         for is_one, group in groupby(self._steps, is_boundary):
@@ -83,7 +79,7 @@ class Checking:
             if not is_one and is_needed:
                 yield steps
 
-    def _check_exact_run(self, parity: Parity, steps: list[Step]) -> Parity:
+    def _check_exact_run(self, parity: Parity, steps: list[StepRecord]) -> Parity:
         name = f"the model before step {steps[0].number}"
         check = StateCheck(name, self._load(steps[0].before), self._floors)
         report = check.run_all(self._list_trials(), self._load(steps[-1].after))
@@ -131,7 +127,7 @@ class Checking:
         )
         if step := self._find_faulty_step(exact, check, parity.test_case, starts_right):
             return attribution.blame_step(step)
-        return attribution.blame_start(self._workspace, parity.test_case, bool(self._steps))
+        return attribution.blame_start(self._log, parity.test_case, bool(self._steps))
 
     def _find_cause_of_search(self) -> str:
         """The logits pass, so unless the settings differ the fault lies on a path that only generation takes."""
@@ -153,8 +149,8 @@ class Checking:
         )
 
     def _find_faulty_step(
-        self, steps: Sequence[Step], check: Check, test_case: ParityCase, starts_right: bool
-    ) -> Step | None:
+        self, steps: Sequence[StepRecord], check: Check, test_case: ParityCase, starts_right: bool
+    ) -> StepRecord | None:
         return attribution.find_faulty_step(
             steps, lambda state: check.run(test_case, self._load(state)).has_failed, starts_right
         )
@@ -179,7 +175,7 @@ class Checking:
         return Engine(restore_names(state.inside), self._engine.runtime_options)
 
 
-def _adds_outputs(step: Step) -> bool:
+def _adds_outputs(step: StepRecord) -> bool:
     """Outputs for which neither PyTorch nor the state before has a counterpart, such as an exposed value."""
 
     def count(bundle: Bundle) -> int:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from nbtools.base.errors import Error, explain_errors
 from nbtools.bundle.bundle import ExtractedModule
 from nbtools.data.dummy_inputs import make_dummy_feeds
+from nbtools.data.inputs import Arrays
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import name_of
 from nbtools.parity.case import ParityCase
@@ -20,8 +21,7 @@ from nbtools.parity.verdict import judge_outputs
 from nbtools.patching import apply_patches
 from nbtools.patching.inference import inference_mode
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.forward import build_feeds
-from nbtools.runtime.forward_pass import Arrays
+from nbtools.runtime.feeds import build_feeds
 from nbtools.runtime.runner import Runner, RuntimeOptions
 from nbtools.surgery.edits.extract import STATE
 

@@ -21,7 +21,7 @@ from nbtools.parity.measurements import OutputGap
 from nbtools.parity.result import Parity
 from nbtools.parity.verdict import judge_outputs, with_uncompared
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.forward import build_feeds
+from nbtools.runtime.feeds import build_feeds
 from nbtools.runtime.runner import Runner
 
 _RANDOM_OPS = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}

@@ -47,8 +47,8 @@ def encode(engine: Engine, source: np.ndarray, mask: np.ndarray | None = None) -
         engine.bundle,
         EncoderState({ENCODER_INPUT: source, **({} if mask is None else {ENCODER_MASK: mask})}),
     )
-    part = bundle.part_with(Role.SOURCE)
-    check_verified_limits(bundle.text, rows=len(source), source_length=source.shape[1])
+    part = bundle.part_with(Role.ENCODER_INPUT)
+    check_verified_limits(bundle.spec, rows=len(source), source_length=source.shape[1])
     if bundle.named(part, Role.SLOT):
         get_capacity(bundle).check_source(source.shape[1])
     elif part != bundle.decoder:
@@ -82,8 +82,8 @@ class Decoder:
         self._roles = {port.role for port in bundle.ports[bundle.decoder].values()}
         form = StaticKVCache if Role.CACHE_POSITIONS in self._roles else aligned_cache
         self._new_cache = partial(form, engine, find_prefill_graph(bundle), bundle.decoder, expected)
-        self._cache, self._text = self._new_cache(), bundle.text
-        self._rebuilds_after = bundle.text.rebuilds_cache_after if bundle.text and Role.PAST in self._roles else None
+        self._cache, self._spec = self._new_cache(), bundle.spec
+        self._rebuilds_after = bundle.spec.length_rules.rebuilds_cache_after if Role.PAST in self._roles else None
         self.may_rebuild = True
         """Switched off during a chunked prefill, in which the model's own `generate` never rebuilds."""
         self._history: ArraysByPort = {}
@@ -224,7 +224,7 @@ class Decoder:
 
     def _run_at_once(self, given: ArraysByPort, last_only: bool) -> GraphOutputs:
         (rows, total), known = given[MASK].shape, self._writers.shape[1]
-        check_verified_limits(self._text, rows=rows, length=total)
+        check_verified_limits(self._spec, rows=rows, length=total)
         own = np.arange(rows)[:, None].repeat(total - known, axis=1)
         self._writers = np.concatenate([self._writers, own], axis=1) if known else own
         switches = {_BRANCH: np.array([self.length > 0]), LOGITS_TO_KEEP: np.array([int(last_only)])}

@@ -30,8 +30,44 @@ class Engine:
         return self._runners[part]
 
 
+class EngineCache:
+    """The engines that a session keeps loaded. Each holds a copy of the weights, so only the latest are kept."""
+
+    def __init__(self) -> None:
+        self.runtime_options = RuntimeOptions()
+        self._passes: Engine | None = None
+        self._file: Engine | None = None
+
+    def get(self, bundle: Bundle) -> Engine:
+        """The engine for single forward passes. For a single file, it runs the graphs inside."""
+        if self._file and self._file.bundle.inside is not bundle.inside:
+            self._file = None
+        self._passes = self._reuse(self._passes, bundle.inside)
+        return self._passes
+
+    def get_single_file(self, bundle: Bundle) -> Engine | None:
+        """The engine for the graph that holds the whole search, if `bundle` is one."""
+        self._file = self._reuse(self._file, bundle) if bundle.search else None
+        return self._file
+
+    def keep_only(self, bundle: Bundle) -> None:
+        """Release any engine that was loaded for another state."""
+        if self._passes and self._passes.bundle is not bundle.inside:
+            self._passes = None
+        if self._file and self._file.bundle is not bundle:
+            self._file = None
+
+    def clear(self) -> None:
+        self._passes = self._file = None
+
+    def _reuse(self, engine: Engine | None, bundle: Bundle) -> Engine:
+        if engine is None or engine.bundle is not bundle or engine.runtime_options != self.runtime_options:
+            return Engine(bundle, self.runtime_options)
+        return engine
+
+
 def restore_names(bundle: Bundle) -> Bundle:
     """Undo the renaming of inputs and outputs in a copy. Graphs that are fed by their roles need none of that."""
-    if bundle.forward is None or not any(map(original_names, bundle.values())):
+    if not bundle.spec.is_fed_by_name or not any(map(original_names, bundle.values())):
         return bundle
     return replace(bundle, parts={part: with_names(model, original_names(model)) for part, model in bundle.items()})

@@ -16,11 +16,9 @@ import onnx_ir as ir
 from nbtools.base.errors import Error, unknown_name_error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import ForwardSpec, InputSpec
+from nbtools.data.inputs import Arrays, as_numbers, cast_safely
 from nbtools.graph.values import name_of, required_inputs
 from nbtools.runtime.engine import Engine
-from nbtools.data.inputs import as_numbers, cast_safely
-
-Arrays = dict[str, np.ndarray]
 
 
 def validate_inputs(spec: ForwardSpec, given: Mapping[str, Any]) -> Arrays:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nbtools.base.errors import Error
-from nbtools.bundle.bundle import Bundle, TextSpec
+from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
+from nbtools.bundle.specs import ModelSpec
 from nbtools.graph.values import dims_of
 
 # By these the tokens of one step affect each other: a stretched rotation reads the last position, M2M-100 counts the
@@ -50,9 +51,9 @@ class Capacity:
             )
 
 
-def check_verified_limits(text: TextSpec | None, **sizes: int) -> None:
+def check_verified_limits(spec: ModelSpec, **sizes: int) -> None:
     """Refuse a size at which the model may take a branch that its graph lacks."""
-    for name, limit in text.verified_limits.items() if text else ():
+    for name, limit in spec.length_rules.verified_limits.items():
         if sizes.get(name, 0) > limit:
             what = {"rows": "rows", "length": "tokens", "source_length": "positions of input"}[name]
             raise Error(
@@ -85,7 +86,7 @@ def supports_speculation(bundle: Bundle) -> bool:
     roles = {port.role for port in bundle.ports[decoder].values()}
     if not roles >= {Role.PAST_LENGTH, Role.LOGITS} or Role.INDIRECTION in roles or takes_one_token(bundle, decoder):
         return False
-    if bundle.text and bundle.text.rope_changes_after:
+    if bundle.spec.length_rules.rope_changes_after:
         return False
     # A quantizer may take its scale from all tokens of a step.
     return not bundle.lossy and all(node.op_type not in _ACROSS_TOKENS for node in bundle[decoder].graph)
@@ -100,8 +101,8 @@ def _size(bundle: Bundle, part: str, role: Role, axis: int) -> int | None:
 
 def find_window_unsafe_to_pad(bundle: Bundle) -> int | None:
     """A decoder's attention window, if its graphs differ from PyTorch for a query that sees only padding in it."""
-    if bundle.text is None or bundle.text.source:
+    if bundle.text_spec.encoder_input:
         return None
-    window = min(set(bundle.text.thresholds) - {bundle.text.rope_changes_after}, default=None)
+    window = min(set(bundle.text_spec.thresholds) - {bundle.text_spec.rope_changes_after}, default=None)
     op_types = (node.op_type for model in bundle.values() for node in model.graph)
     return window if window and any(each in _AVERAGE_WHEN_ALL_IS_MASKED for each in op_types) else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,11 +15,11 @@ from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import FixedShapes, ForwardSpec
 from nbtools.data.dummy_inputs import draw_dummy_inputs
+from nbtools.data.inputs import Arrays
 from nbtools.data.metrics import absolute_errors, compute_tolerance
 from nbtools.graph.values import name_of, required_inputs
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.forward_pass import (
-    Arrays,
     batch_axes,
     check_fixed_sizes,
     crop_outputs,
@@ -26,6 +27,7 @@ from nbtools.runtime.forward_pass import (
     measure_axes,
     pad_to_fixed_shapes,
     run_chain,
+    validate_inputs,
 )
 
 # Rows that affect each other do so in a small batch too.
@@ -36,6 +38,14 @@ _NOISE_FACTOR = 8
 _LOSSY_TOLERANCE = 0.02
 
 _answers: WeakKeyDictionary[Engine, dict[str, bool]] = WeakKeyDictionary()
+
+
+def run_forward_pass(engine: Engine, given: Mapping[str, Any]) -> Arrays:
+    """Validate the PyTorch model's keywords, pad them where shapes are fixed and that is safe, and run the graphs."""
+    spec = engine.bundle.forward_spec
+    arrays = validate_inputs(spec, given)
+    check_padding(engine, spec, arrays)
+    return run_chain(engine, spec, arrays)
 
 
 def check_padding(engine: Engine, spec: ForwardSpec, arrays: Arrays) -> None:
@@ -64,8 +74,7 @@ def can_pad(engine: Engine, axis: str) -> bool:
 
 def is_padding_exact(engine: Engine, fixed: FixedShapes, axis: str) -> bool:
     """Compare padded with unpadded runs of graphs in which `axis` is still dynamic. `fixed` is how it will be fixed."""
-    spec = engine.bundle.forward
-    assert spec is not None
+    spec = engine.bundle.forward_spec
     is_batch = axis in batch_axes(spec)
     full = min(fixed.sizes[axis], _MOST_ROWS) if is_batch else fixed.sizes[axis]
     earlier = spec.fixed.sizes if spec.fixed else {}
@@ -80,8 +89,7 @@ def is_padding_exact(engine: Engine, fixed: FixedShapes, axis: str) -> bool:
 
 
 def _decide(engine: Engine, axis: str) -> bool:
-    spec = engine.bundle.forward
-    assert spec is not None
+    spec = engine.bundle.forward_spec
     assert spec.fixed is not None
     recorded, is_batch = spec.fixed.paddable.get(axis), axis in batch_axes(spec)
     if recorded is False or not (is_batch or axis in masked_axes(spec)):

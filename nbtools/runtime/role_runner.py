@@ -17,7 +17,7 @@ from nbtools.runtime.runner import Binding
 ArraysByPort = dict[Port, np.ndarray]
 
 TOKENS, MASK, POSITIONS = Port(Role.TOKENS), Port(Role.MASK), Port(Role.POSITIONS)
-ENCODER_INPUT, ENCODER_MASK, ENCODED = Port(Role.SOURCE), Port(Role.ENCODER_MASK), Port(Role.ENCODED)
+ENCODER_INPUT, ENCODER_MASK, ENCODED = Port(Role.ENCODER_INPUT), Port(Role.ENCODER_MASK), Port(Role.ENCODED)
 LOGITS_TO_KEEP, LARGEST_POSITION = Port(Role.LOGITS_TO_KEEP), Port(Role.LARGEST_POSITION)
 LOGITS = (Role.LOGITS, Role.LAST_LOGITS)
 
@@ -47,7 +47,7 @@ class RoleRunner:
             if value.name in self.ports
         ]
         self._unbound = {frozenset[Role](): self._inputs}
-        self._read = list(self.inputs(Role.TOKENS, Role.SOURCE))
+        self._read = list(self.inputs(Role.TOKENS, Role.ENCODER_INPUT))
 
     def inputs(self, *roles: Role) -> dict[Port, ir.Value]:
         return {port: value for _, port, _, value in self._inputs if port.role in roles}

@@ -13,10 +13,10 @@ from nbtools.base.errors import Error
 from nbtools.base.memory import check_memory
 from nbtools.bundle.bundle import DECODER, ENCODER
 from nbtools.bundle.specs import AudioSpec, ForwardSpec
+from nbtools.data.inputs import Arrays, attention_mask, cache_arrays
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.forward_pass import Arrays, validate_inputs
-from nbtools.data.inputs import attention_mask, cache_arrays
+from nbtools.runtime.forward_pass import validate_inputs
 from nbtools.runtime.memory import CACHE_COPIES
 
 POSTNET, VOCODER, CODEC = "postnet", "vocoder", "codec"
@@ -27,9 +27,9 @@ _PAST_LENGTH = "past_sequence_length"
 
 
 def facts_of(engine: Engine) -> tuple[ForwardSpec, AudioSpec]:
-    spec = engine.bundle.forward
-    assert spec is not None and spec.sound is not None
-    return spec, spec.sound
+    spec = engine.bundle.forward_spec
+    assert spec is not None and spec.audio is not None
+    return spec, spec.audio
 
 
 def run_part(engine: Engine, part: str, is_step: bool = False, /, **known: np.ndarray) -> Arrays:

@@ -18,8 +18,8 @@ from nbtools.graph.weights import weight_bytes
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.runner import RuntimeOptions
 from nbtools.session.step import Step
-from nbtools.session.workload import Work, Workload
 from nbtools.session.workspace import Workspace
+from nbtools.tasks.task import Work, Workload
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -68,19 +68,22 @@ def benchmark(
     repeats: int,
     keywords: Mapping[str, Any],
 ) -> Benchmark:
-    if start.text or start.forward:
+    if workspace.task.has_pytorch_model:
         refuse_misspelt(keywords, "inputs", "reference", "repeats")
     if type(repeats := to_python(repeats)) is not int or not 1 <= repeats <= _MOST_REPEATS:
         raise Error(f"repeats must be a whole number from 1 to {_MOST_REPEATS}, not {repeats!r}.")
     states = [("start", start), *((f"{n} {step.surgery.name}", step.after) for n, step in enumerate(steps, 1))]
-    workload, runtime_options = Workload(workspace, states[-1][1], inputs, keywords), workspace.runtime_options
+    workload, runtime_options = (
+        Workload.of(workspace.engines, states[-1][1], inputs, keywords),
+        workspace.engines.runtime_options,
+    )
     rows, works, failures = list[Timing](), list[str](), list[Error]()
     with progress.task("Benchmark"):
         model, notes = _pytorch(workspace, start, reference)
         for name, bundle in states:
             size = weight_bytes(bundle)
             try:
-                work = workload.on_graphs(bundle, Engine(bundle, runtime_options))
+                work = workspace.task_of(bundle).build_work(workload, Engine(bundle, runtime_options))
                 works.append(work.description)
                 rows.append(_timed(name, size, work, repeats, "" if works[-1] == works[0] else works[-1]))
                 del work
@@ -92,7 +95,7 @@ def benchmark(
         if model is not None:
             size = sum(weight.numel() * weight.element_size() for weight in model.parameters())
             with _as_for_the_graphs(model, runtime_options):
-                rows.insert(0, _timed(PYTORCH, size, workload.on_pytorch(model), repeats))
+                rows.insert(0, _timed(PYTORCH, size, workspace.task.build_pytorch_work(workload, model), repeats))
     if model is not None and runtime_options.device != "cpu":
         notes.append(f"PyTorch ran on the CPU, and the graphs on {runtime_options.device}.")
     threads = f"threads={runtime_options.threads}" if runtime_options.threads else "default threads"
@@ -100,12 +103,12 @@ def benchmark(
 
 
 def _pytorch(workspace: Workspace, start: Bundle, reference: Any) -> tuple[Any, list[str]]:
-    if start.text is None and start.forward is None:
+    if not workspace.task.has_pytorch_model:
         if reference is not None:
             raise Error("This file does not say how its inputs map to a PyTorch model's. Leave reference= out.")
         return None, ["There is no row for PyTorch, since this file has no PyTorch model behind it."]
     try:
-        return workspace.pytorch(reference), []
+        return workspace.load_reference(reference), []
     except Error as error:
         if reference is not None:
             raise

@@ -29,10 +29,9 @@ def first_broken(
     start: Bundle, steps: Sequence[Step], workspace: Workspace, inputs: Any, reference: Any, keywords: Mapping[str, Any]
 ) -> Breakage | None:
     """Bisection would not do: a lossy step changes the standard, and a later step can hide a fault or mend it."""
-    is_foreign = start.text is None and start.forward is None
     with progress.task("Checking the history"):
         for number, step in enumerate([None, *steps]):
-            if step is None and is_foreign and reference is None:
+            if step is None and not workspace.task.has_pytorch_model and reference is None:
                 continue
             bundle, given = step.after if step else start, dict(keywords)
             if not bundle.lossy and steps and steps[-1].after.lossy:

@@ -6,12 +6,11 @@ from typing import Any
 
 from nbtools.base.display import Displayable
 from nbtools.bundle.bundle import Bundle
-from nbtools.conversion.loading.model import check_source, load_model
 from nbtools.conversion.options import Options
 from nbtools.conversion.pipeline import Pipeline
 from nbtools.conversion.plan import Plan
 from nbtools.conversion.stages import Stage, Stages
-from nbtools.models import FAMILIES
+from nbtools.models.registry import create_task, load_families
 from nbtools.patching import PatchSet
 from nbtools.session.session import Session
 from nbtools.session.workspace import Workspace
@@ -21,7 +20,7 @@ class Stepwise(Displayable):
     """An export that runs a stage at a time. After a failure the earlier stages stay: change a patch and go on."""
 
     def __init__(self, model: Any, options: Options) -> None:
-        self._pipeline = Pipeline(model, options, FAMILIES.values())
+        self._pipeline = Pipeline(model, options, load_families().values(), create_task)
 
     @property
     def stages(self) -> Stages:
@@ -64,7 +63,7 @@ class Stepwise(Displayable):
             self.next()
         bundle = self._pipeline.verified
         workspace = Workspace(bundle, self.model)
-        workspace.patches = tuple(self.patches.enabled)
+        workspace.log.patches = tuple(self.patches.enabled)
         return Session(bundle, workspace)
 
 
@@ -83,10 +82,3 @@ def export(model: Any, *, task: str | None = None, processor: Any = None, opset:
     `cache_dir` and `trust_remote_code`. A live model is left exactly as it was found.
     """
     return stepwise(model, task=task, processor=processor, opset=opset, **options).finish()
-
-
-def pytorch_model(source: Any, task: str | None, revision: str | None = None, family: str | None = None) -> Any:
-    """A model to compare with, in float32. With `family`, no other family can claim its checkpoint."""
-    options = Options(task=task, revision=revision)
-    check_source(source, options)
-    return load_model(source, options, [FAMILIES[family]] if family else FAMILIES.values()).model

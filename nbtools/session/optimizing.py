@@ -13,14 +13,15 @@ from nbtools.surgery.attention.multi_head_attention import multi_head_attention
 from nbtools.surgery.kv_cache.common import Refusal, is_fused
 from nbtools.surgery.kv_cache.group_query_attention import group_query_attention
 from nbtools.surgery.kv_cache.shared_buffer import shared_buffer
+from nbtools.tasks.task import Task
 
 Condition = Callable[[Bundle], bool]
 
 
-def optimizing_steps(bundle: Bundle, device: str, preview: Callable[[Surgery, Bundle], Step]) -> list[Step]:
+def optimizing_steps(bundle: Bundle, task: Task, device: str, preview: Callable[[Surgery, Bundle], Step]) -> list[Step]:
     """One step for each surgery of the recipe that finds something to do."""
     steps: list[Step] = []
-    for surgery, applies in _recipe(device):
+    for surgery, applies in _recipe(task, device):
         with suppress(Refusal):
             if applies(bundle) and (step := preview(surgery, bundle)).matched:
                 steps.append(step)
@@ -28,7 +29,7 @@ def optimizing_steps(bundle: Bundle, device: str, preview: Callable[[Surgery, Bu
     return steps
 
 
-def _recipe(device: str) -> list[tuple[Surgery, Condition]]:
+def _recipe(task: Task, device: str) -> list[tuple[Surgery, Condition]]:
     """A form of attention or of the cache that the user has chosen stays."""
     attention: list[tuple[Surgery, Condition]]
     if device == "cpu":
@@ -40,19 +41,15 @@ def _recipe(device: str) -> list[tuple[Surgery, Condition]]:
         (fuse_activations(), lambda bundle: True),
         (fuse_norms(), lambda bundle: True),
         # In one long pass on the CPU, parting the packed result costs what the wider product gains.
-        (pack_qkv(), lambda bundle: _is_ours(bundle) and (device != "cpu" or not _is_one_pass(bundle))),
+        (pack_qkv(), lambda bundle: _is_ours(bundle) and (device != "cpu" or task.can_generate)),
         *attention,
-        (last_token_logits(optional=True), lambda bundle: bundle.text is not None and bundle.search is None),
+        (last_token_logits(optional=True), lambda bundle: task.generates_text and bundle.search is None),
     ]
 
 
 def _is_ours(bundle: Bundle) -> bool:
     """Another tool's file has no PyTorch model to be checked against, and gets only the small fusions."""
     return bundle.origin.family is not None
-
-
-def _is_one_pass(bundle: Bundle) -> bool:
-    return bundle.forward is not None and not bundle.forward.sound
 
 
 def _is_static(bundle: Bundle) -> bool:

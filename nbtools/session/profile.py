@@ -17,8 +17,8 @@ from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.provenance import without_indices
 from nbtools.runtime.profiling import Kernel, Profiler
-from nbtools.session.workload import Workload
 from nbtools.session.workspace import Workspace
+from nbtools.tasks.task import Workload
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -70,8 +70,8 @@ def profile(workspace: Workspace, bundle: Bundle, inputs: Any, keywords: Mapping
     if isinstance(length, int) and length > _MOST_TOKENS:
         raise Error(f"profile() records up to {_MOST_TOKENS} new tokens, not {length}. Use benchmark() for more.")
     with progress.task("Profile"), TemporaryDirectory(prefix="nbtools-profile-", ignore_cleanup_errors=True) as folder:
-        profiler = Profiler(bundle, workspace.runtime_options, Path(folder))
-        work = Workload(workspace, bundle, inputs, keywords).on_graphs(bundle, profiler)
+        profiler = Profiler(bundle, workspace.engines.runtime_options, Path(folder))
+        work = workspace.task_of(bundle).build_work(Workload.of(workspace.engines, bundle, inputs, keywords), profiler)
         # The first call loads the graphs and grows their memory.
         work.whole()
         profiler.forget()

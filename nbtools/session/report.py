@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbtools.base import progress
 from nbtools.base.display import present
@@ -15,10 +15,8 @@ from nbtools.base.paths import write_atomically
 from nbtools.bundle.storage.stamps import HTML_STAMP
 from nbtools.graph.digests import hash_items
 from nbtools.parity.result import Parity
-
-if TYPE_CHECKING:
-    from nbtools.session.session import Session
-    from nbtools.session.step import Step
+from nbtools.session.state import SessionState
+from nbtools.session.step import Step
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class ChapterTitle:
     text: str
 
 
-def write_report(session: Session, file: Path, parity: bool, reference: Any, overwrite: bool) -> Path:
+def write_report(session: SessionState, file: Path, parity: bool, reference: Any, overwrite: bool) -> Path:
     check_destination(file)
     if not isinstance(parity, bool):
         raise Error(f"parity must be True or False, not a {type(parity).__name__}. The report measures it by itself.")
@@ -87,7 +85,7 @@ def _writing(file: Path) -> AbstractContextManager[None]:
     return explain_errors(f"Cannot write {file}", "Choose a file in a folder that you can write to.")
 
 
-def _parity(session: Session, reference: Any) -> ParityChapter:
+def _parity(session: SessionState, reference: Any) -> ParityChapter:
     try:
         return ParityChapter(session.parity(reference=reference))
     except Error as error:
@@ -97,7 +95,7 @@ def _parity(session: Session, reference: Any) -> ParityChapter:
         return ParityChapter(None, str(error))
 
 
-def _graphs(session: Session) -> Iterator[object]:
+def _graphs(session: SessionState) -> Iterator[object]:
     history = session.history
     for number, step in enumerate(history, 1):
         progress.report(f"the diff of {step.surgery.name}")

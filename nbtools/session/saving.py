@@ -6,16 +6,12 @@ import inspect
 import re
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from nbtools.bundle.recipe import Recipe
 from nbtools.bundle.storage.manifest import FailedParity, find_manifest
 from nbtools.bundle.storage.saving import save_bundle
-from nbtools.session.verdicts import is_exported
-
-if TYPE_CHECKING:
-    from nbtools.session.session import Session
-    from nbtools.session.verdicts import VerdictLog
+from nbtools.session.state import SessionState
+from nbtools.session.verdicts import VerdictLog
 
 _NAME_DIGITS = 8
 
@@ -24,12 +20,12 @@ class FailedParityWarning(UserWarning):
     """A model was saved although parity has failed on it."""
 
 
-def save_session(session: Session, verdicts: VerdictLog, folder: Path, overwrite: bool) -> list[FailedParity]:
+def save_session(session: SessionState, verdicts: VerdictLog, folder: Path, overwrite: bool) -> list[FailedParity]:
     """Returns the failures that the folder now records."""
     start = session.lineage.start
     if earlier := find_manifest(folder):
         # An export that is run again gives the same graphs, and what was found against them still holds.
-        verdicts.add_saved(earlier.failures, is_exported(start))
+        verdicts.add_saved(earlier.failures, start.spec.is_exported)
     steps, recipe = [*session.history, *session.undone], session.recipe.steps
     states = [(Recipe(recipe[: len(recipe) - len(session.history)]), start)]
     for step in steps:
@@ -46,7 +42,7 @@ def warn_of_failures(folder: Path, failures: list[FailedParity]) -> None:
     warnings.warn_explicit(message, FailedParityWarning, caller.filename, caller.lineno)
 
 
-def suggest_name(session: Session, parent: Path) -> str:
+def suggest_name(session: SessionState, parent: Path) -> str:
     """A name for a folder in `parent` that no other model gets."""
     origin = session.bundle.origin
     if origin.hub_id:

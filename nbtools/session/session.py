@@ -12,7 +12,6 @@ from typing import Any
 from nbtools.base.arguments import by_keyword, to_python
 from nbtools.base.display import Displayable
 from nbtools.base.errors import Error, explain_errors
-from nbtools.base.imports import preload
 from nbtools.base.paths import as_path, validate_overwrite
 from nbtools.bundle.bundle import Bundle, ExportRecord
 from nbtools.bundle.recipe import Recipe
@@ -23,15 +22,16 @@ from nbtools.graph.analysis.sizes import SizeAccount, size_account
 from nbtools.graph.diff import Diff, compare
 from nbtools.graph.view import View
 from nbtools.parity.result import Parity
-from nbtools.runtime.forward import forward
 from nbtools.session.benchmark import Benchmark, benchmark
 from nbtools.session.breakage import Breakage, first_broken
 from nbtools.session.optimizing import optimizing_steps
 from nbtools.session.profile import Profile, profile
+from nbtools.session.report import write_report
 from nbtools.session.saving import save_session, warn_of_failures
 from nbtools.session.step import History, Step
 from nbtools.session.workspace import Workspace
 from nbtools.surgery.definition import Definition, Surgery, from_recipe
+from nbtools.tasks.task import Task
 
 _NO_STEPS = Recipe(())
 
@@ -89,7 +89,12 @@ class Session(Displayable):
     @property
     def processor(self) -> Any:
         """The model's tokenizer or processor; `None` if it came with none."""
-        return self._workspace.configs.processor if self._start.assets else None
+        return self._workspace.task.configs.processor if self._start.assets else None
+
+    @property
+    def task(self) -> Task:
+        """What kind of model the current graphs are. It is for nbtools' own front ends, and may change."""
+        return self._workspace.task_of(self.bundle)
 
     @by_keyword("s.configure(device='cpu')")
     def configure(self, *, device: str | None = None, threads: int | None = None, **unknown: Any) -> None:
@@ -98,7 +103,7 @@ class Session(Displayable):
             raise Error(f"configure() has no setting {next(iter(unknown))!r}. It takes device= and threads=.")
         changes: dict[str, Any] = {"device": None if device is None else str(device), "threads": to_python(threads)}
         named = {name: value for name, value in changes.items() if value is not None}
-        self._workspace.runtime_options = replace(self._workspace.runtime_options, **named)
+        self._workspace.engines.runtime_options = replace(self._workspace.engines.runtime_options, **named)
 
     def preview(self, surgery: Surgery) -> Step:
         """What `surgery` would do. The session stays as it is."""
@@ -130,7 +135,9 @@ class Session(Displayable):
     def optimize(self) -> History:
         """Apply the best exact recipe for the device, one history step for each surgery that finds something to do."""
         preview = partial(Step, workspace=self._workspace)
-        return self._extend(optimizing_steps(self.bundle, self._workspace.runtime_options.device, preview))
+        return self._extend(
+            optimizing_steps(self.bundle, self.task, self._workspace.engines.runtime_options.device, preview)
+        )
 
     def replay(self, recipe: Recipe | str | os.PathLike[str]) -> History:
         """Apply a recipe, or the one in a file or saved folder. If one of its surgeries fails, none is applied."""
@@ -158,19 +165,15 @@ class Session(Displayable):
     @by_keyword("s.run(**s.processor(text, return_tensors='np'))")
     def run(self, /, **inputs: Any) -> dict[str, Any]:
         """One forward pass, with the PyTorch model's keywords and defaults, or a foreign graph's own names."""
-        return forward(self._workspace.engine(self.bundle), inputs)
+        return self.task.run(self._workspace.engines.get(self.bundle), inputs)
 
     def generate(self, inputs: Any = None, **kwargs: Any) -> Generation:
         """transformers' `generate` on ONNX Runtime. `inputs` is a text, a chat, audio or an image, or a list."""
-        return self._workspace.generate(self.bundle, inputs, kwargs)
+        return self.task.generate(self._workspace.engines, self.bundle, inputs, kwargs)
 
     def generate_many(self, prompts: Any, *, max_new_tokens: Any, **kwargs: Any) -> Generations:
         """Continuous batching on the slots of `S.static_cache`. `max_new_tokens` is one number, or one per prompt."""
-        preload("nbtools.generation.continuous_batching")
-        from nbtools.generation.continuous_batching import generate_many
-
-        workspace = self._workspace
-        return generate_many(workspace.generator, workspace.engine(self.bundle), prompts, max_new_tokens, kwargs)
+        return self.task.generate_many(self._workspace.engines.get(self.bundle), prompts, max_new_tokens, kwargs)
 
     def parity(self, inputs: Any = None, *, reference: Any = None, **kwargs: Any) -> Parity:
         """Compare with PyTorch, on `inputs` or on built-in samples. `kwargs` are those of `generate`, and `max_kl`."""
@@ -209,8 +212,6 @@ class Session(Displayable):
 
         Without `overwrite` it replaces only an unedited report on the same model.
         """
-        from nbtools.session.report import write_report
-
         return write_report(self, as_path(file, "file"), parity, reference, validate_overwrite(overwrite))
 
     def observe(self, callback: Callable[[], None]) -> Callable[[], None]:
@@ -238,7 +239,7 @@ class Session(Displayable):
 
     def _move(self, steps: tuple[Step, ...], cursor: int) -> None:
         self._steps, self._cursor = steps, cursor
-        self._workspace.keep_only(self.bundle)
+        self._workspace.engines.keep_only(self.bundle)
         for observer in list(self._observers.values()):
             observer()
 

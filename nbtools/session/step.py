@@ -10,23 +10,23 @@ from nbtools.base.display import Displayable
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.diff import Diff, compare
 from nbtools.graph.view import Comparison
+from nbtools.parity.history import StepRecord
 from nbtools.parity.result import Parity
 from nbtools.parity.sensitivity.blame import Blame
-from nbtools.session.blaming import blame_step
 from nbtools.session.workspace import Workspace
 from nbtools.surgery import Surgery
 from nbtools.surgery.draft import Skip
 from nbtools.surgery.perform import perform
 
 
-class Step(Displayable):
+class Step(StepRecord, Displayable):
     """A preview is a step that has not been applied."""
 
     def __init__(self, surgery: Surgery, before: Bundle, workspace: Workspace) -> None:
         outcome = perform(surgery, before)
-        self.surgery = surgery
-        self.before = before
-        self.after = outcome.bundle
+        # Each state needs an identity of its own, by which the steps that led to it are found.
+        after = replace(before) if outcome.bundle is before else outcome.bundle
+        super().__init__(surgery, before, after, workspace.log)
         self.matched = outcome.matched
         """How many places it rewrote."""
         self.skipped: list[Skip] = list(outcome.skipped)
@@ -34,14 +34,6 @@ class Step(Displayable):
         self.notes: list[str] = list(outcome.notes)
         """What else the surgery found that its user should know."""
         self._workspace = workspace
-        self.previous: Step | None = workspace.makers.get(id(before))
-        """The step that made the state before this one."""
-        self.number: int = self.previous.number + 1 if self.previous else 1
-        """Its place in the history, counted from 1."""
-        if self.after is before:
-            # Each state needs an identity of its own, by which the steps that led to it are found.
-            self.after = replace(before)
-        workspace.makers[id(self.after)] = self
 
     @cached_property
     def diff(self) -> Diff:
@@ -60,7 +52,8 @@ class Step(Displayable):
 
         A model that reads no text takes its own inputs here. The PyTorch model is not needed.
         """
-        return blame_step(self.surgery, self.before, self.after, self._workspace, texts)
+        workspace = self._workspace
+        return workspace.task_of(self.before).blame(self, workspace.engines.runtime_options, texts)
 
 
 class History(Displayable, list[Step]):

@@ -92,7 +92,7 @@ class VerdictLog:
         """The failures that hold for the last of these states, each of which follows from the one before."""
         if not self._failures:
             return []
-        states, is_export = list(map(hash_state, history)), is_exported(history[0])
+        states, is_export = list(map(hash_state, history)), history[0].spec.is_exported
         found = [
             replace(failure.record, state=states[-1], inherited=failure.record.inherited or state != states[-1])
             for failure in self._failures
@@ -119,10 +119,6 @@ class VerdictLog:
             if state == failed and is_export and failure.record.given_reference and not is_same_reference:
                 return True
         return False
-
-
-def is_exported(bundle: Bundle) -> bool:
-    return bundle.text is not None or bundle.forward is not None
 
 
 def _hash_arguments(inputs: Any, keywords: Mapping[str, Any]) -> str | None:

@@ -15,11 +15,11 @@ from nbtools.base import progress
 from nbtools.base.errors import Error, unknown_name_error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
+from nbtools.data.inputs import cast_safely
 from nbtools.graph.provenance import MODULE, home_of, module_of
 from nbtools.graph.snapshot import snapshot, values_of
 from nbtools.graph.tidy import inherit
 from nbtools.graph.values import name_of
-from nbtools.data.inputs import cast_safely
 
 MICROSOFT = "com.microsoft"
 

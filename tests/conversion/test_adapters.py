@@ -13,7 +13,7 @@ import nbtools as nb
 from nbtools.base import imports
 from nbtools.conversion.loading import adapters
 from nbtools.models.common.tiny import built, byte_tokenizer, small_config
-from nbtools.session.exporting import pytorch_model
+from tests.checkpoints import pytorch_model
 from tests.models import assert_close, batch, fingerprint, logits_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")

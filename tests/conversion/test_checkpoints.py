@@ -17,7 +17,7 @@ import nbtools as nb
 from nbtools.base import memory
 from nbtools.conversion.loading.assets import OWN_PROCESSOR
 from nbtools.conversion.loading.checkpoints import reading
-from nbtools.session.exporting import pytorch_model
+from tests.checkpoints import pytorch_model
 
 
 def saved(name, folder):

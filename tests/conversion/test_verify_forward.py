@@ -103,4 +103,4 @@ def test_a_subclass_that_hides_its_inputs_in_kwargs_gets_them_all():
 
     export = nb.stepwise(built(lambda: Hiding(small_config("bert")), None))
     export.next(), export.next()
-    assert list(export.plan.forward.inputs) == ["input_ids", "attention_mask", "token_type_ids"]
+    assert list(export.plan.spec.inputs) == ["input_ids", "attention_mask", "token_type_ids"]

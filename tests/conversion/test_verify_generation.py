@@ -12,8 +12,8 @@ from nbtools.conversion.options import Options
 from nbtools.conversion.verification.checks import FOR_A_FEW_RUNS
 from nbtools.conversion.verification.generation import GenerateDiffers, verify_generation
 from nbtools.conversion.verification.oracle import Oracle
-from nbtools.models import FAMILIES
 from nbtools.models.common.audio_verification import verify_sound_generation
+from nbtools.models.registry import create_task, load_families
 from nbtools.runtime.engine import Engine
 from tests.models import altered, batch, exported, fingerprint
 
@@ -35,9 +35,15 @@ def compare(name, change=lambda model: model, **text):
     """Check the shared export of a tiny model against a changed model, which saves tracing it again."""
     model, session = exported(name)
     bundle = session.bundle
-    plan = FAMILIES[bundle.origin.family].plan(model, Options())
+    plan = load_families()[bundle.origin.family].plan(model, Options())
     engine = Engine(bundle, FOR_A_FEW_RUNS)
-    return verify_generation(Oracle(change(model), plan), engine, plan.parts[0], replace(bundle.text, **text))
+    return verify_generation(
+        Oracle(change(model), plan),
+        engine,
+        plan.parts[0],
+        replace(bundle.text_spec, **text),
+        create_task(bundle).create_generator,
+    )
 
 
 def adds_a_default(name, value):

@@ -138,7 +138,7 @@ def test_a_folder_keeps_its_head_and_robertas_table_ends_two_short(tmp_path):
         session.run(input_ids=ids[:, :3], attention_mask=[[0, 0, 0]])
     bare = nb.stepwise(tmp_path, task="feature-extraction")
     bare.next(), bare.next()
-    assert bare.plan.forward.outputs == ("last_hidden_state",)
+    assert bare.plan.spec.outputs == ("last_hidden_state",)
     with pytest.raises(nb.Error, match="would run on random ones"):
         nb.export(tmp_path, task="fill-mask")
 

@@ -6,9 +6,9 @@ import transformers
 
 import nbtools as nb
 from nbtools.conversion.options import Options
+from nbtools.data.inputs import drop_unused_inputs
 from nbtools.models import decoder
 from nbtools.models.common.tiny import small_decoder
-from nbtools.data.inputs import drop_unused_inputs
 from tests.models import assert_close, batch, exported, logits_of, prompts_for
 
 
@@ -29,7 +29,7 @@ def test_positions_hidden_in_kwargs_are_an_input_and_generate_passes_what_pytorc
     model, inputs = nb.tiny("gpt2", num_hidden_layers=1), batch(3, 7, padded=True)
     model.__class__ = kind
     session = nb.export(model)
-    assert session.bundle.text.generate_positions == positions
+    assert session.bundle.text_spec.generate_positions == positions
     for settings in ({"max_new_tokens": 8}, {"max_new_tokens": 8, "num_beams": 2}):
         assert (
             session.generate(**inputs, **settings).sequences.tolist() == model.generate(**inputs, **settings).tolist()

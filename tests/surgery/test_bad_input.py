@@ -130,7 +130,9 @@ def test_a_setting_that_has_no_effect_is_named(single_file):
 
 def test_a_name_from_a_saved_folder_stays_text_in_the_snippet():
     bundle, name = exported("t5")[1].bundle, 'ids = print("ran")\nx'
-    renamed = replace(bundle, text=replace(bundle.text, source=replace(bundle.text.source, name=name)))
+    renamed = replace(
+        bundle, spec=replace(bundle.text_spec, encoder_input=replace(bundle.text_spec.encoder_input, name=name))
+    )
     code = nb.Session(renamed, None).preview(S.generation_loop()).after.search.snippet
     compiled = compile(code, "snippet", "exec")
     assert "print" not in compiled.co_names

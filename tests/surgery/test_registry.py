@@ -14,6 +14,7 @@ import pytest
 import nbtools as nb
 from nbtools import surgery as S
 from nbtools.graph.provenance import module_of, step_of
+from nbtools.models.registry import create_task
 from nbtools.surgery.definition import SURGERIES
 from tests.models import FORWARD, TINY, exported, prompts_for
 
@@ -62,7 +63,7 @@ def interface(bundle):
 
 
 def checked_against_pytorch(step):
-    parity = step.parity(**({"max_new_tokens": 3} if step.before.text else {}))
+    parity = step.parity(**({"max_new_tokens": 3} if create_task(step.before).generates_text else {}))
     if step.after.lossy:
         # Random weights suffer more than trained ones, so this only tells a coarser model from a wrong one.
         assert parity.kl < 0.5 if parity.traces else min(gap.cosine for gap in parity.outputs) > 0.9, parity.verdict

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
 from nbtools.base import progress
 from nbtools.base.errors import Error, explain_errors
+from nbtools.base.paths import as_path
 from nbtools.bundle.bundle import MODEL, Bundle
 from nbtools.bundle.recipe import RECIPE, Recipe
 from nbtools.bundle.roles import Port
+from nbtools.bundle.specs import ModelSpec
 from nbtools.bundle.storage.assets import read_asset
 from nbtools.bundle.storage.identity import Lineage
 from nbtools.bundle.storage.manifest import (
@@ -29,7 +33,7 @@ from nbtools.bundle.storage.skeletons import read_skeleton
 from nbtools.bundle.storage.transaction import is_unfinished, locked, saved_file
 from nbtools.bundle.thresholds import complete_saved_thresholds
 from nbtools.graph.io.external import DataFiles, lies_within
-from nbtools.graph.io.reading import read_model
+from nbtools.graph.io.reading import as_model, read_model
 from nbtools.graph.weights import share_storage
 
 _BY_ITSELF = "If a graph was replaced on purpose, load it by its own path."
@@ -59,10 +63,31 @@ def load_bundle(folder: Path) -> LoadedFolder:
         assets = {name: read_asset(saved_file(folder, name)) for name in saved.assets}
         recipe, parts = Recipe.load(saved_file(folder, RECIPE)), read_graphs(folder, saved)
         ports = _checked_ports(saved.parts, parts, folder)
-        text = complete_saved_thresholds(saved.text, assets)
-        bundle = Bundle(parts, ports, saved.origin, text, saved.record, assets, saved.lossy, saved.forward)
+        spec = complete_saved_thresholds(saved.text, assets) or saved.forward or ModelSpec()
+        bundle = Bundle(parts, ports, saved.origin, spec, saved.record, assets, saved.lossy)
         bundle = _with_inner(bundle, saved, folder)
         return LoadedFolder(bundle, recipe, _trace_lineage(bundle, saved, digests), saved.failures)
+
+
+def open_graphs(source: object) -> Mapping[str, ir.Model]:
+    """The graphs of a path, an `onnx.ModelProto`, an `onnx_ir.Model`, a bundle or a session, by name."""
+    if isinstance(source, str | os.PathLike):
+        path = as_path(source, "saved folder or an .onnx file")
+        return load_bundle(path).bundle if path.is_dir() else load_file(path)
+    if isinstance(source, onnx.ModelProto | ir.Model):
+        return {MODEL: as_model(source)}
+    if not isinstance(bundle := getattr(source, "bundle", source), Bundle):
+        raise Error(
+            "Expected a path, an onnx.ModelProto, an onnx_ir.Model or a session, "
+            f"but got {type(source).__name__}. "
+            "A step has .diff and .view() of its own, and a PyTorch model goes to nb.export first."
+        )
+    return bundle
+
+
+def load_file(file: Path) -> Bundle:
+    with progress.task("Loading"):
+        return Bundle({MODEL: read_model(file)})
 
 
 def _trace_lineage(bundle: Bundle, saved: Manifest, digests: Mapping[str, str]) -> Lineage:

@@ -12,12 +12,12 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from nbtools.base import progress
 from nbtools.base.errors import Error
 from nbtools.base.paths import hash_file
-from nbtools.bundle.bundle import MODEL, ExportRecord, Origin, TextSpec
+from nbtools.bundle.bundle import MODEL, ExportRecord, Origin
 from nbtools.bundle.documents import read_document
 from nbtools.bundle.in_graph_search import InGraphSearch
 from nbtools.bundle.recipe import MANIFEST, RECIPE
 from nbtools.bundle.roles import Port
-from nbtools.bundle.specs import ForwardSpec
+from nbtools.bundle.specs import ForwardSpec, TextSpec
 from nbtools.graph.io.limits import check_formula
 
 FORMAT = 1
@@ -134,7 +134,7 @@ def _fault(manifest: Manifest) -> str | None:
         return "lists no graph"
     if manifest.search and not (manifest.inner and manifest.text and list(manifest.parts) == [MODEL]):
         return "has a search, and lacks the graphs that go with one"
-    sound = manifest.forward and manifest.forward.sound
+    sound = manifest.forward and manifest.forward.audio
     # Parity opens these, and transformers would take a path as readily as a name.
     if wrong := [name for name in (manifest.origin.hub_id, sound and sound.vocoder_id) if _is_no_hub_id(name)]:
         return f"gives {wrong[0]!r} as the model's hub id, which it is not"

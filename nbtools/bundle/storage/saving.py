@@ -17,6 +17,7 @@ from nbtools.bundle.bundle import MODEL, Bundle
 from nbtools.bundle.documents import to_json
 from nbtools.bundle.recipe import RECIPE, Recipe
 from nbtools.bundle.roles import Role
+from nbtools.bundle.specs import ForwardSpec, TextSpec
 from nbtools.bundle.storage import manifest
 from nbtools.bundle.storage.assets import without_local_paths
 from nbtools.bundle.storage.identity import Lineage
@@ -90,10 +91,10 @@ def _write(save: PlannedSave, folder: Path) -> Manifest:
         data=tuple(checksums),
         assets=tuple(bundle.assets),
         origin=bundle.origin,
-        text=bundle.text,
+        text=bundle.spec if isinstance(bundle.spec, TextSpec) else None,
         record=bundle.record,
         lossy=bundle.lossy,
-        forward=bundle.forward,
+        forward=bundle.spec if isinstance(bundle.spec, ForwardSpec) else None,
         search=bundle.search,
         inner={part: SavedPart(skeleton_file(part), dict(bundle.inside.ports[part])) for part in inner},
         checksums=checksums,

@@ -9,8 +9,10 @@ from typing import Any
 import transformers
 
 from nbtools.base.errors import Error
+from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.storage.identity import describe_config
 from nbtools.graph.digests import hash_array, hash_items
+from nbtools.models.registry import create_task
 from nbtools.session.exporting import Stepwise, stepwise
 from nbtools.session.session import Session
 from nbtools.surgery.in_graph import saved_settings
@@ -33,11 +35,11 @@ def planned(model: str, model_type: str, cache_dir: str, is_default_cache: bool)
     export = stepwise(model, cache_dir=None if is_at_hand else cache_dir or None)
     while export.next().name != "plan":
         pass
-    spec = export.plan.text
-    if spec is None or (spec.source and spec.source.kind != "text"):
+    task = create_task(Bundle({}, spec=export.plan.spec))
+    if not task.generates_text or task.input_kind != "text":
         raise Error(f"{model} does not turn text into text. For Whisper, see S.generation_op in docs/single_file.md.")
-    if (spec.source is None) != (model_type == "gpt2"):
-        kind, wanted = ("a decoder", "gpt2") if spec.source is None else ("an encoder-decoder", "t5")
+    if task.has_encoder == (model_type == "gpt2"):
+        kind, wanted = ("a decoder", "gpt2") if not task.has_encoder else ("an encoder-decoder", "t5")
         raise Error(f"--model_type is {model_type}, and {model} is {kind}. Pass --model_type {wanted}.")
     return export
 
@@ -53,7 +55,7 @@ def block_list(session: Session, asked: Sequence[str]) -> tuple[list[str], list[
     """The operators to leave in float32, and those asked for that these graphs do not have."""
     present = {node.op_type for model in session.bundle.values() for node in model.graph.all_nodes()}
     if list(asked) == ["auto"]:
-        is_decoder = session.bundle.text is not None and session.bundle.text.source is None
+        is_decoder = not session.task.has_encoder
         return [name for name in _GPT_BLOCK_LIST if is_decoder and name in present], []
     return [name for name in asked if name in present], [name for name in asked if name not in present]
 

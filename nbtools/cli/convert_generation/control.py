@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nbtools.bundle.bundle import Bundle
-from nbtools.generation.choice import generator_for
 from nbtools.parity.result import Parity
-from nbtools.parity.text.samples import build_default_inputs
 from nbtools.session.session import Session
 from nbtools.surgery.in_graph import saved_settings
 from nbtools.surgery.in_graph.search_op import generation_op
@@ -36,15 +33,10 @@ def account_for(session: Session, parity: Parity, prompts: Any = None, **setting
     plain = {**settings, "repetition_penalty": 1.0} | ({"length_penalty": 0.0} if plan.settings.num_beams > 1 else {})
     # Stopping early on the very last step would lose the beams that have not ended.
     patient = session.preview(generation_op(**{**bundle.search.step.parameters, "early_stopping": False}))
-    for row in _one_by_one(_samples(bundle) if prompts is None else prompts):
+    for row in _one_by_one(session.task.build_default_inputs(bundle) if prompts is None else prompts):
         if not (control := patient.parity(row, reference=model, **plain)).ok:
             return False, f"No known difference explains that. With one prompt and no penalty: {control.verdict}"
     return True, "That is a known difference of the operator. With one prompt and no penalty, the graph matches."
-
-
-def _samples(bundle: Bundle) -> Any:
-    assert bundle.text is not None
-    return build_default_inputs(generator_for(bundle.text, bundle.assets), bundle.inside)
 
 
 def _one_by_one(batch: Any) -> Iterator[Any]:

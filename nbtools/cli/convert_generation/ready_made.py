@@ -10,9 +10,10 @@ import onnx_ir as ir
 import torch
 
 from nbtools.base.errors import Error, explain_errors
-from nbtools.bundle.bundle import DECODER, ENCODER, MODEL, Bundle, TextSpec
+from nbtools.bundle.bundle import DECODER, ENCODER, MODEL, Bundle
 from nbtools.bundle.in_graph_search import InGraphSearch
 from nbtools.bundle.roles import Port, Role
+from nbtools.bundle.specs import TextSpec
 from nbtools.bundle.storage.standalone import StandaloneFile
 from nbtools.graph.io.reading import as_model, read_model
 from nbtools.graph.tidy import tidy
@@ -27,7 +28,7 @@ from nbtools.surgery.in_graph.search_op.settings import KEYWORDS
 
 # The graph around the operator is written for it.
 _OLDEST_OPSET = 18
-_OF_AN_ENCODER = (Role.SOURCE, Role.ENCODER_MASK, Role.ENCODED, Role.CROSS)
+_OF_AN_ENCODER = (Role.ENCODER_INPUT, Role.ENCODER_MASK, Role.ENCODED, Role.CROSS)
 _ADVICE = "Pass a file that was made from this model for the search operators, or leave the flag out."
 
 
@@ -83,10 +84,10 @@ def _contracts(export: Stepwise, dtype: ir.DataType) -> Contracts:
 
 def _spec(export: Stepwise) -> TextSpec:
     """An export finds a position table by running past its end. Here a second embedding has to tell."""
-    spec = export.plan.text
+    spec = Bundle({}, spec=export.plan.spec).text_spec
     assert spec is not None
     tables = sum(isinstance(module, torch.nn.Embedding) for module in export.model.modules())
-    return replace(spec, has_position_table=spec.source is None and tables > 1)
+    return replace(spec, has_position_table=spec.encoder_input is None and tables > 1)
 
 
 def _read(file: Path) -> ir.Model:

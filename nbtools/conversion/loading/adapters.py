@@ -20,8 +20,8 @@ from nbtools.conversion.loading.dummy_inputs import make_dummy_inputs, try_forwa
 from nbtools.conversion.loading.unwrapping import copy_modules, is_peft_model, replace_modules
 from nbtools.conversion.options import Options
 from nbtools.conversion.precision import in_float64, is_in_doubt, measured_rounding
-from nbtools.data.metrics import absolute_errors, compute_tolerance, is_narrow
 from nbtools.data.inputs import random_features
+from nbtools.data.metrics import absolute_errors, compute_tolerance, is_narrow
 
 ADAPTER_CONFIG = "adapter_config.json"
 

@@ -12,9 +12,9 @@ import transformers
 
 from nbtools.conversion.loading.assets import config_of
 from nbtools.conversion.outputs import whole_pass
+from nbtools.data.inputs import random_features
 from nbtools.patching import apply_patches
 from nbtools.patching.inference import inference_mode
-from nbtools.data.inputs import random_features
 
 _ROWS, _TOKENS, _DECODER_TOKENS = 2, 7, 5
 _USUAL_SIDE = 224

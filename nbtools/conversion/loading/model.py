@@ -98,6 +98,13 @@ def load_model(source: Any, options: Options, families: Collection[Family], copi
     return Found(model, found.family, (*found.notes, *notes), checkpoints, hub_id, revision)
 
 
+def load_reference(source: Any, families: Collection[Family], task: str | None, revision: str | None = None) -> Any:
+    """A PyTorch model to compare with, in float32, from a hub id, a folder or a live model."""
+    options = Options(task=task, revision=revision)
+    check_source(source, options)
+    return load_model(source, options, families).model
+
+
 def _prepare_live_model(source: Any, options: Options, families: Collection[Family]) -> Found:
     candidates = families_for(families, options.task)
     unmap_weights(source)

@@ -15,6 +15,7 @@ import torch
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import ForwardSpec, InputSpec
+from nbtools.conversion.loading.assets import class_name_of
 from nbtools.conversion.plan import LENGTH, Case, PartPlan, Plan
 from nbtools.conversion.tracing.assumptions import breaking_cases
 from nbtools.conversion.tracing.capture import Captured
@@ -29,11 +30,12 @@ from nbtools.conversion.verification.checks import (
     verify,
 )
 from nbtools.conversion.verification.oracle import Oracle
+from nbtools.conversion.verification.verifier import TracedExport
 from nbtools.data.cases import LONG_TEXT, MOST_ROWS, SHORT_CASES, Padding, build_mask
+from nbtools.data.inputs import Arrays
 from nbtools.data.metrics import absolute_errors, compute_tolerance
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.forward import forward
-from nbtools.runtime.forward_pass import Arrays
+from nbtools.runtime.padding_check import run_forward_pass
 from nbtools.runtime.runner import Runner
 
 # For the case of many rows: about a second of one core, and arrays that are quick to compare.
@@ -128,16 +130,21 @@ class EntryPointPlan(Plan):
     verify_entry_point: Callable[[Engine], Iterable[Check]]
 
 
-def verify_forward(
-    oracle: Oracle, plan: Plan, captured: Mapping[str, Captured], traced: Bundle, finished: Bundle
-) -> tuple[Verification, Bundle]:
-    spec = finished.forward
-    assert spec is not None
+def verify_forward(export: TracedExport, is_single_pass: bool = True) -> tuple[Verification, Bundle]:
+    """Without `is_single_pass` the graphs are the steps of a generation, which only the plan's own cases suit."""
+    oracle, plan, captured, traced, finished = (
+        export.oracle,
+        export.plan,
+        export.captured,
+        export.traced,
+        export.finished,
+    )
+    spec = replace(finished.forward_spec, processor=class_name_of(export.processor))
     engine, checks, notes, floors = Engine(traced, FOR_A_FEW_RUNS), list[Check](), list[str](), dict[str, float]()
     for name, each in captured.items():
         cases, untried = cases_for(each, has_table=True)
         answers = list(answers_for(oracle, each.part, cases))
-        if not spec.sound:
+        if is_single_pass:
             answers += answers_for(oracle, each.part, _list_further_cases(each, spec, answers[0]))
             spec = _limit_to_verified_sizes(spec, each)
         floors |= pooled_rounding(answers)
@@ -150,9 +157,9 @@ def verify_forward(
         checks.append(_verify_chain(oracle, engine, plan.whole, floors))
     if isinstance(plan, EntryPointPlan):
         checks += plan.verify_entry_point(engine)
-    ignored = () if spec.sound else _find_ignored_inputs(oracle, plan.whole or plan.parts[0], spec)
-    spec = replace(spec, rounding=floors, ignored=(*spec.ignored, *ignored))
-    return Verification(tuple(checks), tuple(notes)), replace(finished, forward=spec)
+    ignored = _find_ignored_inputs(oracle, plan.whole or plan.parts[0], spec) if is_single_pass else ()
+    spec = replace(spec, tolerances=floors, ignored=(*spec.ignored, *ignored))
+    return Verification(tuple(checks), tuple(notes)), replace(finished, spec=spec)
 
 
 def _list_further_cases(captured: Captured, spec: ForwardSpec, first: Answer) -> list[Case]:
@@ -223,7 +230,7 @@ def _find_ignored_inputs(oracle: Oracle, part: PartPlan, spec: ForwardSpec) -> l
 def _verify_chain(oracle: Oracle, engine: Engine, whole: PartPlan, floors: Mapping[str, float]) -> Check:
     """The parts as `run` chains them, against one whole pass of the model."""
     inputs, expected = oracle.answer(whole, whole.traced)
-    actual = forward(engine, inputs)
+    actual = run_forward_pass(engine, inputs)
     checks = [
         Check("all together", whole.traced, name, float(absolute_errors(actual[name], array).max()), allowed)
         for name, array in expected.items()

@@ -14,8 +14,8 @@ import torch
 from transformers import GenerationMixin
 
 from nbtools.base.errors import Error, explain_errors, summarize_error
-from nbtools.bundle.bundle import TextSpec
 from nbtools.bundle.roles import Role
+from nbtools.bundle.specs import TextSpec
 from nbtools.conversion.plan import BATCH, LARGEST_TRIED, LENGTH, PAST, SOURCE_LENGTH, Case, PartPlan, sample
 from nbtools.conversion.precision import is_in_doubt
 from nbtools.conversion.quiet import quiet
@@ -34,11 +34,11 @@ from nbtools.conversion.verification.lockstep import (
 )
 from nbtools.conversion.verification.oracle import Oracle
 from nbtools.data.cases import LONG_TEXT, build_mask
+from nbtools.data.inputs import positions_from
 from nbtools.data.metrics import compute_tolerance
-from nbtools.generation.choice import generator_for
+from nbtools.generation.generator import GeneratorFactory
 from nbtools.generation.settings import find_refused_settings, without_tuning
 from nbtools.runtime.engine import Engine
-from nbtools.data.inputs import positions_from
 
 GENERATE = "generate"
 """What the checks of this comparison have in place of a graph's name."""
@@ -61,12 +61,14 @@ class CannotCompare(Error):
 
 
 @quiet("transformers")
-def verify_generation(oracle: Oracle, engine: Engine, first: PartPlan, text: TextSpec) -> Verification:
+def verify_generation(
+    oracle: Oracle, engine: Engine, first: PartPlan, text: TextSpec, create_generator: GeneratorFactory
+) -> Verification:
     """`first` is the plan of the graph that reads the prompt, or the encoder's input."""
     cases, notes = _plan_cases(oracle.model, text)
     checks: list[Check] = []
     try:
-        comparison = _Comparison(oracle, engine, first, text)
+        comparison = _Comparison(oracle, engine, first, text, create_generator)
     except CannotCompare as reason:
         return Verification((), (str(reason),))
     for case in cases:
@@ -79,7 +81,7 @@ def verify_generation(oracle: Oracle, engine: Engine, first: PartPlan, text: Tex
 
 def _plan_cases(model: Any, text: TextSpec) -> tuple[list[Case], list[str]]:
     """A padded batch, one case across each threshold, and a long text. The notes name the thresholds left out."""
-    source, table = text.source, text.declared_positions if text.has_position_table else None
+    source, table = text.encoder_input, text.declared_positions if text.has_position_table else None
     routine = cost.count_affordable_tokens(model, 0)
     targeted = min(cost.count_affordable_tokens(model, 0, cost.TARGETED), LARGEST_TRIED[LENGTH])
     is_cheap = routine >= LONG_TEXT
@@ -109,12 +111,14 @@ def _plan_cases(model: Any, text: TextSpec) -> tuple[list[Case], list[str]]:
 
 
 class _Comparison:
-    def __init__(self, oracle: Oracle, engine: Engine, first: PartPlan, text: TextSpec) -> None:
+    def __init__(
+        self, oracle: Oracle, engine: Engine, first: PartPlan, text: TextSpec, create_generator: GeneratorFactory
+    ) -> None:
         self._oracle, self._engine, self._first, self._text = oracle, engine, first, text
         if not hasattr(oracle.model, "generate"):
             raise CannotCompare("generate was not compared with PyTorch's, since the model has no generate method.")
         try:
-            self._generator = generator_for(text, engine.bundle.assets)
+            self._generator = create_generator(text)
             self._settings, self.notes = choose_settings(self._generator.configs.generation)
         except Error as error:
             raise CannotCompare(f"generate was not compared with PyTorch's, and does not run: {error}") from error
@@ -134,7 +138,7 @@ class _Comparison:
         return check
 
     def _make_inputs(self, case: Case) -> dict[str, np.ndarray]:
-        source, shape = self._text.source, (case.size(BATCH), case.size(LENGTH))
+        source, shape = self._text.encoder_input, (case.size(BATCH), case.size(LENGTH))
         token_ids = np.random.default_rng(shape).integers(0, self._text.vocab_size, shape)
         if source is None:
             mask = build_mask(*shape, "left" if case.padded else "none", shortest=max(1, shape[1] - 5))
@@ -170,7 +174,7 @@ class _Comparison:
         """The inputs with which `forward`, without a cache, gives the logits of `step`."""
         rows, length = step.token_ids.shape
         repeated = {name: array.repeat(rows // len(array), axis=0) for name, array in inputs.items()}
-        if self._text.source:
+        if self._text.encoder_input:
             return {**repeated, "decoder_input_ids": step.token_ids}
         mask = repeated["attention_mask"]
         mask = np.pad(mask, ((0, 0), (0, length - mask.shape[1])), constant_values=1)

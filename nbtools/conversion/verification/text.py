@@ -8,9 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from nbtools.base.errors import Error
-from nbtools.bundle.bundle import Bundle, Limit, TextSpec
+from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
-from nbtools.conversion.plan import BATCH, LENGTH, SOURCE_LENGTH, Case, PartPlan, Plan, sample
+from nbtools.bundle.specs import Limit, TextSpec
+from nbtools.conversion.plan import BATCH, LENGTH, SOURCE_LENGTH, Case, PartPlan, sample
 from nbtools.conversion.tracing.capture import Captured
 from nbtools.conversion.verification.checks import (
     FOR_A_FEW_RUNS,
@@ -23,7 +24,9 @@ from nbtools.conversion.verification.checks import (
 )
 from nbtools.conversion.verification.generation import verify_generation
 from nbtools.conversion.verification.oracle import Oracle
+from nbtools.conversion.verification.verifier import TracedExport
 from nbtools.data.metrics import absolute_errors, compute_tolerance
+from nbtools.generation.generator import GeneratorFactory
 from nbtools.runtime.decoder import Decoder, encode
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.runner import Runner
@@ -31,12 +34,16 @@ from nbtools.runtime.runner import Runner
 _LIMIT_NAMES: dict[str, Limit] = {BATCH: "rows", SOURCE_LENGTH: "source_length"}
 
 
-def verify_text(
-    oracle: Oracle, plan: Plan, captured: Mapping[str, Captured], traced: Bundle, finished: Bundle
-) -> tuple[Verification, Bundle]:
-    assert plan.text is not None
+def verify_text(export: TracedExport, create_generator: GeneratorFactory) -> tuple[Verification, Bundle]:
+    oracle, plan, captured, traced, finished = (
+        export.oracle,
+        export.plan,
+        export.captured,
+        export.traced,
+        export.finished,
+    )
     engine, checks, notes = Engine(traced, FOR_A_FEW_RUNS), list[Check](), list[str]()
-    has_table = _has_position_table(engine.runner(plan.parts[-1].name), plan.parts[-1], plan.text)
+    has_table = _has_position_table(engine.runner(plan.parts[-1].name), plan.parts[-1], finished.text_spec)
     for name, each in captured.items():
         cases, untried = cases_for(each, has_table)
         checks += verify(oracle, answers_for(oracle, each.part, cases), engine.runner(name), each, {})
@@ -44,10 +51,12 @@ def verify_text(
     if finished is not traced:
         engine = Engine(finished, FOR_A_FEW_RUNS)
     if len(finished) > 1:
-        checks.append(_verify_together(oracle, engine, plan.parts[0], plan.text))
-    text = replace(plan.text, has_position_table=has_table, verified_limits=_find_verified_limits(captured, has_table))
-    generation = verify_generation(oracle, engine, plan.parts[0], text)
-    return Verification(tuple(checks), tuple(notes)).joined_with(generation), replace(finished, text=text)
+        checks.append(_verify_together(oracle, engine, plan.parts[0], finished.text_spec))
+    text = replace(
+        finished.text_spec, has_position_table=has_table, verified_limits=_find_verified_limits(captured, has_table)
+    )
+    generation = verify_generation(oracle, engine, plan.parts[0], text, create_generator)
+    return Verification(tuple(checks), tuple(notes)).joined_with(generation), replace(finished, spec=text)
 
 
 def _find_verified_limits(captured: Mapping[str, Captured], has_table: bool) -> dict[Limit, int]:
@@ -62,7 +71,7 @@ def _find_verified_limits(captured: Mapping[str, Captured], has_table: bool) -> 
 
 def _verify_together(oracle: Oracle, engine: Engine, first: PartPlan, spec: TextSpec) -> Check:
     """The finished graphs as generation drives them, against one whole pass of the model."""
-    rows = 3 if spec.source and spec.source.is_masked else 2
+    rows = 3 if spec.encoder_input and spec.encoder_input.is_masked else 2
     case = Case({**first.traced.sizes, BATCH: rows, LENGTH: 4}, padded=True)
     source = sample(first, case)
     tokens = np.random.default_rng(0).integers(0, spec.vocab_size, (rows, 4))

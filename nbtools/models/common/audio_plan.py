@@ -79,7 +79,7 @@ class TextToSound:
         signature = Signature({**self._text, **inputs, **_MASKS}, {**self._axes, **more_axes})
         sizes = Case({name: axis.typical for name, axis in signature.axes.items()}, padded=True)
         whole = replace(signature.part(MODEL, signature.inputs, [output, ENCODED], call), traced=sizes)
-        plan = signature.plan(parts, whole=whole, sound=sound, settings=USUAL_SETTINGS)
+        plan = signature.plan(parts, whole=whole, audio=sound, settings=USUAL_SETTINGS)
         # Roles serve the trace alone. Left on, they would invite the surgeries that expect a decoder of text.
         return replace(plan, assemble=lambda bundle: replace(bundle, ports={part: {} for part in bundle}))
 

@@ -15,8 +15,9 @@ import torch
 from transformers.modeling_outputs import BaseModelOutput
 
 from nbtools.base.errors import Error
-from nbtools.bundle.bundle import DECODER, ENCODER, MODEL, EncoderInputSpec, TextSpec
+from nbtools.bundle.bundle import DECODER, ENCODER, MODEL
 from nbtools.bundle.roles import Port, Role
+from nbtools.bundle.specs import EncoderInputSpec, TextSpec
 from nbtools.bundle.thresholds import with_thresholds
 from nbtools.compat import transformers_caches
 from nbtools.conversion.plan import BATCH, LENGTH, PAST, SOURCE_LENGTH, TOTAL, PartPlan, Plan, PortPlan
@@ -87,7 +88,7 @@ class EncoderDecoder:
 
     @cached_property
     def _spec(self) -> TextSpec:
-        spec = TextSpec(self._probe.logits.shape[-1], self._longest_target, source=self.source)
+        spec = TextSpec(self._probe.logits.shape[-1], self._longest_target, encoder_input=self.source)
         if self.source.kind == "text":
             spec = InputProbe(self.model, self._dummy_inputs).add_unused_inputs(spec)
         return with_thresholds(spec, self.model.get_decoder().config.to_dict())
@@ -111,7 +112,9 @@ class EncoderDecoder:
 
     @property
     def _source_ports(self) -> list[PortPlan]:
-        source = PortPlan(self.source.name, Port(Role.SOURCE), (BATCH, *self.shape), vocab_size=self.source.vocab_size)
+        source = PortPlan(
+            self.source.name, Port(Role.ENCODER_INPUT), (BATCH, *self.shape), vocab_size=self.source.vocab_size
+        )
         return [source, *[_SOURCE_MASK] * self.source.is_masked]
 
     @cached_property

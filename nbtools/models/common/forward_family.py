@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -17,9 +17,7 @@ from nbtools.parity.forward.general import GeneralCase
 from nbtools.patching import Patch
 
 if TYPE_CHECKING:
-    from nbtools.generation.configs import Configs
-    from nbtools.generation.result import Generation
-    from nbtools.runtime.engine import Engine
+    pass
 
 HEADS = {
     "feature-extraction": "AutoModel",
@@ -67,8 +65,6 @@ class ForwardFamily(Family):
     """By name, since importing every model's class would slow each export down."""
     test_case: type[ForwardCase] = GeneralCase
     """How parity compares it with PyTorch."""
-    generate: Callable[[Engine, Configs, Any, Mapping[str, Any]], Generation] | None = None
-    """Set if `generate` drives its parts in a loop."""
     patches: Callable[[Any], Sequence[Patch]] = lambda model: []
     load_processor: Callable[..., Any] = any_processor
     layouts: Sequence[str] = ()

@@ -14,9 +14,8 @@ from nbtools.conversion.outputs import whole_pass
 from nbtools.conversion.plan import BATCH, LENGTH, Case, PartPlan, Plan, PortPlan
 from nbtools.conversion.verification.forward import VariedCase
 from nbtools.data.dummy_inputs import draw_dummy_inputs
+from nbtools.data.inputs import LONGEST_SOURCE, Arrays
 from nbtools.models.common.plans import declared_positions, sides_of
-from nbtools.runtime.forward_pass import Arrays
-from nbtools.data.inputs import LONGEST_SOURCE
 
 ROWS = Axis(typical=2)
 AS_DICT: dict[str, Plain] = {"return_dict": True}
@@ -88,7 +87,7 @@ class Signature:
             "settings": USUAL_SETTINGS,
             "passed": last.overrides,
         }
-        return Plan(tuple(parts), whole=whole, forward=ForwardSpec(self.inputs, self.axes, **{**usual, **spec}))
+        return Plan(tuple(parts), ForwardSpec(self.inputs, self.axes, **{**usual, **spec}), whole=whole)
 
     @property
     def _batches(self) -> set[int | str]:

@@ -10,8 +10,8 @@ from typing import Any, Literal
 import torch
 import transformers
 
-from nbtools.bundle.bundle import TextSpec
 from nbtools.bundle.roles import Port, Role
+from nbtools.bundle.specs import TextSpec
 from nbtools.compat import transformers_caches
 from nbtools.conversion.verification.lockstep import call_own_generate
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbtools.conversion.plan import BATCH, LENGTH, SAMPLES
-from nbtools.runtime.forward_pass import Arrays
+from nbtools.data.inputs import Arrays
 
 Place = tuple[str, int]
 """An input's name, and one of its axes."""

@@ -25,12 +25,12 @@ from nbtools.conversion.plan import BATCH, LENGTH, Plan
 from nbtools.conversion.tracing.blocks import find_stack
 from nbtools.data.cases import LONG_TEXT
 from nbtools.data.dummy_inputs import as_sentences
+from nbtools.data.inputs import Arrays
 from nbtools.models.common.forward_family import HEADS, ForwardFamily
 from nbtools.models.common.forward_plan import ROWS, Signature, list_settings, text_axis
 from nbtools.models.common.tiny import built, byte_tokenizer, small_config
 from nbtools.models.general.axes import Found, find_axes, is_mask, resized
 from nbtools.models.general.first_sample import ADVICE, first_sample
-from nbtools.runtime.forward_pass import Arrays
 
 _USUAL_DEFAULTS = {"attention_mask": 1, "decoder_attention_mask": 1, "pixel_mask": 1, "token_type_ids": 0}
 _OWN_ROWS = 16

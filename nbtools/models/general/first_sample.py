@@ -18,10 +18,9 @@ from nbtools.conversion.loading.dummy_inputs import (
     try_forward,
 )
 from nbtools.data.images import image_features
+from nbtools.data.inputs import Arrays, as_array
 from nbtools.data.processors import audio_features, extractor_in, image_processor_in
 from nbtools.data.samples import scenes, sweeps
-from nbtools.runtime.forward_pass import Arrays
-from nbtools.data.inputs import as_array
 
 _AUDIO = {"input_values", "input_features"}
 ADVICE = "Pass sample={'name': tensor, ...} with one input as the model takes it."

@@ -14,14 +14,13 @@ import transformers
 from nbtools.bundle.specs import AudioSpec, Axis, InputSpec
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import BATCH, LENGTH, Plan
+from nbtools.data.inputs import LONGEST_SOURCE
 from nbtools.models.common.audio_plan import ENCODED, FRAMES, TextToSound, attending_to, cross_cache
 from nbtools.models.common.forward_family import ForwardFamily, only
 from nbtools.models.common.forward_plan import ROWS
 from nbtools.models.common.tiny import built, byte_tokenizer, small_config
 from nbtools.models.musicgen import encodec
-from nbtools.models.musicgen.generation import generate
 from nbtools.models.musicgen.parity import MusicCase
-from nbtools.data.inputs import LONGEST_SOURCE
 from nbtools.runtime.sound import CODEC
 
 _CODES, _CODEBOOKS = 64, 4
@@ -121,7 +120,6 @@ FAMILY = ForwardFamily(
     matches=only("musicgen", "MusicgenForConditionalGeneration"),
     plan=plan,
     patches=encodec.patches,
-    generate=generate,
     test_case=MusicCase,
     tiny={"musicgen": small},
 )

@@ -19,6 +19,7 @@ from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
 from nbtools.base import progress
 from nbtools.base.errors import Error, explain_errors
 from nbtools.bundle.specs import ForwardSpec
+from nbtools.data.inputs import Arrays
 from nbtools.generation.adapter import to_numpy
 from nbtools.generation.configs import Configs
 from nbtools.generation.result import Sound
@@ -26,7 +27,7 @@ from nbtools.generation.settings import effective_settings, without_tuning
 from nbtools.generation.text_to_audio import merge_inputs, take_text
 from nbtools.patching import Patch, apply_patches
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.forward_pass import Arrays, validate_inputs
+from nbtools.runtime.forward_pass import validate_inputs
 from nbtools.runtime.sound import CODEC, Steps, by_codebook, check_cache, check_positions, encode, facts_of, run_part
 
 

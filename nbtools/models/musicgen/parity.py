@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from nbtools.base.wording import format_count
+from nbtools.data.inputs import Arrays
 from nbtools.generation.result import Sound
 from nbtools.models.musicgen.generation import compose, host_for, music_arguments
 from nbtools.parity.forward.audio import MOST_FRAMES_PLAYED, AudioCase, spectral_error
 from nbtools.parity.measurements import kl_divergence
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.forward_pass import Arrays
 from nbtools.runtime.sound import CODEC, Steps, check_positions, encode, run_part
 
 _USUAL_STEPS = 32

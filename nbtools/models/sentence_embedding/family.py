@@ -29,6 +29,7 @@ from nbtools.conversion.quiet import NO_BARS
 from nbtools.conversion.tracing.blocks import find_stack
 from nbtools.conversion.verification.forward import EntryPointPlan
 from nbtools.data.dummy_inputs import as_sentences
+from nbtools.data.inputs import Arrays
 from nbtools.data.sentence_processor import PROMPT_LENGTH, SENTENCE_CONFIG, SIZE_OPTIONS, TOKENIZER_SETTINGS
 from nbtools.models import clip
 from nbtools.models.common.forward_family import ForwardFamily
@@ -38,7 +39,6 @@ from nbtools.models.general import family as general
 from nbtools.models.sentence_embedding.verification import verify_encode
 from nbtools.parity.forward.embeddings import EMBEDDING, SentenceCase, embed
 from nbtools.patching import Patch, apply_patches
-from nbtools.runtime.forward_pass import Arrays
 
 _OUTPUTS = ("token_embeddings", EMBEDDING)
 _KIND = "SentenceTransformer"

@@ -17,7 +17,7 @@ from nbtools.data.sentence_processor import SentenceProcessor
 from nbtools.generation.configs import Configs
 from nbtools.parity.forward.embeddings import EMBEDDING, encode
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.forward import forward
+from nbtools.runtime.padding_check import run_forward_pass
 
 _TEXTS = ["  Where is THE Station? ", "A longer sentence, so that the others in its batch are padded.", "Yes"]
 _PROMPT = "Find: "
@@ -25,8 +25,7 @@ _LONGEST_TRIED = 512
 
 
 def verify_encode(model: Any, engine: Engine) -> Iterator[Check]:
-    spec = engine.bundle.forward
-    assert spec is not None
+    spec = engine.bundle.forward_spec
     processor = Configs(engine.bundle.assets, spec.processor).processor
     if EMBEDDING not in spec.outputs or not isinstance(processor, SentenceProcessor):
         return
@@ -37,7 +36,7 @@ def verify_encode(model: Any, engine: Engine) -> Iterator[Check]:
         calls.append((["word " * limit + "end"], None))
     for texts, prompt in calls:
         inputs = processor(texts, prompt=processor.resolve_prompt(prompt, None), return_tensors="np")
-        yield _compare(model, texts, prompt, inputs["input_ids"], forward(engine, inputs)[EMBEDDING])
+        yield _compare(model, texts, prompt, inputs["input_ids"], run_forward_pass(engine, inputs)[EMBEDDING])
 
 
 def _compare(model: Any, texts: list[str], prompt: str | None, ids: np.ndarray, actual: np.ndarray) -> Check:

@@ -18,7 +18,6 @@ from nbtools.conversion.plan import BATCH, LENGTH, Plan
 from nbtools.models.common.audio_plan import ENCODED, FRAMES, TextToSound, attending_to, cross_cache
 from nbtools.models.common.forward_family import ForwardFamily, only
 from nbtools.models.common.tiny import built, byte_tokenizer, small_config
-from nbtools.models.speecht5.generation import generate
 from nbtools.models.speecht5.parity import SpeechCase
 from nbtools.models.speecht5.prenet import injected_mask
 from nbtools.models.speecht5.vocoder import vocoder_origin, with_vocoder
@@ -145,7 +144,6 @@ FAMILY = _SpeechFamily(
     matches=only("speecht5", "SpeechT5ForTextToSpeech"),
     plan=plan,
     own_options=("vocoder",),
-    generate=generate,
     test_case=SpeechCase,
     tiny={"speecht5": small},
 )

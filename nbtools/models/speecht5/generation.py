@@ -15,12 +15,12 @@ from nbtools.base import progress
 from nbtools.base.errors import Error, unknown_name_error
 from nbtools.base.wording import format_count
 from nbtools.bundle.specs import ForwardSpec
+from nbtools.data.inputs import Arrays, as_array
 from nbtools.generation.configs import Configs
 from nbtools.generation.result import Sound
 from nbtools.generation.text_to_audio import merge_inputs, take_text
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.forward_pass import Arrays, validate_inputs
-from nbtools.data.inputs import as_array
+from nbtools.runtime.forward_pass import validate_inputs
 from nbtools.runtime.sound import POSTNET, VOCODER, Steps, check_positions, encode, facts_of, prenet_mask, run_part
 
 STOP_RULE = {"threshold": 0.5, "minlenratio": 0.0, "maxlenratio": 20.0}

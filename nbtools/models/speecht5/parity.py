@@ -11,6 +11,7 @@ import torch
 
 from nbtools.base.wording import format_count
 from nbtools.conversion.options import Options
+from nbtools.data.inputs import Arrays
 from nbtools.generation.result import Sound
 from nbtools.models.speecht5.generation import STOP_RULE, as_speech, refined, speak, speech_request
 from nbtools.models.speecht5.prenet import injected_mask
@@ -18,7 +19,6 @@ from nbtools.models.speecht5.vocoder import with_vocoder
 from nbtools.parity.forward.audio import MOST_FRAMES_PLAYED, AudioCase, relative_error, spectral_error
 from nbtools.patching import apply_patches
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.forward_pass import Arrays
 from nbtools.runtime.sound import POSTNET, VOCODER, Steps, encode, run_part
 
 # Long enough to use the cache, and an end for a model that does not stop by itself.
@@ -30,8 +30,8 @@ class SpeechCase(AudioCase):
     """Those of the script, before the postnet."""
 
     def prepare(self, inputs: Any, given: dict[str, Any]) -> Arrays:
-        assert self.spec.sound is not None
-        self._sound, self._vocoder = self.spec.sound, given.pop("vocoder", None)
+        assert self.spec.audio is not None
+        self._sound, self._vocoder = self.spec.audio, given.pop("vocoder", None)
         config, random = self.configs.model, np.random.default_rng(self.variant)
         if given.get("speaker_embeddings") is None:
             given["speaker_embeddings"] = random.standard_normal((1, config.speaker_embedding_dim))

@@ -15,6 +15,7 @@ from transformers.models.whisper.generation_whisper import WhisperGenerationMixi
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
+from nbtools.data import inputs as checks
 from nbtools.data.audio import recordings
 from nbtools.generation.adapter import Seq2SeqAdapter
 from nbtools.generation.request import Request
@@ -22,7 +23,6 @@ from nbtools.generation.result import Generation, Segment
 from nbtools.generation.seq2seq import Seq2SeqGenerator
 from nbtools.generation.stopping import find_cut_transcripts
 from nbtools.models.whisper.alignment import FRAMES_PER_POSITION, alignment_of
-from nbtools.data import inputs as checks
 
 _RATE = "sampling_rate"
 _FEATURES = "input_features"

@@ -52,9 +52,10 @@ def choose_cases(
         yield from (Choice(case) for case in aimed if work(case) <= 2 * _MOST_WORK)
     yield Choice(LONG_CASE)
     yield from (Choice(CaseShape(rows=1, length=length, source_length=length)) for length in targets.lengths)
-    for length in bundle.text.thresholds if bundle.text else ():
+    rules = bundle.spec.length_rules
+    for length in rules.thresholds:
         # The other test cases pass a short window anyway, but a KV cache is rebuilt only by a step that crosses.
-        is_due = length >= LONG_TEXT or length == (bundle.text and bundle.text.rope_changes_after)
+        is_due = length >= LONG_TEXT or length == rules.rope_changes_after
         case = CaseShape(rows=1, length=3, past=max(1, length - 1))
         if is_due and length < _LONGEST_AIMED_AT and work(case) <= 2 * _MOST_WORK:
             yield Choice(case)

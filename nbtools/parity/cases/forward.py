@@ -11,21 +11,21 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import ForwardSpec, InputSpec
 from nbtools.data.cases import LONG_TEXT, CaseShape, build_mask
 from nbtools.data.dummy_inputs import as_sentences, draw_dummy_inputs
+from nbtools.data.inputs import Arrays
 from nbtools.parity.cases.choosing import NUMBERS_PER_POSITION, choose_cases, describe_case, describe_length
 from nbtools.parity.cases.targets import Targets
-from nbtools.runtime.forward_pass import Arrays, fill_defaults
+from nbtools.runtime.forward_pass import fill_defaults
 
 
 def draw_forward_cases(
     bundle: Bundle, samples: Sequence[Arrays], model: Any, targets: Targets
 ) -> Iterator[tuple[Arrays, str]]:
     """Inputs and their description. Each pass of `samples` says which go together, such as a text and an image."""
-    assert bundle.forward is not None
     configs = (getattr(module, "config", None) for module in model.modules())
     text_config = next((config for config in configs if hasattr(config, "vocab_size")), None)
     for feeds in samples:
-        names = [name for name, array in fill_defaults(bundle.forward, feeds).items() if array.size]
-        yield from _Inputs(bundle.forward, names, text_config).build(bundle, targets)
+        names = [name for name, array in fill_defaults(bundle.forward_spec, feeds).items() if array.size]
+        yield from _Inputs(bundle.forward_spec, names, text_config).build(bundle, targets)
 
 
 class _Inputs:

@@ -27,14 +27,13 @@ _LAST_STEP = 1
 class TextCases:
     def __init__(self, bundle: Bundle, model: Any, tokenizer: Any = None) -> None:
         """With a `tokenizer` the tokens are real text, as a lossy graph needs. Random ones reach more of the model."""
-        assert bundle.text is not None
-        self._bundle, self._spec, self._model, self._room = bundle, bundle.text, model, get_capacity(bundle)
+        self._bundle, self._spec, self._model, self._room = bundle, bundle.text_spec, model, get_capacity(bundle)
         self._roles = {port.role for port in bundle.ports[bundle.decoder].values()}
         self._random = np.random.default_rng(0)
         self._passages = [tokenize(text, tokenizer)[0][0] for text in (*RANKING, *HELD_OUT)] if tokenizer else []
 
     def build(self, targets: Targets) -> Iterator[TeacherForcing]:
-        source = self._spec.source
+        source = self._spec.encoder_input
         reads_text = source is None or source.kind == "text"
         numbers = 0 if reads_text else draw_encoder_input(self._bundle, 1, 2).size
 
@@ -52,7 +51,7 @@ class TextCases:
             yield self._build_beams()
 
     def _build_case(self, case: CaseShape, token: int | None = None) -> TeacherForcing:
-        source = self._spec.source
+        source = self._spec.encoder_input
         rows, (prefill, steps) = self._fit_rows(case), self._plan_passes(case)
         total = prefill + sum(steps)
         mask = np.ones((rows, total), np.int64)
@@ -96,7 +95,7 @@ class TextCases:
         return prefill, [several, _LAST_STEP] if several else [_LAST_STEP]
 
     def _build_source(self, case: CaseShape, rows: int, token: int | None) -> dict[str, np.ndarray]:
-        source = self._spec.source
+        source = self._spec.encoder_input
         assert source is not None
         limits = source.longest, self._room.source_length, self._spec.verified_limits.get("source_length")
         length = min(filter(None, (case.source_length, *limits)))

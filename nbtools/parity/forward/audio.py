@@ -21,6 +21,7 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.conversion.plan import SOURCE_LENGTH
 from nbtools.data.cases import LONG_TEXT, build_mask
 from nbtools.data.dummy_inputs import draw_dummy_inputs
+from nbtools.data.inputs import Arrays
 from nbtools.data.metrics import magnitudes
 from nbtools.data.samples import sentences
 from nbtools.data.text import tokenize
@@ -33,7 +34,6 @@ from nbtools.parity.forward.case import ForwardCase
 from nbtools.parity.forward.naming import name_inputs
 from nbtools.parity.measurements import Exhibit
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.forward_pass import Arrays
 from nbtools.runtime.sound import POSITIONS
 
 MOST_FRAMES_PLAYED = 64

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbtools.base.wording import format_count
+from nbtools.data.inputs import Arrays
 from nbtools.data.text import is_text
 from nbtools.parity.forward.case import ForwardCase
 from nbtools.parity.forward.embeddings import Similarities, cosine_distance, texts_in
 from nbtools.parity.forward.naming import name_inputs
 from nbtools.parity.measurements import COSINE, Exhibit, probabilities
-from nbtools.runtime.forward_pass import Arrays
 
 
 class CaptionCase(ForwardCase):

@@ -18,6 +18,7 @@ from nbtools.conversion.outputs import whole_pass
 from nbtools.conversion.precision import in_float64, measured_rounding
 from nbtools.data.dummy_inputs import draw_dummy_inputs
 from nbtools.data.images import image_features
+from nbtools.data.inputs import Arrays
 from nbtools.data.processors import audio_features, extractor_in, image_processor_in
 from nbtools.data.samples import scenes, sentences, sweeps
 from nbtools.data.text import is_text, tokenize
@@ -29,9 +30,7 @@ from nbtools.parity.measurements import Exhibit
 from nbtools.patching import apply_patches
 from nbtools.patching.inference import inference_mode
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.forward import forward
 from nbtools.runtime.forward_pass import (
-    Arrays,
     crop_outputs,
     fill_defaults,
     measure_axes,
@@ -39,6 +38,7 @@ from nbtools.runtime.forward_pass import (
     run_chain,
     validate_inputs,
 )
+from nbtools.runtime.padding_check import run_forward_pass
 
 
 class ForwardCase:
@@ -55,8 +55,7 @@ class ForwardCase:
         variant: int = 0,
     ) -> None:
         """`inputs` are texts, images or audio, or what the processor made. With none, the samples of `variant` do."""
-        assert bundle.forward is not None
-        self.spec, self.task, self.configs, self.variant = bundle.forward, bundle.origin.task, configs, variant
+        self.spec, self.task, self.configs, self.variant = bundle.forward_spec, bundle.origin.task, configs, variant
         self._fetch, self._made = reference, {value.name for part in bundle.values() for value in part.graph.outputs}
         given = {name: value for name, value in keywords.items() if value is not None or self.keeps_none}
         if isinstance(inputs, Mapping) and inputs.keys() & self.spec.inputs.keys():
@@ -140,9 +139,9 @@ class ForwardCase:
 
     def actual(self, engine: Engine) -> Arrays:
         engine = engine.with_original_names()
-        if self.is_built_in and (spec := engine.bundle.forward):
-            return _joined([run_chain(engine, spec, arrays) for arrays in self.feeds])
-        return _joined([forward(engine, arrays) for arrays in self.feeds])
+        if self.is_built_in:
+            return _joined([run_chain(engine, engine.bundle.forward_spec, arrays) for arrays in self.feeds])
+        return _joined([run_forward_pass(engine, arrays) for arrays in self.feeds])
 
     def pair_up(self, expected: Arrays, actual: Arrays) -> Iterator[Pair]:
         """In a causal model, padding on the left attends to nothing, and its values depend on the kernel."""

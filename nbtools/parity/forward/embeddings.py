@@ -10,6 +10,7 @@ import numpy as np
 
 from nbtools.base.errors import Error, explain_errors
 from nbtools.base.wording import format_count
+from nbtools.data.inputs import Arrays
 from nbtools.data.processors import image_processor_in
 from nbtools.data.sentence_processor import PROMPT_LENGTH, SentenceProcessor
 from nbtools.data.text import is_text
@@ -18,7 +19,6 @@ from nbtools.parity.measurements import COSINE, Exhibit
 from nbtools.patching import Patch, apply_patches
 from nbtools.patching.inference import inference_mode
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.forward_pass import Arrays
 
 EMBEDDING = "sentence_embedding"
 _MEMOS = ("_prompt_length_mapping", "_chat_template_suffix_cache")

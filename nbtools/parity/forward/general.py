@@ -9,11 +9,11 @@ import numpy as np
 
 from nbtools.base.errors import Error
 from nbtools.base.wording import format_count
+from nbtools.data.inputs import Arrays
 from nbtools.parity.forward.case import ForwardCase
 from nbtools.parity.forward.embeddings import similarities
 from nbtools.parity.forward.naming import name_inputs
 from nbtools.parity.measurements import Exhibit, kl_divergence, probabilities
-from nbtools.runtime.forward_pass import Arrays
 
 _MOST_LABELS = 5
 

@@ -10,11 +10,11 @@ import numpy as np
 from nbtools.base.errors import Error, explain_errors
 from nbtools.base.wording import format_count
 from nbtools.data.images import opened_images
+from nbtools.data.inputs import Arrays
 from nbtools.parity.forward.case import ForwardCase
 from nbtools.parity.forward.naming import name_inputs
 from nbtools.parity.measurements import OVERLAP, Exhibit
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.forward_pass import Arrays
 
 _PROMPTS = ("input_points", "input_labels", "input_boxes")
 # On the ball and on the block of a sample scene.

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from nbtools.parity.kinds import is_several
+from nbtools.data.text import is_several
 
 if TYPE_CHECKING:
+    from nbtools.data.inputs import Arrays
     from nbtools.parity.forward.case import ForwardCase
-    from nbtools.runtime.forward_pass import Arrays
 
 _NOUNS = {"pixel_values": "image", "input_values": "recording", "input_features": "recording"}
 

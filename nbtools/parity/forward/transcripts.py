@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from nbtools.base.wording import format_count
+from nbtools.data.inputs import Arrays
 from nbtools.data.processors import extractor_in
 from nbtools.data.samples import picture_of, sentences
+from nbtools.data.text import is_several
 from nbtools.parity.forward.case import ForwardCase
 from nbtools.parity.forward.general import GeneralCase
 from nbtools.parity.forward.naming import name_inputs
-from nbtools.parity.kinds import is_several
 from nbtools.parity.measurements import Exhibit, kl_divergence
-from nbtools.runtime.forward_pass import Arrays
 
 SCENE_TEXT_HEADS = ("char_logits", "bpe_logits", "wp_logits")
 _CHARACTERS = ("", "\n", *string.digits, *string.ascii_lowercase)

@@ -27,7 +27,9 @@ def compare(test_case: ForwardCase, engine: Engine, budget: float | None = None)
             f"The reference gives {list(expected) or 'none of the outputs'}, and the graph {list(actual)}. "
             "Pass the model that this graph came from."
         )
-    gaps = _with_floors([gap_between(pair.name, pair.actual, pair.expected) for pair in pairs], test_case.spec.rounding)
+    gaps = _with_floors(
+        [gap_between(pair.name, pair.actual, pair.expected) for pair in pairs], test_case.spec.tolerances
+    )
     is_exact = budget is None and not engine.bundle.lossy
     if is_exact and any(is_in_doubt(gap.error, gap.allowed) for gap in gaps):
         gaps = _with_floors(gaps, test_case.rounding(expected))
@@ -35,7 +37,7 @@ def compare(test_case: ForwardCase, engine: Engine, budget: float | None = None)
     parity = replace(judge_outputs(gaps, False, "PyTorch"), test_case=test_case, engine=unloaded)
     has_same_shapes = all(pair.actual.shape == pair.expected.shape for pair in pairs)
     one_sided = sorted(expected.keys() ^ actual.keys())
-    missing = [name for name in one_sided if name in test_case.spec.outputs or test_case.spec.sound]
+    missing = [name for name in one_sided if name in test_case.spec.outputs or test_case.spec.audio]
     if has_same_shapes and not set(missing) & set(test_case.spec.outputs):
         parity = _with_exhibit(parity, test_case.exhibit(expected, actual), budget, is_exact)
     elif has_same_shapes and not is_exact:

@@ -10,16 +10,15 @@ import numpy as np
 
 from nbtools.base.errors import Error
 from nbtools.bundle.roles import Role
+from nbtools.data.inputs import as_array, token_ids
 from nbtools.data.samples import HELD_OUT, RANKING
-from nbtools.data.text import is_text, tokenize
+from nbtools.data.text import is_several, is_text, tokenize
 from nbtools.generation.generator import Generator
-from nbtools.parity.kinds import is_several
 from nbtools.parity.sensitivity.evaluation_set import EvaluationSet
 from nbtools.parity.text.comparison import parity_request
 from nbtools.parity.text.samples import build_default_inputs
 from nbtools.parity.text.teacher_forcing import TeacherForcing
 from nbtools.runtime.engine import Engine
-from nbtools.data.inputs import as_array, token_ids
 from nbtools.runtime.layout import get_capacity
 
 # The logits of the model before the step are kept for each of them.
@@ -33,7 +32,7 @@ def forcings(generator: Generator, engine: Engine, inputs: Any, is_held_out: boo
     longest = min(
         _LONGEST_WINDOW, get_capacity(engine.bundle).longest(generator.spec.declared_positions) or _LONGEST_WINDOW
     )
-    if generator.spec.source:
+    if generator.spec.encoder_input:
         sources = _built_in_sources(generator, engine, is_held_out) if inputs is None else _items(inputs)
         return [_generated(generator, engine, source) for source in sources]
     rows = _built_in_rows(generator, is_held_out) if inputs is None else _given_rows(generator, engine, inputs)
@@ -54,7 +53,7 @@ def evidence(passes: Sequence[TeacherForcing], engine: Engine, is_cached: bool) 
 
 def _built_in_rows(generator: Generator, is_held_out: bool) -> list[np.ndarray]:
     spec, tokenizer = generator.spec, generator.configs.tokenizer
-    source, passages = spec.source, HELD_OUT if is_held_out else RANKING
+    source, passages = spec.encoder_input, HELD_OUT if is_held_out else RANKING
     vocab_size = (source and source.vocab_size) or spec.vocab_size
     length = min(_SAMPLE_LENGTH, (source.longest if source else spec.declared_positions) or _SAMPLE_LENGTH)
     rows = [tokenize(text, tokenizer)[0][0, :length] for text in passages] if tokenizer is not None else []
@@ -73,7 +72,7 @@ def _given_rows(generator: Generator, engine: Engine, inputs: Any) -> list[np.nd
 
 
 def _built_in_sources(generator: Generator, engine: Engine, is_held_out: bool) -> list[Any]:
-    if generator.spec.source and generator.spec.source.vocab_size:
+    if generator.spec.encoder_input and generator.spec.encoder_input.vocab_size:
         return [
             {"input_ids": row[None, : get_capacity(engine.bundle).source_length]}
             for row in _built_in_rows(generator, is_held_out)

@@ -26,7 +26,7 @@ _RANDOM_LENGTH = 24
 def build_default_inputs(generator: Generator, bundle: Bundle) -> Any:
     """Text, pictures of text, or tones, where the model has the processor for them; otherwise random numbers."""
     spec, processor = generator.spec, generator.configs.processor
-    source = spec.source
+    source = spec.encoder_input
     if source is None:
         return _tokens(generator, spec.vocab_size, get_capacity(bundle).longest(spec.declared_positions), pad_left=True)
     if source.vocab_size:

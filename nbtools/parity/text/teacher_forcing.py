@@ -17,6 +17,7 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Port, Role
 from nbtools.compat import transformers_caches
 from nbtools.conversion.precision import in_float64, measured_rounding
+from nbtools.data.inputs import positions_from
 from nbtools.generation.request import Request
 from nbtools.parity.case import Outputs, Pair
 from nbtools.parity.measurements import KL
@@ -24,7 +25,6 @@ from nbtools.patching import apply_patches
 from nbtools.patching.inference import inference_mode
 from nbtools.runtime.decoder import Decoder, encode
 from nbtools.runtime.engine import Engine
-from nbtools.data.inputs import positions_from
 
 _ENCODED = "encoder_last_hidden_state"
 
@@ -54,13 +54,15 @@ class TeacherForcing:
     @classmethod
     def of(cls, sequences: np.ndarray, request: Request, bundle: Bundle, model: Any = None) -> TeacherForcing:
         """On what `request` generated. The last token is fed too, so that a cached step is always measured."""
-        spec, rows, width = bundle.text, len(sequences), request.prompt_width(sequences)
+        spec, rows, width = bundle.text_spec, len(sequences), request.prompt_width(sequences)
         assert spec is not None
         inputs = {name: np.repeat(array, rows // len(array), axis=0) for name, array in request.inputs.items()}
         mask = np.ones_like(sequences)
-        if (given := inputs.get("decoder_attention_mask" if spec.source else "attention_mask")) is not None:
+        if (given := inputs.get("decoder_attention_mask" if spec.encoder_input else "attention_mask")) is not None:
             mask[:, width - given.shape[1] : width] = given
-        source = {name: array for name, array in inputs.items() if spec.source and not name.startswith("decoder_")}
+        source = {
+            name: array for name, array in inputs.items() if spec.encoder_input and not name.startswith("decoder_")
+        }
         end = -1 if spec.has_position_table and mask.sum(axis=1).max() > (spec.declared_positions or 0) else None
         return cls(sequences[:, :end], mask[:, :end], source, width, model, bundle)
 
@@ -164,12 +166,12 @@ class TeacherForcing:
     @property
     def _depends_on_passes(self) -> bool:
         """Under longrope and dynamic RoPE, a token's logits depend on how long the text was when it was fed."""
-        spec = self.bundle.text if self.bundle else None
+        spec = self.bundle.text_spec if self.bundle else None
         return bool(spec and spec.rope_changes_after and self.tokens.shape[1] > spec.rope_changes_after)
 
     def _run_reference_in_passes(self) -> np.ndarray:
-        assert self.bundle is not None and self.bundle.text is not None
-        has_cache, limit = self.bundle.named(self.bundle.decoder, Role.PAST), self.bundle.text.rebuilds_cache_after
+        assert self.bundle is not None
+        has_cache, limit = self.bundle.named(self.bundle.decoder, Role.PAST), self.bundle.text_spec.rebuilds_cache_after
         cache, pieces = None, []
         for start, end in self.passes:
             if not has_cache or (limit and start <= limit < end):

@@ -39,8 +39,8 @@ class Slots:
         ports = self._step.inputs(Role.PAST, Role.CROSS)
         self.buffers = Buffers(ports, self._rounded(rows), self._length, engine.runtime_options.device)
         self._source_mask = np.ones((rows, self._room.source_length or 0), np.int64)
-        has_source = engine.bundle.text and engine.bundle.text.source
-        self._encoder = RoleRunner(engine, engine.bundle.part_with(Role.SOURCE)) if has_source else None
+        has_source = engine.bundle.text_spec.encoder_input
+        self._encoder = RoleRunner(engine, engine.bundle.part_with(Role.ENCODER_INPUT)) if has_source else None
 
     def encode(self, row: int, source: np.ndarray, mask: np.ndarray | None) -> GraphOutputs:
         """The encoder writes the cross cache for one `source`, which has no batch axis, into `row`."""

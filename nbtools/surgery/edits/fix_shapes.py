@@ -9,16 +9,12 @@ from pydantic import Field
 
 from nbtools.base.errors import Error, unknown_name_error
 from nbtools.bundle.bundle import Bundle
-from nbtools.bundle.specs import FixedShapes, ForwardSpec
-from nbtools.graph.values import dims_of, name_of, required_inputs
-from nbtools.runtime.engine import Engine, restore_names
-from nbtools.runtime.forward_pass import batch_axes, masked_axes
-from nbtools.runtime.runner import RuntimeOptions
+from nbtools.graph.values import dims_of, required_inputs
 from nbtools.surgery.attention.sizes import fix_sizes
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Skip
 from nbtools.surgery.perform import BundleEditor
-from nbtools.runtime.padding_check import is_padding_exact
+from nbtools.surgery.task_hooks import find_task
 
 _MOST_ROWS = 4096
 _MOST_NUMBERS = 2**30
@@ -40,12 +36,13 @@ def fix_shapes(
     leaves the result as it is. The step finds that out by running the graph with and without padding. Elsewhere, as
     with wav2vec2-base, a smaller input is refused. So is any larger one.
     """
-    bundle = editor.bundle
-    if bundle.text or any(bundle.ports.values()) or str(bundle.origin.task).startswith("text-to-"):
+    bundle, task = editor.bundle, find_task(editor.bundle)
+    if task.can_generate or any(bundle.ports.values()):
         editor.skip("its sizes change while it generates; for text, static_cache() fixes them")
         return
     axes = _open_axes(bundle)
-    chosen = _chosen(bundle, axes, batch_size, max_length, sizes or {})
+    chosen = _chosen(task.find_length_axes(bundle), axes, batch_size, max_length, sizes or {})
+    task.validate_fixed_sizes(bundle, chosen)
     _check_room(bundle, chosen)
     for axis, part in ((axis, part) for axis, (part, _) in axes.items() if axis not in chosen):
         editor.skipped.append(Skip(part, "", f"{axis} still varies: give max_length= or sizes={{{axis!r}: ...}}"))
@@ -58,11 +55,9 @@ def fix_shapes(
     editor.matched = len(chosen)
     if bundle.extracted:
         editor.notes.append("An extracted module's inputs are not padded. Give run and parity these very sizes.")
-    if bundle.forward:
-        original = restore_names(bundle)
-        fixed = _fixed_shapes(original, bundle.forward, chosen)
-        fixed = replace(fixed, paddable=fixed.paddable | _try_padding(editor, original, fixed, chosen))
-        editor.bundle = replace(editor.bundle, forward=replace(bundle.forward, fixed=fixed))
+    spec, notes = task.record_fixed_sizes(bundle, chosen)
+    editor.bundle = replace(editor.bundle, spec=spec)
+    editor.notes += notes
 
 
 def _open_axes(bundle: Bundle) -> dict[str, tuple[str, int]]:
@@ -77,19 +72,14 @@ def _open_axes(bundle: Bundle) -> dict[str, tuple[str, int]]:
 
 
 def _chosen(
-    bundle: Bundle, axes: Mapping[str, tuple[str, int]], rows: int, length: int | None, named: Mapping[str, int]
+    lengths: set[str], axes: Mapping[str, tuple[str, int]], rows: int, length: int | None, named: Mapping[str, int]
 ) -> dict[str, int]:
     if stray := [axis for axis in named if axis not in axes]:
         raise unknown_name_error("dynamic axis", stray[0], axes)
-    lengths = masked_axes(bundle.forward) if bundle.forward else {axis for axis in axes if axes[axis][1] == 1}
     if length is not None and not lengths & axes.keys():
         raise Error("max_length= needs an input whose length varies, and this model has none. Name an axis in sizes=.")
     chosen = {axis: rows for axis, (_, index) in axes.items() if index == 0}
     chosen |= {axis: length for axis in lengths & axes.keys() if length} | dict(named)
-    for name, axis in bundle.forward.axes.items() if bundle.forward else ():
-        if name in chosen and not axis.least <= chosen[name] <= (axis.longest or chosen[name]):
-            choices = f"from {axis.least} to {axis.longest}" if axis.longest else f"{axis.least} or more"
-            raise Error(f"{name} cannot be fixed at {chosen[name]}. Choose {choices}.")
     return chosen
 
 
@@ -102,26 +92,3 @@ def _check_room(bundle: Bundle, chosen: Mapping[str, int]) -> None:
                 f"{value.name} would have the shape {shape}, which is past the limit of {_MOST_NUMBERS:,} numbers. "
                 "Choose smaller sizes."
             )
-
-
-def _fixed_shapes(before: Bundle, spec: ForwardSpec, chosen: Mapping[str, int]) -> FixedShapes:
-    earlier = spec.fixed or FixedShapes({}, {})
-    shapes = {name_of(value): tuple(dims_of(value) or ()) for model in before.values() for value in model.graph.outputs}
-    return replace(earlier, sizes={**earlier.sizes, **chosen}, outputs={**shapes, **earlier.outputs})
-
-
-def _try_padding(
-    editor: BundleEditor, before: Bundle, fixed: FixedShapes, chosen: Mapping[str, int]
-) -> dict[str, bool]:
-    """For each newly fixed axis that `run` could pad, whether it may. Only the dynamic graphs can show that."""
-    assert before.forward is not None
-    engine, paddable = Engine(before, RuntimeOptions(packs_weights=False)), {}
-    for axis in sorted((batch_axes(before.forward) | masked_axes(before.forward)) & chosen.keys()):
-        try:
-            paddable[axis] = is_padding_exact(engine, fixed, axis)
-            reason = f"Padding the {axis} changes this model's result."
-        except Error as error:
-            paddable[axis], reason = False, f"Padding the {axis} could not be tried: {error}"
-        if not paddable[axis]:
-            editor.notes.append(f"{reason} So run takes a {axis} of exactly {chosen[axis]}, and refuses any other.")
-    return paddable

@@ -32,7 +32,7 @@ def simplify(draft: Draft) -> None:
 
 def _record_equal_axes(draft: Draft) -> None:
     """Folding takes axes of one name to be equal. An export's are, but another tool's file may break that rule."""
-    if draft.bundle.text or draft.bundle.forward or draft.bundle.extracted:
+    if draft.bundle.spec.is_exported or draft.bundle.extracted:
         return
     counts = Counter(dim for value in draft.graph.inputs for dim in dims_of(value) or [] if isinstance(dim, str))
     if repeated := [name for name, count in counts.items() if count > 1 and not is_open(name)]:

@@ -16,15 +16,16 @@ from nbtools.bundle.roles import Role
 from nbtools.graph import provenance
 from nbtools.graph.tidy import tidy
 from nbtools.surgery.perform import BundleEditor
+from nbtools.surgery.task_hooks import find_task
 
 # They change no token, but for the case in `check_use_cache`.
 _BOOKKEEPING = ("transformers_version", "output_attentions", "output_hidden_states", "use_cache")
 
 
 def can_generate(editor: BundleEditor) -> bool:
-    if editor.bundle.text is None:
+    if not (generates_text := find_task(editor.bundle).generates_text):
         editor.skip("it is no export of a model that generates text")
-    return editor.bundle.text is not None
+    return generates_text
 
 
 def saved_json(bundle: Bundle, name: str) -> dict[str, Any]:
@@ -48,7 +49,7 @@ def wants_cache(bundle: Bundle, chosen: Mapping[str, Any]) -> bool:
 
 def check_use_cache(bundle: Bundle, chosen: Mapping[str, Any]) -> None:
     """A file always uses the KV cache of its graph. That changes tokens only where the RoPE frequencies change."""
-    threshold = bundle.text and bundle.text.rope_changes_after
+    threshold = bundle.text_spec.rope_changes_after
     if threshold and bundle.named(bundle.decoder, Role.PAST) and not wants_cache(bundle, chosen):
         raise Error(
             f"A single file cannot honour use_cache=False, which changes this model's tokens once a text passes "

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from nbtools.bundle.bundle import Bundle, TextSpec
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.specs import TextSpec
 from nbtools.runtime.layout import find_window_unsafe_to_pad
 from nbtools.surgery.builder import INT64, Symbol, constant, op, section
 from nbtools.surgery.in_graph.tensors import size

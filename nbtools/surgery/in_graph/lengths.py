@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nbtools.bundle.bundle import TextSpec
+from nbtools.bundle.specs import TextSpec
 
 # transformers' own, when the settings name no length.
 _DEFAULT_NEW_TOKENS = 20
@@ -27,7 +27,9 @@ def default_length(settings: Mapping[str, Any], spec: TextSpec, prompt_length: i
         limit = LengthLimit(settings.get("max_new_tokens") or _DEFAULT_NEW_TOKENS, includes_prompt=False)
     else:
         # Whisper does not count its prompt against max_length.
-        is_whisper = spec.source is not None and spec.source.kind == "audio" and not spec.source.is_masked
+        is_whisper = (
+            spec.encoder_input is not None and spec.encoder_input.kind == "audio" and not spec.encoder_input.is_masked
+        )
         limit = LengthLimit(settings["max_length"], includes_prompt=not is_whisper)
     positions = spec.declared_positions if spec.has_position_table else None
     return LengthLimit(positions, True) if positions and limit.total(prompt_length) > positions else limit

@@ -12,15 +12,16 @@ from pydantic import Field
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Port, Role
+from nbtools.data.inputs import LONGEST_WITHOUT_TABLE
 from nbtools.graph.provenance import module_of
 from nbtools.graph.values import dims_of, name_of
-from nbtools.data.inputs import LONGEST_WITHOUT_TABLE
 from nbtools.surgery.attention.lengths import Lengths
 from nbtools.surgery.attention.nodes import Nodes
 from nbtools.surgery.attention.reading import attentions
 from nbtools.surgery.attention.site import Site, Unfit
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.perform import BundleEditor
+from nbtools.surgery.task_hooks import find_task
 
 Size = Annotated[int, Field(ge=1)]
 
@@ -45,7 +46,7 @@ def cached_parts(editor: BundleEditor, surgery: str) -> list[str]:
 
 
 def why_no_cache(bundle: Bundle) -> str:
-    if bundle.forward and bundle.forward.sound:
+    if find_task(bundle).can_generate and not find_task(bundle).generates_text:
         return "its decoder makes sound, and only a text decoder's cache can take another form"
     return "it is no decoder with a cache"
 
@@ -64,9 +65,9 @@ def is_fused(bundle: Bundle, part: str) -> bool:
 
 def longest_text(bundle: Bundle) -> int:
     """How many positions `generate` allows."""
-    spec = bundle.text
-    declared = (spec.declared_positions if spec else None) or 0
-    return declared if spec and spec.has_position_table and declared else max(declared, LONGEST_WITHOUT_TABLE)
+    spec = bundle.text_spec
+    declared = spec.declared_positions or 0
+    return declared if spec.has_position_table and declared else max(declared, LONGEST_WITHOUT_TABLE)
 
 
 def check_max_length(bundle: Bundle, max_length: int | None) -> None:

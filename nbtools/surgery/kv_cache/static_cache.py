@@ -8,8 +8,8 @@ import onnx_ir as ir
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Port, Role
-from nbtools.graph.values import dims_of, name_of
 from nbtools.data.inputs import LONGEST_SOURCE
+from nbtools.graph.values import dims_of, name_of
 from nbtools.runtime.layout import Capacity, get_capacity
 from nbtools.surgery.attention.kernels import install, replace_result
 from nbtools.surgery.attention.lengths import LENGTH_AXIS, Lengths
@@ -103,7 +103,7 @@ def static_cache(
     growing(editor)
     bundle = editor.bundle
     if bundle.named(bundle.decoder, Role.CROSS):
-        with editor.editing(bundle.part_with(Role.SOURCE)) as draft:
+        with editor.editing(bundle.part_with(Role.ENCODER_INPUT)) as draft:
             _write_to_a_slot(draft, room)
     else:
         with editor.editing(bundle.decoder, into=PREFILL):
@@ -118,7 +118,7 @@ def _room(bundle: Bundle, slots: int, max_length: int | None, max_input_length: 
         raise Error(f"slots={slots} is more than the limit of {_MOST_SLOTS}. Lower it.")
     buffering.check_max_length(bundle, max_length)
     length = max_length or min(_USUAL_LENGTH, buffering.longest_text(bundle))
-    source = bundle.text.source if bundle.text else None
+    source = bundle.text_spec.encoder_input
     if source is None or not source.is_masked:
         if max_input_length:
             raise Error("This model has no encoder whose input varies in length. Leave max_input_length out.")
@@ -158,7 +158,7 @@ def _fix_step(draft: Draft, slots: int, length: int, source_length: int | None) 
     if source_length:
         sizes[axis_name(draft.port(Role.ENCODER_MASK), 1)] = source_length
     fix_sizes(draft, sizes, all_of_them=True)
-    if draft.bundle.text and draft.bundle.text.rope_changes_after:
+    if draft.bundle.spec.length_rules.rope_changes_after:
         _add_largest_position(draft)
 
 
@@ -177,7 +177,7 @@ def _add_largest_position(draft: Draft) -> None:
 
 
 def _write_to_a_slot(draft: Draft, room: Capacity) -> None:
-    nodes, source, bundle = Nodes(draft), draft.port(Role.SOURCE), draft.bundle
+    nodes, source, bundle = Nodes(draft), draft.port(Role.ENCODER_INPUT), draft.bundle
     sizes = {axis_name(source, 0): 1} | ({axis_name(source, 1): room.source_length} if room.source_length else {})
     fix_sizes(draft, sizes, all_of_them=True)
     slot = nodes.input("slot", Port(Role.SLOT), ir.DataType.INT64, [1])

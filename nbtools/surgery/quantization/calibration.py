@@ -1,9 +1,9 @@
-"""How large each value of a model gets, on sample inputs. It needs neither PyTorch nor transformers."""
+"""How large each value of a model gets, on sample inputs."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,28 +11,15 @@ import numpy as np
 import onnx_ir as ir
 
 from nbtools.base import progress
-from nbtools.base.errors import Error
-from nbtools.bundle.bundle import Bundle, TextSpec
-from nbtools.data.dummy_inputs import draw_dummy_inputs, draw_encoder_input, make_dummy_feeds
+from nbtools.bundle.bundle import Bundle
 from nbtools.graph.values import name_of
 from nbtools.graph.weights import stored_tensors
-from nbtools.runtime.decoder import Decoder, encode
-from nbtools.runtime.engine import Engine
-from nbtools.runtime.forward import forward
-from nbtools.runtime.layout import get_capacity
 from nbtools.runtime.probe import ProbingEngine
 from nbtools.runtime.runner import RuntimeOptions
 from nbtools.surgery.quantization.float16_conversion import FLOAT, MASKED, is_float
+from nbtools.surgery.task_hooks import find_task
 
 Samples = list[str] | str | dict[str, Any] | None
-
-_TEXTS = (
-    "translate English to German: The garden is lovely in spring.",
-    'On 3 May, Dr. Okafor wrote: "Prices rose by 12%, and nobody knows why."\nIs that true?',
-)
-_LENGTH = 24
-_LONGEST = 512
-_TOKENIZER = "tokenizer.json"
 
 
 @dataclass
@@ -72,71 +59,8 @@ def measure(bundle: Bundle, samples: Samples, ranges: Mapping[str, Ranges]) -> N
         bundle, RuntimeOptions(), is_watched, lambda part, name, array: ranges[part].see(name, array)
     )
     progress.report("measuring ranges")
+    task = find_task(bundle)
     if isinstance(samples, dict):
-        forward(engine, samples)
-    elif bundle.text:
-        _run_text(engine, bundle.text, samples)
+        task.run(engine, samples)
     else:
-        _run_parts(engine, samples)
-
-
-def _run_text(engine: Engine, spec: TextSpec, texts: list[str] | str | None) -> None:
-    bundle, source = engine.bundle, spec.source
-    reads_text = source is None or source.kind == "text"
-    if texts is not None and not reads_text:
-        raise Error("This model reads no text. Pass samples as a dict of what run() takes, in lists.")
-    vocab_size = min(spec.vocab_size, (source and source.vocab_size) or spec.vocab_size)
-    room = get_capacity(bundle)
-    limits = spec.declared_positions, source.longest if source else None, room.length, room.source_length
-    longest = min(filter(None, (_LONGEST, *limits)))
-    for ids in _token_rows(bundle, texts, vocab_size, longest):
-        context = None
-        if source:
-            features = ids if reads_text else draw_encoder_input(bundle, 1, _LENGTH)
-            context = encode(engine, features, np.ones(features.shape[:2], np.int64) if source.is_masked else None)
-        decoding = Decoder(engine, context)
-        # The last token takes a step of its own, for the models that have a graph for that.
-        for piece in (ids[:, :-1], ids[:, -1:]):
-            if piece.size:
-                decoding.step(piece)
-
-
-def _token_rows(bundle: Bundle, texts: list[str] | str | None, vocab_size: int, longest: int) -> Iterable[np.ndarray]:
-    rows = [np.array([ids[:longest]]) for ids in _tokenized(bundle, texts)]
-    if rows and all(row.size and row.max() < vocab_size for row in rows):
-        return rows
-    if texts is not None:
-        raise Error("The samples give no tokens that this model knows. Pass a dict of what run() takes, in lists.")
-    return [np.random.default_rng(0).integers(0, vocab_size, (1, min(_LENGTH, longest)))]
-
-
-def _tokenized(bundle: Bundle, texts: list[str] | str | None) -> list[list[int]]:
-    if _TOKENIZER not in bundle.assets:
-        return []
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_buffer(bundle.assets[_TOKENIZER])
-    tokenizer.no_padding()
-    given = _TEXTS if texts is None else [texts] if isinstance(texts, str) else texts
-    return [tokenizer.encode(text).ids for text in given]
-
-
-def _run_parts(engine: Engine, texts: list[str] | str | None) -> None:
-    bundle = engine.bundle
-    if texts is not None:
-        raise Error("This model takes no text as samples. Pass a dict of what run() takes, in lists.")
-    if spec := bundle.forward:
-        sizes = {name: axis.typical for name, axis in spec.axes.items()} | (spec.fixed.sizes if spec.fixed else {})
-        arrays = draw_dummy_inputs(spec.inputs, spec.axes, sizes, padded=False)
-        for names in _alternatives(bundle) or [set(arrays)]:
-            forward(engine, {name: array for name, array in arrays.items() if name in names})
-        return
-    for part, model in bundle.items():
-        engine.runner(part).run(make_dummy_feeds(model.graph, {}))
-
-
-def _alternatives(bundle: Bundle) -> list[set[str]]:
-    """Each part's inputs, if all parts give the same output, as towers for text and images that share one space do."""
-    outputs = [set(map(name_of, model.graph.outputs)) for model in bundle.values()]
-    is_choice = len(outputs) > 1 and set.intersection(*outputs)
-    return [set(map(name_of, model.graph.inputs)) for model in bundle.values()] if is_choice else []
+        task.run_calibration(engine, [samples] if isinstance(samples, str) else samples)

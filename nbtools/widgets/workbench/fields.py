@@ -8,7 +8,6 @@ import numpy as np
 
 from nbtools.base.errors import Error, explain_errors
 from nbtools.base.paths import as_path
-from nbtools.parity.kinds import kind_read_by
 from nbtools.session.session import Session
 from nbtools.widgets.workbench.elements import Element
 from nbtools.widgets.workbench.script import Named, spelled
@@ -19,7 +18,7 @@ _SPEAKER = "speaker_embeddings"
 
 
 def inputs_field(desk: WorkbenchState, session: Session, name: str) -> Element | None:
-    if not (kind := kind_read_by(session.bundle)):
+    if not (kind := session.task.input_kind):
         return None
     empty = "With none, built-in samples are used."
     return desk.field(name, f"{INPUTS[kind]}, one on each line", wide=True, lines=2, placeholder=empty)
@@ -27,13 +26,13 @@ def inputs_field(desk: WorkbenchState, session: Session, name: str) -> Element |
 
 def inputs_of(desk: WorkbenchState, session: Session, name: str) -> list[str]:
     """Spaces round a prompt change its tokens, so they stay. Round a path they are a slip."""
-    kind = kind_read_by(session.bundle)
+    kind = session.task.input_kind
     lines = [line for line in desk.typed.get(name, "").split("\n") if kind and line.strip()]
     return lines if kind == "text" else [line.strip() for line in lines]
 
 
 def reference_field(desk: WorkbenchState, session: Session) -> Element:
-    kind = "a hub id or a folder" if kind_read_by(session.bundle) else "an .onnx file"
+    kind = "a hub id or a folder" if session.task.input_kind else "an .onnx file"
     return desk.field("reference", "Reference (optional)", wide=True, placeholder=kind)
 
 
@@ -42,13 +41,13 @@ def reference_of(desk: WorkbenchState) -> dict[str, str]:
 
 
 def speaker_field(desk: WorkbenchState, session: Session) -> Element | None:
-    if not _speaker_width(session):
+    if not session.task.speaker_embedding_size:
         return None
     return desk.field("speaker", "Speaker: an x-vector's .npy file", placeholder="a random voice")
 
 
 def speaker_of(desk: WorkbenchState, session: Session) -> dict[str, Named]:
-    if not (width := _speaker_width(session)):
+    if not (width := session.task.speaker_embedding_size):
         return {}
     desk.script.needs("import numpy as np")
     if not desk.text("speaker"):
@@ -57,11 +56,6 @@ def speaker_of(desk: WorkbenchState, session: Session) -> dict[str, Named]:
     file = str(as_path(desk.text("speaker"), "file"))
     with explain_errors(f"The speaker cannot be read from {file}", f"Write its {width} numbers there with np.save."):
         return {_SPEAKER: Named(spelled("np.load", file), np.load(file))}
-
-
-def _speaker_width(session: Session) -> int:
-    spec = session.bundle.forward
-    return int(spec.inputs[_SPEAKER].shape[1]) if spec and _SPEAKER in spec.inputs else 0
 
 
 def whole_number(text: str, label: str) -> int:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import pkgutil
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ import nbtools as nb
 from nbtools.base.errors import Error
 from nbtools.base.paths import as_path
 from nbtools.bundle.storage.manifest import MANIFEST
+from nbtools.models.registry import get_loaded_families, load_families
 from nbtools.render.page import printable
 from nbtools.widgets.workbench.elements import Child, Element, box, button, fold, heading, hint
 from nbtools.widgets.workbench.fields import whole_number
@@ -69,13 +68,9 @@ class ModelPanel:
 
     def _tiny_chips(self) -> list[Element]:
         """Their names come with the families, which import torch. Until something has, they wait for a click."""
-        families = getattr(sys.modules.get("nbtools.models"), "FAMILIES", None)
+        families = get_loaded_families()
         if not families:
-            return [
-                button(
-                    "List them", self._desk.task("Importing PyTorch", pkgutil.resolve_name, "nbtools.models"), "small"
-                )
-            ]
+            return [button("List them", self._desk.task("Importing PyTorch", load_families), "small")]
         names = [name for family in families.values() for name in family.tiny]
         return [
             button(name, self._desk.task("Opening", self._open_tiny, name), "chip", key=f"tiny {name}")

@@ -9,7 +9,6 @@ from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.generation.length import choose_token_limit
 from nbtools.generation.result import Sound
-from nbtools.parity.kinds import kind_read_by
 from nbtools.parity.result import Parity
 from nbtools.render.generation import describe_generation
 from nbtools.render.page import Page, describe, plot_picture
@@ -45,13 +44,12 @@ class PromptPanel:
     def __init__(self, desk: WorkbenchState, session: Session) -> None:
         self._desk, self._session = desk, session
         self._latest: _Answer | None = None
-        bundle = session.bundle
-        self._kind = kind_read_by(bundle)
-        self._generates = bool(bundle.text) or str(bundle.origin.task).startswith("text-to-")
-        self._settings = _SETTINGS if bundle.text else {}
+        task = session.task
+        self._kind, self._generates = task.input_kind, task.can_generate
+        self._settings = _SETTINGS if task.generates_text else {}
         is_prompted = self._generates and self._kind == "text"
         # A decoder may go on for ever, but a transcript or a translation has an end, and is of little use without it.
-        self._has_end = bool(bundle.inside.text and bundle.inside.text.source)
+        self._has_end = task.generates_text and task.has_encoder
         desk.typed |= {"prompts": _FIRST_PROMPT if is_prompted else "", "max_new_tokens": "" if self._has_end else "16"}
 
     @property
@@ -115,7 +113,7 @@ class PromptPanel:
     def _generate(self) -> None:
         inputs, settings = self._arguments()
         if not inputs:
-            raise Error(f"There is nothing to generate from. Fill in {INPUTS[self._kind]!r} first.")
+            raise Error(f"There is nothing to generate from. Fill in {INPUTS[str(self._kind)]!r} first.")
         result = self._desk.script.call("s.generate", self._session.generate, *inputs, **settings)
         prompts = inputs_of(self._desk, self._session, "prompts")
         page = describe_sound(result, prompts) if isinstance(result, Sound) else describe_generation(result, prompts)

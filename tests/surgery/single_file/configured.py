@@ -24,7 +24,7 @@ def with_config(name, **settings):
 
 
 def with_facts(session, **spec):
-    bundle = replace(session.bundle, text=replace(session.bundle.text, **spec))
+    bundle = replace(session.bundle, spec=replace(session.bundle.text_spec, **spec))
     return nb.Session(bundle, Workspace(bundle, None))
 
 

@@ -31,10 +31,10 @@ class LoopDecoder:
 
     @classmethod
     def after_encoding(cls, embedder: Embedder, inputs: Inputs, counts_real_tokens: bool) -> LoopDecoder:
-        given = {Port(Role.SOURCE): inputs.source, Port(Role.ENCODER_MASK): inputs.source_mask}
+        given = {Port(Role.ENCODER_INPUT): inputs.source, Port(Role.ENCODER_MASK): inputs.source_mask}
         context = {port: value for port, value in given.items() if value is not None}
         bundle = embedder.bundle
-        if context and (encoder := bundle.part_with(Role.SOURCE)) != bundle.decoder:
+        if context and (encoder := bundle.part_with(Role.ENCODER_INPUT)) != bundle.decoder:
             context |= embedder.call(encoder, context.__getitem__)
         wanted = embedder.inputs(bundle.decoder)
         return cls(embedder, {port: value for port, value in context.items() if port in wanted}, counts_real_tokens)
@@ -110,7 +110,7 @@ class LoopDecoder:
 
     @property
     def _rebuilds_cache_after(self) -> int | None:
-        spec, is_cached = self.embedder.bundle.text, any(port.role == Role.PAST for port in self._carried)
+        spec, is_cached = self.embedder.bundle.text_spec, any(port.role == Role.PAST for port in self._carried)
         return spec.rebuilds_cache_after if spec and is_cached else None
 
     @property

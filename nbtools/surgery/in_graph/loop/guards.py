@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nbtools.bundle.bundle import Bundle, TextSpec
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.specs import TextSpec
 from nbtools.surgery.builder import constant, op, section
 from nbtools.surgery.in_graph.guards import (
     Rule,
@@ -31,7 +32,7 @@ def guarded(inputs: Inputs, bundle: Bundle, least_id: int, imitates_cache: bool)
 
     `imitates_cache` says that the decoder has no KV cache, while the settings ask for the tokens of one that has.
     """
-    spec = bundle.text
+    spec = bundle.text_spec
     assert spec is not None
     rules = [*_of_the_prompt(inputs, spec, least_id), *_of_the_settings(inputs.knobs)]
     rules += [*_of_the_sizes(inputs, spec), *of_right_padding(inputs.prompt_mask, bundle)]
@@ -44,8 +45,8 @@ def guarded(inputs: Inputs, bundle: Bundle, least_id: int, imitates_cache: bool)
 
 
 def _of_the_prompt(inputs: Inputs, spec: TextSpec, least_id: int) -> Rules:
-    if spec.source and inputs.source is not None:
-        yield from of_an_input("the source", inputs.source, spec.source.vocab_size)
+    if spec.encoder_input and inputs.source is not None:
+        yield from of_an_input("the source", inputs.source, spec.encoder_input.vocab_size)
         if inputs.source_mask is not None:
             yield from of_a_mask("the source", inputs.source_mask, inputs.source)
     yield from of_an_input("the prompt", inputs.prompt, spec.vocab_size, least_id)

@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
-from nbtools.graph.values import dims_of
 from nbtools.data.inputs import cast_safely
+from nbtools.graph.values import dims_of
 from nbtools.surgery.builder import BOOL, FLOAT, INT64, Dims, Symbol, graph_input, op, section
 from nbtools.surgery.in_graph.loop.settings import Settings
 
@@ -62,11 +62,11 @@ def setting_arrays(settings: Settings, has_beams: bool, samples: bool) -> dict[s
 
 def source_ports(bundle: Bundle) -> dict[str, tuple[ir.DataType, Dims]]:
     """The model's own inputs, with their types and shapes."""
-    spec = bundle.text and bundle.text.source
+    spec = bundle.text_spec.encoder_input
     if not spec:
         return dict.fromkeys(("input_ids", "attention_mask"), (INT64, ["batch", "length"]))
-    part = bundle.part_with(Role.SOURCE)
-    (value,) = (value for value in bundle[part].graph.inputs if value.name in bundle.named(part, Role.SOURCE))
+    part = bundle.part_with(Role.ENCODER_INPUT)
+    (value,) = (value for value in bundle[part].graph.inputs if value.name in bundle.named(part, Role.ENCODER_INPUT))
     dims = ["batch", *(dim if isinstance(dim, int) else "length" for dim in (dims_of(value) or [])[1:])]
     mask = {"attention_mask": (INT64, dims[:2])} if spec.is_masked else {}
     return {spec.name: (INT64 if spec.vocab_size else FLOAT, dims), **mask}

@@ -48,9 +48,8 @@ def snippet(bundle: Bundle, settings: Mapping[str, Any], decoder_prompt: list[in
 
 
 def _new_tokens(bundle: Bundle, settings: Mapping[str, Any], decoder_prompt: list[int] | None) -> str:
-    assert bundle.text is not None
     width = len(decoder_prompt) if decoder_prompt else _LENGTH
-    limit = default_length(settings, bundle.text, width)
+    limit = default_length(settings, bundle.text_spec, width)
     if limit.includes_prompt and not decoder_prompt:
         return f"{limit.tokens} - input_ids.shape[1]"
     return str(limit.total(width) - width)

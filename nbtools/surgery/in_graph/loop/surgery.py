@@ -60,16 +60,17 @@ def generation_loop(editor: BundleEditor, **settings: Any) -> None:
     if not can_generate(editor):
         return
     inner = _with_a_growing_cache(editor)
-    assert inner.text is not None
     saved, whisper_settings, searched = saved_settings(inner), None, settings
     if saved_json(inner, "config.json").get("model_type") == "whisper":
         settings = language_detection.as_whisper_reads(settings)
         whisper_settings = whisper_config(inner, settings)
         searched = {name: value for name, value in settings.items() if name not in language_detection.OWN_SETTINGS}
         saved["do_sample"] = False
-    in_force = checked(saved, searched, inner.text.vocab_size)
+    in_force = checked(saved, searched, inner.text_spec.vocab_size)
     check_use_cache(inner, settings)
-    prompt = [start_token(in_force.decoder_start_token_id, in_force.bos_token_id)] if inner.text.source else None
+    prompt = (
+        [start_token(in_force.decoder_start_token_id, in_force.bos_token_id)] if inner.text_spec.encoder_input else None
+    )
     if prompt and whisper_settings:
         prompt = default_prompt(prompt[0], whisper_settings)
     model = _model(cut_to_last_position(inner), in_force, prompt, whisper_settings, wants_cache(inner, settings))
@@ -98,12 +99,12 @@ def _model(
     use_cache: bool,
 ) -> ir.Model:
     """`prompt` is the default one of an encoder-decoder's decoder."""
-    spec, embedder = bundle.text, Embedder(bundle)
+    spec, embedder = bundle.text_spec, Embedder(bundle)
     assert spec is not None
     languages = list((whisper_settings or {}).get("lang_to_id", {}).values())
 
     def search(inputs: Inputs) -> dict[str, Symbol]:
-        counts_real_tokens = bool(whisper_settings) or (not spec.source and spec.generate_positions == "mask")
+        counts_real_tokens = bool(whisper_settings) or (not spec.encoder_input and spec.generate_positions == "mask")
         decoder = LoopDecoder.after_encoding(embedder, inputs, counts_real_tokens)
         if prompt and languages:
             inputs = replace(
@@ -114,7 +115,7 @@ def _model(
         return greedy_search(decoder, inputs, _logits_width(bundle))
 
     with building("generate") as graph:
-        imitates_cache = use_cache and not spec.source and not bundle.named(bundle.decoder, Role.PAST)
+        imitates_cache = use_cache and not spec.encoder_input and not bundle.named(bundle.decoder, Role.PAST)
         inputs = guarded(declare(bundle, settings, prompt), bundle, DETECT if languages else 0, imitates_cache)
         if whisper_settings:
             first_timestamp = whisper_settings.get("no_timestamps_token_id", spec.vocab_size) + 1
@@ -131,5 +132,4 @@ def _logits_width(bundle: Bundle) -> int:
     names = bundle.named(bundle.decoder, Role.LOGITS, Role.LAST_LOGITS)
     (logits,) = (value for value in bundle[bundle.decoder].graph.outputs if value.name in names)
     width = (dims_of(logits) or [None])[-1]
-    assert bundle.text is not None
-    return width if isinstance(width, int) else bundle.text.vocab_size
+    return width if isinstance(width, int) else bundle.text_spec.vocab_size

@@ -27,7 +27,7 @@ _MODEL_TYPES = {"gpt": 0, "t5": 1, "whisper": 2}
 
 def assemble(plan: Plan, parts: Bundle) -> tuple[ir.Model, dict[str, Subgraph]]:
     embedder, contracts = Embedder(parts), plan.contracts
-    features = dims_of(embedder.inputs(ENCODER)[Port(Role.SOURCE)]) if ENCODER in parts else None
+    features = dims_of(embedder.inputs(ENCODER)[Port(Role.ENCODER_INPUT)]) if ENCODER in parts else None
     with building(f"{contracts.form} {plan.operator}") as graph:
         # No other value may have a name that a port is given in the end.
         for contract in (contracts.decoder(1), contracts.encoder(with_first_step=True)):

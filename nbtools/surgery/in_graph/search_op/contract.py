@@ -93,7 +93,10 @@ class Contracts:
         """Whisper, and T5 in its older form, also run the decoder's prompt here."""
         batch = "batch_size"
         dtype, shape = (_INT, ("source_length",)) if self.form == "t5" else (self.dtype, ("bins", "frames"))
-        inputs = [Term("encoder_input_ids", dtype, (batch, *shape), Port(Role.SOURCE)), *self._source_mask(batch)]
+        inputs = [
+            Term("encoder_input_ids", dtype, (batch, *shape), Port(Role.ENCODER_INPUT)),
+            *self._source_mask(batch),
+        ]
         cross = self._split("present_{}_cross_{}", Role.CROSS, batch, "source_length")
         if not with_first_step:
             return Contract(inputs, cross)

@@ -76,7 +76,7 @@ def _fitted(plan: Plan, bundle: Bundle) -> tuple[Plan, Bundle]:
         bundle = cut_to_last_position(bundle)
     tasks = {PROMPT: (bundle, bundle.decoder), STEP: (bundle, bundle.decoder)}
     if plan.contracts.form != "gpt":
-        tasks[ENCODER] = bundle, bundle.part_with(Role.SOURCE)
+        tasks[ENCODER] = bundle, bundle.part_with(Role.ENCODER_INPUT)
     if plan.variant.masked_attention:
         masked = perform(indirect_cache("DecoderMaskedMultiHeadAttention"), bundle).bundle
         tasks[STEP] = masked, masked.decoder

@@ -31,8 +31,7 @@ def contracts_for(bundle: Bundle, variant: Variant) -> Contracts:
 
 
 def _form(bundle: Bundle) -> Form:
-    assert bundle.text is not None
-    source = bundle.text.source
+    source = bundle.text_spec.encoder_input
     if source is None:
         return "gpt"
     if source.kind == "text":

@@ -34,7 +34,9 @@ def guarded_max_length(plan: Plan, given: Given, parts: Bundle) -> Symbol:
 def _of_the_prompts(plan: Plan, given: Given) -> Rules:
     source, prompt, spec = given.source, given.prompt, plan.spec
     if prompt is None:
-        yield from of_an_input("input_ids", source, (spec.source and spec.source.vocab_size) or spec.vocab_size)
+        yield from of_an_input(
+            "input_ids", source, (spec.encoder_input and spec.encoder_input.vocab_size) or spec.vocab_size
+        )
         return
     yield from of_an_input("input_features", source, None)
     yield from of_an_input("decoder_input_ids", prompt, spec.vocab_size, DETECT if plan.detects_language else 0)
@@ -70,7 +72,7 @@ def _of_the_numbers(plan: Plan, given: Given) -> Rules:
         divisor = op.Abs(max_length.to(FLOAT)) ** op.Abs(numbers["length_penalty"])
         yield "max_length to the power of length_penalty must fit a float", ~(divisor < _LARGEST_DIVISOR)
     rows = size(given.source, [0]) * (numbers["num_beams"].to(INT64) if plan.has_beams else 1)
-    yield from within_verified_limits(spec, rows, max_length - 1, given.source if spec.source else None)
+    yield from within_verified_limits(spec, rows, max_length - 1, given.source if spec.encoder_input else None)
     if threshold := spec.rebuilds_cache_after:
         demand = (
             f"max_length must be at most {threshold + 1} for a prompt of up to {threshold} tokens, "
@@ -78,5 +80,5 @@ def _of_the_numbers(plan: Plan, given: Given) -> Rules:
         )
         yield demand, (given.width <= threshold) & (max_length > threshold + 1)
     if spec.has_position_table and (positions := spec.declared_positions):
-        real = given.width if spec.source else op.ReduceSum(given.mask, [1]).to(INT64)
+        real = given.width if spec.encoder_input else op.ReduceSum(given.mask, [1]).to(INT64)
         yield within_positions("max_length", real, max_length.to(INT64) - given.width, positions)

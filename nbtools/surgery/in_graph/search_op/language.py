@@ -27,7 +27,7 @@ def encode_and_detect(plan: Plan, given: Given, embedder: Embedder, checked_leng
         # Adding this makes the encoder wait for the checks.
         zero = checked_length - given.numbers["max_length"]
         features = given.source + zero.to(given.source.dtype)
-    encoded = embedder.call(embedder.bundle.part_with(Role.SOURCE), lambda _: features)
+    encoded = embedder.call(embedder.bundle.part_with(Role.ENCODER_INPUT), lambda _: features)
     with section("language"):
         decoder = LoopDecoder(embedder, encoded, counts_real_tokens=True)
         prompt = detect_language((given.prompt + zero).to(INT64), decoder, plan.start, plan.languages)

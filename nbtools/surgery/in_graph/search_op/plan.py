@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from nbtools.base.errors import Error, unknown_name_error
-from nbtools.bundle.bundle import Bundle, TextSpec
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.specs import TextSpec
 from nbtools.models.whisper.prompt import DETECT, default_prompt
 from nbtools.surgery.in_graph import saved_settings
 from nbtools.surgery.in_graph.assembly import whisper_config
@@ -47,11 +48,14 @@ class Plan:
     def of(cls, bundle: Bundle, given: Mapping[str, Any]) -> Plan:
         if stray := [name for name in given if name not in KEYWORDS]:
             raise unknown_name_error("generation_op setting", stray[0], KEYWORDS)
-        assert bundle.text is not None
         saved, variant = saved_settings(bundle), Variant.of(given)
         refuse_outside_settings(Settings.surgery, saved, given)
         plan = cls(
-            validate_settings({**saved, **given}, saved), variant, contracts_for(bundle, variant), bundle.text, saved
+            validate_settings({**saved, **given}, saved),
+            variant,
+            contracts_for(bundle, variant),
+            bundle.text_spec,
+            saved,
         )
         plan._check_search()
         check_tokens({name: each for name, each in given.items() if each != saved.get(name)}, plan.vocab_size)

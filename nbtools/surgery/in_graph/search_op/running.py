@@ -12,11 +12,11 @@ import onnx_ir as ir
 from nbtools.base.errors import Error
 from nbtools.base.wording import format_bytes
 from nbtools.bundle.bundle import MODEL, Bundle
+from nbtools.data.inputs import cast_safely
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import name_of, required_inputs
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.in_graph_search import SearchCall, SearchOutput, run_file, runs
-from nbtools.data.inputs import cast_safely
 from nbtools.surgery.in_graph.search_op.inputs import SEEDS
 from nbtools.surgery.in_graph.search_op.plan import Plan
 from nbtools.surgery.in_graph.search_op.settings import Settings, validate_settings

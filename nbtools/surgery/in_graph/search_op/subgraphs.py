@@ -75,7 +75,7 @@ class Adapter:
 
     def _encode(self, fed: Ports) -> Ports:
         if self.plan.detects_language:
-            encoded = unpack_encoded(self.plan, fed[Port(Role.SOURCE)])
+            encoded = unpack_encoded(self.plan, fed[Port(Role.ENCODER_INPUT)])
         else:
             encoded = self.embedder.call(ENCODER, fed.__getitem__)
         if _TOKENS not in fed:

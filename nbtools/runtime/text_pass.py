@@ -1,4 +1,4 @@
-"""One forward pass, with the keywords and defaults of the PyTorch model."""
+"""One forward pass of a model that generates text, with the keywords and defaults of the PyTorch model."""
 
 from __future__ import annotations
 
@@ -10,87 +10,22 @@ import onnx_ir as ir
 
 from nbtools.base.errors import Error, unknown_name_error
 from nbtools.base.memory import check_memory
-from nbtools.bundle.bundle import Bundle, EncoderInputSpec, TextSpec
+from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Port, Role
-from nbtools.bundle.specs import ForwardSpec
-from nbtools.graph.provenance import EQUAL_AXES
-from nbtools.graph.renames import original_names
-from nbtools.graph.values import dims_of, name_of, required_inputs
+from nbtools.bundle.specs import EncoderInputSpec, TextSpec
 from nbtools.data import inputs
+from nbtools.data.inputs import cast_safely, drop_unused_inputs
+from nbtools.graph.values import name_of
 from nbtools.runtime.decoder import ArraysByPort, Decoder, encode
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.forward_pass import run_chain, validate_inputs
-from nbtools.data.inputs import cast_safely, drop_unused_inputs
-from nbtools.runtime.sound import run_whole
-from nbtools.runtime.padding_check import check_padding
 
 # Keywords that the graph honours at these values only.
 _DEFAULTS = {"return_dict": True, "output_attentions": False, "output_hidden_states": False, "logits_to_keep": 0}
-_SEARCHES = ("BeamSearch", "WhisperBeamSearch", "GreedySearch", "Sampling")
 
 
-def forward(engine: Engine, given: Mapping[str, Any]) -> dict[str, Any]:
-    given = {name: value for name, value in given.items() if value is not None}
-    is_export = engine.bundle.text or engine.bundle.forward
-    if is_export and not isinstance(given.get("use_cache", False), int | np.bool_):
-        raise Error(f"use_cache must be True or False, not {given['use_cache']!r:.40}.")
-    if engine.bundle.text:
-        return _run_decoder(engine, engine.bundle.text, given)
-    if spec := engine.bundle.forward:
-        # A renamed input answers to its new name and to the model's keyword. Outputs come under their new names.
-        originals = {new: old for model in engine.bundle.values() for new, old in original_names(model).items()}
-        given = {originals.get(name, name): value for name, value in given.items()}
-        outputs = _run_forward_model(engine.with_original_names(), spec, given)
-        renames = {old: new for new, old in originals.items()}
-        return {renames.get(name, name): array for name, array in outputs.items()}
-    (part,) = engine.bundle
-    feeds = build_feeds(engine.bundle[part].graph, given)
-    _check_equal_axes(engine.bundle[part], feeds)
-    return engine.runner(part).run(feeds)
-
-
-def _run_forward_model(engine: Engine, spec: ForwardSpec, given: Mapping[str, Any]) -> dict[str, Any]:
-    if spec.sound:
-        return run_whole(engine, given)
-    arrays = validate_inputs(spec, given)
-    check_padding(engine, spec, arrays)
-    return run_chain(engine, spec, arrays)
-
-
-def build_feeds(graph: ir.Graph, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """`given` as the arrays that `graph` takes, by its own names."""
-    values = {name_of(value): value for value in graph.inputs}
-    if stray := [name for name in given if name not in values]:
-        raise unknown_name_error("input", stray[0], values)
-    if missing := [f"{value.name} {dims_of(value)}" for value in required_inputs(graph) if value.name not in given]:
-        raise Error(f"The graph also needs {', '.join(missing)}. Pass each by keyword.")
-    feeds = {name: _converted(values[name], array) for name, array in given.items()}
-    empty = [name for name, array in feeds.items() if not array.size]
-    if empty and (search := next((node for node in graph.all_nodes() if node.op_type in _SEARCHES), None)):
-        raise Error(f"{empty[0]} is empty, which would make {search.op_type} crash. Give it a row with a token.")
-    return feeds
-
-
-def _check_equal_axes(model: ir.Model, feeds: Mapping[str, np.ndarray]) -> None:
-    """ONNX Runtime lets axes of one name differ, and a simplified graph would then be wrong with no complaint."""
-    names, seen = model.metadata_props.get(EQUAL_AXES, "").splitlines(), dict[str, tuple[int, str]]()
-    for value in (value for value in model.graph.inputs if names and value.name in feeds):
-        for axis, size in zip(dims_of(value) or [], feeds[name_of(value)].shape, strict=False):
-            earlier, other = seen.setdefault(str(axis), (size, name_of(value)))
-            if axis in names and earlier != size:
-                raise Error(
-                    f"The file calls an axis of {other} and one of {value.name} {axis!r}, and simplify relied on their "
-                    f"being equal, but they are {earlier} and {size}. Undo that step, or give each axis its own name."
-                )
-
-
-def _converted(value: ir.Value, given: Any) -> np.ndarray:
-    name = name_of(value)
-    return inputs.as_array(name, given) if value.dtype is None else cast_safely(name, given, value.dtype.numpy())
-
-
-def _run_decoder(engine: Engine, spec: TextSpec, given: Mapping[str, Any]) -> dict[str, Any]:
-    prefix, source = ("decoder_", spec.source) if spec.source else ("", None)
+def run_text_pass(engine: Engine, given: Mapping[str, Any]) -> dict[str, Any]:
+    spec = engine.bundle.text_spec
+    prefix, source = ("decoder_", spec.encoder_input) if spec.encoder_input else ("", None)
     ids, masks = f"{prefix}input_ids", f"{prefix}attention_mask"
     given = drop_unused_inputs(spec, given)
     given = {name: value for name, value in given.items() if not _is_default(name, value)}

@@ -1,0 +1,39 @@
+"""The part of a `Session` that saving and reports read, so that they need not import the class that calls them."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.recipe import Recipe
+from nbtools.bundle.storage.identity import Lineage
+from nbtools.bundle.storage.manifest import FailedParity
+from nbtools.graph.diff import Diff
+from nbtools.graph.view import View
+from nbtools.parity.result import Parity
+from nbtools.session.step import History
+
+
+class SessionState(Protocol):
+    lineage: Lineage
+
+    @property
+    def bundle(self) -> Bundle: ...
+
+    @property
+    def history(self) -> History: ...
+
+    @property
+    def undone(self) -> History: ...
+
+    @property
+    def recipe(self) -> Recipe: ...
+
+    @property
+    def failures(self) -> list[FailedParity]: ...
+
+    def parity(self, *, reference: Any) -> Parity: ...
+
+    def diff(self) -> Diff: ...
+
+    def view(self) -> View: ...

@@ -1,0 +1,173 @@
+"""A model of one forward pass: a classifier, an embedding model, a detector and the like."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from nbtools.base.errors import Error
+from nbtools.base.imports import preload
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.specs import FixedShapes, ModelSpec
+from nbtools.data.dummy_inputs import draw_dummy_inputs
+from nbtools.graph.renames import original_names
+from nbtools.graph.values import dims_of, name_of
+from nbtools.parity.checking import Samples
+from nbtools.parity.sensitivity.evaluation_set import EvaluationSet, TaskPass
+from nbtools.runtime.engine import Engine, EngineCache, restore_names
+from nbtools.runtime.forward_pass import batch_axes, masked_axes
+from nbtools.runtime.padding_check import is_padding_exact, run_forward_pass
+from nbtools.runtime.runner import RuntimeOptions
+from nbtools.tasks.exported import ExportedTask
+from nbtools.tasks.task import InputKind, Keywords, ParityContext, Work, Workload, describe_passes
+
+if TYPE_CHECKING:
+    from nbtools.conversion.family import Family
+    from nbtools.conversion.verification.checks import Verification
+    from nbtools.conversion.verification.verifier import TracedExport
+    from nbtools.generation.result import Generation
+    from nbtools.parity.forward.case import ForwardCase
+
+
+class ForwardTask(ExportedTask):
+    @property
+    def input_kind(self) -> InputKind:
+        names = self.start.forward_spec.inputs
+        return "text" if "input_ids" in names else "image" if "pixel_values" in names else "audio"
+
+    @property
+    def _processor_class(self) -> str | None:
+        return self.start.forward_spec.processor
+
+    @property
+    def _family(self) -> Family:
+        return self._load_families()[str(self.start.origin.family)]
+
+    def _list_reference_families(self) -> Collection[Family]:
+        """Only its own, since another might claim the checkpoint and load it with another head."""
+        return [self._family]
+
+    def _run(self, engine: Engine, inputs: Keywords) -> dict[str, Any]:
+        """A renamed input answers to its new name and to the model's keyword. Outputs come under their new names."""
+        originals = {new: old for model in engine.bundle.values() for new, old in original_names(model).items()}
+        renames = {old: new for new, old in originals.items()}
+        given = {originals.get(name, name): value for name, value in inputs.items()}
+        outputs = self._run_graphs(engine.with_original_names(), given)
+        return {renames.get(name, name): array for name, array in outputs.items()}
+
+    def _run_graphs(self, engine: Engine, inputs: Keywords) -> dict[str, Any]:
+        return run_forward_pass(engine, inputs)
+
+    def generate(self, engines: EngineCache, bundle: Bundle, inputs: Any, keywords: Keywords) -> Generation:
+        self._refuse_to_generate()
+
+    def generate_many(self, engine: Engine, prompts: Any, max_new_tokens: Any, keywords: Keywords) -> NoReturn:
+        self._refuse_to_generate()
+
+    def _refuse_to_generate(self) -> NoReturn:
+        model = self.start.origin.model_class
+        raise Error(f"{model} generates nothing. Use run() on what s.processor makes of your inputs.")
+
+    def verify(self, export: TracedExport) -> tuple[Verification, Bundle]:
+        from nbtools.conversion.verification.forward import verify_forward
+
+        return verify_forward(export)
+
+    def _build_case(
+        self, bundle: Bundle, inputs: Any, keywords: Keywords, get_model: Callable[[], Any], variant: int = 0
+    ) -> ForwardCase:
+        """The family's test case on `inputs`, or on the built-in samples of `variant`."""
+        family: Any = self._family
+        test_case: ForwardCase = family.test_case(bundle, self.configs, get_model, inputs, keywords, variant)
+        return test_case
+
+    def _compare_samples(
+        self,
+        context: ParityContext,
+        bundle: Bundle,
+        inputs: Any,
+        reference: Any,
+        keywords: Keywords,
+        budget: float | None,
+    ) -> Samples:
+        preload("nbtools.parity.forward.verdict")
+        from nbtools.parity.forward.verdict import compare
+
+        engine, spec = context.engines.get(bundle).with_original_names(), bundle.forward_spec
+        test_case = self._build_case(bundle, inputs, keywords, partial(context.load_reference, reference))
+        parity, pairs = compare(test_case, engine, budget)
+        tables = [each for each in spec.inputs.values() if each.kind == "ids" and each.default is None]
+        lengths = [spec.axes[axis].longest for each in tables for axis in each.shape[1:] if isinstance(axis, str)]
+        return Samples(
+            parity,
+            pairs,
+            (lambda targets, _: test_case.build_cases(engine.bundle, targets)) if test_case.is_built_in else None,
+            is_lossy=bundle.lossy or budget is not None,
+            vocab_sizes=[int(each.span[1]) + 1 for each in tables],
+            positions=max(filter(None, lengths), default=None),
+        )
+
+    def _build_evaluation_sets(self, engine: Engine, inputs: Any, is_held_out: bool) -> Sequence[EvaluationSet]:
+        test_case = self._build_case(engine.bundle, inputs, {}, _refuse_pytorch, variant=int(is_held_out))
+        outputs = test_case.actual(engine)
+        count = sum(len(next(iter(feeds.values()))) for feeds in test_case.feeds)
+        return [EvaluationSet([TaskPass(test_case, test_case.exhibit(outputs, outputs).measure)], [count], "sample")]
+
+    def build_work(self, workload: Workload, engine: Engine) -> Work:
+        test_case = self._build_case(workload.last, workload.inputs, workload.keywords, _refuse_pytorch)
+        return self._time_case(test_case, engine.with_original_names())
+
+    def build_pytorch_work(self, workload: Workload, model: Any) -> Work:
+        return self._time_case(self._build_case(workload.last, workload.inputs, workload.keywords, lambda: model), None)
+
+    def _time_case(self, test_case: ForwardCase, engine: Engine | None) -> Work:
+        """With no engine, PyTorch runs it."""
+        run = test_case.expected if engine is None else partial(test_case.actual, engine)
+        return Work.without_tokens(describe_passes(test_case.feeds), run)
+
+    def _run_dummy_inputs(self, engine: Engine) -> None:
+        spec = engine.bundle.forward_spec
+        sizes = {name: axis.typical for name, axis in spec.axes.items()} | (spec.fixed.sizes if spec.fixed else {})
+        arrays = draw_dummy_inputs(spec.inputs, spec.axes, sizes, padded=False)
+        for names in _list_tower_inputs(restore_names(engine.bundle)) or [set(arrays)]:
+            self.run(engine, {name: array for name, array in arrays.items() if name in names})
+
+    def find_length_axes(self, bundle: Bundle) -> set[str]:
+        return masked_axes(bundle.forward_spec)
+
+    def validate_fixed_sizes(self, bundle: Bundle, sizes: Mapping[str, int]) -> None:
+        for name, axis in bundle.forward_spec.axes.items():
+            if name in sizes and not axis.least <= sizes[name] <= (axis.longest or sizes[name]):
+                choices = f"from {axis.least} to {axis.longest}" if axis.longest else f"{axis.least} or more"
+                raise Error(f"{name} cannot be fixed at {sizes[name]}. Choose {choices}.")
+
+    def record_fixed_sizes(self, before: Bundle, sizes: Mapping[str, int]) -> tuple[ModelSpec, list[str]]:
+        """Also find out along which of the axes `run` may pad. Only the graphs with dynamic shapes can show that."""
+        before, spec = restore_names(before), before.forward_spec
+        earlier = spec.fixed or FixedShapes({}, {})
+        outputs = (value for model in before.values() for value in model.graph.outputs)
+        shapes = {name_of(value): tuple(dims_of(value) or ()) for value in outputs}
+        fixed = replace(earlier, sizes={**earlier.sizes, **sizes}, outputs={**shapes, **earlier.outputs})
+        engine, paddable, notes = Engine(before, RuntimeOptions(packs_weights=False)), dict(fixed.paddable), []
+        for axis in sorted((batch_axes(spec) | masked_axes(spec)) & sizes.keys()):
+            try:
+                paddable[axis] = is_padding_exact(engine, fixed, axis)
+                reason = f"Padding the {axis} changes this model's result."
+            except Error as error:
+                paddable[axis], reason = False, f"Padding the {axis} could not be tried: {error}"
+            if not paddable[axis]:
+                notes.append(f"{reason} So run takes a {axis} of exactly {sizes[axis]}, and refuses any other.")
+        return replace(spec, fixed=replace(fixed, paddable=paddable)), notes
+
+
+def _refuse_pytorch() -> NoReturn:
+    raise Error("This call runs only the graphs, and has no PyTorch model. Use parity() to compare with one.")
+
+
+def _list_tower_inputs(bundle: Bundle) -> list[set[str]]:
+    """Each graph's inputs, if all give the same output, as towers for text and images that share one space do."""
+    outputs = [set(map(name_of, model.graph.outputs)) for model in bundle.values()]
+    is_choice = len(outputs) > 1 and set.intersection(*outputs)
+    return [set(map(name_of, model.graph.inputs)) for model in bundle.values()] if is_choice else []

@@ -1,0 +1,104 @@
+"""A plain ONNX file, such as one from another tool. Only the names, types and shapes of its inputs are known."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+from nbtools.base.errors import Error
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.storage.loading import open_graphs
+from nbtools.data.dummy_inputs import collect_arrays, make_dummy_feeds
+from nbtools.graph.provenance import EXTRACTED
+from nbtools.parity import files
+from nbtools.parity.cases.files import build_file_cases, find_table_sizes
+from nbtools.parity.checking import Checking, Samples
+from nbtools.parity.result import Parity
+from nbtools.parity.sensitivity.evaluation_set import EvaluationSet, FilePass
+from nbtools.runtime.engine import Engine, EngineCache
+from nbtools.runtime.feeds import build_feeds, run_graph
+from nbtools.tasks.task import Keywords, ParityContext, Task, Work, Workload, describe_passes
+
+
+class OnnxFileTask(Task):
+    def _run(self, engine: Engine, inputs: Keywords) -> dict[str, Any]:
+        return run_graph(engine, inputs)
+
+    def generate(self, engines: EngineCache, bundle: Bundle, inputs: Any, keywords: Keywords) -> NoReturn:
+        _refuse_to_generate(bundle)
+
+    def generate_many(self, engine: Engine, prompts: Any, max_new_tokens: Any, keywords: Keywords) -> NoReturn:
+        _refuse_to_generate(engine.bundle)
+
+    def parity(
+        self, context: ParityContext, bundle: Bundle, before: Bundle, inputs: Any, reference: Any, keywords: Keywords
+    ) -> Parity:
+        given = collect_arrays(inputs, keywords)
+        if reference is None and before is bundle:
+            raise Error(
+                "This file has no PyTorch model behind it, and no step has changed it, so there is nothing to compare. "
+                "Use step.parity() on a preview, or pass another ONNX model as reference=."
+            )
+        if "max_kl" in given:
+            raise Error(
+                "A plain file does not say which outputs are logits, so it is judged by cosine. Leave max_kl out."
+            )
+        others = before if reference is None else Bundle(dict(open_graphs(reference)))
+        if len(others) != 1:
+            raise Error(f"The reference has {len(others)} graphs. Pass one of them: {', '.join(others)}.")
+        steps = context.log.list_steps(bundle, before if reference is None else None)
+        is_lossy = bundle.lossy if reference is not None else any(step.surgery.promise == "lossy" for step in steps)
+        earlier = "the file as opened" if before is context.log.start else "the graph before this step"
+        name, runtime_options = earlier if reference is None else "the reference", context.engines.runtime_options
+        engine, baseline = Engine(bundle, runtime_options), Engine(others, runtime_options)
+        (other,), (model,) = others.values(), bundle.values()
+        test_case = files.FileCase.of(model, other, given)
+        parity, pairs = files.compare(test_case, engine, baseline, is_lossy, name)
+        samples = Samples(
+            parity,
+            pairs,
+            None if given else lambda targets, _: build_file_cases(bundle, test_case, targets),
+            is_lossy,
+            other=name,
+            baseline=baseline,
+            vocab_sizes=list(find_table_sizes(model.graph).values()),
+        )
+        return Checking(context.log, engine, steps, samples).conclude()
+
+    def _build_evaluation_sets(self, engine: Engine, inputs: Any, is_held_out: bool) -> Sequence[EvaluationSet]:
+        given = [inputs or {}] if isinstance(inputs, Mapping | None) else inputs
+        if not isinstance(given, list | tuple) or not given or not all(isinstance(each, Mapping) for each in given):
+            raise Error(
+                "This file came with no tokenizer. Pass a dict of arrays by its input names, or a list of such."
+            )
+        runs = [FilePass(_complete_feeds(engine.bundle, collect_arrays(each, {}), int(is_held_out))) for each in given]
+        return [EvaluationSet(runs, [1] * len(runs), "run")]
+
+    def build_work(self, workload: Workload, engine: Engine) -> Work:
+        (part,) = engine.bundle
+        feeds = _complete_feeds(engine.bundle, collect_arrays(workload.inputs, workload.keywords))
+        return Work.without_tokens(describe_passes([feeds]), partial(_run_part, engine, part, feeds))
+
+    def _run_dummy_inputs(self, engine: Engine) -> None:
+        for part, model in engine.bundle.items():
+            _run_part(engine, part, make_dummy_feeds(model.graph, {}))
+
+
+def _run_part(engine: Engine, part: str, feeds: Keywords) -> None:
+    engine.runner(part).run(feeds)
+
+
+def _complete_feeds(bundle: Bundle, given: Keywords, seed: int = 0) -> dict[str, Any]:
+    """`given`, with dummy inputs for the rest."""
+    (model,) = bundle.values()
+    return build_feeds(model.graph, {**make_dummy_feeds(model.graph, given, seed), **given})
+
+
+def _refuse_to_generate(bundle: Bundle) -> NoReturn:
+    if module := next(iter(bundle.values())).metadata_props.get(EXTRACTED):
+        raise Error(f"This is {module} alone, as extract cut it out, and generates nothing. Use run().")
+    raise Error(
+        "generate() needs a model that nbtools exported, since a plain file does not say what its inputs are "
+        "for. Load the saved folder in place of its .onnx file, or use run()."
+    )

@@ -1,0 +1,50 @@
+"""An encoder-decoder that generates text from text, audio or an image."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbtools.base.imports import preload
+from nbtools.bundle.specs import EncoderInputSpec, TextSpec
+from nbtools.data.dummy_inputs import draw_encoder_input
+from nbtools.runtime.decoder import EncoderState, encode
+from nbtools.runtime.engine import Engine
+from nbtools.tasks.task import InputKind
+from nbtools.tasks.text_generation import DUMMY_LENGTH, TextGenerationTask
+
+if TYPE_CHECKING:
+    from nbtools.generation.generator import Generator
+
+
+class Seq2SeqTask(TextGenerationTask):
+    has_encoder = True
+
+    @property
+    def input_kind(self) -> InputKind:
+        return self._encoder_input.kind
+
+    @property
+    def _encoder_input(self) -> EncoderInputSpec:
+        spec = self.start.text_spec.encoder_input
+        assert spec is not None
+        return spec
+
+    def create_generator(self, spec: TextSpec) -> Generator:
+        preload("nbtools.generation.seq2seq")
+        from nbtools.generation.seq2seq import Seq2SeqGenerator
+
+        return Seq2SeqGenerator(spec, self.configs)
+
+    def _list_vocab_sizes(self) -> list[int]:
+        return [*super()._list_vocab_sizes(), *filter(None, [self._encoder_input.vocab_size])]
+
+    def _batch_token_ids(self, rows: list[np.ndarray], is_ids_alone: bool) -> Any:
+        return [{"input_ids": row[None]} for row in rows]
+
+    def _encode_for_calibration(self, engine: Engine, token_ids: np.ndarray) -> EncoderState:
+        features = token_ids if self.input_kind == "text" else draw_encoder_input(engine.bundle, 1, DUMMY_LENGTH)
+        return encode(
+            engine, features, np.ones(features.shape[:2], np.int64) if self._encoder_input.is_masked else None
+        )

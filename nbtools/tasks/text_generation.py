@@ -1,0 +1,234 @@
+"""What causal language models and encoder-decoders share: they generate tokens through a KV cache."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbtools.base.errors import Error
+from nbtools.base.imports import preload
+from nbtools.base.wording import format_count
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.specs import TextSpec
+from nbtools.data.samples import CALIBRATION_TEXTS
+from nbtools.data.text import tokenize
+from nbtools.parity.case import ParityCase
+from nbtools.parity.cases.targets import Targets
+from nbtools.parity.checking import Samples
+from nbtools.parity.result import Parity
+from nbtools.parity.sensitivity.evaluation_set import EvaluationSet
+from nbtools.parity.verdict import DEFAULT_MAX_KL, judge_traces
+from nbtools.runtime.decoder import Decoder, EncoderState
+from nbtools.runtime.engine import Engine, EngineCache
+from nbtools.runtime.layout import get_capacity
+from nbtools.runtime.text_pass import run_text_pass
+from nbtools.tasks.exported import ExportedTask
+from nbtools.tasks.task import Keywords, ParityContext, Work, Workload
+
+if TYPE_CHECKING:
+    from nbtools.conversion.verification.checks import Verification
+    from nbtools.conversion.verification.verifier import TracedExport
+    from nbtools.generation.generator import Generator
+    from nbtools.generation.request import Request
+    from nbtools.generation.result import Generation, Generations
+
+DUMMY_LENGTH = 24
+_LONGEST_CALIBRATION_TEXT = 512
+_TIMED_NEW_TOKENS = 32
+
+
+class TextGenerationTask(ExportedTask):
+    can_generate = True
+    generates_text = True
+
+    @abstractmethod
+    def create_generator(self, spec: TextSpec) -> Generator:
+        """The object that checks a call of `generate` and runs it. This imports transformers."""
+
+    @cached_property
+    def generator(self) -> Generator:
+        return self.create_generator(self.start.text_spec)
+
+    def _run(self, engine: Engine, inputs: Keywords) -> dict[str, Any]:
+        return run_text_pass(engine, inputs)
+
+    def generate(self, engines: EngineCache, bundle: Bundle, inputs: Any, keywords: Keywords) -> Generation:
+        generator = self._choose_generator(engines.get_single_file(bundle))
+        request = generator.request(bundle, inputs, keywords)
+        _ensure_memory(engines, request, bundle)
+        return generator.run(generator.adapter(engines.get(bundle)), request)
+
+    def generate_many(self, engine: Engine, prompts: Any, max_new_tokens: Any, keywords: Keywords) -> Generations:
+        preload("nbtools.generation.continuous_batching")
+        from nbtools.generation.continuous_batching import generate_many
+
+        return generate_many(self.generator, engine, prompts, max_new_tokens, keywords)
+
+    def _choose_generator(self, single_file: Engine | None) -> Generator:
+        """A single file gets a generator that leaves the search to the graph."""
+        if single_file is None:
+            return self.generator
+        preload("nbtools.generation.in_graph")
+        from nbtools.generation.in_graph import create_in_graph_generator
+
+        return create_in_graph_generator(single_file, self.generator)
+
+    def verify(self, export: TracedExport) -> tuple[Verification, Bundle]:
+        from nbtools.conversion.verification.text import verify_text
+
+        return verify_text(export, self.create_generator)
+
+    def build_default_inputs(self, bundle: Bundle) -> Any:
+        generator = self.generator
+        from nbtools.parity.text.samples import build_default_inputs
+
+        return build_default_inputs(generator, bundle.inside)
+
+    def parity(
+        self, context: ParityContext, bundle: Bundle, before: Bundle, inputs: Any, reference: Any, keywords: Keywords
+    ) -> Parity:
+        parity = super().parity(context, bundle, before, inputs, reference, keywords)
+        from nbtools.parity.text import in_graph
+
+        return in_graph.attributed(parity, bundle, keywords)
+
+    def _compare_samples(
+        self,
+        context: ParityContext,
+        bundle: Bundle,
+        inputs: Any,
+        reference: Any,
+        keywords: Keywords,
+        budget: float | None,
+    ) -> Samples:
+        generator, spec = self._choose_generator(context.engines.get_single_file(bundle)), bundle.text_spec
+        from nbtools.generation.limits import check_size
+        from nbtools.parity.cases.text import TextCases
+        from nbtools.parity.text import comparison, in_graph
+
+        request = comparison.parity_request(generator, bundle, inputs, in_graph.without_chance(bundle, keywords))
+        check_size(generator.comparable(request), bundle, context.engines.runtime_options, is_compared=True)
+        engine, model = context.engines.get(bundle), context.load_reference(reference)
+        measured = comparison.measure(generator, engine, model, request)
+        max_kl = DEFAULT_MAX_KL if budget is None and bundle.lossy else budget
+        if max_kl is not None:
+            measured = comparison.compare_searches(generator, self.generator, engine, model, request, measured)
+        is_default = inputs is None and generator.input_names[0] not in keywords
+
+        def build_cases(targets: Targets, is_real_text: bool) -> Iterable[ParityCase]:
+            return TextCases(bundle.inside, model, self.configs.tokenizer if is_real_text else None).build(targets)
+
+        def rerun(state: Bundle) -> Parity:
+            return self._compare_samples(context, state, inputs, model, keywords, budget).parity
+
+        return Samples(
+            judge_traces(measured, max_kl),
+            measured.pairs,
+            build_cases if is_default else None,
+            is_lossy=max_kl is not None,
+            max_kl=max_kl,
+            vocab_sizes=self._list_vocab_sizes(),
+            positions=spec.declared_positions,
+            rerun=None if measured.differing_settings else rerun,
+        )
+
+    def _list_vocab_sizes(self) -> list[int]:
+        return [self.start.text_spec.vocab_size]
+
+    def as_single_pass(self, test_case: Any) -> ParityCase:
+        return super().as_single_pass(test_case.in_one_pass())
+
+    def _build_evaluation_sets(self, engine: Engine, inputs: Any, is_held_out: bool) -> Sequence[EvaluationSet]:
+        """One in a single pass and one through the KV cache. Dynamic quantization makes them differ."""
+        preload("nbtools.parity.sensitivity.text_evaluation")
+        from nbtools.parity.sensitivity.text_evaluation import evidence, forcings
+
+        passes = forcings(self.generator, engine, inputs, is_held_out)
+        return [evidence(passes, engine, is_cached) for is_cached in (False, True)]
+
+    def build_work(self, workload: Workload, engine: Engine) -> Work:
+        bundle = engine.bundle
+        generator = self._choose_generator(engine if bundle.search else None)
+        inside = Engine(bundle.inside, engine.runtime_options) if bundle.search else engine
+        return self._build_generation_work(workload, generator, bundle, lambda: generator.adapter(inside))
+
+    def build_pytorch_work(self, workload: Workload, model: Any) -> Work:
+        return self._build_generation_work(workload, self.generator, workload.last, lambda: model)
+
+    def _build_generation_work(
+        self, workload: Workload, generator: Generator, bundle: Bundle, get_model: Callable[[], Any]
+    ) -> Work:
+        from nbtools.parity.text.samples import fit_new_tokens
+
+        last, inputs = workload.last, workload.inputs
+        if refused := workload.keywords.keys() & {"max_length", "min_length", "streamer", "generation_config"}:
+            raise Error(f"Timing takes no {min(refused)}. Use max_new_tokens, and name each other setting.")
+        # A single file may have its kind of search built in, and then the other states do the same.
+        built_in = last.search.settings if last.search else {}
+        search: dict[str, Any] = {name: built_in[name] for name in ("num_beams", "do_sample") if name in built_in}
+        given: dict[str, Any] = {"do_sample": False, **search, **workload.keywords}
+        if inputs is None and generator.input_names[0] not in given:
+            inputs = _take_first_row(self.build_default_inputs(last))
+
+        def build_request(length: int) -> Request:
+            settings = {**given, "max_new_tokens": length, "min_new_tokens": length}
+            return generator.comparable(generator.request(bundle.inside, inputs, settings))
+
+        def bind(request: Request) -> Callable[[], int]:
+            return lambda: int(generator.run(get_model(), request).sequences.size)
+
+        prefill = build_request(1)
+        if (length := given.get("max_new_tokens")) is None:
+            length = fit_new_tokens(_TIMED_NEW_TOKENS, prefill, generator, last)
+        whole = build_request(length)
+        _ensure_memory(workload.engines, whole, bundle)
+        beams = f", {prefill.settings['num_beams']} beams" if prefill.uses_beams else ""
+        shape = next(iter(prefill.inputs.values())).shape
+        prompt = f"{format_count(shape[0], 'row')} of {' x '.join(map(str, shape[1:]))}{' tokens' * (len(shape) == 2)}"
+        return Work(f"{prompt}, {format_count(length, 'new token')}{beams}", bind(whole), bind(prefill))
+
+    def run_calibration(self, engine: Engine, texts: Sequence[str] | None) -> None:
+        if texts is not None and self.input_kind != "text":
+            raise Error("This model reads no text. Pass samples as a dict of what run() takes, in lists.")
+        for token_ids in self._tokenize_for_calibration(engine.bundle, texts):
+            decoder = Decoder(engine, self._encode_for_calibration(engine, token_ids))
+            # The last token takes a step of its own, for the models that have a graph for that.
+            for chunk in (token_ids[:, :-1], token_ids[:, -1:]):
+                if chunk.size:
+                    decoder.step(chunk)
+
+    def _encode_for_calibration(self, engine: Engine, token_ids: np.ndarray) -> EncoderState | None:
+        return None
+
+    def _tokenize_for_calibration(self, bundle: Bundle, texts: Sequence[str] | None) -> list[np.ndarray]:
+        spec, capacity, vocab_size = bundle.text_spec, get_capacity(bundle), min(self._list_vocab_sizes())
+        encoder_limit = spec.encoder_input.longest if spec.encoder_input else None
+        limits = spec.declared_positions, encoder_limit, capacity.length, capacity.source_length
+        longest = min(filter(None, (_LONGEST_CALIBRATION_TEXT, *limits)))
+        tokenizer = self.configs.tokenizer if bundle.assets else None
+        given = () if tokenizer is None else CALIBRATION_TEXTS if texts is None else texts
+        rows = [tokenize(text, tokenizer)[0][:, :longest] for text in given]
+        if rows and all(row.size and row.max() < vocab_size for row in rows):
+            return rows
+        if texts is not None:
+            raise Error("The samples give no tokens that this model knows. Pass a dict of what run() takes, in lists.")
+        return [np.random.default_rng(0).integers(0, vocab_size, (1, min(DUMMY_LENGTH, longest)))]
+
+
+def _ensure_memory(engines: EngineCache, request: Request, bundle: Bundle) -> None:
+    """Refuse a call that cannot fit. An engine keeps the working memory of earlier calls, so that is freed first."""
+    from nbtools.generation.limits import check_size
+
+    try:
+        check_size(request, bundle, engines.runtime_options)
+    except Error:
+        engines.clear()
+        check_size(request, bundle, engines.runtime_options)
+
+
+def _take_first_row(samples: Any) -> Any:
+    return {name: array[:1] for name, array in samples.items()} if isinstance(samples, Mapping) else samples[:1]
