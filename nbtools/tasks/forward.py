@@ -73,7 +73,7 @@ class ForwardTask(ExportedTask):
     def verify(self, export: TracedExport) -> tuple[Verification, Bundle]:
         from nbtools.conversion.verification.forward import verify_forward
 
-        return verify_forward(export)
+        return verify_forward(export, self.run)
 
     def _build_case(
         self, bundle: Bundle, inputs: Any, keywords: Keywords, get_model: Callable[[], Any], variant: int = 0

@@ -37,7 +37,7 @@ class TextToAudioTask(ForwardTask):
     def verify(self, export: TracedExport) -> tuple[Verification, Bundle]:
         from nbtools.conversion.verification.forward import verify_forward
 
-        verification, bundle = verify_forward(export, is_single_pass=False)
+        verification, bundle = verify_forward(export, self.run, is_single_pass=False)
         return verification.joined_with(self._verify_generation(export.oracle.model, bundle)), bundle
 
     def _verify_generation(self, model: Any, bundle: Bundle) -> Verification:

@@ -35,7 +35,6 @@ from nbtools.data.cases import LONG_TEXT, MOST_ROWS, SHORT_CASES, Padding, build
 from nbtools.data.inputs import Arrays
 from nbtools.data.metrics import absolute_errors, compute_tolerance
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.padding_check import run_forward_pass
 from nbtools.runtime.runner import Runner
 
 # For the case of many rows: about a second of one core, and arrays that are quick to compare.
@@ -123,6 +122,9 @@ _PER_TOKEN = ("attention_mask", "token_type_ids", "special_tokens_mask")
 _PER_ROW = ("length", "overflow_to_sample_mapping")
 
 
+RunModel = Callable[[Engine, Arrays], Arrays]
+
+
 @dataclass(frozen=True, repr=False, kw_only=True)
 class EntryPointPlan(Plan):
     """For a model that its users call in another way than by `forward`."""
@@ -130,8 +132,11 @@ class EntryPointPlan(Plan):
     verify_entry_point: Callable[[Engine], Iterable[Check]]
 
 
-def verify_forward(export: TracedExport, is_single_pass: bool = True) -> tuple[Verification, Bundle]:
-    """Without `is_single_pass` the graphs are the steps of a generation, which only the plan's own cases suit."""
+def verify_forward(export: TracedExport, run: RunModel, is_single_pass: bool = True) -> tuple[Verification, Bundle]:
+    """Verify each graph, and then all of them together through `run`.
+
+    Without `is_single_pass` the graphs are the steps of a generation, which only the plan's own cases suit.
+    """
     oracle, plan, captured, traced, finished = (
         export.oracle,
         export.plan,
@@ -154,7 +159,7 @@ def verify_forward(export: TracedExport, is_single_pass: bool = True) -> tuple[V
     if finished is not traced:
         engine = Engine(finished, FOR_A_FEW_RUNS)
     if plan.whole:
-        checks.append(_verify_chain(oracle, engine, plan.whole, floors))
+        checks.append(_verify_chain(oracle, run, engine, plan.whole, floors))
     if isinstance(plan, EntryPointPlan):
         checks += plan.verify_entry_point(engine)
     ignored = _find_ignored_inputs(oracle, plan.whole or plan.parts[0], spec) if is_single_pass else ()
@@ -227,10 +232,10 @@ def _find_ignored_inputs(oracle: Oracle, part: PartPlan, spec: ForwardSpec) -> l
     return [name for name in candidates if name not in known and is_ignored(name)]
 
 
-def _verify_chain(oracle: Oracle, engine: Engine, whole: PartPlan, floors: Mapping[str, float]) -> Check:
+def _verify_chain(oracle: Oracle, run: RunModel, engine: Engine, whole: PartPlan, floors: Mapping[str, float]) -> Check:
     """The parts as `run` chains them, against one whole pass of the model."""
     inputs, expected = oracle.answer(whole, whole.traced)
-    actual = run_forward_pass(engine, inputs)
+    actual = run(engine, inputs)
     checks = [
         Check("all together", whole.traced, name, float(absolute_errors(actual[name], array).max()), allowed)
         for name, array in expected.items()
