@@ -2,6 +2,8 @@ import pytest
 
 from tests.docs.manual import PAGES, README, ROOT, anchors_of, blocks_of, commands_of, links_of
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_every_link_within_the_project_leads_somewhere(page):
@@ -18,5 +20,5 @@ def test_the_readme_lists_every_page():
 
 
 def test_ci_runs_the_readmes_test_command():
-    _, test_command = commands_of(next(blocks_of(README)))
+    *_, test_command = commands_of(next(blocks_of(README)))
     assert " ".join(test_command) in (ROOT / ".ci/run").read_text().splitlines()

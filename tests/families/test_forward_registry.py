@@ -10,9 +10,18 @@ import nbtools as nb
 from tests.forward import inputs_for, outputs_of
 from tests.models import ONE_PASS, altered, assert_close, exported
 
+pytestmark = pytest.mark.quick(name=["bert", "resnet"])
+
 LAYOUTS = [*((name, {}) for name in ONE_PASS), ("clip", {"layout": "split"}), ("sam", {"layout": "split"})]
 each_layout = pytest.mark.parametrize(("name", "options"), LAYOUTS, ids=str)
 each_model = pytest.mark.parametrize("name", ONE_PASS)
+
+
+def test_no_tiny_model_drops_out_of_the_list_that_these_tests_run_over():
+    text = {"bert", "sentence-transformers", "sentence-transformers-clip"}
+    images = {"vit", "resnet", "clip", "sam", "mgp-str", "vitpose"}
+    audio = {"wav2vec2", "wavlm", "wavlm-classification", "wavlm-xvector"}
+    assert text | images | audio <= set(ONE_PASS)
 
 
 @each_layout
@@ -61,9 +70,11 @@ def test_is_standard_onnx_with_each_weight_once_that_runs_again_after_a_save(nam
     model, session = exported(name, **options)
     assert session.sizes().wasted_bytes == 0
     assert {node.domain for graph in session.bundle.values() for node in graph.graph.all_nodes()} == {""}
-    session.optimize()
-    session.save(tmp_path)
-    for file in tmp_path.glob("*.onnx"):
+    # A convolutional network has nothing that optimize() fuses.
+    assert bool(session.optimize()) == (name != "resnet")
+    files = list(session.save(tmp_path).glob("*.onnx"))
+    assert len(files) == len(session.bundle)
+    for file in files:
         onnx.checker.check_model(file)
     assert nb.load(tmp_path).parity(reference=model).finding == "rounding"
 

@@ -7,6 +7,8 @@ import nbtools as nb
 from nbtools import surgery as S
 from tests.models import exported
 
+pytestmark = pytest.mark.quick
+
 
 def names(steps):
     return [step.surgery.name for step in steps]
@@ -113,7 +115,7 @@ def test_every_result_reads_as_text_and_as_html():
         "FastGelu": step,
         "fuse_activations()": session.recipe,
         "Exact": S.fuse_norms,
-        "last position": S.last_token_logits(),
+        "last token": S.last_token_logits(),
         "2 sequences": session.generate(["a", "b"], max_new_tokens=2),
     }
     for words, result in results.items():

@@ -28,7 +28,7 @@ from nbtools.conversion.loading.checkpoints import location, reading
 from nbtools.conversion.loading.heads import infer_head
 from nbtools.conversion.loading.load_report import checked_weights
 from nbtools.conversion.loading.memory import check_room, outline, unmap_weights
-from nbtools.conversion.loading.omissions import list_omissions
+from nbtools.conversion.loading.omissions import list_omissions, note_sentence_modules
 from nbtools.conversion.loading.unwrapping import unwrap
 from nbtools.conversion.options import Options
 
@@ -127,7 +127,8 @@ def _read(
     overrides = {"config": config, "ignore_mismatched_sizes": True} if adapter else {}
     with checked_weights(name, adapter.weight_names if adapter else ()) as on_weights:
         model = family.read(name, config, options, **overrides)
-    return Found(model, family, (*notes, *on_weights), ((name, options),))
+    on_modules = [] if claimant else note_sentence_modules(name, options)
+    return Found(model, family, (*notes, *on_weights, *on_modules), ((name, options),))
 
 
 def _read_base(adapter: SavedAdapter, options: Options, families: Collection[Family], copies: int) -> Found:

@@ -165,6 +165,7 @@ def _measured(generator: Generator, engine: Engine, reference: Any, request: Req
             divergence=_divergence(expected, actual, row, width, texts, label),
             scores=_scores(expected, actual, row),
             prompt=_describe_prompt(test_case, row, generator.configs.tokenizer),
+            reached_limit=any((expected.reached_limit or [])[row : row + 1]),
         )
         traces.append(trace)
     settings = find_differing_settings(
