@@ -14,6 +14,7 @@ from nbtools import surgery as S
 from nbtools.render import to_html
 from tests.models import assert_close, exported
 from tests.sounds import from_one_seed
+from tests.surgery.applicability import Outcome, get_outcome
 
 TEXTS = ["Hello there", "A $5 <b>tune"]
 SETTINGS = {
@@ -27,6 +28,7 @@ def audio_of(name, *sessions):
     return from_one_seed(*(lambda each=each: each.generate(TEXTS, **SETTINGS[name]).audio for each in sessions))
 
 
+@pytest.mark.quick
 def test_is_standard_onnx_that_sounds_the_same_when_optimized_saved_and_loaded(name, tmp_path):
     model, session = exported(name)
     assert not [note for note in session.record.notes if "plain trace" in note]
@@ -45,7 +47,9 @@ def test_is_standard_onnx_that_sounds_the_same_when_optimized_saved_and_loaded(n
     ids=lambda each: each.name,
 )
 def test_an_exact_surgery_leaves_it_working(name, surgery):
-    assert exported(name)[1].preview(surgery()).parity(TEXTS, **SETTINGS[name]).finding == "rounding"
+    step = exported(name)[1].preview(surgery())
+    assert bool(step.matched) == (get_outcome(surgery.name, name) is Outcome.APPLIES), str(step)
+    assert step.parity(TEXTS, **SETTINGS[name]).finding == "rounding"
 
 
 @pytest.mark.parametrize("surgery", [S.quantize_dynamic, S.to_float16], ids=lambda each: each.name)
@@ -55,6 +59,7 @@ def test_a_lossy_surgery_is_judged_against_a_budget(name, surgery):
     assert findings == ["damaged", "within budget"]
 
 
+@pytest.mark.quick
 def test_the_players_hold_the_audio(name):
     sound = exported(name)[1].generate(TEXTS, **SETTINGS[name])
     files = re.findall(r'<audio [^>]*src="data:audio/wav;base64,([^"]+)"', to_html(sound))
