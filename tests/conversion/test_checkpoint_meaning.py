@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 import nbtools as nb
 from nbtools.conversion.options import Options
-from nbtools.models import FAMILIES
 from nbtools.models.common.tiny import built, byte_tokenizer, small_config
+from nbtools.models.registry import load_families
 from tests.models import altered, fingerprint
 
 
@@ -166,8 +166,8 @@ def test_a_trusted_tokenizer_runs_in_its_session_and_in_no_other(tmp_path, monke
 
 def test_a_custom_decoder_is_known_by_its_auto_map_whatever_its_name():
     config = transformers.PreTrainedConfig(auto_map={"AutoModelForCausalLM": "own.OwnLMHeadModel"})
-    assert FAMILIES["decoder"].matches(config, ["OwnLMHeadModel"])
-    assert not FAMILIES["decoder"].matches(config, ["OwnForSequenceClassification"])
+    assert load_families()["decoder"].matches(config, ["OwnLMHeadModel"])
+    assert not load_families()["decoder"].matches(config, ["OwnForSequenceClassification"])
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5", "bert", "clip", "sentence-transformers"])

@@ -11,7 +11,7 @@ import transformers
 import nbtools as nb
 from nbtools.conversion.loading.assets import assets_of
 from nbtools.generation.configs import read_generation_config, write_generation_config
-from nbtools.models import FAMILIES
+from nbtools.models.registry import load_families
 from nbtools.session.workspace import Workspace
 from tests.models import batch, exported
 
@@ -52,7 +52,7 @@ def opened_with(fields):
     model, session = exported("llama")
     model = copy.deepcopy(model)
     vars(model.generation_config).update(fields)
-    assets = assets_of(model, None, FAMILIES["decoder"])
+    assets = assets_of(model, None, load_families()["decoder"])
     bundle = replace(session.bundle, assets={**session.bundle.assets, **assets})
     return model, nb.Session(bundle, Workspace(bundle, model))
 
