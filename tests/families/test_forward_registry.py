@@ -9,6 +9,7 @@ from matplotlib.text import Text
 import nbtools as nb
 from tests.forward import inputs_for, outputs_of
 from tests.models import ONE_PASS, altered, assert_close, exported
+from tests.surgery.applicability import NOTHING_TO_OPTIMIZE
 
 pytestmark = pytest.mark.quick(name=["bert", "resnet"])
 
@@ -70,8 +71,7 @@ def test_is_standard_onnx_with_each_weight_once_that_runs_again_after_a_save(nam
     model, session = exported(name, **options)
     assert session.sizes().wasted_bytes == 0
     assert {node.domain for graph in session.bundle.values() for node in graph.graph.all_nodes()} == {""}
-    # A convolutional network has nothing that optimize() fuses.
-    assert bool(session.optimize()) == (name != "resnet")
+    assert bool(session.optimize()) == (name not in NOTHING_TO_OPTIMIZE)
     files = list(session.save(tmp_path).glob("*.onnx"))
     assert len(files) == len(session.bundle)
     for file in files:

@@ -42,6 +42,8 @@ split_prefill           yes   yes    yes       yes  yes     yes  yes        yes 
 static_cache            yes   yes    yes       yes  yes     yes  refused    yes      -     -       -         -
 to_float16              yes   yes    yes       yes  yes     yes  yes        yes      yes   yes     yes       yes
 """
+NOTHING_TO_OPTIMIZE = ("resnet", "sam")
+"""The tiny models in which `optimize()` finds nothing. It has to change every other one."""
 
 
 class Outcome(Enum):

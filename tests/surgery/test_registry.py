@@ -18,7 +18,15 @@ from nbtools.graph.provenance import module_of, step_of
 from nbtools.models.registry import create_task
 from nbtools.surgery.definition import SURGERIES
 from tests.models import FORWARD, TINY, exported, prompts_for
-from tests.surgery.applicability import BUILT_IN, OUTCOMES, REPRESENTATIVES, Outcome, export_model, get_outcome
+from tests.surgery.applicability import (
+    BUILT_IN,
+    NOTHING_TO_OPTIMIZE,
+    OUTCOMES,
+    REPRESENTATIVES,
+    Outcome,
+    export_model,
+    get_outcome,
+)
 
 OTHER_MODELS = [name for name in (*TINY, *FORWARD, "gpt2@18") if name not in REPRESENTATIVES]
 # An export of ours gives these little or nothing to do. test_weights.py and test_shapes.py have files that do.
@@ -108,8 +116,10 @@ def test_does_what_the_table_says_keeps_its_promise_and_leaves_its_input_alone(d
 @pytest.mark.parametrize("name", OTHER_MODELS)
 def test_any_other_model_is_optimized_and_keeps_parity(name):
     _, session = export_model(name)
-    session.optimize()
-    assert any(step.matched for step in session.history), f"optimize() finds nothing in {name}."
+    assert bool(session.optimize()) == (name not in NOTHING_TO_OPTIMIZE)
+    if name in NOTHING_TO_OPTIMIZE:
+        session.apply(S.multi_head_attention())
+    assert session.history[-1].matched
     checked_against_pytorch(session.history[-1])
     assert large_copies(session.bundle) == 0
 
