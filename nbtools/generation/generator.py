@@ -34,6 +34,9 @@ _AVERAGE_WHEN_ALL_IS_MASKED = ("Softmax", "MultiHeadAttention", "DecoderMaskedMu
 class Generator:
     input_names: Sequence[str] = ("input_ids", "attention_mask")
     own_settings: Sequence[str] = ()
+    comparison_settings: Mapping[str, Any] = {}
+    dropped_in_parity: Sequence[str] = ()
+    max_prefix_length = 1
 
     def __init__(self, spec: TextSpec, configs: Configs) -> None:
         self.spec = spec

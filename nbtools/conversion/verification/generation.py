@@ -122,9 +122,7 @@ class _Comparison:
             self._settings, self.notes = choose_settings(self._generator.configs.generation)
         except Error as error:
             raise CannotCompare(f"generate was not compared with PyTorch's, and does not run: {error}") from error
-        if "force_unique_generate_call" in self._generator.own_settings:
-            # Whisper could otherwise move through its window in many small strides.
-            self._settings["force_unique_generate_call"] = True
+        self._settings.update(self._generator.comparison_settings)
         if text.rope_changes_after and not engine.bundle.named(engine.bundle.decoder, Role.PAST):
             self._settings["use_cache"] = False
 

@@ -58,6 +58,9 @@ class WhisperAdapter(WhisperGenerationMixin, Seq2SeqAdapter):
 class WhisperGenerator(Seq2SeqGenerator):
     host_class = WhisperAdapter
     own_settings = tuple(inspect.signature(WhisperGenerationMixin.generate).parameters.keys() - {"self", "kwargs"})
+    comparison_settings = {"force_unique_generate_call": True}
+    dropped_in_parity = ("return_token_timestamps",)
+    max_prefix_length = 4
 
     def request(self, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> Request:
         given = dict(keywords)

@@ -63,8 +63,7 @@ def parity_request(generator: Generator, bundle: Bundle, inputs: Any, keywords: 
         raise Error("parity() takes no streamer, since it generates twice. Use generate() to stream.")
     if inputs is None and generator.input_names[0] not in given:
         inputs = build_default_inputs(generator, bundle)
-    # Asking PyTorch's Whisper for these would switch the user's model to another attention for good.
-    given.pop("return_token_timestamps", None)
+    given = {name: value for name, value in given.items() if name not in generator.dropped_in_parity}
     if "generation_config" not in given:
         given.setdefault("do_sample", False)
     if any(given.get(name) is not None for name in ("generation_config", "max_new_tokens", "max_length")):

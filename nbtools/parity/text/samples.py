@@ -15,8 +15,6 @@ from nbtools.generation.request import Request
 from nbtools.runtime.layout import get_capacity
 
 NEW_TOKENS = 16
-# Whisper puts up to four tokens of its own before the text.
-_LONGEST_PREFIX = 4
 
 # Of different lengths, so that one of them is padded.
 _TEXTS = ["The lighthouse keeper climbed the stairs, and saw", "Water boils at"]
@@ -42,7 +40,7 @@ def build_default_inputs(generator: Generator, bundle: Bundle) -> Any:
 
 def fit_new_tokens(wanted: int, request: Request, generator: Generator, bundle: Bundle) -> int:
     """`wanted` new tokens, or as many as the positions and the cache leave room for behind the prompt."""
-    taken = _LONGEST_PREFIX if request.prompt is None else request.prompt.shape[1]
+    taken = generator.max_prefix_length if request.prompt is None else request.prompt.shape[1]
     longest = get_capacity(bundle.inside).longest(generator.spec.declared_positions) or 2**31
     return max(1, min(wanted, longest - taken))
 
