@@ -13,7 +13,7 @@ from nbtools.cli import main
 from nbtools.session import exporting
 from tests.bundle.folders import contents
 from tests.models import altered, exported, op_types
-from tests.surgery.search_op.searches import favourites
+from tests.surgery.in_graph.search_op.searches import favourites
 from tests.widgets.files import silu_file
 
 

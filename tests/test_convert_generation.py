@@ -15,7 +15,7 @@ from nbtools.session.exporting import Stepwise
 from nbtools.surgery import generation_op
 from tests.bundle.folders import contents
 from tests.models import exported
-from tests.surgery.search_op.searches import favourites
+from tests.surgery.in_graph.search_op.searches import favourites
 
 
 @pytest.fixture(scope="module")

@@ -26,6 +26,7 @@ from nbtools.runtime.decoder import Decoder, EncoderState
 from nbtools.runtime.engine import Engine, EngineCache
 from nbtools.runtime.layout import get_capacity
 from nbtools.runtime.text_pass import run_text_pass
+from nbtools.surgery.in_graph.hooks import SingleFileHooks
 from nbtools.tasks.exported import ExportedTask
 from nbtools.tasks.task import Keywords, ParityContext, Work, Workload
 
@@ -76,6 +77,10 @@ class TextGenerationTask(ExportedTask):
         from nbtools.generation.in_graph import create_in_graph_generator
 
         return create_in_graph_generator(single_file, self.generator)
+
+    def create_single_file_hooks(self, bundle: Bundle) -> SingleFileHooks:
+        """Create the model-specific parts of `generation_loop` and `generation_op`. This must not import torch."""
+        return SingleFileHooks(bundle)
 
     def verify(self, export: TracedExport) -> tuple[Verification, Bundle]:
         from nbtools.conversion.verification.text import verify_text

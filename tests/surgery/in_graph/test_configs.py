@@ -9,7 +9,7 @@ import nbtools as nb
 from nbtools.parity.text.in_graph import attributed
 from nbtools.surgery import generation_loop, generation_op
 from tests.models import exported, prompts_for
-from tests.surgery.single_file.configured import run_snippet, with_config
+from tests.surgery.in_graph.configured import run_snippet, with_config
 
 BOTH = pytest.mark.parametrize("surgery", [generation_op, generation_loop], ids=["op", "loop"])
 

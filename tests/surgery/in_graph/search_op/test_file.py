@@ -8,7 +8,15 @@ import nbtools as nb
 from nbtools import surgery as S
 from nbtools.graph.weights import stored_tensors
 from tests.models import batch, prompts_for
-from tests.surgery.search_op.searches import favourites, feeds_for, loaded, operator_of, outer, pytorch, searching
+from tests.surgery.in_graph.search_op.searches import (
+    favourites,
+    feeds_for,
+    loaded,
+    operator_of,
+    outer,
+    pytorch,
+    searching,
+)
 
 INT, FLOAT = "tensor(int32)", "tensor(float)"
 IDS = ("input_ids", INT, ["batch_size", "sequence_length"])

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from tests.models import batch, exported
-from tests.surgery.search_op.searches import (
+from tests.surgery.in_graph.search_op.searches import (
     call_settings,
     favourites,
     fixed_settings,

@@ -15,7 +15,7 @@ from nbtools.session.workspace import Workspace
 from nbtools.surgery import generation_loop
 from nbtools.surgery.in_graph.loop.settings import Settings
 from tests.models import batch, exported, prompts_for
-from tests.surgery.loop.files import File, assert_same_search, common_tokens, looped, plainly
+from tests.surgery.in_graph.loop.files import File, assert_same_search, common_tokens, looped, plainly
 
 PROMPT = batch(2, 5, padded=True)
 

@@ -7,7 +7,7 @@ from nbtools import surgery as S
 from nbtools.surgery import generation_op
 from nbtools.surgery.definition import SURGERIES
 from tests.models import exported
-from tests.surgery.search_op.searches import searching
+from tests.surgery.in_graph.search_op.searches import searching
 
 
 @pytest.mark.parametrize(

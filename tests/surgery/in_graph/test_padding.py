@@ -11,8 +11,8 @@ from nbtools.parity.text.in_graph import can_generate
 from nbtools.session.workspace import Workspace
 from nbtools.surgery import generation_loop, generation_op, multi_head_attention
 from tests.models import batch, exported, source_for
-from tests.surgery.loop.files import File, in_one_window
-from tests.surgery.single_file.configured import run_file, with_facts
+from tests.surgery.in_graph.configured import run_file, with_facts
+from tests.surgery.in_graph.loop.files import File, in_one_window
 
 MASK = torch.tensor([[1] * 6, [1, 1, 1, 0, 0, 0], [1, 1, 1, 1, 1, 0], [0, 1, 0, 1, 1, 0], [1, 0, 0, 1, 1, 1]])
 PROMPTS = {"input_ids": batch(5, 6)["input_ids"] * MASK, "attention_mask": MASK}

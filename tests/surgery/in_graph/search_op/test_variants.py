@@ -8,7 +8,7 @@ import nbtools as nb
 from nbtools import surgery as S
 from nbtools.surgery import generation_op
 from tests.models import exported, op_types, prompts_for
-from tests.surgery.search_op.searches import favourites, loaded, operator_of, ours, pytorch, searching
+from tests.surgery.in_graph.search_op.searches import favourites, loaded, operator_of, ours, pytorch, searching
 
 MASKED = {"shared_buffer": True, "masked_attention": True}
 

@@ -4,7 +4,7 @@ import pytest
 from nbtools.surgery import generation_op
 from tests.checkpoints import real_session
 from tests.families.test_whisper import ENGLISH, GERMAN, at_16_khz, features, speak  # noqa: F401
-from tests.surgery.search_op.searches import call_settings, feeds_for, loaded
+from tests.surgery.in_graph.search_op.searches import call_settings, feeds_for, loaded
 
 pytestmark = pytest.mark.hub
 

@@ -8,8 +8,8 @@ from nbtools.parity.text.in_graph import most_new_tokens
 from nbtools.surgery import generation_loop, generation_op
 from tests.models import batch, exported
 from tests.rope import BUILDERS, THRESHOLD, exported_rope
-from tests.surgery.single_file.configured import run_file, run_snippet, with_facts
-from tests.surgery.single_file.test_padding import PROMPTS, SEARCHES
+from tests.surgery.in_graph.configured import run_file, run_snippet, with_facts
+from tests.surgery.in_graph.test_padding import PROMPTS, SEARCHES
 
 CROSSING = [batch(1, 12), batch(3, 12, padded=True), PROMPTS, batch(2, THRESHOLD), batch(2, THRESHOLD + 1)]
 

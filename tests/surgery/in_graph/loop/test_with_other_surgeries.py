@@ -10,7 +10,7 @@ from nbtools.surgery.kv_cache.indirect_cache import indirect_cache
 from nbtools.surgery.kv_cache.shared_buffer import shared_buffer
 from nbtools.surgery.kv_cache.static_cache import static_cache
 from tests.models import exported, op_types, prompts_for
-from tests.surgery.loop.files import assert_same_search, in_one_window, looped, plainly
+from tests.surgery.in_graph.loop.files import assert_same_search, in_one_window, looped, plainly
 
 SEARCH = {"num_beams": 3, "max_new_tokens": 6}
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.models import TINY, prompts_for
-from tests.surgery.loop.files import File, assert_same_search, common_tokens, looped, plainly, random_settings
+from tests.surgery.in_graph.loop.files import File, assert_same_search, common_tokens, looped, plainly, random_settings
 
 THOROUGHLY = ("gpt2", "t5", "whisper")
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.models import batch, prompts_for
-from tests.surgery.loop.files import File, common_tokens, looped, plainly, random_settings
+from tests.surgery.in_graph.loop.files import File, common_tokens, looped, plainly, random_settings
 
 PROMPT = batch(1, 5)
 

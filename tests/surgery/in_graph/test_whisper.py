@@ -7,8 +7,8 @@ import torch
 import nbtools as nb
 from nbtools.surgery import generation_loop, generation_op
 from tests.models import exported, source_for
-from tests.surgery.loop.files import File, in_one_window
-from tests.surgery.single_file.configured import run_snippet, with_config
+from tests.surgery.in_graph.configured import run_snippet, with_config
+from tests.surgery.in_graph.loop.files import File, in_one_window
 
 # The tiny model takes everything for token 258, which here is not English.
 LANGUAGES = {"<|de|>": 258, "<|en|>": 259, "<|zh|>": 260}

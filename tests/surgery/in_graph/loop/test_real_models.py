@@ -8,7 +8,7 @@ from nbtools.surgery import generation_loop
 from tests.checkpoints import real, real_session
 from tests.families.test_whisper import ENGLISH, GERMAN, at_16_khz, features, speak  # noqa: F401
 from tests.models import size_of
-from tests.surgery.loop.files import FORMS, File, assert_same_search, in_one_window, plainly, random_settings
+from tests.surgery.in_graph.loop.files import FORMS, File, assert_same_search, in_one_window, plainly, random_settings
 
 pytestmark = pytest.mark.hub
 

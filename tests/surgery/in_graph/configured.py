@@ -8,8 +8,8 @@ import numpy as np
 import nbtools as nb
 from nbtools.session.workspace import Workspace
 from tests.models import exported
-from tests.surgery.loop.files import File
-from tests.surgery.search_op.searches import feeds_for, loaded
+from tests.surgery.in_graph.loop.files import File
+from tests.surgery.in_graph.search_op.searches import feeds_for, loaded
 
 NAME = "generation_config.json"
 

@@ -15,7 +15,7 @@ from nbtools.graph.io import writing
 from nbtools.graph.weights import tensors_by_part
 from nbtools.surgery import generation_loop
 from tests.models import assert_close, batch, exported, logits_of, op_types, prompts_for
-from tests.surgery.loop.files import FORMS, File, assert_same_search, looped, plainly
+from tests.surgery.in_graph.loop.files import FORMS, File, assert_same_search, looped, plainly
 
 PROMPT = batch(2, 5, padded=True)
 
