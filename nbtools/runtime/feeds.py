@@ -11,11 +11,10 @@ import onnx_ir as ir
 from nbtools.base.errors import Error, unknown_name_error
 from nbtools.data import inputs
 from nbtools.data.inputs import cast_safely
+from nbtools.graph.analysis.last_token import SEARCH_OPERATORS
 from nbtools.graph.provenance import EQUAL_AXES
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.runtime.engine import Engine
-
-_SEARCHES = ("BeamSearch", "WhisperBeamSearch", "GreedySearch", "Sampling")
 
 
 def run_graph(engine: Engine, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,7 +33,7 @@ def build_feeds(graph: ir.Graph, given: Mapping[str, Any]) -> dict[str, np.ndarr
         raise Error(f"The graph also needs {', '.join(missing)}. Pass each by keyword.")
     feeds = {name: _converted(values[name], array) for name, array in given.items()}
     empty = [name for name, array in feeds.items() if not array.size]
-    if empty and (search := next((node for node in graph.all_nodes() if node.op_type in _SEARCHES), None)):
+    if empty and (search := next((node for node in graph.all_nodes() if node.op_type in SEARCH_OPERATORS), None)):
         raise Error(f"{empty[0]} is empty, which would make {search.op_type} crash. Give it a row with a token.")
     return feeds
 

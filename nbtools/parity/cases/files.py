@@ -12,21 +12,21 @@ import onnx_ir as ir
 from nbtools.bundle.bundle import Bundle
 from nbtools.data.cases import LONG_TEXT, CaseShape, build_mask
 from nbtools.data.dummy_inputs import make_dummy_feeds
+from nbtools.graph.analysis.last_token import SEARCH_OPERATORS
 from nbtools.graph.values import constant_of, dims_of, name_of, required_inputs
 from nbtools.parity.cases.choosing import NUMBERS_PER_POSITION, choose_cases, describe_case
 from nbtools.parity.cases.targets import Targets
 from nbtools.parity.files import FileCase
 
 _KEEP_THEIR_IDS = ("Reshape", "Cast", "Identity", "Squeeze", "Unsqueeze", "Flatten")
-# Their inputs are settings as much as data, and odd ones can crash ONNX Runtime or keep it busy for hours.
-_SEARCHES = ("BeamSearch", "WhisperBeamSearch", "GreedySearch", "Sampling")
 _LONGEST_SIDE = 66
 _MOST_NUMBERS = 2**24
 
 
 def build_file_cases(bundle: Bundle, samples: FileCase, targets: Targets) -> Iterator[FileCase]:
     graph = samples.interface.graph
-    if any(node.op_type in _SEARCHES for node in graph.all_nodes()):
+    # A search's inputs are settings as much as data, and odd ones can crash ONNX Runtime or keep it busy for hours.
+    if any(node.op_type in SEARCH_OPERATORS for node in graph.all_nodes()):
         return
     inputs, tables, seen = required_inputs(graph), find_table_sizes(graph), set[str]()
     has_cache = any(name_of(value).startswith("past") for value in inputs)
