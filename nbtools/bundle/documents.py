@@ -1,4 +1,4 @@
-"""JSON files that people may have edited, and versioned ones as dataclasses."""
+"""Read and write versioned JSON files as dataclasses, with clear errors for those that were edited by hand."""
 
 from __future__ import annotations
 
@@ -16,20 +16,22 @@ from nbtools.graph.io.external import check_is_no_pointer
 T = TypeVar("T")
 
 _LARGEST_BYTES = 16_000_000
-_MEND = "Mend it, or copy it again."
+_REMEDY = "Mend it, or copy it again."
 _SYNTAX = "JSON takes straight double quotes, true, false and null, and no comments or trailing commas."
 
 
 def to_json(document: object, version: int) -> bytes:
+    """Serialize a dataclass, with its format version as the first key."""
     fields = TypeAdapter(type(document)).dump_python(document, mode="json", by_alias=True)
     return (json.dumps({"format": version, **fields}, indent=2, ensure_ascii=False) + "\n").encode()
 
 
 def read_document(file: Path, kind: type[T], newest: int) -> T:
+    """Read `file` as the dataclass `kind`. Refuse a format version above `newest`."""
     what = kind.__name__.lower()
-    fields = parse_json(_content(file, what), file, object_pairs_hook=_without_repeats)
+    fields = parse_json(_read_bytes(file, what), file, object_pairs_hook=_refuse_repeated_keys)
     if not isinstance(fields, dict) or "format" not in fields:
-        raise Error(f'{file} is no {what} of nbtools, which starts with {{"format": {newest}, ...}}. {_MEND}')
+        raise Error(f'{file} is no {what} of nbtools, which starts with {{"format": {newest}, ...}}. {_REMEDY}')
     if type(version := fields.pop("format")) is not int or version < 1:
         raise Error(f'{file} has the format {version!r:.40}. Write a plain whole number, as in "format": {newest}.')
     if version > newest:
@@ -40,13 +42,13 @@ def read_document(file: Path, kind: type[T], newest: int) -> T:
         # A misspelt key is also a missing one, and says more.
         fault = min(error.errors(), key=lambda fault: fault["type"] == "missing")
         reason = "no such key is known" if fault["type"] == "unexpected_keyword_argument" else fault["msg"]
-        raise Error(f"{file} is damaged at {'.'.join(map(str, fault['loc']))}: {reason}. {_MEND}") from error
+        raise Error(f"{file} is damaged at {'.'.join(map(str, fault['loc']))}: {reason}. {_REMEDY}") from error
 
 
 def parse_json(content: bytes, file: Path, **options: Any) -> Any:
-    """`json` itself tells UTF-8, with or without a byte order mark, from UTF-16 and UTF-32."""
+    """Parse JSON in any Unicode encoding, and explain a syntax error with its place."""
     failed = f"{file} cannot be read as JSON"
-    with explain_errors(failed, _MEND):
+    with explain_errors(failed, _REMEDY):
         try:
             return json.loads(content, **options)
         except UnicodeDecodeError as error:
@@ -56,10 +58,10 @@ def parse_json(content: bytes, file: Path, **options: Any) -> Any:
                 raise Error(f"{failed}: it ends too soon. Close its brackets, or copy it again.") from error
             near = error.doc[max(0, error.pos - 30) : error.pos + 30].strip()
             place = f"line {error.lineno}, column {error.colno}"
-            raise Error(f"{failed}: {error.msg} ({place}), near {near!r}. {_SYNTAX} {_MEND}") from error
+            raise Error(f"{failed}: {error.msg} ({place}), near {near!r}. {_SYNTAX} {_REMEDY}") from error
 
 
-def _content(file: Path, what: str) -> bytes:
+def _read_bytes(file: Path, what: str) -> bytes:
     with explain_errors(f"{file} cannot be read", "Check the path and its permissions."):
         if not file.is_file():
             raise Error(f"There is no file {file}. Check the path; the current folder is {Path.cwd()}.")
@@ -69,8 +71,8 @@ def _content(file: Path, what: str) -> bytes:
         return file.read_bytes()
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """`json` would keep the last in silence."""
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Refuse a repeated key, of which `json` would silently keep the last."""
     if len(fields := dict(pairs)) < len(pairs):
         raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is there twice")
     return fields

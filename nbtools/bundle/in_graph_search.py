@@ -1,4 +1,4 @@
-"""What is known about a graph that turns a prompt into tokens by itself."""
+"""The record of a single file: a graph that holds the whole search, from prompt to tokens."""
 
 from __future__ import annotations
 
@@ -8,15 +8,17 @@ from typing import Any
 from nbtools.bundle.recipe import RecipeStep
 
 REVISION = 2
-"""Of the searches that are built now. Those of revision 1 go wrong after right padding, or where a cache is rebuilt."""
+"""The revision of new single files. Saved ones of revision 1 mishandle right padding and a rebuilt KV cache."""
 
 
 @dataclass(frozen=True)
 class InGraphSearch:
+    """How a single file was built, and how to run it."""
+
     step: RecipeStep
     """The surgery that built the graph. It builds it again whenever a later surgery changes what is inside."""
     settings: dict[str, Any] = field(default_factory=dict)
-    """Keywords of `generate` that hold unless a call overrides them. They lie over the model's `generation_config`."""
+    """Generation settings that override the model's `generation_config`, and that a call may override in turn."""
     notes: tuple[str, ...] = ()
     """Where the file differs from transformers."""
     snippet: str = ""

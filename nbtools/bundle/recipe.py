@@ -1,4 +1,4 @@
-"""Surgeries by name and parameters, never as code."""
+"""Recipes: lists of surgeries, stored by name and parameters and never as code."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ MANIFEST = "nbtools.json"
 
 @dataclass(frozen=True)
 class RecipeStep:
+    """One surgery's name, and the parameters that it was given."""
+
     # A misspelt "parameters" must not quietly mean the defaults.
     __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(extra="forbid")
 
@@ -42,14 +44,17 @@ class Recipe(Displayable):
 
     @classmethod
     def load(cls, file: str | os.PathLike[str]) -> Recipe:
-        """The recipe in `file`, or in a saved folder."""
+        """Read a recipe from a file, or from a saved folder."""
         path = as_path(file, "recipe")
         return read_document(path / RECIPE if path.is_dir() else path, cls, FORMAT)
 
     def save(self, file: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write it as JSON, whole or not at all.
+        """Write the recipe as JSON, all or nothing.
 
-        Without `overwrite` it replaces only a recipe that its session has saved or replayed, or one that it continues.
+        Args:
+            file: Where to write.
+            overwrite: Replace whatever is there. Without it, only a recipe that this session saved or replayed is
+                replaced, or one whose steps this recipe starts with.
         """
         path, content = as_path(file, "file"), to_json(self, FORMAT)
         advice = "Choose a file in a folder that you can write to."
@@ -61,7 +66,7 @@ class Recipe(Displayable):
         self._known_files.add(content)
 
     def share_known_files(self, known: set[bytes]) -> Recipe:
-        """Keep track of the files that may be replaced in `known`, as the other recipes of its session do."""
+        """Use `known` as the set of file contents that may be replaced, which a session's recipes share."""
         vars(self)["_known_files"] = known
         return self
 
@@ -71,6 +76,7 @@ class Recipe(Displayable):
         return set()
 
     def _find_loss(self, file: Path, content: bytes) -> str | None:
+        """Say what overwriting `file` would lose, as the end of a sentence; `None` if nothing."""
         try:
             earlier = read_document(file, Recipe, FORMAT)
         except Error:

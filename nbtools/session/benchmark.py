@@ -30,31 +30,47 @@ _MOST_REPEATS = 1000
 
 @dataclass(frozen=True)
 class Timing:
-    """One row. Times are in seconds, each the best of its repeats, and `None` where they were not measured."""
+    """One row of a benchmark. Times are in seconds, each the best of its repeats, and `None` if not measured.
+
+    Attributes:
+        name: `"PyTorch"`, `"start"`, or a step's number and surgery.
+        size: The bytes of the weights, with shared ones counted once.
+        latency: The time of the whole call.
+        prompt_time: The time to the first new token, which includes the encoder and the prefill.
+        tokens_per_second: The decoding speed after the first token, over all rows.
+        noise: By what fraction the median repeat was slower than the best.
+        remark: Why the state was not timed, or how its work differed.
+    """
 
     name: str
     size: int
-    """The bytes of its weights, shared ones counted once."""
     latency: float | None = None
-    """For the whole call."""
     prompt_time: float | None = None
-    """Up to the first new token, so with the encoder."""
     tokens_per_second: float | None = None
-    """After the first token, over all rows."""
     noise: float = 0.0
-    """By what share the median repeat was slower than the best."""
     remark: str = ""
 
 
 @dataclass(frozen=True, repr=False)
 class Benchmark(Displayable):
+    """The time and size of each state of a history.
+
+    Attributes:
+        rows: A `Timing` for PyTorch if it is at hand, for the start of the history, and for each step.
+        work: What was timed.
+        notes: What is missing from the table, and why.
+    """
+
     rows: tuple[Timing, ...]
-    """PyTorch if it is at hand, then the start of the history, then each step."""
     work: str
     notes: tuple[str, ...]
 
     def plot(self) -> Figure:
-        """A bar for each row, in one panel for each measure."""
+        """Plot a bar for each row, in one panel for each measure.
+
+        Returns:
+            A matplotlib `Figure`.
+        """
         figure: Figure = present("figure", self)
         return figure
 
@@ -79,13 +95,13 @@ def benchmark(
     )
     rows, works, failures = list[Timing](), list[str](), list[Error]()
     with progress.task("Benchmark"):
-        model, notes = _pytorch(workspace, start, reference)
+        model, notes = _find_pytorch_model(workspace, start, reference)
         for name, bundle in states:
             size = weight_bytes(bundle)
             try:
                 work = workspace.task_of(bundle).build_work(workload, Engine(bundle, runtime_options))
                 works.append(work.description)
-                rows.append(_timed(name, size, work, repeats, "" if works[-1] == works[0] else works[-1]))
+                rows.append(_time_work(name, size, work, repeats, "" if works[-1] == works[0] else works[-1]))
                 del work
             except Error as error:
                 failures.append(error)
@@ -94,15 +110,15 @@ def benchmark(
             raise failures[0]
         if model is not None:
             size = sum(weight.numel() * weight.element_size() for weight in model.parameters())
-            with _as_for_the_graphs(model, runtime_options):
-                rows.insert(0, _timed(PYTORCH, size, workspace.task.build_pytorch_work(workload, model), repeats))
+            with _use_runtime_options(model, runtime_options):
+                rows.insert(0, _time_work(PYTORCH, size, workspace.task.build_pytorch_work(workload, model), repeats))
     if model is not None and runtime_options.device != "cpu":
         notes.append(f"PyTorch ran on the CPU, and the graphs on {runtime_options.device}.")
     threads = f"threads={runtime_options.threads}" if runtime_options.threads else "default threads"
     return Benchmark(tuple(rows), f"{works[0]}; {runtime_options.device}, {threads}, best of {repeats}", tuple(notes))
 
 
-def _pytorch(workspace: Workspace, start: Bundle, reference: Any) -> tuple[Any, list[str]]:
+def _find_pytorch_model(workspace: Workspace, start: Bundle, reference: Any) -> tuple[Any, list[str]]:
     if not workspace.task.has_pytorch_model:
         if reference is not None:
             raise Error("This file does not say how its inputs map to a PyTorch model's. Leave reference= out.")
@@ -117,7 +133,7 @@ def _pytorch(workspace: Workspace, start: Bundle, reference: Any) -> tuple[Any, 
 
 
 @contextmanager
-def _as_for_the_graphs(model: Any, runtime_options: RuntimeOptions) -> Iterator[None]:
+def _use_runtime_options(model: Any, runtime_options: RuntimeOptions) -> Iterator[None]:
     import torch
 
     from nbtools.patching import apply_patches
@@ -132,13 +148,13 @@ def _as_for_the_graphs(model: Any, runtime_options: RuntimeOptions) -> Iterator[
         torch.set_num_threads(threads)
 
 
-def _timed(name: str, size: int, work: Work, repeats: int, remark: str = "") -> Timing:
+def _time_work(name: str, size: int, work: Work, repeats: int, remark: str = "") -> Timing:
     progress.report(name)
     # The first call loads the graphs and grows their memory.
     tokens = work.whole()
     calls = [work.whole, *([work.prompt] if work.prompt else [])]
-    # In turns, so that a busy spell of the machine slows both.
-    wholes, *others = zip(*([_seconds(call, name) for call in calls] for _ in range(repeats)), strict=True)
+    # In turns, so that other load on the machine slows both alike.
+    wholes, *others = zip(*([_time_call(call, name) for call in calls] for _ in range(repeats)), strict=True)
     latency, noise = min(wholes), median(wholes) / min(wholes) - 1
     if work.prompt is None:
         return Timing(name, size, latency, noise=noise, remark=remark)
@@ -148,7 +164,7 @@ def _timed(name: str, size: int, work: Work, repeats: int, remark: str = "") -> 
     return Timing(name, size, latency, prompt, later / (latency - prompt), noise, remark)
 
 
-def _seconds(call: Callable[[], object], name: str) -> float:
+def _time_call(call: Callable[[], object], name: str) -> float:
     progress.report(name)
     start = time.perf_counter()
     call()

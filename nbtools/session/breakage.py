@@ -1,4 +1,4 @@
-"""Which step of a history broke parity."""
+"""Find the first step of a history that breaks parity."""
 
 from __future__ import annotations
 
@@ -17,18 +17,23 @@ from nbtools.session.workspace import Workspace
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Breakage(Displayable):
+    """The first state of a history that fails parity.
+
+    Attributes:
+        step: The step that led to it; `None` if parity fails before any step.
+        number: The step's place in the history, counted from 1.
+        parity: The failed `Parity` of that state.
+    """
+
     step: Step | None
-    """`None` if parity fails before any step."""
     number: int
-    """The step's place in the history, counted from 1."""
     parity: Parity
-    """Of the model right after it."""
 
 
 def first_broken(
     start: Bundle, steps: Sequence[Step], workspace: Workspace, inputs: Any, reference: Any, keywords: Mapping[str, Any]
 ) -> Breakage | None:
-    """Bisection would not do: a lossy step changes the standard, and a later step can hide a fault or mend it."""
+    """Check each state in order. Bisection would not do: a later step can hide a fault, or change the tolerance."""
     with progress.task("Checking the history"):
         for number, step in enumerate([None, *steps]):
             if step is None and not workspace.task.has_pytorch_model and reference is None:

@@ -1,4 +1,4 @@
-"""Which surgeries fit a model as it is now. A dry run decides, so that no surgery has to declare it."""
+"""Find the surgeries that apply to a model. A dry run decides, so that no surgery has to declare it."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _MOST_BYTES_TO_CONVERT = 20_000_000
 
 @dataclass(frozen=True)
 class Entry:
+    """Whether one surgery applies to a model."""
+
     definition: Definition
     fits: bool
     remark: str
@@ -24,12 +26,12 @@ class Entry:
 
 
 def definitions() -> list[Definition]:
-    """Every registered surgery by name, the user's own first."""
+    """List every registered surgery by name, with the user's own first."""
     return sorted(SURGERIES.values(), key=lambda definition: (definition.is_built_in, definition.name))
 
 
 def try_out(definition: Definition, bundle: Bundle) -> Entry:
-    """Run a surgery with its defaults, and throw the result away. One that lacks a default is given the benefit."""
+    """Run a surgery with its defaults and discard the result. One with required parameters is assumed to apply."""
     if definition.required:
         return Entry(definition, True, f"Needs {', '.join(definition.required)}.")
     if definition.is_built_in and definition.promise == "lossy" and weight_bytes(bundle) > _MOST_BYTES_TO_CONVERT:
@@ -43,10 +45,10 @@ def try_out(definition: Definition, bundle: Bundle) -> Entry:
     # A user's surgery need not count its work.
     if not definition.is_built_in and compare(bundle, outcome.bundle):
         return Entry(definition, True, "Changes the graph.")
-    return Entry(definition, False, _why_not(outcome))
+    return Entry(definition, False, _explain_no_match(outcome))
 
 
-def _why_not(outcome: Outcome) -> str:
+def _explain_no_match(outcome: Outcome) -> str:
     reasons = list(dict.fromkeys(skip.reason for skip in outcome.skipped))
     if not reasons:
         return "It changes nothing in this model."

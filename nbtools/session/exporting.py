@@ -1,4 +1,4 @@
-"""The front doors that start from a PyTorch model."""
+"""`nb.export` and `nb.stepwise`: start a session from a PyTorch model."""
 
 from __future__ import annotations
 
@@ -17,7 +17,16 @@ from nbtools.session.workspace import Workspace
 
 
 class Stepwise(Displayable):
-    """An export that runs a stage at a time. After a failure the earlier stages stay: change a patch and go on."""
+    """An export that runs a stage at a time. After a failure the earlier stages stay: change a patch and go on.
+
+    Attributes:
+        stages: The stages, by name or number.
+        patches: The patches that hold during tracing.
+        model: The PyTorch model, once it is loaded.
+        plan: The graphs to make, with their inputs, outputs and dynamic axes.
+        programs: What `torch.export` captured.
+        raw: The graphs as translated, before clean-up.
+    """
 
     def __init__(self, model: Any, options: Options) -> None:
         self._pipeline = Pipeline(model, options, load_families().values(), create_task)
@@ -39,6 +48,7 @@ class Stepwise(Displayable):
 
     @property
     def plan(self) -> Plan:
+        """The graphs to make, with their inputs, outputs and dynamic axes."""
         plan: Plan = self._pipeline.result("plan")
         return plan
 
@@ -54,11 +64,19 @@ class Stepwise(Displayable):
         return raw
 
     def next(self) -> Stage:
-        """Run the next stage, or the failed one again."""
+        """Run the next stage, or the failed one again.
+
+        Returns:
+            That `Stage`, with its `.status` and `.result`.
+        """
         return self._pipeline.advance()
 
     def finish(self) -> Session:
-        """Run the stages that are left, and start a session on the verified graphs."""
+        """Run the remaining stages.
+
+        Returns:
+            A `Session` on the verified graphs.
+        """
         while self._pipeline.upcoming:
             self.next()
         bundle = self._pipeline.verified
@@ -70,15 +88,39 @@ class Stepwise(Displayable):
 def stepwise(
     model: Any, *, task: str | None = None, processor: Any = None, opset: int = 23, **options: Any
 ) -> Stepwise:
-    """`export`, a stage at a time. Nothing runs until `next()` or `finish()`."""
+    """Prepare an export that runs a stage at a time. Nothing runs until `next()` or `finish()`.
+
+    Args:
+        model: A hub id, a folder, or a PyTorch model, which is left exactly as it was found.
+        task: The head to load, such as `"text-classification"`. By default it is the checkpoint's own.
+        processor: A tokenizer or processor to use in place of the checkpoint's, or where to load one from.
+        opset: The ONNX opset.
+        **options: `layout` (`"monolith"`, `"merged"` or `"split"`), `sample` (an input for a model that no family
+            knows), `vocoder`, `patches` (a list of `nb.Patch`), `copy_blocks=False` (trace every block), `revision`,
+            `cache_dir` and `trust_remote_code`.
+
+    Returns:
+        A `Stepwise`.
+    """
     return Stepwise(model, Options.of(task=task, processor=processor, opset=opset, **options))
 
 
 def export(model: Any, *, task: str | None = None, processor: Any = None, opset: int = 23, **options: Any) -> Session:
-    """Export a hub id, a folder or a live PyTorch model to ONNX, and verify it against PyTorch.
+    """Export a model to ONNX, and verify it against PyTorch at sizes that were not traced.
 
-    The options are `layout` (`"monolith"`, `"merged"` or `"split"`), `sample` (an input for a model that no family
-    knows), `vocoder`, `patches` (a list of `nb.Patch`), `copy_blocks=False` (trace every block), `revision`,
-    `cache_dir` and `trust_remote_code`. A live model is left exactly as it was found.
+    Args:
+        model: A hub id, a folder, or a PyTorch model, which is left exactly as it was found.
+        task: The head to load, such as `"text-classification"`. By default it is the checkpoint's own.
+        processor: A tokenizer or processor to use in place of the checkpoint's, or where to load one from.
+        opset: The ONNX opset.
+        **options: `layout` (`"monolith"`, `"merged"` or `"split"`), `sample` (an input for a model that no family
+            knows), `vocoder`, `patches` (a list of `nb.Patch`), `copy_blocks=False` (trace every block), `revision`,
+            `cache_dir` and `trust_remote_code`.
+
+    Returns:
+        A `Session` on the verified graphs.
+
+    Raises:
+        nb.Error: If the model cannot be loaded or traced, or the graphs differ from PyTorch. It names the cause.
     """
     return stepwise(model, task=task, processor=processor, opset=opset, **options).finish()

@@ -1,4 +1,4 @@
-"""The front doors for what is on disk already. None of them imports torch."""
+"""`nb.load`, `nb.diff` and `nb.view`: open what is on disk already. None of them imports torch."""
 
 from __future__ import annotations
 
@@ -20,7 +20,14 @@ from nbtools.session.workspace import Workspace
 
 
 def load(path: str | os.PathLike[str]) -> Session:
-    """A session from a saved folder, or from any `.onnx` file. It runs no code from there."""
+    """Open a saved folder or any ONNX file. No code from there is run.
+
+    Args:
+        path: A folder that `Session.save` wrote, or an `.onnx` file from any tool.
+
+    Returns:
+        A `Session` with an empty history.
+    """
     location = as_path(path, "saved folder or an .onnx file")
     if location.is_dir():
         return _open_folder(location)
@@ -43,7 +50,7 @@ def _open_folder(folder: Path) -> Session:
 
 
 def _make_workspace(bundle: Bundle, failures: Iterable[FailedParity]) -> Workspace:
-    """A folder's failures hold for what was loaded from it, even if that is one graph, or has been edited since."""
+    """Carry over the folder's failed parity checks, even if only one graph is loaded or it was edited since."""
     workspace = Workspace(bundle)
     workspace.verdicts.add_saved(
         [replace(each, state=hash_state(bundle)) for each in failures], bundle.spec.is_exported
@@ -52,10 +59,28 @@ def _make_workspace(bundle: Bundle, failures: Iterable[FailedParity]) -> Workspa
 
 
 def diff(a: Any, b: Any) -> Diff:
-    """What changed from `a` to `b`. Each is a path, an `onnx.ModelProto`, an `onnx_ir.Model` or a session."""
+    """Compare the structure and the weights of two models.
+
+    Args:
+        a: The model before: a path, an `onnx.ModelProto`, an `onnx_ir.Model` or a session.
+        b: The model after, in any of those forms.
+
+    Returns:
+        A `Diff`, which is falsy if nothing differs.
+    """
     return compare(open_graphs(a), open_graphs(b))
 
 
 def view(x: Any, module: str | None = None, *, node: str | None = None, part: str | None = None) -> View:
-    """Netron on a path, an `onnx.ModelProto`, an `onnx_ir.Model` or a session."""
+    """Show a model in Netron, with repeated blocks folded.
+
+    Args:
+        x: A path, an `onnx.ModelProto`, an `onnx_ir.Model` or a session.
+        module: The path of a module to open, such as `"transformer.h.0.mlp"`.
+        node: The name of a node to show with its neighbours.
+        part: Which graph to show, such as `"encoder"`, if there are several.
+
+    Returns:
+        A `View`, which displays itself in a notebook.
+    """
     return View(open_graphs(x), module, node=node, part=part)

@@ -1,4 +1,4 @@
-"""The exact recipe of `Session.optimize`, chosen by what the graphs are and where they run."""
+"""The surgeries of `Session.optimize`, chosen from the graphs and the device."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ Condition = Callable[[Bundle], bool]
 
 
 def optimizing_steps(bundle: Bundle, task: Task, device: str, preview: Callable[[Surgery, Bundle], Step]) -> list[Step]:
-    """One step for each surgery of the recipe that finds something to do."""
+    """Preview the recipe in order, and return the steps that matched something."""
     steps: list[Step] = []
-    for surgery, applies in _recipe(task, device):
+    for surgery, applies in _build_recipe(task, device):
         with suppress(Refusal):
             if applies(bundle) and (step := preview(surgery, bundle)).matched:
                 steps.append(step)
@@ -29,26 +29,26 @@ def optimizing_steps(bundle: Bundle, task: Task, device: str, preview: Callable[
     return steps
 
 
-def _recipe(task: Task, device: str) -> list[tuple[Surgery, Condition]]:
-    """A form of attention or of the cache that the user has chosen stays."""
+def _build_recipe(task: Task, device: str) -> list[tuple[Surgery, Condition]]:
+    """List the surgeries, each with its condition. An attention kernel or cache layout that the user chose stays."""
     attention: list[tuple[Surgery, Condition]]
     if device == "cpu":
-        attention = [(group_query_attention(), _has_a_plain_cache), (shared_buffer(), _can_share)]
+        attention = [(group_query_attention(), _has_unfused_dynamic_cache), (shared_buffer(), _can_share)]
     else:
         # CUDA's GroupQueryAttention is for half precision, and an exact recipe stays in float32.
-        attention = [(multi_head_attention(), lambda bundle: _is_ours(bundle) and not _is_static(bundle))]
+        attention = [(multi_head_attention(), lambda bundle: _is_exported(bundle) and not _is_static(bundle))]
     return [
         (fuse_activations(), lambda bundle: True),
         (fuse_norms(), lambda bundle: True),
-        # In one long pass on the CPU, parting the packed result costs what the wider product gains.
-        (pack_qkv(), lambda bundle: _is_ours(bundle) and (device != "cpu" or task.can_generate)),
+        # In one long pass on the CPU, splitting the packed result costs what the wider product gains.
+        (pack_qkv(), lambda bundle: _is_exported(bundle) and (device != "cpu" or task.can_generate)),
         *attention,
         (last_token_logits(optional=True), lambda bundle: task.generates_text and bundle.search is None),
     ]
 
 
-def _is_ours(bundle: Bundle) -> bool:
-    """Another tool's file has no PyTorch model to be checked against, and gets only the small fusions."""
+def _is_exported(bundle: Bundle) -> bool:
+    """A file from another tool has no PyTorch model to be checked against, and gets only the small fusions."""
     return bundle.origin.family is not None
 
 
@@ -56,16 +56,16 @@ def _is_static(bundle: Bundle) -> bool:
     return any(bundle.named(part, Role.CACHE_POSITIONS) for part in bundle)
 
 
-def _has_a_growing_cache(bundle: Bundle) -> bool:
+def _has_dynamic_cache(bundle: Bundle) -> bool:
     roles = {port.role for ports in bundle.ports.values() for port in ports.values()}
     return Role.PAST in roles and roles.isdisjoint((Role.PAST_LENGTH, Role.CACHE_POSITIONS))
 
 
-def _has_a_plain_cache(bundle: Bundle) -> bool:
+def _has_unfused_dynamic_cache(bundle: Bundle) -> bool:
     graphs = bundle.inside
-    return _has_a_growing_cache(graphs) and not is_fused(graphs, graphs.decoder)
+    return _has_dynamic_cache(graphs) and not is_fused(graphs, graphs.decoder)
 
 
 def _can_share(bundle: Bundle) -> bool:
     """A merged decoder is made for other programs, which drive its cache in their own way."""
-    return _has_a_growing_cache(bundle) and not bundle.named(bundle.decoder, Role.BRANCH)
+    return _has_dynamic_cache(bundle) and not bundle.named(bundle.decoder, Role.BRANCH)

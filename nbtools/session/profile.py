@@ -29,11 +29,19 @@ _MOST_TOKENS = 64
 
 @dataclass(frozen=True, repr=False)
 class Profile(Displayable):
+    """Where one call spends its time, from ONNX Runtime's profiler.
+
+    Attributes:
+        by_module: Seconds for each module, the slowest first.
+        by_operator: Seconds for each operator, the slowest first.
+        kernels: Each kernel, with its `.part`, `.module`, `.operator`, `.seconds` and `.calls`.
+        work: What was run.
+        latency: The seconds of the whole call, with the time in Python and the profiler's own cost.
+    """
+
     kernels: tuple[Kernel, ...]
-    """Each has `.part`, `.module`, `.operator`, `.seconds` and `.calls`."""
     work: str
     latency: float
-    """The seconds of the whole call, with the host's share and the cost of the recording."""
 
     @property
     def seconds(self) -> float:
@@ -43,25 +51,30 @@ class Profile(Displayable):
     @property
     def by_module(self) -> dict[str, float]:
         """Seconds in each module's own nodes, the slowest first. Repeated blocks are summed, as `h.*.mlp`."""
-        return self._totals(_module_label)
+        return self._sum_seconds_by(_label_module)
 
     @property
     def by_operator(self) -> dict[str, float]:
         """Seconds in each operator, the slowest first. They are those left after ONNX Runtime's own fusions."""
-        return self._totals(lambda kernel: kernel.operator)
+        return self._sum_seconds_by(lambda kernel: kernel.operator)
 
     def plot(self) -> Figure:
+        """Plot the slowest modules and operators as bars.
+
+        Returns:
+            A matplotlib `Figure`.
+        """
         figure: Figure = present("figure", self)
         return figure
 
-    def _totals(self, label: Callable[[Kernel], str]) -> dict[str, float]:
+    def _sum_seconds_by(self, label: Callable[[Kernel], str]) -> dict[str, float]:
         totals: Any = Counter()
         for kernel in self.kernels:
             totals[label(kernel)] += kernel.seconds
         return dict(totals.most_common())
 
 
-def _module_label(kernel: Kernel) -> str:
+def _label_module(kernel: Kernel) -> str:
     return "(made by ONNX Runtime)" if kernel.module is None else without_indices(kernel.module) or "(no module)"
 
 

@@ -1,4 +1,4 @@
-"""A session's story as one offline HTML file."""
+"""Write a session's history, diffs and parity as one offline HTML file."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ from nbtools.session.step import Step
 
 @dataclass(frozen=True)
 class ParityChapter:
+    """The parity section of a report."""
+
     parity: Parity | None
     obstacle: str = ""
     """Why there is no parity."""
@@ -28,12 +30,16 @@ class ParityChapter:
 
 @dataclass(frozen=True)
 class StepChapter:
+    """The section of a report on one step."""
+
     number: int
     step: Step
 
 
 @dataclass(frozen=True)
 class ChapterTitle:
+    """A heading above a graph view."""
+
     text: str
 
 
@@ -48,8 +54,10 @@ def write_report(session: SessionState, file: Path, parity: bool, reference: Any
     with progress.task("Report"):
         subject = hash_items([session.lineage.fingerprint, origin.model_class])
         check_replaceable(file, subject, overwrite)
-        checked = _parity(session, reference) if parity else ParityChapter(None, "The report was asked to skip it.")
-        results = [session, checked, *_graphs(session)]
+        checked = (
+            _check_parity(session, reference) if parity else ParityChapter(None, "The report was asked to skip it.")
+        )
+        results = [session, checked, *_list_graph_chapters(session)]
         progress.report("drawing the graphs")
         document = present("document", results, title)
         progress.report("writing the file")
@@ -58,8 +66,8 @@ def write_report(session: SessionState, file: Path, parity: bool, reference: Any
 
 
 def check_destination(file: Path) -> None:
-    """Before the work starts. The suffix keeps a slip from writing a page over a model."""
-    with _writing(file):
+    """Refuse a bad path before the work starts. The suffix keeps a typo from overwriting a model."""
+    with _explain_write_errors(file):
         if file.is_dir():
             raise Error(f"Cannot write {file}: it is a folder. Name a file, such as {file / 'report.html'}.")
         if file.suffix.lower() not in (".html", ".htm"):
@@ -67,25 +75,25 @@ def check_destination(file: Path) -> None:
 
 
 def check_replaceable(file: Path, subject: str, overwrite: bool) -> None:
-    """`subject` is a digest of what the page is about."""
+    """Refuse to replace anything but an unedited page on the same models, whose digest is `subject`."""
     if not overwrite:
-        with _writing(file):
+        with _explain_write_errors(file):
             HTML_STAMP.check(file.resolve() if file.is_symlink() else file, subject)
 
 
 def write_document(document: str, file: Path, subject: str, overwrite: bool) -> None:
-    """Whole or not at all, so that a full disk leaves an earlier page as it was."""
+    """Write the page atomically, so that a full disk leaves an earlier one as it was."""
     check_replaceable(file, subject, overwrite)
-    with _writing(file), write_atomically(file.resolve()) as draft:
+    with _explain_write_errors(file), write_atomically(file.resolve()) as draft:
         draft.write_text(document, encoding="utf-8")
         HTML_STAMP.append(draft, subject)
 
 
-def _writing(file: Path) -> AbstractContextManager[None]:
+def _explain_write_errors(file: Path) -> AbstractContextManager[None]:
     return explain_errors(f"Cannot write {file}", "Choose a file in a folder that you can write to.")
 
 
-def _parity(session: SessionState, reference: Any) -> ParityChapter:
+def _check_parity(session: SessionState, reference: Any) -> ParityChapter:
     try:
         return ParityChapter(session.parity(reference=reference))
     except Error as error:
@@ -95,7 +103,7 @@ def _parity(session: SessionState, reference: Any) -> ParityChapter:
         return ParityChapter(None, str(error))
 
 
-def _graphs(session: SessionState) -> Iterator[object]:
+def _list_graph_chapters(session: SessionState) -> Iterator[object]:
     history = session.history
     for number, step in enumerate(history, 1):
         progress.report(f"the diff of {step.surgery.name}")

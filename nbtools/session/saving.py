@@ -1,4 +1,4 @@
-"""A session as a saved folder, together with what parity has found against it."""
+"""Save a session as a folder, together with its failed parity checks."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class FailedParityWarning(UserWarning):
 
 
 def save_session(session: SessionState, verdicts: VerdictLog, folder: Path, overwrite: bool) -> list[FailedParity]:
-    """Returns the failures that the folder now records."""
+    """Save the current state, and return the failed parity checks that the folder records."""
     start = session.lineage.start
     if earlier := find_manifest(folder):
         # An export that is run again gives the same graphs, and what was found against them still holds.
@@ -36,14 +36,14 @@ def save_session(session: SessionState, verdicts: VerdictLog, folder: Path, over
 
 
 def warn_of_failures(folder: Path, failures: list[FailedParity]) -> None:
-    """On behalf of the caller's caller. `warnings.warn` would stay silent when a cell is run a second time."""
+    """Warn at the user's call of `save`. `warnings.warn` would stay silent when a cell is run again."""
     caller = inspect.stack(context=0)[2]
     message = " ".join([f"The model was saved to {folder}, with this on record.", *map(str, failures)])
     warnings.warn_explicit(message, FailedParityWarning, caller.filename, caller.lineno)
 
 
 def suggest_name(session: SessionState, parent: Path) -> str:
-    """A name for a folder in `parent` that no other model gets."""
+    """Propose a name for a folder in `parent` that differs for each model."""
     origin = session.bundle.origin
     if origin.hub_id:
         name = origin.hub_id.rpartition("/")[2]

@@ -1,4 +1,4 @@
-"""Steps and a cursor: the only object that changes."""
+"""A model's graphs and the history of the surgeries applied to them."""
 
 from __future__ import annotations
 
@@ -37,7 +37,16 @@ _NO_STEPS = Recipe(())
 
 
 class Session(Displayable):
-    """A model's graphs and their history. Get one from `nb.export`, `nb.stepwise` or `nb.load`."""
+    """A model's ONNX graphs and their undoable history. Get one from `nb.export`, `nb.stepwise` or `nb.load`.
+
+    Attributes:
+        bundle: The current graphs, as a mapping from name to `onnx_ir.Model`.
+        history: The applied steps, oldest first.
+        undone: The steps that `redo` would apply again.
+        recipe: All surgeries since the export, to save or to replay.
+        record: The patches and notes of the export.
+        processor: The model's tokenizer or processor.
+    """
 
     def __init__(
         self,
@@ -57,7 +66,7 @@ class Session(Displayable):
 
     @property
     def bundle(self) -> Bundle:
-        """The current graphs, by part name. To change them, write a surgery."""
+        """The current graphs: a mapping from name to `onnx_ir.Model`. To change them, apply a surgery."""
         return self._steps[self._cursor - 1].after if self._cursor else self._start
 
     @property
@@ -78,12 +87,12 @@ class Session(Displayable):
 
     @property
     def failures(self) -> list[FailedParity]:
-        """What parity has found against the current state, or against an earlier one that no step is known to mend."""
+        """The failed parity checks of the current state, and of earlier ones that no step is known to have fixed."""
         return self._workspace.verdicts.find_failures([self._start, *(step.after for step in self.history)])
 
     @property
     def record(self) -> ExportRecord:
-        """How the export went: which patches were hit, and how the blocks were traced."""
+        """The record of the export: its patches, how blocks were traced, and what was left out."""
         return self._start.record
 
     @property
@@ -98,7 +107,12 @@ class Session(Displayable):
 
     @by_keyword("s.configure(device='cpu')")
     def configure(self, *, device: str | None = None, threads: int | None = None, **unknown: Any) -> None:
-        """Say where and how the graphs run. What is not named stays as it is."""
+        """Set the runtime options. An option that is left out keeps its value.
+
+        Args:
+            device: `"cpu"`, or `"cuda"`, which needs onnxruntime-gpu.
+            threads: How many threads ONNX Runtime uses within an operator.
+        """
         if unknown:
             raise Error(f"configure() has no setting {next(iter(unknown))!r}. It takes device= and threads=.")
         changes: dict[str, Any] = {"device": None if device is None else str(device), "threads": to_python(threads)}
@@ -106,99 +120,226 @@ class Session(Displayable):
         self._workspace.engines.runtime_options = replace(self._workspace.engines.runtime_options, **named)
 
     def preview(self, surgery: Surgery) -> Step:
-        """What `surgery` would do. The session stays as it is."""
-        return Step(_as_surgery(surgery), self.bundle, self._workspace)
+        """Run a surgery on a copy of the graphs. The session stays as it is.
+
+        Args:
+            surgery: A called surgery, such as `S.fuse_norms()`.
+
+        Returns:
+            A `Step` with its `.diff`, `.view()` and `.parity()`. Pass it to `apply` to keep it.
+        """
+        return Step(_validate_surgery(surgery), self.bundle, self._workspace)
 
     def apply(self, surgery: Surgery | Step) -> Step:
-        """Add a surgery, or a previewed step, to the history. Undone steps can then no longer be redone."""
+        """Add a step to the history. Steps that were undone can then no longer be redone.
+
+        Args:
+            surgery: A called surgery, or a step that was previewed on the current state.
+
+        Returns:
+            The applied `Step`.
+        """
         step = surgery if isinstance(surgery, Step) else self.preview(surgery)
         if step.before is not self.bundle:
             raise Error(
                 f"This {step.surgery.name} step was previewed on another state of the model. "
                 "Preview it again, or apply(step.surgery)."
             )
-        self._extend([step])
+        self._append_steps([step])
         return step
 
     def undo(self) -> Step:
+        """Go back to the state before the last step.
+
+        Returns:
+            The `Step` that was undone.
+        """
         if not self._cursor:
             raise Error("There is nothing to undo: the history is empty.")
-        self._move(self._steps, self._cursor - 1)
+        self._set_history(self._steps, self._cursor - 1)
         return self._steps[self._cursor]
 
     def redo(self) -> Step:
+        """Apply the most recently undone step again.
+
+        Returns:
+            That `Step`.
+        """
         if not self.undone:
             raise Error("There is nothing to redo: no step has been undone since the last one was applied.")
-        self._move(self._steps, self._cursor + 1)
+        self._set_history(self._steps, self._cursor + 1)
         return self._steps[self._cursor - 1]
 
     def optimize(self) -> History:
-        """Apply the best exact recipe for the device, one history step for each surgery that finds something to do."""
+        """Apply the exact surgeries that make this model faster on its device, such as fused attention.
+
+        Returns:
+            The applied steps, one for each surgery that matched something.
+        """
         preview = partial(Step, workspace=self._workspace)
-        return self._extend(
+        return self._append_steps(
             optimizing_steps(self.bundle, self.task, self._workspace.engines.runtime_options.device, preview)
         )
 
     def replay(self, recipe: Recipe | str | os.PathLike[str]) -> History:
-        """Apply a recipe, or the one in a file or saved folder. If one of its surgeries fails, none is applied."""
+        """Apply the surgeries of a recipe. If one of them fails, none is applied.
+
+        Args:
+            recipe: Another session's `.recipe`, a recipe file, or a saved folder.
+
+        Returns:
+            The applied steps.
+        """
         steps = (recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)).steps
-        applied = self._extend(self._chain([from_recipe(step) for step in steps]))
+        applied = self._append_steps(self._preview_in_order([from_recipe(step) for step in steps]))
         if not isinstance(recipe, Recipe) and (file := as_path(recipe, "recipe")).is_file():
             self._known_recipes.add(file.read_bytes())
         return applied
 
     def diff(self, start: int = 0, end: int | None = None) -> Diff:
-        """What changed from `start` applied steps to `end`. By default, from the export to now."""
+        """Compare two states of the history.
+
+        Args:
+            start: How many steps the first state has applied. 0 is the start of the session.
+            end: The same for the second state. By default it is the current one.
+
+        Returns:
+            A `Diff`, which is falsy if nothing differs.
+        """
         states = [self._start, *(step.after for step in self.history)]
         with explain_errors(f"There is no diff from {start!r} to {end!r}", f"Give counts from 0 to {self._cursor}."):
             before, after = states[start], states[-1 if end is None else end]
         return compare(before, after)
 
     def view(self, module: str | None = None, *, node: str | None = None, part: str | None = None) -> View:
-        """Netron on the whole graph with repeated blocks folded, on one module, or around one node."""
+        """Show the current graphs in Netron, with repeated blocks folded.
+
+        Args:
+            module: The path of a module to open, such as `"transformer.h.0.mlp"`.
+            node: The name of a node to show with its neighbours.
+            part: Which graph to show, such as `"encoder"`, if there are several.
+
+        Returns:
+            A `View`, which displays itself in a notebook.
+        """
         return View(self.bundle, module, node=node, part=part)
 
     def sizes(self) -> SizeAccount:
-        """Where the bytes are: the largest weights, and any that are stored twice."""
+        """Account for the bytes of the weights.
+
+        Returns:
+            A `SizeAccount` with the total, the largest weights, and any that are stored twice.
+        """
         return size_account(self.bundle)
 
     @by_keyword("s.run(**s.processor(text, return_tensors='np'))")
     def run(self, /, **inputs: Any) -> dict[str, Any]:
-        """One forward pass, with the PyTorch model's keywords and defaults, or a foreign graph's own names."""
+        """Run one forward pass on ONNX Runtime.
+
+        Args:
+            **inputs: The PyTorch model's keywords, as arrays, tensors or lists, with its defaults. A plain ONNX
+                file takes its own input names.
+
+        Returns:
+            The outputs as NumPy arrays, by name.
+        """
         return self.task.run(self._workspace.engines.get(self.bundle), inputs)
 
     def generate(self, inputs: Any = None, **kwargs: Any) -> Generation:
-        """transformers' `generate` on ONNX Runtime. `inputs` is a text, a chat, audio or an image, or a list."""
+        """Generate on ONNX Runtime, as transformers' `generate` does.
+
+        Args:
+            inputs: A text, a chat, audio or an image, or a list of them. Leave it out to pass `input_ids=` and the like.
+            **kwargs: transformers' generation settings, such as `max_new_tokens` and `num_beams`. Each is honoured,
+                or refused by name.
+
+        Returns:
+            A `Generation` with `.text` and `.sequences`, or for a model that generates audio a `Sound`.
+        """
         return self.task.generate(self._workspace.engines, self.bundle, inputs, kwargs)
 
     def generate_many(self, prompts: Any, *, max_new_tokens: Any, **kwargs: Any) -> Generations:
-        """Continuous batching on the slots of `S.static_cache`. `max_new_tokens` is one number, or one per prompt."""
+        """Generate for many prompts by continuous batching. It needs `S.static_cache`.
+
+        Args:
+            prompts: A list of what `generate` takes for one row.
+            max_new_tokens: One limit for all prompts, or a list with one for each.
+            **kwargs: Generation settings, which hold for all prompts.
+
+        Returns:
+            A list with a `Generation` for each prompt, in their order. Its `.plot()` shows the use of the slots.
+        """
         return self.task.generate_many(self._workspace.engines.get(self.bundle), prompts, max_new_tokens, kwargs)
 
     def parity(self, inputs: Any = None, *, reference: Any = None, **kwargs: Any) -> Parity:
-        """Compare with PyTorch, on `inputs` or on built-in samples. `kwargs` are those of `generate`, and `max_kl`."""
+        """Compare the current graphs with PyTorch.
+
+        Args:
+            inputs: What to compare on: a text, a chat, audio, an image, a list of them, or a dict of arrays. By
+                default, built-in samples and test cases.
+            reference: The PyTorch model, a folder or a hub id. By default, the model that was exported. For a plain
+                ONNX file, another ONNX model.
+            **kwargs: Generation settings or the model's own inputs, and `max_kl`, the budget of a lossy graph.
+
+        Returns:
+            A `Parity` with `.verdict`, `.plot()` and `.locate()`. It is falsy unless the graphs pass.
+        """
         bundle, workspace = self.bundle, self._workspace
         if parity := workspace.parity(bundle, self._start, inputs, reference, kwargs):
             workspace.verdicts.add_pass(bundle, parity, workspace.describe_call(inputs, reference, kwargs))
         return parity
 
     def first_broken_step(self, inputs: Any = None, *, reference: Any = None, **kwargs: Any) -> Breakage | None:
-        """The first step of the history after which `parity` with these arguments fails; `None` if there is none."""
+        """Check parity after each step in turn, to find the first that breaks it.
+
+        Args:
+            inputs: As for `parity`.
+            reference: As for `parity`.
+            **kwargs: As for `parity`.
+
+        Returns:
+            A `Breakage` with the `.step` and its `.parity`, or `None` if every state passes.
+        """
         return first_broken(self._start, self.history, self._workspace, inputs, reference, kwargs)
 
     def benchmark(self, inputs: Any = None, *, reference: Any = None, repeats: int = 3, **kwargs: Any) -> Benchmark:
-        """Time and size of each step of the history, beside PyTorch. `inputs` and `kwargs` are as for `parity`."""
+        """Time the model after each step of the history, and PyTorch, on the same work.
+
+        Args:
+            inputs: What to run, as for `parity`. By default, one built-in sample.
+            reference: The PyTorch model, a folder or a hub id. By default, the model that was exported.
+            repeats: How often each state is timed after a warm-up. The best time counts.
+            **kwargs: Generation settings, or the model's own inputs.
+
+        Returns:
+            A `Benchmark` with `.rows` and `.plot()`.
+        """
         return benchmark(self._workspace, self._start, self.history, inputs, reference, repeats, kwargs)
 
     def profile(self, inputs: Any = None, **kwargs: Any) -> Profile:
-        """Where one call spends its time, by module and by operator. `inputs` and `kwargs` are as for `parity`."""
+        """Record where one call of the current graphs spends its time.
+
+        Args:
+            inputs: What to run, as for `parity`. By default, one built-in sample.
+            **kwargs: Generation settings for up to 64 new tokens, or the model's own inputs.
+
+        Returns:
+            A `Profile` with `.by_module`, `.by_operator` and `.plot()`.
+        """
         return profile(self._workspace, self.bundle, inputs, kwargs)
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
-        """Write the graphs with all that is needed to run them. It happens whole or not at all.
+        """Write the graphs, weights, configs and recipe to a folder, all or nothing.
 
-        Without `overwrite` it replaces only an unedited save of the same model with the same graphs. If parity has
-        failed on this model, a warning says so and the folder keeps the verdict.
+        If parity has failed on this model, a warning says so and the folder keeps the verdict.
+
+        Args:
+            folder: Where to save. It is created if need be.
+            overwrite: Replace whatever is there. Without it, only an unedited save of the same model with the same
+                graphs is replaced.
+
+        Returns:
+            The folder's path, which `nb.load` opens.
         """
         path = as_path(folder, "folder")
         if failures := save_session(self, self._workspace.verdicts, path, validate_overwrite(overwrite)):
@@ -210,7 +351,14 @@ class Session(Displayable):
     ) -> Path:
         """Write one offline HTML file with the history, its diffs, the parity plot and working Netron panes.
 
-        Without `overwrite` it replaces only an unedited report on the same model.
+        Args:
+            file: Where to write. The name has to end in `.html`.
+            parity: Whether to run parity for the report.
+            reference: As for `parity`.
+            overwrite: Replace whatever is there. Without it, only an unedited report on the same model is replaced.
+
+        Returns:
+            The file's path.
         """
         return write_report(self, as_path(file, "file"), parity, reference, validate_overwrite(overwrite))
 
@@ -226,25 +374,25 @@ class Session(Displayable):
 
         return stop
 
-    def _chain(self, surgeries: Iterable[Surgery]) -> list[Step]:
+    def _preview_in_order(self, surgeries: Iterable[Surgery]) -> list[Step]:
         steps: list[Step] = []
         for surgery in surgeries:
             steps.append(Step(surgery, steps[-1].after if steps else self.bundle, self._workspace))
         return steps
 
-    def _extend(self, steps: list[Step]) -> History:
+    def _append_steps(self, steps: list[Step]) -> History:
         if steps:
-            self._move((*self.history, *steps), self._cursor + len(steps))
+            self._set_history((*self.history, *steps), self._cursor + len(steps))
         return History(steps)
 
-    def _move(self, steps: tuple[Step, ...], cursor: int) -> None:
+    def _set_history(self, steps: tuple[Step, ...], cursor: int) -> None:
         self._steps, self._cursor = steps, cursor
         self._workspace.engines.keep_only(self.bundle)
         for observer in list(self._observers.values()):
             observer()
 
 
-def _as_surgery(given: object) -> Surgery:
+def _validate_surgery(given: object) -> Surgery:
     if isinstance(given, Surgery):
         return given
     if isinstance(given, Definition):

@@ -20,7 +20,15 @@ from nbtools.surgery.perform import perform
 
 
 class Step(StepRecord, Displayable):
-    """A preview is a step that has not been applied."""
+    """One surgery with the model before and after it. A preview is a step that has not been applied.
+
+    Attributes:
+        surgery: The surgery, with its parameters.
+        diff: What changed in the graphs.
+        matched: How many places it rewrote.
+        skipped: The places that it left alone, each with its `.module` and `.reason`.
+        notes: What else the surgery found that its user should know.
+    """
 
     def __init__(self, surgery: Surgery, before: Bundle, workspace: Workspace) -> None:
         outcome = perform(surgery, before)
@@ -28,29 +36,48 @@ class Step(StepRecord, Displayable):
         after = replace(before) if outcome.bundle is before else outcome.bundle
         super().__init__(surgery, before, after, workspace.log)
         self.matched = outcome.matched
-        """How many places it rewrote."""
         self.skipped: list[Skip] = list(outcome.skipped)
-        """The places that it left alone, each with its `.module` and `.reason`."""
         self.notes: list[str] = list(outcome.notes)
-        """What else the surgery found that its user should know."""
         self._workspace = workspace
 
     @cached_property
     def diff(self) -> Diff:
+        """What this step changed in the graphs."""
         return compare(self.before, self.after)
 
     def view(self) -> Comparison:
-        """The graph before and after, side by side in Netron."""
+        """Show the graph before and after this step, side by side in Netron.
+
+        Returns:
+            A `Comparison`, which displays itself in a notebook.
+        """
         return Comparison(self.diff)
 
     def parity(self, inputs: Any = None, *, reference: Any = None, **kwargs: Any) -> Parity:
-        """`Session.parity` for the model after this step. A foreign file is compared with itself before the step."""
+        """Compare the model after this step with PyTorch, or a plain ONNX file with itself before the step.
+
+        Args:
+            inputs: What to compare on: a text, a chat, audio, an image, a list of them, or a dict of arrays. By
+                default, built-in samples and test cases.
+            reference: The PyTorch model, a folder or a hub id. By default, the model that was exported. For a plain
+                ONNX file, another ONNX model.
+            **kwargs: Generation settings or the model's own inputs, and `max_kl`, the budget of a lossy graph.
+
+        Returns:
+            A `Parity`. It is falsy unless the graphs pass.
+        """
         return self._workspace.parity(self.after, self.before, inputs, reference, kwargs)
 
     def blame(self, texts: Any = None) -> Blame:
-        """Rank the modules by the harm that this step does in each, on `texts` or else on a built-in sample.
+        """Rank the modules by their sensitivity to this step: the error when it changes that module alone.
 
-        A model that reads no text takes its own inputs here. The PyTorch model is not needed.
+        The PyTorch model is not needed.
+
+        Args:
+            texts: The texts to measure on, or the inputs of a model that reads no text. By default, built-in samples.
+
+        Returns:
+            A `Blame` with `.ranking`, `.plot()` and `.repair()`.
         """
         workspace = self._workspace
         return workspace.task_of(self.before).blame(self, workspace.engines.runtime_options, texts)

@@ -1,4 +1,4 @@
-"""Which states of a model have failed parity, so that a save can say so."""
+"""Remember which states of a model have failed parity, so that a save can say so."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _OWN_REFERENCE, _UNKNOWN_REFERENCE = "<own>", "<unknown>"
 
 @dataclass(frozen=True)
 class ParityCall:
-    """What a parity was asked to compare. It stays in memory, since even a digest of a prompt tells about it."""
+    """The arguments of one parity check. They are never saved, since even a digest of a prompt reveals something."""
 
     test: str | None
     """Equal for calls with equal inputs and settings; `None` where that cannot be told."""
@@ -41,16 +41,17 @@ class ParityCall:
 
 @dataclass(frozen=True)
 class _Failure:
+    """A failed parity check, and the call that found it."""
+
     record: FailedParity
     call: ParityCall
 
 
 class VerdictLog:
-    """States are known by their digests, so that the log keeps no weights alive.
+    """The failed parity checks of a session. States are keyed by digest, so that the log keeps no weights alive.
 
-    A failure holds for its state and for those that follow from it. Only a pass of the same test takes it back: on a
-    later state, which has then mended the fault, or against another reference, which shows that the fault was the
-    reference's.
+    A failure holds for its state and for those that follow from it. Only a pass on the same inputs clears it: on a
+    later state, which has then fixed the fault, or against another reference, which puts the fault on the reference.
     """
 
     def __init__(self) -> None:
@@ -70,13 +71,13 @@ class VerdictLog:
         self._add(_Failure(record, call))
 
     def add_pass(self, bundle: Bundle, parity: Parity, call: ParityCall) -> None:
-        """For a parity of the whole history. A step that matches the state before it says nothing about that state."""
+        """Record a pass of the whole history. A step that matches the state before it does not count."""
         # Hashing reads all the weights, which a session with no failure is spared.
         if self._failures and call.test is not None:
             self._passes.add((hash_state(bundle), parity.finding, call))
 
     def add_saved(self, records: Iterable[FailedParity], is_export: bool) -> None:
-        """The failures that a folder has kept. A file from another tool no longer has what it was compared with."""
+        """Add a folder's recorded failures. A file from another tool has lost what it was compared with."""
         known = [failure.record for failure in self._failures]
         for record in records:
             # The session knows more about a failure that it saved itself.
@@ -89,7 +90,7 @@ class VerdictLog:
             self._add(_Failure(record, ParityCall(test, reference, is_private=False)))
 
     def find_failures(self, history: Sequence[Bundle]) -> list[FailedParity]:
-        """The failures that hold for the last of these states, each of which follows from the one before."""
+        """Find the failures that hold for the last state of `history`."""
         if not self._failures:
             return []
         states, is_export = list(map(hash_state, history)), history[0].spec.is_exported
@@ -132,7 +133,7 @@ def _hash_arguments(inputs: Any, keywords: Mapping[str, Any]) -> str | None:
 
 
 def _summarize(parity: Parity) -> str:
-    """The verdict's numbers without its text, which quotes tokens."""
+    """Give the verdict's figures without its text, which quotes the user's tokens."""
     figures = [f"the largest error is {parity.max_error:.2g}"] if parity.traces or parity.outputs else []
     if parity.kl is not None:
         figures.append(f"the KL is {parity.kl:.2g}")

@@ -18,6 +18,8 @@ from nbtools.tasks.task import ParityContext, Task
 
 
 class Workspace:
+    """The state that a session and its steps share. It outlives any one step."""
+
     def __init__(self, start: Bundle, model: Any = None) -> None:
         """`model` is the PyTorch model that `start` was exported from, if it is at hand."""
         self.task = create_task(start)

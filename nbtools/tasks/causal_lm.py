@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class CausalLMTask(TextGenerationTask):
+    """A decoder-only language model."""
+
     @property
     def input_kind(self) -> InputKind:
         return "text"

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 
 class ExportedTask(Task):
+    """A model with a PyTorch reference, against which it is verified and compared."""
+
     has_pytorch_model = True
 
     def run(self, engine: Engine, inputs: Keywords) -> dict[str, Any]:

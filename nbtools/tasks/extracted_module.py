@@ -19,6 +19,8 @@ from nbtools.tasks.task import Keywords, ParityContext
 
 
 class ExtractedModuleTask(OnnxFileTask):
+    """A module that still knows the model that it came from."""
+
     def parity(
         self, context: ParityContext, bundle: Bundle, before: Bundle, inputs: Any, reference: Any, keywords: Keywords
     ) -> Parity:

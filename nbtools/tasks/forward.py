@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 
 class ForwardTask(ExportedTask):
+    """A model that is run once for each input, and compared in its own task's metric."""
+
     @property
     def input_kind(self) -> InputKind:
         names = self.start.forward_spec.inputs

@@ -22,6 +22,8 @@ from nbtools.tasks.task import Keywords, ParityContext, Task, Work, Workload, de
 
 
 class OnnxFileTask(Task):
+    """A graph with no PyTorch model. It is compared with an earlier state of itself, or with another file."""
+
     def _run(self, engine: Engine, inputs: Keywords) -> dict[str, Any]:
         return run_graph(engine, inputs)
 

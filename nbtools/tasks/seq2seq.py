@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class Seq2SeqTask(TextGenerationTask):
+    """An encoder, and a decoder that attends to its output."""
+
     has_encoder = True
 
     @property

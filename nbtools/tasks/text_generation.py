@@ -43,6 +43,8 @@ _TIMED_NEW_TOKENS = 32
 
 
 class TextGenerationTask(ExportedTask):
+    """A model that generates tokens. It is compared by its logits under teacher forcing, and by its search's tokens."""
+
     can_generate = True
     generates_text = True
 

@@ -1,4 +1,4 @@
-"""What tells one model from another, and one state of a model from the next."""
+"""Digests that tell one model from another, and one state of a model from the next."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Lineage:
 
 
 def fingerprint_model(start: Bundle) -> str:
-    """The same for every export of one checkpoint, whatever its opset and patches, and another for a fine-tune."""
+    """Hash the weights and the config. All exports of one checkpoint agree, whatever their opset and patches."""
     graphs = start.inside.values()
     if _CONFIG not in start.assets:
         # Nothing but the graph tells the architecture of a plain module, or of a file from another tool.
@@ -52,14 +52,14 @@ def fingerprint_model(start: Bundle) -> str:
 
 
 def hash_state(bundle: Bundle) -> str:
-    """The same for two bundles that compute the same, such as a preview and the same surgery applied afterwards."""
+    """Hash the graphs and assets. A preview and the same surgery applied afterwards agree."""
     graphs = [(part, hash_model(model)) for part, model in bundle.items()]
     assets = sorted((name, without_local_paths(name, content)) for name, content in bundle.assets.items())
     return hash_items([graphs, assets, bundle.search and bundle.search.step])
 
 
 def describe_config(content: bytes) -> str:
-    """A config in a form that is the same wherever it was loaded from, and by whichever version of transformers."""
+    """Normalize a config, so that it is the same from any location and any version of transformers."""
     fields = json.loads(
         without_local_paths(_CONFIG, content),
         object_hook=lambda fields: {
@@ -70,12 +70,12 @@ def describe_config(content: bytes) -> str:
 
 
 def _is_weight(name: str, tensor: ir.TensorProtocol) -> bool:
-    """The shapes and scalars that the exporter writes differ from one opset to the next."""
+    """Exclude the shapes and scalars that the exporter writes, which differ between opsets."""
     if not tensor.dtype.is_floating_point():
         return tensor.size > _LONGEST_SHAPE
     return tensor.size > 1 or not _EXPORTERS_NAME.fullmatch(name)
 
 
 def _describe_weight(name: str, tensor: ir.TensorProtocol) -> tuple[str, str]:
-    """A parameter's path counts, or two models with their layers in another order would be alike."""
+    """Include the parameter's path, or two models with their layers in another order would be alike."""
     return name if "." in name else "", hash_tensor(tensor)

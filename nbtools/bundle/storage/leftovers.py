@@ -1,4 +1,4 @@
-"""Which files of an earlier save go once a later one has taken its place."""
+"""Remove the files of an earlier save that a later one does not need."""
 
 from __future__ import annotations
 
@@ -22,26 +22,28 @@ _CHECKPOINT_FILES = (
 
 
 def find_checkpoint(folder: Path) -> str | None:
+    """Return the name of a file that marks `folder` as a PyTorch checkpoint or an adapter, if any."""
     return next((name for name in _CHECKPOINT_FILES if (folder / name).exists()), None)
 
 
 def find_retained_data(folder: Path, earlier: Manifest, files: Collection[str]) -> set[str]:
-    """The data files of earlier saves that some graph will still read after a save of `files`."""
-    going = {*files, *_find_stale_files(folder, earlier, files, has_assets=False)}
-    return find_data_in_use(folder, {*earlier.data, *earlier.retained}, going)
+    """Find the data files of earlier saves that some graph will still read after `files` are saved."""
+    replaced = {*files, *_find_stale_files(folder, earlier, files, has_assets=False)}
+    return find_data_in_use(folder, {*earlier.data, *earlier.retained}, replaced)
 
 
 def remove_leftovers(folder: Path, earlier: Manifest, current: Manifest) -> None:
+    """Delete the files of `earlier` that `current` does not list, unless they are edited or still in use."""
     # The save has succeeded, so it can no longer be cancelled, nor fail on a file that cannot be read.
     with progress.listening(lambda _: None), suppress(OSError):
         _remove(folder, _find_stale_files(folder, earlier, current.files, bool(current.assets)))
         data = {*earlier.data, *earlier.retained} - {*current.files, *current.retained}
-        # Looked at again, since after a kill any time may have passed.
+        # Checked again, since this may be finishing a save that was killed long ago.
         _remove(folder, data - find_data_in_use(folder, data, current.files))
 
 
 def _find_stale_files(folder: Path, earlier: Manifest, files: Collection[str], has_assets: bool) -> set[str]:
-    """The earlier graphs and configs, which other tools would take for those of the new model."""
+    """Find the earlier graphs and configs, which other tools would take for those of the new model."""
     stale = {name for name in earlier.files - {*earlier.data, *files} if (folder / name).is_file()}
     if find_checkpoint(folder):
         stale -= set(earlier.assets)

@@ -1,4 +1,4 @@
-"""What a save would destroy in a folder."""
+"""Find what a save would destroy in a folder, and refuse it."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ from nbtools.graph.diff import compare
 
 @dataclass(frozen=True)
 class PlannedSave:
+    """What a save is about to write."""
+
     bundle: Bundle
     lineage: Lineage
     graphs: Collection[str]
@@ -29,7 +31,7 @@ class PlannedSave:
     contents: Mapping[str, bytes]
     """The other files by name, except for the weights and the manifest."""
     states: Sequence[tuple[Recipe, Bundle]]
-    """All that the session could save, by undo and redo."""
+    """Every state that the session can reach by undo and redo, with its recipe."""
 
     @property
     def files(self) -> set[str]:
@@ -48,6 +50,7 @@ def check_nothing_is_lost(folder: Path, save: PlannedSave) -> None:
 
 
 def _find_losses(folder: Path, earlier: Manifest | None, save: PlannedSave) -> Iterator[str]:
+    """Yield each loss as a phrase that follows "Saving would"."""
     listed = {*earlier.files, MANIFEST} if earlier else set()
     present = {name for name in (*listed, *save.files) if os.path.lexists(folder / name)}
     if unrelated := present - listed:
@@ -84,7 +87,7 @@ def _find_losses_of_save(folder: Path, earlier: Manifest, files: set[str], save:
 
 
 def _is_same_kind(earlier: Manifest, bundle: Bundle) -> bool:
-    """This tells a module that was extracted from the whole model, whose fingerprint it keeps."""
+    """Tell an extracted module from the whole model, whose fingerprint it keeps."""
     return (earlier.origin.model_class, earlier.origin.task) == (bundle.origin.model_class, bundle.origin.task)
 
 
@@ -106,7 +109,7 @@ def _is_known(folder: Path, name: str, save: PlannedSave) -> bool:
 
 
 def _find_unknown_files(folder: Path, earlier: Manifest, files: set[str], save: PlannedSave) -> set[str]:
-    """In a folder with no fingerprint and no digests, the files that are not proven to hold nothing of their own."""
+    """Find the files that may hold something unique, in a folder that records no fingerprint or digests."""
     unknown = {name for name in files - {*earlier.data, MANIFEST} if not _is_known(folder, name, save)}
     graphs = {RECIPE, *(part.file for part in (*earlier.parts.values(), *earlier.inner.values()))}
     if unknown & graphs and _holds_a_state(folder, earlier, save.states):
@@ -116,6 +119,7 @@ def _find_unknown_files(folder: Path, earlier: Manifest, files: set[str], save: 
 
 
 def _holds_a_state(folder: Path, earlier: Manifest, states: Sequence[tuple[Recipe, Bundle]]) -> bool:
+    """Whether the folder holds the graphs of one of the session's own states."""
     try:
         recipe = Recipe.load(folder)
         candidates = [state for steps, state in states if steps == recipe]
@@ -126,7 +130,7 @@ def _holds_a_state(folder: Path, earlier: Manifest, states: Sequence[tuple[Recip
 
 
 def _list_notes(graphs: Mapping[str, ir.Model]) -> dict[str, object]:
-    """What a person may have written into the files, and a diff passes over."""
+    """List the doc strings and metadata, which a user may have edited and a diff ignores."""
     return {
         part: [(holder.doc_string or "", dict(holder.metadata_props)) for holder in (model, model.graph)]
         for part, model in graphs.items()

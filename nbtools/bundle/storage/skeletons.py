@@ -1,4 +1,4 @@
-"""The graphs inside a single file, saved without the weights that the file holds already."""
+"""Skeletons: the graphs inside a single file, saved without the weights that the file holds already."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ _BLOCK = 1 << 20
 
 
 def skeleton_file(part: str) -> str:
-    """Not `.onnx`, since no other tool can run it."""
+    """Name a skeleton's file. It does not end in `.onnx`, since no other tool can run it."""
     return f"{part}.skeleton.gz"
 
 
 def skeletons(inner: Mapping[str, ir.Model], outer: ir.Model) -> dict[str, bytes]:
-    """Each graph by its file name. Pass snapshots: a weight that `outer` holds becomes a pointer to its name there."""
+    """Serialize each graph, by file name. This edits `inner`: a weight that `outer` holds becomes a reference to it."""
     contents = Contents()
     holders = {contents.number(tensor): name for name, tensor in _weights_by_name(outer).items()}
     files = {}
@@ -46,7 +46,7 @@ def skeletons(inner: Mapping[str, ir.Model], outer: ir.Model) -> dict[str, bytes
 
 
 def read_skeleton(file: Path, outer: ir.Model) -> ir.Model:
-    """The graph in `file`, sharing the weights of `outer`."""
+    """Read the graph in `file`, and give it the weights of `outer`."""
     check_is_no_pointer(file)
     with explain_errors(f"{file} is damaged", COPY_AGAIN), gzip.open(file) as stream:
         # In blocks, since a read sets aside all that it may return.

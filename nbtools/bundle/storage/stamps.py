@@ -1,4 +1,4 @@
-"""A mark at the end of a file that stands alone, which says whose it is and shows whether it was edited since."""
+"""Stamps: a trailer on a standalone file with its model's fingerprint and a digest that shows later edits."""
 
 from __future__ import annotations
 
@@ -24,9 +24,10 @@ class Stamp:
     """The stamp of one file format."""
 
     encode: Callable[[str], bytes]
-    """Gives bytes that hold a text, and that readers of the format accept at the end of a file."""
+    """Wraps a text in bytes that readers of the format accept at the end of a file."""
 
     def append(self, file: Path, fingerprint: str) -> None:
+        """Stamp the end of `file`."""
         mark = self._mark(fingerprint, _hash_start(file, file.stat().st_size))
         with file.open("ab") as stream:
             stream.write(mark)
@@ -63,7 +64,7 @@ def _hash_start(file: Path, size: int) -> str:
 
 
 def encode_metadata(key: str, text: str) -> bytes:
-    """To append to a model: two protobuf messages in a row parse as one that has the fields of both."""
+    """Encode a metadata entry to append to a model. Two concatenated protobuf messages parse as one."""
     entry = onnx.StringStringEntryProto(key=key, value=text)
     return onnx.ModelProto(metadata_props=[entry]).SerializeToString()
 

@@ -1,4 +1,4 @@
-"""One .onnx file with no folder around it. It is written aside, so that it can be tested before it replaces another."""
+"""Write one .onnx file with no saved folder around it. It is staged first, so that it can be tested before it lands."""
 
 from __future__ import annotations
 
@@ -25,16 +25,18 @@ _TAIL_BYTES = 1024
 
 @dataclass(frozen=True)
 class StandaloneFile:
+    """The destination of such a file."""
+
     path: Path
     fingerprint: str
-    """Of the model that it is made from."""
+    """The fingerprint of the model that the file is made from."""
     overwrite: bool = False
 
     def check(self) -> None:
         """Raise if the file exists, unless it was written for the same model and is unedited since."""
         if self.overwrite:
             return
-        with self._writing():
+        with self._explain_write_errors():
             MODEL_STAMP.check(self.path, self.fingerprint)
             if self.path.is_symlink():
                 raise OverwriteError(f"This would replace the link {self.path}.", "file")
@@ -45,14 +47,14 @@ class StandaloneFile:
 
     @contextmanager
     def stage(self, bundle: Bundle) -> Iterator[Path]:
-        """A complete draft in a folder of its own, which is gone afterwards unless it was committed."""
+        """Write the file to a temporary folder and yield its path. It is deleted unless it is committed."""
         self.check()
-        with self._writing():
+        with self._explain_write_errors():
             self.path.parent.mkdir(parents=True, exist_ok=True)
             work = TemporaryDirectory(prefix=".nbtools-", dir=self.path.parent, ignore_cleanup_errors=True)
         with work:
             draft = Path(work.name, "new", self.path.name)
-            with progress.task("Saving"), self._writing():
+            with progress.task("Saving"), self._explain_write_errors():
                 draft.parent.mkdir()
                 if embeds_weights(bundle):
                     write_single_file(bundle, draft)
@@ -63,9 +65,9 @@ class StandaloneFile:
             yield draft
 
     def commit(self, draft: Path) -> list[Path]:
-        """Move the draft into place, and return its data file if it has one. An error or interrupt takes that back."""
+        """Move the staged file into place, and return its data file if any. An error or interrupt rolls back."""
         self.check()
-        with self._writing():
+        with self._explain_write_errors():
             folder, old = self.path.parent, draft.parent.with_name("old")
             data = [file.name for file in draft.parent.iterdir() if file != draft]
             stale = self._find_own_data() - set(data)
@@ -91,7 +93,7 @@ class StandaloneFile:
         return usual.name
 
     def _find_own_data(self) -> set[str]:
-        """The data file that was written with the earlier file, if it is unedited."""
+        """Find the data file that was written with the earlier file, if it is unedited."""
         if not self.path.is_file():
             return set()
         with self.path.open("rb") as stream:
@@ -101,11 +103,12 @@ class StandaloneFile:
         recorded = {self.path.with_name(os.fsdecode(name)): int(crc, 16) for name, crc in re.findall(entry, tail)}
         return {file.name for file, crc in recorded.items() if file.is_file() and checksum_file(file) == crc}
 
-    def _writing(self) -> AbstractContextManager[None]:
+    def _explain_write_errors(self) -> AbstractContextManager[None]:
         return explain_errors(f"Cannot write {self.path}", "Check the path and the free space.")
 
 
 def _move_all(moves: list[tuple[Path, Path]]) -> None:
+    """Make all the moves, or roll them back."""
     begun = []
     try:
         for source, target in moves:

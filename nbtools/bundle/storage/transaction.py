@@ -23,7 +23,7 @@ _OLD = f"{_WORK}/old"
 
 
 def saved_file(folder: Path, name: str) -> Path:
-    """Where a file of the latest whole save lies, even if a later save was killed half-way."""
+    """Return the path of a file of the latest complete save, even if a later save was killed half-way."""
     displaced = folder / _OLD / name
     if not (is_unfinished(folder) and os.path.lexists(displaced)):
         return folder / name
@@ -42,14 +42,14 @@ def replacing(folder: Path, check: Callable[[], None]) -> Iterator[Path]:
     try:
         with locked(folder, exclusive=True):
             _check_earlier(folder)
-            _settle(folder)
+            _recover(folder)
             check()
             try:
                 (folder / _NEW).mkdir(parents=True)
                 yield folder / _NEW
                 _swap(folder)
             finally:
-                _settle(folder)
+                _recover(folder)
     finally:
         if is_new and not any(folder.iterdir()):
             folder.rmdir()
@@ -57,7 +57,7 @@ def replacing(folder: Path, check: Callable[[], None]) -> Iterator[Path]:
 
 @contextmanager
 def locked(folder: Path, *, exclusive: bool) -> Iterator[None]:
-    """A save waits for loads and other saves, and a load for a save. The system frees the lock of a killed process."""
+    """Lock the folder against other saves and loads. The system frees the lock of a killed process."""
     with ExitStack() as stack:
         # Windows and some network drives cannot lock a folder.
         with suppress(ImportError, OSError):
@@ -69,12 +69,17 @@ def locked(folder: Path, *, exclusive: bool) -> Iterator[None]:
 
 
 def is_unfinished(folder: Path) -> bool:
+    """Whether a save was killed while it was swapping files."""
     return (folder / _OLD).exists() and (folder / _NEW / MANIFEST).exists()
 
 
 def _check_earlier(folder: Path) -> None:
-    """Moving and removing must not reach through a link into another folder."""
-    names = _listed(folder) | _listed(folder / _OLD) | (_listed(folder / _NEW) if is_unfinished(folder) else set())
+    """Refuse links, through which moving and removing would reach into another folder."""
+    names = (
+        _list_saved_files(folder)
+        | _list_saved_files(folder / _OLD)
+        | (_list_saved_files(folder / _NEW) if is_unfinished(folder) else set())
+    )
     for manifest in filter(None, map(find_manifest, (folder, folder / _OLD))):
         names.update(manifest.retained)
     _refuse_links(folder, {f"{place}{name}" for name in (*names, MANIFEST) for place in ("", f"{_OLD}/", f"{_NEW}/")})
@@ -87,7 +92,8 @@ def _refuse_links(folder: Path, names: set[str]) -> None:
 
 
 def _swap(folder: Path) -> None:
-    earlier, files = _listed(folder), _listed(folder / _NEW)
+    """Move the staged files into place, and the manifest last."""
+    earlier, files = _list_saved_files(folder), _list_saved_files(folder / _NEW)
     _refuse_links(folder, files)
     if taken := [name for name in sorted(files) if (folder / name).is_dir()]:
         raise Error(
@@ -107,10 +113,10 @@ def _swap(folder: Path) -> None:
     _move(folder / _NEW / MANIFEST, folder / MANIFEST)
 
 
-def _settle(folder: Path) -> None:
-    """Finish a save whose manifest has landed, or take back one whose manifest has not."""
+def _recover(folder: Path) -> None:
+    """Finish a save whose manifest is in place, or roll back one whose manifest is not."""
     if is_unfinished(folder):
-        _take_back(folder)
+        _roll_back(folder)
     elif (earlier := find_manifest(folder / _OLD)) and (current := find_manifest(folder)):
         remove_leftovers(folder, earlier, current)
     for work in (folder / _OLD, folder / _WORK):
@@ -118,10 +124,10 @@ def _settle(folder: Path) -> None:
             shutil.rmtree(work)
 
 
-def _take_back(folder: Path) -> None:
-    """Each move is reversed in turn, so that this may itself be cut short and begun again."""
-    earlier = _listed(folder)
-    for name in _listed(folder / _NEW):
+def _roll_back(folder: Path) -> None:
+    """Reverse each move in turn, so that the rollback can itself be interrupted and run again."""
+    earlier = _list_saved_files(folder)
+    for name in _list_saved_files(folder / _NEW):
         placed, displaced, staged = folder / name, folder / _OLD / name, folder / _NEW / name
         if not staged.exists() and placed.exists() and (os.path.lexists(displaced) or name not in earlier):
             _move(placed, staged)
@@ -129,8 +135,8 @@ def _take_back(folder: Path) -> None:
             _move(displaced, placed)
 
 
-def _listed(folder: Path) -> set[str]:
-    """A manifest that cannot be read lists nothing, so nothing is removed on its word."""
+def _list_saved_files(folder: Path) -> set[str]:
+    """List the files of the folder's manifest. An unreadable one lists none, so that nothing is removed by it."""
     return manifest.files if (manifest := find_manifest(folder)) else set()
 
 
