@@ -95,7 +95,7 @@ class Generator:
             return tensors.get("input_ids", inputs), tensors.get("attention_mask")
         if "attention_mask" in tensors:
             raise Error("attention_mask= goes with input_ids=. For text it is made for you, so leave it out.")
-        vocab_size = (self.spec.source and self.spec.source.vocab_size) or self.spec.vocab_size
+        vocab_size = (self.spec.encoder_input and self.spec.encoder_input.vocab_size) or self.spec.vocab_size
         return tokenize(inputs, self.configs.tokenizer, pad_left, vocab_size)
 
     def _check_length(self, width: int, longest: int, settings: Mapping[str, Any]) -> None:
