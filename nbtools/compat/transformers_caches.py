@@ -1,56 +1,51 @@
-"""All of the export's contact with transformers' cache classes, which change often."""
+"""Build and read transformers' KV cache classes, which change often."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
-from transformers import DynamicCache, EncoderDecoderCache
+import torch
+from transformers import Cache, DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer
 
-from nbtools.bundle.roles import Port, Role
-
 ARGUMENT = "cache"
+"""The name of the KV cache among a model's arguments and outputs."""
+
+KeysAndValues = Sequence[tuple[torch.Tensor, torch.Tensor]]
+"""One (key, value) pair for each layer."""
 
 
-def pack(entries: Mapping[Port, Any], with_cross: bool) -> Any:
-    """A cache that holds these tensors.
+def build_cache(self_attention: KeysAndValues, cross_attention: KeysAndValues | None = None) -> Cache:
+    """Build a cache that holds these tensors. With `cross_attention`, even if empty, it is an encoder-decoder cache.
 
-    It gets no config on purpose. With one, a sliding-window layer branches on the length, and the trace would keep
-    one branch. Without, the model's mask still applies the window.
+    The cache gets no config on purpose. With one, a sliding-window layer branches on the length, and a trace would
+    keep only one branch. Without one, the model's attention mask still applies the window.
     """
-
-    def filled(role: Role) -> Any:
-        ordered = [entries[port] for port in sorted(entries, key=lambda port: port.slot) if port.role == role]
-        return DynamicCache(list(zip(ordered[::2], ordered[1::2], strict=True)))
-
-    return EncoderDecoderCache(filled(Role.PAST), filled(Role.CROSS)) if with_cross else filled(Role.PAST)
+    cache = DynamicCache(list(self_attention))
+    return cache if cross_attention is None else EncoderDecoderCache(cache, DynamicCache(list(cross_attention)))
 
 
-def unpack(cache: Any) -> dict[Port, Any]:
-    return {
-        port: tensor
-        for role, half in _halves(cache).items()
-        for index, layer in enumerate(half.layers)
-        for port, tensor in ((Port(role, index, "key"), layer.keys), (Port(role, index, "value"), layer.values))
-    }
+def read_cache(cache: Cache) -> tuple[KeysAndValues, KeysAndValues]:
+    """Return the self-attention and the cross-attention tensors. A decoder-only model has none of the latter."""
+    own, *cross = ([(layer.keys, layer.values) for layer in each.layers] for each in _split_cache(cache))
+    return own, cross[0] if cross else []
 
 
-def holds_keys_and_values(cache: Any) -> bool:
-    """Whether that is all it holds. A recurrent model keeps other state, which has no ports here."""
+def holds_keys_and_values(cache: object) -> bool:
+    """Check that the cache holds 4-D keys and values and nothing else, such as a recurrent state."""
     return all(
-        type(half) is DynamicCache
-        and bool(half.layers)
-        and all(_is_plain(layer) and layer.keys is not None and layer.keys.ndim == 4 for layer in half.layers)
-        for half in _halves(cache).values()
+        type(each) is DynamicCache
+        and bool(each.layers)
+        and all(_is_plain(layer) and layer.keys is not None and layer.keys.ndim == 4 for layer in each.layers)
+        for each in _split_cache(cache)
     )
 
 
-def _halves(cache: Any) -> dict[Role, Any]:
+def _split_cache(cache: object) -> list[Cache]:
     if isinstance(cache, EncoderDecoderCache):
-        return {Role.PRESENT: cache.self_attention_cache, Role.CROSS: cache.cross_attention_cache}
-    return {Role.PRESENT: cache}
+        return [cache.self_attention_cache, cache.cross_attention_cache]
+    return [cache]
 
 
-def _is_plain(layer: Any) -> bool:
+def _is_plain(layer: object) -> bool:
     return type(layer) is DynamicLayer or type(layer).__name__ == "DynamicSlidingWindowLayer"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import transformers
@@ -34,8 +34,11 @@ class Family:
     """Builders of small models, by `model_type`. The shared tests run over all of them."""
     load_processor: Callable[..., Any] = transformers.AutoProcessor.from_pretrained
     layouts: Sequence[str] = ("monolith", "merged")
-    own_options: Sequence[str] = ()
-    """Those of the options for single families that it takes."""
+    own_options: Mapping[str, str] = field(default_factory=dict)
+    """The keywords of `nb.export` that only this family takes, each with words that complete "It is for ...".
+
+    The family reads them with `Options.get_family_option`.
+    """
     marker: str = "config.json"
     """A file that each of its checkpoints has."""
     exports_every_output: bool = False
@@ -74,13 +77,19 @@ class Family:
         is_auto = hasattr(kind, "from_config")
         return kind.from_config(own, trust_remote_code=options.trust_remote_code) if is_auto else kind(own)
 
-    def check(self, options: Options) -> None:
+    def validate_options(self, options: Options, families: Collection[Family]) -> None:
+        """Refuse a layout that this family lacks, and any option that belongs to another of `families`."""
         if options.layout not in (None, *self.layouts):
             choices = f"Choose {' or '.join(map(repr, self.layouts))}, or leave" if self.layouts else "Leave"
             raise Error(f"layout={options.layout!r} does not apply to the {self.name} family. {choices} it out.")
-        for name, use in options.for_single_families.items():
-            if name not in self.own_options:
-                raise Error(f"{name}= does not apply to the {self.name} family. It is for {use}.")
+        for name, purpose in collect_family_options(families).items():
+            if name not in self.own_options and options.get_family_option(name) is not None:
+                raise Error(f"{name}= does not apply to the {self.name} family. It is for {purpose}.")
+
+
+def collect_family_options(families: Collection[Family]) -> dict[str, str]:
+    """Return every option that one of `families` declares, with its description."""
+    return {name: purpose for family in families for name, purpose in family.own_options.items()}
 
 
 def families_for(families: Collection[Family], task: str | None) -> list[Family]:

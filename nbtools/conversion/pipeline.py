@@ -14,7 +14,7 @@ import torch
 from nbtools.base import progress
 from nbtools.base.errors import Error, explain_errors
 from nbtools.bundle.bundle import Bundle, ExportRecord, PatchUse
-from nbtools.conversion.family import Family
+from nbtools.conversion.family import Family, collect_family_options
 from nbtools.conversion.loading.model import Loaded, check_source, load
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import Plan, sample
@@ -50,6 +50,7 @@ class Pipeline:
     def __init__(
         self, source: Any, options: Options, families: Collection[Family], create_verifier: Callable[[Bundle], Verifier]
     ) -> None:
+        options.validate_names(collect_family_options(families))
         check_source(source, options)
         self._source, self._options, self._families = source, options, families
         self._create_verifier = create_verifier

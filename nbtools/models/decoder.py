@@ -16,7 +16,9 @@ from nbtools.bundle.roles import Port, Role
 from nbtools.bundle.specs import TextSpec
 from nbtools.bundle.thresholds import with_thresholds
 from nbtools.compat import transformers_caches
+from nbtools.compat.transformers_models import EXPERTS_IMPLEMENTATION
 from nbtools.conversion.family import Family, has_head
+from nbtools.conversion.kv_cache import unpack_cache
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import BATCH, LENGTH, PAST, TOTAL, Plan, PortPlan
 from nbtools.conversion.tracing.blocks import find_stack
@@ -47,9 +49,7 @@ def plan(model: Any, options: Options) -> Plan:
     with torch.no_grad():
         probe = model(input_ids=torch.full((1, 1), 3), use_cache=True, return_dict=True)
     cache = probe.get(transformers_caches.ARGUMENT)
-    entries = (
-        transformers_caches.unpack(cache) if layout is None and transformers_caches.holds_keys_and_values(cache) else {}
-    )
+    entries = unpack_cache(cache) if layout is None and transformers_caches.holds_keys_and_values(cache) else {}
     spec = TextSpec(model.get_input_embeddings().weight.shape[0], declared_positions(config))
     input_probe = InputProbe.for_decoder(model)
     spec, takes_positions = probe_positions(model, input_probe, spec)
@@ -94,7 +94,7 @@ def patches(model: Any) -> list[Patch]:
     config = model.config.get_text_config(decoder=True)
     if any(path.endswith(".experts") for path, _ in model.named_modules()):
         reason = "The usual expert layers loop over whichever experts were chosen, and a trace cannot follow that."
-        found.append(Patch((config, "_experts_implementation_internal"), "batched_mm", reason, name="batched_experts"))
+        found.append(Patch((config, EXPERTS_IMPLEMENTATION), "batched_mm", reason, name="batched_experts"))
     return [*found, *list_rope_patches(model)]
 
 

@@ -16,6 +16,7 @@ import transformers
 
 from nbtools.bundle.bundle import MODEL
 from nbtools.bundle.specs import Axis, InputSpec
+from nbtools.compat.torch_export import set_tensor_item
 from nbtools.conversion.options import Options
 from nbtools.conversion.outputs import whole_pass
 from nbtools.conversion.plan import BATCH, SAMPLES, Plan
@@ -91,7 +92,7 @@ def _filled(self: Any, where: Any, value: Any) -> None:
     if is_mask and isinstance(value, int | float):
         self.masked_fill_(where, value)
     else:
-        torch._C.TensorBase.__setitem__(self, where, value)
+        set_tensor_item(self, where, value)
 
 
 def patches(model: Any) -> list[Patch]:

@@ -7,24 +7,26 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from nbtools.compat.torch_modules import get_forward_hook_table
+from nbtools.compat.transformers_models import OUTPUT_HOOKS_FLAG
 from nbtools.patching.patch import Patch, Undo
 from nbtools.patching.rope_state import FreshRope
-
-_HAS_WATCHERS = "_output_capturing_hooks_installed"
 
 
 class _Unwatched(Patch):
     """Swaps nothing. Afterwards it takes off the hooks that transformers adds when a head reads hidden states."""
 
     def apply(self, undos: list[Undo], on_hit: Callable[[], None]) -> None:
-        found = [(each, set(each._forward_hooks), _HAS_WATCHERS in vars(each)) for each in self.locate()[0].modules()]
+        modules = self.locate()[0].modules()
+        found = [(each, set(get_forward_hook_table(each)), OUTPUT_HOOKS_FLAG in vars(each)) for each in modules]
 
         def undo() -> None:
             for module, hooks, had_watchers in found:
-                for key in module._forward_hooks.keys() - hooks:
-                    del module._forward_hooks[key]
+                table = get_forward_hook_table(module)
+                for key in table.keys() - hooks:
+                    del table[key]
                 if not had_watchers:
-                    vars(module).pop(_HAS_WATCHERS, None)
+                    vars(module).pop(OUTPUT_HOOKS_FLAG, None)
 
         undos.append(undo)
 
@@ -44,8 +46,8 @@ def inference_mode(model: Any) -> list[Patch]:
     reason = "Dropout must be off, or no two runs agree."
     flags = [Patch((module, "training"), False, reason) for module in model.modules() if module.training]
     return [
-        _Unwatched((model, "_forward_hooks"), None, "The model is to be left as it was found."),
+        _Unwatched((model, "modules"), None, "The model is to be left as it was found."),
         _Unwarned((warnings, "filters"), None, "A notebook would show the warning at every run."),
-        FreshRope((model, "_modules"), None, "A result must not depend on what ran before."),
+        FreshRope((model, "modules"), None, "A result must not depend on what ran before."),
         *flags,
     ]

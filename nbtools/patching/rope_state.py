@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from nbtools.compat.torch_modules import get_buffer_table
 from nbtools.patching.patch import Patch, Undo
 
 _GROWN_LENGTH = "max_seq_len_cached"
@@ -29,9 +30,10 @@ class FreshRope(Patch):
 
     def apply(self, undos: list[Undo], on_hit: Callable[[], None]) -> None:
         for module in find_stateful_rope_modules(self.locate()[0]):
-            undos.append(partial(_restore, module, dict(vars(module)), dict(module._buffers)))
+            buffers = get_buffer_table(module)
+            undos.append(partial(_restore, module, dict(vars(module)), dict(buffers)))
             # Longrope writes into its buffer in place.
-            module._buffers.update({name: each.clone() for name, each in module._buffers.items() if each is not None})
+            buffers.update({name: each.clone() for name, each in buffers.items() if each is not None})
             undos.append(module.register_forward_pre_hook(_forget_growth).remove)
 
 
@@ -45,7 +47,7 @@ def _forget_growth(module: Any, _: Any) -> None:
 
 
 def _restore(module: Any, attributes: dict[str, Any], buffers: dict[str, Any]) -> None:
-    for held, found in ((vars(module), attributes), (module._buffers, buffers)):
+    for held, found in ((vars(module), attributes), (get_buffer_table(module), buffers)):
         for name in held.keys() - found.keys():
             del held[name]
         held.update(found)

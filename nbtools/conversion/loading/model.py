@@ -114,7 +114,7 @@ def _prepare_live_model(source: Any, options: Options, families: Collection[Fami
     family = next((each for each in candidates if each.claims(model, options)), None) or family_for(
         families, config_of(model), _class_names(model), options.task
     )
-    family.check(options)
+    family.validate_options(options, families)
     return Found(model, family, (*(() if in_float32 is plain else _on_copying(plain)), *notes))
 
 
@@ -127,7 +127,7 @@ def _read(
     # A named task overrules the head that the checkpoint says it has.
     classes = [] if options.task else getattr(config, "architectures", None) or []
     family = claimant or family_for(families, config, classes, options.task)
-    family.check(options)
+    family.validate_options(options, families)
     if config is not None:
         check_room(outline(lambda: family.from_config(config, options)), copies, "Loading")
     # Weights that do not fit are judged below, where those that the adapter replaces are excused.

@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from nbtools.bundle.roles import Role
 from nbtools.compat import transformers_caches
+from nbtools.conversion.kv_cache import pack_cache, unpack_cache
 from nbtools.conversion.plan import PartPlan
 
 PREFIX = "root"
@@ -33,13 +34,13 @@ class FlatModel(torch.nn.Module):
         cached = {each.role for each in (*part.inputs, *part.outputs) if each.cache_entry}
         if cached:
             entries = {each.cache_entry: tensor for each, tensor in given if each.cache_entry}
-            arguments[transformers_caches.ARGUMENT] = transformers_caches.pack(entries, with_cross=Role.CROSS in cached)
+            arguments[transformers_caches.ARGUMENT] = pack_cache(entries, with_cross=Role.CROSS in cached)
         try:
             result = part.call(getattr(self, PREFIX), **arguments, **part.overrides)
         except GuardOnDataDependentSymNode as error:
             # On its own error, torch would print the whole graph so far.
             raise RuntimeError(_READS_A_VALUE).with_traceback(error.__traceback__) from error
-        kept = transformers_caches.unpack(result[transformers_caches.ARGUMENT]) if cached else {}
+        kept = unpack_cache(result[transformers_caches.ARGUMENT]) if cached else {}
         return tuple(
             kept[each.cache_entry] if each.cache_entry else result[each.keyword or each.name] for each in part.outputs
         )

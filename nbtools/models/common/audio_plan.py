@@ -12,6 +12,7 @@ from nbtools.bundle.bundle import DECODER, ENCODER, MODEL
 from nbtools.bundle.roles import Port, Role
 from nbtools.bundle.specs import AudioSpec, Axis, InputSpec
 from nbtools.compat import transformers_caches
+from nbtools.conversion.kv_cache import unpack_cache
 from nbtools.conversion.plan import BATCH, LENGTH, PAST, SOURCE_LENGTH, TOTAL, Case, PartPlan, Plan, PortPlan
 from nbtools.conversion.tracing.blocks import find_stack
 from nbtools.data.dummy_inputs import draw_dummy_inputs
@@ -110,7 +111,7 @@ def cross_cache(layers: Any, states: Any) -> dict[str, Any]:
 
 def attending_to(cache: Any, attention_mask: Any) -> dict[str, Any]:
     """A decoder's keywords for its text. With the cross cache filled, it reads only the shape of the text's states."""
-    rows, heads, length, size = transformers_caches.unpack(cache)[Port(Role.CROSS, 0, "key")].shape
+    rows, heads, length, size = unpack_cache(cache)[Port(Role.CROSS, 0, "key")].shape
     return {
         "encoder_hidden_states": torch.zeros(rows, length, heads * size),
         "encoder_attention_mask": attention_mask,

@@ -20,6 +20,7 @@ from nbtools.bundle.roles import Port, Role
 from nbtools.bundle.specs import EncoderInputSpec, TextSpec
 from nbtools.bundle.thresholds import with_thresholds
 from nbtools.compat import transformers_caches
+from nbtools.conversion.kv_cache import pack_cache, unpack_cache
 from nbtools.conversion.plan import BATCH, LENGTH, PAST, SOURCE_LENGTH, TOTAL, PartPlan, Plan, PortPlan
 from nbtools.conversion.tracing.blocks import find_stack
 from nbtools.conversion.tracing.merging import CROSS, merged
@@ -59,7 +60,7 @@ class EncoderDecoder:
         return self._part(CROSS, inputs, self._cross("present"), stacks=self._stack("decoder"), call=_project)
 
     def _decoder(self, with_mask: bool) -> PartPlan:
-        entries = transformers_caches.unpack(self._probe[transformers_caches.ARGUMENT])
+        entries = unpack_cache(self._probe[transformers_caches.ARGUMENT])
         inputs = [
             self._tokens("input_ids"),
             *[PortPlan("decoder_attention_mask", Port(Role.MASK), (BATCH, TOTAL))] * with_mask,
@@ -102,7 +103,7 @@ class EncoderDecoder:
     @cached_property
     def _probe(self) -> Any:
         """One real pass, which shows the shapes of the outputs and of the cache."""
-        cache = {transformers_caches.ARGUMENT: transformers_caches.pack({}, with_cross=True)}
+        cache = {transformers_caches.ARGUMENT: pack_cache({}, with_cross=True)}
         with torch.no_grad():
             return self.model(**self._dummy_inputs, **cache, use_cache=True, return_dict=True)
 
@@ -143,7 +144,7 @@ class EncoderDecoder:
         return PortPlan(name, Port(Role.ENCODED), (BATCH, self._encoded_length, width))
 
     def _cross(self, prefix: str) -> list[PortPlan]:
-        entries, length = transformers_caches.unpack(self._probe[transformers_caches.ARGUMENT]), self._encoded_length
+        entries, length = unpack_cache(self._probe[transformers_caches.ARGUMENT]), self._encoded_length
         return cache_ports(entries, prefix + ".{}.encoder.{}", Role.CROSS, length)
 
     def _stack(self, side: str) -> tuple[str, ...]:
@@ -165,7 +166,7 @@ def _project(model: Any, encoder_hidden_states: Any, cache: Any) -> Mapping[str,
 
 def _decode(model: Any, cache: Any, width: int, **inputs: Any) -> Mapping[str, Any]:
     """With its cross cache filled, the decoder reads only the shape of the encoder's states."""
-    rows, _, length, _ = transformers_caches.unpack(cache)[Port(Role.CROSS, 0, "key")].shape
+    rows, _, length, _ = unpack_cache(cache)[Port(Role.CROSS, 0, "key")].shape
     encoded = BaseModelOutput(last_hidden_state=torch.zeros(rows, length, width))
     result: Mapping[str, Any] = model(encoder_outputs=encoded, cache=cache, use_cache=True, return_dict=True, **inputs)
     return result

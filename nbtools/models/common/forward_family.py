@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import transformers
 
 from nbtools.base.errors import Error
+from nbtools.compat.transformers_models import list_model_classes
 from nbtools.conversion.family import ANY_HEAD, Family
 from nbtools.conversion.loading.assets import config_of, is_made_up
 from nbtools.conversion.loading.checkpoints import wants_trust
@@ -93,5 +94,4 @@ class ForwardFamily(Family):
 
 
 def _classes_for(task: str, config: Any) -> list[str]:
-    found = getattr(transformers, HEADS[task])._model_mapping.get(type(config), ()) if task in HEADS else ()
-    return [kind.__name__ for kind in (found if isinstance(found, list | tuple) else [found])]
+    return [kind.__name__ for kind in list_model_classes(HEADS[task], config)] if task in HEADS else []

@@ -13,6 +13,7 @@ import transformers
 from nbtools.bundle.roles import Port, Role
 from nbtools.bundle.specs import TextSpec
 from nbtools.compat import transformers_caches
+from nbtools.conversion.kv_cache import pack_cache
 from nbtools.conversion.verification.lockstep import call_own_generate
 
 # What tokenizers and processors return beside the ids and the mask.
@@ -109,9 +110,7 @@ def find_cache_rebuild(model: Any, thresholds: tuple[int, ...]) -> int | None:
     """Ask `prepare_inputs_for_generation` at each threshold whether it wants the whole sequence again."""
     for length in thresholds:
         held = torch.zeros(1, 1, length, 1)
-        cache = transformers_caches.pack(
-            {Port(Role.PAST, 0, "key"): held, Port(Role.PAST, 0, "value"): held}, with_cross=False
-        )
+        cache = pack_cache({Port(Role.PAST, 0, "key"): held, Port(Role.PAST, 0, "value"): held}, with_cross=False)
         token_ids = torch.ones(1, length + 1, dtype=torch.long)
         # If it cannot work with this stand-in for a cache, the comparison with `generate` still has the last word.
         with suppress(Exception):

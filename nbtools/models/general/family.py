@@ -228,7 +228,7 @@ FAMILY = ForwardFamily(
     matches=lambda config, classes: True,
     plan=plan,
     exports_every_output=True,
-    own_options=("sample",),
+    own_options={"sample": "a model with a plain forward pass; task='forward' exports any model that way"},
     tiny={
         "bert": partial(small, "bert", "AutoModel", byte_tokenizer),
         "vit": partial(small, "vit", _CLASSIFIER, _small_pictures, image_size=32, patch_size=8, num_labels=10),

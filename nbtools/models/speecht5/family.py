@@ -133,7 +133,7 @@ def small(**settings: Any) -> Any:
 
 class _SpeechFamily(ForwardFamily):
     def completed(self, model: Any, options: Options) -> Any:
-        vocoder = getattr(model, "vocoder", None) if options.vocoder is None else options.vocoder
+        vocoder = options.get_family_option("vocoder", getattr(model, "vocoder", None))
         return model if vocoder is None else with_vocoder(model, vocoder, Options(cache_dir=options.cache_dir))
 
 
@@ -143,7 +143,7 @@ FAMILY = _SpeechFamily(
     class_name="SpeechT5ForTextToSpeech",
     matches=only("speecht5", "SpeechT5ForTextToSpeech"),
     plan=plan,
-    own_options=("vocoder",),
+    own_options={"vocoder": "SpeechT5"},
     test_case=SpeechCase,
     tiny={"speecht5": small},
 )

@@ -10,6 +10,7 @@ import transformers
 
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Origin
+from nbtools.compat.torch_modules import detach_child_table
 from nbtools.conversion.family import Family
 from nbtools.conversion.loading.model import load
 from nbtools.conversion.options import Options
@@ -33,7 +34,9 @@ def with_vocoder(model: Any, source: Any, options: Options) -> Any:
         raise Error(f"The vocoder reads {taken} mel bins, and the model makes {made}. Pass the vocoder made for it.")
     joined = copy.copy(model)
     vars(joined).pop("vocoder", None)
-    vars(joined).update(_modules={**model._modules, "vocoder": loaded.model}, vocoder_origin=loaded.origin)
+    detach_child_table(joined)
+    joined.vocoder = loaded.model
+    joined.vocoder_origin = loaded.origin
     return joined
 
 
