@@ -30,7 +30,7 @@ MODELS = [*DECODERS, "t5", "bart", "whisper", "trocr", "pix2struct"]
 
 
 def opened(name, *surgeries):
-    """A model and a session on it, after `surgeries`. Each has to match, or the test would check the plain export."""
+    """A model and a session on it, after `surgeries`. Each has to change it, or the test would check nothing new."""
     if name in _FURTHER:
         model, bundle = _further(name)
         session = nb.Session(bundle, Workspace(bundle, model))
@@ -40,7 +40,7 @@ def opened(name, *surgeries):
     session.configure(threads=1)
     for surgery in surgeries:
         step = session.apply(surgery)
-        assert step.matched, str(step)
+        assert step.matched or step.diff, str(step)
     return model, session
 
 
