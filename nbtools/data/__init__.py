@@ -1,1 +1,1 @@
-"""Test cases, dummy inputs and metrics, shared by verification and parity."""
+"""Model inputs (text, audio, images), built-in samples, dummy inputs, test cases and metrics."""

@@ -1,4 +1,4 @@
-"""Recordings as people have them, turned into mono at the rate that a model was trained on."""
+"""Load audio from files, arrays or dicts, as mono float32 at the model's sampling rate."""
 
 from __future__ import annotations
 
@@ -17,40 +17,45 @@ from nbtools.base.memory import check_memory
 from nbtools.base.wording import format_count
 from nbtools.data.inputs import as_array
 
-_RATES = (1000, 768_000)
-_MOST_CHANNELS = 8
+_RATE_LIMITS = (1000, 768_000)
+_MAX_CHANNELS = 8
 # Decoders and filters overshoot a little. Far beyond that, the samples are integers that were never scaled.
-_LOUDEST = 16
+_MAX_AMPLITUDE = 16
 # A processor pads the batch, and holds its frames and their spectra all at once.
 _BYTES_PER_SAMPLE = 40
 
 
 def recordings(inputs: Any, rate: Any, wanted_rate: int, padded_to: int = 0) -> list[np.ndarray]:
-    """`rate` is that of bare arrays. Without one they are taken to have the model's own, as in transformers."""
+    """Load one recording or a list of them, resampled to `wanted_rate`.
+
+    `rate` is the sampling rate of bare arrays. Without it they are taken to have the model's own, as in transformers.
+    `padded_to` is the length that the processor will pad to, for the memory check.
+    """
     if isinstance(inputs, tuple) and len(inputs) == 2 and sum(isinstance(each, Real) for each in inputs) == 1:
         raise Error("This is a recording with its rate. Pass the samples alone, and the rate as sampling_rate=.")
     is_batch = isinstance(inputs, list | tuple) and not (inputs and isinstance(inputs[0], Real))
     if is_batch and not inputs:
         raise Error("The list of recordings is empty. Give at least one.")
-    sounds = [_recording(each, rate, wanted_rate) for each in (inputs if is_batch else [inputs])]
-    longest = max(padded_to, *map(len, sounds))
-    asked = f"Preparing {format_count(len(sounds), 'recording')} of {longest / wanted_rate:,.0f} seconds"
-    check_memory(_BYTES_PER_SAMPLE * len(sounds) * longest, asked, "Pass fewer at a time, or cut them up.")
-    return sounds
+    waveforms = [_load_recording(each, rate, wanted_rate) for each in (inputs if is_batch else [inputs])]
+    longest = max(padded_to, *map(len, waveforms))
+    action = f"Preparing {format_count(len(waveforms), 'recording')} of {longest / wanted_rate:,.0f} seconds"
+    check_memory(_BYTES_PER_SAMPLE * len(waveforms) * longest, action, "Pass fewer at a time, or cut them up.")
+    return waveforms
 
 
-def _recording(given: Any, stated_rate: Any, wanted_rate: int) -> np.ndarray:
-    samples, own_rate = _samples_and_rate(given)
+def _load_recording(given: Any, stated_rate: Any, wanted_rate: int) -> np.ndarray:
+    samples, own_rate = _read_samples(given)
     if None not in (own_rate, stated_rate) and own_rate != stated_rate:
         raise Error(f"The recording is at {own_rate} Hz, and sampling_rate= says {stated_rate}. Leave that out.")
     rate = next(each for each in (own_rate, stated_rate, wanted_rate) if each is not None)
-    if not isinstance(rate, Real) or not _RATES[0] <= float(rate) <= _RATES[1]:
+    if not isinstance(rate, Real) or not _RATE_LIMITS[0] <= float(rate) <= _RATE_LIMITS[1]:
         raise Error(f"sampling_rate must be in Hz, such as 44100, not {rate!r}.")
-    mono = _mono(_scaled(as_array("The audio", samples)))
+    mono = _mix_to_mono(_scale_samples(as_array("The audio", samples)))
     return mono if rate == wanted_rate else soxr.resample(mono, float(rate), wanted_rate)
 
 
-def _samples_and_rate(given: Any) -> tuple[Any, Any]:
+def _read_samples(given: Any) -> tuple[Any, Any]:
+    """Return the samples of a file, dict or array, and their sampling rate if it is known."""
     if isinstance(given, str | os.PathLike):
         advice = "This model takes audio: an array, or the path of a WAV, FLAC, OGG or MP3 file."
         with (
@@ -66,7 +71,8 @@ def _samples_and_rate(given: Any) -> tuple[Any, Any]:
     return given, None
 
 
-def _scaled(samples: np.ndarray) -> np.ndarray:
+def _scale_samples(samples: np.ndarray) -> np.ndarray:
+    """Scale integer PCM to float32 between -1 and 1, and refuse what is not audio."""
     if samples.dtype.kind not in "iuf" or samples.ndim == 0:
         raise Error(
             "A recording is an array of samples, a path, or {'array': ..., 'sampling_rate': ...}. "
@@ -75,17 +81,17 @@ def _scaled(samples: np.ndarray) -> np.ndarray:
     if samples.size == 0:
         raise Error("The recording is empty. Give it some samples.")
     if samples.dtype.kind != "f" and samples.itemsize <= 4:
-        full = 2.0 ** (8 * samples.itemsize - 1)
-        samples = samples / full - (samples.dtype.kind == "u")
-    if not np.abs(samples).max() <= _LOUDEST:
+        full_scale = 2.0 ** (8 * samples.itemsize - 1)
+        samples = samples / full_scale - (samples.dtype.kind == "u")
+    if not np.abs(samples).max() <= _MAX_AMPLITUDE:
         raise Error(f"The samples reach {np.abs(samples).max():g}. Scale them to lie between -1 and 1, with no NaN.")
     return samples.astype(np.float32)
 
 
-def _mono(samples: np.ndarray) -> np.ndarray:
+def _mix_to_mono(samples: np.ndarray) -> np.ndarray:
     if samples.ndim == 1 or samples.shape[:-1] == (1,):
         return samples.ravel()
-    if samples.ndim == 2 and samples.shape[1] <= _MOST_CHANNELS:
+    if samples.ndim == 2 and samples.shape[1] <= _MAX_CHANNELS:
         return samples.mean(axis=1)
     raise Error(
         f"Audio of shape {samples.shape} could be stereo channels or a batch. Give channels as (samples, channels), "

@@ -28,7 +28,7 @@ class CaseShape:
     padding: Padding = "none"
 
 
-# The most telling come first, since a costly model gets only as many as it can afford.
+# The most revealing come first, because an expensive model runs only the first few.
 SHORT_CASES = (
     CaseShape(rows=1, length=6, past=9, source_length=2),
     CaseShape(rows=3, length=17, source_length=17, padding="left"),
@@ -41,7 +41,7 @@ SHORT_CASES = (
 )
 LONG_CASE = CaseShape(rows=1, length=LONG_TEXT, source_length=LONG_TEXT)
 MOST_ROWS = 256
-"""The batch of a cheap model's largest case, in which a branch on the data, such as a router's choice, is taken."""
+"""The largest batch that a small model gets. Many rows reach data-dependent branches, such as a router's choice."""
 
 
 def build_mask(rows: int, length: int, padding: Padding, shortest: int = 1) -> np.ndarray:

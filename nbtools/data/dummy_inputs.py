@@ -1,7 +1,4 @@
-"""Inputs made up: from the ports of a foreign graph, or from what an export knows of its own.
-
-Random token ids in the form of tokenized sentences.
-"""
+"""Dummy inputs: from the signature of a plain ONNX file, or from the input specs of an export."""
 
 from __future__ import annotations
 
@@ -18,63 +15,66 @@ from nbtools.bundle.specs import Axis, InputSpec
 from nbtools.data.inputs import Arrays, as_array, random_features
 from nbtools.graph.values import dims_of, name_of, required_inputs
 
-_LENGTH = 8
-_IDS = 50
+_DUMMY_LENGTH = 8
+_DUMMY_VOCAB_SIZE = 50
 
 
 def collect_arrays(inputs: Any, keywords: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """What a user passes for a foreign graph, as a dict or by keyword."""
+    """Gather what a user passes for a plain ONNX file, as a dict or by keyword, into arrays by name."""
     if not isinstance(inputs, Mapping | None):
         raise Error("This file came with no tokenizer or processor. Pass arrays by the graph's input names.")
     return {name: as_array(name, each) for name, each in {**(inputs or {}), **keywords}.items() if each is not None}
 
 
 def make_dummy_feeds(graph: ir.Graph, given: Mapping[str, Any], seed: int = 0) -> dict[str, np.ndarray]:
+    """Draw a dummy value for each required input that is not `given`, with axis sizes that match the given ones."""
     sizes = {
         dim: size
         for value in graph.inputs
         for dim, size in zip(dims_of(value) or [], np.shape(given.get(name_of(value), 0)), strict=False)
         if isinstance(dim, str)
     }
-    random, arrays = np.random.default_rng(seed), {}
+    random = np.random.default_rng(seed)
+    arrays = {}
     for value in required_inputs(graph):
         dims, name = dims_of(value), name_of(value)
         if name in given:
             continue
         if dims is None or value.dtype in (None, ir.DataType.STRING) or not isinstance(value.type, ir.TensorType):
-            raise Error(f"No sample can be made up for the input {name}. Pass it to parity() by keyword.")
+            raise Error(f"No dummy value can be made up for the input {name}. Pass it to parity() by keyword.")
         shape = [
-            dim if isinstance(dim, int) and dim >= 0 else sizes.setdefault(str(dim or axis), _size(name, axis))
+            dim if isinstance(dim, int) and dim >= 0 else sizes.setdefault(str(dim or axis), _choose_size(name, axis))
             for axis, dim in enumerate(dims)
         ]
-        arrays[name] = _values(name, value.type.dtype, shape, random).astype(value.type.dtype.numpy())
+        arrays[name] = _draw_values(name, value.type.dtype, shape, random).astype(value.type.dtype.numpy())
     return arrays
 
 
-def _size(name: str, axis: int) -> int:
-    """One row. A cache is empty, since only then does a mask as long as the tokens fit it."""
-    return 1 if axis == 0 else 0 if name.startswith("past") else _LENGTH
+def _choose_size(name: str, axis: int) -> int:
+    """Size a dynamic axis. The batch is 1 and a KV cache is empty, so that a mask as long as the tokens fits."""
+    return 1 if axis == 0 else 0 if name.startswith("past") else _DUMMY_LENGTH
 
 
-def _values(name: str, dtype: ir.DataType, shape: list[int], random: np.random.Generator) -> np.ndarray:
-    """A foreign file has no roles, so its names are all there is to go by."""
+def _draw_values(name: str, dtype: ir.DataType, shape: list[int], random: np.random.Generator) -> np.ndarray:
+    """Draw plausible values. A plain file records no roles, so the input's name is all there is to go by."""
     if "mask" in name or dtype == ir.DataType.BOOL:
         return np.ones(shape)
     if dtype.is_floating_point():
         return random.uniform(0.1, 1, shape)
     if "length" in name:
-        return np.full(shape, _LENGTH)
-    return random.integers(0, _IDS if name in ("input", "input_ids") else 2, shape)
+        return np.full(shape, _DUMMY_LENGTH)
+    return random.integers(0, _DUMMY_VOCAB_SIZE if name in ("input", "input_ids") else 2, shape)
 
 
 def draw_dummy_inputs(
     inputs: Mapping[str, InputSpec], axes: Mapping[str, Axis], sizes: Mapping[str, int], padded: bool, seed: int = 0
 ) -> dict[str, np.ndarray]:
-    """Inputs for an export. When padded, the first row is full and the last is half padding, on the right."""
+    """Draw inputs for an export. If `padded`, the first row is full and the last is half padding, on the right."""
     random = np.random.default_rng(seed)
 
-    def array_for(each: InputSpec) -> np.ndarray:
-        shape, (low, high) = [dim if isinstance(dim, int) else sizes[dim] for dim in each.shape], each.span
+    def draw_array(each: InputSpec) -> np.ndarray:
+        shape = [dim if isinstance(dim, int) else sizes[dim] for dim in each.shape]
+        low, high = each.span
         if each.kind != "mask":
             is_float = np.dtype(each.dtype).kind == "f"
             return random.uniform(low, high, shape) if is_float else random.integers(int(low), int(high) + 1, shape)
@@ -84,11 +84,11 @@ def draw_dummy_inputs(
         real = np.linspace(shape[1], max(least, shape[1] // 2), shape[0]).astype(int)
         return np.arange(shape[1]) < real[:, None]
 
-    return {name: np.asarray(array_for(each), each.dtype) for name, each in inputs.items()}
+    return {name: np.asarray(draw_array(each), each.dtype) for name, each in inputs.items()}
 
 
 def draw_encoder_input(bundle: Bundle, rows: int, length: int) -> np.ndarray:
-    """Features for an encoder that reads audio or images, with `length` along any axis that varies."""
+    """Draw features for an encoder of audio or images, with `length` along each dynamic axis."""
     part = bundle.part_with(Role.ENCODER_INPUT)
     (value,) = (value for value in bundle[part].graph.inputs if value.name in bundle.named(part, Role.ENCODER_INPUT))
     per_row = [dim if isinstance(dim, int) else length for dim in (dims_of(value) or [])[1:]]
@@ -96,8 +96,12 @@ def draw_encoder_input(bundle: Bundle, rows: int, length: int) -> np.ndarray:
 
 
 def as_sentences(config: Any, end: int | None = None) -> Callable[[Arrays], Arrays]:
-    """Pad ids under the padding, and an end token to close each row. Some heads find where to pool by those."""
-    pad, end = getattr(config, "pad_token_id", None), end or getattr(config, "eos_token_id", None)
+    """Return a function that makes random token ids look tokenized, since some heads find where to pool from that.
+
+    It puts the pad token under the padding, and the end token at the end of each row and nowhere else.
+    """
+    pad = getattr(config, "pad_token_id", None)
+    end = end or getattr(config, "eos_token_id", None)
 
     def adjust(arrays: Arrays) -> Arrays:
         ids, mask = arrays.get("input_ids"), arrays.get("attention_mask")

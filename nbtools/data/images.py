@@ -1,4 +1,4 @@
-"""Pictures as people have them, turned into what a vision encoder reads."""
+"""Load images from files, arrays or PIL objects, and run an image processor on them."""
 
 from __future__ import annotations
 
@@ -17,30 +17,32 @@ _CHANNELS = (1, 2, 3, 4)
 
 
 def opened_images(inputs: Any, name: str = "pixel_values") -> list[Image.Image]:
-    pictures = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
-    if not pictures:
+    """Load one image or a list of them as upright RGB. `name` is the model input that errors suggest instead."""
+    sources = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+    if not sources:
         raise Error("The list of images is empty. Give at least one.")
-    return [_in_rgb(_opened(picture, name)) for picture in pictures]
+    return [_to_rgb(_open_image(source, name)) for source in sources]
 
 
 def image_features(inputs: Any, processor: Any, name: str) -> Mapping[str, Any]:
-    in_rgb = opened_images(inputs, name)
+    """Turn images into model inputs, of which `name` is the main one."""
+    images = opened_images(inputs, name)
     with explain_errors("The images cannot be prepared", f"Run the processor yourself and pass {name}=."):
-        return dict(processor(images=in_rgb, return_tensors="pt"))
+        return dict(processor(images=images, return_tensors="pt"))
 
 
-def _opened(picture: Any, name: str) -> Image.Image:
-    if isinstance(picture, Image.Image):
-        return picture
-    if isinstance(picture, str | os.PathLike):
+def _open_image(source: Any, name: str) -> Image.Image:
+    if isinstance(source, Image.Image):
+        return source
+    if isinstance(source, str | os.PathLike):
         with (
             explain_errors(
-                f"{os.fspath(picture)!r} cannot be read as an image", "This model takes images, or their paths."
+                f"{os.fspath(source)!r} cannot be read as an image", "This model takes images, or their paths."
             ),
-            Image.open(Path(picture).expanduser()) as file,
+            Image.open(Path(source).expanduser()) as file,
         ):
             return ImageOps.exif_transpose(file)
-    pixels = as_array("The image", picture)
+    pixels = as_array("The image", source)
     if pixels.ndim == 3 and pixels.shape[2] not in _CHANNELS:
         pixels = pixels.transpose(1, 2, 0)
     if (
@@ -52,11 +54,11 @@ def _opened(picture: Any, name: str) -> Image.Image:
             f"An image is a PIL image, a path, or an array of (height, width, channels); this is {pixels.dtype} of "
             f"shape {pixels.shape}. Give several as a list, and what the processor made as {name}=."
         )
-    return Image.fromarray(_as_bytes(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels, name))
+    return Image.fromarray(_to_uint8(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels, name))
 
 
-def _as_bytes(pixels: np.ndarray, name: str) -> np.ndarray:
-    """Floats run to 1 or to 255, as in transformers, and 16-bit samples to 65535."""
+def _to_uint8(pixels: np.ndarray, name: str) -> np.ndarray:
+    """Rescale to uint8. Floats may range to 1 or to 255, as in transformers, and 16-bit integers to 65535."""
     is_unit = pixels.dtype.kind in "bf" and pixels.max() <= 1
     white = 1 if is_unit else 65535 if pixels.dtype.kind == "u" and pixels.itemsize == 2 else 255
     if not 0 <= pixels.min() <= pixels.max() <= white:
@@ -67,11 +69,11 @@ def _as_bytes(pixels: np.ndarray, name: str) -> np.ndarray:
     return np.rint(pixels * (255 / white)).astype(np.uint8)
 
 
-def _in_rgb(image: Image.Image) -> Image.Image:
-    """Upright, and on white: merely dropping the alpha would leave dark writing on a black ground."""
+def _to_rgb(image: Image.Image) -> Image.Image:
+    """Rotate by the EXIF tag and composite on white. Merely dropping the alpha would leave dark text on black."""
     with explain_errors("The image cannot be decoded", "Check that its file is whole."):
         image = ImageOps.exif_transpose(image)
         if image.mode.startswith(("I", "F")):
             # Pillow's own conversion cuts these off at 255.
-            image = Image.fromarray(_as_bytes(np.asarray(image), "pixel_values"))
+            image = Image.fromarray(_to_uint8(np.asarray(image), "pixel_values"))
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")

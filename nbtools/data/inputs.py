@@ -1,8 +1,7 @@
-"""Convert a user's values to the type of an input, and refuse any conversion that would change one.
+"""Convert a user's inputs to arrays, and validate them.
 
-Users' inputs as arrays, checked for what ONNX Runtime would get wrong in silence or report too late.
-
-Inputs that a text model accepts in PyTorch, and for which its graph needs no input.
+A conversion that would change a value is refused. So are inputs that ONNX Runtime would get wrong silently or report
+obscurely, such as token ids outside the vocabulary and texts beyond the position table.
 """
 
 from __future__ import annotations
@@ -19,11 +18,16 @@ from nbtools.bundle.specs import EncoderInputSpec, TextSpec
 
 Arrays = dict[str, np.ndarray]
 
+# A model without a position table has no length limit of its own, and a mistyped length would exhaust the memory.
+LONGEST_WITHOUT_TABLE = 32_768
+# An encoder attends over its whole input at once, in memory that grows with the square of the length.
+LONGEST_SOURCE = 8192
 # From here on float64 skips integers.
 _LARGEST_EXACT_FLOAT = 2**53
 
 
 def as_array(name: str, value: Any) -> np.ndarray:
+    """Convert a tensor, array or nested list to NumPy. `name` is what an error calls it."""
     with explain_errors(f"{name} is not an array", "Pass a tensor, an array, or lists of equal length."):
         if hasattr(value, "detach"):
             value = value.detach().cpu()
@@ -33,10 +37,10 @@ def as_array(name: str, value: Any) -> np.ndarray:
 
 
 def cast_safely(name: str, value: Any, dtype: DTypeLike) -> np.ndarray:
-    """`value` as a C-contiguous array of `dtype`.
+    """Convert `value` to a C-contiguous array of `dtype`, and refuse if that would change a value.
 
-    It goes by the values, not by their type: 200 fits uint8 and 3.0 fits int64. The one change that is allowed is the
-    rounding of a float to the nearest one of a narrower type.
+    The values decide, not their type: 200 fits uint8 and 3.0 fits int64. The only change accepted is rounding a float
+    to a narrower float type.
     """
     array, target = as_array(name, value), np.dtype(dtype)
     if target.kind == "O":
@@ -46,7 +50,7 @@ def cast_safely(name: str, value: Any, dtype: DTypeLike) -> np.ndarray:
     if array.dtype.kind == "O" or (not _is_float(target) and _may_have_rounded(value, array)):
         return _cast_objects(name, np.array(value, dtype=object), target)
     if array.dtype.kind in "SUMm" or array.dtype.names:
-        raise _not_numbers(name, value, target)
+        raise _not_numbers_error(name, value, target)
     return _cast_numbers(name, array, target)
 
 
@@ -70,23 +74,23 @@ def _cast_numbers(name: str, array: np.ndarray, target: np.dtype) -> np.ndarray:
 
 
 def _may_have_rounded(value: Any, array: np.ndarray) -> bool:
-    """NumPy reads a list as float64 if it mixes integers with floats, or uint64 with int64."""
+    """Tell whether NumPy may have lost digits: it reads a list as float64 if that mixes ints and floats."""
     is_read_as_floats = isinstance(value, list | tuple) and array.dtype.kind == "f"
     return is_read_as_floats and bool((np.abs(array) >= np.float64(_LARGEST_EXACT_FLOAT)).any())
 
 
 def _cast_objects(name: str, objects: np.ndarray, target: np.dtype) -> np.ndarray:
-    """One Python number at a time, since no NumPy type need hold them all."""
+    """Cast one Python number at a time, since there may be no NumPy type that holds them all."""
     result = np.empty(objects.shape, target)
     for index, each in np.ndenumerate(objects):
         if not isinstance(each, Number | np.bool_):
-            raise _not_numbers(name, each, target)
+            raise _not_numbers_error(name, each, target)
         number = np.asarray(each)
         if number.dtype.kind == "O":
             with explain_errors(f"{name} holds a number that {target} cannot hold", "Pass smaller ones."):
                 number = np.asarray(float(each))  # type: ignore[arg-type]
             if isinstance(each, Integral) and (not _is_float(target) or number.item() != each):
-                raise _would_change(name, each, target)
+                raise _changed_value_error(name, each, target)
         result[index] = _cast_numbers(name, number, target)
     return result
 
@@ -99,16 +103,16 @@ def _cast_to_strings(name: str, value: Any) -> np.ndarray:
 
 
 def _is_float(dtype: np.dtype) -> bool:
-    """bfloat16 and the 8-bit floats come from ml_dtypes, and have no kind of their own."""
+    """Tell whether `dtype` is floating point, including ml_dtypes' bfloat16 and float8, which have no `kind`."""
     return dtype.kind in "fc" or "float" in dtype.name
 
 
 def _refuse_changed(name: str, array: np.ndarray, changed: np.ndarray, target: np.dtype) -> None:
     if changed.any():
-        raise _would_change(name, array[changed].flat[0].item(), target)
+        raise _changed_value_error(name, array[changed].flat[0].item(), target)
 
 
-def _would_change(name: str, value: object, target: np.dtype) -> Error:
+def _changed_value_error(name: str, value: object, target: np.dtype) -> Error:
     if target.kind == "b":
         holds = "only 0 and 1"
     elif target.kind in "iu":
@@ -123,18 +127,12 @@ def _would_change(name: str, value: object, target: np.dtype) -> Error:
     )
 
 
-def _not_numbers(name: str, value: Any, target: np.dtype) -> Error:
+def _not_numbers_error(name: str, value: Any, target: np.dtype) -> Error:
     return Error(f"{name} must be {target}, and got {value!r:.60}. Pass an array of numbers.")
 
 
-# With no position table a model has no end of its own, and a mistyped length would exhaust the memory instead.
-LONGEST_WITHOUT_TABLE = 32_768
-# An encoder attends over its whole source at once, in memory that grows with the square of its length.
-LONGEST_SOURCE = 8192
-
-
 def as_numbers(name: str, value: Any) -> np.ndarray:
-    """NumPy makes an array of anything, and a complaint about that array's shape would miss the point."""
+    """Convert to an array and refuse anything but numbers, for which an error about the shape would mislead."""
     array = as_array(name, value)
     holds_numbers = array.dtype.kind == "O" and all(isinstance(each, Number) for each in array.flat)
     if array.dtype.kind in "OSU" and not holds_numbers:
@@ -146,7 +144,7 @@ def as_numbers(name: str, value: Any) -> np.ndarray:
 
 
 def cache_arrays(cache: Any, count: int, rows: int) -> list[np.ndarray]:
-    """Each layer's keys and values in turn, from a transformers cache or the pairs that an earlier run returned."""
+    """Flatten a transformers cache, or (key, value) pairs, into each layer's keys and values in turn."""
     with explain_errors("cache is not a cache", "Pass a transformers Cache, or a (key, value) pair for each layer."):
         arrays = [as_numbers("cache", each) for layer in cache for each in layer[:2] if each is not None]
     if arrays and (len(arrays) != count or any(array.ndim != 4 or len(array) != rows for array in arrays)):
@@ -155,7 +153,8 @@ def cache_arrays(cache: Any, count: int, rows: int) -> list[np.ndarray]:
 
 
 def token_ids(name: str, value: Any, vocab_size: int) -> np.ndarray:
-    ids = _integer_rows(name, value)
+    """Validate a (batch, length) array of token ids against the vocabulary, and return it as int64."""
+    ids = _validate_integer_rows(name, value)
     if (outside := ids[(ids < 0) | (ids >= vocab_size)]).size:
         raise Error(
             f"{name} holds the id {outside[0]}, outside the vocabulary (0 to {vocab_size - 1}). "
@@ -165,6 +164,7 @@ def token_ids(name: str, value: Any, vocab_size: int) -> np.ndarray:
 
 
 def attention_mask(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """Validate an attention mask of the given shape, and return it as int64. `None` gives all ones."""
     if value is None:
         return np.ones(shape, np.int64)
     mask = as_array(name, value)
@@ -178,7 +178,8 @@ def attention_mask(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def position_ids(value: Any, shape: tuple[int, ...]) -> np.ndarray:
-    positions = _integer_rows("position_ids", value)
+    """Validate position ids, and broadcast them to `shape`."""
+    positions = _validate_integer_rows("position_ids", value)
     if positions.shape not in (shape, (1, shape[1])):
         raise Error(f"position_ids has the shape {positions.shape}. It needs {shape}, like input_ids.")
     if positions.min() < 0:
@@ -187,13 +188,13 @@ def position_ids(value: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def positions_from(mask: np.ndarray) -> np.ndarray:
-    """Each token's place among the real tokens of its row, as transformers' `generate` counts it."""
+    """Compute position ids from an attention mask, as transformers' `generate` does."""
     return np.where(mask == 1, mask.cumsum(axis=1) - 1, 0)
 
 
 def source(spec: EncoderInputSpec, value: Any, mask: Any) -> tuple[np.ndarray, np.ndarray | None]:
-    """What an encoder reads, and its mask if the graph takes one."""
-    array = token_ids(spec.name, value, spec.vocab_size) if spec.vocab_size else _features(spec.name, value)
+    """Validate an encoder input. Return it with its attention mask, or with `None` if the graph takes none."""
+    array = token_ids(spec.name, value, spec.vocab_size) if spec.vocab_size else _validate_features(spec.name, value)
     if not spec.is_masked:
         return array, None
     longest = spec.longest or LONGEST_SOURCE
@@ -204,11 +205,12 @@ def source(spec: EncoderInputSpec, value: Any, mask: Any) -> tuple[np.ndarray, n
 
 
 def random_features(shape: Sequence[int], random: np.random.Generator) -> np.ndarray:
-    """Above -1, since Pix2Struct reads some of its features as indices."""
+    """Draw dummy audio or image features. They lie above -1, since Pix2Struct reads some of them as indices."""
     return random.uniform(-0.99, 2, shape).astype(np.float32)
 
 
 def check_length(spec: TextSpec, positions: int, asked: str, advice: str) -> None:
+    """Refuse more positions than the model has. `asked` starts the error message, and `advice` ends it."""
     if spec.has_position_table and spec.declared_positions:
         longest, limit = spec.declared_positions, "the model's position table holds"
     else:
@@ -217,7 +219,7 @@ def check_length(spec: TextSpec, positions: int, asked: str, advice: str) -> Non
         raise Error(f"{asked} needs {positions} positions, and {limit} {longest}. {advice}")
 
 
-def _features(name: str, value: Any) -> np.ndarray:
+def _validate_features(name: str, value: Any) -> np.ndarray:
     array = as_array(name, value)
     if array.dtype.kind not in "iuf" or array.ndim < 3 or array.size == 0:
         raise Error(
@@ -228,7 +230,7 @@ def _features(name: str, value: Any) -> np.ndarray:
     return cast_safely(name, array, np.float32)
 
 
-def _integer_rows(name: str, value: Any) -> np.ndarray:
+def _validate_integer_rows(name: str, value: Any) -> np.ndarray:
     array = as_numbers(name, value)
     if array.size == 0:
         raise Error(f"{name} is empty. Give at least one row with at least one token.")

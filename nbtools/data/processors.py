@@ -1,4 +1,4 @@
-"""The halves of a processor, and recordings as what an audio encoder reads."""
+"""Find the image or audio component of a transformers processor, and run the audio one."""
 
 from __future__ import annotations
 
@@ -9,26 +9,28 @@ from nbtools.data.audio import recordings
 
 
 def image_processor_in(processor: Any) -> Any:
+    """Return the image processor that `processor` is or holds, or `None`."""
     found = getattr(processor, "image_processor", processor)
     return found if "pixel_values" in getattr(found, "model_input_names", ()) else None
 
 
 def extractor_in(processor: Any) -> Any:
+    """Return the audio feature extractor that `processor` is or holds, or `None`."""
     found = getattr(processor, "feature_extractor", processor)
     return found if hasattr(found, "sampling_rate") else None
 
 
 def audio_features(inputs: Any, rate: Any, extractor: Any) -> dict[str, Any]:
-    """With a mask or without one, as the extractor's checkpoint was trained."""
+    """Turn recordings into model inputs. There is an attention mask only if the checkpoint was trained with one."""
     samples = recordings(inputs, rate, extractor.sampling_rate)
-    _refuse_cut_recordings(max(map(len, samples)), extractor)
+    _refuse_truncation(max(map(len, samples)), extractor)
     padding = {"padding": True} if "input_values" in extractor.model_input_names else {}
     with explain_errors("The recordings cannot be prepared", "Run the processor yourself and pass what it makes."):
         return dict(extractor(samples, sampling_rate=extractor.sampling_rate, return_tensors="np", **padding))
 
 
-def _refuse_cut_recordings(longest: int, extractor: Any) -> None:
-    """The extractors of Whisper, CLAP and AST drop whatever does not fit into their window, without a word."""
+def _refuse_truncation(longest: int, extractor: Any) -> None:
+    """Refuse audio longer than the extractor's fixed window, since the extractor would silently truncate it."""
     rate = extractor.sampling_rate
     window = getattr(extractor, "n_samples", None)
     # With "fusion", CLAP reads a shrunken copy of the whole recording.
@@ -37,7 +39,7 @@ def _refuse_cut_recordings(longest: int, extractor: Any) -> None:
     if type(extractor).__name__ == "ASTFeatureExtractor":
         # Frames of 25 ms, one each 10 ms.
         window = (extractor.max_length * 10 + 25) * rate // 1000 - 1
-    # Only a toy model hears less than a second, and the built-in samples have to pass there too.
+    # Only a toy model has a window below one second, and the built-in samples have to pass there too.
     if window and longest > max(window, rate):
         raise Error(
             f"A recording is {longest / rate:.1f} s long, and this model hears only {window / rate:.1f} s. "

@@ -1,6 +1,6 @@
-"""Plain English in several registers, written for measuring what a lossy step costs. The two sets share no topic.
+"""The built-in texts, images and audio on which models are compared and calibrated.
 
-Texts, pictures and sounds to compare on. Each `variant` gives others, so that one set can be held out.
+The figures in the docs rest on these exact samples. Each `variant` gives different ones, so that a set can be held out.
 """
 
 from __future__ import annotations
@@ -8,12 +8,17 @@ from __future__ import annotations
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+# Default parity's prompts differ in length, so that one of them is padded.
+PARITY_PROMPTS = ("The lighthouse keeper climbed the stairs, and saw", "Water boils at")
+
+# The fp16 conversion looks for overflow on these.
 CALIBRATION_TEXTS = (
     "translate English to German: The garden is lovely in spring.",
     'On 3 May, Dr. Okafor wrote: "Prices rose by 12%, and nobody knows why."\nIs that true?',
 )
 
-RANKING = (
+# The sensitivity analysis ranks modules on the first set, and checks a repair on the second. They share no topic.
+RANKING_TEXTS = (
     "The ferry left the harbour an hour late, and by the time it reached open water the wind had turned to the north. "
     "Most of the passengers went below. A few stayed on deck to watch the lights of the town disappear behind the "
     "headland, and one of them, a girl of about ten, kept asking her father how deep the sea was.",
@@ -28,7 +33,7 @@ RANKING = (
     "depends on how often the table is read, and on how many rows a typical query returns.",
 )
 
-HELD_OUT = (
+HELD_OUT_TEXTS = (
     "Bees find their way home by the position of the sun, even when it is hidden by clouds. A worker that has found a "
     "good patch of flowers returns to the hive and performs a dance, from which the others learn both the direction "
     "and the distance. Scientists did not understand this until the middle of the twentieth century.",
@@ -55,39 +60,49 @@ _SENTENCES = (
     "She laughed.",
 )
 _PER_VARIANT = 4
-_SCENE = (320, 240)
+_SCENE_SIZE = (320, 240)
+SCENE_POINTS = [[[[95, 135]], [[235, 130]]]]
+"""Point prompts for segmenting one scene: one on the ball, and one on the block."""
 
 
 def sentences(variant: int = 0) -> list[str]:
+    """Return four short sentences of different lengths."""
     return [_SENTENCES[(variant * _PER_VARIANT + index) % len(_SENTENCES)] for index in range(_PER_VARIANT)]
 
 
 def scenes(variant: int = 0) -> list[Image.Image]:
-    """Two pictures of a ball and a block on the ground."""
-    random, pictures = np.random.default_rng(variant), []
+    """Draw two images of a ball and a block on the ground."""
+    rng = np.random.default_rng(variant)
+    images = []
     for _ in range(2):
-        sky, ground, ball, block = (tuple(colour) for colour in random.integers(30, 256, (4, 3)).tolist())
-        picture, shift = Image.new("RGB", _SCENE, sky), int(random.integers(-15, 15))
-        draw = ImageDraw.Draw(picture)
-        draw.rectangle((0, 170 + shift, *_SCENE), ground)
+        sky, ground, ball, block = (tuple(colour) for colour in rng.integers(30, 256, (4, 3)).tolist())
+        image = Image.new("RGB", _SCENE_SIZE, sky)
+        shift = int(rng.integers(-15, 15))
+        draw = ImageDraw.Draw(image)
+        draw.rectangle((0, 170 + shift, *_SCENE_SIZE), ground)
         draw.ellipse((40 + shift, 80, 150 + shift, 190), ball)
         draw.rectangle((190, 60 + shift, 280, 200), block)
-        pictures.append(picture)
-    return pictures
+        images.append(image)
+    return images
 
 
 def sweeps(rate: int, variant: int = 0) -> list[np.ndarray]:
-    """Two rising tones of different lengths. A little noise keeps a normalised pure tone from magnifying rounding."""
-    random, sounds = np.random.default_rng(variant), []
+    """Synthesize two rising tones of different lengths.
+
+    They carry a little noise, because normalizing a pure tone's spectrum magnifies rounding errors.
+    """
+    rng = np.random.default_rng(variant)
+    waveforms = []
     for seconds in (0.9, 0.6):
         time = np.arange(round(seconds * rate)) / rate
-        pitch = random.uniform(120, 240) + 900 * time
-        sounds.append(0.3 * np.sin(2 * np.pi * pitch * time) + random.normal(0, 0.02, time.shape))
-    return sounds
+        pitch = rng.uniform(120, 240) + 900 * time
+        waveforms.append(0.3 * np.sin(2 * np.pi * pitch * time) + rng.normal(0, 0.02, time.shape))
+    return waveforms
 
 
-def picture_of(text: str) -> Image.Image:
+def render_text(text: str) -> Image.Image:
+    """Render `text` as a black-on-white image, for models that read text."""
     font = ImageFont.load_default(28)
-    picture = Image.new("RGB", (round(font.getlength(text)) + 20, 48), "white")
-    ImageDraw.Draw(picture).text((10, 6), text, "black", font)
-    return picture
+    image = Image.new("RGB", (round(font.getlength(text)) + 20, 48), "white")
+    ImageDraw.Draw(image).text((10, 6), text, "black", font)
+    return image

@@ -1,4 +1,4 @@
-"""Texts as the tokens that sentence-transformers' `encode` gives its model, without needing that library."""
+"""Tokenize texts exactly as sentence-transformers' `encode` does, without needing that library."""
 
 from __future__ import annotations
 
@@ -51,26 +51,27 @@ class SentenceProcessor:
     def __call__(
         self, text: Any = None, *args: Any, prompt: str | None = None, prompt_name: str | None = None, **options: Any
     ) -> Any:
-        """`prompt` and `prompt_name` are those of `encode`, and `options` those of the tokenizer."""
+        """Tokenize `text`. `prompt` and `prompt_name` are those of `encode`, and `options` go to the tokenizer."""
         texts = [text] if isinstance(text, str) else [] if text is None else list(text)
         if args or "images" in options or not texts or not all(isinstance(each, str) for each in texts):
             if self.resolve_prompt(prompt, prompt_name) and texts:
                 raise Error("A prompt is applied to a text or a list of texts alone. Pass only those, or prompt=''.")
-            return self._processor(*args, **options) if text is None else self._pass_on(text, args, options)
+            return self._processor(*args, **options) if text is None else self._delegate(text, args, options)
         if prompt is None and prompt_name is None:
-            self._warn_of_second_prompt(texts)
+            self._warn_of_double_prompt(texts)
         prompt = self.resolve_prompt(prompt, prompt_name)
         tensor_type = options.pop("return_tensors", None)
         with explain_errors("The texts cannot be tokenized", "Check the arguments against those of the tokenizer."):
-            made = self._tokenize(texts, prompt, options)
+            encoded = self._tokenize(texts, prompt, options)
             if isinstance(text, str) and tensor_type is None:
-                made = {name: rows[0] for name, rows in made.items()}
-            encoding = transformers.BatchEncoding(made, tensor_type=tensor_type)
+                encoded = {name: rows[0] for name, rows in encoded.items()}
+            encoding = transformers.BatchEncoding(encoded, tensor_type=tensor_type)
         if prompt and not self._settings.get("include_prompt", True) and not self._settings.get("message_format"):
             encoding[PROMPT_LENGTH] = self._count_tokens(prompt)
         return encoding
 
     def resolve_prompt(self, prompt: str | None, prompt_name: str | None) -> str:
+        """Return the text to put before each input: `prompt`, else the named prompt, else the default one."""
         if not isinstance(prompt, str | None):
             raise Error(f"prompt must be text, not {prompt!r:.40}. Give one for all the texts.")
         if prompt is not None:
@@ -81,10 +82,10 @@ class SentenceProcessor:
             raise unknown_name_error("prompt_name", prompt_name, self.prompts)
         return self.prompts[prompt_name] or ""
 
-    def _pass_on(self, text: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    def _delegate(self, text: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
         return self._processor(text, *args, **options) if args else self._processor(text=text, **options)
 
-    def _warn_of_second_prompt(self, texts: Sequence[str]) -> None:
+    def _warn_of_double_prompt(self, texts: Sequence[str]) -> None:
         known = tuple(each for each in self.prompts.values() if each)
         if self.resolve_prompt(None, None) and any(text.startswith(known) for text in texts):
             warnings.warn(
@@ -97,10 +98,10 @@ class SentenceProcessor:
         options = {"padding": True, "truncation": "longest_first", **self._settings.get("text_kwargs", {}), **given}
         if not self._settings.get("message_format"):
             return dict(self.tokenizer([prompt + text for text in texts], **options))
-        made = self._apply_chat_template(texts, prompt, options)
+        encoded = self._apply_chat_template(texts, prompt, options)
         if options["truncation"] and self._settings.get("restore_suffix", True):
-            self._restore_suffix(made, prompt, options.get("max_length") or self.tokenizer.model_max_length)
-        return made
+            self._restore_suffix(encoded, prompt, options.get("max_length") or self.tokenizer.model_max_length)
+        return encoded
 
     def _apply_chat_template(self, texts: Sequence[str], prompt: str, options: Mapping[str, Any]) -> dict[str, Any]:
         def write_message(role: str, text: str) -> dict[str, Any]:
@@ -108,24 +109,24 @@ class SentenceProcessor:
             return {"role": role, "content": text if is_flat else [{"type": "text", "text": text}]}
 
         system = [write_message("system", prompt)] if prompt else []
-        made = self.tokenizer.apply_chat_template(
+        encoded = self.tokenizer.apply_chat_template(
             [[*system, write_message("user", text)] for text in texts],
             return_dict=True,
             tokenizer_kwargs={name: each for name, each in options.items() if name not in SIZE_OPTIONS},
             **{name: each for name, each in options.items() if name in SIZE_OPTIONS},
             **self._settings.get("chat_template_kwargs", {}),
         )
-        return dict(made)
+        return dict(encoded)
 
-    def _restore_suffix(self, made: dict[str, Any], prompt: str, limit: int) -> None:
-        """A truncated text still ends as the template does, since last-token pooling reads that place."""
+    def _restore_suffix(self, encoded: dict[str, Any], prompt: str, limit: int) -> None:
+        """Give truncated rows the chat template's ending again, since last-token pooling reads that position."""
         first, second = self._apply_chat_template(["a", "b c"], prompt, {})["input_ids"]
-        shared = next((at for at in range(1, len(first) + 1) if first[-at] != second[-at]), 1) - 1
-        for row, mask in zip(made["input_ids"], made["attention_mask"], strict=True):
-            if count := min(shared, limit) * (sum(mask) >= limit):
+        suffix_length = next((at for at in range(1, len(first) + 1) if first[-at] != second[-at]), 1) - 1
+        for row, mask in zip(encoded["input_ids"], encoded["attention_mask"], strict=True):
+            if count := min(suffix_length, limit) * (sum(mask) >= limit):
                 row[-count:] = first[-count:]
 
     def _count_tokens(self, prompt: str) -> int:
-        """Without the special token that closes a text, which in a whole text comes later."""
+        """Count the prompt's tokens, without the closing special token, which comes only after the whole text."""
         (ids,) = self._tokenize([prompt], "", {})["input_ids"]
         return len(ids) - (ids[-1] in self.tokenizer.all_special_ids)

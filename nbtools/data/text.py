@@ -1,10 +1,10 @@
-"""Texts, conversations or ids as one batch of tokens."""
+"""Turn texts, chats or rows of token ids into one padded batch."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,14 +12,18 @@ from nbtools.base.errors import Error, explain_errors
 from nbtools.base.memory import check_memory
 from nbtools.data.inputs import as_array
 
-MOST_CHARACTERS = 10_000_000
-"""In one call. Tokenizing takes about a second and 200 MB for each million."""
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+MAX_CHARACTERS = 10_000_000
+"""The limit for one call. Tokenizing takes about a second and 200 MB for each million."""
 
 # The ids and the mask, and the copies that their checks make.
-_BYTES_PER_PLACE = 48
+_BYTES_PER_POSITION = 48
 
 
 def is_text(inputs: Any) -> bool:
+    """Tell whether `inputs` is a text, a chat, or a list or table column of them."""
     if isinstance(inputs, list | tuple):
         return not inputs or any(isinstance(each, Mapping) or is_text(each) for each in inputs if not _is_empty(each))
     if getattr(inputs, "ndim", None) == 1 and hasattr(inputs, "tolist"):
@@ -29,25 +33,26 @@ def is_text(inputs: Any) -> bool:
 
 
 def tokenize(
-    inputs: Any, tokenizer: Any, pad_left: bool = True, vocab_size: float = np.inf
+    inputs: Any, tokenizer: PreTrainedTokenizerBase, pad_left: bool = True, vocab_size: float = np.inf
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The padded ids and their mask. The tokenizer's own padding settings stay as they are.
+    """Return padded token ids and their attention mask, without changing the tokenizer's padding settings.
 
-    A pad token that was added beyond the model's `vocab_size` is passed over, since the mask hides padding anyway.
+    The padding is the pad token, else the end token, else 0. One that lies beyond the model's `vocab_size` is passed
+    over. Any id will do, since the mask hides it.
     """
     prompts = [inputs] if isinstance(inputs, str) or _is_conversation(inputs) else list(inputs)
     if not prompts:
         raise Error("The list of prompts is empty. Give at least one.")
-    if (characters := sum(len(str(prompt)) for prompt in prompts)) > MOST_CHARACTERS:
-        raise Error(f"The text has {characters:,} characters, and the limit is {MOST_CHARACTERS:,}. Split it up.")
-    rows = [_ids(prompt, tokenizer) for prompt in prompts]
+    if (characters := sum(len(str(prompt)) for prompt in prompts)) > MAX_CHARACTERS:
+        raise Error(f"The text has {characters:,} characters, and the limit is {MAX_CHARACTERS:,}. Split it up.")
+    rows = [_tokenize_prompt(prompt, tokenizer) for prompt in prompts]
     choices = tokenizer.pad_token_id, tokenizer.eos_token_id
     padding = next((each for each in choices if each is not None and each < vocab_size), 0)
     return padded_rows(rows, padding, pad_left)
 
 
 def id_rows(inputs: Any) -> list[np.ndarray] | None:
-    """`inputs` as rows of token ids, if it is one such row or several."""
+    """Return `inputs` as rows of token ids if it is one such row or several, and otherwise `None`."""
     rows = inputs.tolist() if hasattr(inputs, "tolist") else inputs
     if not isinstance(rows, list | tuple) or is_text(rows):
         return None
@@ -56,17 +61,18 @@ def id_rows(inputs: Any) -> list[np.ndarray] | None:
 
 
 def padded_rows(rows: Sequence[Any], padding: int, pad_left: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Pad rows of token ids with the id `padding`, and return them with their attention mask."""
     longest = max(map(len, rows))
-    asked = f"Padding {len(rows):,} prompts to the {longest:,} tokens of the longest"
-    check_memory(_BYTES_PER_PLACE * len(rows) * longest, asked, "Pass them in several calls.")
-    places = np.arange(longest)[::-1] if pad_left else np.arange(longest)
-    mask = places < np.array([[len(row)] for row in rows])
+    action = f"Padding {len(rows):,} prompts to the {longest:,} tokens of the longest"
+    check_memory(_BYTES_PER_POSITION * len(rows) * longest, action, "Pass them in several calls.")
+    positions = np.arange(longest)[::-1] if pad_left else np.arange(longest)
+    mask = positions < np.array([[len(row)] for row in rows])
     ids = np.full(mask.shape, padding, np.int64)
     ids[mask] = np.concatenate(rows)
     return ids, mask.astype(np.int64)
 
 
-def _ids(prompt: Any, tokenizer: Any) -> list[int]:
+def _tokenize_prompt(prompt: Any, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     if isinstance(prompt, str | list | tuple) and not prompt:
         raise Error("A prompt is empty. Give it some text; to start from nothing, pass the start token as input_ids=.")
     if tokenizer is None:
@@ -94,7 +100,7 @@ def _is_empty(prompt: Any) -> bool:
 
 
 def is_several(inputs: object) -> bool:
-    """Whether `inputs` is a list of inputs. A list of numbers is one recording or row of ids, and one of messages a chat."""
+    """Tell whether `inputs` is a batch. A list of numbers is one recording or row of ids, and of messages one chat."""
     if not isinstance(inputs, list | tuple) or not inputs:
         return False
     return not isinstance(inputs[0], Real) and not (isinstance(inputs[0], Mapping) and "role" in inputs[0])

@@ -12,10 +12,10 @@ from nbtools.base.errors import Error
 from nbtools.base.memory import NotEnoughMemory
 from nbtools.bundle.bundle import Bundle
 from nbtools.conversion.precision import is_in_doubt
-from nbtools.data.metrics import compute_tolerance, is_narrow, max_error
+from nbtools.data.metrics import compute_tolerance, is_narrow, kl_divergence, max_error, root_mean_square
 from nbtools.graph.upcasting import Rounding, find_rounding, widen
 from nbtools.parity.case import Outputs, Pair, ParityCase
-from nbtools.parity.measurements import BUDGETS, KL, CaseResult, kl_divergence
+from nbtools.parity.measurements import BUDGETS, KL, CaseResult
 from nbtools.runtime.engine import Engine
 
 # An exact step on a float16 graph may round a constant anew, which costs about 1e-3 where float32 costs 1e-7.
@@ -178,7 +178,7 @@ class LossyCheck(Check):
         sides = [np.nan_to_num(each, nan=0, posinf=0, neginf=0) for each in (pair.expected, pair.actual)]
         if self._max_kl and pair.name == "logits":
             sides = [each - each.mean(axis=-1, keepdims=True) for each in sides]
-        return _root_mean_square(sides[1] - sides[0]), _root_mean_square(sides[0])
+        return root_mean_square(sides[1] - sides[0]), root_mean_square(sides[0])
 
 
 def find_first_failure(states: Sequence[Bundle], fails: Callable[[Bundle], bool]) -> int:
@@ -193,10 +193,6 @@ def find_first_failure(states: Sequence[Bundle], fails: Callable[[Bundle], bool]
 
 def _holds_floats(pair: Pair) -> bool:
     return pair.expected.dtype.kind == "f" and pair.expected.size > 0 and pair.expected.shape == pair.actual.shape
-
-
-def _root_mean_square(array: np.ndarray) -> float:
-    return float(np.sqrt(np.square(array, dtype=np.promote_types(array.dtype, np.float32)).mean(dtype=np.float64)))
 
 
 def _fail(test_case: ParityCase, pair: Pair, error: float, fault: str) -> CaseResult:

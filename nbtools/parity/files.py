@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from nbtools.base.errors import Error
 from nbtools.data.dummy_inputs import make_dummy_feeds
-from nbtools.data.metrics import compute_tolerance, max_error
+from nbtools.data.metrics import compute_tolerance, cosine_distance, max_error
 from nbtools.graph.renames import match_names
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import name_of
@@ -122,12 +122,9 @@ def _gap_between_arrays(name: str, actual: np.ndarray, expected: np.ndarray) -> 
     if not np.isfinite(error):
         return OutputGap(name, error, compute_tolerance(expected), 0.0, "is not finite")
     is_finite = np.isfinite(expected)
-    ours, theirs = actual[is_finite].astype(np.float64), expected[is_finite].astype(np.float64)
-    with np.errstate(all="ignore"):
-        cosine = ours @ theirs / (np.linalg.norm(ours) * np.linalg.norm(theirs)) if error else 1.0
-    return OutputGap(
-        name, error, compute_tolerance(expected), float(np.nan_to_num(cosine)), has_nan=np.isnan(expected).any()
-    )
+    distance = cosine_distance(expected[is_finite], actual[is_finite]) if error else 0.0
+    cosine = 1 - distance if np.isfinite(distance) else 0.0
+    return OutputGap(name, error, compute_tolerance(expected), cosine, has_nan=bool(np.isnan(expected).any()))
 
 
 def _pair_arrays(expected: Any, actual: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:

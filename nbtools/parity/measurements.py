@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nbtools.data.metrics import kl_divergence  # noqa: F401
 from nbtools.parity.case import Pair, ParityCase
 from nbtools.runtime.engine import Engine
 
@@ -93,8 +94,6 @@ class CaseResult:
 
 KL, COSINE, OVERLAP = "KL", "1 - cosine", "1 - IoU"
 BUDGETS = {KL: 0.05, COSINE: 0.01, OVERLAP: 0.05}
-# A KL takes several copies of its logits in float64.
-_MOST_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -111,23 +110,3 @@ class Exhibit:
     def budget(self) -> float:
         """The harm that a lossy step may do, unless the user says otherwise."""
         return BUDGETS[self.measure]
-
-
-def probabilities(logits: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        return np.asarray(np.exp(_log_softmax(logits)))
-
-
-def kl_divergence(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
-    """KL(expected || actual) for each row of logits, in nats. A row that is not a number counts as infinite."""
-    if len(expected) > 1 and expected.ndim > 1 and expected.size > _MOST_AT_ONCE:
-        return np.concatenate(list(map(kl_divergence, np.array_split(expected, 2), np.array_split(actual, 2))))
-    with np.errstate(invalid="ignore", divide="ignore"):
-        log_p, log_q = _log_softmax(expected), _log_softmax(actual)
-        kl = np.where(np.isneginf(log_p), 0, np.exp(log_p) * (log_p - log_q)).sum(axis=-1)
-    return np.where(np.isnan(kl), np.inf, kl.clip(min=0))
-
-
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))

@@ -4,9 +4,9 @@ import pytest
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.data.samples import HELD_OUT, RANKING
+from nbtools.data.metrics import kl_divergence
+from nbtools.data.samples import HELD_OUT_TEXTS, RANKING_TEXTS
 from nbtools.graph.provenance import is_inside
-from nbtools.parity.measurements import kl_divergence
 from nbtools.parity.sensitivity.repair import Mixture, front
 from tests.checkpoints import real_session
 from tests.models import batch, exported
@@ -170,8 +170,8 @@ def test_distilgpt2_s_logits_do_the_most_harm_and_a_repair_is_small():
     session = real_session("distilbert/distilgpt2")
     step = session.preview(S.quantize_dynamic())
     assert step.parity().finding == "damaged"
-    blame = step.blame(RANKING[:1])
+    blame = step.blame(RANKING_TEXTS[:1])
     assert blame.ranking[0].module == "lm_head"
-    repair = blame.repair(max_kl=0.02, held_out=HELD_OUT[0])
+    repair = blame.repair(max_kl=0.02, held_out=HELD_OUT_TEXTS[0])
     assert repair.nbytes < 0.4 * repair.nbytes_before
-    assert kl_of(session, repair, session.processor(HELD_OUT[1], return_tensors="np").input_ids) < 0.02
+    assert kl_of(session, repair, session.processor(HELD_OUT_TEXTS[1], return_tensors="np").input_ids) < 0.02

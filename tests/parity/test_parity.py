@@ -10,7 +10,7 @@ from matplotlib.text import Text
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.parity.measurements import kl_divergence
+from nbtools.models.common.tiny import byte_tokenizer
 from tests.models import altered, batch, exported, logits_of
 
 
@@ -135,10 +135,15 @@ def test_beam_scores_that_differ_on_the_same_tokens_are_a_different_search():
     assert parity.finding == "different search"
 
 
-def test_kl_is_in_nats_from_pytorch_to_the_graph():
-    p, q = np.array([0.5, 0.5, 0]), np.array([0.8, 0.1, 0.1])
-    with np.errstate(divide="ignore"):
-        assert kl_divergence(np.log(p) - 100, np.log(q)) == pytest.approx(0.5 * np.log(0.5 / 0.8) + 0.5 * np.log(5))
+@pytest.mark.parametrize("name", ["gpt2", "bert"])
+def test_a_pad_token_beyond_the_embedding_does_not_stop_texts_of_unequal_length(name):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "<added>"})
+    model = nb.tiny(name, num_hidden_layers=1) if name == "bert" else nb.tiny(name, n_layer=1)
+    assert tokenizer.pad_token_id >= model.config.vocab_size
+    session, texts = nb.export(model, processor=tokenizer), ["a", "bcd"]
+    assert session.parity(texts).ok
+    assert session.preview(S.quantize_weights()).blame(texts).ranking
 
 
 def test_tokens_label_the_plot_and_stay_text():

@@ -13,7 +13,7 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.data.cases import CaseShape, build_mask
 from nbtools.data.dummy_inputs import draw_encoder_input
-from nbtools.data.samples import HELD_OUT, RANKING
+from nbtools.data.samples import HELD_OUT_TEXTS, RANKING_TEXTS
 from nbtools.data.text import tokenize
 from nbtools.parity.cases.choosing import NUMBERS_PER_POSITION, choose_cases, describe_case, describe_length
 from nbtools.parity.cases.targets import Targets
@@ -30,7 +30,9 @@ class TextCases:
         self._bundle, self._spec, self._model, self._room = bundle, bundle.text_spec, model, get_capacity(bundle)
         self._roles = {port.role for port in bundle.ports[bundle.decoder].values()}
         self._random = np.random.default_rng(0)
-        self._passages = [tokenize(text, tokenizer)[0][0] for text in (*RANKING, *HELD_OUT)] if tokenizer else []
+        self._passages = (
+            [tokenize(text, tokenizer)[0][0] for text in (*RANKING_TEXTS, *HELD_OUT_TEXTS)] if tokenizer else []
+        )
 
     def build(self, targets: Targets) -> Iterator[TeacherForcing]:
         source = self._spec.encoder_input

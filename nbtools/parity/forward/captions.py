@@ -7,11 +7,12 @@ from typing import Any
 
 from nbtools.base.wording import format_count
 from nbtools.data.inputs import Arrays
+from nbtools.data.metrics import cosine_distance, softmax
 from nbtools.data.text import is_text
 from nbtools.parity.forward.case import ForwardCase
-from nbtools.parity.forward.embeddings import Similarities, cosine_distance, texts_in
+from nbtools.parity.forward.embeddings import Similarities, texts_in
 from nbtools.parity.forward.naming import name_inputs
-from nbtools.parity.measurements import COSINE, Exhibit, probabilities
+from nbtools.parity.measurements import COSINE, Exhibit
 
 
 class CaptionCase(ForwardCase):
@@ -30,7 +31,7 @@ class CaptionCase(ForwardCase):
         return {**self.pixels(inputs), **given} if "input_ids" in given else super().prepared(inputs, given)
 
     def exhibit(self, expected: Arrays, actual: Arrays) -> Exhibit:
-        theirs, ours = (probabilities(each["logits_per_image"]) for each in (expected, actual))
+        theirs, ours = (softmax(each["logits_per_image"]) for each in (expected, actual))
         same = int((theirs.argmax(axis=1) == ours.argmax(axis=1)).sum())
         images = name_inputs(self, len(theirs), "image")
         return Similarities(

@@ -89,9 +89,9 @@ class ForwardCase:
         """The model's keywords, from `inputs` and what was `given` beside them."""
         processor, names = self.configs.processor, self.spec.inputs.keys()
         if "input_ids" in names and is_text(inputs):
-            made = dict(
-                zip(("input_ids", "attention_mask"), tokenize(inputs, self.configs.tokenizer, False), strict=True)
-            )
+            vocab_size = int(self.spec.inputs["input_ids"].span[1]) + 1
+            ids, mask = tokenize(inputs, self.configs.tokenizer, pad_left=False, vocab_size=vocab_size)
+            made = {"input_ids": ids, "attention_mask": mask}
         elif "pixel_values" in names and image_processor_in(processor):
             made = self.pixels(inputs)
         elif extractor := extractor_in(processor):

@@ -11,6 +11,7 @@ import numpy as np
 from nbtools.base.errors import Error, explain_errors
 from nbtools.base.wording import format_count
 from nbtools.data.inputs import Arrays
+from nbtools.data.metrics import cosine_distance, normalize_rows
 from nbtools.data.processors import image_processor_in
 from nbtools.data.sentence_processor import PROMPT_LENGTH, SentenceProcessor
 from nbtools.data.text import is_text
@@ -33,24 +34,10 @@ class Similarities(Exhibit):
     actual: np.ndarray
 
 
-def directions(array: np.ndarray) -> np.ndarray:
-    """Each row as a vector of length 1. Scores of one number each form one vector together."""
-    rows = np.atleast_2d(array).astype(np.float64)
-    rows = rows.reshape(1, -1) if rows[0].size == 1 else rows.reshape(len(rows), -1)
-    with np.errstate(invalid="ignore"):
-        return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-300)
-
-
-def cosine_distance(expected: np.ndarray, actual: np.ndarray) -> float:
-    """1 - cosine, in the mean over the rows. Half the squared distance is the same, and keeps its small digits."""
-    distance = (np.square(directions(expected) - directions(actual)).sum(axis=1) / 2).mean()
-    return float(np.nan_to_num(distance, nan=np.inf))
-
-
 def similarities(expected: Arrays, actual: Arrays, name: str, labels: Sequence[str] = ()) -> Similarities:
     """Shows the output `name`, and measures the worst of all."""
     harm, worst = max((cosine_distance(expected[each], actual[each]), each) for each in expected)
-    theirs, ours = directions(expected[name]), directions(actual[name])
+    theirs, ours = normalize_rows(expected[name]), normalize_rows(actual[name])
     rows = list(labels) if len(labels) == len(theirs) else [f"input {row}" for row in range(len(theirs))]
     return Similarities(
         summary=f"Over {format_count(len(rows), 'input')}, the mean cosine with PyTorch is {1 - harm:.6f} ({worst}).",

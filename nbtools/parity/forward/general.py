@@ -10,10 +10,11 @@ import numpy as np
 from nbtools.base.errors import Error
 from nbtools.base.wording import format_count
 from nbtools.data.inputs import Arrays
+from nbtools.data.metrics import kl_divergence, softmax
 from nbtools.parity.forward.case import ForwardCase
 from nbtools.parity.forward.embeddings import similarities
 from nbtools.parity.forward.naming import name_inputs
-from nbtools.parity.measurements import Exhibit, kl_divergence, probabilities
+from nbtools.parity.measurements import Exhibit
 
 _MOST_LABELS = 5
 
@@ -120,7 +121,7 @@ class GeneralCase(ForwardCase):
         with suppress(Error):
             if self.configs.labels and getattr(self.configs.model, "problem_type", "") == "multi_label_classification":
                 return np.asarray((1 + np.tanh(logits / 2)) / 2)
-        return probabilities(logits)
+        return softmax(logits)
 
     def _label_names(self, indices: list[int], count: int) -> list[str]:
         names, tokenizer = self.configs.labels, self.configs.tokenizer

@@ -12,9 +12,9 @@ from nbtools.base.errors import Error, explain_errors
 from nbtools.base.wording import format_count
 from nbtools.data.images import opened_images
 from nbtools.data.inputs import Arrays
+from nbtools.data.metrics import cosine_distance
 from nbtools.data.processors import image_processor_in
 from nbtools.parity.forward.case import ForwardCase
-from nbtools.parity.forward.embeddings import cosine_distance
 from nbtools.parity.forward.naming import name_inputs
 from nbtools.parity.measurements import COSINE, Exhibit
 

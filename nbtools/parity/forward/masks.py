@@ -11,14 +11,13 @@ from nbtools.base.errors import Error, explain_errors
 from nbtools.base.wording import format_count
 from nbtools.data.images import opened_images
 from nbtools.data.inputs import Arrays
+from nbtools.data.samples import SCENE_POINTS
 from nbtools.parity.forward.case import ForwardCase
 from nbtools.parity.forward.naming import name_inputs
 from nbtools.parity.measurements import OVERLAP, Exhibit
 from nbtools.runtime.engine import Engine
 
 _PROMPTS = ("input_points", "input_labels", "input_boxes")
-# On the ball and on the block of a sample scene.
-_SAMPLE_POINTS = [[[[95, 135]], [[235, 130]]]]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -55,7 +54,7 @@ class MaskCase(ForwardCase):
 
     def samples(self) -> dict[str, Any]:
         if hasattr(self.configs.processor, "image_processor"):
-            return self.prepared(self.pictures()[:1], {"input_points": _SAMPLE_POINTS})
+            return self.prepared(self.pictures()[:1], {"input_points": SCENE_POINTS})
         return {name: array[:1] for name, array in self.random().items()}
 
     def both(self, engine: Engine) -> tuple[Arrays, Arrays]:
@@ -71,8 +70,9 @@ class MaskCase(ForwardCase):
         prompts, best = np.arange(theirs.shape[1]), expected["iou_scores"][row].argmax(axis=-1)
         points = given["input_points"][row] if "input_points" in given else np.zeros((len(prompts), 0, 2))
         labels = given["input_labels"][row] if "input_labels" in given else np.ones(points.shape[:2])
+        masks = format_count(missed.size, "mask")
         return Masks(
-            summary=f"The {format_count(missed.size, 'mask')} overlap PyTorch's with a mean IoU of {1 - missed.mean():.4f}.",
+            summary=f"The {masks} overlap PyTorch's with a mean IoU of {1 - missed.mean():.4f}.",
             harm=float(missed.mean()),
             measure=OVERLAP,
             side=int(self.spec.inputs["pixel_values"].shape[-1]),

@@ -13,13 +13,14 @@ import torch
 
 from nbtools.base.wording import format_count
 from nbtools.data.inputs import Arrays
+from nbtools.data.metrics import kl_divergence
 from nbtools.data.processors import extractor_in
-from nbtools.data.samples import picture_of, sentences
+from nbtools.data.samples import render_text, sentences
 from nbtools.data.text import is_several
 from nbtools.parity.forward.case import ForwardCase
 from nbtools.parity.forward.general import GeneralCase
 from nbtools.parity.forward.naming import name_inputs
-from nbtools.parity.measurements import Exhibit, kl_divergence
+from nbtools.parity.measurements import Exhibit
 
 SCENE_TEXT_HEADS = ("char_logits", "bpe_logits", "wp_logits")
 _CHARACTERS = ("", "\n", *string.digits, *string.ascii_lowercase)
@@ -83,7 +84,7 @@ def _without_padding(arrays: Arrays) -> list[np.ndarray]:
 
 class SceneTextCase(ForwardCase):
     def pictures(self) -> list[Any]:
-        return [picture_of(sentence.split()[1]) for sentence in sentences(self.variant)]
+        return [render_text(sentence.split()[1]) for sentence in sentences(self.variant)]
 
     def call(self, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
         return named_logits(self.model, **tensors)

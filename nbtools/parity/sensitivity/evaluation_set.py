@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from nbtools.data.metrics import cosine_distance
+from nbtools.parity.case import Outputs
 from nbtools.parity.measurements import COSINE
 from nbtools.runtime.engine import Engine
 
 if TYPE_CHECKING:
     from nbtools.parity.forward.case import ForwardCase
-
-Outputs = dict[str, np.ndarray]
 
 
 class Pass(Protocol):
@@ -85,7 +85,4 @@ def _distance(expected: np.ndarray, actual: np.ndarray) -> float:
         return 0.0
     if expected.shape != actual.shape:
         return np.inf
-    theirs, ours = expected.astype(np.float64).ravel(), actual.astype(np.float64).ravel()
-    with np.errstate(all="ignore"):
-        distance = 1 - theirs @ ours / (np.linalg.norm(theirs) * np.linalg.norm(ours))
-    return np.inf if np.isnan(distance) else max(float(distance), 0.0)
+    return cosine_distance(expected.ravel(), actual.ravel())

@@ -11,7 +11,7 @@ import numpy as np
 from nbtools.base.errors import Error
 from nbtools.bundle.roles import Role
 from nbtools.data.inputs import as_array, token_ids
-from nbtools.data.samples import HELD_OUT, RANKING
+from nbtools.data.samples import HELD_OUT_TEXTS, RANKING_TEXTS
 from nbtools.data.text import is_several, is_text, tokenize
 from nbtools.generation.generator import Generator
 from nbtools.parity.sensitivity.evaluation_set import EvaluationSet
@@ -53,7 +53,7 @@ def evidence(passes: Sequence[TeacherForcing], engine: Engine, is_cached: bool) 
 
 def _built_in_rows(generator: Generator, is_held_out: bool) -> list[np.ndarray]:
     spec, tokenizer = generator.spec, generator.configs.tokenizer
-    source, passages = spec.encoder_input, HELD_OUT if is_held_out else RANKING
+    source, passages = spec.encoder_input, HELD_OUT_TEXTS if is_held_out else RANKING_TEXTS
     vocab_size = (source and source.vocab_size) or spec.vocab_size
     length = min(_SAMPLE_LENGTH, (source.longest if source else spec.declared_positions) or _SAMPLE_LENGTH)
     rows = [tokenize(text, tokenizer)[0][0, :length] for text in passages] if tokenizer is not None else []
@@ -64,7 +64,7 @@ def _built_in_rows(generator: Generator, is_held_out: bool) -> list[np.ndarray]:
 
 def _given_rows(generator: Generator, engine: Engine, inputs: Any) -> list[np.ndarray]:
     if is_text(inputs):
-        ids, mask = tokenize(inputs, generator.configs.tokenizer)
+        ids, mask = tokenize(inputs, generator.configs.tokenizer, vocab_size=generator.spec.vocab_size)
         token_ids("The text", ids, generator.spec.vocab_size)
     else:
         ids, mask = generator.request(engine.bundle, inputs, {"max_new_tokens": 1}).inputs.values()

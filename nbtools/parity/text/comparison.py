@@ -16,12 +16,12 @@ import torch
 
 from nbtools.base.errors import Error, summarize_error
 from nbtools.bundle.bundle import Bundle
-from nbtools.data.metrics import absolute_errors, compute_tolerance
+from nbtools.data.metrics import absolute_errors, compute_tolerance, kl_divergence
 from nbtools.generation.generator import Generator
 from nbtools.generation.request import Request
 from nbtools.generation.result import Generation
 from nbtools.graph.upcasting import find_rounding
-from nbtools.parity.measurements import Divergence, Measured, Trace, kl_divergence
+from nbtools.parity.measurements import Divergence, Measured, Trace
 from nbtools.parity.text.in_graph import most_new_tokens
 from nbtools.parity.text.samples import NEW_TOKENS, build_default_inputs, fit_new_tokens
 from nbtools.parity.text.teacher_forcing import TeacherForcing

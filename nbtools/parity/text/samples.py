@@ -8,7 +8,7 @@ import numpy as np
 
 from nbtools.bundle.bundle import Bundle
 from nbtools.data.dummy_inputs import draw_encoder_input
-from nbtools.data.samples import picture_of, sweeps
+from nbtools.data.samples import PARITY_PROMPTS, render_text, sweeps
 from nbtools.data.text import tokenize
 from nbtools.generation.generator import Generator
 from nbtools.generation.request import Request
@@ -16,8 +16,7 @@ from nbtools.runtime.layout import get_capacity
 
 NEW_TOKENS = 16
 
-# Of different lengths, so that one of them is padded.
-_TEXTS = ["The lighthouse keeper climbed the stairs, and saw", "Water boils at"]
+
 _RANDOM_LENGTH = 24
 
 
@@ -32,7 +31,7 @@ def build_default_inputs(generator: Generator, bundle: Bundle) -> Any:
             generator, source.vocab_size, get_capacity(bundle).source_length or source.longest, pad_left=False
         )
     if source.kind == "image" and hasattr(processor, "image_processor"):
-        return list(map(picture_of, _TEXTS))
+        return list(map(render_text, PARITY_PROMPTS))
     if source.kind == "audio" and hasattr(processor, "feature_extractor"):
         return sweeps(processor.feature_extractor.sampling_rate)
     return {source.name: draw_encoder_input(bundle, 2, _RANDOM_LENGTH)}
@@ -48,7 +47,7 @@ def fit_new_tokens(wanted: int, request: Request, generator: Generator, bundle: 
 def _tokens(generator: Generator, vocab_size: int, longest: int | None, pad_left: bool) -> dict[str, np.ndarray]:
     room = max(1, (longest or 2**31) // 2)
     if generator.configs.tokenizer is not None:
-        ids, mask = tokenize(_TEXTS, generator.configs.tokenizer, pad_left)
+        ids, mask = tokenize(PARITY_PROMPTS, generator.configs.tokenizer, pad_left, vocab_size)
         if ids.shape[1] <= room and ids.max() < vocab_size:
             return {"input_ids": ids, "attention_mask": mask}
     length = min(_RANDOM_LENGTH, room)
