@@ -1,4 +1,4 @@
-"""Writes the catalogue in docs/surgeries.md from the surgeries' docstrings and signatures: python -m docs.surgeries"""
+"""Write the catalogue in docs/surgeries.md from the surgeries' docstrings and signatures: python -m docs.surgeries"""
 
 import re
 from collections.abc import Iterator
@@ -13,34 +13,46 @@ MARK = "<!-- The rest is made from the docstrings: python -m docs.surgeries -->\
 
 
 def renewed(page: str) -> str:
-    """`page` with all that follows its mark written anew."""
+    """Return `page` with everything after `MARK` regenerated."""
     definitions = [SURGERIES[name] for name in S.__all__ if name in SURGERIES]
-    rows = [(f"[`{each.name}`](#{each.name})", each.promise, _paragraphs(each)[0]) for each in definitions]
-    blocks = ["## The catalogue", _table(("Surgery", "Promise", "What it does"), rows)]
-    blocks += [block for each in definitions for block in _section(each)]
+    rows = [(f"[`{each.name}`](#{each.name})", each.promise, _split_description(each)[0]) for each in definitions]
+    blocks = ["## The catalogue", _render_table(("Surgery", "Promise", "What it does"), rows)]
+    blocks += [block for each in definitions for block in _render_surgery(each)]
     return page[: page.index(MARK)] + "\n".join([MARK, *(f"{block}\n" for block in blocks)])
 
 
-def _section(definition: Definition) -> Iterator[str]:
+def _render_surgery(definition: Definition) -> Iterator[str]:
     parameters = list(definition.__signature__.parameters.values())
     yield f"### {definition.name}"
-    yield f"`S.{definition.name}({', '.join(map(_as_written, parameters))})`"
-    yield from _paragraphs(definition)
-    if named := [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]:
-        yield _table(("Parameter", "Takes"), [(f"`{name}`", definition.parameters.accepted(name)) for name in named])
+    yield f"`S.{definition.name}({', '.join(map(_format_parameter, parameters))})`"
+    yield from _split_description(definition)
+    if parameters:
+        rows = [_describe_parameter(definition, each) for each in parameters]
+        yield _render_table(("Parameter", "Takes", "Meaning"), rows)
 
 
-def _as_written(parameter: Parameter) -> str:
+def _describe_parameter(definition: Definition, parameter: Parameter) -> tuple[str, ...]:
+    meaning = _escape_stars(definition.parameter_docs.get(parameter.name, ""))
+    if parameter.kind is parameter.VAR_KEYWORD:
+        return f"`**{parameter.name}`", "keyword arguments", meaning
+    return f"`{parameter.name}`", definition.parameters.describe(parameter.name), meaning
+
+
+def _format_parameter(parameter: Parameter) -> str:
     return str(parameter.replace(annotation=parameter.empty))
 
 
-def _paragraphs(definition: Definition) -> list[str]:
-    # Outside backticks, Markdown would read the stars of a pattern as emphasis.
-    return re.sub(r"(`[^`]*`)|\*", lambda found: found[1] or r"\*", str(definition.__doc__)).split("\n\n")
+def _split_description(definition: Definition) -> list[str]:
+    return _escape_stars(definition.description).split("\n\n")
 
 
-def _table(head: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
-    lines = [f"| {' | '.join(row)} |" for row in (head, *rows)]
+def _escape_stars(text: str) -> str:
+    """Escape the stars outside backticks, which Markdown would read as emphasis."""
+    return re.sub(r"(`[^`]*`)|\*", lambda found: found[1] or r"\*", text)
+
+
+def _render_table(head: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
+    lines = ["| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in (head, *rows)]
     return "\n".join([lines[0], "|" + "---|" * len(head), *lines[1:]])
 
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime's quantization and float16 tools, imported without changing how the user's program logs."""
+"""Import ONNX Runtime's quantization and float16 tools, which reconfigure the root logger when they load."""
 
 from __future__ import annotations
 
@@ -11,8 +11,11 @@ from nbtools.base.imports import preload
 
 
 @cache
-def tool(name: str) -> Any:
-    """The module `onnxruntime.<name>`. What it adds to `sys.path` has to stay, since its siblings import by that."""
+def import_ort_tool(name: str) -> Any:
+    """Import `onnxruntime.<name>`, and restore the root logger.
+
+    What the module adds to `sys.path` has to stay, since its siblings import each other through that.
+    """
     handlers, level = list(logging.root.handlers), logging.root.level
     try:
         preload(f"onnxruntime.{name}")

@@ -1,17 +1,16 @@
-"""Named edits of a model's graphs. Call one to get a `Surgery`, and hand that to `Session.preview` or `apply`."""
+"""Named edits of a model's graphs. Call one to get a `Surgery`, and pass that to `Session.preview` or `apply`."""
 
 from nbtools.surgery.attention.multi_head_attention import multi_head_attention
 from nbtools.surgery.definition import Surgery, define
 from nbtools.surgery.draft import Draft
+from nbtools.surgery.edits.duplicate_weights import hoist_weights, share_weights
 from nbtools.surgery.edits.expose import expose
 from nbtools.surgery.edits.extract import extract
 from nbtools.surgery.edits.fix_shapes import fix_shapes
-from nbtools.surgery.edits.hoist_weights import hoist_weights
 from nbtools.surgery.edits.infer_shapes import infer_shapes
 from nbtools.surgery.edits.last_token_logits import last_token_logits
 from nbtools.surgery.edits.output_cross_attention import output_cross_attention
 from nbtools.surgery.edits.pad_vocab import pad_vocab
-from nbtools.surgery.edits.share_weights import share_weights
 from nbtools.surgery.edits.simplify import simplify
 from nbtools.surgery.fusions.fuse_activations import fuse_activations
 from nbtools.surgery.fusions.fuse_linear import fuse_linear
@@ -24,8 +23,7 @@ from nbtools.surgery.kv_cache.indirect_cache import indirect_cache
 from nbtools.surgery.kv_cache.shared_buffer import shared_buffer
 from nbtools.surgery.kv_cache.split_prefill import split_prefill
 from nbtools.surgery.kv_cache.static_cache import static_cache
-from nbtools.surgery.quantization.quantize_dynamic import quantize_dynamic
-from nbtools.surgery.quantization.quantize_weights import quantize_weights
+from nbtools.surgery.quantization.quantizers import quantize_dynamic, quantize_weights
 from nbtools.surgery.quantization.to_float16 import to_float16
 
 __all__ = [

@@ -1,8 +1,9 @@
-"""How a function becomes a surgery."""
+"""Define surgeries: the decorator that registers an edit function, and the objects that users get from it."""
 
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args, overload
@@ -18,18 +19,33 @@ Edit = Callable[..., None]
 
 SURGERIES: Registry[Definition] = Registry("surgery")
 
+_SECTION_HEADING = re.compile(r"^(Args|Returns|Raises):\n", re.MULTILINE)
+_RETURNS = "Returns:\n    A `Surgery`, to pass to `s.preview` or `s.apply`."
+
 
 class Definition(Displayable):
-    """A kind of surgery. Calling it with its parameters gives a `Surgery`."""
+    """A registered surgery, such as `S.fuse_norms`. Call it with its parameters to get a `Surgery`.
 
-    def __init__(self, edit: Edit, promise: Promise, is_whole: bool = False) -> None:
+    Attributes:
+        edit: The function that edits a `Draft`, or a `BundleEditor` if `edits_bundle` is set.
+        description: Its docstring up to the first of the sections `Args:`, `Returns:` and `Raises:`.
+        parameter_docs: What the `Args:` section says about each parameter.
+    """
+
+    def __init__(self, edit: Edit, promise: Promise, edits_bundle: bool = False) -> None:
         self.edit = edit
-        self.is_whole = is_whole
+        self.edits_bundle = edits_bundle
         self.promise = promise
         self.name = edit.__name__
-        self.__doc__ = inspect.getdoc(edit) or ""
         self.parameters = Parameters(edit)
         self.__signature__ = self.parameters.signature
+        docstring = inspect.getdoc(edit) or ""
+        description, *rest = _SECTION_HEADING.split(docstring)
+        sections = dict(zip(rest[::2], rest[1::2], strict=True))
+        self.description = description.strip()
+        self.parameter_docs = _parse_args_section(sections.get("Args", ""))
+        # The edit function returns nothing, but users call this object, and its docstring is what Shift+Tab shows.
+        self.__doc__ = f"{docstring}\n\n{_RETURNS}" if self.is_built_in and "Returns" not in sections else docstring
 
     @property
     def is_built_in(self) -> bool:
@@ -41,12 +57,24 @@ class Definition(Displayable):
         return self.parameters.required
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Surgery:
-        return Surgery(self, self.parameters.checked(args, kwargs))
+        return Surgery(self, self.parameters.validate(args, kwargs))
+
+
+def _parse_args_section(section: str) -> dict[str, str]:
+    """Map each `name: text` entry of a Google-style section to its text, with continuation lines joined."""
+    entries = re.finditer(r"^( +)\**(\w+)(?: \(.*?\))?:(.*(?:\n\1 +.*)*)", section, re.MULTILINE)
+    return {entry[2]: " ".join(entry[3].split()) for entry in entries}
 
 
 @dataclass(frozen=True, repr=False)
 class Surgery(Displayable):
-    """A named edit with its parameters."""
+    """A named edit with its parameters, to pass to `s.preview` or `s.apply`.
+
+    Attributes:
+        name: The surgery's name, such as `"fuse_norms"`.
+        parameters: The arguments that were given, by name. Defaults are not included.
+        promise: How parity judges the result: `"exact"`, `"lossy"` or `"interface"`.
+    """
 
     definition: Definition
     parameters: dict[str, Any]
@@ -69,15 +97,24 @@ def define(edit: Edit, /) -> Definition: ...
 @overload
 def define(*, promise: Promise) -> Callable[[Edit], Definition]: ...
 def define(
-    edit: Edit | None = None, /, *, promise: Promise = "exact", **stray: Any
+    edit: Edit | None = None, /, *, promise: Promise = "exact", **unknown: Any
 ) -> Definition | Callable[[Edit], Definition]:
-    """Turn `def name(draft, parameter=...)` into a surgery. It is called once for each graph, and edits it in place.
+    """Turn a function into a surgery. Use it as `@S.define` or `@S.define(promise=...)`.
 
-    `promise` tells parity how to judge the result: `"exact"` (the same numbers, to rounding), `"lossy"` (within a
-    KL budget) or `"interface"` (exact, but the inputs or outputs change).
+    Args:
+        edit: A function `name(draft, parameter=...)`. It is called with a `Draft` of each graph, and edits that in
+            place. Its arguments are stored in the recipe, so they have to be values that JSON can hold.
+        promise: How parity judges the result: `"exact"` (the same numbers, up to rounding), `"lossy"` (within a KL
+            budget) or `"interface"` (exact, but the inputs or outputs change).
+
+    Returns:
+        A callable that takes the function's parameters, without the draft, and returns a `Surgery`.
+
+    Raises:
+        nb.Error: If `edit` is not a plain named function that takes a draft, or has a built-in surgery's name.
     """
-    if stray:
-        raise unknown_name_error("define option", next(iter(stray)), ["promise"])
+    if unknown:
+        raise unknown_name_error("define option", next(iter(unknown)), ["promise"])
     if not isinstance(promise, str) or promise not in get_args(Promise):
         raise unknown_name_error("promise", promise, get_args(Promise))
 
@@ -98,16 +135,17 @@ def define(
 
 
 def define_whole(promise: Promise) -> Callable[[Edit], Definition]:
-    """`define` for `def name(rework, ...)`, which is called once for the whole bundle."""
+    """Register `def name(editor, ...)` as a built-in surgery, which is called once with a `BundleEditor`."""
 
     def register(edit: Edit) -> Definition:
-        SURGERIES[edit.__name__] = Definition(edit, promise, is_whole=True)
+        SURGERIES[edit.__name__] = Definition(edit, promise, edits_bundle=True)
         return SURGERIES[edit.__name__]
 
     return register
 
 
 def from_recipe(step: RecipeStep) -> Surgery:
+    """Recreate the surgery that a recipe step records."""
     if step.surgery not in SURGERIES:
         advice = "If it is your own, run its @S.define again first."
         raise Error(f"{unknown_name_error('surgery', step.surgery, SURGERIES)} {advice}")

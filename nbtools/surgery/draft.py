@@ -1,15 +1,15 @@
-"""The copy of a graph on which a surgery works."""
+"""The editable copy of a graph that a surgery works on."""
 
 from __future__ import annotations
 
 import copy
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
 from nbtools.base import progress
 from nbtools.base.errors import Error, unknown_name_error
@@ -18,50 +18,72 @@ from nbtools.bundle.roles import Role
 from nbtools.data.inputs import cast_safely
 from nbtools.graph.provenance import MODULE, home_of, module_of
 from nbtools.graph.snapshot import snapshot, values_of
-from nbtools.graph.tidy import inherit
 from nbtools.graph.values import name_of
+from nbtools.surgery.builder import NodeBuilder
 
 MICROSOFT = "com.microsoft"
 
 
 @dataclass(frozen=True)
 class Skip:
-    """A place that a surgery looked at and left alone."""
+    """A candidate that a surgery looked at and left unchanged.
+
+    Attributes:
+        part: The name of the graph, such as `"decoder"`.
+        module: The path of the PyTorch module. Empty if there is none, or if the whole graph was skipped.
+        reason: Why it was left unchanged.
+        is_whole_graph: Whether the reason is about the whole graph, and not about one candidate in it.
+    """
 
     part: str
     module: str
     reason: str
-    is_place: bool = True
-    """False if it speaks of the whole graph."""
+    is_whole_graph: bool = False
 
     def __str__(self) -> str:
         return f"{self.module or self.part}: {self.reason}"
 
 
 class Draft:
-    """Edit `graph` freely with `onnx_ir`, or through the methods here. Dead nodes, order and names are seen to after.
+    """A copy of one graph, which a surgery edits in place with `onnx_ir` or through the methods here.
 
-    The weights are shared with the history, so replace a tensor and never write into one.
+    Afterwards, dead nodes are removed, and the rest are sorted and named. Weights are shared with the session's
+    history, so replace a tensor and never write into one.
+
+    Attributes:
+        graph: The `onnx_ir.Graph` to edit.
+        model: The `onnx_ir.Model` that holds it.
+        part: The graph's name in the bundle, such as `"decoder"`.
+        opset: The version of the standard ONNX operator set.
+        bundle: The whole model before this surgery. Read-only.
     """
 
     def __init__(self, bundle: Bundle, part: str) -> None:
         self.bundle = bundle
-        """The whole model before this surgery, to be read only."""
         self.part = part
         self.model = snapshot(bundle[part])
         self.graph = self.model.graph
         self.ports = dict(bundle.ports.get(part, {}))
         self.skipped: list[Skip] = []
         self.matched = 0
-        self._unnamed: dict[ir.Value, str | None] = {}
-        self._taken = {value.name for value in values_of(self.model)} | {node.name for node in self.graph.all_nodes()}
+        self.builder = NodeBuilder(self.graph)
+        self.builder.taken.update(value.name for value in values_of(self.model) if value.name is not None)
+        self.builder.taken.update(node.name for node in self.graph.all_nodes() if node.name is not None)
 
     @property
     def opset(self) -> int:
+        """The version of the standard ONNX operator set."""
         return self.model.opset_imports.get("", 0)
 
     def nodes(self, *op_types: str) -> Iterator[ir.Node]:
-        """The nodes of these types, or all, in subgraphs too. It is safe to edit the graph meanwhile."""
+        """Iterate over the nodes, also those in subgraphs. It is safe to edit the graph meanwhile.
+
+        Args:
+            *op_types: The operator types to keep, such as `"MatMul"`. By default, all.
+
+        Returns:
+            An iterator over the nodes that were there at the start and have not been removed since.
+        """
         if not all(isinstance(each, str) for each in op_types):
             raise Error(f'nodes() takes operator types one by one, as in nodes("Add", "Mul"), not {op_types!r:.80}.')
         for node in list(self.graph.all_nodes()):
@@ -70,14 +92,34 @@ class Draft:
                 yield node
 
     def port(self, role: Role | str) -> ir.Value | None:
-        """The input or output that has `role`, such as `"logits"`."""
+        """Find an input or output of the graph by its role.
+
+        Args:
+            role: What the value is for, such as `"logits"`.
+
+        Returns:
+            The first input or output with that role, or `None`.
+
+        Raises:
+            nb.Error: If there is no such role.
+        """
         if role not in list(Role):
             raise unknown_name_error("role", role, map(str, Role))
         names = {name for name, port in self.ports.items() if port.role == role}
         return next((value for value in (*self.graph.inputs, *self.graph.outputs) if value.name in names), None)
 
     def weight(self, name: str) -> np.ndarray:
-        """An initializer's array, read-only. A `Linear` weight is stored transposed, as `MatMul` reads it."""
+        """Read a weight. That of a `Linear` is stored transposed, as `MatMul` reads it.
+
+        Args:
+            name: The initializer's name, such as `"transformer.h.0.mlp.c_fc.weight"`.
+
+        Returns:
+            Its array, read-only.
+
+        Raises:
+            nb.Error: If the graph has no such initializer.
+        """
         tensor = self.graph.initializers[name].const_value if name in self.graph.initializers else None
         if tensor is None:
             raise unknown_name_error("weight", name, self.graph.initializers)
@@ -85,21 +127,31 @@ class Draft:
         array.flags.writeable = False
         return array
 
-    def set_weight(self, name: str, array: Any) -> None:
-        """Replace an initializer's array with a copy of `array`, in the type that it had."""
-        own = cast_safely(name, array, self.weight(name).dtype).copy()
-        own.flags.writeable = False
+    def set_weight(self, name: str, array: ArrayLike) -> None:
+        """Replace a weight, and count that as one match.
+
+        Args:
+            name: The initializer's name.
+            array: The new values. They are copied, and cast to the weight's type.
+        """
+        copied = cast_safely(name, array, self.weight(name).dtype).copy()
+        copied.flags.writeable = False
         value = self.graph.initializers[name]
-        value.const_value, value.shape = ir.Tensor(own, name=name), ir.Shape(own.shape)
+        value.const_value, value.shape = ir.Tensor(copied, name=name), ir.Shape(copied.shape)
         self.matched += 1
 
-    def constant(self, name: str, array: Any) -> ir.Value:
-        """A new initializer of the main graph. An array is copied, and an `onnx_ir` tensor shared."""
+    def constant(self, name: str, array: ArrayLike | ir.TensorProtocol) -> ir.Value:
+        """Add an initializer to the main graph.
+
+        Args:
+            name: Its name, which gets a numeric suffix if it is taken.
+            array: Its values. An array is copied, and the storage of an `onnx_ir.Tensor` is shared.
+
+        Returns:
+            The initializer, to use as a node's input.
+        """
         tensor = copy.copy(array) if isinstance(array, ir.Tensor) else ir.Tensor(np.array(array))
-        tensor.name = self._fresh(name)
-        value = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
-        self.graph.register_initializer(value)
-        return value
+        return self.builder.add_initializer(name, tensor)
 
     def add(
         self,
@@ -111,36 +163,47 @@ class Draft:
         outputs: int = 1,
         **attributes: Any,
     ) -> ir.Node:
-        """A new node in the graph and module of `beside`."""
-        name = self._fresh(f"{module_of(beside)}/{op_type}")
-        results = [ir.Value(name=self._fresh(f"{name}_output")) for _ in range(outputs)]
-        node = ir.node(op_type, inputs, attributes, domain=domain, outputs=results, name=name)
-        self._unnamed.update((result, result.name) for result in results)
-        inherit(node, beside)
-        (beside.graph or self.graph).insert_after(beside, node)
-        self.model.opset_imports.setdefault(domain, 1)
-        return node
+        """Add a node.
+
+        Args:
+            op_type: The operator, such as `"Mul"`.
+            inputs: Its input values, with `None` for an optional one that is left out.
+            beside: An existing node. The new one gets its graph or subgraph, its module and its source location.
+            domain: The operator's domain, such as `"com.microsoft"`. By default, standard ONNX.
+            outputs: The number of outputs.
+            **attributes: The node's attributes.
+
+        Returns:
+            The new node. Nothing reads its outputs until you wire them in, for example with `replace`.
+        """
+        return self.builder.add_node(op_type, inputs, attributes, domain=domain, outputs=outputs, beside=beside)
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """Let `new` stand wherever `old` did. The result of an added node also takes over its name and module."""
-        new.type, new.shape = new.type or old.type, old.shape if new.shape is None else new.shape
-        is_heir = self._unnamed.pop(new, "") == new.name and old.producer() is not None
-        if is_heir and home_of(old) != home_of(new):
+        """Use one value in place of another, in every node and among the graph's outputs.
+
+        Args:
+            old: The value to replace.
+            new: Its replacement. If it is the output of an added node, it takes over the name and module of `old`.
+        """
+        new.type = new.type or old.type
+        new.shape = old.shape if new.shape is None else new.shape
+        inherits_name = self.builder.generated_names.pop(new, "") == new.name and old.producer() is not None
+        if inherits_name and home_of(old) != home_of(new):
             new.metadata_props[MODULE] = home_of(old)
-        if is_heir or old.is_graph_output():
-            new.name, old.name = old.name, self._fresh(name_of(old))
+        if inherits_name or old.is_graph_output():
+            new.name, old.name = old.name, self.builder.fresh(name_of(old))
         ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
 
     def done(self) -> None:
-        """Count one place as rewritten, for the "n of m" of the step."""
+        """Count one match as rewritten, for the step's "rewrote n of m"."""
         self.matched += 1
 
     def skip(self, node: ir.Node | None, reason: str) -> None:
-        """Say why `node`, or the whole graph, was left alone."""
-        self.skipped.append(Skip(self.part, "" if node is None else module_of(node), reason, node is not None))
+        """Record that a candidate was left unchanged, for `step.skipped`.
 
-    def _fresh(self, name: str) -> str:
-        candidates = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(1)))
-        fresh = next(candidate for candidate in candidates if candidate not in self._taken)
-        self._taken.add(fresh)
-        return fresh
+        Args:
+            node: The candidate, or `None` for the whole graph.
+            reason: Why, as a clause such as `"it has no bias"`.
+        """
+        module = "" if node is None else module_of(node)
+        self.skipped.append(Skip(self.part, module, reason, is_whole_graph=node is None))

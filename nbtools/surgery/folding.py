@@ -1,6 +1,6 @@
-"""The passes behind `simplify`.
+"""The passes behind `simplify`: constant folding, and the removal of no-ops and common subexpressions.
 
-onnxscript's whole optimiser also acts on the values of weights: it merges equal ones, drops a bias of zeros, and
+onnxscript's full optimizer also acts on the values of weights: it merges equal ones, drops a bias of zeros, and
 folds the transpose of a tied embedding. So its passes are picked one by one here.
 """
 
@@ -19,31 +19,31 @@ from nbtools.graph.tidy import tidy
 from nbtools.graph.values import constant_of, dims_of, is_large, is_open, name_of, only_user, scalar_of
 from nbtools.surgery.draft import Draft
 
-_MOST_ROUNDS = 5
-_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
+_MAX_ROUNDS = 5
+_IDENTITY_ELEMENTS = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 _RULES = (
     *(rules.cast_cast_rule, rules.cast_constant_of_shape_rule, rules.unsqueeze_unsqueeze_rule),
     *(rules.no_op_transpose_rule, rules.transpose_transpose_rule, rules.squeeze_reshape_1d_rule),
 )
 
 
-def fold(draft: Draft) -> None:
-    """Each round starts by inferring the shapes, so the last one, which changes nothing, leaves them all known."""
+def fold_until_stable(draft: Draft) -> None:
+    """Repeat the passes until no node changes. Each round infers the shapes first, so they are all known at the end."""
     model = draft.model
     if model.functions:
         common.InlinePass()(model)
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(_MAX_ROUNDS):
         before = set(model.graph.all_nodes())
         common.IdentityEliminationPass()(model)
-        _fold_sizes(draft)
+        _fold_static_sizes(draft)
         _fold_weight_transposes(draft)
         progress.report("folding constants")
         # T5 takes the logarithm of 0 on purpose, and masks the result.
         with np.errstate(all="ignore"):
-            optimizer.fold_constants(model, should_fold=_may_fold)
+            optimizer.fold_constants(model, should_fold=_should_fold)
         rewriter.pattern.RewriteRuleSet(_RULES).apply_to_model(model)
-        _drop_idle_nodes(draft)
-        _drop_neutral_arithmetic(draft)
+        _remove_no_op_reshapes(draft)
+        _remove_no_op_arithmetic(draft)
         _merge_equal_constants(draft)
         common.CommonSubexpressionEliminationPass()(model)
         tidy(model)
@@ -52,7 +52,8 @@ def fold(draft: Draft) -> None:
     Inference(model)
 
 
-def _fold_sizes(draft: Draft) -> None:
+def _fold_static_sizes(draft: Draft) -> None:
+    """Replace each shape computation whose result is known with a constant."""
     for value, extents in Inference(draft.model).extents.items():
         numbers = numbers_in(extents)
         if numbers is not None and value.dtype and constant_of(value) is None and not value.is_graph_output():
@@ -61,34 +62,39 @@ def _fold_sizes(draft: Draft) -> None:
 
 
 def _fold_weight_transposes(draft: Draft) -> None:
-    """The weight is turned in place, and so keeps its name."""
+    """Transpose a weight that only a `Transpose` reads, in place, so that it keeps its name."""
     for node in draft.nodes("Transpose"):
         weight, result = node.inputs[0], node.outputs[0]
         tensor = constant_of(weight)
         if weight is None or tensor is None or not weight.is_initializer() or result.is_graph_output():
             continue
-        if only_user(weight) and not _is_shared(draft, tensor):
-            turned = np.ascontiguousarray(tensor.numpy().transpose(node.attributes.get_ints("perm")))
-            weight.const_value, weight.shape = ir.Tensor(turned, tensor.dtype, name=weight.name), ir.Shape(turned.shape)
+        if only_user(weight) and not _is_in_another_graph(draft, tensor):
+            transposed = np.ascontiguousarray(tensor.numpy().transpose(node.attributes.get_ints("perm")))
+            weight.const_value, weight.shape = (
+                ir.Tensor(transposed, tensor.dtype, name=weight.name),
+                ir.Shape(transposed.shape),
+            )
             draft.replace(result, weight)
             (node.graph or draft.graph).remove(node, safe=True)
 
 
-def _is_shared(draft: Draft, tensor: ir.TensorProtocol) -> bool:
+def _is_in_another_graph(draft: Draft, tensor: ir.TensorProtocol) -> bool:
     others = (model for part, model in draft.bundle.items() if part != draft.part)
     stored = (value.const_value for model in others for value in model.graph.initializers.values())
     return is_large(tensor) and any(each is not None and each.raw is tensor.raw for each in stored)
 
 
-def _may_fold(node: ir.Node) -> bool | None:
-    """`None` leaves it to the library's limits on size. Unpacking a weight would make the file larger."""
-    is_heavy = any(value and value.const_value is not None and is_large(value.const_value) for value in node.inputs)
+def _should_fold(node: ir.Node) -> bool | None:
+    """Rule out folds that could enlarge the file. `None` leaves the choice to onnxscript's size limits."""
+    reads_a_weight = any(
+        value and value.const_value is not None and is_large(value.const_value) for value in node.inputs
+    )
     is_kept = node.op_type in ("DequantizeLinear", "Transpose", "Identity") or len(node.outputs) > 1
-    return False if is_heavy or is_kept else None
+    return False if reads_a_weight or is_kept else None
 
 
-def _drop_idle_nodes(draft: Draft) -> None:
-    """A reshape, expansion or forward slice whose result has the shape of its input has done nothing."""
+def _remove_no_op_reshapes(draft: Draft) -> None:
+    """Remove each reshape, expansion or forward slice whose result has the shape of its input."""
     for node in draft.nodes("Reshape", "Expand", "Slice", "Flatten"):
         x, y = node.inputs[0], node.outputs[0]
         dims = dims_of(y)
@@ -99,24 +105,30 @@ def _drop_idle_nodes(draft: Draft) -> None:
             draft.replace(y, x)
 
 
-def _drop_neutral_arithmetic(draft: Draft) -> None:
-    for node in draft.nodes(*_NEUTRAL):
+def _remove_no_op_arithmetic(draft: Draft) -> None:
+    """Remove `x + 0`, `x - 0`, `x * 1` and `x / 1`."""
+    for node in draft.nodes(*_IDENTITY_ELEMENTS):
         x, other = node.inputs
-        if x and scalar_of(other) == _NEUTRAL[node.op_type] and dims_of(x) and not node.outputs[0].is_graph_output():
+        if (
+            x
+            and scalar_of(other) == _IDENTITY_ELEMENTS[node.op_type]
+            and dims_of(x)
+            and not node.outputs[0].is_graph_output()
+        ):
             draft.replace(node.outputs[0], x)
 
 
 def _merge_equal_constants(draft: Draft) -> None:
-    """Small lists and scalars become initializers, each once, so that equal nodes have the same inputs."""
+    """Store each small list or scalar once, so that equal nodes have the same inputs and can be merged."""
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(draft.model)
     for graph in draft.model.graphs():
-        firsts: dict[tuple[object, ...], ir.Value] = {}
+        unique: dict[tuple[object, ...], ir.Value] = {}
         for value in list(graph.initializers.values()):
             tensor = constant_of(value)
             if tensor is None or value.is_graph_output() or tensor.dtype == ir.DataType.STRING or is_large(tensor):
                 continue
             if tensor.size == 1 or tensor.dtype == ir.DataType.INT64:
-                first = firsts.setdefault((tensor.dtype, tensor.shape.numpy(), tensor.tobytes()), value)
+                first = unique.setdefault((tensor.dtype, tensor.shape.numpy(), tensor.tobytes()), value)
                 if first is not value:
                     draft.replace(value, first)
                     del graph.initializers[name_of(value)]

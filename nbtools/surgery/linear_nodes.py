@@ -1,4 +1,4 @@
-"""Write a linear layer into a draft."""
+"""Write a linear layer into a draft, as a `MatMul` or as a `Gemm` between reshapes."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from nbtools.graph.analysis.linear_layers import array_of
 from nbtools.graph.values import dims_of
+from nbtools.surgery.builder import INT64, Dims, NodeBuilder, annotate_value
 from nbtools.surgery.draft import MICROSOFT, Draft
 
 _FIRST_OPSET_WITH_SPLIT_INPUT = 13
@@ -17,104 +18,94 @@ _FIRST_OPSET_WITH_ALLOWZERO = 14
 
 
 class LinearWriter:
-    """Layers that one writer adds share their reshapes, so it has to be given them in the graph's order."""
+    """Adds linear layers to a draft. They share their reshapes, so add them in the graph's order."""
 
     def __init__(self, draft: Draft) -> None:
-        self._draft = draft
-        self._rows: dict[tuple[ir.Graph | None, ir.Value], ir.Value] = {}
+        self._opset = draft.opset
+        self._builder = NodeBuilder(draft.graph, parent=draft.builder)
+        self._flattened: dict[tuple[ir.Graph | None, ir.Value], ir.Value] = {}
         self._shapes: dict[Hashable, ir.Value] = {}
-        self._lists: dict[tuple[int, ...], ir.Value] = {}
 
-    def matmul(self, x: ir.Value, weight: ir.Value, bias: ir.Value | None, beside: ir.Node) -> ir.Value:
-        dims = _with_width(x, array_of(weight).shape[1])
-        y = self._add("MatMul", [x, weight], beside, dims)
-        return y if bias is None else self._add("Add", [y, bias], beside, dims)
+    def matmul(self, x: ir.Value, weight: ir.Value, bias: ir.Value | None, at: ir.Node) -> ir.Value:
+        """Compute `x @ weight + bias` with a `MatMul` and an `Add`."""
+        dims = _replace_last_dim(x, array_of(weight).shape[1])
+        y = annotate_value(self._builder.op("MatMul", x, weight, at=at), x.dtype, dims)
+        return y if bias is None else annotate_value(self._builder.op("Add", y, bias, at=at), x.dtype, dims)
 
     def gemm(
         self,
         x: ir.Value,
         weight: ir.Value,
         addend: ir.Value | None,
-        beside: ir.Node,
+        at: ir.Node,
         *,
         is_transposed: bool = False,
         with_relu: bool = False,
     ) -> ir.Value:
-        """`addend` is a bias, or as large as the result. The number of `x`'s axes has to be known."""
+        """Compute `x @ weight + addend` with one `Gemm`. `addend` is a bias or a residual. `x` needs a known rank."""
         depth, width = array_of(weight).shape[:: -1 if is_transposed else 1]
-        rows = self._as_rows(x, depth, beside)
-        inputs = [rows, weight, *([] if addend is None else [self._as_rows(addend, width, beside)])]
-        options: dict[str, Any] = {"transB": 1} if is_transposed else {}
+        rows = self._flatten_to_2d(x, depth, at)
+        inputs = [rows, weight, *([] if addend is None else [self._flatten_to_2d(addend, width, at)])]
+        attributes: dict[str, Any] = {"transB": 1} if is_transposed else {}
         if with_relu:
-            options |= {"domain": MICROSOFT, "activation": "Relu"}
-        result = self._add("FusedGemm" if with_relu else "Gemm", inputs, beside, _with_width(rows, width), **options)
+            attributes |= {"domain": MICROSOFT, "activation": "Relu"}
+        product = self._builder.op("FusedGemm" if with_relu else "Gemm", *inputs, at=at, **attributes)
+        annotate_value(product, x.dtype, _replace_last_dim(rows, width))
         if rows is x:
-            return result
-        options = {"allowzero": 1} if self._draft.opset >= _FIRST_OPSET_WITH_ALLOWZERO else {}
-        y = self._add("Reshape", [result, self.shape_like(x, width, beside)], beside, _with_width(x, width), **options)
-        self._rows[beside.graph, y] = result
-        return y
+            return product
+        attributes = {"allowzero": 1} if self._opset >= _FIRST_OPSET_WITH_ALLOWZERO else {}
+        y = self._builder.op("Reshape", product, self.shape_like(x, width, at), at=at, **attributes)
+        self._flattened[at.graph, y] = product
+        return annotate_value(y, x.dtype, _replace_last_dim(x, width))
 
-    def split(self, y: ir.Value, widths: Sequence[int], beside: ir.Node) -> Sequence[ir.Value]:
-        if self._draft.opset >= _FIRST_OPSET_WITH_SPLIT_INPUT:
-            node = self._draft.add("Split", [y, self._list(*widths)], beside=beside, outputs=len(widths), axis=-1)
+    def split(self, y: ir.Value, widths: Sequence[int], at: ir.Node) -> Sequence[ir.Value]:
+        """Split `y` along its last axis."""
+        attributes: dict[str, Any] = {"axis": -1}
+        inputs = [y]
+        if self._opset >= _FIRST_OPSET_WITH_SPLIT_INPUT:
+            inputs.append(self._add_sizes(*widths))
         else:
-            node = self._draft.add("Split", [y], beside=beside, outputs=len(widths), axis=-1, split=list(widths))
-        return node.outputs
+            attributes["split"] = list(widths)
+        return self._builder.add_node("Split", inputs, attributes, outputs=len(widths), beside=at).outputs
 
-    def _as_rows(self, x: ir.Value, width: int, beside: ir.Node) -> ir.Value:
+    def shape_like(self, x: ir.Value, width: int, at: ir.Node) -> ir.Value:
+        """Compute the shape of `x` with `width` as its last size. It is a constant if at most one size is dynamic."""
+        leading = (dims_of(x) or [])[:-1]
+        static = [size for size in leading if isinstance(size, int)]
+        if len(leading) - len(static) <= 1 and 0 not in static:
+            return self._add_sizes(*(size if isinstance(size, int) else -1 for size in leading), width)
+        op, rank = self._builder.op, len(leading) + 1
+        key = at.graph, x if None in leading else tuple(leading)
+        if key not in self._shapes:
+            shape = annotate_value(op("Shape", x, at=at), INT64, [rank])
+            leading_sizes = op("Gather", shape, self._add_sizes(*range(rank - 1)), at=at)
+            self._shapes[key] = annotate_value(leading_sizes, INT64, [rank - 1])
+        if (key, width) not in self._shapes:
+            shape = op("Concat", self._shapes[key], self._add_sizes(width), at=at, axis=0)
+            self._shapes[key, width] = annotate_value(shape, INT64, [rank])
+        return self._shapes[key, width]
+
+    def _flatten_to_2d(self, x: ir.Value, width: int, at: ir.Node) -> ir.Value:
         dims = dims_of(x) or []
         if len(dims) <= 2:
             return x
-        if (beside.graph, x) not in self._rows:
-            rows = self._add("Reshape", [x, self._list(-1, width)], beside, [_product(dims[:-1]), width])
-            self._rows[beside.graph, x] = rows
-        return self._rows[beside.graph, x]
+        if (at.graph, x) not in self._flattened:
+            rows = self._builder.op("Reshape", x, self._add_sizes(-1, width), at=at)
+            self._flattened[at.graph, x] = annotate_value(rows, x.dtype, [_multiply_dims(dims[:-1]), width])
+        return self._flattened[at.graph, x]
 
-    def shape_like(self, x: ir.Value, width: int, beside: ir.Node) -> ir.Value:
-        """The shape of `x`, with `width` as its last size."""
-        leading = (dims_of(x) or [])[:-1]
-        numbers = [size for size in leading if isinstance(size, int)]
-        if len(leading) - len(numbers) <= 1 and 0 not in numbers:
-            return self._list(*(size if isinstance(size, int) else -1 for size in leading), width)
-        key = beside.graph, x if None in leading else tuple(leading)
-        if key not in self._shapes:
-            sizes = self._add("Shape", [x], beside, [len(leading) + 1], ir.DataType.INT64)
-            self._shapes[key] = self._add("Gather", [sizes, self._list(*range(len(leading)))], beside, [len(leading)])
-        if (key, width) not in self._shapes:
-            operands = [self._shapes[key], self._list(width)]
-            self._shapes[key, width] = self._add("Concat", operands, beside, [len(leading) + 1], axis=0)
-        return self._shapes[key, width]
-
-    def _list(self, *numbers: int) -> ir.Value:
-        if numbers not in self._lists:
-            name = f"sizes_{'_'.join(map(str, numbers))}"
-            self._lists[numbers] = self._draft.constant(name, np.array(numbers, np.int64))
-        return self._lists[numbers]
-
-    def _add(
-        self,
-        op_type: str,
-        inputs: Sequence[ir.Value],
-        beside: ir.Node,
-        dims: Sequence[int | str | None] | None,
-        dtype: ir.DataType | None = None,
-        **attributes: Any,
-    ) -> ir.Value:
-        y = self._draft.add(op_type, inputs, beside=beside, **attributes).outputs[0]
-        dtype = dtype or inputs[0].dtype
-        y.type = None if dtype is None else ir.TensorType(dtype)
-        y.shape = None if dims is None else ir.Shape(dims)
-        return y
+    def _add_sizes(self, *sizes: int) -> ir.Value:
+        return self._builder.constant(np.array(sizes, np.int64), f"sizes_{'_'.join(map(str, sizes))}")
 
 
-def _with_width(x: ir.Value, width: int) -> list[int | str | None] | None:
+def _replace_last_dim(x: ir.Value, width: int) -> Dims | None:
     dims = dims_of(x)
     return None if dims is None else [*dims[:-1], width]
 
 
-def _product(sizes: Sequence[int | str | None]) -> int | str | None:
+def _multiply_dims(sizes: Dims) -> int | str | None:
+    """Return the product of `sizes` as a number or a formula such as `batch*length`, or `None` if it has no name."""
     if all(isinstance(size, int) for size in sizes):
         return int(np.prod(np.array(sizes)))
-    is_plain = all(str(size).isalnum() or str(size).isidentifier() for size in sizes)
-    return "*".join(map(str, sizes)) if is_plain and None not in sizes else None
+    are_names = all(str(size).isalnum() or str(size).isidentifier() for size in sizes)
+    return "*".join(map(str, sizes)) if are_names and None not in sizes else None

@@ -1,6 +1,7 @@
-"""Carry out a surgery: copy, edit, tidy, and check what can be checked without running.
+"""Apply a surgery to a bundle: copy each graph, edit it, clean it up, and check what needs no run.
 
-A surgery on a single file is carried out on the graphs inside it, and the search is then built anew.
+A single file has its generation search inside the graph. There the surgery is applied to the graphs that the search
+calls, and the search is then rebuilt around them.
 """
 
 from __future__ import annotations
@@ -25,11 +26,28 @@ from nbtools.graph.values import name_of
 from nbtools.graph.weights import reuse_storage, stored_tensors
 from nbtools.surgery.definition import Surgery, from_recipe
 from nbtools.surgery.draft import Draft, Skip
-from nbtools.surgery.validation import load_warnings, own_new_weights
+from nbtools.surgery.validation import check_graph_loads, copy_new_weights
+
+
+class IncompatibleGraphError(Error):
+    """A surgery cannot work on the graphs as they are, typically because of an earlier step.
+
+    The reason is kept apart from the advice, which does not hold when a single file is being rebuilt.
+    """
+
+    def __init__(self, reason: str, advice: str) -> None:
+        super().__init__(reason, advice)
+        self.reason = reason
+        self.advice = advice
+
+    def __str__(self) -> str:
+        return f"{self.reason} {self.advice}"
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """The bundle after a surgery, with what the surgery rewrote, skipped and noted."""
+
     bundle: Bundle
     matched: int
     skipped: tuple[Skip, ...]
@@ -37,19 +55,24 @@ class Outcome:
 
 
 class BundleEditor:
-    """A whole bundle under a surgery that has prerequisites, or that adds, removes or joins graphs."""
+    """A whole bundle being edited, for a surgery that has prerequisites, or that adds, removes or joins graphs.
+
+    Attributes:
+        bundle: The result so far. Assign a new one to change the set of graphs or the spec.
+        matched: How many candidates were rewritten.
+        skipped: The candidates that were left unchanged.
+        notes: Anything else that the user should know about the result.
+    """
 
     def __init__(self, surgery: Surgery, bundle: Bundle) -> None:
         self.surgery = surgery
         self.bundle = bundle
-        """The state so far. Assign a new one to change the parts or the facts."""
         self.matched = 0
         self.skipped: list[Skip] = []
         self.notes: list[str] = []
-        """What the user should know of the result, other than a place left alone."""
 
     def require(self, surgery: Surgery) -> Outcome:
-        """Carry out another surgery first. Its places do not count as this one's."""
+        """Apply a prerequisite surgery. Its matches and skips do not count as this one's."""
         outcome = perform(surgery, self.bundle)
         self.bundle = outcome.bundle
         self.notes += outcome.notes
@@ -57,119 +80,146 @@ class BundleEditor:
 
     @contextmanager
     def editing(self, part: str, into: str | None = None) -> Iterator[Draft]:
-        """A draft of `part`, which on leaving takes its place, or becomes the part `into`."""
+        """Yield a draft of the graph `part`. On exit it replaces that graph, or is stored under the name `into`."""
         draft = Draft(self.bundle, part)
-        with _editing(self.surgery, draft):
+        with _track_edit(self.surgery, draft):
             yield draft
-        self.keep(draft, into or part)
+        self.commit(draft, into or part)
 
-    def keep(self, draft: Draft, part: str) -> None:
-        _seal(draft.model)
-        # Parts that share a weight each work out its new form, which is still to be stored once.
+    def commit(self, draft: Draft, part: str) -> None:
+        """Store a finished draft as the graph `part`."""
+        _freeze_weights(draft.model)
+        # Graphs that share a weight each compute its new form, which should still be stored once.
         reuse_storage(draft.model, self.bundle.values())
-        parts, ports = {**self.bundle.parts, part: draft.model}, {**self.bundle.ports, part: draft.ports}
+        parts = {**self.bundle.parts, part: draft.model}
+        ports = {**self.bundle.ports, part: draft.ports}
         self.bundle = replace(self.bundle, parts=parts, ports=ports)
         self.matched += draft.matched
         self.skipped += draft.skipped
 
     def done(self) -> None:
+        """Count one match as rewritten."""
         self.matched += 1
 
     def skip(self, reason: str) -> None:
-        """Say why the whole model was left alone."""
-        self.skipped.append(Skip(next(iter(self.bundle)), "", reason, is_place=False))
+        """Record why the whole model was left unchanged."""
+        self.skipped.append(Skip(next(iter(self.bundle)), "", reason, is_whole_graph=True))
 
 
 def perform(surgery: Surgery, bundle: Bundle) -> Outcome:
+    """Apply `surgery` to a copy of `bundle`."""
     if bundle.search is not None:
-        # That module builds on this one.
-
-        return perform_within(surgery, bundle)
+        return _perform_in_single_file(surgery, bundle)
     editor = BundleEditor(surgery, bundle)
     with progress.task(surgery.name):
-        if surgery.definition.is_whole:
-            with _failing(surgery, ""):
+        if surgery.definition.edits_bundle:
+            with _explain_failure(surgery):
                 surgery.definition.edit(editor, **surgery.parameters)
         else:
-            _edit_each_part(surgery, editor)
+            _edit_each_graph(surgery, editor)
     after = replace(editor.bundle, lossy=editor.bundle.lossy or surgery.promise == "lossy")
-    # That a whole part had nothing to offer is news only if no other part had anything either.
-    has_places = editor.matched or any(skip.is_place for skip in editor.skipped)
-    skipped = tuple(skip for skip in editor.skipped if skip.is_place or not has_places)
-    return Outcome(after, editor.matched, skipped, tuple(editor.notes))
+    # A graph without candidates is worth reporting only if no other graph had any either.
+    candidates = [skip for skip in editor.skipped if not skip.is_whole_graph]
+    skipped = candidates if editor.matched or candidates else editor.skipped
+    return Outcome(after, editor.matched, tuple(skipped), tuple(editor.notes))
 
 
-def _edit_each_part(surgery: Surgery, editor: BundleEditor) -> None:
-    bundle, is_users = editor.bundle, not surgery.definition.is_built_in
+def _perform_in_single_file(surgery: Surgery, bundle: Bundle) -> Outcome:
+    """Apply `surgery` to the graphs inside a single file, and rebuild the search around the result."""
+    assert bundle.search is not None
+    search_step = bundle.search.step
+    if surgery.recipe_step == search_step and bundle.search.revision == REVISION:
+        reason = "it is a single file with these settings already"
+        return Outcome(bundle, 0, (Skip(MODEL, "", reason, is_whole_graph=True),))
+    outcome = perform(surgery, bundle.inside)
+    if outcome.bundle.search is not None:
+        return outcome
+    if outcome.skipped and not outcome.matched:
+        return replace(outcome, bundle=bundle)
+
+    def refuse(reason: str) -> Error:
+        advice = f"Undo {search_step.surgery} first."
+        return Error(f"{surgery.name} cannot be applied inside the single file. {reason} {advice}")
+
+    try:
+        rebuilt = perform(from_recipe(search_step), outcome.bundle).bundle
+    except IncompatibleGraphError as error:
+        # Its advice is for someone who applied the two surgeries in the other order.
+        raise refuse(error.reason) from error
+    except Error as error:
+        raise refuse(f'Rebuilding the search fails with "{error}"') from error
+    if rebuilt.search is None:
+        raise refuse("The resulting model does not generate text.")
+    # Building the search reverts what cannot work inside it, such as a shared buffer.
+    if rebuilt.inside.ports != outcome.bundle.ports:
+        raise refuse("The search keeps the cache itself, and would revert this change.")
+    return replace(outcome, bundle=rebuilt)
+
+
+def _edit_each_graph(surgery: Surgery, editor: BundleEditor) -> None:
+    bundle = editor.bundle
+    is_user_defined = not surgery.definition.is_built_in
     for part in bundle:
         draft = Draft(bundle, part)
-        with _editing(surgery, draft):
-            # A copy, so that what the edit does to a list does not reach the recipe.
+        with _track_edit(surgery, draft):
+            # Pass a copy, so that an edit that mutates a list does not change the recipe.
             if surgery.definition.edit(draft, **copy.deepcopy(surgery.parameters)) is not None:
                 raise Error(f"{surgery.name} returned a value. Edit draft.graph in place, and return nothing.")
-            if is_users:
-                own_new_weights(draft)
-        editor.notes += load_warnings(surgery.name, draft) if is_users else []
-        editor.keep(draft, part)
-
-
-def _seal(model: ir.Model) -> None:
-    """Later steps share these arrays, so none may write into them."""
-    for _, tensor in stored_tensors(model):
-        if isinstance(tensor, ir.Tensor) and isinstance(tensor.raw, np.ndarray):
-            tensor.raw.flags.writeable = False
+            if is_user_defined:
+                copy_new_weights(draft)
+        if is_user_defined:
+            editor.notes += check_graph_loads(surgery.name, draft)
+        editor.commit(draft, part)
 
 
 @contextmanager
-def _failing(surgery: Surgery, where: str) -> Iterator[None]:
-    """Another library's exception becomes an `Error`. In a user's surgery it names the line, which a widget needs."""
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        definition, origin = surgery.definition, ""
-        file = definition.edit.__code__.co_filename
-        own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-        if own and not definition.is_built_in:
-            origin = f" This {type(error).__name__} comes from line {own[-1].lineno}, `{own[-1].line}`."
-        raise Error(
-            f"{surgery.name} failed{where}: {summarize_error(error)}{origin} The session is unchanged."
-        ) from error
-
-
-@contextmanager
-def _editing(surgery: Surgery, draft: Draft) -> Iterator[None]:
+def _track_edit(surgery: Surgery, draft: Draft) -> Iterator[None]:
+    """Mark the nodes that the block adds, clean up after it, and follow its changes to the inputs and outputs."""
     part = draft.part
-    inputs, outputs = ({value: name_of(value) for value in side} for side in (draft.graph.inputs, draft.graph.outputs))
-    interface = inputs | outputs
-    with _failing(surgery, f" on the {part}"):
+    inputs = {value: name_of(value) for value in draft.graph.inputs}
+    outputs = {value: name_of(value) for value in draft.graph.outputs}
+    old_names = inputs | outputs
+    with _explain_failure(surgery, f" on the {part}"):
         with tracking_new_nodes(draft.model, surgery.name):
             progress.report(part)
             yield
             progress.report(f"tidying the {part}")
-            _adopt_loose_values(surgery, draft)
+            _register_loose_constants(surgery, draft)
         tidy(draft.model)
-    names = [name_of(value) for value in _interface(draft.graph)]
-    if surgery.promise != "interface" and names != list(interface.values()):
+    names = [name_of(value) for value in (*draft.graph.inputs, *draft.graph.outputs)]
+    if surgery.promise != "interface" and names != list(old_names.values()):
         raise Error(
             f"{surgery.name} changed the inputs or outputs of the {part}, which its promise ({surgery.promise!r}) "
             "rules out. Define it with promise='interface'."
         )
     if surgery.definition.is_built_in:
-        renamed = {name: name_of(value) for value, name in interface.items() if name not in names}
+        renamed = {name: name_of(value) for value, name in old_names.items() if name not in names}
     else:
         renamed = find_renames(inputs, draft.graph.inputs) | find_renames(outputs, draft.graph.outputs)
         record_renames(draft.model, renamed)
     draft.ports = {new: port for name, port in draft.ports.items() if (new := renamed.get(name, name)) in names}
 
 
-def _interface(graph: ir.Graph) -> list[ir.Value]:
-    return [*graph.inputs, *graph.outputs]
+@contextmanager
+def _explain_failure(surgery: Surgery, where: str = "") -> Iterator[None]:
+    """Turn any other exception into an `Error`. For a user's surgery, name the line, as widgets show no traceback."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        file = surgery.definition.edit.__code__.co_filename
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+        location = ""
+        if frames and not surgery.definition.is_built_in:
+            location = f" This {type(error).__name__} comes from line {frames[-1].lineno}, `{frames[-1].line}`."
+        raise Error(
+            f"{surgery.name} failed{where}: {summarize_error(error)}{location} The session is unchanged."
+        ) from error
 
 
-def _adopt_loose_values(surgery: Surgery, draft: Draft) -> None:
-    """Register the constants that the edit wired in, and refuse any other input that comes from nowhere."""
+def _register_loose_constants(surgery: Surgery, draft: Draft) -> None:
+    """Make initializers of the constants that the edit wired in, and reject any other input that nothing computes."""
     for node in draft.graph.all_nodes():
         draft.model.opset_imports.setdefault(node.domain, 1)
         for index, value in enumerate(node.inputs):
@@ -183,30 +233,8 @@ def _adopt_loose_values(surgery: Surgery, draft: Draft) -> None:
             node.replace_input_with(index, draft.constant(value.name or "constant", value.const_value.numpy()))
 
 
-def perform_within(surgery: Surgery, bundle: Bundle) -> Outcome:
-    assert bundle.search is not None
-    step = bundle.search.step
-    if surgery.recipe_step == step and bundle.search.revision == REVISION:
-        reason = "it is a single file with these settings already"
-        return Outcome(bundle, 0, (Skip(MODEL, "", reason, is_place=False),))
-    outcome = perform(surgery, bundle.inside)
-    if outcome.bundle.search is not None:
-        return outcome
-    if outcome.skipped and not outcome.matched:
-        return replace(outcome, bundle=bundle)
-    try:
-        rebuilt = perform(from_recipe(step), outcome.bundle)
-    except Error as error:
-        # Its advice is for someone who applied the two in the other order.
-        cause, _, _ = str(error).partition(". ")
-        raise _refusal(surgery, step.surgery, f"{cause.rstrip('.')}.") from error
-    if rebuilt.bundle.search is None:
-        raise _refusal(surgery, step.surgery, "What it leaves does not generate text.")
-    # Building the search takes back what cannot work in it, such as a shared buffer.
-    if rebuilt.bundle.inside.ports != outcome.bundle.ports:
-        raise _refusal(surgery, step.surgery, "The search keeps the cache itself, and would take this change back.")
-    return replace(outcome, bundle=rebuilt.bundle)
-
-
-def _refusal(surgery: Surgery, form: str, reason: str) -> Error:
-    return Error(f"{surgery.name} cannot be applied inside the single file. {reason} Undo {form} first.")
+def _freeze_weights(model: ir.Model) -> None:
+    """Make the weights read-only, since later steps share their arrays."""
+    for _, tensor in stored_tensors(model):
+        if isinstance(tensor, ir.Tensor) and isinstance(tensor.raw, np.ndarray):
+            tensor.raw.flags.writeable = False

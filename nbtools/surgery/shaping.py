@@ -1,4 +1,4 @@
-"""Shape inference and folding as a surgery's prerequisites. sympy and onnxscript are imported only once needed."""
+"""Shape inference and constant folding, for surgeries that need them. sympy and onnxscript are imported lazily."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from nbtools.graph.analysis.shapes import Inference
 
 
-def infer(draft: Draft) -> Inference:
+def run_shape_inference(draft: Draft) -> Inference:
+    """Infer the types and shapes of the draft's values, in place."""
     preload("nbtools.graph.analysis.shapes")
     from nbtools.graph.analysis.shapes import Inference
 
@@ -20,14 +21,14 @@ def infer(draft: Draft) -> Inference:
 
 
 def fill_in_shapes(draft: Draft) -> None:
-    """Infer what the graph does not say. An export of ours says it all, and then this costs nothing."""
+    """Run shape inference if any value lacks a type or shape."""
     if not all(is_described(value) for node in draft.graph.all_nodes() for value in node.outputs if value.uses()):
-        infer(draft)
+        run_shape_inference(draft)
 
 
-def fold(draft: Draft) -> None:
-    """Take out the nodes that need not run, and infer the shapes of the rest."""
+def fold_graph(draft: Draft) -> None:
+    """Remove the nodes that need not run, and infer the shapes of the rest."""
     preload("nbtools.surgery.folding")
     from nbtools.surgery import folding
 
-    folding.fold(draft)
+    folding.fold_until_stable(draft)

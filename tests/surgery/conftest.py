@@ -7,7 +7,7 @@ from nbtools.graph.snapshot import snapshot
 
 @pytest.fixture
 def load(tmp_path):
-    """A session on a foreign file, written in ONNX's text form."""
+    """Open a file from another tool, given in ONNX's text format."""
 
     def from_text(signature, body, opset=18):
         header = f'<ir_version: 8, opset_import: ["": {opset}, "com.microsoft": 1, "custom": 1]>'
@@ -19,7 +19,7 @@ def load(tmp_path):
 
 @pytest.fixture
 def bare(tmp_path):
-    """A session on one of an export's graphs as a foreign file, with nothing said of its inner values."""
+    """Open one of an export's graphs as a plain ONNX file, without the types and shapes of its inner values."""
 
     def stripped(session, part="decoder"):
         model = snapshot(session.bundle[part])

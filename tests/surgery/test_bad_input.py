@@ -12,10 +12,9 @@ import pytest
 import nbtools as nb
 from nbtools import surgery as S
 from nbtools.base import progress
-from nbtools.surgery.definition import SURGERIES
 from tests.models import exported
+from tests.surgery.applicability import BUILT_IN
 
-BUILT_IN = [getattr(S, name) for name in S.__all__ if name in SURGERIES]
 PROMPT = {"input_ids": [[5, 6, 7]], "max_new_tokens": 2}
 MLP = "transformer.h.0.mlp"
 

@@ -47,7 +47,7 @@ def test_larger_input_is_refused():
             session.run(input_values=np.ones(shape, np.float32))
 
 
-def saved_and_loaded(session, folder, *, has_record):
+def save_and_load(session, folder, *, has_record):
     """The first release did not record along which axes padding is exact."""
     session.save(folder)
     if not has_record:
@@ -70,7 +70,7 @@ def test_a_shorter_recording_is_refused_where_padding_changes_the_result(name, h
     step = session.apply(S.fix_shapes(batch_size=2, max_length=8000))
     assert len(step.notes) == 1
     assert "exactly 8000" in step.notes[0]
-    session = saved_and_loaded(session, tmp_path, has_record=has_record)
+    session = save_and_load(session, tmp_path, has_record=has_record)
     recording = torch.randn(1, 8000, generator=torch.Generator().manual_seed(0))
     with pytest.raises(nb.Error, match="Padding it could change"):
         session.run(input_values=recording[:, :5000])
@@ -82,7 +82,7 @@ def test_a_folder_with_no_record_is_still_padded_where_that_is_exact(name, lengt
     model, session = exported(name)
     session.apply(S.fix_shapes(batch_size=3, max_length=length))
     inputs = inputs_for(name, 1, 9)
-    assert_same(saved_and_loaded(session, tmp_path, has_record=False).run(**inputs), outputs_of(model, inputs))
+    assert_same(save_and_load(session, tmp_path, has_record=False).run(**inputs), outputs_of(model, inputs))
 
 
 @pytest.mark.parametrize("fixes_first", [True, False])
@@ -127,7 +127,7 @@ def test_pooling_over_the_padding_and_rows_that_affect_each_other(has_record, tm
     ids = torch.arange(24).reshape(4, 6)
     session = nb.export(Careless(), sample={"input_ids": ids, "attention_mask": torch.ones_like(ids)})
     assert len(session.apply(S.fix_shapes(batch_size=4, max_length=6)).notes) == 2
-    session = saved_and_loaded(session, tmp_path, has_record=has_record)
+    session = save_and_load(session, tmp_path, has_record=has_record)
     for smaller in (ids[:3], ids[:, :5]):
         with pytest.raises(nb.Error, match="Padding it could change"):
             session.run(input_ids=smaller, attention_mask=torch.ones_like(smaller))
@@ -161,7 +161,7 @@ def test_a_size_that_cannot_work_is_refused(name, arguments, message):
         exported(name)[1].preview(S.fix_shapes(**arguments))
 
 
-def test_a_foreign_file_goes_by_the_places_of_its_axes(tmp_path):
+def test_a_file_from_another_tool_is_sized_by_axis_position(tmp_path):
     text = '<ir_version: 10, opset_import: ["": 18]> g (float[n, t] x) => (float[n, t] y) { y = Relu(x) }'
     ir.save(ir.from_onnx_text(text), tmp_path / "relu.onnx")
     step = nb.load(tmp_path / "relu.onnx").preview(S.fix_shapes(3, 7))

@@ -69,7 +69,7 @@ def test_parity_of_an_extracted_module_fails_for_a_fault_in_it_and_for_no_other(
     assert session.parity(reference=before, max_new_tokens=2).ok
 
 
-def test_of_a_prompt_graph_and_a_step_graph_the_first_is_cut():
+def test_a_module_is_extracted_from_the_prefill_graph_and_not_the_decode_graph():
     _, session = session_on("t5", [S.split_prefill(), S.extract("decoder.block.1.layer.1")])
     assert session.bundle["model"].graph.inputs[0].shape[1] != 1
     assert session.parity(max_new_tokens=2).verdict.startswith("Matches PyTorch")
@@ -83,7 +83,7 @@ def test_the_diff_of_an_extraction_names_what_is_left():
     assert step.view()._repr_html_()
 
 
-def test_a_module_of_a_foreign_file_is_compared_with_the_whole_file(bare):
+def test_a_module_of_another_tools_file_is_compared_with_the_whole_file(bare):
     step = bare(exported("gpt2")[1]).preview(S.extract("transformer.h.1"))
     assert step.parity().verdict.startswith("Matches transformer.h.1 in the whole graph: over 3 outputs")
 
@@ -135,6 +135,6 @@ def test_a_value_keeps_its_name_through_a_fusion_and_can_be_exposed_by_it():
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
-def test_what_cannot_be_had_is_refused_with_a_way_on(first, surgery, message):
+def test_an_unavailable_module_is_refused_with_advice(first, surgery, message):
     with pytest.raises(nb.Error, match=message):
         session_on("llama", first)[1].preview(surgery)

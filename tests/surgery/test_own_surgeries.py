@@ -49,7 +49,7 @@ def test_plain_onnx_ir_edits_are_tidied_and_get_their_provenance():
     assert step.parity().ok
 
 
-def test_roles_follow_a_renamed_port():
+def test_roles_follow_a_renamed_input_or_output():
     @S.define(promise="interface")
     def rename(draft):
         for index, value in enumerate((*draft.graph.inputs, *draft.graph.outputs)):
@@ -150,7 +150,7 @@ def brings_its_own_operator(draft):
     ("edit", "message"),
     [(transposes, r", in transformer\.h\.1\.mlp\.c_fc \(transformers/"), (brings_its_own_operator, ".*custom")],
 )
-def test_a_graph_that_a_later_step_or_another_runtime_may_mend_is_only_noted(edit, message):
+def test_a_graph_that_a_later_step_or_another_runtime_may_fix_is_only_noted(edit, message):
     step = exported("gpt2")[1].preview(S.define(edit)())
     (note,) = step.notes
     assert re.search(f"cannot load the decoder{message}", note)

@@ -4,6 +4,7 @@ Each is run on the representative models of `applicability.py`, and has to do wh
 tiny model, also one that is registered later, gets one check: `optimize()` changes it, and parity holds.
 """
 
+import inspect
 import itertools
 import random
 from collections import Counter
@@ -30,13 +31,13 @@ from tests.surgery.applicability import (
 
 OTHER_MODELS = [name for name in (*TINY, *FORWARD, "gpt2@18") if name not in REPRESENTATIVES]
 # An export of ours gives these little or nothing to do. test_weights.py and test_shapes.py have files that do.
-FOR_FOREIGN_FILES = (S.hoist_weights, S.share_weights, S.infer_shapes)
+FOR_OTHER_TOOLS_FILES = (S.hoist_weights, S.share_weights, S.infer_shapes)
 
 each_surgery = pytest.mark.parametrize("definition", BUILT_IN, ids=lambda definition: definition.name)
 
 
-def called(definition, session):
-    """With its defaults. One that needs a module gets the first graph's last one with a product."""
+def call_with_defaults(definition, session):
+    """Create the surgery with its defaults. One that needs a module gets the first graph's last one with a product."""
     if not definition.required:
         return definition()
     assert definition in (S.extract, S.expose), f"Say here what {definition.name} is to be called with."
@@ -46,7 +47,7 @@ def called(definition, session):
 
 
 def assert_refuses(session, surgery):
-    """On purpose and with advice, and not by a fault."""
+    """Check that the surgery raises on purpose and with advice, and not because of a bug."""
     with pytest.raises(nb.Error) as raised:
         session.preview(surgery)
     message, cause = str(raised.value), raised.value.__cause__
@@ -54,7 +55,7 @@ def assert_refuses(session, surgery):
     assert ". " in message, f"It gives no advice: {message}"
 
 
-def serialized(bundle):
+def serialize_graphs(bundle):
     return {part: ir.to_proto(model).SerializeToString() for part, model in bundle.items()}
 
 
@@ -66,7 +67,7 @@ def interface(bundle):
     ]
 
 
-def checked_against_pytorch(step):
+def assert_matches_pytorch(step):
     parity = step.parity(**({"max_new_tokens": 3} if create_task(step.before).generates_text else {}))
     if step.after.lossy:
         # Random weights suffer more than trained ones, so this only tells a coarser model from a wrong one.
@@ -76,16 +77,24 @@ def checked_against_pytorch(step):
 
 
 @pytest.mark.quick
-def test_every_registered_surgery_is_public_and_teaches():
+def test_every_registered_surgery_is_public_and_explained():
     assert {each for each in SURGERIES.values() if each.is_built_in and not each.name.startswith("_")} == set(BUILT_IN)
-    assert all(len(definition.__doc__.split("\n\n")) > 1 for definition in BUILT_IN)
+    assert all(len(definition.description.split("\n\n")) > 1 for definition in BUILT_IN)
+
+
+@each_surgery
+@pytest.mark.quick
+def test_its_docstring_documents_every_parameter_and_the_result(definition):
+    assert list(definition.parameter_docs) == list(inspect.signature(definition).parameters)
+    assert all(definition.parameter_docs.values())
+    assert definition.__doc__.count("\nReturns:\n") == 1
 
 
 @each_surgery
 @pytest.mark.quick
 def test_it_has_a_row_in_the_table_and_applies_to_some_model(definition):
     outcomes = {get_outcome(definition.name, name) for name in REPRESENTATIVES}
-    assert Outcome.APPLIES in outcomes or definition in FOR_FOREIGN_FILES
+    assert Outcome.APPLIES in outcomes or definition in FOR_OTHER_TOOLS_FILES
 
 
 @pytest.mark.quick
@@ -99,7 +108,7 @@ def test_the_table_has_no_row_for_a_surgery_that_is_gone():
 def test_does_what_the_table_says_keeps_its_promise_and_leaves_its_input_alone(definition, name):
     expected = get_outcome(definition.name, name)
     model, session = export_model(name)
-    surgery, before = called(definition, session), serialized(session.bundle)
+    surgery, before = call_with_defaults(definition, session), serialize_graphs(session.bundle)
     if expected is Outcome.REFUSED:
         assert_refuses(session, surgery)
     else:
@@ -110,7 +119,7 @@ def test_does_what_the_table_says_keeps_its_promise_and_leaves_its_input_alone(d
         else:
             assert step.skipped[0].reason in str(step)
             assert not step.diff
-    assert serialized(session.bundle) == before
+    assert serialize_graphs(session.bundle) == before
 
 
 @pytest.mark.parametrize("name", OTHER_MODELS)
@@ -120,23 +129,23 @@ def test_any_other_model_is_optimized_and_keeps_parity(name):
     if name in NOTHING_TO_OPTIMIZE:
         session.apply(S.multi_head_attention())
     assert session.history[-1].matched
-    checked_against_pytorch(session.history[-1])
-    assert large_copies(session.bundle) == 0
+    assert_matches_pytorch(session.history[-1])
+    assert count_large_copies(session.bundle) == 0
 
 
 def assert_keeps_its_promise(definition, step, model):
-    checked_against_pytorch(step)
+    assert_matches_pytorch(step)
     if definition.promise != "interface":
         assert interface(step.after) == interface(step.before)
-    assert large_copies(step.after) <= large_copies(step.before)
+    assert count_large_copies(step.after) <= count_large_copies(step.before)
     made = [node for graph in step.after.values() for node in graph.graph.all_nodes() if step_of(node)]
     assert {step_of(node) for node in made} <= SURGERIES.keys()
     known = {module_of(node) for graph in step.before.values() for node in graph.graph.all_nodes()}
     assert {module_of(node) for node in made} <= known | dict(model.named_modules(remove_duplicate=False)).keys()
 
 
-def large_copies(bundle):
-    """How many weights the size of a tiny model's projection, or larger, are stored twice."""
+def count_large_copies(bundle):
+    """Count the weights that are stored twice and are at least as large as a tiny model's projection."""
     return sum(each.copies[0].nbytes >= 4096 for each in nb.Session(bundle, None).sizes().duplicates)
 
 
@@ -144,8 +153,8 @@ def large_copies(bundle):
 def test_a_second_time_changes_nothing(definition):
     names = [name for name in REPRESENTATIVES if get_outcome(definition.name, name) is Outcome.APPLIES]
     _, session = export_model(names[0] if names else "gpt2")
-    surgery = called(definition, session)
-    assert session.apply(surgery).matched or definition in FOR_FOREIGN_FILES
+    surgery = call_with_defaults(definition, session)
+    assert session.apply(surgery).matched or definition in FOR_OTHER_TOOLS_FILES
     again = session.preview(surgery)
     assert (again.matched, bool(again.diff)) == (0, False)
     assert again.skipped[0].reason in str(again)
@@ -153,7 +162,7 @@ def test_a_second_time_changes_nothing(definition):
 
 @each_surgery
 @pytest.mark.quick
-def test_explains_zero_matches_in_a_foreign_file(definition, tmp_path):
+def test_explains_zero_matches_in_a_file_from_another_tool(definition, tmp_path):
     text = '<ir_version: 10, opset_import: ["": 18]> g (int32[2] x) => (int32[2] y) { y = Neg(x) }'
     ir.save(ir.from_onnx_text(text), tmp_path / "neg.onnx")
     session = nb.load(tmp_path / "neg.onnx")
@@ -174,7 +183,7 @@ FUSIONS = [
 OTHERS = [
     definition()
     for definition in BUILT_IN
-    if not definition.required and definition not in (*FOR_FOREIGN_FILES, *(each.definition for each in FUSIONS))
+    if not definition.required and definition not in (*FOR_OTHER_TOOLS_FILES, *(each.definition for each in FUSIONS))
 ]
 
 
@@ -194,8 +203,8 @@ def test_it_works_before_and_after_the_fusions_in_any_order(name, other):
         _, session = exported(name)
         steps = {surgery.name: session.apply(surgery) for surgery in surgeries}
         assert steps[other.name].matched, steps[other.name]
-        checked_against_pytorch(session.history[-1])
-        assert large_copies(session.bundle) == 0
+        assert_matches_pytorch(session.history[-1])
+        assert count_large_copies(session.bundle) == 0
 
 
 def test_no_fusion_blocks_another():

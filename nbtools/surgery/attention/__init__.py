@@ -1,1 +1,4 @@
-"""Fused attention and the forms of the cache. Each surgery reads attentions as `Site`s, and writes them anew."""
+"""Find attentions in any form, describe each as a `Site`, and write it back as a fused kernel.
+
+`multi_head_attention` and the surgeries in `kv_cache` are built on this.
+"""

@@ -1,4 +1,4 @@
-"""Write a site as one of ONNX Runtime's fused kernels."""
+"""Write a `Site` as one of ONNX Runtime's fused attention kernels."""
 
 from __future__ import annotations
 
@@ -13,107 +13,107 @@ from nbtools.graph.values import constant_of, dims_of, only_user
 from nbtools.surgery.attention.lengths import LENGTH_AXIS, Lengths
 from nbtools.surgery.attention.masks import whole_bias
 from nbtools.surgery.attention.nodes import Nodes, shaped
-from nbtools.surgery.attention.operands import BY_HEAD, BY_TOKEN, Operand
+from nbtools.surgery.attention.operands import BHSD, BSHD, Operand
 from nbtools.surgery.attention.site import MASKED, MULTI_HEAD, Cache, Site, Unfit
 from nbtools.surgery.draft import MICROSOFT
 
 
 def install(site: Site, op_type: str, inputs: Sequence[ir.Value | None], nodes: Lengths, **attributes: Any) -> None:
-    """Let a kernel give the site's result, and its present if it has a cache."""
-    given = list(inputs)
-    while given[-1] is None:
-        given.pop()
+    """Add a kernel that computes the site's result and, if it has a KV cache, its present key and value."""
+    trimmed = list(inputs)
+    while trimmed[-1] is None:
+        trimmed.pop()
     outputs = 3 if site.cache else 1
-    kernel = nodes.draft.add(op_type, given, beside=site.node, domain=MICROSOFT, outputs=outputs, **attributes)
+    kernel = nodes.draft.add(op_type, trimmed, beside=site.node, domain=MICROSOFT, outputs=outputs, **attributes)
     replace_result(site, kernel.outputs[0], nodes)
     for old, new in zip(site.cache.present if site.cache else (), kernel.outputs[1:], strict=True):
-        # A mask that measured the present would otherwise wait for the kernel that it feeds.
+        # A mask that reads the present's shape would otherwise depend on the kernel that it feeds, which is a cycle.
         nodes.stop_measuring(old, nodes.total)
         nodes.draft.replace(old, new)
 
 
-def replace_result(site: Site, flat: ir.Value, nodes: Nodes) -> None:
-    """`flat` is (batch, sequence, heads x head size)."""
+def replace_result(site: Site, output: ir.Value, nodes: Nodes) -> None:
+    """Replace the site's result with `output`, which has the shape (batch, sequence, heads x head size)."""
     old = site.result
-    new = replace(old, value=shaped(flat, old.value, old.flat_dims), order=BY_TOKEN)
+    new = replace(old, value=shaped(output, old.value, old.flat_dims), layout=BSHD)
     if old.is_flat:
-        nodes.draft.replace(old.value, flat)
-    elif merge := _merging_rows(old):
-        merge.replace_input_with(0, flat)
+        nodes.draft.replace(old.value, output)
+    elif reshape := _find_flattening_reshape(old):
+        reshape.replace_input_with(0, output)
     else:
-        nodes.draft.replace(old.value, new.ordered(old.order, nodes, site.node))
+        nodes.draft.replace(old.value, new.to_layout(old.layout, nodes, site.node))
 
 
 def write_multi_head(site: Site, nodes: Lengths, op_type: str = MULTI_HEAD) -> None:
-    """For the cache that the graph's ports describe: growing, shared or indirect."""
+    """Write the site as a multi-head kernel, for the KV cache that the graph has: dynamic, shared or indirect."""
     if site.softcap:
         raise Unfit("it caps its scores, which only GroupQueryAttention and static_cache() can do")
     site = site.rotated(nodes)
     at, heads = site.node, site.query.heads
-    settings = {"num_heads": heads, "scale": site.scale}
-    length, width, table = map(nodes.draft.port, (Role.PAST_LENGTH, Role.BEAM_WIDTH, Role.INDIRECTION))
+    attributes = {"num_heads": heads, "scale": site.scale}
+    past_length, beam_width, indirection = map(nodes.draft.port, (Role.PAST_LENGTH, Role.BEAM_WIDTH, Role.INDIRECTION))
     if cache := site.cache:
         site = replace(site, bias=whole_bias(site, nodes), is_causal=False, window=None)
-        site = _with_a_key_for_each_head(site, cache, nodes) if length else _ungrouped(site)
+        site = _repeat_kv_heads(site, cache, nodes) if past_length else _keep_grouped_cache_outside(site)
     query = site.query.flat(nodes, at)
     if site.cache is None:
-        order = BY_HEAD if site.key.order == site.value.order == BY_HEAD else BY_TOKEN
-        pair = [each.repeated(heads, order, nodes, at) for each in (site.key, site.value)]
-        key, value = (each.value if order == BY_HEAD else each.flat(nodes, at) for each in pair)
+        layout = BHSD if site.key.layout == site.value.layout == BHSD else BSHD
+        pair = [each.repeat_heads(heads, layout, nodes, at) for each in (site.key, site.value)]
+        key, value = (each.value if layout == BHSD else each.flat(nodes, at) for each in pair)
         causal = {"unidirectional": 1, "mask_filter_value": float(site.dtype.min)} if site.is_causal else {}
-        install(site, MULTI_HEAD, [query, key, value, None, None, site.bias], nodes, **settings, **causal)
+        install(site, MULTI_HEAD, [query, key, value, None, None, site.bias], nodes, **attributes, **causal)
         return
     key, value = site.key.flat(nodes, at), site.value.flat(nodes, at)
     bias = bias_by_prompt(site.bias, heads, nodes)
     if op_type == MASKED:
-        inputs = [query, key, value, None, bias, *site.cache.past, length, width, table]
-        install(site, MASKED, inputs, nodes, past_present_share_buffer=1, **settings)
+        inputs = [query, key, value, None, bias, *site.cache.past, past_length, beam_width, indirection]
+        install(site, MASKED, inputs, nodes, past_present_share_buffer=1, **attributes)
     else:
-        install(
-            site, MULTI_HEAD, [query, key, value, None, None, bias, *site.cache.past, length, table], nodes, **settings
-        )
+        inputs = [query, key, value, None, None, bias, *site.cache.past, past_length, indirection]
+        install(site, MULTI_HEAD, inputs, nodes, **attributes)
 
 
 def bias_by_prompt(bias: ir.Value | None, heads: int, nodes: Lengths) -> ir.Value | None:
-    """With a table of beams the kernels read the bias at row // beams, so each prompt's bias is put in that row.
+    """Rearrange the bias for kernels that use cache indirection, if the graph has it.
 
-    They also step from row to row as if there were a bias for each head, so there has to be one.
+    They read the bias at row // beams, so each prompt's bias is moved to that row. Their row stride also assumes one
+    bias per head, so it is expanded to that.
     """
-    width = nodes.draft.port(Role.BEAM_WIDTH)
-    if bias is None or width is None:
+    beam_width = nodes.draft.port(Role.BEAM_WIDTH)
+    if bias is None or beam_width is None:
         return bias
     rows = nodes.op("Shape", bias, end=1)
-    firsts = nodes.op("Mul", nodes.count(rows), nodes.op("Cast", width, to=ir.DataType.INT64))
-    return nodes.op("Gather", nodes.op("Expand", bias, [1, heads, 1, 1]), nodes.op("Mod", firsts, rows), axis=0)
+    first_beams = nodes.op("Mul", nodes.count(rows), nodes.op("Cast", beam_width, to=ir.DataType.INT64))
+    return nodes.op("Gather", nodes.op("Expand", bias, [1, heads, 1, 1]), nodes.op("Mod", first_beams, rows), axis=0)
 
 
 def set_heads(cache: Cache, heads: int) -> None:
+    """Change the number of heads in the declared shapes of a KV cache."""
     for entry in (*cache.past, *cache.present):
         dims = dims_of(entry) or []
         entry.shape = ir.Shape([dims[0], heads, *dims[LENGTH_AXIS:]])
 
 
-def _ungrouped(site: Site) -> Site:
-    """The kernel has no grouped heads. A cache of them stays with its `Concat`, and is read as a whole."""
+def _keep_grouped_cache_outside(site: Site) -> Site:
+    """Leave a KV cache with grouped heads to its `Concat`, as the kernel has none, and attend to the whole present."""
     if site.cache is None or site.key.heads == site.query.heads:
         return site
     key, value = (
-        Operand(present, BY_HEAD, dict(zip(BY_HEAD, dims_of(present) or [], strict=True)))
-        for present in site.cache.present
+        Operand(present, BHSD, dict(zip(BHSD, dims_of(present) or [], strict=True))) for present in site.cache.present
     )
     return replace(site, key=key, value=value, cache=None)
 
 
-def _with_a_key_for_each_head(site: Site, cache: Cache, nodes: Nodes) -> Site:
-    """A buffer is written by the kernel itself, so it has to hold the repeated heads."""
+def _repeat_kv_heads(site: Site, cache: Cache, nodes: Nodes) -> Site:
+    """Give each query head its own key and value. The kernel writes a shared buffer itself, so that holds copies."""
     heads = site.query.heads
     set_heads(cache, heads)
-    key, value = (each.repeated(heads, BY_TOKEN, nodes, site.node) for each in (site.key, site.value))
+    key, value = (each.repeat_heads(heads, BSHD, nodes, site.node) for each in (site.key, site.value))
     return replace(site, key=key, value=value)
 
 
-def _merging_rows(result: Operand) -> ir.Node | None:
-    """A reshape for a `Gemm` after the attention, which can as well start from three axes."""
+def _find_flattening_reshape(result: Operand) -> ir.Node | None:
+    """Find a reshape to 2-D for a following `Gemm`, which can read the kernel's 3-D output just as well."""
     user = only_user(result.value)
-    shape = constant_of(user.inputs[1]) if user and user.op_type == "Reshape" and result.order == BY_TOKEN else None
+    shape = constant_of(user.inputs[1]) if user and user.op_type == "Reshape" and result.layout == BSHD else None
     return user if shape is not None and 0 not in shape.numpy() else None

@@ -1,3 +1,5 @@
+"""The `multi_head_attention` surgery."""
+
 from __future__ import annotations
 
 from nbtools.surgery.attention.kernels import write_multi_head
@@ -12,16 +14,16 @@ from nbtools.surgery.draft import Draft
 def multi_head_attention(draft: Draft) -> None:
     """Replace each attention with ONNX Runtime's `MultiHeadAttention`, in encoders and decoders alike.
 
-    The kernel takes queries, keys and values as the projections give them. It parts the heads, appends to the cache
-    and joins the heads again, so the reshapes, transposes and `Concat`s around the attention go. It has no grouped
-    heads: where several query heads share a key, the keys are copied for it, and `group_query_attention` does better.
+    The kernel takes queries, keys and values as the projections give them. It splits the heads, appends to the KV cache
+    and merges the heads again, so the reshapes, transposes and `Concat`s around the attention are removed. It has no
+    grouped heads: where several query heads share a key, the keys are copied, and `group_query_attention` does better.
     """
     nodes = Lengths(draft)
     for node, site in attentions(nodes):
         try:
             _rewrite(site, nodes)
-        except Unfit as unfit:
-            draft.skip(node, str(unfit))
+        except Unfit as error:
+            draft.skip(node, str(error))
     if not draft.matched and not draft.skipped:
         draft.skip(None, "it has no attention")
 

@@ -1,73 +1,67 @@
-"""New nodes, written as formulas."""
+"""The node builder of the attention surgeries, which computes once what all layers need alike, such as a mask."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
 from nbtools.bundle.roles import Port
-from nbtools.graph.provenance import MODULE
 from nbtools.graph.values import name_of
+from nbtools.surgery.builder import Dims, NodeBuilder, annotate_value
 from nbtools.surgery.draft import Draft
 
-Dims = Sequence[int | str | None]
 
-
-class Nodes:
-    """Adds nodes to a draft. What all layers need alike, such as a mask, is computed once."""
+class Nodes(NodeBuilder):
+    """A `NodeBuilder` for a draft that reuses its earlier node when it is asked for an equal one."""
 
     def __init__(self, draft: Draft) -> None:
+        super().__init__(draft.graph, parent=draft.builder)
         self.draft = draft
-        self._made: dict[tuple[Any, ...], ir.Value] = {}
+        self._results: dict[Hashable, ir.Value] = {}
 
-    def op(self, op_type: str, *inputs: Any, at: ir.Node | None = None, **attributes: Any) -> ir.Value:
-        """The result of a standard operator, in the module of `at` or else at the top. Numbers become constants."""
-        beside = at or self.draft.graph[0]
-        values = [each if each is None or isinstance(each, ir.Value) else self.constant(each) for each in inputs]
-        key = (beside.graph, op_type, *values, repr(attributes))
-        if key not in self._made:
-            node = self.draft.add(op_type, values, beside=beside, **attributes)
-            if at is None:
-                node.metadata_props.clear()
-                node.metadata_props[MODULE] = ""
-            self._made[key] = node.outputs[0]
-        return self._made[key]
+    def op(
+        self, op_type: str, *operands: ir.Value | ArrayLike | None, at: ir.Node | None = None, **attributes: Any
+    ) -> ir.Value:
+        inputs = self._to_values(operands)
+        key = (at.graph if at else self.graph, op_type, *inputs, repr(attributes))
+        if key not in self._results:
+            self._results[key] = super().op(op_type, *inputs, at=at, **attributes)
+        return self._results[key]
 
-    def constant(self, numbers: Any) -> ir.Value:
-        array = np.asarray(numbers)
-        key = (array.dtype, array.shape, array.tobytes())
-        if key not in self._made:
-            self._made[key] = self.draft.constant(f"attention_{array.dtype}", array)
-        return self._made[key]
+    def constant(self, numbers: ArrayLike, name: str = "") -> ir.Value:
+        return super().constant(numbers, name or f"attention_{np.asarray(numbers).dtype}")
 
     def int32(self, value: ir.Value) -> ir.Value:
+        """Cast `value` to int32."""
         return self.op("Cast", value, to=ir.DataType.INT32)
 
     def count(self, size: ir.Value) -> ir.Value:
-        """0, 1, 2 and so on, up to a size of shape (1,)."""
+        """Compute `arange(size)` for a size of shape (1,)."""
         return self.op("Range", 0, self.op("Squeeze", size), 1)
 
     def input(self, name: str, port: Port, dtype: ir.DataType, dims: Dims) -> ir.Value:
+        """Add an input to the graph, and record its role."""
         value = ir.val(name, dtype, ir.Shape(dims))
-        self.draft.graph.inputs.append(value)
+        self.graph.inputs.append(value)
         self.draft.ports[name_of(value)] = port
         return value
 
 
 def shaped(value: ir.Value, like: ir.Value, dims: Dims) -> ir.Value:
-    """`value` with the type of `like` and these axes, so that a later surgery can read it."""
-    value.type, value.shape = ir.TensorType(like.dtype) if like.dtype else None, ir.Shape(dims)
-    return value
+    """Give `value` the element type of `like` and the shape `dims`, and return it."""
+    return annotate_value(value, like.dtype or None, dims)
 
 
 def input_of(node: ir.Node, index: int) -> ir.Value | None:
+    """Return an optional input, or `None` if it is left out."""
     return node.inputs[index] if index < len(node.inputs) else None
 
 
 def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
-    """The standard node that computes `value`, if it is of one of these types."""
+    """Return the producer of `value`, if it is a standard operator of one of these types."""
     node = value.producer() if value else None
     return node if node and node.op_type in op_types and not node.domain else None

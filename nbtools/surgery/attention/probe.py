@@ -1,4 +1,4 @@
-"""Compute a value that depends only on sizes and on the mask, without running the model around it."""
+"""Evaluate a value that depends only on sizes and on the attention mask, without running the model around it."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from nbtools.surgery.attention.lengths import LENGTH_AXIS, measured_by
 from nbtools.surgery.attention.site import Unfit
 from nbtools.surgery.draft import Draft
 
-_FED = (Role.MASK, Role.PAST_LENGTH)
+_FED_ROLES = (Role.MASK, Role.PAST_LENGTH)
 
 
 class Probe:
-    """The nodes behind one value of a decoder, as a model of their own. A `Shape` becomes an input of it."""
+    """The nodes that compute one value of a decoder, copied into a small model. Each `Shape` becomes an input."""
 
     def __init__(self, draft: Draft, value: ir.Value, past: ir.Value) -> None:
         from nbtools.runtime.runner import Runner, RuntimeOptions
 
         self._draft = draft
-        self._symbols = _symbols(draft, past)
+        self._axis_meanings = _map_axis_names(draft, past)
         self._copies: dict[ir.Value, ir.Value] = {}
         self._inputs: dict[str, Role | ir.Shape] = {}
         self._graph = ir.Graph([], [], nodes=[], opset_imports=dict(draft.model.opset_imports), name="probe")
@@ -35,60 +35,63 @@ class Probe:
         self._runner = Runner(model, RuntimeOptions(threads=1), "mask")
 
     def __call__(self, mask: np.ndarray, new: int) -> np.ndarray:
-        """The value in a step of `new` tokens, whose mask covers the past too."""
+        """Evaluate the value for a step of `new` tokens. `mask` covers the past tokens too."""
         rows, total = mask.shape
         sizes = {"rows": rows, "new": new, "past": total - new, "total": total}
-        bindings = {symbol: sizes[meaning] for symbol, meaning in self._symbols.items()}
-        given: dict[Role, np.ndarray] = {
+        bindings = {symbol: sizes[meaning] for symbol, meaning in self._axis_meanings.items()}
+        by_role: dict[Role, np.ndarray] = {
             Role.MASK: mask.astype(np.int64),
             Role.PAST_LENGTH: np.array([total - new], np.int32),
         }
         feeds = {
-            name: given[source] if isinstance(source, Role) else np.array(source.evaluate(bindings).numpy(), np.int64)
+            name: by_role[source] if isinstance(source, Role) else np.array(source.evaluate(bindings).numpy(), np.int64)
             for name, source in self._inputs.items()
         }
         return self._runner.run(feeds)["result"]
 
     def _copy(self, value: ir.Value) -> ir.Value:
         if value not in self._copies:
-            self._add(value)
+            self._copy_producer(value)
         return self._copies[value]
 
-    def _add(self, value: ir.Value) -> None:
+    def _copy_producer(self, value: ir.Value) -> None:
         node, port = value.producer(), self._draft.ports.get(name_of(value))
-        if node is None and port and port.role in _FED:
+        if node is None and port and port.role in _FED_ROLES:
             self._add_input(value, port.role, value.dtype)
         elif node is None and value.const_value is not None:
-            self._copies[value] = self._fresh()
+            self._copies[value] = self._create_value()
             self._copies[value].const_value = copy.copy(value.const_value)
             self._copies[value].const_value.name = self._copies[value].name  # type: ignore[union-attr]
             self._graph.register_initializer(self._copies[value])
         elif node is None or any(each.type == ir.AttributeType.GRAPH for each in node.attributes.values()):
             raise Unfit("its mask or its positions depend on more than the lengths and the padding")
-        elif (shape := self._known_shape(node)) is not None:
+        elif (shape := self._resolve_shape(node)) is not None:
             self._add_input(value, shape, ir.DataType.INT64)
         else:
             inputs = [each and self._copy(each) for each in node.inputs]
-            self._copies.update((each, self._fresh()) for each in node.outputs)
+            self._copies.update((each, self._create_value()) for each in node.outputs)
             outputs = [self._copies[each] for each in node.outputs]
             self._graph.append(ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs))
 
     def _add_input(self, value: ir.Value, source: Role | ir.Shape, dtype: ir.DataType | None) -> None:
-        fed = self._copies[value] = self._fresh()
-        fed.type = ir.TensorType(dtype or ir.DataType.INT64)
-        self._graph.inputs.append(fed)
-        self._inputs[name_of(fed)] = source
+        graph_input = self._copies[value] = self._create_value()
+        graph_input.type = ir.TensorType(dtype or ir.DataType.INT64)
+        self._graph.inputs.append(graph_input)
+        self._inputs[name_of(graph_input)] = source
 
-    def _known_shape(self, node: ir.Node) -> ir.Shape | None:
-        read = measured_by(node)
-        return ir.Shape(read) if None not in read and ir.Shape(read).free_symbols() <= self._symbols.keys() else None
+    def _resolve_shape(self, node: ir.Node) -> ir.Shape | None:
+        """Return the output of a `Shape` node, if the step's sizes determine it."""
+        dims = measured_by(node)
+        return (
+            ir.Shape(dims) if None not in dims and ir.Shape(dims).free_symbols() <= self._axis_meanings.keys() else None
+        )
 
-    def _fresh(self) -> ir.Value:
+    def _create_value(self) -> ir.Value:
         return ir.Value(name=f"value_{len(self._copies)}")
 
 
-def _symbols(draft: Draft, past: ir.Value) -> Mapping[str, str]:
-    """What the graph's names for its axes stand for."""
+def _map_axis_names(draft: Draft, past: ir.Value) -> Mapping[str, str]:
+    """Map the graph's axis names to what they stand for: `rows`, `new`, `past` or `total`."""
     axes = [
         (draft.port(Role.TOKENS), 0, "rows"),
         (draft.port(Role.TOKENS), 1, "new"),

@@ -1,4 +1,4 @@
-"""One attention, apart from the way in which a graph spells it."""
+"""A description of one attention that does not depend on which operators compute it."""
 
 from __future__ import annotations
 
@@ -17,39 +17,46 @@ MASKED_SELF = "DecoderMaskedSelfAttention"
 
 
 class Unfit(Exception):
-    """Why an attention cannot be read or rewritten, as the reason of a skip."""
+    """An attention cannot be read or rewritten. The message is the reason, worded for a `Skip`."""
 
 
 @dataclass(frozen=True)
 class Cache:
+    """One layer's KV cache in the graph: the past inputs and the present outputs, each as (key, value)."""
+
     past: tuple[ir.Value, ir.Value]
     present: tuple[ir.Value, ir.Value]
 
 
 @dataclass(frozen=True)
 class Site:
-    """`softmax(scale * query @ key.T + bias) @ value`. With a cache, `key` and `value` are those of the new tokens."""
+    """One attention: `softmax(scale * query @ key.T + bias) @ value`.
+
+    With a KV cache, `key` and `value` are those of the new tokens only.
+    """
 
     node: ir.Node
-    """The kernel, or the softmax."""
+    """The attention operator, or the `Softmax` of an unfused attention."""
     query: Operand
     key: Operand
     value: Operand
     result: Operand
     scale: float
     bias: ir.Value | None = None
-    """Of shape (batch or 1, heads or 1, queries, keys), and finite: a hidden key has the lowest number."""
+    """Of shape (batch or 1, heads or 1, queries, keys), and finite: a masked key has the type's lowest number."""
     is_causal: bool = False
-    """Whether the kernel hides later keys by itself, whatever `bias` says."""
+    """Whether the kernel masks later keys by itself, in addition to `bias`."""
     window: int | None = None
+    """The size of the sliding window that the kernel applies by itself."""
     rotary: Rotary | None = None
-    """Still to be applied to `query` and `key`."""
+    """A rotary embedding that has yet to be applied to `query` and `key`."""
     cache: Cache | None = None
     softcap: float = 0.0
     """If set, the scores become `softcap * tanh(scores / softcap)` before the bias is added."""
 
     @property
     def is_fused(self) -> bool:
+        """Whether it is one of ONNX Runtime's own attention operators."""
         return bool(self.node.domain)
 
     @property
@@ -58,12 +65,12 @@ class Site:
 
     @property
     def scaling(self) -> dict[str, float]:
-        """The attributes for it, which the kernels name alike."""
+        """The scale and the soft cap as node attributes, which have the same names in all kernels."""
         return {"scale": self.scale, **({"softcap": self.softcap} if self.softcap else {})}
 
     def rotated(self, nodes: Nodes) -> Site:
-        """With the rotary embedding as nodes of its own, for a kernel that has none."""
+        """Apply the rotary embedding in separate nodes, for a kernel that cannot do it, and return the new site."""
         if self.rotary is None:
             return self
-        query, key = (self.rotary.applied(each, nodes, self.node) for each in (self.query, self.key))
+        query, key = (self.rotary.apply(each, nodes, self.node) for each in (self.query, self.key))
         return replace(self, query=query, key=key, rotary=None)

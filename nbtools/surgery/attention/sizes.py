@@ -1,4 +1,4 @@
-"""Turn named axes into numbers."""
+"""Replace named axes with fixed sizes."""
 
 from __future__ import annotations
 
@@ -12,15 +12,18 @@ from nbtools.graph.snapshot import values_of
 from nbtools.graph.tidy import tidy
 from nbtools.graph.values import dims_of
 from nbtools.surgery.draft import Draft
-from nbtools.surgery.shaping import fold
+from nbtools.surgery.shaping import fold_graph
 
 
 def fix_sizes(draft: Draft, sizes: Mapping[str, int], *, all_of_them: bool = False) -> None:
-    """Put in `sizes` and fold the shape arithmetic. With `all_of_them`, other axes are worked out from those."""
+    """Substitute `sizes` for the named axes, and fold the shape arithmetic.
+
+    With `all_of_them`, every other axis name is dropped too, and its size is inferred from the fixed ones.
+    """
 
     @cache
-    def fixed(name: str) -> int | str | None:
-        if _symbols_in(name).isdisjoint(sizes):
+    def resolve(name: str) -> int | str | None:
+        if _parse_symbols(name).isdisjoint(sizes):
             return None if all_of_them else name
         size = ir.SymbolicDim(name).evaluate(sizes)
         return size if isinstance(size, int) else None if all_of_them else size.value
@@ -28,15 +31,16 @@ def fix_sizes(draft: Draft, sizes: Mapping[str, int], *, all_of_them: bool = Fal
     tidy(draft.model)
     for value in values_of(draft.model):
         if dims := dims_of(value):
-            dims = [fixed(size) if isinstance(size, str) else size for size in dims]
+            dims = [resolve(size) if isinstance(size, str) else size for size in dims]
             value.shape = None if all_of_them and None in dims and value.is_graph_output() else ir.Shape(dims)
-    fold(draft)
+    fold_graph(draft)
 
 
 def axis_name(value: ir.Value | None, axis: int) -> str:
+    """Return the name or size of an axis as a string, or an empty one if there is no value."""
     return str((dims_of(value) or [])[axis]) if value else ""
 
 
-def _symbols_in(name: str) -> set[str]:
-    """An axis may be named by a formula, such as `batch_size*sequence_length`."""
+def _parse_symbols(name: str) -> set[str]:
+    """List the names in an axis, which may be a formula such as `batch_size*sequence_length`."""
     return set(re.findall(r"\w+", name))

@@ -1,3 +1,5 @@
+"""The `expose` surgery."""
+
 from __future__ import annotations
 
 import onnx_ir as ir
@@ -8,24 +10,26 @@ from nbtools.graph.provenance import MODULE, home_of
 from nbtools.graph.values import name_of
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft
-from nbtools.surgery.edits.module_outputs import parts_with, true_results
+from nbtools.surgery.edits.module_outputs import find_graphs_with_module, find_module_outputs
 from nbtools.surgery.perform import BundleEditor
 from nbtools.surgery.shaping import fill_in_shapes
 
 
 @define_whole("interface")
 def expose(editor: BundleEditor, name: str) -> None:
-    """Add an inner value to the outputs, so that `run` returns it.
+    """Add an intermediate value to the outputs, so that `run` returns it.
 
-    `name` is a module's path, such as `transformer.h.0.mlp`, or a value's name as Netron shows it. The new output is
-    called the same. If a module gives several values, the earlier ones are called `path:1`, `path:2` and so on.
-    ONNX Runtime cannot fuse across an output, so take it away again before you time the model.
+    ONNX Runtime cannot fuse across an output, so undo this step before you time the model.
+
+    Args:
+        name: A module's path, such as `transformer.h.0.mlp`, or a value's name as Netron shows it. The new output gets
+            the same name. If a module returns several values, the earlier ones are called `path:1`, `path:2` and so on.
     """
     bundle = editor.bundle
     values = {part: ir.convenience.create_value_mapping(model.graph) for part, model in bundle.items()}
     by_value = [part for part in bundle if name in values[part]]
     known = frozenset(each for names in values.values() for each in names)
-    for part in by_value or parts_with(bundle, name, "module or value", known):
+    for part in by_value or find_graphs_with_module(bundle, name, "module or value", known):
         with editor.editing(part) as draft:
             (_expose_value if by_value else _expose_module)(draft, name)
 
@@ -38,7 +42,7 @@ def _expose_value(draft: Draft, name: str) -> None:
         draft.skip(value.producer(), f"{name} is an output already")
     elif value.producer() is None:
         kind = "an input" if value.is_graph_input() else "a weight"
-        draft.skip(None, f"{name} is {kind}, and no value that the graph computes")
+        draft.skip(None, f"{name} is {kind}, not a value that the graph computes")
     else:
         fill_in_shapes(draft)
         draft.graph.outputs.append(value)
@@ -46,18 +50,19 @@ def _expose_value(draft: Draft, name: str) -> None:
 
 
 def _expose_module(draft: Draft, module: str) -> None:
-    results = [value for value in true_results(draft, module) if not _is_cache(draft, value)]
+    results = [value for value in find_module_outputs(draft, module) if not _is_cache(draft, value)]
     if not results:
         draft.skip(None, f"all that {module} computes here is a cache, and an output already")
         return
     for name, value in ((module, results[-1]), *((f"{module}:{n}", each) for n, each in enumerate(results[:-1], 1))):
-        maker = value.producer()
-        assert maker is not None
+        producer = value.producer()
+        assert producer is not None
         # A copy takes the new name, so that the value keeps its own.
-        copy = draft.add("Identity", [value], beside=maker)
+        copy = draft.add("Identity", [value], beside=producer)
         copy.metadata_props[MODULE] = home_of(value)
-        copy.outputs[0].name, copy.outputs[0].type, copy.outputs[0].shape = name, value.type, value.shape
-        draft.graph.outputs.append(copy.outputs[0])
+        output = copy.outputs[0]
+        output.name, output.type, output.shape = name, value.type, value.shape
+        draft.graph.outputs.append(output)
     draft.done()
 
 

@@ -1,3 +1,5 @@
+"""The `fix_shapes` surgery."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping
@@ -16,8 +18,8 @@ from nbtools.surgery.draft import Skip
 from nbtools.surgery.perform import BundleEditor
 from nbtools.surgery.task_hooks import find_task
 
-_MOST_ROWS = 4096
-_MOST_NUMBERS = 2**30
+_MAX_BATCH_SIZE = 4096
+_MAX_ELEMENTS = 2**30
 
 _Size = Annotated[int, Field(ge=1)]
 
@@ -25,25 +27,29 @@ _Size = Annotated[int, Field(ge=1)]
 @define_whole("interface")
 def fix_shapes(
     editor: BundleEditor,
-    batch_size: Annotated[int, Field(ge=1, le=_MOST_ROWS)] = 1,
+    batch_size: Annotated[int, Field(ge=1, le=_MAX_BATCH_SIZE)] = 1,
     max_length: _Size | None = None,
     sizes: dict[str, _Size] | None = None,
 ) -> None:
-    """Make every size a number, for accelerators that compile a graph ahead of time.
+    """Make every shape static, for accelerators that compile a graph ahead of time.
 
-    `max_length` is in tokens, or in samples of audio. `sizes` fixes other axes by name, such as `{"height": 224}`.
     `run` then pads a smaller batch or a shorter input, and cuts the padding off the outputs again, but only where that
     leaves the result as it is. The step finds that out by running the graph with and without padding. Elsewhere, as
     with wav2vec2-base, a smaller input is refused. So is any larger one.
+
+    Args:
+        batch_size: The size of each input's first axis.
+        max_length: The sequence length, in tokens or in samples of audio. By default it stays dynamic.
+        sizes: The sizes of other axes by name, such as `{"height": 224}`.
     """
     bundle, task = editor.bundle, find_task(editor.bundle)
     if task.can_generate or any(bundle.ports.values()):
         editor.skip("its sizes change while it generates; for text, static_cache() fixes them")
         return
-    axes = _open_axes(bundle)
-    chosen = _chosen(task.find_length_axes(bundle), axes, batch_size, max_length, sizes or {})
+    axes = _find_dynamic_axes(bundle)
+    chosen = _choose_sizes(task.find_length_axes(bundle), axes, batch_size, max_length, sizes or {})
     task.validate_fixed_sizes(bundle, chosen)
-    _check_room(bundle, chosen)
+    _check_input_sizes(bundle, chosen)
     for axis, part in ((axis, part) for axis, (part, _) in axes.items() if axis not in chosen):
         editor.skipped.append(Skip(part, "", f"{axis} still varies: give max_length= or sizes={{{axis!r}: ...}}"))
     if not chosen:
@@ -54,14 +60,14 @@ def fix_shapes(
             fix_sizes(draft, chosen)
     editor.matched = len(chosen)
     if bundle.extracted:
-        editor.notes.append("An extracted module's inputs are not padded. Give run and parity these very sizes.")
+        editor.notes.append("An extracted module's inputs are not padded. Give run and parity exactly these sizes.")
     spec, notes = task.record_fixed_sizes(bundle, chosen)
     editor.bundle = replace(editor.bundle, spec=spec)
     editor.notes += notes
 
 
-def _open_axes(bundle: Bundle) -> dict[str, tuple[str, int]]:
-    """Each named axis that a caller sizes, with its part and its place in the shape."""
+def _find_dynamic_axes(bundle: Bundle) -> dict[str, tuple[str, int]]:
+    """Map each named axis of the required inputs to its graph and its position in the shape."""
     return {
         dim: (part, index)
         for part, model in bundle.items()
@@ -71,24 +77,27 @@ def _open_axes(bundle: Bundle) -> dict[str, tuple[str, int]]:
     }
 
 
-def _chosen(
-    lengths: set[str], axes: Mapping[str, tuple[str, int]], rows: int, length: int | None, named: Mapping[str, int]
+def _choose_sizes(
+    length_axes: set[str],
+    axes: Mapping[str, tuple[str, int]],
+    batch_size: int,
+    max_length: int | None,
+    named: Mapping[str, int],
 ) -> dict[str, int]:
-    if stray := [axis for axis in named if axis not in axes]:
-        raise unknown_name_error("dynamic axis", stray[0], axes)
-    if length is not None and not lengths & axes.keys():
+    if unknown := [axis for axis in named if axis not in axes]:
+        raise unknown_name_error("dynamic axis", unknown[0], axes)
+    if max_length is not None and not length_axes & axes.keys():
         raise Error("max_length= needs an input whose length varies, and this model has none. Name an axis in sizes=.")
-    chosen = {axis: rows for axis, (_, index) in axes.items() if index == 0}
-    chosen |= {axis: length for axis in lengths & axes.keys() if length} | dict(named)
-    return chosen
+    chosen = {axis: batch_size for axis, (_, index) in axes.items() if index == 0}
+    return chosen | {axis: max_length for axis in length_axes & axes.keys() if max_length} | dict(named)
 
 
-def _check_room(bundle: Bundle, chosen: Mapping[str, int]) -> None:
-    """`run` pads every input to these sizes."""
+def _check_input_sizes(bundle: Bundle, chosen: Mapping[str, int]) -> None:
+    """Refuse sizes that would make an input huge, since `run` pads every input to them."""
     for value in (value for model in bundle.values() for value in required_inputs(model.graph)):
         shape = [dim if isinstance(dim, int) else chosen.get(dim or "", 1) for dim in dims_of(value) or []]
-        if prod(shape) > _MOST_NUMBERS:
+        if prod(shape) > _MAX_ELEMENTS:
             raise Error(
-                f"{value.name} would have the shape {shape}, which is past the limit of {_MOST_NUMBERS:,} numbers. "
+                f"{value.name} would have the shape {shape}, which is past the limit of {_MAX_ELEMENTS:,} numbers. "
                 "Choose smaller sizes."
             )

@@ -1,4 +1,4 @@
-"""A module's results, also where a fusion has since reached across its border."""
+"""Find a module's output values for `expose` and `extract`, and undo a norm fusion that crosses its boundary."""
 
 from __future__ import annotations
 
@@ -19,31 +19,36 @@ _PLAIN_NORMS = {
 }
 
 
-def parts_with(bundle: Bundle, module: str, kind: str = "module", others: frozenset[str] = frozenset()) -> list[str]:
-    """The parts that compute some of `module`, the one with the most of it first. `others` are further known names."""
+def find_graphs_with_module(
+    bundle: Bundle, module: str, kind: str = "module", other_names: frozenset[str] = frozenset()
+) -> list[str]:
+    """List the graphs that have nodes of `module`, the one with the most first.
+
+    If none has, the error calls the name a `kind`, and suggests from the modules and `other_names`.
+    """
     modules = {part: modules_of(model.graph) for part, model in bundle.items()}
     if not any(module in known for known in modules.values()):
-        if not others and not any(modules.values()):
+        if not other_names and not any(modules.values()):
             raise Error("This file does not say which module each node came from, so no module can be named in it.")
-        raise unknown_name_error(kind, module, others.union(*modules.values()))
+        raise unknown_name_error(kind, module, other_names.union(*modules.values()))
     sizes = {part: sum(is_inside(module_of(node), module) for node in bundle[part].graph) for part in bundle}
     return sorted((part for part in bundle if module in modules[part]), key=lambda part: -sizes[part])
 
 
-def true_results(draft: Draft, module: str) -> list[ir.Value]:
-    """The values that PyTorch's module gives. It is an error if a fusion has left no such value."""
+def find_module_outputs(draft: Draft, module: str) -> list[ir.Value]:
+    """Return the values that the PyTorch module outputs, or raise if a fusion has removed one."""
     fill_in_shapes(draft)
     for node in draft.nodes(*_PLAIN_NORMS):
-        added_in = node.metadata_props.get(ABSORBED)
-        if added_in is not None and is_inside(added_in, module) != is_inside(module_of(node), module):
-            _part_add_from_norm(draft, node, added_in)
+        add_module = node.metadata_props.get(ABSORBED)
+        if add_module is not None and is_inside(add_module, module) != is_inside(module_of(node), module):
+            _unfuse_add_and_norm(draft, node, add_module)
     tidy(draft.model)
     results = results_of(draft.graph, module)
     for value in results:
-        if not is_inside(home := home_of(value), module) and (maker := value.producer()):
+        if not is_inside(home := home_of(value), module) and (producer := value.producer()):
             raise Error(
-                f"The result of {module} is no longer a value of its own: {step_of(maker)} has merged it with the work "
-                f"of {home or 'the top module'}. Name that module, or undo {step_of(maker)}."
+                f"The result of {module} is no longer a value of its own: {step_of(producer)} has merged it with the "
+                f"work of {home or 'the top module'}. Name that module, or undo {step_of(producer)}."
             )
     if not results:
         raise Error(
@@ -53,23 +58,27 @@ def true_results(draft: Draft, module: str) -> list[ir.Value]:
     return results
 
 
-def _part_add_from_norm(draft: Draft, fused: ir.Node, added_in: str) -> None:
+def _unfuse_add_and_norm(draft: Draft, fused: ir.Node, add_module: str) -> None:
+    """Split a skip norm into an `Add` in `add_module` and a plain norm."""
     x, skip, *weights = fused.inputs
     assert x is not None
-    total, y = _added_in(added_in, draft.add("Add", [x, skip], beside=fused), like=x), fused.outputs[0]
+    total = _assign_to_module(add_module, draft.add("Add", [x, skip], beside=fused), like=x)
+    y = fused.outputs[0]
     if len(fused.outputs) > 3:
         draft.replace(fused.outputs[3], total)
     # The fusion moved OPT's reshape from before the norm to after it.
     if (moved := only_user(y)) and moved.op_type == "Reshape" and step_of(moved) == step_of(fused):
         y, shape = moved.outputs[0], moved.inputs[1]
         kept = [node for node in total.consumers() if node.op_type == "Reshape" and node.inputs[1] is shape]
-        total = _added_in(added_in, kept[0] if kept else draft.add("Reshape", [total, shape], beside=fused), like=y)
+        reshape = kept[0] if kept else draft.add("Reshape", [total, shape], beside=fused)
+        total = _assign_to_module(add_module, reshape, like=y)
     epsilon = fused.attributes.get_float("epsilon")
-    norm = draft.add(_PLAIN_NORMS[fused.op_type], [total, *weights], beside=fused, axis=-1, epsilon=epsilon)
-    draft.replace(y, norm.outputs[0])
+    norm = draft.builder.op(_PLAIN_NORMS[fused.op_type], total, *weights, at=fused, axis=-1, epsilon=epsilon)
+    draft.replace(y, norm)
 
 
-def _added_in(module: str, node: ir.Node, like: ir.Value) -> ir.Value:
+def _assign_to_module(module: str, node: ir.Node, like: ir.Value) -> ir.Value:
+    """Move `node` to `module`, and return its output with the type and shape of `like`."""
     node.metadata_props[MODULE] = module
     node.metadata_props.pop(MODULE_CLASS, None)
     node.outputs[0].type, node.outputs[0].shape = like.type, like.shape

@@ -1,3 +1,5 @@
+"""The `pad_vocab` surgery."""
+
 from __future__ import annotations
 
 from typing import Annotated, Any
@@ -14,19 +16,22 @@ from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.perform import BundleEditor
 
-# A weight as it was and as it is now. The first is kept so that no other array can take its id.
-Padded = dict[int, tuple[object, ir.Tensor]]
+# By the id of a weight's storage: that storage, kept alive so that its id stays unique, and the padded tensor.
+PaddedWeights = dict[int, tuple[object, ir.Tensor]]
 
 
 @define_whole("exact")
 def pad_vocab(editor: BundleEditor, multiple: Annotated[int, Field(ge=1, le=4096)] = 8) -> None:
-    """Pad the weight of the logits with zeros, until the vocabulary is a multiple of 8.
+    """Pad the weight of the LM head with zeros, until the vocabulary size is a multiple of 8.
 
     GPUs multiply half-precision matrices fastest when each size is a multiple of 8, and GPT-2 has 50,257 tokens. A
     `Slice` right after the product drops the extra columns, so those tokens can never be chosen, and the logits keep
-    their shape. A tied embedding is padded too, and stays one array. `multiple` sets another number than 8.
+    their shape. A tied embedding is padded too, and stays one array.
+
+    Args:
+        multiple: The number that the padded vocabulary size is a multiple of.
     """
-    padded: Padded = {}
+    padded: PaddedWeights = {}
     bundle = editor.bundle
     with_logits = [part for part in bundle if bundle.named(part, Role.LOGITS, Role.LAST_LOGITS)]
     for part in with_logits:
@@ -34,15 +39,15 @@ def pad_vocab(editor: BundleEditor, multiple: Annotated[int, Field(ge=1, le=4096
             _pad_logits(draft, multiple, padded)
     for part in (part for part in bundle if padded and part not in with_logits):
         with editor.editing(part) as draft:
-            _follow(draft, padded)
+            _share_padded_embedding(draft, padded)
     if not with_logits:
         editor.skip("it has no decoder's logits")
 
 
-def _pad_logits(draft: Draft, multiple: int, padded: Padded) -> None:
+def _pad_logits(draft: Draft, multiple: int, padded: PaddedWeights) -> None:
     logits = draft.port(Role.LOGITS) or draft.port(Role.LAST_LOGITS)
     assert logits is not None
-    products = _products_behind(logits)
+    products = _find_head_products(logits)
     linears = [linear for product in products if (linear := linear_at(product))]
     if not products or len(linears) < len(products) or not all(each.weight.is_initializer() for each in linears):
         reason = "its logits come from no plain matrix product with a weight; pad before quantizing"
@@ -59,55 +64,56 @@ def _pad_logits(draft: Draft, multiple: int, padded: Padded) -> None:
         for weight, is_transposed in {(linear.weight, linear.is_transposed) for linear in linears}:
             _pad_weight(weight, 0 if is_transposed else 1, extra, padded)
         for linear in linears:
-            _cut_back(draft, linear, size, extra)
+            _slice_off_padding(draft, linear, size, extra)
         draft.done()
 
 
-def _products_behind(logits: ir.Value) -> list[ir.Node]:
-    """A merged decoder has one in each branch."""
-    maker = logits.producer()
-    if maker is None or maker.op_type != "If":
+def _find_head_products(logits: ir.Value) -> list[ir.Node]:
+    """Find the matrix product that computes the logits. A merged decoder has one in each branch."""
+    producer = logits.producer()
+    if producer is None or producer.op_type != "If":
         return products_before(logits)[:1]
-    branches = [attribute.as_graph() for attribute in maker.attributes.values()]
-    return [product for branch in branches for product in _products_behind(branch.outputs[logits.index() or 0])]
+    branches = [attribute.as_graph() for attribute in producer.attributes.values()]
+    return [product for branch in branches for product in _find_head_products(branch.outputs[logits.index() or 0])]
 
 
 def _is_lookup(node: ir.Node, table: ir.Value) -> bool:
     return node.op_type == "Gather" and node.inputs[0] is table and node.attributes.get_int("axis", 0) == 0
 
 
-def _pad_weight(weight: ir.Value, axis: int, extra: int, padded: Padded) -> None:
+def _pad_weight(weight: ir.Value, axis: int, extra: int, padded: PaddedWeights) -> None:
     assert weight.const_value is not None
     storage = weight.const_value.raw
     if id(storage) not in padded:
         array = np.ascontiguousarray(np.pad(array_of(weight), [(0, extra * (each == axis)) for each in (0, 1)]))
         padded[id(storage)] = storage, ir.Tensor(array)
-    _set(weight, padded[id(storage)][1])
+    _set_tensor(weight, padded[id(storage)][1])
 
 
-def _set(weight: ir.Value, tensor: ir.Tensor) -> None:
+def _set_tensor(weight: ir.Value, tensor: ir.Tensor) -> None:
     weight.const_value, weight.shape = ir.Tensor(tensor.raw, name=weight.name), ir.Shape(tensor.shape)
     for node in (node for node in weight.consumers() if node.op_type == "Transpose"):
         node.outputs[0].shape = ir.Shape(tensor.shape.numpy()[::-1])
 
 
-def _cut_back(draft: Draft, linear: Linear, size: int, extra: int) -> None:
+def _slice_off_padding(draft: Draft, linear: Linear, size: int, extra: int) -> None:
+    """Replace the product with one of the padded width, followed by a `Slice` to the real vocabulary."""
     product = linear.product
     if linear.bias is not None and linear.bias in product.inputs:
         bias = np.pad(array_of(linear.bias).ravel(), (0, extra))
         product.replace_input_with(2, draft.constant(f"{name_of(linear.bias)}_padded", bias))
     attributes: dict[str, Any] = dict(product.attributes)
-    wide = draft.add(product.op_type, product.inputs, beside=product, **attributes).outputs[0]
+    wide = draft.builder.op(product.op_type, *product.inputs, at=product, **attributes)
     bounds = [draft.constant(f"vocabulary_{name}", [at]) for name, at in (("starts", 0), ("ends", size), ("axes", -1))]
     dims = dims_of(product.outputs[0])
     wide.type, wide.shape = product.outputs[0].type, ir.Shape([*dims[:-1], size + extra]) if dims else None
-    draft.replace(product.outputs[0], draft.add("Slice", [wide, *bounds], beside=product).outputs[0])
+    draft.replace(product.outputs[0], draft.builder.op("Slice", wide, *bounds, at=product))
 
 
-def _follow(draft: Draft, padded: Padded) -> None:
-    """An encoder looks its tokens up in the same array. It never reads the new rows."""
+def _share_padded_embedding(draft: Draft, padded: PaddedWeights) -> None:
+    """Give an encoder the padded tied embedding too, so that it is stored once. It never reads the new rows."""
     for weight in draft.graph.initializers.values():
         found = padded.get(id(weight.const_value.raw)) if weight.const_value is not None else None
-        is_taller = found is not None and found[1].shape[1] == array_of(weight).shape[1]
-        if found and is_taller and all(_is_lookup(node, weight) for node in weight.consumers()):
-            _set(weight, found[1])
+        has_more_rows = found is not None and found[1].shape[1] == array_of(weight).shape[1]
+        if found and has_more_rows and all(_is_lookup(node, weight) for node in weight.consumers()):
+            _set_tensor(weight, found[1])

@@ -1,3 +1,5 @@
+"""The `simplify` surgery."""
+
 from __future__ import annotations
 
 from collections import Counter
@@ -7,20 +9,20 @@ from nbtools.graph.provenance import EQUAL_AXES
 from nbtools.graph.values import dims_of, is_open
 from nbtools.surgery.definition import define
 from nbtools.surgery.draft import Draft
-from nbtools.surgery.shaping import fold
+from nbtools.surgery.shaping import fold_graph
 
 
 @define
 def simplify(draft: Draft) -> None:
-    """Take out the nodes that need not run: constant arithmetic, copies, idle casts and reshapes, and repeats.
+    """Remove the nodes that need not run: constant arithmetic, copies, no-op casts and reshapes, and duplicates.
 
-    An exporter writes down every step of Python's bookkeeping, which can be half of a graph. Sizes that are numbers
-    become constants, so this finds the most in another tool's file, or after the shapes have been fixed. Weights keep
-    their names, and nothing is folded that would store one twice. A fresh export of ours has little left to take.
+    An exporter records every step of Python's bookkeeping, which can be half of a graph. Static sizes become
+    constants, so this finds the most in a file from another tool, or after the shapes have been fixed. Weights keep
+    their names, and nothing is folded that would store one twice. A fresh `nb.export` has little left to remove.
     """
-    nodes, constants = list(draft.nodes()), _constant_count(draft)
-    fold(draft)
-    draft.matched = sum(node.graph is None for node in nodes) or constants - _constant_count(draft)
+    nodes, constants = list(draft.nodes()), _count_constants(draft)
+    fold_graph(draft)
+    draft.matched = sum(node.graph is None for node in nodes) or constants - _count_constants(draft)
     if draft.matched:
         _record_equal_axes(draft)
     for node in draft.nodes("Transpose"):
@@ -31,7 +33,7 @@ def simplify(draft: Draft) -> None:
 
 
 def _record_equal_axes(draft: Draft) -> None:
-    """Folding takes axes of one name to be equal. An export's are, but another tool's file may break that rule."""
+    """Record the axes that folding assumed to be equal by name. In a file from another tool they may differ."""
     if draft.bundle.spec.is_exported or draft.bundle.extracted:
         return
     counts = Counter(dim for value in draft.graph.inputs for dim in dims_of(value) or [] if isinstance(dim, str))
@@ -39,5 +41,5 @@ def _record_equal_axes(draft: Draft) -> None:
         draft.model.metadata_props[EQUAL_AXES] = "\n".join(repeated)
 
 
-def _constant_count(draft: Draft) -> int:
+def _count_constants(draft: Draft) -> int:
     return sum(len(graph.initializers) for graph in draft.model.graphs())

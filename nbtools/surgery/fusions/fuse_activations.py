@@ -1,3 +1,5 @@
+"""The `fuse_activations` surgery, which recognises a GELU or SiLU by evaluating it on a grid."""
+
 from __future__ import annotations
 
 import math
@@ -27,21 +29,23 @@ _ARITHMETIC: dict[str, Curve] = {
     "Pow": np.power,
 }
 _GRID = np.linspace(-8, 8, 161)
-_FURTHEST_INPUT = 8
+_MAX_CANDIDATES = 8
 
 
 @dataclass(frozen=True)
-class _Kernel:
+class _ActivationKernel:
+    """A fused operator, with the values that it gives on the grid."""
+
     op_type: str
     values: np.ndarray
     attributes: dict[str, Any] = field(default_factory=dict)
 
 
 _KERNELS = (
-    _Kernel("FastGelu", _GRID / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (_GRID + 0.044715 * _GRID**3)))),
-    _Kernel("Gelu", _GRID / 2 * (1 + _CURVES["Erf"](_GRID / math.sqrt(2)))),
-    _Kernel("QuickGelu", _GRID * _CURVES["Sigmoid"](_GRID), {"alpha": 1.0}),
-    _Kernel("QuickGelu", _GRID * _CURVES["Sigmoid"](1.702 * _GRID), {"alpha": 1.702}),
+    _ActivationKernel("FastGelu", _GRID / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (_GRID + 0.044715 * _GRID**3)))),
+    _ActivationKernel("Gelu", _GRID / 2 * (1 + _CURVES["Erf"](_GRID / math.sqrt(2)))),
+    _ActivationKernel("QuickGelu", _GRID * _CURVES["Sigmoid"](_GRID), {"alpha": 1.0}),
+    _ActivationKernel("QuickGelu", _GRID * _CURVES["Sigmoid"](1.702 * _GRID), {"alpha": 1.702}),
 )
 
 
@@ -56,43 +60,43 @@ def fuse_activations(draft: Draft) -> None:
     for node in draft.nodes("Gelu", "FastGelu", "QuickGelu"):
         draft.skip(node, f"it is already a single {node.op_type} node")
     for core in draft.nodes(*_CURVES):
-        if not (found := _activation_around(core)):
+        if not (found := _match_activation(core)):
             draft.skip(core, f"its {core.op_type} is not part of a GELU or SiLU")
             continue
         x, y, kernel = found
         if y.dtype == ir.DataType.DOUBLE:
             draft.skip(core, f"ONNX Runtime has no float64 {kernel.op_type}")
             continue
-        fused = draft.add(kernel.op_type, [x], beside=core, domain=MICROSOFT, **kernel.attributes)
-        draft.replace(y, fused.outputs[0])
+        draft.replace(y, draft.builder.op(kernel.op_type, x, at=core, domain=MICROSOFT, **kernel.attributes))
         draft.done()
     if not draft.matched and not draft.skipped:
         draft.skip(None, "it has no Tanh, Erf or Sigmoid, so no GELU or SiLU is spelled out in it")
 
 
-def _activation_around(core: ir.Node) -> tuple[ir.Value, ir.Value, _Kernel] | None:
-    for x in _candidate_inputs(core):
-        curves = _functions_of(x)
+def _match_activation(core: ir.Node) -> tuple[ir.Value, ir.Value, _ActivationKernel] | None:
+    """Find the input, the output and the kernel of the activation that `core` is part of."""
+    for x in _find_candidate_inputs(core):
+        curves = _evaluate_on_grid(x)
         for y, values in curves.items():
             for kernel in _KERNELS:
-                # The bound covers constants rounded to float32, and is 200 times below the gap between two GELUs.
+                # The tolerance covers constants rounded to float32, and is 200 times below the gap between two GELUs.
                 if core.outputs[0] in curves and np.allclose(values, kernel.values, rtol=0, atol=2e-6):
                     return x, y, kernel
     return None
 
 
-def _candidate_inputs(core: ir.Node) -> list[ir.Value]:
-    """The values from which plain arithmetic leads to `core`, nearest first."""
+def _find_candidate_inputs(core: ir.Node) -> list[ir.Value]:
+    """List the values from which plain arithmetic leads to `core`, nearest first."""
     found = [value for value in core.inputs if value is not None]
     for value in found:
-        maker = value.producer()
-        if maker and maker.op_type in _ARITHMETIC and len(found) <= _FURTHEST_INPUT:
-            found += [each for each in maker.inputs if each and scalar_of(each) is None and each not in found]
+        producer = value.producer()
+        if producer and producer.op_type in _ARITHMETIC and len(found) <= _MAX_CANDIDATES:
+            found += [each for each in producer.inputs if each and scalar_of(each) is None and each not in found]
     return found
 
 
-def _functions_of(x: ir.Value) -> dict[ir.Value, np.ndarray]:
-    """Every value that depends on `x` and scalars alone, evaluated on the grid."""
+def _evaluate_on_grid(x: ir.Value) -> dict[ir.Value, np.ndarray]:
+    """Evaluate every value that depends only on `x` and scalars, with the grid as `x`."""
     curves, waiting = {x: _GRID}, list(x.consumers())
     while waiting:
         node = waiting.pop()

@@ -1,3 +1,5 @@
+"""The `fuse_norms` surgery."""
+
 from __future__ import annotations
 
 from typing import Any
@@ -11,7 +13,7 @@ from nbtools.surgery.definition import define
 from nbtools.surgery.draft import MICROSOFT, Draft
 from nbtools.surgery.shaping import fill_in_shapes
 
-_WITH_RESIDUAL = {
+_SKIP_NORMS = {
     "LayerNormalization": "SkipLayerNormalization",
     "RMSNormalization": "SkipSimplifiedLayerNormalization",
     "SimplifiedLayerNormalization": "SkipSimplifiedLayerNormalization",
@@ -26,47 +28,48 @@ def fuse_norms(draft: Draft) -> None:
 
     A block adds its result to the residual stream and then normalises the sum. `SkipLayerNormalization` (or, for an
     RMS norm, `SkipSimplifiedLayerNormalization`) does both while the numbers are still in the processor's cache, and
-    also hands on the sum. A norm that is spelled out in arithmetic, as below opset 23, is first gathered into a node.
+    also outputs the sum. A norm that is spelled out in arithmetic, as below opset 23, is first fused into one node.
     """
-    for node in draft.nodes(*_WITH_RESIDUAL.values()):
+    for node in draft.nodes(*_SKIP_NORMS.values()):
         draft.skip(node, f"it is already a {node.op_type}")
     fill_in_shapes(draft)
-    present = set(draft.nodes(*_WITH_RESIDUAL))
-    _gather_spelled_out(draft)
-    for norm in draft.nodes(*_WITH_RESIDUAL):
-        obstacle = _obstacle(norm)
-        if obstacle is None:
+    single_nodes = set(draft.nodes(*_SKIP_NORMS))
+    _fuse_decomposed_norms(draft)
+    for norm in draft.nodes(*_SKIP_NORMS):
+        reason = _explain_unfusable(norm)
+        if reason is None:
             _fuse_with_residual(draft, norm)
             draft.done()
-        elif norm in present:
-            draft.skip(norm, obstacle)
-        elif obstacle == _NO_ADD:
+        elif norm in single_nodes:
+            draft.skip(norm, reason)
+        elif reason == _NO_ADD:
             draft.done()
         else:
-            draft.skip(norm, f"it is now one node, but stays apart from its add: {obstacle}")
+            draft.skip(norm, f"it is now one node, but stays apart from its add: {reason}")
     if not draft.matched and not draft.skipped:
         draft.skip(None, "it has no layer norm or RMS norm in a form that this surgery knows")
 
 
-def _gather_spelled_out(draft: Draft) -> None:
+def _fuse_decomposed_norms(draft: Draft) -> None:
+    """Turn each norm that is spelled out in arithmetic into one node."""
     if not (modules := {module_of(node) for node in draft.nodes("ReduceMean")}):
         return
-    # A norm converts to float32 and back, which the older exporter writes down even in a float32 model.
+    # A norm casts to float32 and back, which the TorchScript exporter records even in a float32 model.
     for cast in draft.nodes("Cast"):
         source, result = cast.inputs[0], cast.outputs[0]
-        is_idle = source is not None and source.dtype == cast.attributes.get_int("to") and not result.is_graph_output()
-        if source and is_idle and module_of(cast) in modules and source.dtype == ir.DataType.FLOAT:
+        is_no_op = source is not None and source.dtype == cast.attributes.get_int("to") and not result.is_graph_output()
+        if source and is_no_op and module_of(cast) in modules and source.dtype == ir.DataType.FLOAT:
             draft.replace(result, source)
             (cast.graph or draft.graph).remove(cast, safe=True)
-    # onnxscript takes seconds to import, and most graphs do not need it here.
+    # onnxscript is slow to import, and most graphs do not need it here.
     preload("nbtools.surgery.fusions.norm_rules")
-    from nbtools.surgery.fusions.norm_rules import gather_norms
+    from nbtools.surgery.fusions.norm_rules import apply_norm_rules
 
-    gather_norms(draft.model)
+    apply_norm_rules(draft.model)
 
 
-def _add_before(norm: ir.Node) -> ir.Node | None:
-    """OPT merges its first two axes between the add and the norm, which changes no row."""
+def _find_residual_add(norm: ir.Node) -> ir.Node | None:
+    """Find the `Add` before `norm`. A reshape that keeps the last axis may lie between them, as in OPT."""
     x = norm.inputs[0]
     node = x.producer() if x else None
     if x and node and node.op_type == "Reshape" and (source := node.inputs[0]):
@@ -75,8 +78,10 @@ def _add_before(norm: ir.Node) -> ir.Node | None:
     return node if node and node.op_type == "Add" and node.graph is norm.graph else None
 
 
-def _obstacle(norm: ir.Node) -> str | None:
-    (x, scale), add = norm.inputs[:2], _add_before(norm)
+def _explain_unfusable(norm: ir.Node) -> str | None:
+    """Return the reason why `norm` cannot be fused with the add before it, if there is one."""
+    x, scale = norm.inputs[:2]
+    add = _find_residual_add(norm)
     if x is None or scale is None or add is None:
         return _NO_ADD
     shape, other = (dims_of(value) for value in add.inputs if value)
@@ -96,12 +101,12 @@ def _obstacle(norm: ir.Node) -> str | None:
 
 
 def _fuse_with_residual(draft: Draft, norm: ir.Node) -> None:
-    x, add = norm.inputs[0], _add_before(norm)
+    x, add = norm.inputs[0], _find_residual_add(norm)
     assert x is not None and add is not None
     total = add.outputs[0]
     sum_is_used = any(len(value.uses()) > 1 or value.is_graph_output() for value in (total, x))
     fused = draft.add(
-        _WITH_RESIDUAL[norm.op_type],
+        _SKIP_NORMS[norm.op_type],
         [*add.inputs, *norm.inputs[1:]],
         beside=norm,
         domain=MICROSOFT,
@@ -113,7 +118,7 @@ def _fuse_with_residual(draft: Draft, norm: ir.Node) -> None:
     if x is not total and (reshape := x.producer()):
         result.type, result.shape = total.type, total.shape
         attributes: dict[str, Any] = dict(reshape.attributes)
-        result = draft.add("Reshape", [result, reshape.inputs[1]], beside=norm, **attributes).outputs[0]
+        result = draft.builder.op("Reshape", result, reshape.inputs[1], at=norm, **attributes)
     draft.replace(norm.outputs[0], result)
     if sum_is_used:
         draft.replace(total, fused.outputs[3])

@@ -1,4 +1,4 @@
-"""Rewrite rules that gather a norm's arithmetic into one node."""
+"""Rewrite rules that fuse a norm's arithmetic into one node."""
 
 from __future__ import annotations
 
@@ -13,15 +13,16 @@ _FIRST_OPSET_WITH_RMS = 23
 _LAYER_NORM = "LayerNormalization"
 
 
-def gather_norms(model: ir.Model) -> None:
+def apply_norm_rules(model: ir.Model) -> None:
+    """Fuse every spelled-out layer norm and RMS norm of `model`, in place."""
     # Below that opset ONNX Runtime has the same operator under a name of its own.
     rms = "RMSNormalization" if model.opset_imports[""] >= _FIRST_OPSET_WITH_RMS else "SimplifiedLayerNormalization"
-    norms = [_Norm.rule(op_type, scale_first) for op_type in (_LAYER_NORM, rms) for scale_first in (False, True)]
-    pattern.RewriteRuleSet([*norms, _Bias.rule()]).apply_to_model(model)
+    norms = [_NormRule.rule(op_type, scale_first) for op_type in (_LAYER_NORM, rms) for scale_first in (False, True)]
+    pattern.RewriteRuleSet([*norms, _BiasRule.rule()]).apply_to_model(model)
 
 
-class _Norm(pattern.RewriteRuleClassBase):
-    """scale * x / sqrt(mean(x ** 2) + epsilon), where a layer norm first takes the mean out of x."""
+class _NormRule(pattern.RewriteRuleClassBase):
+    """Matches `scale * x / sqrt(mean(x ** 2) + epsilon)`. A layer norm first subtracts the mean from `x`."""
 
     def __init__(self, op_type: str, scale_first: bool) -> None:
         super().__init__(op_type)
@@ -35,8 +36,8 @@ class _Norm(pattern.RewriteRuleClassBase):
         variance = op.Add(op.ReduceMean(square, _allow_other_inputs=True, _check=_is_over_last_axis), epsilon)
         deviation = op.Sqrt(variance)
         inverse = pattern.OrValue([op.Reciprocal(deviation), op.Div(1, deviation), op.Pow(variance, -0.5)])
-        unit = pattern.OrValue([op.Div(x, deviation), op.Mul(x, inverse)])
-        return op.Mul(scale, unit) if self._scale_first else op.Mul(unit, scale)
+        normalized = pattern.OrValue([op.Div(x, deviation), op.Mul(x, inverse)])
+        return op.Mul(scale, normalized) if self._scale_first else op.Mul(normalized, scale)
 
     def check(self, context: Any, scale: ir.Value, epsilon: ir.Value, **_: Any) -> bool:
         return scalar_of(epsilon) is not None and _is_per_channel(scale)
@@ -45,7 +46,9 @@ class _Norm(pattern.RewriteRuleClassBase):
         return getattr(op, self._op_type)(x, scale, axis=-1, epsilon=scalar_of(epsilon))
 
 
-class _Bias(pattern.RewriteRuleClassBase):
+class _BiasRule(pattern.RewriteRuleClassBase):
+    """Moves a bias that is added after a `LayerNormalization` into that node."""
+
     def pattern(self, op: Any, x: Any, scale: Any, bias: Any) -> Any:
         return op.Add(op.LayerNormalization(x, scale, _outputs=["unbiased"]), bias)
 
@@ -62,6 +65,6 @@ def _is_per_channel(value: ir.Value) -> bool:
 
 
 def _is_over_last_axis(context: Any, mean: ir.Node) -> bool:
-    given = constant_of(mean.inputs[1]) if len(mean.inputs) > 1 else None
-    axes = list(mean.attributes.get_ints("axes", []) if given is None else given.numpy().ravel())
+    axes_input = constant_of(mean.inputs[1]) if len(mean.inputs) > 1 else None
+    axes = list(mean.attributes.get_ints("axes", []) if axes_input is None else axes_input.numpy().ravel())
     return axes == [-1] and mean.attributes.get_int("keepdims", 1) == 1

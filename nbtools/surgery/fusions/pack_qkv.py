@@ -1,3 +1,5 @@
+"""The `pack_qkv` surgery."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -20,28 +22,28 @@ _PACKED = "its queries, keys and values come from one projection already"
 def pack_qkv(draft: Draft) -> None:
     """Compute an attention's queries, keys and values with one matrix product in place of three.
 
-    All three read the same hidden state, so their weights can stand side by side, and a `Split` parts the result. One
+    All three read the same hidden state, so their weights are concatenated, and a `Split` divides the result. One
     wide product keeps the threads busier than three narrow ones, and `GroupQueryAttention` reads it with no split at
     all. The new weight is named after the three, as in `self_attn.q_proj+k_proj+v_proj.weight`.
     """
-    sites: dict[tuple[ir.Value, ...], list[tuple[ir.Node, list[Linear]]]] = {}
+    attentions: dict[tuple[ir.Value, ...], list[tuple[ir.Node, list[Linear]]]] = {}
     for node in draft.nodes():
         if (operands := operands_of(node)) is None:
             continue
-        if isinstance(found := _projections(operands), str):
+        if isinstance(found := _find_projections(operands), str):
             draft.skip(node, found)
         else:
-            stored = tuple(value for linear in found for value in (linear.weight, linear.bias) if value)
-            sites.setdefault(stored, []).append((node, found))
+            weights = tuple(value for linear in found for value in (linear.weight, linear.bias) if value)
+            attentions.setdefault(weights, []).append((node, found))
     writer = LinearWriter(draft)
-    for same_weights in sites.values():
+    for same_weights in attentions.values():
         _pack(draft, writer, same_weights)
     if not draft.matched and not draft.skipped:
         draft.skip(None, "it has no attention")
 
 
-def _projections(operands: Operands) -> list[Linear] | str:
-    """The three layers, or why there are no three that can be joined."""
+def _find_projections(operands: Operands) -> list[Linear] | str:
+    """Return the query, key and value projections, or the reason why they cannot be packed."""
     if operands[1] is None:
         return _PACKED
     query, key, value = (next(filter(_has_weight, products_before(each)), None) for each in operands)
@@ -62,31 +64,32 @@ def _projections(operands: Operands) -> list[Linear] | str:
 
 
 def _has_weight(product: ir.Node) -> bool:
-    """The product of positions and frequencies behind a rotary embedding has none."""
+    """Tell a projection from the product of positions and frequencies behind a rotary embedding."""
     return product.op_type != "MatMul" or stored_matrix(product.inputs[1]) is not None
 
 
-def _pack(draft: Draft, writer: LinearWriter, sites: Sequence[tuple[ir.Node, list[Linear]]]) -> None:
-    """Several attentions share their weights in the branches of a merged decoder, and in ALBERT."""
-    products = {linear.product for _, linears in sites for linear in linears}
-    if any(readers_of(linear.weight) - products for linear in sites[0][1]):
-        for node, _ in sites:
+def _pack(draft: Draft, writer: LinearWriter, attentions: Sequence[tuple[ir.Node, list[Linear]]]) -> None:
+    """Pack the projections of attentions that share their weights, as in ALBERT or a merged decoder's branches."""
+    products = {linear.product for _, linears in attentions for linear in linears}
+    if any(readers_of(linear.weight) - products for linear in attentions[0][1]):
+        for node, _ in attentions:
             draft.skip(node, "another layer shares one of its weights, which would then be stored twice")
         return
-    weight, bias = _joined(draft, sites[0][1])
-    for node, linears in sites:
+    weight, bias = _concatenate_weights(draft, attentions[0][1])
+    for node, linears in attentions:
         first = linears[0]
         write = writer.gemm if first.product.op_type == "Gemm" else writer.matmul
-        place = _stand_in(node, linears)
-        pieces = writer.split(write(first.x, weight, bias, place), [linear.width for linear in linears], place)
+        anchor = _create_anchor(node, linears)
+        pieces = writer.split(write(first.x, weight, bias, anchor), [linear.width for linear in linears], anchor)
         for linear, piece in zip(linears, pieces, strict=True):
             draft.replace(linear.y, piece)
         draft.done()
 
 
-def _stand_in(attention: ir.Node, linears: Sequence[Linear]) -> ir.Node:
-    """An unused node in the smallest module around the three, from which the new nodes take their place."""
-    first, module = linears[0].product, common_module(module_of(linear.product) for linear in linears)
+def _create_anchor(attention: ir.Node, linears: Sequence[Linear]) -> ir.Node:
+    """Add a dead node in the innermost module around the three projections, for the new nodes to be placed beside."""
+    first = linears[0].product
+    module = common_module(module_of(linear.product) for linear in linears)
     node = ir.node("Identity", [linears[0].x], metadata_props={MODULE: module, SOURCE: source_of(first)})
     if module_of(attention) == module and MODULE_CLASS in attention.metadata_props:
         node.metadata_props[MODULE_CLASS] = attention.metadata_props[MODULE_CLASS]
@@ -94,7 +97,8 @@ def _stand_in(attention: ir.Node, linears: Sequence[Linear]) -> ir.Node:
     return node
 
 
-def _joined(draft: Draft, linears: Sequence[Linear]) -> tuple[ir.Value, ir.Value | None]:
+def _concatenate_weights(draft: Draft, linears: Sequence[Linear]) -> tuple[ir.Value, ir.Value | None]:
+    """Add the packed weight, and the packed bias if any projection has one."""
     paths = [module_of(linear.product) or name_of(linear.weight) for linear in linears]
     parent = common_module(paths)
     name = ".".join(filter(None, [parent, "+".join(path[len(parent) :].lstrip(".") for path in paths).strip("+")]))
@@ -102,6 +106,6 @@ def _joined(draft: Draft, linears: Sequence[Linear]) -> tuple[ir.Value, ir.Value
     weight = draft.constant(f"{name}.weight", ir.Tensor(matrix))
     if all(linear.bias is None for linear in linears):
         return weight, None
-    # Whisper's keys have no bias, though its queries and values do.
+    # In some models the keys have no bias, though the queries and values do.
     biases = [array_of(each.bias).ravel() if each.bias else np.zeros(each.width, matrix.dtype) for each in linears]
     return weight, draft.constant(f"{name}.bias", np.concatenate(biases))

@@ -1,1 +1,1 @@
-"""Surgeries that trade accuracy for bytes or speed."""
+"""Lossy surgeries, which trade accuracy for size or speed: quantization and float16 conversion."""

@@ -1,4 +1,4 @@
-"""How large each value of a model gets, on sample inputs."""
+"""Calibration for float16 conversion: the largest magnitude of each weight, and of each activation on sample inputs."""
 
 from __future__ import annotations
 
@@ -16,47 +16,55 @@ from nbtools.graph.values import name_of
 from nbtools.graph.weights import stored_tensors
 from nbtools.runtime.probe import ProbingEngine
 from nbtools.runtime.runner import RuntimeOptions
-from nbtools.surgery.quantization.float16_conversion import FLOAT, MASKED, is_float
+from nbtools.surgery.builder import FLOAT
+from nbtools.surgery.quantization.float16_conversion import MASK_THRESHOLD, is_float
 from nbtools.surgery.task_hooks import find_task
 
 Samples = list[str] | str | dict[str, Any] | None
 
 
 @dataclass
-class Ranges:
-    """Of one part, by the values' names."""
+class ValueRanges:
+    """The ranges of one graph's float32 values.
 
-    peaks: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    Attributes:
+        abs_max: The largest magnitude by value name, not counting the mask value of an attention mask.
+        masks: The names of the values that held that mask value.
+    """
+
+    abs_max: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     masks: set[str] = field(default_factory=set)
 
-    def see(self, name: str, array: np.ndarray) -> None:
+    def observe(self, name: str, array: np.ndarray) -> None:
+        """Widen the range of `name` to cover `array`."""
         if array.dtype != np.float32 or not array.size:
             return
-        if not array.min() > MASKED:
+        if not array.min() > MASK_THRESHOLD:
             self.masks.add(name)
-            array = array[array > MASKED]
-        self.peaks[name] = max(self.peaks[name], float(array.max(initial=0)), -float(array.min(initial=0)))
+            array = array[array > MASK_THRESHOLD]
+        self.abs_max[name] = max(self.abs_max[name], float(array.max(initial=0)), -float(array.min(initial=0)))
 
 
-def stored_ranges(bundle: Bundle) -> dict[str, Ranges]:
-    ranges = {part: Ranges() for part in bundle}
+def measure_weights(bundle: Bundle) -> dict[str, ValueRanges]:
+    """Return the ranges of each graph's weights and constants."""
+    ranges = {part: ValueRanges() for part in bundle}
     for part, model in bundle.items():
         for value, tensor in stored_tensors(model):
             if tensor.dtype == FLOAT:
-                ranges[part].see(name_of(value), tensor.numpy())
+                ranges[part].observe(name_of(value), tensor.numpy())
     return ranges
 
 
-def measure(bundle: Bundle, samples: Samples, ranges: Mapping[str, Ranges]) -> None:
-    """Run the samples, and add what the graphs compute to `ranges`."""
+def measure_activations(bundle: Bundle, samples: Samples, ranges: Mapping[str, ValueRanges]) -> None:
+    """Run the model on the samples, and add the activations to `ranges`."""
 
-    def is_watched(value: ir.Value) -> bool:
+    def is_activation(value: ir.Value) -> bool:
         node = value.producer()
         is_weight = node is not None and all(each is None or each.is_initializer() for each in node.inputs)
         return is_float(value) and not is_weight
 
     engine = ProbingEngine(
-        bundle, RuntimeOptions(), is_watched, lambda part, name, array: ranges[part].see(name, array)
+        bundle, RuntimeOptions(), is_activation, lambda part, name, array: ranges[part].observe(name, array)
     )
     progress.report("measuring ranges")
     task = find_task(bundle)

@@ -1,4 +1,4 @@
-"""Which nodes a list of module paths and patterns means."""
+"""Resolve module paths and patterns, such as those of `exclude=`, to nodes."""
 
 from __future__ import annotations
 
@@ -15,36 +15,38 @@ Paths = list[str] | str | None
 
 
 def label_of(node: ir.Node) -> str:
-    """What a user can call `node` by: its module or, where it lies in none, its own name."""
+    """Return the name by which a user can select `node`: its module or, if it is in none, its own name."""
     return module_of(node) or node.name or next((value.name for value in node.outputs if value.name), node.op_type)
 
 
 def as_list(paths: Paths) -> list[str]:
+    """Turn one path, several or `None` into a list."""
     return [paths] if isinstance(paths, str) else list(paths or ())
 
 
 def enclosing(path: str) -> Iterator[str]:
-    """`a.b.c` as `a`, `a.b` and `a.b.c`."""
+    """Yield `a`, `a.b` and `a.b.c` for the path `a.b.c`."""
     return accumulate(path.split("."), "{}.{}".format)
 
 
 class Selection:
-    """The nodes inside the modules that `paths` name. A path that names nothing is an error."""
+    """The nodes inside the modules that `paths` name. A path that matches nothing is an error about `parameter`."""
 
     def __init__(self, parameter: str, paths: Paths, parts: Mapping[str, ir.Model]) -> None:
         nodes = [node for model in parts.values() for node in model.graph.all_nodes()] if paths else []
-        known = {name for node in nodes for name in _names(node)}
-        self._chosen = {name for path in as_list(paths) for name in _matches(parameter, path, known)}
+        known = {name for node in nodes for name in _list_names(node)}
+        self._chosen = {name for path in as_list(paths) for name in _resolve_path(parameter, path, known)}
 
     def __contains__(self, node: ir.Node) -> bool:
-        return bool(self._chosen) and not self._chosen.isdisjoint(_names(node))
+        return bool(self._chosen) and not self._chosen.isdisjoint(_list_names(node))
 
 
-def _names(node: ir.Node) -> list[str]:
+def _list_names(node: ir.Node) -> list[str]:
     return [*enclosing(label_of(node)), *filter(None, [node.name])]
 
 
-def _matches(parameter: str, path: str, known: Iterable[str]) -> list[str]:
+def _resolve_path(parameter: str, path: str, known: Iterable[str]) -> list[str]:
+    """Return the known names that `path` matches, or raise with the nearest ones."""
     if found := [path] if path in known else [name for name in known if fnmatchcase(name, path)]:
         return found
     modules = [name for name in known if "/" not in name] or list(known)

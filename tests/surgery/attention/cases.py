@@ -10,7 +10,7 @@ from nbtools.session.workspace import Workspace
 from tests.models import assert_close, batch, exported, logits_of, prompts_for, source_for
 
 # What the tiny models lack. The fused rotary embedding needs a head size of 16.
-_FURTHER = {
+_EXTRA_MODELS = {
     "wide": lambda: nb.tiny("mistral", head_dim=16, num_hidden_layers=2),
     "partial": lambda: small_decoder(
         "gpt_neox", num_attention_heads=1, num_hidden_layers=2, rope_parameters={"partial_rotary_factor": 0.5}
@@ -30,9 +30,9 @@ MODELS = [*DECODERS, "t5", "bart", "whisper", "trocr", "pix2struct"]
 
 
 def opened(name, *surgeries):
-    """A model and a session on it, after `surgeries`. Each has to change it, or the test would check nothing new."""
-    if name in _FURTHER:
-        model, bundle = _further(name)
+    """Return a model and a session on it after `surgeries`. Each has to change it, or nothing new would be tested."""
+    if name in _EXTRA_MODELS:
+        model, bundle = _export_extra_model(name)
         session = nb.Session(bundle, Workspace(bundle, model))
     else:
         name, _, opset = name.partition("@")
@@ -45,8 +45,8 @@ def opened(name, *surgeries):
 
 
 @cache
-def _further(name):
-    model = _FURTHER[name]()
+def _export_extra_model(name):
+    model = _EXTRA_MODELS[name]()
     return model, nb.export(model).bundle
 
 
@@ -55,14 +55,14 @@ def nodes_of(session, op_type, part="decoder"):
 
 
 def assert_generates_the_same(model, session):
-    """Padded, and beyond Mistral's window. Banning repeats keeps greedy search from hiding a fault."""
+    """Generate from padded prompts, beyond Mistral's window. Banning repeats keeps greedy search from hiding a bug."""
     for beams in (1, 3):
         arguments = {**prompts_for(model, 3), "num_beams": beams, "max_new_tokens": 9, "no_repeat_ngram_size": 2}
         assert session.generate(**arguments).sequences.tolist() == model.generate(**arguments).tolist()
 
 
 def assert_runs_the_same(model, session):
-    """At once, and in pieces through a cache that is handed back."""
+    """Compare the logits of one run, and of several runs that pass the KV cache along."""
     ids = batch(2, 13)["input_ids"]
     source, keyword = (
         (source_for(model, 2), "decoder_input_ids") if model.config.is_encoder_decoder else ({}, "input_ids")

@@ -92,7 +92,7 @@ def test_the_step_graph_of_a_split_takes_one_token():
     assert len(step) < len(prompt)
 
 
-def test_a_decoder_of_sound_is_not_said_to_lack_a_cache():
+def test_an_audio_decoder_is_not_said_to_lack_a_cache():
     _, session = exported("musicgen")
     for surgery in (S.shared_buffer(), S.split_prefill(), S.group_query_attention()):
         assert "only a text decoder's cache" in session.preview(surgery).skipped[0].reason
@@ -107,7 +107,7 @@ def test_a_model_with_no_cache_of_its_own_is_told_so(form):
 
 
 @pytest.mark.parametrize("form", ["multi_head", "group_query", "split"])
-def test_a_merged_decoder_takes_what_leaves_its_ports_alone(form):
+def test_a_merged_decoder_takes_surgeries_that_keep_its_inputs_and_outputs(form):
     model, session = exported("t5", layout="merged")
     assert session.apply(FORMS[form]).matched
     assert_generates_the_same(model, session)

@@ -81,7 +81,7 @@ def test_a_mask_that_shows_the_future_is_no_case_for_a_causal_kernel():
 
 
 @pytest.mark.parametrize("mask", ["", ", padding", "causal"])
-def test_a_foreign_file_with_a_broadcast_or_causal_mask(mask, tmp_path):
+def test_a_file_from_another_tool_with_a_broadcast_or_causal_mask(mask, tmp_path):
     call = "Attention <is_causal = 1> (q, k, v)" if mask == "causal" else f"Attention(q, k, v{mask})"
     text = f"""<ir_version: 10, opset_import: ["": 23]>
         g (float[b, 4, s, 6] q, float[b, 2, s, 6] k, float[b, 2, s, 6] v, bool[b, 1, 1, s] keys)

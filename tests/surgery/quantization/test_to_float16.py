@@ -65,7 +65,7 @@ def test_the_samples_decide(swelling):
 
 
 @pytest.mark.parametrize(("name", "options"), [("llama", {}), ("llama", {"opset": 18}), ("t5", {}), ("whisper", {})])
-def test_it_halves_the_weights_and_gives_a_valid_graph(name, options):
+def test_it_halves_the_size_of_the_weights_and_gives_a_valid_graph(name, options):
     _, session = exported(name, **options)
     full = session.sizes().total_bytes
     step = session.apply(S.to_float16())

@@ -14,14 +14,14 @@ QUANTIZERS = [S.quantize_dynamic, S.quantize_weights]
 LOSSY = [*QUANTIZERS, S.to_float16]
 
 
-def floats(session):
+def list_float_matrices(session):
     """The names of the float32 matrices."""
     weights = session.sizes().weights
     is_matrix = [len(each.tensor.shape) == 2 and each.tensor.dtype == ir.DataType.FLOAT for each in weights]
     return {each.name for each, kept in zip(weights, is_matrix, strict=True) if kept and each.name.endswith(".weight")}
 
 
-def foreign(tmp_path, nodes, weights, inputs="float[N, 72] x"):
+def load_plain_file(tmp_path, nodes, weights, inputs="float[N, 72] x"):
     text = f'<ir_version: 10, opset_import: ["": 18]> g ({inputs}) => (float[N, M] y) {{ {nodes} }}'
     model = ir.from_onnx_text(text, [ir.tensor(array.astype(np.float32), name=name) for name, array in weights.items()])
     ir.save(model, tmp_path / "model.onnx")
@@ -52,7 +52,7 @@ def relative_error(actual, expected):
 def test_a_tied_weight_of_odd_size_is_stored_once_and_both_readers_are_right(surgery, allowed, tmp_path):
     table, bias = np.random.default_rng(0).normal(size=(51, 72)), np.arange(51)
     nodes = "rows = Gather(table, ids)  y = Gemm<transB = 1>(rows, table, bias)"
-    session = foreign(tmp_path, nodes, {"table": table, "bias": bias}, "int64[N] ids")
+    session = load_plain_file(tmp_path, nodes, {"table": table, "bias": bias}, "int64[N] ids")
     assert session.apply(surgery).matched == 2
     ids = np.arange(51)
     assert 0 < relative_error(session.run(ids=ids)["y"] - bias, table @ table.T) < allowed
@@ -65,7 +65,10 @@ def test_no_large_matrix_stays_behind_and_the_result_survives_a_save(name, surge
     model, session = exported(name)
     full = size_of(session.save(tmp_path / "full"))
     session.apply(surgery)
-    assert all(model.get_parameter(weight).numel() <= 1024 or "embed_positions" in weight for weight in floats(session))
+    assert all(
+        model.get_parameter(weight).numel() <= 1024 or "embed_positions" in weight
+        for weight in list_float_matrices(session)
+    )
     assert not session.sizes().duplicates
     loaded = nb.load(session.save(tmp_path / "small"))
     assert size_of(tmp_path / "small") < full + 150_000
@@ -82,7 +85,7 @@ def test_it_works_after_fusions_and_a_fast_cache(name, definition):
         session.apply(fusion())
     session.optimize()
     session.apply(at_eight_bits(definition))
-    assert not [weight for weight in floats(session) if "proj" in weight or "fc" in weight]
+    assert not [weight for weight in list_float_matrices(session) if "proj" in weight or "fc" in weight]
     assert 0 < session.parity(max_new_tokens=4).kl < 0.01
 
 
@@ -99,7 +102,7 @@ def test_an_excluded_gemm_is_really_excluded(definition):
     _, session = exported("gpt2")
     step = session.apply(definition(exclude=["transformer.h.1.attn.c_proj", "*.h.[02].mlp"]))
     expected = {f"transformer.h.{block}.mlp.{layer}" for block in (0, 2) for layer in ("c_fc", "c_proj")}
-    assert floats(session) == {f"{module}.weight" for module in {*expected, "transformer.h.1.attn.c_proj"}}
+    assert list_float_matrices(session) == {f"{module}.weight" for module in {*expected, "transformer.h.1.attn.c_proj"}}
     assert expected < {skip.module for skip in step.skipped if skip.reason == "it is excluded"}
 
 
@@ -143,7 +146,7 @@ def test_it_combines_with_float16_in_either_order(definition, order):
 def test_it_reaches_into_the_branch_of_a_merged_decoder(definition):
     _, session = exported("t5", layout="merged")
     session.apply(definition())
-    assert not [weight for weight in floats(session) if "EncDec" in weight]
+    assert not [weight for weight in list_float_matrices(session) if "EncDec" in weight]
     assert session.parity(max_new_tokens=3).ok
 
 
@@ -155,7 +158,7 @@ def test_excluding_a_module_that_was_packed_offers_the_one_around_it():
 
 
 def test_a_gemm_that_no_kernel_fits_says_so(tmp_path):
-    session = foreign(tmp_path, "y = Gemm<alpha = 2.0>(x, w)", {"w": np.ones((72, 8))})
+    session = load_plain_file(tmp_path, "y = Gemm<alpha = 2.0>(x, w)", {"w": np.ones((72, 8))})
     assert "scales or transposes" in session.preview(S.quantize_dynamic()).skipped[0].reason
 
 

@@ -1,4 +1,7 @@
-"""Attention as two matrix products around a softmax: all of it below opset 23, and some models' own code."""
+"""Match attention that is written as two matrix products around a softmax.
+
+All attention has this form below opset 23, and so does that of models with their own attention code.
+"""
 
 from __future__ import annotations
 
@@ -10,89 +13,100 @@ import onnx_ir as ir
 
 from nbtools.graph.analysis.attention import products_before
 from nbtools.graph.values import dims_of, only_user, scalar_of
-from nbtools.surgery.attention.masks import hides, lowest
+from nbtools.surgery.attention.masks import get_mask_value, hides
 from nbtools.surgery.attention.nodes import Nodes, made_by
-from nbtools.surgery.attention.operands import before_reshape, unscaled
+from nbtools.surgery.attention.operands import skip_reshape, strip_scale
 from nbtools.surgery.attention.site import Unfit
 
 
 @dataclass(frozen=True)
-class Formula:
+class UnfusedAttention:
+    """The two products of an unfused attention, and what is done to the scores between them."""
+
     scores: ir.Node
-    mix: ir.Node
+    """The product of the queries and the keys."""
+    value_product: ir.Node
+    """The product of the attention weights and the values."""
     scale: float
     softcap: float
     terms: list[tuple[ir.Value, float]]
     """What is added to the scores, each with its factor."""
 
-    def bias(self, heads: int, nodes: Nodes) -> ir.Value | None:
-        parts = [_as_bias(term, factor, heads, nodes) for term, factor in self.terms]
-        return reduce(lambda a, b: nodes.op("Add", a, b, at=a.producer()), parts) if parts else None
+    def build_bias(self, heads: int, nodes: Nodes) -> ir.Value | None:
+        """Sum the terms into one bias, or return `None` if there are none."""
+        biases = [_convert_to_bias(term, factor, heads, nodes) for term, factor in self.terms]
+        return reduce(lambda a, b: nodes.op("Add", a, b, at=a.producer()), biases) if biases else None
 
 
-def formula_around(softmax: ir.Node, nodes: Nodes) -> Formula:
-    value, scale, terms = softmax.inputs[0], 1.0, []
+def match_unfused_attention(softmax: ir.Node, nodes: Nodes) -> UnfusedAttention:
+    """Walk back from `softmax` to the product of queries and keys, collecting scales, masks and a soft cap."""
+    value = softmax.inputs[0]
     if value is None or softmax.attributes.get_int("axis", -1) not in (-1, len(dims_of(value) or []) - 1):
         raise Unfit("its softmax does not run over the keys")
-    products, softcap = products_before(value), 0.0
+    products = products_before(value)
+    scale, softcap = 1.0, 0.0
+    terms = []
     while not (scores := made_by(value, "MatMul")):
-        if scaled := unscaled(value):
+        if scaled := strip_scale(value):
             value, scale = scaled[0], scale * scaled[1]
-        elif earlier := before_reshape(value) or _before_clamp(value):
+        elif earlier := skip_reshape(value) or _skip_clamp(value):
             value = earlier
         elif softcap:
             raise Unfit("it changes its scores before it caps them")
         elif (cap := made_by(value, "Tanh")) and cap.inputs[0]:
             value, softcap = cap.inputs[0], scale
         else:
-            value, term = _addends(value, products, nodes)
+            value, term = _split_off_bias(value, products, nodes)
             terms.append((term, scale))
-    return Formula(scores, _mix(softmax.outputs[0]), scale, softcap, terms)
+    return UnfusedAttention(scores, _find_value_product(softmax.outputs[0]), scale, softcap, terms)
 
 
-def _addends(value: ir.Value, products: list[ir.Node], nodes: Nodes) -> tuple[ir.Value, ir.Value]:
-    """`value` as the scores plus something else."""
+def _split_off_bias(value: ir.Value, products: list[ir.Node], nodes: Nodes) -> tuple[ir.Value, ir.Value]:
+    """Split `value` into the scores and the bias or mask that is added to them."""
     dtype = value.dtype or ir.DataType.FLOAT
     if node := made_by(value, "Add"):
         for scores, term in (node.inputs, node.inputs[::-1]):
-            if scores and term and _has_scores(scores, products) and not _has_scores(term, products):
+            if scores and term and _depends_on_scores(scores, products) and not _depends_on_scores(term, products):
                 return scores, term
     if node := made_by(value, "Where"):
         fills = [(fill := scalar_of(each)) is not None and hides(fill, dtype) for each in node.inputs[1:]]
         if sum(fills) == 1 and (scores := node.inputs[1 + fills.index(False)]) and (condition := node.inputs[0]):
-            choices = [lowest(dtype) if is_fill else np.zeros((), dtype.numpy()) for is_fill in fills]
+            choices = [get_mask_value(dtype) if is_fill else np.zeros((), dtype.numpy()) for is_fill in fills]
             term = nodes.op("Where", condition, *choices, at=node)
             term.type, term.shape = value.type, condition.shape
             return scores, term
-    maker = value.producer()
-    raise Unfit(f"its scores pass through {maker.op_type if maker else 'an input'}, which the fused kernels cannot do")
+    producer = value.producer()
+    raise Unfit(
+        f"its scores pass through {producer.op_type if producer else 'an input'}, which the fused kernels cannot do"
+    )
 
 
-def _has_scores(value: ir.Value, products: list[ir.Node]) -> bool:
-    """A product with a weight, as behind a learned bias, is no product of queries and keys."""
+def _depends_on_scores(value: ir.Value, products: list[ir.Node]) -> bool:
+    """Test whether `value` comes from a product of queries and keys. A learned bias may come from one with a weight."""
     found = [node for node in products_before(value) if node in products]
     return any(all(each and not each.is_initializer() for each in node.inputs) for node in found)
 
 
-def _before_clamp(value: ir.Value) -> ir.Value | None:
+def _skip_clamp(value: ir.Value) -> ir.Value | None:
+    """Return the input of a `Max` that only keeps masked scores finite."""
     node = made_by(value, "Max")
     floor = scalar_of(node.inputs[-1]) if node and len(node.inputs) == 2 else None
     return node.inputs[0] if node and floor is not None and hides(floor, value.dtype or ir.DataType.FLOAT) else None
 
 
-def _mix(weights: ir.Value) -> ir.Node:
-    """The product of the weights and the values."""
+def _find_value_product(weights: ir.Value) -> ir.Node:
+    """Find the product of the attention weights and the values."""
     while True:
-        user = only_user(weights) or _nan_guard(weights)
+        user = only_user(weights) or _find_nan_guard(weights)
         if user and user.op_type == "MatMul" and user.inputs[0] is weights:
             return user
-        if user is None or not (user is _nan_guard(weights) or before_reshape(user.outputs[0]) is weights):
+        if user is None or not (user is _find_nan_guard(weights) or skip_reshape(user.outputs[0]) is weights):
             raise Unfit("its attention weights are an output, or are changed before they meet the values")
         weights = user.outputs[0]
 
 
-def _nan_guard(weights: ir.Value) -> ir.Node | None:
-    """`where(isnan(weights), 0, weights)`, with which the exporter mends rows that see no key."""
+def _find_nan_guard(weights: ir.Value) -> ir.Node | None:
+    """Find `where(isnan(weights), 0, weights)`, which the exporter adds for rows that see no key."""
     users = {node.op_type: node for node in weights.consumers()}
     if users.keys() != {"IsNaN", "Where"} or len(weights.uses()) != 2 or weights.is_graph_output():
         return None
@@ -100,7 +114,7 @@ def _nan_guard(weights: ir.Value) -> ir.Node | None:
     return users["Where"] if condition is users["IsNaN"].outputs[0] and scalar_of(zero) == 0 else None
 
 
-def _as_bias(term: ir.Value, factor: float, heads: int, nodes: Nodes) -> ir.Value:
+def _convert_to_bias(term: ir.Value, factor: float, heads: int, nodes: Nodes) -> ir.Value:
     at, dims = term.producer(), dims_of(term)
     if dims is None:
         raise Unfit("the shape of its mask is unknown; apply infer_shapes() first")
