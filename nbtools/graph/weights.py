@@ -99,6 +99,15 @@ def bodies_of(node: ir.Node | None) -> list[ir.Graph]:
     return bodies
 
 
+def subgraphs_of(attribute: ir.Attr) -> dict[str, ir.Graph]:
+    """Return the subgraphs that an attribute holds, each under a name such as `body` or `branches[0]`."""
+    if attribute.type not in _HOLDS_GRAPHS or attribute.is_ref():
+        return {}
+    if attribute.type == ir.AttributeType.GRAPH:
+        return {attribute.name: attribute.value}
+    return {f"{attribute.name}[{index}]": graph for index, graph in enumerate(attribute.value)}
+
+
 def graphs_of(model: ir.Model) -> list[ir.Graph]:
     """The main graph, the bodies of the functions, and the subgraphs of all of them."""
     roots = (model.graph, *(function.graph for function in model.functions.values()))

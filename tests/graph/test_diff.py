@@ -204,7 +204,7 @@ def test_one_element_of_a_large_weight(index):
     edited.flat[index] += 0.25
     (group,) = diff_of(linear(LARGE), linear(edited)).groups
     assert group.summary.startswith("MatMul: weight changed (1 of 1,500,000 values, by up to 0.25, ")
-    assert group.changes[0].amount.relative == pytest.approx(0.25 / np.linalg.norm(LARGE), rel=1e-3)
+    assert group.changes[0].delta.relative == pytest.approx(0.25 / np.linalg.norm(LARGE), rel=1e-3)
 
 
 SMALL = np.arange(25, dtype=np.float32).reshape(5, 5)

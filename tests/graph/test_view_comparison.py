@@ -39,7 +39,7 @@ def test_a_folded_change_is_marked_and_opens_on_its_block_in_both_panes():
     view.go(view.whole("m"))
     assert marks(view, 0) == marks(view, 1) == {"[model.h.*]": "changed"}
     [fold] = view.scene(view.spot, 1).focus
-    view.go(view.spot_of(1, fold.doors[0].place))
+    view.go(view.spot_of(1, fold.buttons[0].region))
     assert marks(view, 0) == marks(view, 1) == {"model.h.2.mlp.fc:up": "changed"}
 
 
@@ -64,7 +64,7 @@ def test_a_change_in_a_subgraph_is_opened_and_marks_its_owner():
     view.go(view.whole("m"))
     assert marks(view, 1) == {"choice": "changed"}
     _, choice = view.scene(view.spot, 1).boxes
-    view.go(view.spot_of(1, choice.doors[0].place))
+    view.go(view.spot_of(1, choice.buttons[0].region))
     assert names(view, 0) == names(view, 1) == {"root", "call"}
 
 

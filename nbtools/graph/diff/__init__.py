@@ -1,8 +1,8 @@
-"""What differs between two sets of graphs, by structure rather than by names or node order.
+"""Compare two sets of graphs by structure, regardless of names and node order.
 
-`outline` flattens each model, `align` pairs up their vertices, and then `edits`, `replacements` and `interface` report
-everything that the pairing does not carry over exactly. Only the pairing guesses: a poor guess makes a longer story,
-and cannot hide a change.
+`flat_graph` flattens each model and `node_matching` pairs up their nodes. `regions` and `rewrites` then report the
+nodes without a counterpart, and `edits` whatever differs between counterparts. Only the matching is heuristic: a poor
+match makes the diff longer, and cannot hide a change.
 """
 
 from nbtools.graph.diff.comparison import compare

@@ -1,4 +1,4 @@
-"""Which of the unpaired vertices belong together."""
+"""Group the removed and added nodes into regions that belong together."""
 
 from __future__ import annotations
 
@@ -6,140 +6,147 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nbtools.graph.diff.matching import unique_pairs
-from nbtools.graph.diff.outline import Outline
-from nbtools.graph.diff.vertex import Constant, Slot, Source, Vertex
+from nbtools.graph.diff.flat_graph import ConstantOperand, DiffNode, FlatGraph, NodeOutput, Slot, find_unique_pairs
 
-_REARRANGING = frozenset({"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
+_LAYOUT_OPS = frozenset({"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
 
 
-class Mismatch(NamedTuple):
-    """A slot through which a vertex and its partner do not read the same thing."""
+class OperandMismatch(NamedTuple):
+    """A slot in which a matched node and its counterpart read different things."""
 
-    user: Vertex
+    user: DiffNode
     slot: Slot
-    old: Source | Constant | None
-    new: Source | Constant | None
+    old: NodeOutput | ConstantOperand | None
+    new: NodeOutput | ConstantOperand | None
 
     @property
-    def loose_ends(self) -> list[Vertex]:
-        return [end.vertex for end in (self.old, self.new) if isinstance(end, Source) and end.vertex.is_loose]
+    def unmatched_ends(self) -> list[DiffNode]:
+        return [end.node for end in (self.old, self.new) if isinstance(end, NodeOutput) and end.node.is_unmatched]
 
 
 @dataclass(eq=False)
-class Region:
-    """Vertices in order of depth, and the slots through which the unchanged graph reads them."""
+class ChangedRegion:
+    """Removed and added nodes that belong together, by depth, and the slots in which matched nodes read them."""
 
-    removed: list[Vertex] = field(default_factory=list)
-    added: list[Vertex] = field(default_factory=list)
-    exits: list[Mismatch] = field(default_factory=list)
+    removed: list[DiffNode] = field(default_factory=list)
+    added: list[DiffNode] = field(default_factory=list)
+    exits: list[OperandMismatch] = field(default_factory=list)
 
 
-def mismatches(old: Vertex) -> Iterator[Mismatch]:
-    if new := old.partner:
+def find_mismatches(old: DiffNode) -> Iterator[OperandMismatch]:
+    if new := old.counterpart:
         for slot in dict.fromkeys(old.slots() + new.slots()):
             before, after = old.operand(slot), new.operand(slot)
-            if not _same(before, after):
-                yield Mismatch(old, slot, before, after)
+            if not _is_same_operand(before, after):
+                yield OperandMismatch(old, slot, before, after)
 
 
-def _same(old: Source | Constant | None, new: Source | Constant | None) -> bool:
-    if isinstance(old, Source) and isinstance(new, Source):
-        return old.vertex.partner is new.vertex and old.output == new.output
-    if isinstance(old, Constant) and isinstance(new, Constant):
+def _is_same_operand(old: NodeOutput | ConstantOperand | None, new: NodeOutput | ConstantOperand | None) -> bool:
+    if isinstance(old, NodeOutput) and isinstance(new, NodeOutput):
+        return old.node.counterpart is new.node and old.output == new.output
+    if isinstance(old, ConstantOperand) and isinstance(new, ConstantOperand):
         return old.content == new.content
     return False
 
 
-def stretches(old: Outline, new: Outline) -> list[Region]:
-    """Each connected piece of the old graph with the piece that stands in its place."""
-    partition = _Partition(old, new)
-    for vertex in (*partition.removed, *partition.added):
-        for user in _loose_users(vertex):
-            partition.join(vertex, user)
-    return partition.regions()
+def find_connected_regions(old: FlatGraph, new: FlatGraph) -> list[ChangedRegion]:
+    """Group each connected piece of the old graph with the piece of the new graph that replaces it."""
+    partition = _DisjointRegions(old, new)
+    for node in (*partition.removed, *partition.added):
+        for user in _list_unmatched_users(node):
+            partition.join(node, user)
+    return partition.build_regions()
 
 
-def rewrites(old: Outline, new: Outline) -> list[Region]:
-    """The stretches, cut wherever both sides are known to compute the same value, so that each holds one rewrite."""
-    partition = _Partition(old, new)
-    uses = (_weight_uses(partition.removed), _weight_uses(partition.added))
-    for (before, weight), (after, _) in unique_pairs(*uses, lambda use: use[1].content):
+def find_rewritten_regions(old: FlatGraph, new: FlatGraph) -> list[ChangedRegion]:
+    """Find regions that hold one rewrite each, by ending them where both sides compute the same value."""
+    partition = _DisjointRegions(old, new)
+    uses = (_list_weight_uses(partition.removed), _list_weight_uses(partition.added))
+    for (before, weight), (after, _) in find_unique_pairs(*uses, lambda use: use[1].content):
         partition.join(before, after)
-        # What one matrix is applied to on both sides is one value, so the rewrite above it ends there.
-        if weight.tensor.shape.rank() > 1 and (above := _loose_origin(before)) and (other := _loose_origin(after)):
+        # If both sides apply the same matrix, they apply it to the same value, so the rewrite upstream ends there.
+        if (
+            weight.tensor.shape.rank() > 1
+            and (above := _find_unmatched_producer(before))
+            and (other := _find_unmatched_producer(after))
+        ):
             partition.join(above, other)
-        # A product that has gained an operand has taken in the node after it, as a `Gemm` does a residual add.
-        if len(after.sources) > len(before.sources) == 1 and len(users := _loose_users(before)) == 1:
+        # A product that gained an operand has absorbed the node after it, as a `Gemm` absorbs a residual add.
+        if len(after.sources) > len(before.sources) == 1 and len(users := _list_unmatched_users(before)) == 1:
             partition.join(before, users[0])
-    ends = partition.joined()
-    for vertex in reversed((*partition.removed, *partition.added)):
-        if vertex not in ends and (user := _only_rewrite_below(vertex, partition)):
-            partition.join(vertex, user)
-    return partition.regions()
+    ends = partition.list_joined()
+    for node in reversed((*partition.removed, *partition.added)):
+        if node not in ends and (user := _find_user_to_join(node, partition)):
+            partition.join(node, user)
+    return partition.build_regions()
 
 
-def _weight_uses(vertices: list[Vertex]) -> list[tuple[Vertex, Constant]]:
-    return [(vertex, held) for vertex in vertices for held in vertex.constants.values() if held.is_weight]
+def _list_weight_uses(nodes: list[DiffNode]) -> list[tuple[DiffNode, ConstantOperand]]:
+    return [(node, constant) for node in nodes for constant in node.constants.values() if constant.is_weight]
 
 
-def _loose_origin(vertex: Vertex) -> Vertex | None:
-    """The loose vertex that computes its first input, looking past those that only rearrange it."""
-    while (source := vertex.sources.get(0)) and source.vertex.is_loose and source.vertex.depth < vertex.depth:
-        vertex = source.vertex
-        if vertex.op not in _REARRANGING:
-            return vertex
+def _find_unmatched_producer(node: DiffNode) -> DiffNode | None:
+    """Find the unmatched node that computes the first input, skipping layout operators and casts."""
+    while (source := node.sources.get(0)) and source.node.is_unmatched and source.node.depth < node.depth:
+        node = source.node
+        if node.op not in _LAYOUT_OPS:
+            return node
     return None
 
 
-def _only_rewrite_below(vertex: Vertex, partition: _Partition) -> Vertex | None:
-    """Its first user, unless it serves several repeats of a rewrite, as a mask does: it then stands alone."""
-    users = _loose_users(vertex)
+def _find_user_to_join(node: DiffNode, partition: _DisjointRegions) -> DiffNode | None:
+    """Find the user whose region `node` belongs to. A node that feeds many repeats, such as a mask, has none."""
+    users = _list_unmatched_users(node)
     regions = len({partition.find(user) for user in users})
-    if not users or regions > 2 or regions > len({user.role for user in users}):
+    if not users or regions > 2 or regions > len({user.op_key for user in users}):
         return None
     return min(users, key=lambda user: (user.depth, user.op))
 
 
-def _loose_users(vertex: Vertex) -> list[Vertex]:
-    """Sizes are passed all over a graph, and would tie every rewrite to every other."""
-    return [user for _, user, _ in vertex.uses if user.is_loose and user.is_plumbing == vertex.is_plumbing]
+def _list_unmatched_users(node: DiffNode) -> list[DiffNode]:
+    """List the unmatched users of the same sort, shape or data. Shapes would tie every rewrite to every other."""
+    return [user for _, user, _ in node.uses if user.is_unmatched and user.is_shape_op == node.is_shape_op]
 
 
-class _Partition:
-    """Disjoint sets of loose vertices. Two that fill the same slot of a paired vertex start in one set."""
+class _DisjointRegions:
+    """A union-find over unmatched nodes. Two that fill the same slot of a matched node start in one set."""
 
-    def __init__(self, old: Outline, new: Outline) -> None:
-        self.removed, self.added = ([vertex for vertex in side.vertices if vertex.is_loose] for side in (old, new))
-        self._parents: dict[Vertex, Vertex] = {}
-        self._exits = [found for user in self._bordering(old) for found in mismatches(user) if found.loose_ends]
-        for found in self._exits:
+    def __init__(self, old: FlatGraph, new: FlatGraph) -> None:
+        self.removed, self.added = ([node for node in side.nodes if node.is_unmatched] for side in (old, new))
+        self._parents: dict[DiffNode, DiffNode] = {}
+        self._exits = [
+            mismatch
+            for user in self._find_bordering_nodes(old)
+            for mismatch in find_mismatches(user)
+            if mismatch.unmatched_ends
+        ]
+        for mismatch in self._exits:
             # Two tensors that give `Shape` the same answer need not be the same tensor.
-            if len(found.loose_ends) == 2 and found.user.op != "Shape":
-                self.join(*found.loose_ends)
+            if len(mismatch.unmatched_ends) == 2 and mismatch.user.op != "Shape":
+                self.join(*mismatch.unmatched_ends)
 
-    def _bordering(self, old: Outline) -> list[Vertex]:
-        users = {use.vertex for vertex in (*self.removed, *self.added) for use in vertex.uses}
-        return [vertex for vertex in old.vertices if vertex in users or vertex.partner in users]
+    def _find_bordering_nodes(self, old: FlatGraph) -> list[DiffNode]:
+        users = {use.node for node in (*self.removed, *self.added) for use in node.uses}
+        return [node for node in old.nodes if node in users or node.counterpart in users]
 
-    def find(self, vertex: Vertex) -> Vertex:
-        while (parent := self._parents.get(vertex, vertex)) is not vertex:
-            self._parents[vertex] = vertex = self._parents.get(parent, parent)
-        return vertex
+    def find(self, node: DiffNode) -> DiffNode:
+        while (parent := self._parents.get(node, node)) is not node:
+            self._parents[node] = node = self._parents.get(parent, parent)
+        return node
 
-    def join(self, first: Vertex, second: Vertex) -> None:
+    def join(self, first: DiffNode, second: DiffNode) -> None:
         root = self.find(second)
         self._parents[self.find(first)] = self._parents[root] = root
 
-    def joined(self) -> set[Vertex]:
+    def list_joined(self) -> set[DiffNode]:
         return set(self._parents)
 
-    def regions(self) -> list[Region]:
-        regions: dict[Vertex, Region] = {}
-        for vertex in self.removed:
-            regions.setdefault(self.find(vertex), Region()).removed.append(vertex)
-        for vertex in self.added:
-            regions.setdefault(self.find(vertex), Region()).added.append(vertex)
-        for found in self._exits:
-            regions[self.find(found.loose_ends[0])].exits.append(found)
+    def build_regions(self) -> list[ChangedRegion]:
+        regions: dict[DiffNode, ChangedRegion] = {}
+        for node in self.removed:
+            regions.setdefault(self.find(node), ChangedRegion()).removed.append(node)
+        for node in self.added:
+            regions.setdefault(self.find(node), ChangedRegion()).added.append(node)
+        for mismatch in self._exits:
+            regions[self.find(mismatch.unmatched_ends[0])].exits.append(mismatch)
         return list(regions.values())

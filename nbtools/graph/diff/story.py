@@ -1,4 +1,4 @@
-"""The result of a comparison: its changes, and the groups into which their repeats fold."""
+"""The result of a diff: its changes, and the groups that gather the repeats of one change."""
 
 from __future__ import annotations
 
@@ -10,34 +10,46 @@ from typing import Any, Literal
 
 import onnx_ir as ir
 
-from nbtools.base.display import Displayable
-from nbtools.graph.diff.amounts import Amount, total
-from nbtools.graph.diff.matching import grouped
+from nbtools.base.display import Displayable, present
+from nbtools.graph.diff.descriptions import WeightDelta, sum_deltas
+from nbtools.graph.diff.flat_graph import group_by
 from nbtools.graph.provenance import without_indices
 from nbtools.graph.weights import graphs_of, weight_bytes
 
-# The last two are counted and not listed: arithmetic on sizes, and bookkeeping such as the list of imported domains.
-Kind = Literal["part", "interface", "rewrite", "edit", "storage", "plumbing", "note"]
+# The last two are counted and not listed: shape computations, and bookkeeping such as the list of imported domains.
+ChangeKind = Literal["part", "interface", "rewrite", "edit", "storage", "plumbing", "note"]
 
-# Beyond this many entries, equal ones fold across modules too.
-_ONE_SCREEN = 20
+# With more groups than fit on a screen, equal changes are grouped across modules too.
+_MAX_GROUPS_BY_MODULE = 20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Change:
-    """One difference at one place. `removed` are nodes of the graph before, and `added` of the graph after."""
+    """One difference at one place in a graph.
 
-    kind: Kind
+    Attributes:
+        kind: What sort of difference it is.
+        summary: One line that describes it, such as `8 nodes -> FastGelu`.
+        part: The name of the graph that it is in.
+        module: The path of the PyTorch module that it is in; empty if unknown.
+        removed: The nodes of the graph before that are gone.
+        added: The nodes of the graph after that are new.
+        changed: Pairs of a node before and the same node after. A changed weight marks the nodes that read it.
+        scope: The function or subgraph that it is in; empty in the main graph.
+        details: Further lines, such as the operators and weights involved.
+        delta: By how much the weights changed, where that can be measured.
+    """
+
+    kind: ChangeKind
     summary: str
     part: str = ""
     module: str = ""
     removed: Sequence[ir.Node] = ()
     added: Sequence[ir.Node] = ()
     changed: Sequence[tuple[ir.Node, ir.Node]] = ()
-    # The function or subgraph that holds it; empty in the main graph.
     scope: str = ""
     details: Sequence[str] = ()
-    amount: Amount | None = None
+    delta: WeightDelta | None = None
 
     def __repr__(self) -> str:
         return repr(Group([self]))
@@ -45,7 +57,15 @@ class Change:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Group:
-    """One entry of the story: a change and its repeats."""
+    """One entry of a diff: a change and its repeats in other blocks.
+
+    Attributes:
+        changes: The change at each place.
+        count: The number of those places.
+        summary: One line that describes the change. Its figures cover all repeats.
+        part: The name of the graph that the changes are in.
+        module: The module path that the changes share, with `*` where their indices differ.
+    """
 
     changes: Sequence[Change]
 
@@ -60,9 +80,9 @@ class Group:
     @property
     def summary(self) -> str:
         summaries = {change.summary for change in self.changes}
-        summary = summaries.pop() if len(summaries) == 1 else _any_index(self.changes[0].summary)
-        amounts = [change.amount for change in self.changes if change.amount]
-        return f"{summary} ({total(amounts)})" if amounts else summary
+        summary = summaries.pop() if len(summaries) == 1 else _mask_indices(self.changes[0].summary)
+        deltas = [change.delta for change in self.changes if change.delta]
+        return f"{summary} ({sum_deltas(deltas)})" if deltas else summary
 
     @property
     def module(self) -> str:
@@ -89,7 +109,18 @@ class Group:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Diff(Displayable):
-    """What differs between two sets of graphs. It is falsy when nothing does."""
+    """What differs between two sets of graphs. It is falsy if nothing does.
+
+    Attributes:
+        before: The earlier graphs, by name.
+        after: The later graphs, by name.
+        changes: Every change, also those that are in no group.
+        groups: The listed entries, each a change with its repeats.
+        nodes_before: The number of nodes before, with those of subgraphs and functions.
+        nodes_after: The same number after.
+        bytes_before: The bytes of all initializers and `Constant` nodes before.
+        bytes_after: The same number after.
+    """
 
     before: Mapping[str, ir.Model]
     after: Mapping[str, ir.Model]
@@ -100,7 +131,7 @@ class Diff(Displayable):
 
     @cached_property
     def groups(self) -> list[Group]:
-        """The listed entries. Plumbing and notes are among them only when nothing else differs."""
+        """The listed entries. Shape computations and notes are among them only if nothing else differs."""
         listed = [change for change in self.changes if change.kind not in ("plumbing", "note")]
         return fold(listed or self.changes)
 
@@ -112,11 +143,11 @@ class Diff(Displayable):
 
     @cached_property
     def nodes_before(self) -> int:
-        return _node_count(self.before)
+        return _count_nodes(self.before)
 
     @cached_property
     def nodes_after(self) -> int:
-        return _node_count(self.after)
+        return _count_nodes(self.after)
 
     @cached_property
     def bytes_before(self) -> int:
@@ -127,30 +158,32 @@ class Diff(Displayable):
         return weight_bytes(self.after)
 
     def view(self) -> Any:
-        """Before and after in two Netron panes, with the changes marked."""
-        from nbtools.graph.view import Comparison
+        """Show the graphs before and after in two Netron panes, with the changes marked.
 
-        return Comparison(self)
+        Returns:
+            A `Comparison`, which displays itself in a notebook and opens on the first change.
+        """
+        return present("comparison", self)
 
 
 def fold(changes: Sequence[Change]) -> list[Group]:
-    """Gather the changes that differ only in the index of their block."""
-    groups = grouped(changes, lambda change: (_likeness(change), without_indices(change.module)))
-    if len(groups) > _ONE_SCREEN:
-        groups = grouped(changes, _likeness)
+    """Group the changes that differ only in the index of their block."""
+    groups = group_by(changes, lambda change: (_build_grouping_key(change), without_indices(change.module)))
+    if len(groups) > _MAX_GROUPS_BY_MODULE:
+        groups = group_by(changes, _build_grouping_key)
     return [Group(members) for members in groups.values()]
 
 
-def _likeness(change: Change) -> tuple[object, ...]:
-    summary = _any_index(change.summary) if change.kind == "interface" else change.summary
+def _build_grouping_key(change: Change) -> tuple[object, ...]:
+    summary = _mask_indices(change.summary) if change.kind == "interface" else change.summary
     operators = (tuple(sorted(node.op_type for node in nodes)) for nodes in (change.removed, change.added))
     return change.part, change.scope, summary, *operators
 
 
-def _any_index(summary: str) -> str:
-    """`output present.3.key added` as `output present.*.key added`."""
+def _mask_indices(summary: str) -> str:
+    """Turn `output present.3.key added` into `output present.*.key added`."""
     return re.sub(r"(?<=\w[._])\d+\b", "*", summary)
 
 
-def _node_count(parts: Mapping[str, ir.Model]) -> int:
+def _count_nodes(parts: Mapping[str, ir.Model]) -> int:
     return sum(len(graph) for model in parts.values() for graph in graphs_of(model))

@@ -5,98 +5,115 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
 from nbtools.base.errors import Error
 from nbtools.base.wording import format_count
+from nbtools.graph.diff import Change, Diff, Group
 from nbtools.graph.provenance import common_module
-from nbtools.graph.view.index import GraphIndex, Place, lineage
+from nbtools.graph.view.index import GraphIndex, GraphRegion, list_module_ancestors
 from nbtools.graph.view.scene import Mark
 from nbtools.graph.view.viewer import Link, Side, Spot, Viewer
-
-if TYPE_CHECKING:
-    from nbtools.graph.diff import Change, Diff, Group
 
 BEFORE, AFTER = 0, 1
 
 
 class Comparison(Viewer):
-    """Both sides of `diff`, with removed, added and changed nodes marked. It opens on the first change."""
+    """Two Netron panes, before and after, with removed, added and changed nodes marked. It opens on the first change.
+
+    Attributes:
+        diff: The `Diff` that it shows.
+        selection: The `NodeDetails` of the clicked node, or `None`.
+        widget: The ipywidget, for use in a layout of your own.
+    """
 
     def __init__(self, diff: Diff) -> None:
-        # Two lone parts are compared whatever their names, and their changes carry the later name.
+        # With one graph on each side, they are compared whatever their names, and the changes carry the later name.
         names = diff.after if len(diff.before) == len(diff.after) == 1 else diff.before
-        before = Side("Before", dict(zip(names, diff.before.values(), strict=True)), _marks(diff.changes, BEFORE))
-        super().__init__([before, Side("After", diff.after, _marks(diff.changes, AFTER))])
+        before = Side(
+            "Before", dict(zip(names, diff.before.values(), strict=True)), _collect_marks(diff.changes, BEFORE)
+        )
+        super().__init__([before, Side("After", diff.after, _collect_marks(diff.changes, AFTER))])
         self.diff = diff
-        self.spot = self._opening()
+        self.spot = self._build_initial_state()
 
-    def pick(self, entry: Any, instance: Any = 0) -> None:
-        """Move both panes to `diff.groups[entry]`, and to one of its repeats."""
+    def pick(self, entry: int | Integral, instance: int | Integral = 0) -> None:
+        """Move both panes to one entry of the diff.
+
+        Args:
+            entry: The index of the entry in `diff.groups`.
+            instance: Which of its repeats to show, counted from 0.
+
+        Raises:
+            Error: If there is no such entry or repeat.
+        """
         if not isinstance(entry, Integral) or entry not in range(len(self.diff.groups)):
             raise Error(f"There is no entry {entry!r}: this diff has {len(self.diff.groups)}, numbered from 0.")
         repeats = len(self.diff.groups[int(entry)].changes)
         if not isinstance(instance, Integral) or instance not in range(repeats):
             raise Error(f"There is no repeat {instance!r}: entry {entry} has {repeats}, numbered from 0.")
-        self.go(self._entry_spot(int(entry), int(instance)))
+        self.go(self._build_entry_state(int(entry), int(instance)))
 
     def entry_links(self, spot: Spot) -> list[Link]:
         return [
-            Link(group.summary, self._entry_spot(index, 0), index == spot.entry, self._where(group))
+            Link(group.summary, self._build_entry_state(index, 0), index == spot.entry, self._format_location(group))
             for index, group in enumerate(self.diff.groups)
         ]
 
     def instance_links(self, spot: Spot) -> list[Link]:
-        """The previous, the shown and the next repeat of the picked entry."""
+        """Build links to the previous, the shown and the next repeat of the picked entry."""
         if spot.entry is None or (repeats := len(self.diff.groups[spot.entry].changes)) < 2:
             return []
-        previous, following = (self._entry_spot(spot.entry, (spot.instance + step) % repeats) for step in (-1, 1))
+        previous, following = (
+            self._build_entry_state(spot.entry, (spot.instance + step) % repeats) for step in (-1, 1)
+        )
         shown = Link(f"{spot.instance + 1:,} of {format_count(repeats, 'place')}", spot, current=True)
         return [Link("Previous", previous), shown, Link("Next", following)]
 
-    def spot_of(self, pane: int, place: Place) -> Spot:
+    def spot_of(self, pane: int, region: GraphRegion) -> Spot:
         other = self.sides[1 - pane]
-        here = self.sides[pane].atlas(place.part)
-        there = _counterpart(place, here, other.atlas(place.part)) if place.part in other.parts else None
-        return Spot((place, there) if pane == BEFORE else (there, place))
+        here = self.sides[pane].get_index(region.part)
+        there = (
+            _find_matching_region(region, here, other.get_index(region.part)) if region.part in other.parts else None
+        )
+        return Spot((region, there) if pane == BEFORE else (there, region))
 
     def remarks(self, spot: Spot) -> list[str]:
-        """The particulars of the picked change, and a word on marks that no entry explains."""
+        """Return the details of the picked change, and a note on marks that no entry explains."""
         details = () if spot.entry is None else self.diff.groups[spot.entry].changes[spot.instance].details
-        if plumbing := sum(map(_has_nodes, self.diff.unlisted)):
-            return [*details, f"Marked but not listed: {format_count(plumbing, 'change')} to shape plumbing"]
+        if unlisted := sum(map(_has_nodes, self.diff.unlisted)):
+            return [*details, f"Marked but not listed: {format_count(unlisted, 'change')} to shape computations"]
         return list(details)
 
-    def _where(self, group: Group) -> str:
+    def _format_location(self, group: Group) -> str:
         part = f"({group.part})" if len(self.parts) > 1 else ""
         return " ".join(filter(None, [group.place, part, f"x{group.count:,}" if group.count > 1 else ""]))
 
-    def _opening(self) -> Spot:
+    def _build_initial_state(self) -> Spot:
         if not self.diff.groups:
             return self.whole(self.parts[0])
         drawable = (index for index, group in enumerate(self.diff.groups) if _has_nodes(group.changes[0]))
-        return self._entry_spot(next(drawable, 0), 0)
+        return self._build_entry_state(next(drawable, 0), 0)
 
-    def _entry_spot(self, entry: int, instance: int) -> Spot:
-        spot = self._change_spot(self.diff.groups[entry].changes[instance])
+    def _build_entry_state(self, entry: int, instance: int) -> Spot:
+        spot = self._build_change_state(self.diff.groups[entry].changes[instance])
         return replace(spot, entry=entry, instance=instance)
 
-    def _change_spot(self, change: Change) -> Spot:
+    def _build_change_state(self, change: Change) -> Spot:
         if change.kind == "part":
             return self.whole(change.part)
-        places = {
-            pane: self.sides[pane].atlas(change.part).neighbourhood(nodes)
+        regions = {
+            pane: self.sides[pane].get_index(change.part).find_neighbourhood(nodes)
             for pane in (BEFORE, AFTER)
-            if (nodes := _nodes(change, pane))
+            if (nodes := _list_nodes(change, pane))
         }
-        if len(places) == 2:
-            return Spot((places[BEFORE], places[AFTER]))
-        return self.spot_of(*places.popitem()) if places else self.whole(change.part)
+        if len(regions) == 2:
+            return Spot((regions[BEFORE], regions[AFTER]))
+        return self.spot_of(*regions.popitem()) if regions else self.whole(change.part)
 
 
-def _nodes(change: Change, pane: int) -> list[ir.Node]:
+def _list_nodes(change: Change, pane: int) -> list[ir.Node]:
     return [*(change.removed, change.added)[pane], *(pair[pane] for pair in change.changed)]
 
 
@@ -104,7 +121,7 @@ def _has_nodes(change: Change) -> bool:
     return bool(change.removed or change.added or change.changed)
 
 
-def _marks(changes: Iterable[Change], pane: int) -> dict[ir.Node, Mark]:
+def _collect_marks(changes: Iterable[Change], pane: int) -> dict[ir.Node, Mark]:
     marks: dict[ir.Node, Mark] = {}
     for change in changes:
         marks.update((pair[pane], "changed") for pair in change.changed)
@@ -112,39 +129,39 @@ def _marks(changes: Iterable[Change], pane: int) -> dict[ir.Node, Mark]:
     return marks
 
 
-def _counterpart(place: Place, here: GraphIndex, there: GraphIndex) -> Place:
-    """The place on the other side that is most like `place`."""
-    if place.around and (anchors := _anchors(place.around, here, there)):
-        return there.neighbourhood(anchors)
-    module = common_module(here.modules[node] for node in place.around) if place.around else place.module
-    if shared := [path for path in lineage(module) if path in there.module_paths]:
-        return there.module_place(shared[-1])
-    twin = Place(place.part, _twin_graph(place.graph, here, there))
-    if place.span is not None and not place.around and place.span.start < len(twin.graph):
-        return replace(twin, span=place.span)
-    return twin
+def _find_matching_region(region: GraphRegion, here: GraphIndex, there: GraphIndex) -> GraphRegion:
+    """Find the region on the other side that is most like `region`."""
+    if region.around and (anchors := _find_anchors(region.around, here, there)):
+        return there.find_neighbourhood(anchors)
+    module = common_module(here.modules[node] for node in region.around) if region.around else region.module
+    if shared := [path for path in list_module_ancestors(module) if path in there.module_paths]:
+        return there.find_module_region(shared[-1])
+    match = GraphRegion(region.part, _find_matching_graph(region.graph, here, there))
+    if region.span is not None and not region.around and region.span.start < len(match.graph):
+        return replace(match, span=region.span)
+    return match
 
 
-def _anchors(nodes: Sequence[ir.Node], here: GraphIndex, there: GraphIndex) -> list[ir.Node]:
-    """The other side's versions of `nodes`, or else of the nodes next to them."""
-    feeders = [feeder for node in nodes for feeder in node.predecessors()]
+def _find_anchors(nodes: Sequence[ir.Node], here: GraphIndex, there: GraphIndex) -> list[ir.Node]:
+    """Find the other side's versions of `nodes`, or else of their neighbours."""
+    producers = [producer for node in nodes for producer in node.predecessors()]
     readers = [reader for node in nodes for reader in node.successors()]
-    for candidates in (nodes, feeders + readers):
-        twins = (_twin_node(node, here, there) for node in candidates)
-        if found := list(dict.fromkeys(twin for twin in twins if twin is not None)):
+    for candidates in (nodes, producers + readers):
+        matches = (_find_matching_node(node, here, there) for node in candidates)
+        if found := list(dict.fromkeys(match for match in matches if match is not None)):
             return found
     return []
 
 
-def _twin_node(node: ir.Node, here: GraphIndex, there: GraphIndex) -> ir.Node | None:
-    twin = there.nodes_by_name.get(here.names[node])
-    return twin if twin is not None and twin.op_type == node.op_type else None
+def _find_matching_node(node: ir.Node, here: GraphIndex, there: GraphIndex) -> ir.Node | None:
+    match = there.nodes_by_name.get(here.names[node])
+    return match if match is not None and match.op_type == node.op_type else None
 
 
-def _twin_graph(graph: ir.Graph, here: GraphIndex, there: GraphIndex) -> ir.Graph:
-    if graph not in here.entrances:
+def _find_matching_graph(graph: ir.Graph, here: GraphIndex, there: GraphIndex) -> ir.Graph:
+    if graph not in here.owners:
         return there.model.graph
-    owner, label = here.entrances[graph]
-    twin = _twin_node(owner, here, there)
-    inner = {} if twin is None else dict(there.inner_graphs(twin))
-    return inner.get(label, _twin_graph(here.graph_of[owner], here, there))
+    owner, label = here.owners[graph]
+    match = _find_matching_node(owner, here, there)
+    inner = {} if match is None else dict(there.list_inner_graphs(match))
+    return inner.get(label, _find_matching_graph(here.graph_of[owner], here, there))

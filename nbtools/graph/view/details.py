@@ -1,4 +1,4 @@
-"""What a click on a box tells: where the node came from, its shapes, and statistics of its weights."""
+"""Collect what a click on a box shows: where the node came from, its shapes, and statistics of its weights."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import onnx_ir as ir
 from nbtools.base.display import Displayable
 from nbtools.base.errors import summarize_error
 from nbtools.graph.provenance import MODULE_CLASS, common_module, module_of, source_of, step_of
-from nbtools.graph.view.excerpt import MAX_ELEMENTS, is_small
-from nbtools.graph.view.scene import Box, Mark, Wire, weight_of
+from nbtools.graph.view.excerpt import MAX_ELEMENTS, is_small_attribute
+from nbtools.graph.view.scene import Box, Edge, Mark, get_weight
 from nbtools.graph.weights import dtype_name
 
 _CHUNK = 1 << 16  # elements widened to float64 at a time
@@ -29,8 +29,8 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Statistics:
-    """The first four are over the finite elements."""
+class WeightStatistics:
+    """Summary statistics of a weight. `min`, `max`, `mean` and `std` cover only its finite elements."""
 
     min: float
     max: float
@@ -42,16 +42,35 @@ class Statistics:
 
 @dataclass(frozen=True)
 class Weight(Port):
+    """A weight that a node reads, with its statistics."""
+
     size: int
     nbytes: int
-    statistics: Statistics | None = None
-    values: Sequence[float] | None = None  # only where there are a few
-    problem: str = ""  # why there are no statistics
+    statistics: WeightStatistics | None = None
+    values: Sequence[float] | None = None  # Set only if there are few.
+    problem: str = ""  # Why there are no statistics.
 
 
 @dataclass(frozen=True, repr=False)
 class NodeDetails(Displayable):
-    """One node, or for a folded box the `nodes` in it."""
+    """What is known about the selected box of a view: one node, or several that are folded together.
+
+    Attributes:
+        name: The node's name, or the folded box's.
+        op_type: The node's operator, or the folded box's title.
+        module: The path of the PyTorch module that computes it; empty if unknown.
+        nodes: The `onnx_ir` nodes in the box.
+        inputs: The name, dtype and shape of each input that is not a weight.
+        outputs: The same for each output.
+        weight_bytes: The bytes of the weights that the nodes read.
+        mark: In a comparison, "removed", "added" or "changed".
+        node: The one node; `None` for a folded box.
+        module_class: The name of the module's class.
+        source: The PyTorch source line, as `package/file.py:12: code`; empty if unknown.
+        step: The name of the surgery that made it; empty if it has been there from the start.
+        weights: The weights that a single node reads, with their statistics.
+        attributes: A single node's attributes, as text.
+    """
 
     name: str
     op_type: str
@@ -69,17 +88,17 @@ class NodeDetails(Displayable):
     attributes: Mapping[str, str] = field(default_factory=dict)
 
 
-# Statistics by where the elements lie. Holding the elements keeps their address from being used again.
-Memo = dict[object, tuple[np.ndarray, Statistics]]
+# Statistics by the memory address of the array. The array is kept too, so that no other can take its address.
+Memo = dict[object, tuple[np.ndarray, WeightStatistics]]
 
 
-def details_of(box: Box, memo: Memo | None = None) -> NodeDetails:
-    """With `memo`, a weight that several snapshots share is read once."""
-    weights = _weights(box.nodes)
-    inputs = [_port(wire) for wire in box.inputs if wire and weight_of(wire.value) is None]
+def details_of(box: Box, cache: Memo | None = None) -> NodeDetails:
+    """Collect the details of a box. With a `cache`, a weight that several snapshots share is read only once."""
+    weights = _collect_weights(box.nodes)
+    inputs = [_describe_edge(edge) for edge in box.inputs if edge and get_weight(edge.value) is None]
     module = common_module(map(module_of, box.nodes))
-    size = sum(map(_nbytes, weights.values()))
-    common = (box.name, box.title, module, box.nodes, inputs, list(map(_port, box.outputs)), size, box.mark)
+    size = sum(map(_count_bytes, weights.values()))
+    common = (box.name, box.title, module, box.nodes, inputs, list(map(_describe_edge, box.outputs)), size, box.mark)
     if not isinstance(node := box.content, ir.Node):
         return NodeDetails(*common, step=", ".join(dict.fromkeys(filter(None, map(step_of, box.nodes)))))
     return NodeDetails(
@@ -88,60 +107,63 @@ def details_of(box: Box, memo: Memo | None = None) -> NodeDetails:
         module_class=node.metadata_props.get(MODULE_CLASS, ""),
         source=source_of(node),
         step=step_of(node),
-        weights=[_weight(value.name or "", tensor, {} if memo is None else memo) for value, tensor in weights.items()],
-        attributes={name: _attribute_text(attribute) for name, attribute in node.attributes.items()},
+        weights=[
+            _describe_weight(value.name or "", tensor, {} if cache is None else cache)
+            for value, tensor in weights.items()
+        ],
+        attributes={name: _format_attribute(attribute) for name, attribute in node.attributes.items()},
     )
 
 
-def _weights(nodes: Iterable[ir.Node]) -> dict[ir.Value, ir.TensorProtocol]:
+def _collect_weights(nodes: Iterable[ir.Node]) -> dict[ir.Value, ir.TensorProtocol]:
     values = (value for node in nodes for value in (*node.inputs, *node.outputs) if value is not None)
-    return {value: tensor for value in values if (tensor := weight_of(value)) is not None}
+    return {value: tensor for value in values if (tensor := get_weight(value)) is not None}
 
 
-def _nbytes(tensor: ir.TensorProtocol) -> int:
+def _count_bytes(tensor: ir.TensorProtocol) -> int:
     return 0 if tensor.dtype == ir.DataType.STRING else tensor.nbytes
 
 
-def _port(wire: Wire) -> Port:
-    dtype, shape = wire.value.dtype, wire.value.shape
+def _describe_edge(edge: Edge) -> Port:
+    dtype, shape = edge.value.dtype, edge.value.shape
     sizes = None if shape is None else tuple(size if isinstance(size, int) else size.value or "?" for size in shape)
-    return Port(wire.label, "" if dtype is None else dtype_name(dtype), sizes)
+    return Port(edge.label, "" if dtype is None else dtype_name(dtype), sizes)
 
 
-def _weight(name: str, tensor: ir.TensorProtocol, memo: Memo) -> Weight:
-    known = (name, dtype_name(tensor.dtype), tuple(tensor.shape.numpy()), tensor.size, _nbytes(tensor))
+def _describe_weight(name: str, tensor: ir.TensorProtocol, cache: Memo) -> Weight:
+    known = (name, dtype_name(tensor.dtype), tuple(tensor.shape.numpy()), tensor.size, _count_bytes(tensor))
     if tensor.dtype in (ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128):
         return Weight(*known)
     try:
         elements = tensor.numpy().ravel(order="K")
     except (OSError, ValueError) as error:
         return Weight(*known, problem=f"Its data cannot be read: {summarize_error(error)}")
-    if (key := (elements.ctypes.data, elements.size, tensor.dtype)) not in memo:
-        memo[key] = (elements, _statistics(elements))
-    return Weight(*known, memo[key][1], tensor.numpy().tolist() if elements.size <= MAX_ELEMENTS else None)
+    if (key := (elements.ctypes.data, elements.size, tensor.dtype)) not in cache:
+        cache[key] = (elements, _compute_statistics(elements))
+    return Weight(*known, cache[key][1], tensor.numpy().tolist() if elements.size <= MAX_ELEMENTS else None)
 
 
-def _statistics(elements: np.ndarray) -> Statistics:
-    """In chunks, since an embedding table in float64 can be larger than the memory that is left."""
+def _compute_statistics(elements: np.ndarray) -> WeightStatistics:
+    """Compute statistics in chunks, since an embedding table in float64 may not fit in memory."""
     chunks = []
     for start in range(0, elements.size, _CHUNK):
         chunk = elements[start : start + _CHUNK].astype(np.float64)
         if (chunk := chunk[np.isfinite(chunk)]).size:
             chunks.append((chunk.size, chunk.min(), chunk.max(), chunk.mean(), chunk.var(), np.count_nonzero(chunk)))
     if not chunks:
-        return Statistics(math.nan, math.nan, math.nan, math.nan, 0, elements.size)
+        return WeightStatistics(math.nan, math.nan, math.nan, math.nan, 0, elements.size)
     sizes, lows, highs, means, variances, not_zero = np.array(chunks).T
     mean = np.average(means, weights=sizes)
     std = math.sqrt(np.average(variances + (means - mean) ** 2, weights=sizes))
     finite = int(sizes.sum())
     zeros = finite - int(not_zero.sum())
-    return Statistics(float(lows.min()), float(highs.max()), float(mean), std, zeros, elements.size - finite)
+    return WeightStatistics(float(lows.min()), float(highs.max()), float(mean), std, zeros, elements.size - finite)
 
 
-def _attribute_text(attribute: ir.Attr) -> str:
+def _format_attribute(attribute: ir.Attr) -> str:
     if attribute.is_ref():
         return f"the caller's {attribute.ref_attr_name}"
-    if not is_small(attribute):
+    if not is_small_attribute(attribute):
         return f"({attribute.type.name.lower()})"
     if attribute.type == ir.AttributeType.FLOAT:
         return f"{attribute.value:.6g}"

@@ -1,4 +1,4 @@
-"""Which nodes of a place are drawn as one box: repeated blocks always, and anything else once there is too much."""
+"""Choose which nodes are drawn as one box: repeated blocks always, and other modules once there are too many boxes."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from itertools import pairwise
 import onnx_ir as ir
 
 from nbtools.graph.provenance import PURPOSE
-from nbtools.graph.view.index import GraphIndex, Place, span_label
+from nbtools.graph.view.index import GraphIndex, GraphRegion, format_span
 
 MAX_BOXES = 300  # Netron lays out this many in a few seconds. Constants are rows in boxes, and do not count.
 MAX_SECTIONS = 24
-SECTION = 150
-SMALLEST_FOLD = 3
-SMALLEST_PREPARATION = 10
+SECTION_SIZE = 150
+MIN_FOLDED_NODES = 3
+MIN_PREPARATION_NODES = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,109 +27,112 @@ class Fold:
     title: str
     name: str
     nodes: Sequence[ir.Node]
-    inside: Place  # where opening it leads
-    blocks: Sequence[tuple[str, Place]] = ()  # for repeated blocks, each of them
+    inside: GraphRegion  # What opening the box shows.
+    blocks: Sequence[tuple[str, GraphRegion]] = ()  # For repeated blocks, the number and region of each.
 
 
-def folds_of(atlas: GraphIndex, place: Place, nodes: Sequence[ir.Node]) -> list[Fold]:
-    """The folds that leave at most `MAX_BOXES` boxes of `nodes`."""
+def choose_folds(index: GraphIndex, region: GraphRegion, nodes: Sequence[ir.Node]) -> list[Fold]:
+    """Choose folds that leave at most `MAX_BOXES` boxes of `nodes`."""
     folds: list[Fold] = []
-    if not place.around and place.span is None:
-        children = _children(atlas, place.module, nodes)
-        folds = _repeats(atlas, place, children)
-        folds += _purposes(place, nodes)
+    if not region.around and region.span is None:
+        children = _group_by_child_module(index, region.module, nodes)
+        folds = _fold_repeats(index, region, children)
+        folds += _fold_search_stages(region, nodes)
         if any(fold.blocks for fold in folds):
-            folds += _preparation(place, nodes, folds)
-        if _boxes(nodes, folds) > MAX_BOXES:
-            folds = _largest_modules(atlas, place, nodes)
-    return folds if _boxes(nodes, folds) <= MAX_BOXES else _sections(place, nodes)
+            folds += _fold_input_preparation(region, nodes, folds)
+        if _count_boxes(nodes, folds) > MAX_BOXES:
+            folds = _fold_child_modules(index, region, nodes)
+    return folds if _count_boxes(nodes, folds) <= MAX_BOXES else _fold_sections(region, nodes)
 
 
-def _boxes(nodes: Sequence[ir.Node], folds: Sequence[Fold]) -> int:
+def _count_boxes(nodes: Sequence[ir.Node], folds: Sequence[Fold]) -> int:
     folded = {node for fold in folds for node in fold.nodes}
     rows = {node for node in nodes if node.op_type == "Constant" and node.successors()}
     return len(folds) + len(set(nodes) - folded - rows)
 
 
-def _children(atlas: GraphIndex, module: str, nodes: Sequence[ir.Node]) -> dict[str, list[ir.Node]]:
-    """The nodes of each module directly below `module`."""
+def _group_by_child_module(index: GraphIndex, module: str, nodes: Sequence[ir.Node]) -> dict[str, list[ir.Node]]:
+    """Group the nodes by the module directly below `module` that holds them."""
     depth = module.count(".") + 2 if module else 1
     children = defaultdict(list)
     for node in nodes:
-        if (path := atlas.modules[node]) != module:
+        if (path := index.modules[node]) != module:
             children[".".join(path.split(".")[:depth])].append(node)
     return children
 
 
-def _repeats(atlas: GraphIndex, place: Place, children: dict[str, list[ir.Node]]) -> list[Fold]:
-    """One box for each list of blocks. In the list's own place, one box for each block."""
-    if blocks := _blocks(children):
-        return [_module_fold(place, path, nodes) for path, nodes in blocks.items()]
-    return _stacks(atlas, place, children)
+def _fold_repeats(index: GraphIndex, region: GraphRegion, children: dict[str, list[ir.Node]]) -> list[Fold]:
+    """Fold each list of repeated blocks into one box. Within such a list, fold each block into one."""
+    if blocks := _find_repeated_blocks(children):
+        return [_fold_module(region, path, nodes) for path, nodes in blocks.items()]
+    return _fold_block_lists(index, region, children)
 
 
-def _stacks(atlas: GraphIndex, place: Place, modules: dict[str, list[ir.Node]]) -> list[Fold]:
+def _fold_block_lists(index: GraphIndex, region: GraphRegion, modules: dict[str, list[ir.Node]]) -> list[Fold]:
     folds, waiting = [], list(reversed(modules.items()))
     while waiting:
         path, nodes = waiting.pop()
-        children = _children(atlas, path, nodes)
-        if blocks := _blocks(children):
-            folds.append(_stack_fold(place, path, blocks))
+        children = _group_by_child_module(index, path, nodes)
+        if blocks := _find_repeated_blocks(children):
+            folds.append(_fold_block_list(region, path, blocks))
         else:
             waiting += reversed(children.items())
     return folds
 
 
-def _blocks(children: dict[str, list[ir.Node]]) -> dict[str, list[ir.Node]]:
-    """The numbered ones of `children`, in order, if they repeat. The unlike steps of a `Sequential` do not."""
-    numbered = sorted((path for path in children if _index(path) is not None), key=lambda path: _index(path) or 0)
+def _find_repeated_blocks(children: dict[str, list[ir.Node]]) -> dict[str, list[ir.Node]]:
+    """Return the numbered `children` in order if their operators are alike, unlike the steps of a `Sequential`."""
+    numbered = sorted(
+        (path for path in children if _parse_block_number(path) is not None),
+        key=lambda path: _parse_block_number(path) or 0,
+    )
     blocks = {path: children[path] for path in numbered}
     operators = [{node.op_type for node in nodes} for nodes in blocks.values()]
     alike = sum(len(one & other) >= 0.6 * len(one | other) for one, other in pairwise(operators))
-    large = sum(map(len, blocks.values())) >= SMALLEST_FOLD * len(blocks)
+    large = sum(map(len, blocks.values())) >= MIN_FOLDED_NODES * len(blocks)
     return blocks if large and alike and 3 * alike >= len(blocks) - 1 else {}
 
 
-def _index(path: str) -> int | None:
+def _parse_block_number(path: str) -> int | None:
     number = re.search(r"(?:^|\.)([0-9]+)$", path)
     return int(number[1]) if number else None
 
 
-def _stack_fold(place: Place, path: str, blocks: dict[str, list[ir.Node]]) -> Fold:
-    places = [(str(_index(block)), replace(place, module=block)) for block in blocks]
+def _fold_block_list(region: GraphRegion, path: str, blocks: dict[str, list[ir.Node]]) -> Fold:
+    regions = [(str(_parse_block_number(block)), replace(region, module=block)) for block in blocks]
     nodes = [node for block in blocks.values() for node in block]
-    return Fold(f"{len(blocks)} blocks", f"{path}.*", nodes, places[0][1], places)
+    return Fold(f"{len(blocks)} blocks", f"{path}.*", nodes, regions[0][1], regions)
 
 
-def _module_fold(place: Place, path: str, nodes: list[ir.Node]) -> Fold:
-    index = _index(path)
-    title = path.rpartition(".")[2] if index is None else f"Block {index}"
-    return Fold(title, path, nodes, replace(place, module=path))
+def _fold_module(region: GraphRegion, path: str, nodes: list[ir.Node]) -> Fold:
+    number = _parse_block_number(path)
+    title = path.rpartition(".")[2] if number is None else f"Block {number}"
+    return Fold(title, path, nodes, replace(region, module=path))
 
 
-def _purposes(place: Place, nodes: Sequence[ir.Node]) -> list[Fold]:
-    """One box for each stage of a search that a surgery built. A graph that is all one stage stays open."""
+def _fold_search_stages(region: GraphRegion, nodes: Sequence[ir.Node]) -> list[Fold]:
+    """Fold each stage of a search that a surgery built. A graph that is all one stage stays open."""
     stages = defaultdict(list)
     for node in nodes:
         stages[node.metadata_props.get(PURPOSE, "")].append(node)
     return [
-        Fold(name.replace("_", " ").capitalize(), name, held, replace(place, around=tuple(held)))
-        for name, held in stages.items()
-        if name and SMALLEST_FOLD <= len(held) < len(nodes) - 1
+        Fold(name.replace("_", " ").capitalize(), name, members, replace(region, around=tuple(members)))
+        for name, members in stages.items()
+        if name and MIN_FOLDED_NODES <= len(members) < len(nodes) - 1
     ]
 
 
-def _preparation(place: Place, nodes: Sequence[ir.Node], folds: Sequence[Fold]) -> list[Fold]:
-    """The masks, positions and sizes that come before any weight matrix, and would crowd out the model itself."""
+def _fold_input_preparation(region: GraphRegion, nodes: Sequence[ir.Node], folds: Sequence[Fold]) -> list[Fold]:
+    """Fold the masks, positions and shapes that come before any weight matrix, and would crowd out the model."""
     folded = {node for fold in folds for node in fold.nodes}
-    loose = [node for node in nodes if node not in folded and node.op_type != "Constant"]
-    later = folded | set(loose)
-    for node in loose:
+    unfolded = [node for node in nodes if node not in folded and node.op_type != "Constant"]
+    later = folded | set(unfolded)
+    for node in unfolded:
         if later.isdisjoint(node.predecessors()) and not any(map(_is_matrix, node.inputs)):
             later.remove(node)
-    early = tuple(node for node in loose if node not in later)
-    fold = Fold("Input preparation", "from the inputs alone", early, replace(place, module="", around=early))
-    return [fold] if len(early) >= SMALLEST_PREPARATION else []
+    early = tuple(node for node in unfolded if node not in later)
+    fold = Fold("Input preparation", "from the inputs alone", early, replace(region, module="", around=early))
+    return [fold] if len(early) >= MIN_PREPARATION_NODES else []
 
 
 def _is_matrix(value: ir.Value | None) -> bool:
@@ -137,21 +140,23 @@ def _is_matrix(value: ir.Value | None) -> bool:
     return tensor is not None and sum(size > 1 for size in tensor.shape.numpy()) > 1
 
 
-def _largest_modules(atlas: GraphIndex, place: Place, nodes: Sequence[ir.Node]) -> list[Fold]:
-    """Fold the modules below `place`, looking through a wrapper that holds nearly everything."""
-    children = _children(atlas, place.module, nodes)
-    while wrapper := next((path for path, held in children.items() if len(held) > 0.9 * len(nodes)), None):
-        children |= _children(atlas, wrapper, children.pop(wrapper))
-    return [_module_fold(place, path, held) for path, held in children.items() if len(held) >= SMALLEST_FOLD]
+def _fold_child_modules(index: GraphIndex, region: GraphRegion, nodes: Sequence[ir.Node]) -> list[Fold]:
+    """Fold the modules below `region`, looking through a wrapper that holds nearly everything."""
+    children = _group_by_child_module(index, region.module, nodes)
+    while wrapper := next((path for path, members in children.items() if len(members) > 0.9 * len(nodes)), None):
+        children |= _group_by_child_module(index, wrapper, children.pop(wrapper))
+    return [
+        _fold_module(region, path, members) for path, members in children.items() if len(members) >= MIN_FOLDED_NODES
+    ]
 
 
-def _sections(place: Place, nodes: Sequence[ir.Node]) -> list[Fold]:
-    """Stretches in the graph's own order, for nodes that no module divides."""
-    size = max(SECTION, -(-len(nodes) // MAX_SECTIONS))
-    offset = place.span.start if place.span else 0
+def _fold_sections(region: GraphRegion, nodes: Sequence[ir.Node]) -> list[Fold]:
+    """Cut nodes that no module divides into sections, in the graph's own order."""
+    size = max(SECTION_SIZE, -(-len(nodes) // MAX_SECTIONS))
+    offset = region.span.start if region.span else 0
     folds = []
     for number, start in enumerate(range(0, len(nodes), size), 1):
-        held = nodes[start : start + size]
-        span = range(offset + start, offset + start + len(held))
-        folds.append(Fold(f"Section {number}", span_label(span), held, replace(place, span=span)))
+        members = nodes[start : start + size]
+        span = range(offset + start, offset + start + len(members))
+        folds.append(Fold(f"Section {number}", format_span(span), members, replace(region, span=span)))
     return folds

@@ -1,4 +1,4 @@
-"""An index of one model's graphs, modules and nodes, and the places in it that a pane can show."""
+"""Index a model's graphs, modules and nodes, and find the regions of it that a pane can show."""
 
 from __future__ import annotations
 
@@ -11,62 +11,73 @@ import onnx_ir as ir
 
 from nbtools.base.wording import format_count
 from nbtools.graph.provenance import common_module, is_inside, module_of
-from nbtools.graph.weights import bodies_of
+from nbtools.graph.weights import bodies_of, subgraphs_of
 
-REACH = 2  # edges between a node and the rim of its neighbourhood
+MAX_HOPS = 2  # The radius of a node's neighbourhood, in edges.
 MAX_NEIGHBOURS = 40
-HUB = 6  # A value with more readers than this, such as the mask, is cut from them.
+MAX_FANOUT = 6  # A value with more readers than this, such as the mask, is drawn again beside each reader.
 
 
 @dataclass(frozen=True)
-class Place:
-    """Some nodes of one graph: all of them, one module's, or those around a few."""
+class GraphRegion:
+    """The nodes of one graph that a pane shows: all of them, one module's, or the neighbourhood of a few.
+
+    Attributes:
+        part: The name of the model that holds the graph.
+        graph: That model's main graph, or a subgraph or a function's body in it.
+        module: If set, only this module's nodes.
+        around: If set, only these nodes and their neighbours.
+        span: If set, only this slice of those nodes, because they are too many to draw.
+    """
 
     part: str
     graph: ir.Graph
     module: str = ""
     around: tuple[ir.Node, ...] = ()
-    span: range | None = None  # a stretch of those nodes, where they are too many to draw
+    span: range | None = None
 
 
 class GraphIndex:
-    """Finds places in a model, which it only reads."""
+    """Looks up the modules, nodes and subgraphs of one model, which it never changes.
+
+    Attributes:
+        root: The region that is the whole main graph.
+        owners: For each subgraph or function body, the node that holds or calls it, and the label that it has there.
+        graph_of: The graph that each node is in.
+        names: A unique name for each node.
+        modules: The module path of each node.
+    """
 
     def __init__(self, part: str, model: ir.Model) -> None:
         self.part = part
         self.model = model
-        self.home = Place(part, model.graph)
-        self.entrances: dict[ir.Graph, tuple[ir.Node, str]] = {}
+        self.root = GraphRegion(part, model.graph)
+        self.owners: dict[ir.Graph, tuple[ir.Node, str]] = {}
         self.graph_of: dict[ir.Node, ir.Graph] = {}
-        self._index([model.graph])
-        self._index([function.graph for function in model.functions.values() if function.graph not in self.entrances])
-        self.names = _unique_names(self.graph_of)
+        self._add_graphs([model.graph])
+        self._add_graphs([function.graph for function in model.functions.values() if function.graph not in self.owners])
+        self.names = _assign_unique_names(self.graph_of)
         self.modules = {node: module_of(node) for node in self.graph_of}
 
-    def _index(self, graphs: list[ir.Graph]) -> None:
+    def _add_graphs(self, graphs: list[ir.Graph]) -> None:
         for graph in graphs:  # grows as inner graphs are found
             for node in graph:
                 self.graph_of[node] = graph
-                for label, inner in self.inner_graphs(node):
-                    if inner not in self.entrances:
-                        self.entrances[inner] = (node, label)
+                for label, inner in self.list_inner_graphs(node):
+                    if inner not in self.owners:
+                        self.owners[inner] = (node, label)
                         graphs.append(inner)
 
-    def inner_graphs(self, node: ir.Node) -> Iterator[tuple[str, ir.Graph]]:
-        """The branches or the body of `node`, or the function that it calls."""
+    def list_inner_graphs(self, node: ir.Node) -> Iterator[tuple[str, ir.Graph]]:
+        """Yield the branches or the body of `node`, or the function that it calls, each with a label."""
         for attribute in node.attributes.values():
-            if attribute.is_ref():
-                continue
-            if attribute.type == ir.AttributeType.GRAPH:
-                yield attribute.name, attribute.value
-            elif attribute.type == ir.AttributeType.GRAPHS:
-                yield from ((f"{attribute.name}[{index}]", graph) for index, graph in enumerate(attribute.value))
+            yield from subgraphs_of(attribute).items()
         if (function := self.model.functions.get(node.op_identifier())) is not None:
             yield "function", function.graph
 
     @cached_property
     def module_paths(self) -> set[str]:
-        return {path for module in set(self.modules.values()) for path in lineage(module)}
+        return {path for module in set(self.modules.values()) for path in list_module_ancestors(module)}
 
     @cached_property
     def nodes_by_name(self) -> dict[str, ir.Node]:
@@ -74,68 +85,73 @@ class GraphIndex:
         by_output = {value.name: node for node in self.graph_of for value in node.outputs if value.name}
         return by_output | {name: node for node, name in self.names.items()}
 
-    def module_place(self, module: str) -> Place:
-        """`module`, in the graph that holds most of it."""
+    def find_module_region(self, module: str) -> GraphRegion:
+        """Find the region of `module`, in the graph that holds most of its nodes."""
         graphs = Counter(self.graph_of[node] for node, path in self.modules.items() if is_inside(path, module))
-        return Place(self.part, graphs.most_common(1)[0][0], module)
+        return GraphRegion(self.part, graphs.most_common(1)[0][0], module)
 
-    def neighbourhood(self, nodes: Iterable[ir.Node]) -> Place:
-        """The place around `nodes`. Where they lie in several graphs, it is in the one that holds most."""
+    def find_neighbourhood(self, nodes: Iterable[ir.Node]) -> GraphRegion:
+        """Find the region around `nodes`. If they lie in several graphs, use the one that holds most."""
         nodes = tuple(nodes)
         graph = Counter(self.graph_of[node] for node in nodes).most_common(1)[0][0]
-        return Place(self.part, graph, around=tuple(node for node in nodes if self.graph_of[node] is graph))
+        return GraphRegion(self.part, graph, around=tuple(node for node in nodes if self.graph_of[node] is graph))
 
-    def nodes_at(self, place: Place) -> list[ir.Node]:
-        if place.around:
-            near = self._near(place)
-            nodes = [node for node in place.graph if node in near]
+    def list_nodes(self, region: GraphRegion) -> list[ir.Node]:
+        if region.around:
+            near = self._find_nearby_nodes(region)
+            nodes = [node for node in region.graph if node in near]
         else:
-            nodes = [node for node in place.graph if is_inside(self.modules[node], place.module)]
-        return nodes if place.span is None else nodes[place.span.start : place.span.stop]
+            nodes = [node for node in region.graph if is_inside(self.modules[node], region.module)]
+        return nodes if region.span is None else nodes[region.span.start : region.span.stop]
 
-    def _near(self, place: Place) -> set[ir.Node]:
-        near = set(place.around)
-        for step in (_feeders, _readers):
-            rim = list(place.around)
-            for _ in range(REACH):
-                reached = dict.fromkeys(other for node in rim for other in step(node))
-                rim = [node for node in reached if node not in near and self.graph_of.get(node) is place.graph]
-                rim = rim[: MAX_NEIGHBOURS // (2 * REACH)]
-                near.update(rim)
+    def _find_nearby_nodes(self, region: GraphRegion) -> set[ir.Node]:
+        near = set(region.around)
+        for step in (_list_producers, _list_consumers):
+            frontier = list(region.around)
+            for _ in range(MAX_HOPS):
+                reached = dict.fromkeys(other for node in frontier for other in step(node))
+                frontier = [node for node in reached if node not in near and self.graph_of.get(node) is region.graph]
+                frontier = frontier[: MAX_NEIGHBOURS // (2 * MAX_HOPS)]
+                near.update(frontier)
         return near
 
-    def trail(self, place: Place) -> list[tuple[str, Place]]:
-        """The labelled places that lead from the whole graph down to `place`."""
-        if place.span is not None:
-            return [*self.trail(replace(place, span=None)), (span_label(place.span), place)]
-        if place.around:
-            module = Place(self.part, place.graph, common_module(self.modules[node] for node in place.around))
-            middle = format_count(len(place.around), "node") if place.around[1:] else place.around[0].op_type
-            return [*self.trail(module), (f"around {middle}", place)]
-        modules = [(path.rpartition(".")[2], replace(place, module=path)) for path in lineage(place.module)]
-        return [*self._graph_trail(place.graph), *modules]
+    def trail(self, region: GraphRegion) -> list[tuple[str, GraphRegion]]:
+        """Build the breadcrumbs: the labelled regions that lead from the whole graph down to `region`."""
+        if region.span is not None:
+            return [*self.trail(replace(region, span=None)), (format_span(region.span), region)]
+        if region.around:
+            module = GraphRegion(self.part, region.graph, common_module(self.modules[node] for node in region.around))
+            middle = format_count(len(region.around), "node") if region.around[1:] else region.around[0].op_type
+            return [*self.trail(module), (f"around {middle}", region)]
+        modules = [
+            (path.rpartition(".")[2], replace(region, module=path)) for path in list_module_ancestors(region.module)
+        ]
+        return [*self._build_graph_trail(region.graph), *modules]
 
-    def _graph_trail(self, graph: ir.Graph) -> list[tuple[str, Place]]:
+    def _build_graph_trail(self, graph: ir.Graph) -> list[tuple[str, GraphRegion]]:
         if graph is self.model.graph:
-            return [(self.part, self.home)]
-        if graph not in self.entrances:
-            return [(self.part, self.home), ("unused function", Place(self.part, graph))]
-        owner, label = self.entrances[graph]
-        return [*self._graph_trail(self.graph_of[owner]), (f"{owner.op_type} {label}", Place(self.part, graph))]
+            return [(self.part, self.root)]
+        if graph not in self.owners:
+            return [(self.part, self.root), ("unused function", GraphRegion(self.part, graph))]
+        owner, label = self.owners[graph]
+        return [
+            *self._build_graph_trail(self.graph_of[owner]),
+            (f"{owner.op_type} {label}", GraphRegion(self.part, graph)),
+        ]
 
 
-def lineage(module: str) -> list[str]:
-    """`a.b.c` as `a`, `a.b` and `a.b.c`."""
+def list_module_ancestors(module: str) -> list[str]:
+    """List a module's path and its ancestors', outermost first: `a`, `a.b` and `a.b.c`."""
     steps = module.split(".") if module else []
     return [".".join(steps[: depth + 1]) for depth in range(len(steps))]
 
 
-def span_label(span: range) -> str:
+def format_span(span: range) -> str:
     return f"nodes {span.start + 1:,} to {span.stop:,}"
 
 
-def values_read(node: ir.Node) -> list[ir.Value | None]:
-    """The inputs of `node`, and then the outer values that its branches or its body read."""
+def list_values_read(node: ir.Node) -> list[ir.Value | None]:
+    """List the inputs of `node`, and then the outer values that its branches or its body read."""
     inner = [step for body in bodies_of(node) for step in body.all_nodes()]
     captured = dict.fromkeys(
         value
@@ -146,17 +162,17 @@ def values_read(node: ir.Node) -> list[ir.Value | None]:
     return [*node.inputs, *(value for value in captured if value not in node.inputs)]
 
 
-def _feeders(node: ir.Node) -> list[ir.Node]:
-    producers = (value.producer() for value in values_read(node) if value is not None)
+def _list_producers(node: ir.Node) -> list[ir.Node]:
+    producers = (value.producer() for value in list_values_read(node) if value is not None)
     return [producer for producer in producers if producer is not None and producer.op_type != "Constant"]
 
 
-def _readers(node: ir.Node) -> list[ir.Node]:
-    return [reader for value in node.outputs for reader in value.consumers()[:HUB]]
+def _list_consumers(node: ir.Node) -> list[ir.Node]:
+    return [reader for value in node.outputs for reader in value.consumers()[:MAX_FANOUT]]
 
 
-def _unique_names(nodes: Iterable[ir.Node]) -> dict[ir.Node, str]:
-    """ONNX allows empty and repeated node names, but a click has to name one node."""
+def _assign_unique_names(nodes: Iterable[ir.Node]) -> dict[ir.Node, str]:
+    """Give each node a unique name. ONNX allows empty and repeated ones, but a click has to name one node."""
     names: dict[ir.Node, str] = {}
     taken: set[str] = set()
     for index, node in enumerate(nodes):

@@ -1,4 +1,4 @@
-"""What a view and a comparison share: panes, links between screens, a selection, and watchers of both."""
+"""The navigation state of Netron panes, and `View`, which shows one model in one pane."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import onnx_ir as ir
 from nbtools.base.display import Interactive
 from nbtools.base.errors import Error, unknown_name_error
 from nbtools.graph.view.details import NodeDetails, details_of
-from nbtools.graph.view.index import GraphIndex, Place
+from nbtools.graph.view.index import GraphIndex, GraphRegion
 from nbtools.graph.view.scene import Box, Mark, Scene
 
 Event = Literal["moved", "selected"]
@@ -20,15 +20,23 @@ Event = Literal["moved", "selected"]
 
 @dataclass(frozen=True)
 class Spot:
-    """Where the user is: a place for each pane (`None` if the part is not on that side), and the picked change."""
+    """What a viewer shows.
 
-    places: tuple[Place | None, ...]
+    Attributes:
+        regions: The region in each pane; `None` if that side has no graph of this name.
+        entry: In a comparison, the index of the picked group of changes.
+        instance: The index of the picked repeat in that group.
+    """
+
+    regions: tuple[GraphRegion | None, ...]
     entry: int | None = None
     instance: int = 0
 
 
 @dataclass(frozen=True)
 class Link:
+    """A label that moves the viewer to another state when it is clicked."""
+
     label: str
     spot: Spot
     current: bool = False
@@ -37,23 +45,26 @@ class Link:
 
 @dataclass
 class Side:
-    """The models behind one pane."""
+    """The models behind one pane, and the marks on their nodes."""
 
     label: str
     parts: Mapping[str, ir.Model]
     marks: Mapping[ir.Node, Mark] = field(default_factory=dict)
-    _atlases: dict[str, GraphIndex] = field(default_factory=dict)
+    _indexes: dict[str, GraphIndex] = field(default_factory=dict)
 
-    def atlas(self, part: str) -> GraphIndex:
+    def get_index(self, part: str) -> GraphIndex:
         if part not in self.parts:
             raise unknown_name_error("part", part, self.parts)
-        if part not in self._atlases:
-            self._atlases[part] = GraphIndex(part, self.parts[part])
-        return self._atlases[part]
+        if part not in self._indexes:
+            self._indexes[part] = GraphIndex(part, self.parts[part])
+        return self._indexes[part]
 
 
 class Viewer(Interactive):
-    """Panes that show a `spot`. A widget only draws it, and reports clicks through `go`, `back` and `select`."""
+    """The base of `View` and `Comparison`: their panes, navigation and selection.
+
+    A widget only draws the current state, and reports clicks through `go`, `back` and `select`.
+    """
 
     spot: Spot
 
@@ -61,83 +72,86 @@ class Viewer(Interactive):
         self.sides = sides
         self.parts = list(dict.fromkeys(part for side in sides for part in side.parts))
         if not self.parts:
-            raise Error("There is no graph to view. Give at least one part, such as {'model': model}.")
+            raise Error("There is no graph to view. Pass at least one, such as {'model': model}.")
         self.selection: NodeDetails | None = None
-        self.selected: tuple[int, Box] | None = None  # with its pane
+        self.selected: tuple[int, Box] | None = None  # The pane and the box.
         self.visited: list[Spot] = []
-        self._watchers: list[Callable[[Event], None]] = []
+        self._observers: list[Callable[[Event], None]] = []
         self._scene = lru_cache(maxsize=8)(self._make_scene)
 
-    def watch(self, watcher: Callable[[Event], None]) -> Callable[[], None]:
-        """Call `watcher` after each move and each selection, by mouse or from Python. Returns what stops that."""
-        self._watchers.append(watcher)
-        return lambda: self._watchers.remove(watcher)
+    def watch(self, observer: Callable[[Event], None]) -> Callable[[], None]:
+        """Call `observer` after each move and selection, by mouse or from Python. Return a function to unsubscribe."""
+        self._observers.append(observer)
+        return lambda: self._observers.remove(observer)
 
     def go(self, spot: Spot) -> None:
+        """Move the panes, and remember where they were for `back`."""
         if spot != self.spot:
             self.visited.append(self.spot)
-        self._arrive(spot)
+        self._move_to(spot)
 
     def back(self) -> None:
         """Return to where the panes were before the last move, if there was one."""
         if self.visited:
-            self._arrive(self.visited.pop())
+            self._move_to(self.visited.pop())
 
     def select(self, name: str | None, pane: int = 0) -> None:
         """Select a box on screen, as a click does. `None` clears the selection."""
-        box = None if name is None else self._box(pane, name)
+        box = None if name is None else self._find_box(pane, name)
         self.selection, self.selected = (None, None) if box is None else (details_of(box), (pane, box))
         self._notify("selected")
 
     def scene(self, spot: Spot, pane: int) -> Scene | None:
-        place = spot.places[pane]
-        return None if place is None else self._scene(pane, place)
+        region = spot.regions[pane]
+        return None if region is None else self._scene(pane, region)
 
-    def spot_of(self, pane: int, place: Place) -> Spot:
-        """The spot with `place` in one pane, and the like of it in any other."""
-        return Spot((place,))
+    def spot_of(self, pane: int, region: GraphRegion) -> Spot:
+        """Build the state that shows `region` in one pane, and the corresponding region in any other."""
+        return Spot((region,))
 
     def whole(self, part: str) -> Spot:
-        return Spot(tuple(side.atlas(part).home if part in side.parts else None for side in self.sides))
+        """Build the state that shows the whole graph `part` in every pane."""
+        return Spot(tuple(side.get_index(part).root if part in side.parts else None for side in self.sides))
 
     def trail(self, spot: Spot, pane: int) -> list[Link]:
-        """Links from the whole graph down to what the pane shows."""
-        if (place := spot.places[pane]) is None:
+        """Build the breadcrumb links from the whole graph down to what the pane shows."""
+        if (region := spot.regions[pane]) is None:
             return []
-        steps = self.sides[pane].atlas(place.part).trail(place)
-        return [Link(label, spot if to == place else self.spot_of(pane, to), to == place) for label, to in steps]
+        steps = self.sides[pane].get_index(region.part).trail(region)
+        return [Link(label, spot if to == region else self.spot_of(pane, to), to == region) for label, to in steps]
 
     def part_links(self, spot: Spot) -> list[Link]:
-        shown = {place.part for place in spot.places if place}
+        """Build a link to each graph, if there are several."""
+        shown = {region.part for region in spot.regions if region}
         return [Link(part, self.whole(part), part in shown) for part in self.parts] if len(self.parts) > 1 else []
 
     def entry_links(self, spot: Spot) -> list[Link]:
-        """The entries of the diff, if this shows one."""
+        """Build a link to each entry of the diff, if this shows one."""
         return []
 
     def instance_links(self, spot: Spot) -> list[Link]:
-        """The repeats of the picked entry."""
+        """Build the links that step through the repeats of the picked entry."""
         return []
 
     def remarks(self, spot: Spot) -> list[str]:
-        """Lines to show below the entries."""
+        """Return the lines to show below the entries."""
         return []
 
     def box_links(self, spot: Spot, pane: int, box: Box) -> list[Link]:
-        """Where the user can go from a selected box."""
-        place = spot.places[pane]
-        assert place is not None
-        atlas = self.sides[pane].atlas(place.part)
+        """Build the links that a selected box offers."""
+        region = spot.regions[pane]
+        assert region is not None
+        index = self.sides[pane].get_index(region.part)
         if isinstance(node := box.content, ir.Node):
-            places = [(f"Open {door.label}", door.place) for door in box.doors]
-            places.append(("Its neighbours", atlas.neighbourhood([node])))
-            if module := atlas.modules[node]:
-                places.append(("Its module", Place(place.part, place.graph, module)))
+            regions = [(f"Open {button.label}", button.region) for button in box.buttons]
+            regions.append(("Its neighbours", index.find_neighbourhood([node])))
+            if module := index.modules[node]:
+                regions.append(("Its module", GraphRegion(region.part, region.graph, module)))
         else:
-            places = [(f"Block {index}", block) for index, block in node.blocks] or [("Open", node.inside)]
-        return [Link(label, self.spot_of(pane, to)) for label, to in places if to != place]
+            regions = [(f"Block {number}", block) for number, block in node.blocks] or [("Open", node.inside)]
+        return [Link(label, self.spot_of(pane, to)) for label, to in regions if to != region]
 
-    def _box(self, pane: int, name: str) -> Box:
+    def _find_box(self, pane: int, name: str) -> Box:
         scene = self.scene(self.spot, pane)
         boxes = {box.name: box for box in scene.boxes} if scene else {}
         if name not in boxes:
@@ -147,13 +161,96 @@ class Viewer(Interactive):
     def _ipython_display_(self) -> None:
         self.widget.display_with_fallback(self._repr_mimebundle_())
 
-    def _make_scene(self, pane: int, place: Place) -> Scene:
-        return Scene(self.sides[pane].atlas(place.part), place, self.sides[pane].marks)
+    def _make_scene(self, pane: int, region: GraphRegion) -> Scene:
+        return Scene(self.sides[pane].get_index(region.part), region, self.sides[pane].marks)
 
-    def _arrive(self, spot: Spot) -> None:
+    def _move_to(self, spot: Spot) -> None:
         self.spot, self.selection, self.selected = spot, None, None
         self._notify("moved")
 
     def _notify(self, event: Event) -> None:
-        for watcher in list(self._watchers):
-            watcher(event)
+        for observer in list(self._observers):
+            observer(event)
+
+
+class View(Viewer):
+    """One Netron pane on a model: a whole graph with its repeated blocks folded, a module, or a node's neighbourhood.
+
+    The arguments after `parts`, the graphs by name, are those of `show`.
+
+    Attributes:
+        selection: The `NodeDetails` of the clicked node, or `None`.
+        widget: The ipywidget, for use in a layout of your own.
+    """
+
+    def __init__(
+        self,
+        parts: Mapping[str, ir.Model],
+        module: str | None = None,
+        *,
+        node: str | None = None,
+        part: str | None = None,
+    ) -> None:
+        super().__init__([Side("", dict(parts))])
+        self.spot = Spot((self._locate(module, node, part),))
+
+    def show(self, module: str | None = None, *, node: str | None = None, part: str | None = None) -> None:
+        """Move the pane. With no arguments, show the whole first graph.
+
+        Args:
+            module: The path of a module to show, such as `"transformer.h.0"`.
+            node: The name of a node, or of one of its outputs, to show with its neighbours. Not together with `module`.
+            part: The name of the graph to look in. By default, the first that has the module or the node.
+
+        Raises:
+            Error: If a name is unknown. The message offers the nearest ones.
+        """
+        self.go(Spot((self._locate(module, node, part),)))
+
+    def find(self, name: str) -> None:
+        """Move the pane to the module or else the node called `name`, looking in the graph on screen first."""
+        _check_names(name=name)
+        [region] = self.spot.regions
+        assert region is not None
+        indexes = [self.sides[0].get_index(part) for part in dict.fromkeys([region.part, *self.parts])]
+        for index in indexes:
+            if name in index.module_paths:
+                return self.show(name, part=index.part)
+            if name in index.nodes_by_name:
+                return self.show(node=name, part=index.part)
+        raise unknown_name_error(
+            "module or node", name, {n for a in indexes for n in (*a.module_paths, *a.nodes_by_name)}
+        )
+
+    def _locate(self, module: str | None, node: str | None, part: str | None) -> GraphRegion:
+        _check_names(module=module, node=node, part=part)
+        if module and node is not None:
+            raise Error(f"A view shows a module or a node, but got both {module!r} and {node!r}. Leave one out.")
+        parts = self.parts if part is None else [part]
+        if node is not None:
+            return _locate_node(node, [self.sides[0].get_index(name) for name in parts])
+        if module:
+            return _locate_module(module, [self.sides[0].get_index(name) for name in parts])
+        return self.sides[0].get_index(parts[0]).root
+
+
+def _check_names(**given: object) -> None:
+    for what, name in given.items():
+        if not isinstance(name, str | None):
+            raise Error(f"{what} must be a name, not {type(name).__name__}. view() with no argument shows the names.")
+
+
+def _locate_node(node: str, indexes: list[GraphIndex]) -> GraphRegion:
+    for index in indexes:
+        if node in index.nodes_by_name:
+            return index.find_neighbourhood([index.nodes_by_name[node]])
+    raise unknown_name_error("node", node, {name for index in indexes for name in index.nodes_by_name})
+
+
+def _locate_module(module: str, indexes: list[GraphIndex]) -> GraphRegion:
+    for index in indexes:
+        if module in index.module_paths:
+            return index.find_module_region(module)
+    if known := {path for index in indexes for path in index.module_paths}:
+        raise unknown_name_error("module", module, known)
+    raise Error(f"Unknown module {module!r}: this graph records no modules. View all of it, or pass node=<name>.")
