@@ -25,6 +25,7 @@ _TYPE_PHRASES = {
     "object": "a dict",
 }
 _BOUND_PHRASES = {"minimum": "from", "exclusiveMinimum": "above", "maximum": "up to", "exclusiveMaximum": "below"}
+_CONSTRAINTS_WITHOUT_PHRASE = {"pattern", "format", "minItems", "maxItems", "properties"}
 _JSON_ONLY_ADVICE = "A recipe can store only finite numbers, text, booleans, None, lists and dicts."
 
 
@@ -47,9 +48,9 @@ class Parameters:
 
     @property
     def required(self) -> list[str]:
-        return [
-            name for name, each in self._by_name.items() if each.default is each.empty and each is not self._var_keyword
-        ]
+        """The names of the parameters that have no default."""
+        named = (each for each in self._by_name.values() if each is not self._var_keyword)
+        return [each.name for each in named if each.default is each.empty]
 
     def describe(self, name: str) -> str:
         """Say what `name` accepts, such as "a whole number from 1, or None". Empty if there is no short phrase."""
@@ -75,10 +76,8 @@ class Parameters:
                 raise refusal(self._surgery, name, value, self.describe(name), error) from error
 
     def _create_adapter(self, name: str) -> TypeAdapter[Any]:
-        annotation = (
-            self._var_keyword if self._var_keyword and name not in self._by_name else self._by_name[name]
-        ).annotation
-        return TypeAdapter(Any if annotation is Parameter.empty else annotation)
+        parameter = self._var_keyword if self._var_keyword and name not in self._by_name else self._by_name[name]
+        return TypeAdapter(Any if parameter.annotation is Parameter.empty else parameter.annotation)
 
 
 def refusal(surgery: str, name: str, value: Any, accepted: str, error: ValidationError) -> Error:
@@ -94,18 +93,10 @@ def in_words(schema: Mapping[str, Any]) -> str:
         return ", or ".join(choices) if all(choices) else ""
     if values := schema.get("enum", [schema["const"]] if "const" in schema else []):
         return " or ".join(map(repr, values))
-    if schema.get("type") not in _TYPE_PHRASES or schema.keys() & {
-        "pattern",
-        "format",
-        "minItems",
-        "maxItems",
-        "properties",
-    }:
+    if schema.get("type") not in _TYPE_PHRASES or schema.keys() & _CONSTRAINTS_WITHOUT_PHRASE:
         return ""
-    words = [
-        _TYPE_PHRASES[schema["type"]],
-        *(f"{word} {schema[key]:,}" for key, word in _BOUND_PHRASES.items() if key in schema),
-    ]
+    words = [_TYPE_PHRASES[schema["type"]]]
+    words += [f"{word} {schema[key]:,}" for key, word in _BOUND_PHRASES.items() if key in schema]
     entry = schema.get("items") or schema.get("additionalProperties")
     if isinstance(entry, Mapping) and (each := in_words(entry)):
         words.append(f"(each entry {each})")

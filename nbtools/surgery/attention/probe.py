@@ -12,6 +12,7 @@ from nbtools.bundle.roles import Role
 from nbtools.graph.values import dims_of, name_of
 from nbtools.surgery.attention.lengths import LENGTH_AXIS, measured_by
 from nbtools.surgery.attention.site import Unfit
+from nbtools.surgery.builder import INT64, NodeBuilder
 from nbtools.surgery.draft import Draft
 
 _FED_ROLES = (Role.MASK, Role.PAST_LENGTH)
@@ -27,11 +28,12 @@ class Probe:
         self._axis_meanings = _map_axis_names(draft, past)
         self._copies: dict[ir.Value, ir.Value] = {}
         self._inputs: dict[str, Role | ir.Shape] = {}
-        self._graph = ir.Graph([], [], nodes=[], opset_imports=dict(draft.model.opset_imports), name="probe")
-        last = ir.node("Identity", [self._copy(value)], outputs=[ir.Value(name="result", type=value.type)])
-        self._graph.append(last)
-        self._graph.outputs.append(last.outputs[0])
-        model = ir.Model(self._graph, ir_version=draft.model.ir_version)
+        graph = ir.Graph([], [], nodes=[], opset_imports=dict(draft.model.opset_imports), name="probe")
+        self._builder = NodeBuilder(graph)
+        (result,) = self._builder.add_node("Identity", [self._copy(value)], {}).outputs
+        result.name, result.type = "result", value.type
+        graph.outputs.append(result)
+        model = ir.Model(graph, ir_version=draft.model.ir_version)
         self._runner = Runner(model, RuntimeOptions(threads=1), "mask")
 
     def __call__(self, mask: np.ndarray, new: int) -> np.ndarray:
@@ -59,35 +61,27 @@ class Probe:
         if node is None and port and port.role in _FED_ROLES:
             self._add_input(value, port.role, value.dtype)
         elif node is None and value.const_value is not None:
-            self._copies[value] = self._create_value()
-            self._copies[value].const_value = copy.copy(value.const_value)
-            self._copies[value].const_value.name = self._copies[value].name  # type: ignore[union-attr]
-            self._graph.register_initializer(self._copies[value])
+            self._copies[value] = self._builder.add_initializer("constant", copy.copy(value.const_value))
         elif node is None or any(each.type == ir.AttributeType.GRAPH for each in node.attributes.values()):
             raise Unfit("its mask or its positions depend on more than the lengths and the padding")
         elif (shape := self._resolve_shape(node)) is not None:
-            self._add_input(value, shape, ir.DataType.INT64)
+            self._add_input(value, shape, INT64)
         else:
             inputs = [each and self._copy(each) for each in node.inputs]
-            self._copies.update((each, self._create_value()) for each in node.outputs)
-            outputs = [self._copies[each] for each in node.outputs]
-            self._graph.append(ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs))
+            count = len(node.outputs)
+            copied = self._builder.add_node(node.op_type, inputs, node.attributes, domain=node.domain, outputs=count)
+            self._copies.update(zip(node.outputs, copied.outputs, strict=True))
 
     def _add_input(self, value: ir.Value, source: Role | ir.Shape, dtype: ir.DataType | None) -> None:
-        graph_input = self._copies[value] = self._create_value()
-        graph_input.type = ir.TensorType(dtype or ir.DataType.INT64)
-        self._graph.inputs.append(graph_input)
+        graph_input = self._copies[value] = ir.val(self._builder.fresh("input"), dtype or INT64)
+        self._builder.graph.inputs.append(graph_input)
         self._inputs[name_of(graph_input)] = source
 
     def _resolve_shape(self, node: ir.Node) -> ir.Shape | None:
         """Return the output of a `Shape` node, if the step's sizes determine it."""
         dims = measured_by(node)
-        return (
-            ir.Shape(dims) if None not in dims and ir.Shape(dims).free_symbols() <= self._axis_meanings.keys() else None
-        )
-
-    def _create_value(self) -> ir.Value:
-        return ir.Value(name=f"value_{len(self._copies)}")
+        shape = ir.Shape(dims)
+        return shape if None not in dims and shape.free_symbols() <= self._axis_meanings.keys() else None
 
 
 def _map_axis_names(draft: Draft, past: ir.Value) -> Mapping[str, str]:

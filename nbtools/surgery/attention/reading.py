@@ -64,9 +64,8 @@ def _read_unfused(softmax: ir.Node, nodes: Lengths) -> Site:
     unfused = match_unfused_attention(softmax, nodes)
     query, key = unfused.scores.inputs
     operands = trace_back(query, BHSD, through_scale=True), trace_back(key, "bhds", through_scale=True)
-    site = _create_site(
-        softmax, *operands, trace_back(unfused.value_product.inputs[1], BHSD), unfused.value_product.outputs[0]
-    )
+    value = trace_back(unfused.value_product.inputs[1], BHSD)
+    site = _create_site(softmax, *operands, value, unfused.value_product.outputs[0])
     site = replace(site, scale=site.scale * unfused.scale, softcap=unfused.softcap)
     return _complete_site(site, unfused.build_bias(site.query.heads, nodes), nodes)
 

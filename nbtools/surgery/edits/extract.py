@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx_ir as ir
@@ -28,11 +28,13 @@ from nbtools.surgery.perform import BundleEditor
 from nbtools.surgery.shaping import run_shape_inference
 
 if TYPE_CHECKING:
+    import sympy
+
     from nbtools.graph.analysis.shapes import Inference
 
 
 # For each symbolic size, a value that has it, and on which axis.
-SizeSources = dict[Any, tuple[ir.Value, int]]
+SizeSources = dict["sympy.Expr", tuple[ir.Value, int]]
 
 STATE = "hidden_states"
 # What to call an input, by the operator that reads it and its index there.
@@ -178,13 +180,13 @@ def _find_values_to_recompute(value: ir.Value, inference: Inference, axes: SizeS
     return None if None in found else [each for values in found for each in values or []]
 
 
-def _is_derivable(size: Any, axes: SizeSources) -> bool:
+def _is_derivable(size: sympy.Expr, axes: SizeSources) -> bool:
     if size.is_Integer or size in axes:
         return True
     return bool(size.is_Add or size.is_Mul) and all(_is_derivable(each, axes) for each in size.args)
 
 
-def _compute_size(draft: Draft, size: Any, axes: SizeSources, beside: ir.Node) -> ir.Value:
+def _compute_size(draft: Draft, size: sympy.Expr, axes: SizeSources, beside: ir.Node) -> ir.Value:
     """Add the nodes that evaluate the sympy expression `size`, as a value of shape (1,)."""
     op = partial(draft.builder.op, at=beside)
     if size.is_Integer:
