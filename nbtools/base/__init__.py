@@ -1,1 +1,1 @@
-"""What every layer needs: errors, registries, progress and the display hook."""
+"""Utilities that every layer uses: errors, argument checks, paths, registries, progress and the display hook."""

@@ -1,4 +1,8 @@
-"""The hook through which results show themselves, without importing the layers that draw them."""
+"""Display results: the hook to the layers that draw them, and the formatting of numbers in text.
+
+Low layers define the results, and `render` and `widgets` draw them. A presenter is registered by name and imported on
+first use, so that no result has to import the layers above it.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +14,12 @@ _presenters: dict[str, str] = {}
 
 
 def install(**presenters: str) -> None:
-    """Name the function (`"module:name"`) behind each form. It is imported when first needed."""
+    """Register the function, as `"module:name"`, that presents results in each form, such as `text` or `html`."""
     _presenters.update(presenters)
 
 
 def present(form: str, result: object, *args: Any) -> Any:
+    """Call the presenter that is registered for `form` on `result`."""
     return pkgutil.resolve_name(_presenters[form])(result, *args)
 
 

@@ -1,4 +1,4 @@
-"""The errors that the library raises on purpose, and the wording that they share."""
+"""The base class of nbtools' errors, and helpers that give each message a cause and a remedy."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ class Error(Exception):
 
 
 def unknown_name_error(kind: str, name: object, known: Iterable[str]) -> Error:
-    """The error for a name that is not among `known`, offering the nearest ones."""
+    """Build the error for a name that is not among `known`. It suggests the nearest ones."""
     choices = sorted(known)
     if near := difflib.get_close_matches(str(name), choices, n=3):
         advice = f"Did you mean {' or '.join(map(repr, near))}?"
@@ -25,7 +25,7 @@ def unknown_name_error(kind: str, name: object, known: Iterable[str]) -> Error:
 
 
 def summarize_error(error: BaseException) -> str:
-    """The first line of another library's exception, as a sentence."""
+    """Return the first line of another library's exception as a sentence."""
     # An import error's later lines hold the command that installs the package.
     lines = [" ".join(str(error).split())] if isinstance(error, ImportError) else str(error).splitlines()
     line = next((line for line in lines if line.strip()), type(error).__name__)

@@ -1,7 +1,4 @@
-"""Slow imports that an interrupt cannot spoil.
-
-Packages that only one family needs.
-"""
+"""Import slow packages safely, and check for optional ones."""
 
 from __future__ import annotations
 
@@ -15,14 +12,14 @@ from nbtools.base.errors import Error
 
 
 def preload(module: str) -> None:
-    """Call it before a slow `import` inside a function.
+    """Import `module` so that Ctrl-C cannot leave it half loaded. Call this before a slow `import` in a function.
 
-    An import that is interrupted leaves its package broken until the kernel restarts. So it runs in a thread, where
-    it goes on while the interrupt ends the wait for it.
+    An interrupted import leaves its package broken until the kernel restarts. So it runs in a thread, and an interrupt
+    only ends the wait for that.
     """
 
     def load() -> None:
-        # The caller's own `import` raises it again.
+        # The caller's own `import` raises the error again.
         with suppress(Exception):
             importlib.import_module(module)
 
@@ -33,6 +30,7 @@ def preload(module: str) -> None:
 
 
 def require(package: str, extra: str, purpose: str) -> None:
+    """Raise an error that says how to install `package`, by itself or as the `extra`, if it is missing."""
     if find_spec(package.replace("-", "_")) is None:
         raise Error(
             f"{purpose} needs the package {package}, which is not installed. Run `pip install {package}`, or "

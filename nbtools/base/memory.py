@@ -1,4 +1,4 @@
-"""How much memory is left. Linux grants more than it has, and kills the process that then uses it."""
+"""Check free memory before a large allocation. Linux overcommits, and kills the process instead of refusing it."""
 
 from __future__ import annotations
 
@@ -13,50 +13,51 @@ from nbtools.base.errors import Error
 from nbtools.base.wording import format_bytes
 
 LITTLE = 100_000_000
-"""A need of up to so many bytes is not worth a look."""
+"""Allocations of up to this many bytes are not checked."""
 
-_OWN_GROUPS, _ALL_GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-# For each version of control groups, by its name for the controller: the limit, the use, and its share of file cache.
-_ACCOUNTS = {
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# By controller name ("" in cgroup v2): the files of the limit and the usage, and the keys of the page cache.
+_CGROUP_FILES = {
     "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
 }
 
 
 class NotEnoughMemory(Error):
-    """The work was refused for its size, and nothing is wrong with the model."""
+    """The work was refused because it would not fit in memory. Nothing is wrong with the model."""
 
 
 def check_memory(needed: float, what: str, advice: str) -> None:
+    """Raise `NotEnoughMemory`, with `advice`, if `what` needs more bytes than are free."""
     if needed > LITTLE and needed > (free := free_memory()):
         sizes = f"about {format_bytes(needed)} of memory, and {format_bytes(free)} is free"
         raise NotEnoughMemory(f"{what} needs {sizes}. {advice}")
 
 
 def free_memory() -> int:
-    """The least that the machine, a container and `ulimit -v` leave to this process."""
+    """Return the bytes that this process can still use, within the machine, its container and `ulimit -v`."""
     if sys.platform != "linux":
         # Other systems make room by swapping, or refuse the allocation.
         return int(psutil.virtual_memory().total)
     process = psutil.Process()
     cap, _ = process.rlimit(psutil.RLIMIT_AS)
     under_cap = [] if cap == psutil.RLIM_INFINITY else [cap - process.memory_info().vms]
-    return max(0, min([psutil.virtual_memory().available, *under_cap, *_left_by_groups()]))
+    return max(0, min([psutil.virtual_memory().available, *under_cap, *_read_cgroup_headrooms()]))
 
 
-def _left_by_groups() -> Iterator[int]:
-    """A limit may be set on the process's own control group or on any above it."""
-    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+def _read_cgroup_headrooms() -> Iterator[int]:
+    """Yield the free bytes under the process's own cgroup and each ancestor, since any may set a limit."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
         _, controller, path = line.split(":", 2)
-        if controller in _ACCOUNTS:
+        if controller in _CGROUP_FILES:
             own = Path(path.lstrip("/"))
             for group in (own, *own.parents):
-                # A group with no limit has "max" for one, and a container does not see those above its own.
+                # An unlimited group's file says "max", and a container cannot see the groups above its own.
                 with suppress(OSError, ValueError):
-                    yield _left_by(_ALL_GROUPS / controller / group, *_ACCOUNTS[controller])
+                    yield _read_headroom(_CGROUP_ROOT / controller / group, *_CGROUP_FILES[controller])
 
 
-def _left_by(group: Path, limit: str, use: str, caches: tuple[str, ...]) -> int:
-    left = int((group / limit).read_text()) - int((group / use).read_text())
+def _read_headroom(group: Path, limit: str, usage: str, caches: tuple[str, ...]) -> int:
+    left = int((group / limit).read_text()) - int((group / usage).read_text())
     counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
     return left + sum(int(counts.get(name, 0)) for name in caches)

@@ -1,5 +1,3 @@
-"""A sequence whose items can also be looked up by name."""
-
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
@@ -12,6 +10,8 @@ T = TypeVar("T")
 
 
 class NamedSequence(Displayable, Sequence[T]):
+    """A sequence whose items can also be looked up by name. `kind` is what errors call an item."""
+
     def __init__(self, kind: str) -> None:
         self._items: Registry[T] = Registry(kind)
 

@@ -1,4 +1,4 @@
-"""Paths as users give them, and files that are written whole."""
+"""Validate the paths that users give, and hash and atomically write files."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from nbtools.base.errors import Error, explain_errors
 
 
 class OverwriteError(Error):
-    """A write would have destroyed something. The command line and the workbench word the remedy their own way."""
+    """A write would have destroyed existing files. The command line and the workbench each word their own remedy."""
 
     def __init__(self, loss: str, place: str) -> None:
         super().__init__(loss, place)
@@ -24,18 +24,19 @@ class OverwriteError(Error):
         return self.advise("pass overwrite=True")
 
     def advise(self, how_to_overwrite: str) -> str:
+        """Build the message, with the caller's own instruction for overwriting."""
         return f"{self.loss} Nothing was changed. Choose another {self.place}, or {how_to_overwrite}."
 
 
 def validate_overwrite(overwrite: object) -> bool:
-    """A text such as "no" would count as true."""
+    """Check that `overwrite` is a bool, since a string such as "no" would count as true."""
     if not isinstance(overwrite, bool):
         raise Error(f"overwrite must be True or False, not {reprlib.repr(overwrite)}.")
     return overwrite
 
 
 def hash_file(file: Path | bytes) -> str:
-    """The SHA-256 of a file, or of the bytes that it will hold."""
+    """Return the SHA-256 of a file, or of the bytes that it will hold."""
     if isinstance(file, bytes):
         return hashlib.sha256(file).hexdigest()
     with file.open("rb") as stream:
@@ -43,26 +44,27 @@ def hash_file(file: Path | bytes) -> str:
 
 
 def as_path(given: object, what: str) -> Path:
+    """Convert what a user gave to a `Path`, or raise an error that calls it the path of a `what`."""
     text = os.fspath(given) if isinstance(given, os.PathLike) else given
     if not isinstance(text, str) or not text.strip() or "\0" in text:
-        # Not `repr` of anything: that of a model prints all its weights.
+        # Other objects are shown by their type, because the `repr` of a model prints all its weights.
         shown = reprlib.repr(text) if isinstance(text, str | int | None) else type(given).__name__
         raise Error(f"Expected the path of a {what}, but got {shown}. Pass a str or a Path.")
     with explain_errors(
         f"{text!r:.200} cannot be used as a path", "Check its spelling, its length and its permissions."
     ):
         path = Path(text).expanduser()
-        # This raises for a name that the system refuses, as any later question about it would.
+        # This raises for a name that the system refuses, so that the error comes here and is explained.
         path.exists()
     return path
 
 
 @contextmanager
 def write_atomically(file: Path) -> Iterator[Path]:
-    """A path to write to, which then takes the place of `file`. After an error, `file` is as it was."""
+    """Yield a temporary path, which replaces `file` when the block ends. After an error, `file` is unchanged."""
     if file.exists() and not file.is_file():
         raise OSError("it is a folder, a device or a pipe")
     file.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".nbtools-", dir=file.parent) as folder:
-        yield (draft := Path(folder, "draft"))
-        draft.replace(file)
+        yield (temporary := Path(folder, "draft"))
+        temporary.replace(file)

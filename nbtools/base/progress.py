@@ -1,6 +1,7 @@
-"""The line that says what is running. It leaves nothing behind, and a log gets none.
+"""Report the progress of long work.
 
-Progress of long work. It goes to a status line, unless a listener (a widget, say) takes it over.
+Reports go to a status line, unless a listener such as a widget takes them. The line is erased afterwards, and is never
+written to a log.
 """
 
 from __future__ import annotations
@@ -15,21 +16,21 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Any, TextIO
 
-Draw = Callable[[str], None]
-"""Shows a text in place of the last one. An empty one takes the line away."""
+DrawStatus = Callable[[str], None]
+"""Replaces the status line's text. An empty text erases the line."""
 
 
-def status_line() -> Draw | None:
-    """`None` where nobody is watching."""
+def _open_status_line() -> DrawStatus | None:
+    """Open a status line in the notebook or the terminal. Return `None` if there is neither."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if getattr(shell, "kernel", None) is not None:
-        return _InNotebook().draw
+        return _NotebookStatusLine().draw
     is_terminal = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
-    return _InTerminal(sys.stderr).draw if is_terminal else None
+    return _TerminalStatusLine(sys.stderr).draw if is_terminal else None
 
 
-class _InNotebook:
-    """An output of its own can still be taken away once other outputs have come after it."""
+class _NotebookStatusLine:
+    """A status line in a display of its own, which can be erased even after other outputs have followed."""
 
     def __init__(self) -> None:
         self._handle: Any = None
@@ -42,7 +43,9 @@ class _InNotebook:
         self._handle.update({"text/plain": text} if text else {}, raw=True)
 
 
-class _InTerminal:
+class _TerminalStatusLine:
+    """A status line that overwrites itself with a carriage return."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream, self._width = stream, 0
 
@@ -51,23 +54,23 @@ class _InTerminal:
         self._stream.write(f"{text:{self._width}}\r")
         self._stream.flush()
         self._width = len(text)
-        # These wait in the stream's buffer, and so wipe the line just before a warning is written over it.
+        # The spaces stay in the stream's buffer, and so erase the line just before a warning would be written over it.
         if not getattr(self._stream, "write_through", True):
             self._stream.write(" " * self._width + "\b" * self._width)
 
 
 Listener = Callable[[str], None]
 
-_SECONDS_UNSEEN = 1.0
+_SECONDS_BEFORE_SHOWN = 1.0
 _SECONDS_PER_TICK = 0.25
 
 _listener: ContextVar[Listener | None] = ContextVar("progress listener", default=None)
 
 
-def report(doing: str) -> None:
-    """Say what is happening now. A listener may raise from here to stop the work, so call it between steps."""
+def report(message: str) -> None:
+    """Report the current activity. A listener may raise from here to cancel the work, so call it between steps."""
     if listener := _listener.get():
-        listener(doing)
+        listener(message)
 
 
 @contextmanager
@@ -80,41 +83,43 @@ def listening(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
-def summed_up(doing: str) -> AbstractContextManager[None]:
-    """Report `doing` in place of all that the block reports. The listener can still stop it at any of those."""
-    report(doing)
+def summed_up(message: str) -> AbstractContextManager[None]:
+    """Report `message` in place of every report inside the block. The listener can still cancel at each of those."""
+    report(message)
     outer = _listener.get()
-    return listening(lambda _: outer(doing) if outer else None)
+    return listening(lambda _: outer(message) if outer else None)
 
 
 @contextmanager
 def task(title: str) -> Iterator[None]:
-    """Long work. The outermost task shows a status line, once it has run for a second."""
-    if _listener.get() or (draw := status_line()) is None:
+    """Mark a block as long work. The outermost task shows a status line once it has run for a second."""
+    if _listener.get() or (draw := _open_status_line()) is None:
         report(title)
         yield
         return
     latest, done = deque([""], maxlen=1), threading.Event()
-    # Drawn by a clock, the line costs a report nothing, and also shows during one long call that cannot report.
-    # The context tells a notebook to which cell it belongs.
-    clock = threading.Thread(target=copy_context().run, args=(_tick, draw, title, latest, done), daemon=True)
+    # A timer thread draws the line, so that reports stay cheap and the line also shows during one long call.
+    # The copied context tells a notebook which cell the line belongs to.
+    timer = threading.Thread(
+        target=copy_context().run, args=(_redraw_until_done, draw, title, latest, done), daemon=True
+    )
     try:
-        clock.start()
+        timer.start()
         with listening(latest.append):
             yield
     finally:
         done.set()
-        if clock.is_alive():
-            clock.join()
+        if timer.is_alive():
+            timer.join()
 
 
-def _tick(draw: Draw, title: str, latest: deque[str], done: threading.Event) -> None:
+def _redraw_until_done(draw: DrawStatus, title: str, latest: deque[str], done: threading.Event) -> None:
     start = time.monotonic()
-    if done.wait(_SECONDS_UNSEEN):
+    if done.wait(_SECONDS_BEFORE_SHOWN):
         return
     while not done.is_set():
         minutes, seconds = divmod(int(time.monotonic() - start), 60)
-        doing = " ".join(latest[0].split())
-        draw(f"{title}{': ' * bool(doing)}{doing} [{minutes:02}:{seconds:02}]")
+        message = " ".join(latest[0].split())
+        draw(f"{title}{': ' * bool(message)}{message} [{minutes:02}:{seconds:02}]")
         done.wait(_SECONDS_PER_TICK)
     draw("")

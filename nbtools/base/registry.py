@@ -1,4 +1,4 @@
-"""Named entries, such as the families and the surgeries."""
+"""Collections of named entries, whose lookup errors suggest the nearest names."""
 
 from __future__ import annotations
 

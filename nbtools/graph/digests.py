@@ -13,11 +13,11 @@ from nbtools.base import progress
 from nbtools.graph.weights import chunks, graphs_of, type_of
 
 # The states of a history share their arrays and never write into them, so each array is hashed once.
-_by_array: dict[int, str] = {}
+_digests_by_array_id: dict[int, str] = {}
 
 
 def hash_items(items: Iterable[object]) -> str:
-    """For plain values, whose `repr` says all about them."""
+    """Hash plain values, whose `repr` describes them completely."""
     digest = hashlib.sha256()
     for item in items:
         digest.update(f"{item!a}\n".encode())
@@ -25,6 +25,7 @@ def hash_items(items: Iterable[object]) -> str:
 
 
 def hash_array(array: np.ndarray) -> str:
+    """Hash an array's bytes, a chunk at a time."""
     digest = hashlib.sha256()
     for piece in chunks(array):
         digest.update(piece.tobytes())
@@ -32,20 +33,20 @@ def hash_array(array: np.ndarray) -> str:
 
 
 def hash_tensor(tensor: ir.TensorProtocol) -> str:
-    """Of its type, shape and bits, and not of its name."""
+    """Hash a tensor's dtype, shape and bits, but not its name."""
     if tensor.dtype == ir.DataType.STRING:
         return hash_items([type_of(tensor), *tensor.numpy().reshape(-1).tolist()])
     if not isinstance(array := tensor.raw, np.ndarray):
         return f"{type_of(tensor)} {hash_array(tensor.numpy())}"
-    if id(array) not in _by_array:
+    if id(array) not in _digests_by_array_id:
         progress.report("hashing the weights")
-        _by_array[id(array)] = hash_array(array)
-        weakref.finalize(array, _by_array.pop, id(array), None)
-    return f"{type_of(tensor)} {_by_array[id(array)]}"
+        _digests_by_array_id[id(array)] = hash_array(array)
+        weakref.finalize(array, _digests_by_array_id.pop, id(array), None)
+    return f"{type_of(tensor)} {_digests_by_array_id[id(array)]}"
 
 
 def hash_model(model: ir.Model) -> str:
-    """Of what it computes: its interface, nodes, wiring and weights. Inner names and metadata do not count."""
+    """Hash what a model computes: its interface, nodes, wiring and weights, but no inner names or metadata."""
     return hash_items(_describe_model(model))
 
 
@@ -78,7 +79,7 @@ def _describe_attribute(attribute: ir.Attr) -> object:
         case ir.AttributeType.TENSORS:
             return attribute.name, list(map(hash_tensor, attribute.value))
         case ir.AttributeType.FLOAT | ir.AttributeType.FLOATS:
-            # As a file holds them, since in memory they may have more digits.
+            # Rounded to float32 as in a file, so that saving and loading keeps the digest.
             return attribute.name, np.array(attribute.value, np.float32).tobytes()
         case ir.AttributeType.INT | ir.AttributeType.INTS:
             return attribute.name, np.array(attribute.value, np.int64).tobytes()

@@ -1,4 +1,4 @@
-"""What other exporters leave behind about a node's origin: metadata, or names that follow the modules."""
+"""Recover a node's module and source line from the metadata and the scoped names that other exporters leave."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _PARAMETER = re.compile(r"(?P<module>[\w.]+)\.(?:weight|bias)(?:_\w+)?")
 
 
 def module_of(node: ir.Node) -> str:
-    """From torch.export's metadata, a scoped name, or the name of a parameter, in that order."""
+    """Read the module from torch.export's metadata, a scoped name, or a parameter's name, in that order."""
     if scopes := node.metadata_props.get(NAME_SCOPES):
         # A list in Python's notation, from the root module inwards, which ends with the name of the node itself.
         modules = re.findall(r"'([^']*)'", scopes)[:-1]
@@ -28,14 +28,14 @@ def module_of(node: ir.Node) -> str:
     # An optimiser names its own nodes freely, but lets them produce the values of those that they replace.
     for name in (node.name, *(output.name for output in node.outputs)):
         if name and (path := _PATH_LIKE.match(name)):
-            return _module_in_name(path[0].rpartition("/")[0])
+            return _parse_scoped_name(path[0].rpartition("/")[0])
     parameters = (value.name or "" for value in node.inputs if value is not None and value.is_initializer())
     return next((found["module"] for name in parameters if (found := _PARAMETER.fullmatch(name))), "")
 
 
 @lru_cache(maxsize=4096)
-def _module_in_name(scopes: str) -> str:
-    """TorchScript's `/encoder/layer.0/attention`, or TensorFlow's `model/dense`, as a dotted path."""
+def _parse_scoped_name(scopes: str) -> str:
+    """Turn TorchScript's `/encoder/layer.0/attention`, or TensorFlow's `model/dense`, into a dotted path."""
     modules: list[str] = []
     for scope in filter(None, scopes.split("/")):
         # ONNX Runtime names a fused node by appending to the whole name of one that it replaced.
@@ -49,7 +49,7 @@ def _module_in_name(scopes: str) -> str:
 
 
 def source_of(node: ir.Node) -> str:
-    """The innermost line of torch.export's stack trace that is not in PyTorch itself."""
+    """Return the innermost line of torch.export's stack trace that is not in PyTorch itself."""
     frames = [
         f"{portable_path(frame['path'])}:{frame['line']}: {frame['code'] or ''}".rstrip(": ")
         for frame in _FRAME.finditer(node.metadata_props.get(STACK_TRACE, ""))
@@ -58,6 +58,6 @@ def source_of(node: ir.Node) -> str:
 
 
 def portable_path(path: str) -> str:
-    """A file's path inside its installed package, or else its name: the rest describes someone's machine."""
+    """Shorten a path to the part inside its installed package, or else to the file's name."""
     *outside, inside = re.split(r"(?:site|dist)-packages/", path.replace("\\", "/"))
     return inside if outside else inside.rpartition("/")[2]

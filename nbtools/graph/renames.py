@@ -1,4 +1,4 @@
-"""Follow a graph's inputs and outputs through renaming. The graph itself keeps their first names, also when saved."""
+"""Track renamed inputs and outputs. A graph's metadata keeps their original names, also when it is saved."""
 
 from __future__ import annotations
 
@@ -21,29 +21,30 @@ def find_renames(before: Mapping[ir.Value, str], after: Sequence[ir.Value]) -> d
     if set(new_names) == set(before.values()):
         return {}
     kept = {name: name_of(value) for value, name in before.items() if value in after}
-    return {old: new for old, new in _pair_up(list(before.values()), new_names, kept).items() if old != new}
+    return {old: new for old, new in _complete_pairs(list(before.values()), new_names, kept).items() if old != new}
 
 
 def record_renames(model: ir.Model, renames: Mapping[str, str]) -> None:
-    """Note in the metadata of `model` that its inputs and outputs have gone from the old names to the new ones."""
+    """Record in the metadata of `model` that its inputs and outputs were renamed from old names to new ones."""
     earlier = original_names(model)
     kept = {name: first for name, first in earlier.items() if name not in renames}
     _set_original_names(model, kept | {new: earlier.get(old, old) for old, new in renames.items()})
 
 
 def original_names(model: ir.Model) -> dict[str, str]:
-    """The first name of each renamed input and output, by its present name."""
-    notes = model.metadata_props.items()
-    return {key.removeprefix(_ORIGINAL_NAME_OF): name for key, name in notes if key.startswith(_ORIGINAL_NAME_OF)}
+    """Read the original name of each renamed input and output, by its current name."""
+    metadata = model.metadata_props.items()
+    return {key.removeprefix(_ORIGINAL_NAME_OF): name for key, name in metadata if key.startswith(_ORIGINAL_NAME_OF)}
 
 
 def with_names(model: ir.Model, names: Mapping[str, str]) -> ir.Model:
-    """A copy in which inputs and outputs are renamed as `names` says, or `model` itself if there is nothing to do."""
+    """Return a copy whose inputs and outputs are renamed by `names`, or `model` itself if no name changes."""
     if all(old == new for old, new in names.items()):
         return model
-    copy, taken = snapshot(model), set(names.values())
-    interface = {value: names[name] for value in _interface(copy) if (name := name_of(value)) in names}
-    # First out of the way, since names may be swapped, or an inner value may have taken one.
+    copy = snapshot(model)
+    taken = set(names.values())
+    interface = {value: names[name] for value in _list_inputs_and_outputs(copy) if (name := name_of(value)) in names}
+    # Use temporary names first, since names may be swapped, or an inner value may have taken one.
     for number, value in enumerate(dict.fromkeys(values_of(copy))):
         if value in interface or value.name in taken:
             value.name = f"{value.name} (renamed {number})"
@@ -54,18 +55,19 @@ def with_names(model: ir.Model, names: Mapping[str, str]) -> ir.Model:
 
 
 def match_names(model: ir.Model, other: ir.Model) -> dict[str, str]:
-    """For each input and output of `model`, the name of its counterpart in `other`, if it has one."""
-    ours, theirs, matches = original_names(model), original_names(other), dict[str, str]()
+    """Map each input and output of `model` to the name of its counterpart in `other`, if it has one."""
+    ours, theirs = original_names(model), original_names(other)
+    matches: dict[str, str] = {}
     sides = (required_inputs(model.graph), required_inputs(other.graph)), (model.graph.outputs, other.graph.outputs)
     for own_values, other_values in sides:
         own, others = list(map(name_of, own_values)), list(map(name_of, other_values))
         by_origin = {theirs.get(name, name): name for name in others}
         known = {name: by_origin[ours.get(name, name)] for name in own if ours.get(name, name) in by_origin}
-        matches |= _pair_up(own, others, known)
+        matches |= _complete_pairs(own, others, known)
     return matches
 
 
-def _pair_up(names: Sequence[str], others: Sequence[str], known: Mapping[str, str]) -> dict[str, str]:
+def _complete_pairs(names: Sequence[str], others: Sequence[str], known: Mapping[str, str]) -> dict[str, str]:
     """Complete the `known` pairs: by equal names, and then in order if as many are left on both sides."""
     pairs = dict(known)
     pairs |= {name: name for name in names if name not in known and name in others and name not in known.values()}
@@ -73,7 +75,7 @@ def _pair_up(names: Sequence[str], others: Sequence[str], known: Mapping[str, st
     return pairs | (dict(zip(left, free, strict=True)) if len(left) == len(free) else {})
 
 
-def _interface(model: ir.Model) -> Iterable[ir.Value]:
+def _list_inputs_and_outputs(model: ir.Model) -> Iterable[ir.Value]:
     return (*model.graph.inputs, *model.graph.outputs)
 
 

@@ -12,7 +12,7 @@ from nbtools.graph.weights import graphs_of
 
 
 def values_of(model: ir.Model) -> Iterator[ir.Value]:
-    """Every value that the model defines, in subgraphs and functions too."""
+    """Yield every value that the model defines, in subgraphs and functions too."""
     for graph in graphs_of(model):
         yield from graph.inputs
         yield from graph.initializers.values()
@@ -21,11 +21,11 @@ def values_of(model: ir.Model) -> Iterator[ir.Value]:
 
 
 def snapshot(model: ir.Model) -> ir.Model:
-    """A copy whose edits never reach `model`. It takes no memory for weights, which stay shared."""
+    """Copy `model`, so that edits to the copy never reach it. The weights' arrays are shared, and take no memory."""
     try:
         clone = model.clone()
     except RuntimeError as error:
-        raise _broken(model) from error
+        raise _explain_invalid_graph(model) from error
     for value in values_of(clone):
         # `clone` shares both objects, so a new dtype or name would otherwise show in the original.
         value.type = copy.copy(value.type)
@@ -34,9 +34,13 @@ def snapshot(model: ir.Model) -> ir.Model:
     return clone
 
 
-def _broken(model: ir.Model) -> Error:
+def _explain_invalid_graph(model: ir.Model) -> Error:
     defined, graphs = set(values_of(model)), graphs_of(model)
     read = (value for graph in graphs for reads in (*(node.inputs for node in graph), graph.outputs) for value in reads)
-    loose = next((value for value in read if value is not None and value not in defined), None)
-    fault = "its nodes are out of order" if loose is None else f"it reads {loose.name!r}, which nothing in it computes"
+    undefined = next((value for value in read if value is not None and value not in defined), None)
+    fault = (
+        "its nodes are out of order"
+        if undefined is None
+        else f"it reads {undefined.name!r}, which nothing in it computes"
+    )
     return Error(f"The graph is not valid ONNX: {fault}. Export it again; onnx.checker has the details.")

@@ -1,4 +1,4 @@
-"""What any edited graph needs afterwards: no dead nodes, a valid order, a module for each node and unique names."""
+"""Clean up an edited graph: remove dead nodes, sort it, make names unique, and give each new node a module."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from nbtools.graph.weights import bodies_of
 
 
 def tidy(model: ir.Model) -> None:
+    """Sort the graph, remove unused nodes and opsets, and make the names unique."""
     model.graph.sort()
     # An empty name marks an optional output that is not wanted, and naming it would have it computed.
     omitted = [value for node in model.graph.all_nodes() for value in node.outputs if _is_omitted(value)]
-    fixed = {value: value.name for value in _ports_read_by_name(model)}
+    fixed = {value: value.name for value in _find_values_with_fixed_names(model)}
     for clean in (common.RemoveUnusedNodesPass(), common.RemoveUnusedOpsetsPass(), common.NameFixPass()):
         clean(model)
     for value in omitted:
@@ -25,8 +26,11 @@ def tidy(model: ir.Model) -> None:
         value.name = name
 
 
-def _ports_read_by_name(model: ir.Model) -> Iterator[ir.Value]:
-    """ONNX Runtime's search operators want a subgraph's `input_ids` so named, though the main graph has one too."""
+def _find_values_with_fixed_names(model: ir.Model) -> Iterator[ir.Value]:
+    """Yield the inputs and outputs of contrib operators' subgraphs, which ONNX Runtime looks up by name.
+
+    A search operator needs its subgraph's `input_ids` to keep that name, although the main graph has one too.
+    """
     for node in model.graph.all_nodes():
         if node.domain == "com.microsoft":
             for graph in bodies_of(node):
@@ -46,22 +50,22 @@ def inherit(node: ir.Node, source: ir.Node) -> None:
 
 @contextmanager
 def tracking_new_nodes(model: ir.Model, step: str = "") -> Iterator[None]:
-    """Mark the nodes made inside the block with `step`, and place those that name no module."""
+    """Mark the nodes made inside the block with `step`, and let those with no module inherit a neighbour's."""
     known = set(model.graph.all_nodes())
-    makers = {value.name: node for node in known for value in node.outputs if value.name}
+    producers = {value.name: node for node in known for value in node.outputs if value.name}
     yield
     model.graph.sort()
     new = [node for node in model.graph.all_nodes() if node not in known]
-    # Last first, so that a chain of new nodes takes its place from the one that stands in for an old node.
+    # In reverse, so that a chain of new nodes inherits from its last one, which replaces an old node.
     for node in reversed(new):
-        if MODULE not in node.metadata_props and (relative := _relative(node, makers, known)):
+        if MODULE not in node.metadata_props and (relative := _find_related_node(node, producers, known)):
             inherit(node, relative)
         if step:
             node.metadata_props[STEP] = step
 
 
-def _relative(node: ir.Node, makers: dict[str, ir.Node], known: set[ir.Node]) -> ir.Node | None:
-    """The node whose output this one took over, or else its nearest neighbour."""
-    replaced = [makers[value.name] for value in node.outputs if value.name in makers]
+def _find_related_node(node: ir.Node, producers: dict[str, ir.Node], known: set[ir.Node]) -> ir.Node | None:
+    """Find the node whose output this one took over, or else its nearest neighbour."""
+    replaced = [producers[value.name] for value in node.outputs if value.name in producers]
     neighbours = [other for other in (*node.successors(), *node.predecessors()) if other in known or module_of(other)]
     return next(iter(replaced + neighbours), None)

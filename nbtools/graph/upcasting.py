@@ -21,7 +21,7 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "softmax_precision", "stash_type")
 
 
 class Rounding(Enum):
-    """The ways in which a graph can round its activations."""
+    """The ways in which a graph can round its activations to a lower precision."""
 
     FLOAT16 = auto()
     DYNAMIC_INT8 = auto()
@@ -29,27 +29,28 @@ class Rounding(Enum):
 
 
 def find_rounding(model: ir.Model) -> set[Rounding]:
+    """Find the ways in which `model` rounds its activations."""
     nodes = [node for graph in graphs_of(model) for node in graph]
     found = {
         Rounding.FLOAT16: any(value.dtype == _HALF for value in values_of(model)),
-        Rounding.DYNAMIC_INT8: any(map(_quantizes_for_products, nodes)),
+        Rounding.DYNAMIC_INT8: any(map(_quantizes_for_matmul, nodes)),
         Rounding.BLOCKWISE_INT8: any(map(_computes_in_int8, nodes)),
     }
     return {kind for kind, is_there in found.items() if is_there}
 
 
 def widen(model: ir.Model, kinds: set[Rounding]) -> ir.Model:
-    """A copy of `model` without these kinds of rounding."""
+    """Return a copy of `model` that keeps its activations in float32 in place of these `kinds` of rounding."""
     copy = snapshot(model)
     nodes = [node for graph in graphs_of(copy) for node in graph]
     if Rounding.FLOAT16 in kinds:
-        _widen_float16(copy, nodes)
+        _upcast_float16(copy, nodes)
     if Rounding.BLOCKWISE_INT8 in kinds:
         for node in filter(_computes_in_int8, nodes):
             del node.attributes["accuracy_level"]
     if Rounding.DYNAMIC_INT8 in kinds:
-        for node in list(filter(_quantizes_for_products, nodes)):
-            _skip_quantization(node)
+        for node in list(filter(_quantizes_for_matmul, nodes)):
+            _remove_quantizer(node)
     return copy
 
 
@@ -57,7 +58,8 @@ def _computes_in_int8(node: ir.Node) -> bool:
     return node.op_type == "MatMulNBits" and node.attributes.get_int("accuracy_level", 0) > 1
 
 
-def _quantizes_for_products(node: ir.Node) -> bool:
+def _quantizes_for_matmul(node: ir.Node) -> bool:
+    """Tell whether `node` is a `DynamicQuantizeLinear` whose integers only feed `MatMulInteger` nodes."""
     if node.op_type != "DynamicQuantizeLinear":
         return False
     integers, _, zero_point = node.outputs
@@ -65,7 +67,7 @@ def _quantizes_for_products(node: ir.Node) -> bool:
     return all(use.node.op_type == "MatMulInteger" and use.node.inputs[0] is integers for use in uses)
 
 
-def _widen_float16(model: ir.Model, nodes: list[ir.Node]) -> None:
+def _upcast_float16(model: ir.Model, nodes: list[ir.Node]) -> None:
     for value in values_of(model):
         if value.const_value is not None and value.const_value.dtype == _HALF:
             value.const_value = _as_float32(value.const_value)
@@ -85,27 +87,31 @@ def _as_float32(tensor: ir.TensorProtocol) -> ir.Tensor:
     return ir.Tensor(tensor.numpy().astype(np.float32), name=tensor.name)
 
 
-def _skip_quantization(quantizer: ir.Node) -> None:
+def _remove_quantizer(quantizer: ir.Node) -> None:
     """Multiply the float activations by the integer weights, and give the scale that follows the value 1."""
     integers, scale, _ = quantizer.outputs
     for product in integers.consumers():
         weight, weight_zero_point = product.inputs[1], (*product.inputs, None, None)[3]
-        weight = _insert(product, "weight", "Cast", [weight], to=_FLOAT)
+        weight = _insert_before(product, "weight", "Cast", [weight], to=_FLOAT)
         if weight_zero_point is not None:
-            offset = _insert(product, "offset", "Cast", [weight_zero_point], to=_FLOAT)
-            weight = _insert(product, "centred", "Sub", [weight, offset])
-        _replace(product, product.outputs[0], _insert(product, "product", "MatMul", [quantizer.inputs[0], weight]))
-    _replace(quantizer, scale, _insert(quantizer, "scale", "Constant", [], value_float=1.0))
+            offset = _insert_before(product, "offset", "Cast", [weight_zero_point], to=_FLOAT)
+            weight = _insert_before(product, "centred", "Sub", [weight, offset])
+        _replace_node(
+            product, product.outputs[0], _insert_before(product, "product", "MatMul", [quantizer.inputs[0], weight])
+        )
+    _replace_node(quantizer, scale, _insert_before(quantizer, "scale", "Constant", [], value_float=1.0))
 
 
-def _insert(before: ir.Node, label: str, op_type: str, inputs: list[ir.Value | None], **attributes: float) -> ir.Value:
+def _insert_before(
+    before: ir.Node, label: str, op_type: str, inputs: list[ir.Value | None], **attributes: float
+) -> ir.Value:
     assert before.graph is not None
     result = ir.Value(name=f"{name_of(before.outputs[0])} (widened {label})")
     before.graph.insert_before(before, ir.node(op_type, inputs, attributes, outputs=[result]))
     return result
 
 
-def _replace(node: ir.Node, old: ir.Value, new: ir.Value) -> None:
+def _replace_node(node: ir.Node, old: ir.Value, new: ir.Value) -> None:
     assert node.graph is not None
     ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
     node.graph.remove(node, safe=True)

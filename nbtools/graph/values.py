@@ -1,4 +1,4 @@
-"""Small questions about the values of a graph."""
+"""Accessors and predicates for the values of a graph: their names, shapes, constants and users."""
 
 from __future__ import annotations
 
@@ -13,42 +13,45 @@ def name_of(value: ir.Value) -> str:
 
 
 def dims_of(value: ir.Value) -> list[int | str | None] | None:
-    """Each axis as its size or its name, `None` where it has neither; `None` if even the rank is unknown."""
+    """Return each axis as its size, its name or `None`. Return `None` if even the rank is unknown."""
     return None if value.shape is None else [dim if isinstance(dim, int) else dim.value for dim in value.shape]
 
 
 def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:
-    """The tensor that `value` always holds. An initializer that a caller can override holds none."""
+    """Return the tensor that `value` always holds, if any. An initializer that a caller can override has none."""
     return None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
 
 
 def scalar_of(value: ir.Value | None) -> float | None:
+    """Return the number in a constant scalar or one-element vector, and `None` for any other value."""
     tensor = constant_of(value)
     return None if tensor is None or tensor.size != 1 or len(tensor.shape) > 1 else tensor.numpy().item()
 
 
 def is_large(tensor: ir.TensorProtocol) -> bool:
-    """Whether it is worth keeping outside the graph's protobuf."""
+    """Tell whether a tensor is worth keeping outside the graph's protobuf."""
     return tensor.dtype != ir.DataType.STRING and tensor.nbytes > _LARGEST_INLINE_BYTES
 
 
 def large_weights(graph: ir.Graph) -> list[tuple[ir.Value, ir.TensorProtocol]]:
+    """List the initializers that are worth keeping outside the graph's protobuf, with their tensors."""
     weights = ((value, value.const_value) for value in graph.initializers.values())
     return [(value, tensor) for value, tensor in weights if tensor is not None and is_large(tensor)]
 
 
 def required_inputs(graph: ir.Graph) -> list[ir.Value]:
+    """List the inputs that a caller must feed, because no initializer gives them a default."""
     return [value for value in graph.inputs if value.name not in graph.initializers]
 
 
 def only_user(value: ir.Value) -> ir.Node | None:
-    """The node that reads `value`, if nothing else does and it lies in the same graph."""
+    """Return the node that reads `value`, if nothing else does and it lies in the same graph."""
     users = [use.node for use in value.uses()]
     return users[0] if len(users) == 1 and not value.is_graph_output() and users[0].graph is value.graph else None
 
 
 def is_open(size: int | str | None) -> bool:
-    """Whether it says nothing. ONNX's own inference calls a size that it has lost track of `unk__7`."""
+    """Tell whether an axis has neither a size nor a meaningful name. ONNX's inference names those like `unk__7`."""
     if isinstance(size, str):
         # Other tools write "?" or "-1" for every size that they do not know, so two of those need not be equal.
         return size in ("", "?", "-1") or size.startswith("unk__")
@@ -56,6 +59,7 @@ def is_open(size: int | str | None) -> bool:
 
 
 def is_described(value: ir.Value) -> bool:
+    """Tell whether `value` is a constant, or has a type and a size or a meaningful name for every axis."""
     dims = dims_of(value)
     return constant_of(value) is not None or (
         value.type is not None and dims is not None and not any(map(is_open, dims))

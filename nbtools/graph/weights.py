@@ -1,6 +1,6 @@
-"""Which tensors hold the same data. The answer is exact, yet most large tensors are never read in full.
+"""Walk a model's graphs and stored tensors, find the tensors with equal data, and let those share one array.
 
-One array for equal weights in several graphs.
+Equality is exact, yet most large tensors are never read in full: a sample tells different ones apart.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ import onnx_ir as ir
 
 from nbtools.graph.values import large_weights
 
-_SAMPLE = 256
-_CHUNK = 1 << 20
+_SAMPLED_ELEMENTS = 256
+_CHUNK_ELEMENTS = 1 << 20
 _HOLDS_GRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 _LITERALS = {
@@ -27,7 +27,7 @@ _LITERALS = {
 
 
 class Contents:
-    """Numbers tensors, so that two get one number exactly when their type, shape and bits agree."""
+    """Gives each tensor a number, which two tensors share exactly when their dtype, shape and bits agree."""
 
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
@@ -40,17 +40,18 @@ class Contents:
         layout = (tensor.dtype, tensor.shape.numpy())
         key = (id(storage), layout)
         if key not in self._by_storage:
-            number = self._numbers.setdefault(self._identify(tensor, layout), len(self._numbers))
+            number = self._numbers.setdefault(self._build_key(tensor, layout), len(self._numbers))
             self._by_storage[key] = (number, storage)
         return self._by_storage[key][0]
 
-    def _identify(self, tensor: ir.TensorProtocol, layout: Hashable) -> Hashable:
+    def _build_key(self, tensor: ir.TensorProtocol, layout: Hashable) -> Hashable:
+        """Build a key for the data: a sample, plus a full digest if a different tensor has the same sample."""
         array = tensor.numpy()
         if tensor.dtype == ir.DataType.STRING:
             return layout, tuple(array.flat)
-        if array.size <= _SAMPLE:
+        if array.size <= _SAMPLED_ELEMENTS:
             return layout, array.tobytes()
-        sample = layout, array.flat[np.linspace(0, array.size - 1, _SAMPLE, dtype=np.int64)].tobytes()
+        sample = layout, array.flat[np.linspace(0, array.size - 1, _SAMPLED_ELEMENTS, dtype=np.int64)].tobytes()
         first = self._first_with_sample.setdefault(sample, tensor)
         if first is tensor or same_bits(array, first.numpy()):
             return sample
@@ -58,16 +59,16 @@ class Contents:
 
 
 def same_bits(left: np.ndarray, right: np.ndarray) -> bool:
-    """For arrays of one type and shape. By bits, NaN equals itself and the two zeros differ."""
+    """Compare two arrays of one dtype and shape bit by bit, so that NaN equals itself and 0.0 differs from -0.0."""
     if left.__array_interface__ == right.__array_interface__:
         return True
     return all(a.tobytes() == b.tobytes() for a, b in zip(chunks(left), chunks(right), strict=True))
 
 
 def chunks(array: np.ndarray) -> Iterator[np.ndarray]:
-    """The elements in order and in pieces, so that work on a large weight needs little memory."""
+    """Yield the elements in order as flat chunks, so that work on a large weight needs little memory."""
     rows = np.atleast_1d(array)
-    step = max(1, _CHUNK * len(rows) // max(1, rows.size))
+    step = max(1, _CHUNK_ELEMENTS * len(rows) // max(1, rows.size))
     return (rows[start : start + step].reshape(-1) for start in range(0, len(rows), step))
 
 
@@ -79,7 +80,7 @@ def _digest(array: np.ndarray) -> bytes:
 
 
 def literal_of(node: ir.Node) -> ir.TensorProtocol | None:
-    """The tensor of a `Constant` node; None for other nodes, and where a function's caller supplies the value."""
+    """Return the tensor of a `Constant` node; `None` for other nodes, and if a function's caller supplies it."""
     if node.op_type != "Constant" or node.domain or len(node.attributes) != 1:
         return None
     (attribute,) = node.attributes.values()
@@ -91,7 +92,7 @@ def literal_of(node: ir.Node) -> ir.TensorProtocol | None:
 
 
 def bodies_of(node: ir.Node | None) -> list[ir.Graph]:
-    """The subgraphs of an `If`, a `Loop` or the like."""
+    """List the subgraphs of an `If`, a `Loop` or the like."""
     bodies: list[ir.Graph] = []
     for attribute in () if node is None else node.attributes.values():
         if attribute.type in _HOLDS_GRAPHS and not attribute.is_ref():
@@ -109,13 +110,13 @@ def subgraphs_of(attribute: ir.Attr) -> dict[str, ir.Graph]:
 
 
 def graphs_of(model: ir.Model) -> list[ir.Graph]:
-    """The main graph, the bodies of the functions, and the subgraphs of all of them."""
+    """List the main graph, the bodies of the functions, and the subgraphs of all of them."""
     roots = (model.graph, *(function.graph for function in model.functions.values()))
     return [graph for root in roots for graph in (root, *root.subgraphs())]
 
 
 def stored_tensors(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
-    """Every initializer and `Constant`, in subgraphs and functions too."""
+    """Yield every initializer and `Constant` with its tensor, in subgraphs and functions too."""
     for graph in graphs_of(model):
         for value in graph.initializers.values():
             if value.const_value is not None:
@@ -126,11 +127,12 @@ def stored_tensors(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtoco
 
 
 def weight_bytes(parts: Mapping[str, ir.Model]) -> int:
+    """Sum the bytes of all stored tensors. An array that several graphs share counts once."""
     return sum(tensor.nbytes for _, _, tensor in tensors_by_part(parts))
 
 
 def tensors_by_part(parts: Mapping[str, ir.Model]) -> Iterator[tuple[str, ir.Value, ir.TensorProtocol]]:
-    """An array that several parts share is saved once, and so comes once, with the first of them."""
+    """Yield each stored tensor with its graph's name. An array that graphs share comes only with the first."""
     owners: dict[int, tuple[str, object]] = {}
     for part, model in parts.items():
         for value, tensor in stored_tensors(model):
@@ -141,38 +143,42 @@ def tensors_by_part(parts: Mapping[str, ir.Model]) -> Iterator[tuple[str, ir.Val
 
 
 def type_of(tensor: ir.TensorProtocol) -> str:
-    """Such as `float32[768, 2304]`."""
+    """Format a tensor's dtype and shape, such as `float32[768, 2304]`."""
     return f"{dtype_name(tensor.dtype)}{list(tensor.shape.numpy())}"
 
 
 def dtype_name(dtype: ir.DataType) -> str:
+    """Return a dtype's name as NumPy spells it."""
     return {"FLOAT": "float32", "DOUBLE": "float64"}.get(dtype.name, dtype.name.lower())
 
 
 def share_storage(models: Iterable[ir.Model]) -> list[ir.Value]:
-    """Point each weight at the array of the first one that equals it. Returns those that had an array of their own."""
-    contents, firsts, changed = Contents(), dict[int, ir.TensorProtocol](), []
+    """Point each weight at the array of the first equal one. Return the weights that gave up their own array."""
+    contents = Contents()
+    firsts: dict[int, ir.TensorProtocol] = {}
+    changed = []
     for graph in (graph for model in models for graph in model.graphs()):
         for value, tensor in large_weights(graph):
             first = firsts.setdefault(contents.number(tensor), tensor)
             if first.raw is not tensor.raw:
-                _point(value, first)
+                _reuse_array(value, first)
                 changed.append(value)
     return changed
 
 
 def reuse_storage(model: ir.Model, earlier: Iterable[ir.Model]) -> None:
-    """Point each array of `model` that is new at an equal one of `earlier`, which stay as they are."""
+    """Point each new weight of `model` at an equal array of the `earlier` models, which are not changed."""
     known = [tensor for other in earlier for graph in other.graphs() for _, tensor in large_weights(graph)]
     stored = {id(tensor.raw) for tensor in known}
     weights = [pair for graph in model.graphs() for pair in large_weights(graph) if id(pair[1].raw) not in stored]
-    contents, shapes = Contents(), {tensor.shape.numpy() for _, tensor in weights}
+    shapes = {tensor.shape.numpy() for _, tensor in weights}
+    contents = Contents()
     firsts = {contents.number(tensor): tensor for tensor in known if tensor.shape.numpy() in shapes}
     for value, tensor in weights:
         if firsts and (first := firsts.get(contents.number(tensor))) is not None:
-            _point(value, first)
+            _reuse_array(value, first)
 
 
-def _point(value: ir.Value, tensor: ir.TensorProtocol) -> None:
+def _reuse_array(value: ir.Value, tensor: ir.TensorProtocol) -> None:
     value.const_value = copy.copy(tensor)
     value.const_value.name = value.name

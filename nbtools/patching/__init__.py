@@ -1,4 +1,4 @@
-"""Reversible swaps of attributes, methods and functions."""
+"""Reversible monkey patches of attributes, methods and functions."""
 
 from nbtools.patching.patch import Patch
 from nbtools.patching.patch_set import PatchSet, apply_patches

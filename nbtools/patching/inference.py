@@ -10,29 +10,29 @@ from typing import Any
 from nbtools.compat.torch_modules import get_forward_hook_table
 from nbtools.compat.transformers_models import OUTPUT_HOOKS_FLAG
 from nbtools.patching.patch import Patch, Undo
-from nbtools.patching.rope_state import FreshRope
+from nbtools.patching.rope_state import ResetRopeState
 
 
-class _Unwatched(Patch):
-    """Swaps nothing. Afterwards it takes off the hooks that transformers adds when a head reads hidden states."""
+class _RemoveOutputHooks(Patch):
+    """Replaces nothing. On undo, it removes the hooks that transformers adds when a head reads hidden states."""
 
     def apply(self, undos: list[Undo], on_hit: Callable[[], None]) -> None:
         modules = self.locate()[0].modules()
-        found = [(each, set(get_forward_hook_table(each)), OUTPUT_HOOKS_FLAG in vars(each)) for each in modules]
+        saved = [(each, set(get_forward_hook_table(each)), OUTPUT_HOOKS_FLAG in vars(each)) for each in modules]
 
         def undo() -> None:
-            for module, hooks, had_watchers in found:
+            for module, hooks, had_flag in saved:
                 table = get_forward_hook_table(module)
                 for key in table.keys() - hooks:
                     del table[key]
-                if not had_watchers:
+                if not had_flag:
                     vars(module).pop(OUTPUT_HOOKS_FLAG, None)
 
         undos.append(undo)
 
 
-class _Unwarned(Patch):
-    """Swaps nothing. WavLM gives torch two masks of different types, which works, and no user can change."""
+class _SilenceMaskWarning(Patch):
+    """Replaces nothing. It hides torch's harmless warning about WavLM's two mask types, which no user can fix."""
 
     def apply(self, undos: list[Undo], on_hit: Callable[[], None]) -> None:
         scope = ExitStack()
@@ -42,12 +42,12 @@ class _Unwarned(Patch):
 
 
 def inference_mode(model: Any) -> list[Patch]:
-    """Like `model.eval()`, but each module gets its own flag back afterwards."""
+    """Build patches that act like `model.eval()`, and afterwards restore each module's flag, hooks and RoPE state."""
     reason = "Dropout must be off, or no two runs agree."
     flags = [Patch((module, "training"), False, reason) for module in model.modules() if module.training]
     return [
-        _Unwatched((model, "modules"), None, "The model is to be left as it was found."),
-        _Unwarned((warnings, "filters"), None, "A notebook would show the warning at every run."),
-        FreshRope((model, "modules"), None, "A result must not depend on what ran before."),
+        _RemoveOutputHooks((model, "modules"), None, "The model is to be left as it was found."),
+        _SilenceMaskWarning((warnings, "filters"), None, "A notebook would show the warning at every run."),
+        ResetRopeState((model, "modules"), None, "A result must not depend on what ran before."),
         *flags,
     ]

@@ -1,4 +1,4 @@
-"""One declared swap, and how it is made."""
+"""A monkey patch with a stated reason, and how it is applied and undone."""
 
 from __future__ import annotations
 
@@ -20,11 +20,18 @@ Undo = Callable[[], None]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Patch(Displayable):
-    """Swap `target` for `replacement` during an export, for a stated `reason`.
+    """Replace a function, method or attribute while a model is traced, and restore it afterwards.
 
-    `target` is a dotted name (`"package.module.Class.method"`) or a pair (`(obj, "attribute")`).
-    A method's replacement takes `self`, whether it goes on a class or on one object. A module's function is replaced
-    in every module that imported it, and calling it from inside the replacement runs the original.
+    Args:
+        target: What to replace: a dotted name (`"package.module.Class.method"`) or a pair (`(obj, "attribute")`).
+        replacement: The new function or value. A method's replacement takes `self`, whether it goes on a class or on
+            one object. A module's function is replaced in every module that imported it, and calling it from inside the
+            replacement runs the original.
+        reason: A sentence on why the patch is needed, which the export's record shows.
+        name: The name by which to enable or disable it. By default, the target's owner and attribute.
+
+    Raises:
+        Error: If `target` has neither form, or `reason` is empty.
     """
 
     target: str | tuple[object, str]
@@ -47,13 +54,13 @@ class Patch(Displayable):
 
     @property
     def is_called(self) -> bool:
-        """Whether its uses can be counted. A plain value is only set."""
+        """Whether the replacement is a function, whose calls can be counted, and not a plain value."""
         if inspect.isroutine(self.replacement):
             return True
         return callable(self.replacement) and inspect.isroutine(getattr(*self.locate()))
 
     def locate(self) -> tuple[Any, str]:
-        """The object and the attribute to swap. A missing target is an error."""
+        """Return the object and the name of the attribute to replace. Raise an `Error` if either is missing."""
         if isinstance(self.target, str):
             path, _, attribute = self.target.rpartition(".")
             with explain_errors(
@@ -69,24 +76,27 @@ class Patch(Displayable):
         return owner, attribute
 
     def apply(self, undos: list[Undo], on_hit: Callable[[], None]) -> None:
-        """Make the swap. Its undo is noted first, so that an interrupt cannot fall between the two."""
+        """Apply the patch, and call `on_hit` whenever the replacement is called.
+
+        The undo is appended to `undos` before anything changes, so that an interrupt cannot leave the patch in place.
+        """
         owner, attribute = self.locate()
         original = getattr(owner, attribute)
-        new = _counted(self.replacement, on_hit) if self.is_called else self.replacement
+        new = _count_calls(self.replacement, on_hit) if self.is_called else self.replacement
         if isinstance(owner, ModuleType) and inspect.isroutine(original) and callable(self.replacement):
-            new = _outermost_only(new, original)
+            new = _guard_against_recursion(new, original)
             # A fresh search also finds the modules that imported the replacement in the meantime.
             undos.append(lambda: _rebind_everywhere(new, original))
             _rebind_everywhere(original, new)
             return
         if self.is_called:
-            new = _bound_like(owner, attribute, new, self.replacement)
-        undos.append(_restorer(owner, attribute))
+            new = _bind_like_original(owner, attribute, new, self.replacement)
+        undos.append(_build_undo(owner, attribute))
         with explain_errors(f"The patch {self.name!r} cannot be set", "Patch the class, or the code that reads it."):
             setattr(owner, attribute, new)
 
 
-def _counted(function: Callable[..., Any], on_hit: Callable[[], None]) -> Callable[..., Any]:
+def _count_calls(function: Callable[..., Any], on_hit: Callable[[], None]) -> Callable[..., Any]:
     @functools.wraps(function, updated=())
     def counted(*args: Any, **kwargs: Any) -> Any:
         on_hit()
@@ -95,8 +105,8 @@ def _counted(function: Callable[..., Any], on_hit: Callable[[], None]) -> Callab
     return counted
 
 
-def _outermost_only(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    """Every name for the original now leads here, also the one by which the replacement means to call it."""
+def _guard_against_recursion(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `replacement` so that nested calls run `original`, since every name for that is rebound."""
     state = threading.local()
 
     @functools.wraps(replacement)
@@ -113,6 +123,7 @@ def _outermost_only(replacement: Callable[..., Any], original: Callable[..., Any
 
 
 def _rebind_everywhere(old: object, new: object) -> None:
+    """Point every global that is `old`, in every loaded module, at `new`."""
     for module in list(sys.modules.values()):
         if isinstance(module, ModuleType):
             # Read past `__getattribute__`, which would make a lazy module load.
@@ -120,8 +131,8 @@ def _rebind_everywhere(old: object, new: object) -> None:
             names.update({name: new for name, value in list(names.items()) if value is old})
 
 
-def _bound_like(owner: object, attribute: str, function: Callable[..., Any], declared: object) -> object:
-    """`function` as the same kind of method as the one that it replaces."""
+def _bind_like_original(owner: object, attribute: str, function: Callable[..., Any], declared: object) -> object:
+    """Make `function` the same kind of method as the one that it replaces: static, class, bound or plain."""
     found = inspect.getattr_static(owner, attribute, None)
     if not inspect.isfunction(declared):
         return staticmethod(function) if isinstance(owner, type) else function
@@ -131,7 +142,8 @@ def _bound_like(owner: object, attribute: str, function: Callable[..., Any], dec
     return MethodType(function, current.__self__) if inspect.ismethod(current) else function
 
 
-def _restorer(owner: object, attribute: str) -> Undo:
+def _build_undo(owner: object, attribute: str) -> Undo:
+    """Build the function that restores the attribute to its present state, also if it is inherited."""
     was_own = attribute in getattr(owner, "__dict__", {})
     found = vars(owner)[attribute] if was_own else getattr(owner, attribute)
 

@@ -1,7 +1,8 @@
-"""The state that transformers' rotary modules keep between calls, under longrope and dynamic RoPE.
+"""Reset the state that transformers' rotary modules keep between calls, under longrope and dynamic RoPE.
 
-Dynamic RoPE keeps the frequencies of the longest text so far, and goes back only for a text below the original length.
-The same input then gives other logits depending on what ran before. The reference is the freshly loaded model.
+Dynamic RoPE keeps the frequencies of the longest sequence so far, and resets them only for a sequence below the
+original length. The same input then gives different logits depending on what ran before. The reference is the freshly
+loaded model.
 """
 
 from __future__ import annotations
@@ -13,10 +14,12 @@ from typing import Any
 from nbtools.compat.torch_modules import get_buffer_table
 from nbtools.patching.patch import Patch, Undo
 
-_GROWN_LENGTH = "max_seq_len_cached"
+_CACHED_LENGTH = "max_seq_len_cached"
 
 
 def find_stateful_rope_modules(model: Any) -> list[Any]:
+    """Find the rotary modules whose frequencies depend on the length of earlier inputs."""
+
     def is_stateful(module: Any) -> bool:
         rope_type = vars(module).get("rope_type")
         names = rope_type.values() if isinstance(rope_type, dict) else [rope_type]
@@ -25,7 +28,7 @@ def find_stateful_rope_modules(model: Any) -> list[Any]:
     return [module for module in model.modules() if is_stateful(module)]
 
 
-class FreshRope(Patch):
+class ResetRopeState(Patch):
     """Start each pass of the target's rotary modules from their initial state, and restore their state at the end."""
 
     def apply(self, undos: list[Undo], on_hit: Callable[[], None]) -> None:
@@ -34,12 +37,12 @@ class FreshRope(Patch):
             undos.append(partial(_restore, module, dict(vars(module)), dict(buffers)))
             # Longrope writes into its buffer in place.
             buffers.update({name: each.clone() for name, each in buffers.items() if each is not None})
-            undos.append(module.register_forward_pre_hook(_forget_growth).remove)
+            undos.append(module.register_forward_pre_hook(_reset_frequencies).remove)
 
 
-def _forget_growth(module: Any, _: Any) -> None:
-    for name in [name for name in vars(module) if name.endswith(_GROWN_LENGTH)]:
-        prefix = name.removesuffix(_GROWN_LENGTH)
+def _reset_frequencies(module: Any, _: Any) -> None:
+    for name in [name for name in vars(module) if name.endswith(_CACHED_LENGTH)]:
+        prefix = name.removesuffix(_CACHED_LENGTH)
         original = getattr(module, f"{prefix}original_inv_freq", None)
         if original is not None and getattr(module, name) > module.original_max_seq_len:
             setattr(module, name, module.original_max_seq_len)
@@ -47,7 +50,7 @@ def _forget_growth(module: Any, _: Any) -> None:
 
 
 def _restore(module: Any, attributes: dict[str, Any], buffers: dict[str, Any]) -> None:
-    for held, found in ((vars(module), attributes), (get_buffer_table(module), buffers)):
-        for name in held.keys() - found.keys():
-            del held[name]
-        held.update(found)
+    for current, saved in ((vars(module), attributes), (get_buffer_table(module), buffers)):
+        for name in current.keys() - saved.keys():
+            del current[name]
+        current.update(saved)

@@ -29,8 +29,8 @@ def test_a_containers_limit_counts(case, tmp_path, monkeypatch):
         (tmp_path / group).mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
             (tmp_path / group / name).write_text(text)
-    monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(memory, "_ALL_GROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(memory, "_CGROUP_ROOT", tmp_path)
     memory.check_memory(140e6, "This", "Pass less.")
     with pytest.raises(nb.Error, match=r"This needs about 160.0 MB of memory, and 150.0 MB is free"):
         memory.check_memory(160e6, "This", "Pass less.")

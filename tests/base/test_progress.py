@@ -40,7 +40,7 @@ class Screen(io.RawIOBase):
 
 @pytest.fixture(autouse=True)
 def _shown_at_once(monkeypatch):
-    monkeypatch.setattr(progress, "_SECONDS_UNSEEN", 0)
+    monkeypatch.setattr(progress, "_SECONDS_BEFORE_SHOWN", 0)
 
 
 def until(holds):

@@ -60,7 +60,7 @@ def fast_gelu(op, x):
 
 
 def transformer(blocks=range(4), *, activation=gelu, modules=True, fuse_norms=False):
-    """Residual blocks with shape plumbing, then a function call and an `If` with a `Loop` in it."""
+    """Residual blocks with shape computations, then a function call and an `If` with a `Loop` in it."""
     op, x = Builder(), "x"
     rows = op("Gather", op("Shape", x), np.int64(0))
     update = op("Relu", x)

@@ -158,7 +158,7 @@ def test_a_renamed_input_is_one_entry_and_marks_no_node():
     assert story(parsed("{ a = Relu(x) y = Sub(a, x) }"), after) == ["input x: renamed to ids"]
 
 
-def test_the_ports_of_repeated_blocks_fold():
+def test_the_inputs_and_outputs_of_repeated_blocks_fold():
     outputs = ", ".join(f'float[2] "present.{index}"' for index in range(3))
     body = "{ y = Relu(x) " + " ".join(f'"present.{index}" = Neg(y)' for index in range(3)) + " }"
     after = parsed(body, f"(float[2] x) => (float[2] y, {outputs})")
@@ -261,7 +261,7 @@ def test_weights_that_snapshots_share_are_not_read():
     assert len(reads) == 1
 
 
-def test_plumbing_is_counted_and_listed_only_when_it_is_all_there_is():
+def test_shape_computations_are_counted_and_listed_only_when_they_are_all_there_is():
     computed = "s = Shape(x) t = Abs(s) r = Reshape(x, t)"
     folded = "t = Constant<value_ints=[2]>() r = Reshape(x, t)"
     before = parsed(f"{{ {computed} y = Relu(r) }}")
@@ -271,7 +271,7 @@ def test_plumbing_is_counted_and_listed_only_when_it_is_all_there_is():
     assert story(before, parsed(f"{{ {folded} y = Relu(r) }}")) == ["Shape, Abs removed, folded into a constant"]
 
 
-def test_an_edit_inside_plumbing_is_listed_beside_other_changes():
+def test_an_edit_inside_a_shape_computation_is_listed_beside_other_changes():
     after = transformer(activation=fast_gelu)
     index = nodes(after, "Gather")[0].input[1]
     next(tensor for tensor in after.graph.initializer if tensor.name == index).raw_data = np.int64(1).tobytes()
@@ -313,9 +313,9 @@ def test_parts():
     assert not compare({"model": relu}, {"decoder": snapshot(relu)})
     diff = compare({"encoder": relu, "decoder": relu}, {"decoder": tanh, "search": tanh})
     assert [(group.part, group.summary) for group in diff.groups] == [
-        ("encoder", "part encoder removed, 1 node"),
+        ("encoder", "graph encoder removed, 1 node"),
         ("decoder", "Relu -> Tanh"),
-        ("search", "part search added, 1 node"),
+        ("search", "graph search added, 1 node"),
     ]
 
 

@@ -58,7 +58,7 @@ def calling(callees):
 def many_nodes():
     one = onnx.ModelProto(graph=onnx.GraphProto(node=[helper.make_node("Neg", ["x"], ["y"])]))
     # Protobuf merges messages that follow each other.
-    return model_of().SerializeToString() + one.SerializeToString() * (limits.MOST_NODES + 1)
+    return model_of().SerializeToString() + one.SerializeToString() * (limits.MAX_NODES + 1)
 
 
 def with_weights(*tensors):
@@ -125,11 +125,11 @@ def test_each_is_refused_under_a_cap_on_memory_and_time(tmp_path):
 
 
 def test_the_deepest_graph_allowed_works_throughout(tmp_path):
-    onnx.save(nested(limits.MOST_NESTING), tmp_path / "deep.onnx")
+    onnx.save(nested(limits.MAX_NESTING), tmp_path / "deep.onnx")
     session = nb.load(tmp_path / "deep.onnx")
     session.apply(S.share_weights())
     loaded = nb.load(session.save(tmp_path / "saved"))
-    assert nb.diff(loaded, nested(limits.MOST_NESTING - 1))
+    assert nb.diff(loaded, nested(limits.MAX_NESTING - 1))
     assert "If" in str(loaded.view())
     assert loaded.run(x=np.ones(1, np.float32), c=np.array([True]))["y"].tolist() == [-1]
 
@@ -138,7 +138,7 @@ def test_the_deepest_graph_allowed_works_throughout(tmp_path):
 def test_the_limits_hold_for_objects_too(convert, monkeypatch):
     with pytest.raises(nb.Error, match="more than 30 deep"):
         nb.view(convert(nested(31)))
-    monkeypatch.setattr(limits, "MOST_NODES", 2)
+    monkeypatch.setattr(limits, "MAX_NODES", 2)
     assert "Neg" in str(nb.view(convert(parsed("{ a = Relu(x) y = Neg(a) }"))))
     with pytest.raises(nb.Error, match="more than 2 nodes"):
         nb.view(convert(parsed("{ a = Relu(x) b = Relu(a) y = Neg(b) }")))

@@ -1,1 +1,1 @@
-"""Read-only questions about a graph: its shapes, types, sizes, linear layers and attention."""
+"""Analyse a graph: its shapes, dtypes, weight sizes, module boundaries, linear layers and attention."""

@@ -1,4 +1,4 @@
-"""What goes into a module's nodes, and what comes out of them."""
+"""Find a module's boundary in a graph: the values that its nodes read from outside, and those that they return."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from nbtools.graph.weights import bodies_of
 
 
 def modules_of(graph: ir.Graph) -> set[str]:
-    """Every module that computes something in `graph`, and those around it."""
+    """Collect the path of every module that computes something in `graph`, and of its ancestors."""
     nodes = list(graph.all_nodes())
     paths = {*map(module_of, nodes), *(home_of(value) for node in nodes for value in node.outputs)}
     return {".".join(path.split(".")[:depth]) for path in paths if path for depth in range(1, path.count(".") + 2)}
 
 
 def size_values(graph: ir.Graph) -> set[ir.Value]:
-    """The values that follow from shapes and constants alone, and are integers."""
+    """Find the integer values that are computed from shapes and constants alone."""
     sizes: set[ir.Value] = set()
     for node in graph:
         given = [value for value in node.inputs if value and constant_of(value) is None]
@@ -29,58 +29,64 @@ def size_values(graph: ir.Graph) -> set[ir.Value]:
 
 
 def results_of(graph: ir.Graph, module: str) -> list[ir.Value]:
-    """What `module` hands on, in the graph's order.
+    """Find the values that `module` returns, in the graph's order.
 
-    The export computes equal things once, so later blocks also read the first block's sizes and rotary tables. Those
-    are not its results, and are known by owing nothing to its weights.
+    The export computes equal values once, so later blocks also read the first block's shapes and rotary tables. Those
+    are not its outputs, and are recognised by not depending on its weights.
     """
-    sizes, weighted, results = size_values(graph), set[ir.Value](), []
+    sizes = size_values(graph)
+    weighted: set[ir.Value] = set()
+    results = []
     for node in graph:
         is_own = is_inside(module_of(node), module)
         for value in (value for value in node.outputs if value.name and value not in sizes):
             if not is_own and not is_inside(home_of(value), module):
                 continue
-            if not is_own or any(each in weighted or _is_weight(each) for each in read_by(node)):
+            if not is_own or any(each in weighted or _is_weight(each) for each in _list_reads(node)):
                 weighted.add(value)
             if value.is_graph_output() or any(_reads_outside(user, module) for user in value.consumers()):
                 results.append(value)
     return [value for value in results if value in weighted] or results
 
 
-def read_by(node: ir.Node) -> Iterator[ir.Value]:
-    """Its inputs, and what its subgraphs take from the graph around them."""
+def _list_reads(node: ir.Node) -> Iterator[ir.Value]:
+    """Yield the node's inputs, and the outer values that its subgraphs read."""
     yield from (value for value in node.inputs if value)
     for inner in bodies_of(node):
-        yield from (value for each in inner for value in read_by(each) if value.graph is not inner)
+        yield from (value for each in inner for value in _list_reads(each) if value.graph is not inner)
 
 
 def needs_of(results: Iterable[ir.Value], module: str) -> list[ir.Value]:
-    """The values from outside `module` that `results` are computed from."""
-    reached, needs = list(results), []
+    """Find the values from outside `module` that `results` are computed from."""
+    reached, inputs = list(results), []
     seen = set(reached)
     for value in reached:
-        maker = value.producer()
-        if maker and (is_inside(module_of(maker), module) or _only_prepares(maker)):
-            new = [each for each in dict.fromkeys(read_by(maker)) if each not in seen]
+        producer = value.producer()
+        if producer and (is_inside(module_of(producer), module) or _is_shared_preparation(producer)):
+            new = [each for each in dict.fromkeys(_list_reads(producer)) if each not in seen]
             reached += new
             seen.update(new)
         elif constant_of(value) is None:
-            needs.append(value)
-    return needs
+            inputs.append(value)
+    return inputs
 
 
-def _only_prepares(node: ir.Node) -> bool:
-    """It works on constants alone, or is a reshape that a fusion shares between layers."""
+def _is_shared_preparation(node: ir.Node) -> bool:
+    """Tell whether `node` only transforms constants, or is a reshape that a fusion shares between layers."""
     if node.op_type == "Reshape" and step_of(node) and constant_of(node.inputs[1]) is not None:
         return True
-    return node.op_type != "Shape" and all(map(_is_fixed, read_by(node))) and not node.op_type.startswith("Random")
+    return (
+        node.op_type != "Shape"
+        and all(map(_is_derived_constant, _list_reads(node)))
+        and not node.op_type.startswith("Random")
+    )
 
 
-def _is_fixed(value: ir.Value) -> bool:
-    maker = value.producer()
-    if maker is None or maker.op_type not in ("Transpose", "Cast", "DequantizeLinear", "Identity"):
+def _is_derived_constant(value: ir.Value) -> bool:
+    producer = value.producer()
+    if producer is None or producer.op_type not in ("Transpose", "Cast", "DequantizeLinear", "Identity"):
         return constant_of(value) is not None
-    return all(map(_is_fixed, read_by(maker)))
+    return all(map(_is_derived_constant, _list_reads(producer)))
 
 
 def _is_weight(value: ir.Value) -> bool:

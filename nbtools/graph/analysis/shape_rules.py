@@ -13,12 +13,12 @@ from typing import Any
 import onnx_ir as ir
 import sympy
 
-from nbtools.graph.analysis.shape_tensors import integers
+from nbtools.graph.analysis.shape_tensors import read_integers
 
 Sizes = list[Any]
-Rule = Callable[[ir.Node, Any, Any], Sizes]
+ShapeRule = Callable[[ir.Node, Any, Any], Sizes]
 
-_ENDLESS = 2**31 - 1
+_SLICE_TO_END = 2**31 - 1
 
 # The outputs, by index, that have the type and shape of the first input.
 LIKE_FIRST_INPUT = {
@@ -30,11 +30,11 @@ LIKE_FIRST_INPUT = {
 
 def _broadcast(node: ir.Node, shapes: Any, known: Any) -> Sizes:
     axes = zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1)
-    return [_widest({size for size in sizes if size != 1}) for sizes in axes][::-1]
+    return [_broadcast_sizes({size for size in sizes if size != 1}) for sizes in axes][::-1]
 
 
-def _widest(sizes: set[Any]) -> Any:
-    """A number wins, since whatever meets it has to equal it or be 1."""
+def _broadcast_sizes(sizes: set[sympy.Expr]) -> sympy.Expr:
+    """Broadcast the sizes of one axis. A number wins, since any other size has to equal it or be 1."""
     return next((size for size in sizes if size.is_Integer), sympy.Max(*sizes) if sizes else sympy.Integer(1))
 
 
@@ -67,35 +67,39 @@ def _range(node: ir.Node, shapes: Any, known: Any) -> Sizes:
 
 
 def _slice(node: ir.Node, shapes: Any, known: Any) -> Sizes:
-    starts, ends = (integers(node, name, index, known) or known[index] for index, name in ((1, "starts"), (2, "ends")))
+    starts, ends = (
+        read_integers(node, name, index, known) or known[index] for index, name in ((1, "starts"), (2, "ends"))
+    )
     has_axes, has_steps = (len(node.inputs) > index and node.inputs[index] is not None for index in (3, 4))
-    axes = integers(node, "axes", 3, known) if has_axes or "axes" in node.attributes else range(len(starts))
-    steps, sizes = known[4] if has_steps else [1] * len(starts), list(shapes[0])
+    axes = read_integers(node, "axes", 3, known) if has_axes or "axes" in node.attributes else range(len(starts))
+    steps = known[4] if has_steps else [1] * len(starts)
+    sizes = list(shapes[0])
     for axis, start, end, step in zip(axes or [], starts, ends, steps, strict=True):
-        first, last = (_place(sympy.Integer(0) + bound, sizes[axis]) for bound in (start, end))
+        first, last = (_clamp_bound(sympy.Integer(0) + bound, sizes[axis]) for bound in (start, end))
         sizes[axis] = None if step != 1 or first is None or last is None else sympy.Max(0, last - first)
     return sizes
 
 
-def _place(bound: Any, size: Any) -> Any:
-    if bound.is_Integer and bound >= _ENDLESS:
+def _clamp_bound(bound: sympy.Expr, size: sympy.Expr) -> sympy.Expr | None:
+    """Turn a slice's start or end into a position on an axis of `size`; `None` if its sign is unknown."""
+    if bound.is_Integer and bound >= _SLICE_TO_END:
         return size
     return sympy.Min(bound, size) if bound.is_nonnegative else sympy.Max(0, size + bound) if bound.is_negative else None
 
 
 def _attention(node: ir.Node, shapes: Any, known: Any) -> Sizes:
-    rows, length, width = shapes[0]
+    batch, length, width = shapes[0]
     if node.op_type == "GroupQueryAttention":
-        heads, shared = (node.attributes[name].as_int() for name in ("num_heads", "kv_num_heads"))
-        return [rows, length, width if node.inputs[1] else width * heads // (heads + 2 * shared)]
-    return [rows, length, shapes[2][2] if len(shapes[2]) == 3 else shapes[2][1] * shapes[2][3]]
+        heads, kv_heads = (node.attributes[name].as_int() for name in ("num_heads", "kv_num_heads"))
+        return [batch, length, width if node.inputs[1] else width * heads // (heads + 2 * kv_heads)]
+    return [batch, length, shapes[2][2] if len(shapes[2]) == 3 else shapes[2][1] * shapes[2][3]]
 
 
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Where", "And", "Or")
 _COMPARING = ("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual")
 
 # Each gives the shape of the first output, from the inputs' shapes and from their contents where those are known.
-RULES: dict[str, Rule] = {
+SHAPE_RULES: dict[str, ShapeRule] = {
     **dict.fromkeys((*_BROADCASTING, *_COMPARING), _broadcast),
     "Reshape": _reshape,
     "Concat": _concat,

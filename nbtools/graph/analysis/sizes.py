@@ -14,7 +14,7 @@ from nbtools.graph.provenance import module_of
 from nbtools.graph.weights import Contents, dtype_name, tensors_by_part, type_of
 
 # Below this, repeats are scalars and lists of axes, which every graph has and nobody would merge.
-_SMALLEST_DUPLICATE = 1024
+_MIN_DUPLICATE_BYTES = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +49,17 @@ class Duplicate:
 
 @dataclass(frozen=True, repr=False)
 class SizeAccount(Displayable):
-    """`weights` holds every stored tensor and `duplicates` every set of copies, both with the costliest first."""
+    """Where a model's bytes are. An array that several graphs share is saved once, and counts once.
+
+    Attributes:
+        weights: Every initializer and `Constant`, the largest first.
+        duplicates: Every set of equal or transposed weights of 1,024 bytes or more, the most wasteful first.
+        total_bytes: The bytes of all weights.
+        wasted_bytes: The bytes that would be saved by storing each duplicated weight once.
+        largest: The ten largest weights.
+        bytes_by_part: The bytes in each graph.
+        bytes_by_dtype: The bytes of each dtype.
+    """
 
     weights: Sequence[Weight]
     duplicates: Sequence[Duplicate]
@@ -68,42 +78,43 @@ class SizeAccount(Displayable):
 
     @property
     def bytes_by_part(self) -> dict[str, int]:
-        return _totals([(weight.part, weight.nbytes) for weight in self.weights])
+        return _sum_by_name([(weight.part, weight.nbytes) for weight in self.weights])
 
     @property
     def bytes_by_dtype(self) -> dict[str, int]:
-        return _totals([(dtype_name(weight.tensor.dtype), weight.nbytes) for weight in self.weights])
+        return _sum_by_name([(dtype_name(weight.tensor.dtype), weight.nbytes) for weight in self.weights])
 
 
 def size_account(parts: Mapping[str, ir.Model]) -> SizeAccount:
+    """Measure the weights of all graphs, and find the duplicates among them."""
     weights = [
         Weight(part, value.name or "", next(filter(None, map(module_of, value.consumers())), ""), tensor)
         for part, value, tensor in tensors_by_part(parts)
     ]
     weights.sort(key=lambda weight: -weight.nbytes)
-    duplicates = _duplicates([weight for weight in weights if weight.nbytes >= _SMALLEST_DUPLICATE])
+    duplicates = _find_duplicates([weight for weight in weights if weight.nbytes >= _MIN_DUPLICATE_BYTES])
     return SizeAccount(weights, sorted(duplicates, key=lambda duplicate: -duplicate.wasted_bytes))
 
 
-def _duplicates(weights: Sequence[Weight]) -> Iterator[Duplicate]:
+def _find_duplicates(weights: Sequence[Weight]) -> Iterator[Duplicate]:
     contents = Contents()
     numbers = {weight: contents.number(weight.tensor) for weight in weights}
     copies: dict[Hashable, list[Weight]] = {}
     for weight, number in numbers.items():
-        either_way = frozenset((number, contents.number(_transposed(weight.tensor))))
+        either_way = frozenset((number, contents.number(_transpose(weight.tensor))))
         copies.setdefault(either_way, []).append(weight)
     for first, *others in copies.values():
         if others:
             yield Duplicate([first, *others], [other for other in others if numbers[other] != numbers[first]])
 
 
-def _transposed(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+def _transpose(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     if tensor.shape.rank() != 2 or tensor.dtype == ir.DataType.STRING:
         return tensor
     return ir.Tensor(np.transpose(tensor.numpy()), tensor.dtype)
 
 
-def _totals(sizes: Sequence[tuple[str, int]]) -> dict[str, int]:
+def _sum_by_name(sizes: Sequence[tuple[str, int]]) -> dict[str, int]:
     totals: Counter[str] = Counter()
     for name, size in sizes:
         totals[name] += size

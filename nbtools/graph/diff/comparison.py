@@ -63,7 +63,7 @@ def _compare_part(part: str, old: ir.Model | None, new: ir.Model | None) -> Iter
         yield from () if old is new else _compare_models(old, new)
         return
     removed, added = ([] if model is None else list(model.graph.all_nodes()) for model in (old, new))
-    summary = f"part {part} {'added' if old is None else 'removed'}, {format_count(len(removed + added), 'node')}"
+    summary = f"graph {part} {'added' if old is None else 'removed'}, {format_count(len(removed + added), 'node')}"
     yield Change("part", summary, removed=removed, added=added)
 
 

@@ -165,11 +165,9 @@ def _find_rewired_users(region: ChangedRegion) -> list[DiffNode]:
 def _is_explained_by_rewrite(mismatch: OperandMismatch, inputs: set[NodeOutput], is_uncertain: bool) -> bool:
     if mismatch.old is None or mismatch.new is None:
         return False
-    if (
-        isinstance(mismatch.old, ConstantOperand)
-        or isinstance(mismatch.new, ConstantOperand)
-        or len(mismatch.unmatched_ends) == 2
-    ):
+    if isinstance(mismatch.old, ConstantOperand) or isinstance(mismatch.new, ConstantOperand):
+        return True
+    if len(mismatch.unmatched_ends) == 2:
         return True
     unmatched, kept = (mismatch.old, mismatch.new) if mismatch.old.node.is_unmatched else (mismatch.new, mismatch.old)
     mapped = _map_to_other_side(kept)

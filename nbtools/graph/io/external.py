@@ -1,4 +1,4 @@
-"""Weights that an ONNX file keeps in a data file beside it."""
+"""Read the weights that an ONNX file keeps in an external data file."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 class DataFiles:
-    """Reads weights into memory, each once. onnx_ir would map them, and a mapped file that changes kills the kernel."""
+    """Reads external weights into memory, each once.
+
+    onnx_ir would memory-map them, and the process crashes if a mapped file changes.
+    """
 
     def __init__(self) -> None:
         self._bytes: dict[tuple[Path, int, int], bytes] = {}
@@ -25,17 +28,18 @@ class DataFiles:
         self.bytes_read: dict[Path, int] = {}
 
     def read(self, tensor: ir.ExternalTensor, folder: Path, model_file: Path | None = None) -> ir.TensorProtocol:
-        file = _locate(os.fspath(tensor.location), folder, model_file)
+        """Read one weight from its data file in `folder`. Weights at the same place in a file share an array."""
+        file = _locate_data_file(os.fspath(tensor.location), folder, model_file)
         if tensor.length and tensor.length < tensor.nbytes:
             raise Error(
                 f"The weight {tensor.name!r} needs {tensor.nbytes:,} bytes, but the model gives it {tensor.length:,} "
                 f"in {file}. Export the model again."
             )
-        if (stretch := (file, tensor.offset or 0, tensor.nbytes)) not in self._bytes:
-            self._bytes[stretch] = self._read(file, tensor)
-        if (form := (id(self._bytes[stretch]), type_of(tensor))) not in self._arrays:
-            self._arrays[form] = _decode(self._bytes[stretch], tensor)
-        return ir.Tensor(self._arrays[form], tensor.dtype, name=tensor.name)
+        if (byte_range := (file, tensor.offset or 0, tensor.nbytes)) not in self._bytes:
+            self._bytes[byte_range] = self._read(file, tensor)
+        if (array_key := (id(self._bytes[byte_range]), type_of(tensor))) not in self._arrays:
+            self._arrays[array_key] = _decode(self._bytes[byte_range], tensor)
+        return ir.Tensor(self._arrays[array_key], tensor.dtype, name=tensor.name)
 
     def _read(self, file: Path, tensor: ir.ExternalTensor) -> bytes:
         progress.report(tensor.name or "")
@@ -55,6 +59,7 @@ class DataFiles:
 
 
 def check_is_no_pointer(file: Path) -> None:
+    """Raise if `file` is a Git LFS pointer."""
     with file.open("rb") as stream:
         if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
             advice = "Run `git lfs pull` in its repository, or download the file itself."
@@ -62,18 +67,22 @@ def check_is_no_pointer(file: Path) -> None:
 
 
 def lies_within(name: str, folder: Path, anchor: Path | None) -> bool:
-    """Whether the file `name` belongs to `folder`. It may be a link to where `anchor`, which names it, really lies."""
+    """Tell whether the file `name` belongs to `folder`, after following links.
+
+    A link may also lead into the Hugging Face cache's blobs, or beside the real location of `anchor`, the file that
+    refers to `name`.
+    """
     if Path(name).is_absolute() or Path(os.path.normpath(name)).parts[:1] == ("..",):
         return False
-    home, target = folder.resolve(), (folder / name).resolve()
+    root, target = folder.resolve(), (folder / name).resolve()
     # The Hugging Face cache links `<repo>/snapshots/<revision>/<file>` to `<repo>/blobs`, and from there to `blobs`.
-    repositories = [parent.parent for parent in home.parents if parent.name == "snapshots"]
+    repositories = [parent.parent for parent in root.parents if parent.name == "snapshots"]
     stores = [store / "blobs" for repository in repositories for store in (repository, repository.parent)]
     is_beside = anchor is not None and target.parent == anchor.resolve().parent
-    return is_beside or any(target.is_relative_to(place) for place in (home, *stores))
+    return is_beside or any(target.is_relative_to(place) for place in (root, *stores))
 
 
-def _locate(location: str, folder: Path, model_file: Path | None) -> Path:
+def _locate_data_file(location: str, folder: Path, model_file: Path | None) -> Path:
     file = folder / location
     if not lies_within(location, folder, model_file):
         raise Error(

@@ -1,5 +1,3 @@
-"""Take the paths of someone's machine out of a graph. Ours have none, but other exporters record whole stack traces."""
-
 from __future__ import annotations
 
 import re
@@ -17,7 +15,10 @@ _SOURCE_FILE = re.compile(r"""(?:^|(?<=["']))(?:[A-Za-z]:\\|/)[^"'\n]*?\.py\b|(?
 
 
 def remove_local_paths(model: ir.Model) -> None:
-    """Edits `model`, so pass a snapshot. Each node keeps the source line that it shows."""
+    """Remove the paths of the author's machine, which other exporters record in stack traces.
+
+    This edits `model`, so pass a snapshot. Each node keeps the source line that it shows.
+    """
     graphs = graphs_of(model)
     nodes = [node for graph in graphs for node in graph]
     for node in nodes:
@@ -26,10 +27,10 @@ def remove_local_paths(model: ir.Model) -> None:
             del node.metadata_props[exporter_metadata.STACK_TRACE]
     holder: Any
     for holder in (model, *graphs, *nodes, *values_of(model)):
-        holder.doc_string = holder.doc_string and _portable(holder.doc_string)
-        notes = holder.metadata_props
-        notes.update({key: _portable(text) for key, text in notes.items() if key != SOURCE})
+        holder.doc_string = holder.doc_string and _shorten_paths(holder.doc_string)
+        metadata = holder.metadata_props
+        metadata.update({key: _shorten_paths(text) for key, text in metadata.items() if key != SOURCE})
 
 
-def _portable(text: str) -> str:
+def _shorten_paths(text: str) -> str:
     return _SOURCE_FILE.sub(lambda found: exporter_metadata.portable_path(found[0]), text)

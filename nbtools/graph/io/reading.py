@@ -1,8 +1,6 @@
-"""The little that every reader here takes for granted. `onnx.checker` asks for more than real files give.
+"""Read an ONNX model from any producer: check it against the limits, sort it, and load its weights into memory.
 
-A file as a `ModelProto`, or a plain word on what it is instead.
-
-Any producer's ONNX model as one of our own: within the limits, sorted, and with its weights in memory.
+A file that is not a whole ONNX model gets an error that says what it is instead.
 """
 
 from __future__ import annotations
@@ -20,37 +18,38 @@ from nbtools.base.errors import Error, explain_errors
 from nbtools.base.paths import as_path
 from nbtools.graph.io import limits
 from nbtools.graph.io.external import DataFiles, check_is_no_pointer
-from nbtools.graph.io.limits import too_deep
+from nbtools.graph.io.limits import build_nesting_error
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.weights import graphs_of, stored_tensors
 
 
-def check_nodes(model: ir.Model) -> None:
+def _check_nodes(model: ir.Model) -> None:
+    """Check the little that nbtools assumes of every node. `onnx.checker` is stricter than real files are."""
     for node in (node for graph in graphs_of(model) for node in graph):
-        if fault := _fault(node):
+        if fault := _find_fault(node):
             raise ValueError(f"the {node.op_type} node {node.name or ''!r} {fault}")
 
 
-def _fault(node: ir.Node) -> str | None:
+def _find_fault(node: ir.Node) -> str | None:
     if node.op_type == "Constant" and len(node.outputs) != 1:
         return "must have one output"
     for name, attribute in node.attributes.items():
-        wanted = _attribute_types(node.domain, node.op_type).get(name, attribute.type)
+        wanted = _get_attribute_types(node.domain, node.op_type).get(name, attribute.type)
         if not attribute.is_ref() and (attribute.type != wanted or wanted == ir.AttributeType.UNDEFINED):
             return f"has an attribute {name!r} of the wrong type"
     return None
 
 
 @cache
-def _attribute_types(domain: str, op_type: str) -> dict[str, int]:
-    """Only of the operators whose attributes are read even to count, compare or draw a graph."""
+def _get_attribute_types(domain: str, op_type: str) -> dict[str, int]:
+    """Get the declared attribute types of the operators whose attributes even a diff or a view reads."""
     if domain or op_type not in ("Constant", "ConstantOfShape"):
         return {}
     declared: Any = onnx.defs.get_schema(op_type).attributes.items()
     return {name: int(each.type) for name, each in declared}
 
 
-EXPORT_AGAIN = "Download or export the model again."
+_EXPORT_AGAIN = "Download or export the model again."
 LARGEST_PROTOBUF = 2**31 - 1
 
 # What a file is, by an offset and the bytes found there.
@@ -66,19 +65,21 @@ _OTHER_FORMATS = (
 )
 
 
-def parse(file: Path) -> onnx.ModelProto:
+def _parse_file(file: Path) -> onnx.ModelProto:
     with explain_errors(f"{file} cannot be read", "Check the path and its permissions."):
         _check_is_file(file)
         check_is_no_pointer(file)
         if file.stat().st_size > LARGEST_PROTOBUF:
-            raise _unreadable(file)
+            raise _explain_unreadable(file)
         try:
             proto = onnx.ModelProto.FromString(file.read_bytes())
         except DecodeError as error:
-            raise (too_deep(str(file)) if "depth" in str(error).lower() else _unreadable(file)) from error
+            raise (
+                build_nesting_error(str(file)) if "depth" in str(error).lower() else _explain_unreadable(file)
+            ) from error
         # The opsets follow the graph, so a file that was cut between two fields parses but lacks them.
         if not proto.HasField("graph") or not (proto.opset_import or 0 < proto.ir_version < 3):
-            raise _unreadable(file)
+            raise _explain_unreadable(file)
     return proto
 
 
@@ -95,11 +96,11 @@ def _check_is_file(file: Path) -> None:
         raise Error(f"{file} is a device or a pipe. Give an .onnx file.")
 
 
-def _unreadable(file: Path) -> Error:
+def _explain_unreadable(file: Path) -> Error:
     with file.open("rb") as stream:
         start, size = stream.read(16), file.stat().st_size
     if not start:
-        return Error(f"{file} is empty. {EXPORT_AGAIN}")
+        return Error(f"{file} is empty. {_EXPORT_AGAIN}")
     if not starts_like_onnx(start):
         kind = next((kind for offset, magic, kind in _OTHER_FORMATS if start.startswith(magic, offset)), None)
         return Error(f"{file} is not an ONNX model{f': it looks like {kind}' if kind else ''}. Give an .onnx file.")
@@ -107,12 +108,12 @@ def _unreadable(file: Path) -> Error:
         return Error(f"{file} is larger than the 2 GiB that a protobuf can be. Export it again, with external data.")
     return Error(
         f"{file} is truncated or damaged: it starts as ONNX, but its {size:,} bytes do not hold a whole model. "
-        f"{EXPORT_AGAIN}"
+        f"{_EXPORT_AGAIN}"
     )
 
 
 def starts_like_onnx(start: bytes) -> bool:
-    """Whether it opens with a plausible `ir_version`, and then the tag of one of `ModelProto`'s next fields."""
+    """Tell whether `start` is a plausible `ir_version`, followed by the tag of another `ModelProto` field."""
     version, next_tag = start[1:2], start[2:3]
     return start[0] == 0x08 and version < b"\x40" and next_tag in b"\x12\x1a\x22\x28\x32\x3a\x42"
 
@@ -121,22 +122,24 @@ _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_da
 
 
 def read_model(path: str | Path, data_dir: Path | None = None, data: DataFiles | None = None) -> ir.Model:
-    """The model in `path` with all its weights in memory, so that its files may change or vanish afterwards.
+    """Read the model at `path` with all its weights, so that its files may change or vanish afterwards.
 
-    External data is looked up in `data_dir`, by default beside `path`. Models that get one `data` share their arrays.
+    External data is looked up in `data_dir`, by default beside `path`. Models read with one `data` share their arrays.
     """
     file = as_path(path, "model")
-    reader, model = data or DataFiles(), deserialize(parse(file), str(file))
-    _own_tensors(model, str(file), lambda tensor: reader.read(tensor, data_dir or file.parent, file))
+    model = deserialize(_parse_file(file), str(file))
+    reader = data or DataFiles()
+    _load_tensors(model, str(file), lambda tensor: reader.read(tensor, data_dir or file.parent, file))
     return model
 
 
 def as_model(source: onnx.ModelProto | ir.Model) -> ir.Model:
-    """A copy: editing it never changes the caller's object."""
-    model = deserialize(source, "The ModelProto") if isinstance(source, onnx.ModelProto) else _copy(source)
+    """Copy a proto or an `onnx_ir` model, with its weights in memory. Editing the copy never changes `source`."""
+    model = deserialize(source, "The ModelProto") if isinstance(source, onnx.ModelProto) else _copy_model(source)
     # `ir.load` tells the folder to the tensors of the main graph, but not to those of functions.
     folders = (tensor.base_dir for _, tensor in stored_tensors(model) if isinstance(tensor, ir.ExternalTensor))
-    known, reader = next(filter(None, folders), ""), DataFiles()
+    known = next(filter(None, folders), "")
+    reader = DataFiles()
 
     def read(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
         if not (folder := tensor.base_dir or known):
@@ -146,43 +149,44 @@ def as_model(source: onnx.ModelProto | ir.Model) -> ir.Model:
             )
         return reader.read(tensor, Path(folder))
 
-    _own_tensors(model, "The model", read)
+    _load_tensors(model, "The model", read)
     return model
 
 
 def deserialize(proto: onnx.ModelProto, origin: str) -> ir.Model:
+    """Convert `proto` to a validated and sorted model. `origin` is what error messages call it."""
     if not proto.HasField("graph"):
-        raise Error(f"{origin} holds no graph. {EXPORT_AGAIN}")
+        raise Error(f"{origin} holds no graph. {_EXPORT_AGAIN}")
     _check_proto(proto, origin)
-    with explain_errors(f"{origin} is not a valid ONNX model", EXPORT_AGAIN):
+    with explain_errors(f"{origin} is not a valid ONNX model", _EXPORT_AGAIN):
         model = ir.serde.deserialize_model(proto)
-        _check(model, origin)
+        _validate_model(model, origin)
         # Some converters leave their nodes unsorted, and such a graph cannot be copied.
-        for graph in _roots(model):
+        for graph in _list_root_graphs(model):
             if not _is_sorted(graph):
                 graph.sort()
     return model
 
 
 def _check_proto(proto: onnx.ModelProto, origin: str) -> None:
-    """A level at a time, before any node becomes a Python object."""
+    """Check the limits one level of nesting at a time, before any node becomes a Python object."""
     level, count = [proto.graph, *proto.functions], 0
-    for _ in range(limits.MOST_NESTING + 1):
-        if (count := count + sum(len(graph.node) for graph in level)) > limits.MOST_NODES:
-            raise limits.too_many_nodes(origin)
+    for _ in range(limits.MAX_NESTING + 1):
+        if (count := count + sum(len(graph.node) for graph in level)) > limits.MAX_NODES:
+            raise limits.build_node_limit_error(origin)
         if any(getattr(graph, "sparse_initializer", None) for graph in level):
-            # onnx_ir would drop them without a word.
+            # onnx_ir would drop them silently.
             raise Error(f"{origin} has sparse initializers, which are not supported. Export it with dense weights.")
         attributes = (attribute for graph in level for node in graph.node for attribute in node.attribute)
         level = [body for each in attributes for body in ([each.g] if each.HasField("g") else each.graphs)]
     if level:
-        raise limits.too_deep(origin)
+        raise limits.build_nesting_error(origin)
 
 
-def _check(model: ir.Model, origin: str) -> None:
+def _validate_model(model: ir.Model, origin: str) -> None:
     limits.check_size(model, origin)
     limits.check_axes(model, origin)
-    check_nodes(model)
+    _check_nodes(model)
 
 
 def _is_sorted(graph: ir.Graph) -> bool:
@@ -190,48 +194,48 @@ def _is_sorted(graph: ir.Graph) -> bool:
     return all(position.get(source, -1) < index for node, index in position.items() for source in node.predecessors())
 
 
-def _copy(model: ir.Model) -> ir.Model:
+def _copy_model(model: ir.Model) -> ir.Model:
     with explain_errors("The model is not valid ONNX", "Run onnx.checker on it for the details."):
-        _check(model, "The model")
-        if all(map(_is_sorted, _roots(model))):
+        _validate_model(model, "The model")
+        if all(map(_is_sorted, _list_root_graphs(model))):
             return snapshot(model)
         # An unsorted graph cannot be cloned, and sorting it in place would change the caller's object.
         return deserialize(ir.serde.serialize_model(model), "The model")
 
 
-def _roots(model: ir.Model) -> list[ir.Graph]:
+def _list_root_graphs(model: ir.Model) -> list[ir.Graph]:
     return [model.graph, *(function.graph for function in model.functions.values())]
 
 
-def _own_tensors(model: ir.Model, origin: str, read: Callable[[ir.ExternalTensor], ir.TensorProtocol]) -> None:
-    """Replace the tensors that live in a file or a proto. Renaming one of the latter would write into the proto."""
+def _load_tensors(model: ir.Model, origin: str, read: Callable[[ir.ExternalTensor], ir.TensorProtocol]) -> None:
+    """Load the tensors that live in a file or a proto. Renaming one of the latter would write into the proto."""
 
-    def owned(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        with explain_errors(f"{origin} has a damaged weight, {tensor.name!r}", EXPORT_AGAIN):
+    def load(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        with explain_errors(f"{origin} has a damaged weight, {tensor.name!r}", _EXPORT_AGAIN):
             if any(size < 0 for size in tensor.shape.numpy()):
                 raise ValueError("one of its sizes is negative")
             if isinstance(tensor, ir.ExternalTensor):
                 return read(tensor)
             if isinstance(tensor, ir.StringTensor):
-                # It keeps its texts as a list, which has yet to be held against its shape.
+                # This raises if the number of strings does not match the shape.
                 tensor.numpy()
-            return _in_memory(tensor) if isinstance(tensor, ir.serde.TensorProtoTensor) else tensor
+            return _copy_out_of_proto(tensor) if isinstance(tensor, ir.serde.TensorProtoTensor) else tensor
 
     for graph in graphs_of(model):
         for value in graph.initializers.values():
             if value.const_value is not None:
-                value.const_value = owned(value.const_value)
+                value.const_value = load(value.const_value)
         for node in graph:
             for name, attribute in list(node.attributes.items()):
                 if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
-                    node.attributes[name] = ir.AttrTensor(name, owned(attribute.value))
+                    node.attributes[name] = ir.AttrTensor(name, load(attribute.value))
                 elif attribute.type == ir.AttributeType.TENSORS and not attribute.is_ref():
-                    node.attributes[name] = ir.AttrTensors(name, [owned(tensor) for tensor in attribute.value])
+                    node.attributes[name] = ir.AttrTensors(name, [load(tensor) for tensor in attribute.value])
 
 
-def _in_memory(tensor: ir.serde.TensorProtoTensor) -> ir.TensorProtocol:
+def _copy_out_of_proto(tensor: ir.serde.TensorProtoTensor) -> ir.TensorProtocol:
     proto = tensor.raw
     if tensor.size and not proto.HasField("raw_data") and not any(getattr(proto, field) for field in _DATA_FIELDS):
-        # onnx_ir would make up zeros, of any size.
+        # onnx_ir would fill it with zeros, however large the shape.
         raise ValueError("it has a shape, but no values")
     return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)

@@ -1,4 +1,4 @@
-"""Writing graphs of any size. A protobuf holds 2 GiB, so the weights go into a data file beside it."""
+"""Write graphs of any size, without local paths. A protobuf holds 2 GiB, so weights go into a data file beside it."""
 
 from __future__ import annotations
 
@@ -18,17 +18,19 @@ from nbtools.graph.weights import chunks, stored_tensors
 
 # This leaves 147 MB for the graph itself.
 MOST_EMBEDDED_BYTES = 2_000_000_000
-# ONNX Runtime maps a data file, and computes on it where it lies.
+# ONNX Runtime memory-maps a data file and computes on it in place, so each weight has to be aligned.
 _ALIGNMENT = 64
-_FEWEST_LIFTED_ELEMENTS = 1025
+_MIN_LIFTED_ELEMENTS = 1025
 
 
 def fits_a_protobuf(model: ir.Model) -> bool:
-    held = (tensor for _, tensor in stored_tensors(model) if not isinstance(tensor, ir.ExternalTensor))
-    return sum(tensor.nbytes for tensor in held if tensor.dtype != ir.DataType.STRING) < MOST_EMBEDDED_BYTES
+    """Tell whether the weights that the model embeds fit in one protobuf."""
+    embedded = (tensor for _, tensor in stored_tensors(model) if not isinstance(tensor, ir.ExternalTensor))
+    return sum(tensor.nbytes for tensor in embedded if tensor.dtype != ir.DataType.STRING) < MOST_EMBEDDED_BYTES
 
 
 def serialized(model: ir.Model) -> bytes:
+    """Serialize the model as an ONNX protobuf."""
     with explain_errors(
         "The graph cannot be written as ONNX", "If a surgery made it, undo that; else export it again."
     ):
@@ -40,15 +42,15 @@ def move_weights(models: Collection[ir.Model], file: Path) -> int | None:
 
     Returns the CRC-32 of the file, or `None` if there was nothing to write.
     """
-    if not (groups := _by_array(models)):
+    if not (groups := _group_by_array(models)):
         return None
     checksum = 0
-    # Not by onnx_ir, whose `ndarray.tofile` does not always report a full disk.
+    # Written here and not by onnx_ir, whose `ndarray.tofile` does not always report a full disk.
     with file.open("wb") as stream:
         for tensor, values in groups:
             progress.report(name_of(values[0]))
             offset = stream.tell() + -stream.tell() % _ALIGNMENT
-            for piece in _pieces(bytes(offset - stream.tell()), tensor):
+            for piece in _iterate_bytes(bytes(offset - stream.tell()), tensor):
                 stream.write(piece)
                 checksum = zlib.crc32(piece, checksum)
             for value in values:
@@ -61,33 +63,33 @@ def move_weights(models: Collection[ir.Model], file: Path) -> int | None:
 
 @contextmanager
 def loadable(model: ir.Model) -> Iterator[bytes | Path]:
-    """What ONNX Runtime opens for a snapshot: its protobuf if that can hold it, and else a temporary file."""
+    """Yield a snapshot in a form that ONNX Runtime opens: its protobuf if that fits, and else a temporary file."""
     if fits_a_protobuf(model):
         yield serialized(model)
         return
     with TemporaryDirectory(prefix="nbtools-", ignore_cleanup_errors=True) as folder:
         file = Path(folder, "model.onnx")
         with explain_errors(
-            f"Weights past 2 GB cannot be written to {folder}", "Set TMPDIR to a folder with more room."
+            f"Weights past 2 GB cannot be written to {folder}", "Set TMPDIR to a folder with more free space."
         ):
             move_weights([model], file.with_suffix(".data"))
             file.write_bytes(serialized(model))
         yield file
 
 
-def _by_array(models: Collection[ir.Model]) -> list[tuple[ir.TensorProtocol, list[ir.Value]]]:
+def _group_by_array(models: Collection[ir.Model]) -> list[tuple[ir.TensorProtocol, list[ir.Value]]]:
     groups: dict[tuple[int, ir.DataType], tuple[ir.TensorProtocol, list[ir.Value]]] = {}
     for model in models:
         if not fits_a_protobuf(model):
             # Some converters keep the weights in `Constant` nodes.
-            LiftConstantsToInitializersPass(size_limit=_FEWEST_LIFTED_ELEMENTS)(model)
+            LiftConstantsToInitializersPass(size_limit=_MIN_LIFTED_ELEMENTS)(model)
         for value, tensor in (pair for graph in model.graphs() for pair in large_weights(graph)):
             if not isinstance(tensor, ir.ExternalTensor):
                 groups.setdefault((id(tensor.raw), tensor.dtype), (tensor, []))[1].append(value)
     return list(groups.values())
 
 
-def _pieces(padding: bytes, tensor: ir.TensorProtocol) -> Iterator[bytes]:
+def _iterate_bytes(padding: bytes, tensor: ir.TensorProtocol) -> Iterator[bytes]:
     yield padding
     if tensor.dtype.bitwidth < 8:
         yield tensor.tobytes()
