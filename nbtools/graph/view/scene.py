@@ -98,8 +98,8 @@ class Scene:
     def _build_node_box(self, node: ir.Node) -> Box:
         inner = list(self.index.list_inner_graphs(node))
         buttons = [
-            OpenButton(label, f"Open {format_count(len(g), 'node')}", GraphRegion(self.region.part, g))
-            for label, g in inner
+            OpenButton(label, f"Open {format_count(len(graph), 'node')}", GraphRegion(self.region.part, graph))
+            for label, graph in inner
         ]
         return Box(self.index.names[node], node.op_type, node, self._find_mark(node), buttons)
 
@@ -107,21 +107,23 @@ class Scene:
         """Find the node's own mark, or "changed" if one of its subgraphs holds a marked node."""
         if node in self._marks or not self._marks:
             return self._marks.get(node)
-        inner = (step for _, graph in self.index.list_inner_graphs(node) for step in graph.all_nodes())
-        return "changed" if any(step in self._marks for step in inner) else None
+        inner = (inner_node for _, graph in self.index.list_inner_graphs(node) for inner_node in graph.all_nodes())
+        return "changed" if any(inner_node in self._marks for inner_node in inner) else None
 
     def _build_fold_box(self, fold: Fold) -> Box:
+        """Build the box of a fold. For repeated blocks, its button opens the first one that holds a marked node."""
         marked = next((node for node in fold.nodes if self._find_mark(node)), None)
-        text, inside = f"Open {format_count(len(fold.nodes), 'node')}", fold.inside
+        text = f"Open {format_count(len(fold.nodes), 'node')}"
+        inside = fold.inside
         if fold.blocks:
             wanted = self.index.modules[marked] + "." if marked else ""
             number, inside = next((b for b in fold.blocks if wanted.startswith(b[1].module + ".")), fold.blocks[0])
             text = f"Open block {number}"
-        return Box(
-            f"[{fold.name}]", fold.title, fold, "changed" if marked else None, [OpenButton(fold.name, text, inside)]
-        )
+        button = OpenButton(fold.name, text, inside)
+        return Box(f"[{fold.name}]", fold.title, fold, "changed" if marked else None, [button])
 
     def _connect(self) -> None:
+        """Give every box its input and output edges."""
         reads = {box: self._list_reads(box) for box in self.boxes}
         readers = Counter(value for values in reads.values() for value in set(values))
         for box in self.boxes:
@@ -171,6 +173,7 @@ class Scene:
         return get_weight(value) is None and any(self.index.graph_of.get(node) is self.region.graph for node in outside)
 
     def _add_input_edge(self, value: ir.Value | None, label: str | None, has_high_fanout: bool) -> Edge | None:
+        """Return the edge through which a box reads `value`, and add a scene input if no box here provides it."""
         if value is None:
             return None
         tensor = get_weight(value)

@@ -98,10 +98,12 @@ class Viewer(Interactive):
     def select(self, name: str | None, pane: int = 0) -> None:
         """Select a box on screen, as a click does. `None` clears the selection."""
         box = None if name is None else self._find_box(pane, name)
-        self.selection, self.selected = (None, None) if box is None else (details_of(box), (pane, box))
+        self.selection = None if box is None else details_of(box)
+        self.selected = None if box is None else (pane, box)
         self._notify("selected")
 
     def scene(self, spot: Spot, pane: int) -> Scene | None:
+        """Get the boxes and edges that `pane` draws in a state; `None` if it is empty."""
         region = spot.regions[pane]
         return None if region is None else self._scene(pane, region)
 
@@ -165,7 +167,8 @@ class Viewer(Interactive):
         return Scene(self.sides[pane].get_index(region.part), region, self.sides[pane].marks)
 
     def _move_to(self, spot: Spot) -> None:
-        self.spot, self.selection, self.selected = spot, None, None
+        self.spot = spot
+        self.selection = self.selected = None
         self._notify("moved")
 
     def _notify(self, event: Event) -> None:
@@ -218,9 +221,8 @@ class View(Viewer):
                 return self.show(name, part=index.part)
             if name in index.nodes_by_name:
                 return self.show(node=name, part=index.part)
-        raise unknown_name_error(
-            "module or node", name, {n for a in indexes for n in (*a.module_paths, *a.nodes_by_name)}
-        )
+        known = {each for index in indexes for each in (*index.module_paths, *index.nodes_by_name)}
+        raise unknown_name_error("module or node", name, known)
 
     def _locate(self, module: str | None, node: str | None, part: str | None) -> GraphRegion:
         _check_names(module=module, node=node, part=part)
