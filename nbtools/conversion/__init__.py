@@ -1,1 +1,1 @@
-"""From a PyTorch model to a verified bundle, in stages."""
+"""Export a PyTorch model to a verified bundle. `pipeline.py` runs the stages: loading, tracing and verification."""

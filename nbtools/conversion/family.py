@@ -1,4 +1,4 @@
-"""What the export has to know about a kind of model."""
+"""The interface between the export and an architecture: how its models are recognized, loaded, planned and patched."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 import transformers
 
 from nbtools.base.errors import Error, unknown_name_error
@@ -15,21 +16,27 @@ from nbtools.conversion.plan import Plan
 from nbtools.patching import Patch
 
 ANY_HEAD = "forward"
-"""The task of a model that is exported as it is."""
+"""The task that exports one forward pass of a model, whatever its head."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
+    """A group of architectures that export in the same way. Each module that `models/registry.py` lists defines one.
+
+    Most families only fill in the fields. One with an unusual checkpoint or model object also overrides methods.
+    """
+
     name: str
     tasks: Sequence[str]
-    """The names of its task; the first is the one that gets recorded."""
+    """The values of `task=` that select it. The first is the one that is recorded."""
     auto_class: Any = None
     """The transformers class that loads its checkpoints."""
-    matches: Callable[[Any, Sequence[str]], bool]
-    """Whether a config, with the class names of its model, belongs here."""
-    plan: Callable[[Any, Options], Plan]
-    """From the model and the options, whose processor is loaded by then."""
-    patches: Callable[[Any], Sequence[Patch]]
+    matches: Callable[[transformers.PreTrainedConfig, Sequence[str]], bool]
+    """Checks whether a config, with the class names of its model, belongs to this family."""
+    plan: Callable[[torch.nn.Module, Options], Plan]
+    """Plans the graphs for a model. By then `options.processor` is the loaded processor."""
+    patches: Callable[[torch.nn.Module], Sequence[Patch]]
+    """Lists the patches that make a model traceable."""
     tiny: Mapping[str, Callable[..., Any]]
     """Builders of small models, by `model_type`. The shared tests run over all of them."""
     load_processor: Callable[..., Any] = transformers.AutoProcessor.from_pretrained
@@ -42,40 +49,47 @@ class Family:
     marker: str = "config.json"
     """A file that each of its checkpoints has."""
     exports_every_output: bool = False
-    """Whether the graph also gives what a config can ask for, such as hidden states."""
+    """Whether the graph also has the optional outputs that a config can ask for, such as hidden states."""
 
     def claims(self, source: Any, options: Options) -> bool:
-        """Whether a live model, or the name of a checkpoint, belongs here whatever its config says."""
+        """Check whether a live model, or the name of a checkpoint, belongs to this family whatever its config says."""
         return False
 
-    def task_of(self, model: Any) -> str:
+    def task_of(self, model: torch.nn.Module) -> str:
+        """Return the task name that is recorded for `model`."""
         return self.tasks[0]
 
-    def model_class(self, config: Any, task: str | None) -> Any:
+    def model_class(self, config: transformers.PreTrainedConfig, task: str | None) -> Any:
+        """Return the transformers class that loads a checkpoint with this config for `task`."""
         return self.auto_class
 
-    def processor_of(self, model: Any) -> Any:
-        """The processor that the model itself holds, if any."""
+    def processor_of(self, model: torch.nn.Module) -> Any:
+        """Return the processor that the model itself holds, if any."""
         return None
 
-    def collect_assets(self, model: Any, processor: Any) -> dict[str, bytes]:
-        """Further files to save, besides the configs and the processor."""
+    def collect_assets(self, model: torch.nn.Module, processor: Any) -> dict[str, bytes]:
+        """Return further files to save besides the configs and the processor, by name."""
         return {}
 
-    def completed(self, model: Any, options: Options) -> Any:
-        """What is traced: `model`, or a stand-in that also holds a module which the options bring."""
+    def completed(self, model: torch.nn.Module, options: Options) -> torch.nn.Module:
+        """Return the model to trace: `model` itself, or a shallow copy with extra modules from the options."""
         return model
 
-    def read(self, name: str, config: Any, options: Options, /, **overrides: Any) -> Any:
-        """The model of a checkpoint, in float32. `overrides` go to `from_pretrained`."""
-        kind = self.model_class(config, options.task)
-        return kind.from_pretrained(name, dtype="float32", **options.hub, **overrides)
+    def read(
+        self, name: str, config: transformers.PreTrainedConfig, options: Options, /, **overrides: Any
+    ) -> torch.nn.Module:
+        """Load the model of a checkpoint, in float32. `overrides` go to `from_pretrained`."""
+        model_class = self.model_class(config, options.task)
+        return model_class.from_pretrained(name, dtype="float32", **options.hub, **overrides)
 
-    def from_config(self, config: Any, options: Options) -> Any:
-        """The model that `read` would give, without the checkpoint's weights."""
-        kind, own = self.model_class(config, options.task), copy.deepcopy(config)
-        is_auto = hasattr(kind, "from_config")
-        return kind.from_config(own, trust_remote_code=options.trust_remote_code) if is_auto else kind(own)
+    def from_config(self, config: transformers.PreTrainedConfig, options: Options) -> torch.nn.Module:
+        """Build the model that `read` would return, without loading the checkpoint's weights."""
+        model_class = self.model_class(config, options.task)
+        own = copy.deepcopy(config)
+        is_auto = hasattr(model_class, "from_config")
+        return (
+            model_class.from_config(own, trust_remote_code=options.trust_remote_code) if is_auto else model_class(own)
+        )
 
     def validate_options(self, options: Options, families: Collection[Family]) -> None:
         """Refuse a layout that this family lacks, and any option that belongs to another of `families`."""
@@ -92,15 +106,19 @@ def collect_family_options(families: Collection[Family]) -> dict[str, str]:
     return {name: purpose for family in families for name, purpose in family.own_options.items()}
 
 
-def families_for(families: Collection[Family], task: str | None) -> list[Family]:
+def list_families(families: Collection[Family], task: str | None) -> list[Family]:
+    """List the families that support `task`, or all of them if it is `None`."""
     tasks = {name for family in families for name in family.tasks}
     if task is not None and task not in tasks:
         raise unknown_name_error("task", task, tasks)
     return [family for family in families if task is None or task in family.tasks]
 
 
-def family_for(families: Collection[Family], config: Any, classes: Sequence[str], task: str | None) -> Family:
-    if family := next((each for each in families_for(families, task) if each.matches(config, classes)), None):
+def find_family(
+    families: Collection[Family], config: transformers.PreTrainedConfig, classes: Sequence[str], task: str | None
+) -> Family:
+    """Find the first family for `task` that matches a config and the class names of its model."""
+    if family := next((each for each in list_families(families, task) if each.matches(config, classes)), None):
         return family
     raise Error(
         f"{classes[0] if classes else config.model_type} is not a model for {task}. If its checkpoint has such "
@@ -108,8 +126,11 @@ def family_for(families: Collection[Family], config: Any, classes: Sequence[str]
     )
 
 
-def has_head(mapping: Any, config: Any, classes: Sequence[str], *endings: str) -> bool:
-    """Whether transformers' `mapping` knows `config`, and `classes`, if any are given, name a model with that head."""
+def has_head(mapping: Any, config: transformers.PreTrainedConfig, classes: Sequence[str], *endings: str) -> bool:
+    """Check that transformers' auto `mapping` knows `config`, and that one of `classes`, if given, has that head.
+
+    A class has it if it is the one in the mapping, or if its name ends with one of `endings`.
+    """
     known = mapping.get(type(config), None)
     if not classes:
         return known is not None

@@ -1,4 +1,4 @@
-"""The stages in order: what has run, what failed, and where to pick up."""
+"""Run the stages of an export in order, keep their results, and fall back or resume after a failure."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ from nbtools.bundle.bundle import Bundle, ExportRecord, PatchUse
 from nbtools.conversion.family import Family, collect_family_options
 from nbtools.conversion.loading.model import Loaded, check_source, load
 from nbtools.conversion.options import Options
-from nbtools.conversion.plan import Plan, sample
-from nbtools.conversion.source_location import following
+from nbtools.conversion.plan import Plan, build_inputs
+from nbtools.conversion.source_location import track_modules
 from nbtools.conversion.stages import Stage, Stages
 from nbtools.conversion.tracing import blocks
 from nbtools.conversion.tracing.capture import PATCH_ADVICE, Captured, FrozenSize, capture
 from nbtools.conversion.tracing.cleanup import WeightStore, clean_up
 from nbtools.conversion.tracing.translate import translate
 from nbtools.conversion.tracing.wrapper import FlatModel
-from nbtools.conversion.verification.checks import FOR_A_FEW_RUNS, Mismatch, Verification, is_wrong_at
+from nbtools.conversion.verification.checks import FOR_A_FEW_RUNS, GraphMismatch, Verification, is_wrong_at
 from nbtools.conversion.verification.generation import GenerateDiffers
 from nbtools.conversion.verification.oracle import Oracle
 from nbtools.conversion.verification.verifier import TracedExport, Verifier
@@ -35,11 +35,12 @@ from nbtools.runtime.runner import Runner
 
 
 class UnfaithfulPatch(Error):
-    """A patch changes what the model computes. Tracing again is no cure."""
+    """A patch changes what the model computes. No fallback would help."""
 
 
 @contextmanager
-def _working(stage: str) -> Iterator[None]:
+def _enter_stage(stage: str) -> Iterator[None]:
+    """Show the stage's progress, turn any exception into an `Error`, and leave torch's RNG state unchanged."""
     advice = "Check that the model runs in PyTorch." if stage in ("load", "plan") else PATCH_ADVICE
     # Some models draw random numbers even at inference.
     with progress.task(stage), explain_errors(f"The stage {stage!r} failed", advice), torch.random.fork_rng(devices=[]):
@@ -47,6 +48,11 @@ def _working(stage: str) -> Iterator[None]:
 
 
 class Pipeline:
+    """The state of one export, behind `nb.export` and `nb.stepwise`.
+
+    Each stage is a method, whose docstring is shown to the user as the stage's purpose.
+    """
+
     def __init__(
         self, source: Any, options: Options, families: Collection[Family], create_verifier: Callable[[Bundle], Verifier]
     ) -> None:
@@ -65,12 +71,14 @@ class Pipeline:
         }
         self._ran: dict[str, Stage] = {}
         self._copy_fault: str | None = None
+        """Why copying the blocks failed. Once it is set, every block is traced."""
         self._first_plan: Stage | None = None
+        """The plan stage as it was before its fallback replaced it."""
         self._is_copying = False
         self._traced = Bundle({})
         self.verified = Bundle({})
-        """What the last stage passed, with the facts that it found."""
-        self.patches = PatchSet(on_change=self._patches_changed)
+        """The bundle that passed verification, with what verification added to its spec."""
+        self.patches = PatchSet(on_change=self._on_patches_changed)
         for patch in options.patches:
             self.patches.add(patch)
 
@@ -80,80 +88,93 @@ class Pipeline:
 
     @property
     def upcoming(self) -> Stage | None:
+        """The first stage that is not done, or `None` if the export is finished."""
         return next((stage for stage in self.stages if stage.status != "done"), None)
 
     def result(self, name: str) -> Any:
+        """Return the result of a stage that is done."""
         if self.stages[name].status != "done":
             raise Error(f"The stage {name!r} has not run yet. Call next() until it has.")
         return self._ran[name].result
 
     def advance(self) -> Stage:
-        """Run the next stage. If it fails and there is a humbler way, everything up to it runs again that way."""
+        """Run the next stage. If it fails and there is a fallback, run the stages up to it again with that fallback."""
         if (stage := self.upcoming) is None:
             raise Error("Every stage has run. Call finish() to get the session.")
         try:
             self._run(stage)
         except Error as error:
-            if not self._retreat(error):
+            if not self._fall_back(error):
                 raise
             while self.stages[stage.name].status != "done":
                 self.advance()
         return self._ran[stage.name]
 
-    def _retreat(self, error: Error) -> bool:
-        """From copied blocks to a plain trace, and from there to the plan's fallback."""
+    def _fall_back(self, error: Error) -> bool:
+        """Switch to the next fallback, and return whether there was one.
+
+        The first is to trace every block instead of copying. The second is the plan's own, with fewer dynamic axes.
+        """
         if isinstance(error, UnfaithfulPatch | GenerateDiffers):
             return False
-        fault, planned = str(error).removesuffix(PATCH_ADVICE).strip(), self._ran.get("plan")
-        if self._is_copying and self._may_be_the_copies(error):
+        fault = str(error).removesuffix(PATCH_ADVICE).strip()
+        planned = self._ran.get("plan")
+        if self._is_copying and self._may_be_caused_by_copying(error):
             self._copy_fault = fault
-        elif planned and self.stages["patch"].status == "done" and (humbler := planned.result.fallback):
-            notes = (*humbler.notes[:-1], f"{humbler.notes[-1]} {fault}")
-            self._ran["plan"], self._copy_fault = replace(planned, result=replace(humbler, notes=notes)), None
+        elif planned and self.stages["patch"].status == "done" and (fallback := planned.result.fallback):
+            notes = (*fallback.notes[:-1], f"{fallback.notes[-1]} {fault}")
+            self._ran["plan"] = replace(planned, result=replace(fallback, notes=notes))
+            self._copy_fault = None
             self._first_plan = planned
         else:
             return False
         self._rewind("capture")
         return True
 
-    def _may_be_the_copies(self, error: Error) -> bool:
-        """A fault that the traced blocks have by themselves would only come again, after a much longer trace."""
+    def _may_be_caused_by_copying(self, error: Error) -> bool:
+        """Check whether copying the blocks may have caused `error`.
+
+        If the two traced blocks are wrong by themselves, the error would only come again after a much longer trace.
+        """
         if isinstance(error, FrozenSize) or self.stages["translate"].status == "failed":
             return False
-        if not isinstance(error, Mismatch):
+        if not isinstance(error, GraphMismatch):
             return True
         captured, plan = self.result("capture"), self.result("plan")
         stacks = {stack for each in captured.values() for stack in each.stacks}
         oracle = Oracle(self._model, replace(plan, parts=tuple(each.traced_part for each in captured.values())))
         shallow = captured[error.part].shallow
-        with _working("verify"), apply_patches([stack.shortened(self._model) for stack in stacks]):
+        with _enter_stage("verify"), apply_patches([stack.create_shortening_patch(self._model) for stack in stacks]):
             graph = clean_up(self.result("translate")[error.part], shallow, WeightStore())
             return not is_wrong_at(error.case, oracle, Runner(graph, FOR_A_FEW_RUNS, error.part), shallow)
 
     def _run(self, stage: Stage) -> None:
         started = time.perf_counter()
         try:
-            with _working(stage.name):
+            with _enter_stage(stage.name):
                 result = self._work[stage.name]()
         except Error as error:
             self._ran[stage.name] = replace(stage, status="failed", error=error)
             raise
         self._ran[stage.name] = Stage(stage.name, stage.purpose, "done", result, time.perf_counter() - started)
 
-    def _patches_changed(self) -> None:
+    def _on_patches_changed(self) -> None:
+        """Go back to the patch stage, and forget the fallbacks, which the new patches may make unnecessary."""
         self._rewind("patch")
         if self._first_plan:
             self._ran["plan"] = self._first_plan
         self._copy_fault = None
 
     def _rewind(self, first: str) -> None:
+        """Discard the results of the stage `first` and of all later ones."""
         names = list(self._work)
         for name in names[names.index(first) :]:
             self._ran.pop(name, None)
-        self._is_copying, self.patches.hits = False, None
+        self._is_copying = False
+        self.patches.hits = None
 
     @property
-    def _model(self) -> Any:
+    def _model(self) -> torch.nn.Module:
         return self.result("load").model
 
     def _load(self) -> Loaded:
@@ -163,10 +184,10 @@ class Pipeline:
         return loaded
 
     def _plan(self) -> Plan:
-        """Decide the parts, their ports and their dynamic axes."""
+        """Decide the graphs, their inputs and outputs, and their dynamic axes."""
         with (
             apply_patches(inference_mode(self._model)),
-            following(self._model, "running PyTorch", "Mend the model first."),
+            track_modules(self._model, "running PyTorch", "Fix the model first."),
         ):
             loaded = self.result("load")
             return loaded.family.plan(self._model, replace(self._options, processor=loaded.processor))
@@ -176,10 +197,10 @@ class Pipeline:
         plan = self.result("plan")
         with (
             apply_patches([*inference_mode(self._model), *self.patches.enabled]),
-            following(self._model, "running with patches", "Mend the patch, or switch it off."),
+            track_modules(self._model, "running with patches", "Fix the patch, or switch it off."),
         ):
             for part in plan.parts:
-                FlatModel(self._model, part).run(sample(part, part.traced))
+                FlatModel(self._model, part).run(build_inputs(part, part.traced))
         return self.patches
 
     def _capture(self) -> dict[str, Captured]:
@@ -188,35 +209,43 @@ class Pipeline:
         with apply_patches(inference_mode(self._model)), apply_patches(self.patches.enabled) as hits:
             for part in self.result("plan").parts:
                 paths = part.stacks if self._options.copy_blocks else ()
-                shortcuts = [blocks.shortcut(self._model, path, self._copy_fault) for path in paths]
-                self._is_copying |= any(shortcut.stack for shortcut in shortcuts)
-                captured[part.name] = capture(self._model, part, shortcuts)
+                decisions = [blocks.decide_on_copying(self._model, path, self._copy_fault) for path in paths]
+                self._is_copying |= any(decision.stack for decision in decisions)
+                captured[part.name] = capture(self._model, part, decisions)
         self.patches.hits = hits
         return captured
 
     def _translate(self) -> Bundle:
         """Turn the captured program into raw ONNX."""
-        return Bundle({name: translate(each, self._options.opset) for name, each in self.result("capture").items()})
+        graphs, notes = {}, []
+        for name, captured in self.result("capture").items():
+            graphs[name], fallbacks = translate(captured, self._options.opset)
+            notes += fallbacks
+        return Bundle(graphs, record=ExportRecord(notes=tuple(notes)))
 
     def _clean_up(self) -> Bundle:
         """Simplify the graph, copy the repeated blocks, and store each weight once."""
-        loaded, plan, captured, store = self.result("load"), self.result("plan"), self.result("capture"), WeightStore()
-        notes = [*loaded.notes, *plan.notes, *(note for each in captured.values() for note in each.notes)]
+        loaded, plan, captured, raw = map(self.result, ("load", "plan", "capture", "translate"))
+        capture_notes = [note for each in captured.values() for note in each.notes]
+        notes = [*loaded.notes, *plan.notes, *capture_notes, *raw.record.notes]
+        store = WeightStore()
         self._traced = Bundle(
-            parts={name: clean_up(self.result("translate")[name], each, store) for name, each in captured.items()},
+            parts={name: clean_up(raw[name], each, store) for name, each in captured.items()},
             ports={
                 part.name: {each.name: each.port for each in part.inputs + part.outputs if each.port}
                 for part in plan.parts
             },
             origin=loaded.origin,
             spec=plan.spec,
-            record=ExportRecord(tuple(map(self._use_of, self.patches.enabled)), tuple(dict.fromkeys(notes))),
+            record=ExportRecord(
+                tuple(map(self._describe_patch_use, self.patches.enabled)), tuple(dict.fromkeys(notes))
+            ),
             assets=loaded.assets,
         )
         assembled: Bundle = plan.assemble(self._traced)
         return assembled
 
-    def _use_of(self, patch: Patch) -> PatchUse:
+    def _describe_patch_use(self, patch: Patch) -> PatchUse:
         hits = self.patches.hits or Counter()
         return PatchUse(patch.name, patch.reason, hits[patch.name] if patch.is_called else None)
 
@@ -227,13 +256,13 @@ class Pipeline:
         export = TracedExport(oracle, plan, captured, self._traced, bundle, self.result("load").processor)
         try:
             verification, bundle = self._create_verifier(bundle).verify(export)
-        except Mismatch as mismatch:
+        except GraphMismatch as mismatch:
             patch = oracle.find_unfaithful_patch(self.patches.enabled, captured[mismatch.part].part, mismatch.case)
             if patch is None:
                 raise
             raise UnfaithfulPatch(
                 f"{str(mismatch).removesuffix(PATCH_ADVICE)}The cause is the patch {patch.name!r}: with it alone, "
-                "PyTorch's own result changes there. Mend it, or switch it off (see nb.stepwise)."
+                "PyTorch's own result changes there. Fix it, or switch it off (see nb.stepwise)."
             ) from None
         notes = (*bundle.record.notes, *verification.notes)
         self.verified = replace(bundle, record=replace(bundle.record, notes=notes))

@@ -1,6 +1,6 @@
-"""What an export is going to make: its parts, their ports and their dynamic axes.
+"""The plan of an export: its graphs, their inputs, outputs and dynamic axes, and the sizes to trace and verify at.
 
-Inputs for a part, at any sizes, made from its plan alone.
+`build_inputs` builds dummy inputs for a graph at any sizes, from its plan alone.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ SOURCE_LENGTH = "encoder_sequence_length"
 SAMPLES = "num_samples"
 
 LARGEST_TRIED = {BATCH: 260, LENGTH: 2100, PAST: 8400, SAMPLES: 48_000}
+"""The largest size of each axis that verification runs. Any other axis has the limit of `LENGTH`."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,9 @@ class PortPlan:
     name: str
     port: Port | None = None
     shape: tuple[int | str, ...] | None = None
-    """An output may leave it to the trace."""
+    """A text is a dynamic axis. An output may have `None`, and then keeps its traced shape."""
     keyword: str | None = None
-    """The model's argument or output field, if that is not `name`. A cache entry has neither."""
+    """The model's argument or output field, if that is not `name`. KV cache entries use neither."""
     vocab_size: int | None = None
     """Set for token ids."""
 
@@ -47,6 +48,7 @@ class PortPlan:
 
     @property
     def cache_entry(self) -> Port | None:
+        """Its place in the KV cache, or `None` if it is not part of the cache."""
         return self.port if self.port and self.port.layer is not None else None
 
     @property
@@ -56,7 +58,7 @@ class PortPlan:
 
 @dataclass(frozen=True)
 class Case:
-    """Sizes at which to trace or to verify."""
+    """A test case: the size of each dynamic axis, and the padding, at which to trace or to verify."""
 
     sizes: Mapping[str, int]
     padded: bool = False
@@ -64,6 +66,7 @@ class Case:
     """Whether a decoder's padding follows its tokens. An encoder's always does."""
 
     def size(self, dim: int | str) -> int:
+        """Resolve one entry of a planned shape to a number."""
         if dim == TOTAL:
             return self.sizes.get(PAST, 0) + self.sizes[LENGTH]
         return dim if isinstance(dim, int) else self.sizes[dim]
@@ -75,36 +78,41 @@ class Case:
 
 @dataclass(frozen=True)
 class PartPlan:
+    """The plan for one graph, such as an encoder or a decoder."""
+
     name: str
     inputs: tuple[PortPlan, ...]
     outputs: tuple[PortPlan, ...]
     traced: Case
-    """Every size is 2 or more, since the tracer takes a 1 for a constant."""
+    """The sizes to trace at. Each is 2 or more, since the tracer treats a size of 1 as a constant."""
     checks: tuple[Case, ...]
+    """The test cases to verify at."""
     overrides: Mapping[str, Any] = field(default_factory=dict)
     """Arguments that the model gets on every call."""
     stacks: tuple[str, ...] = ()
-    """The paths of its lists of repeated blocks. The cache ports belong to the last."""
+    """The paths of its lists of repeated blocks. The KV cache belongs to the last of them."""
     longest: Mapping[str, int] = field(default_factory=dict)
     """The largest size that the model is made for, by axis."""
     call: Callable[..., Mapping[str, Any]] = lambda model, **arguments: model(**arguments)
-    """How the model computes this part."""
+    """Computes this graph's outputs with the PyTorch model."""
     least: Mapping[str, int] = field(default_factory=dict)
+    """The smallest size that the model accepts, by axis."""
     draw: Callable[[Case], dict[str, np.ndarray]] | None = None
-    """Makes up its inputs, where their roles do not say how."""
+    """Builds dummy inputs, for a graph whose inputs' roles do not say how."""
     is_guessed: bool = False
-    """Whether its axes were found by trying, so that the model may refuse some sizes of them."""
+    """Whether its dynamic axes were found by probing, so that the model itself may refuse some sizes."""
     most_rows: int = LARGEST_TRIED[BATCH]
     """The largest batch that is quick enough to try."""
     large_checks: tuple[Case, ...] = ()
-    """Tried last. An assumption of the trace that only these break still gets a case of its own, right at its edge."""
+    """Test cases that run last. An assumption that only these break still gets a case of its own, at its boundary."""
 
     def fits(self, case: Case) -> bool:
+        """Check that the model accepts these sizes."""
         is_enough = all(case.size(axis) >= size for axis, size in self.least.items())
         return is_enough and all(case.size(axis) <= size for axis, size in self.longest.items())
 
     def affords(self, case: Case) -> bool:
-        """Whether one pass at these sizes is quick enough for every export to try."""
+        """Check that one pass at these sizes is quick enough for every export to run."""
         largest = {**LARGEST_TRIED, BATCH: self.most_rows}
         return all(
             size <= max(largest.get(axis, largest[LENGTH]), 2 * self.traced.sizes.get(axis, 0))
@@ -112,61 +120,70 @@ class PartPlan:
         )
 
     def with_layers(self, count: int) -> PartPlan:
-        """The plan for the first `count` blocks alone."""
+        """Return the plan for only the first `count` blocks."""
 
-        def kept(ports: tuple[PortPlan, ...]) -> tuple[PortPlan, ...]:
+        def keep_first_layers(ports: tuple[PortPlan, ...]) -> tuple[PortPlan, ...]:
             return tuple(each for each in ports if not each.port or (each.port.layer or 0) < count)
 
-        return replace(self, inputs=kept(self.inputs), outputs=kept(self.outputs))
+        return replace(self, inputs=keep_first_layers(self.inputs), outputs=keep_first_layers(self.outputs))
 
 
 @dataclass(frozen=True, repr=False)
 class Plan(Displayable):
+    """The graphs that an export will trace, and the spec that describes the model to the runtime."""
+
     parts: tuple[PartPlan, ...]
     spec: ModelSpec
     notes: tuple[str, ...] = ()
     assemble: Callable[[Bundle], Bundle] = lambda bundle: bundle
-    """From the traced parts to the graphs that the user gets."""
+    """Turns the traced graphs into those that the user gets, for example by merging two."""
     whole: PartPlan | None = None
-    """The model as one pass, against which its chained parts are verified."""
+    """The model as one pass, against which the chain of its graphs is verified."""
     fallback: Plan | None = None
     """A plan with fewer dynamic axes, for when this one fails. Its last note says what it gives up."""
 
 
-def sample(part: PartPlan, case: Case) -> dict[str, np.ndarray]:
+def build_inputs(part: PartPlan, case: Case) -> dict[str, np.ndarray]:
+    """Build dummy inputs for a graph at the sizes of `case`. They are the same on every call."""
     if part.draw:
         return part.draw(case)
     random = np.random.default_rng(list(case.sizes.values()))
 
-    def array_for(each: PortPlan) -> np.ndarray:
+    def build_array(each: PortPlan) -> np.ndarray:
         shape = [case.size(dim) for dim in each.shape or ()]
         if each.vocab_size:
             return random.integers(0, each.vocab_size, shape, np.int64)
         match each.role:
             case Role.MASK:
-                return _mask(part, case, TOTAL)
+                return _build_case_mask(part, case, TOTAL)
             case Role.ENCODER_MASK:
-                return _mask(part, case, SOURCE_LENGTH)
+                return _build_case_mask(part, case, SOURCE_LENGTH)
             case Role.POSITIONS:
-                return np.ascontiguousarray(positions_from(_mask(part, case, TOTAL))[:, -case.size(LENGTH) :])
+                return np.ascontiguousarray(
+                    positions_from(_build_case_mask(part, case, TOTAL))[:, -case.size(LENGTH) :]
+                )
         return random_features(shape, random)
 
-    return {each.name: array_for(each) for each in part.inputs}
+    return {each.name: build_array(each) for each in part.inputs}
 
 
-def at_real_tokens(array: np.ndarray, output: PortPlan, part: PartPlan, case: Case) -> np.ndarray:
-    """`array` without its padded positions, where values mean nothing and differ between attention kernels."""
+def drop_padding(array: np.ndarray, output: PortPlan, part: PartPlan, case: Case) -> np.ndarray:
+    """Drop the padded positions of an output, whose values mean nothing and differ between attention kernels."""
     for index, axis in output.dynamic_axes.items():
         if axis != BATCH and output.port:
-            return np.moveaxis(array, index, 1)[_mask(part, case, axis)[:, -case.size(axis) :] == 1]
+            return np.moveaxis(array, index, 1)[_build_case_mask(part, case, axis)[:, -case.size(axis) :] == 1]
     return array
 
 
-def _mask(part: PartPlan, case: Case, axis: str) -> np.ndarray:
-    """When padded, the first row is full and the last holds one token. A source is padded on the right."""
-    is_source = axis == SOURCE_LENGTH
-    role, total = (Role.ENCODER_MASK, case.size(axis)) if is_source else (Role.MASK, case.size(TOTAL))
+def _build_case_mask(part: PartPlan, case: Case, axis: str) -> np.ndarray:
+    """Build an attention mask. If padded, its first row is full and its last has one token.
+
+    An encoder's input is always padded on the right.
+    """
+    is_encoder = axis == SOURCE_LENGTH
+    role = Role.ENCODER_MASK if is_encoder else Role.MASK
+    total = case.size(SOURCE_LENGTH if is_encoder else TOTAL)
     is_padded = case.padded and any(each.role == role for each in part.inputs)
-    side: Padding = "right" if is_source or case.pads_right else "left"
+    side: Padding = "right" if is_encoder or case.pads_right else "left"
     # PyTorch refuses the reversed stride that NumPy may leave on an axis of size 1.
     return build_mask(case.size(BATCH), total, side if is_padded else "none").copy()

@@ -13,6 +13,17 @@ from nbtools.base.named import NamedSequence
 
 @dataclass(frozen=True, repr=False)
 class Stage(Displayable):
+    """One stage of an export, as `Stepwise.next()` and `Stepwise.stages` return it.
+
+    Attributes:
+        name: `"load"`, `"plan"`, `"patch"`, `"capture"`, `"translate"`, `"clean up"` or `"verify"`.
+        purpose: One sentence on what the stage does.
+        status: `"waiting"`, `"done"` or `"failed"`.
+        result: What the stage produced, to look at in a notebook; `None` unless it is done.
+        seconds: How long the stage took, if it is done.
+        error: The `nb.Error` that the stage raised, if it failed.
+    """
+
     name: str
     purpose: str
     status: Literal["waiting", "done", "failed"] = "waiting"

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import nbtools as nb
 from nbtools.base import memory
 from nbtools.conversion.loading.assets import OWN_PROCESSOR
-from nbtools.conversion.loading.checkpoints import reading
+from nbtools.conversion.loading.checkpoints import explain_load_errors
 from tests.checkpoints import pytorch_model
 
 
@@ -87,7 +87,7 @@ def test_unused_weights_are_a_note_and_nothing_is_printed(tmp_path, capfd, caplo
 def test_only_harmless_remarks_of_transformers_are_held_back(monkeypatch):
     heard, logger = logging.handlers.BufferingHandler(9), logging.getLogger("transformers")
     monkeypatch.setattr(logger, "handlers", [heard])
-    with reading("a model"):
+    with explain_load_errors("a model"):
         logger.warning("They differ, so we will NOT tie them.")
         logger.warning("The tokenizer is odd.")
     assert ([record.msg for record in heard.buffer], heard.filters) == (["The tokenizer is odd."], [])

@@ -64,6 +64,9 @@ def test_opset_23_has_standard_attention():
         ({"layout": ["merged"]}, "Unknown layout"),
         ({"task": 3}, "task must be text"),
         ({"sample": torch.ones(1, 2)}, "does not apply"),
+        ({"vocoder": "any"}, "vocoder= does not apply to the decoder family. It is for SpeechT5"),
+        ({"vocodr": None}, "Did you mean 'vocoder'"),
+        ({"family_options": {}}, "Unknown export option 'family_options'"),
     ],
 )
 def test_a_bad_option_is_refused_by_name(options, message):

@@ -1,8 +1,12 @@
+import sys
+
 import pytest
 import torch
 
 import nbtools as nb
-from nbtools.conversion.tracing import exporter
+from nbtools import compat
+from nbtools.compat import torch_onnx
+from nbtools.conversion.tracing import exporter, lowering
 from tests.models import assert_close
 
 
@@ -76,9 +80,44 @@ def test_only_what_cannot_be_settled_by_node_is_traced_again(function, needs_ret
     session, x = nb.export(Function(function), sample=torch.randn(2, 4)), torch.randn(5, 4)
     assert_close(session.run(x=x)["output"], function(x).numpy())
     assert bool(retraced) == needs_retracing
+    notes = [note for note in session.record.notes if "Traced the model again" in note and "because aten.add_" in note]
+    assert len(notes) == len(session.record.notes) == needs_retracing
 
 
-def test_the_shortcuts_give_the_exporters_own_graph_and_leave_the_program_as_it_is(retraced, monkeypatch):
+def drop_an_import(monkeypatch):
+    monkeypatch.delattr(compat, "torch_onnx")
+    monkeypatch.setitem(sys.modules, "nbtools.compat.torch_onnx", None)
+
+
+def drop_a_patch_target(monkeypatch):
+    monkeypatch.setattr(torch_onnx, "PROMOTE_NODE", (torch.fx.Interpreter, "renamed_method"))
+
+
+def break_the_lowering(monkeypatch):
+    monkeypatch.setattr(lowering, "lower_program", lambda *_: 1 / 0)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [(drop_an_import, "torch_onnx"), (drop_a_patch_target, "renamed_method"), (break_the_lowering, "division by zero")],
+)
+def test_the_record_says_why_the_fast_path_failed(change, cause, retraced, monkeypatch):
+    change(monkeypatch)
+    session, x = nb.export(Function(adds_in_place), sample=torch.randn(2, 4)), torch.randn(5, 4)
+    assert_close(session.run(x=x)["output"], adds_in_place(x).numpy())
+    (note,) = session.record.notes
+    assert "the fast path failed" in note
+    assert cause in note
+    assert retraced
+
+
+def test_an_unexpected_error_in_the_fast_path_is_not_swallowed(monkeypatch):
+    monkeypatch.setattr(exporter, "_list_fast_path_patches", lambda *_: 1 / 0)
+    with pytest.raises(nb.Error, match="Translating to ONNX failed: division by zero"):
+        nb.export(Function(adds_in_place), sample=torch.randn(2, 4))
+
+
+def test_the_fast_path_gives_the_exporters_own_graph_and_leaves_the_program_as_it_is(retraced, monkeypatch):
     model = nb.tiny("llama", num_hidden_layers=1)
     export = nb.stepwise(model)
     while export.next().name != "capture":
@@ -87,6 +126,6 @@ def test_the_shortcuts_give_the_exporters_own_graph_and_leave_the_program_as_it_
     quick = export.finish()
     assert not retraced
     assert str(export.programs["decoder"].graph) == captured
-    monkeypatch.setattr(exporter, "_shortcuts", list)
+    monkeypatch.setattr(exporter, "_list_fast_path_patches", lambda *_: [])
     assert not nb.diff(nb.export(model), quick)
     assert retraced

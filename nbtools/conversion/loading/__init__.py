@@ -1,1 +1,1 @@
-"""Load a model and its processor as the checkpoint means them."""
+"""Load a model and its processor, and check that they are what the checkpoint describes."""

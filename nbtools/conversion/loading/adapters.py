@@ -1,4 +1,4 @@
-"""PEFT adapters: reading one that was saved alone, and merging those of a model into a copy of it."""
+"""Load a PEFT adapter that was saved without its base model, and merge a model's adapters into a copy of it."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ import transformers
 from nbtools.base import progress
 from nbtools.base.errors import Error, explain_errors
 from nbtools.base.imports import require
+from nbtools.compat.torch_modules import get_child_table, get_parameter_table
+from nbtools.compat.transformers_models import PEFT_ATTRIBUTES, has_adapters_disabled, list_model_classes
 from nbtools.conversion.loading.checkpoints import find_file, find_weights
 from nbtools.conversion.loading.dummy_inputs import make_dummy_inputs, try_forward
 from nbtools.conversion.loading.unwrapping import copy_modules, is_peft_model, replace_modules
@@ -44,13 +46,14 @@ _NOT_MERGED = "Only an adapter that merges into the weights, such as LoRA, DoRA 
 
 
 class SavedAdapter:
-    """A checkpoint that holds an adapter, and names the base model to put it on."""
+    """A checkpoint that holds only an adapter, and names its base model."""
 
     def __init__(self, name: str, options: Options) -> None:
         import peft
 
-        self.name, self._where = name, {"revision": options.revision, "cache_dir": options.cache_dir}
-        self.config = peft.PeftConfig.from_pretrained(name, **self._where)
+        self.name = name
+        self._hub_options = {"revision": options.revision, "cache_dir": options.cache_dir}
+        self.config = peft.PeftConfig.from_pretrained(name, **self._hub_options)
         _refuse_prompt_learning(self.config)
         self.base: str = self.config.base_model_name_or_path
         if not self.base:
@@ -60,7 +63,7 @@ class SavedAdapter:
             )
         own_config = find_file(name, "config.json", options)
         self._labels = json.loads(own_config.read_bytes()).get("id2label") if own_config else None
-        weights = peft.load_peft_weights(name, device="cpu", **self._where)
+        weights = peft.load_peft_weights(name, device="cpu", **self._hub_options)
         self._shapes = {
             key.removeprefix(_PREFIX).replace(".base_layer", ""): each.shape for key, each in weights.items()
         }
@@ -69,13 +72,13 @@ class SavedAdapter:
     def weight_names(self) -> set[str]:
         return set(self._shapes)
 
-    def fit_config(self, config: Any) -> None:
+    def fit_config(self, config: transformers.PreTrainedConfig) -> None:
         """Give the base model's config the class and the head that the adapter was trained with."""
         if model_class := (self.config.auto_mapping or {}).get("base_model_class"):
             config.architectures = [model_class]
         auto = _AUTO_CLASSES.get(str(getattr(self.config.task_type, "value", self.config.task_type)))
-        if auto and (kind := getattr(transformers, auto)._model_mapping.get(type(config), None)):
-            config.architectures = [(kind[0] if isinstance(kind, tuple | list) else kind).__name__]
+        if auto and (classes := list_model_classes(auto, config)):
+            config.architectures = [classes[0].__name__]
         if self._labels:
             config.id2label = {int(index): name for index, name in self._labels.items()}
             config.label2id = {name: index for index, name in config.id2label.items()}
@@ -84,17 +87,23 @@ class SavedAdapter:
             if key in _LABEL_WEIGHTS and shape[0] != config.num_labels:
                 config.num_labels = shape[0]
 
-    def put_on(self, model: Any) -> Any:
+    def attach_to(self, model: transformers.PreTrainedModel) -> torch.nn.Module:
+        """Load the adapter onto its base model, and return the `PeftModel`."""
         import peft
 
         self._resize_embeddings(model)
         with explain_errors(f"The adapter {self.name} does not fit {self.base}", "Check its base model, and task=."):
             return peft.PeftModel.from_pretrained(
-                model, self.name, config=self.config, torch_device="cpu", strict_adapter_check="error", **self._where
+                model,
+                self.name,
+                config=self.config,
+                torch_device="cpu",
+                strict_adapter_check="error",
+                **self._hub_options,
             )
 
-    def _resize_embeddings(self, model: Any) -> None:
-        """An adapter that was trained with added tokens holds the larger tables."""
+    def _resize_embeddings(self, model: transformers.PreTrainedModel) -> None:
+        """Resize the base model's embeddings if the adapter was trained with added tokens, and so holds larger ones."""
         tables = []
         with suppress(NotImplementedError):
             tables = [model.get_input_embeddings(), model.get_output_embeddings()]
@@ -111,7 +120,10 @@ class SavedAdapter:
 
 
 def find_saved_adapter(name: str, options: Options) -> SavedAdapter | None:
-    """One that lies beside whole weights is loaded by transformers, which without peft would pass over it."""
+    """Return the adapter if the checkpoint holds nothing else.
+
+    An adapter beside whole weights is loaded by transformers. That needs peft too, or transformers would ignore it.
+    """
     if find_file(name, ADAPTER_CONFIG, options) is None:
         return None
     require("peft", "peft", f"A checkpoint with {ADAPTER_CONFIG}")
@@ -127,11 +139,14 @@ def _is_from_peft(module: torch.nn.Module) -> bool:
 
 
 def merge_adapters(model: torch.nn.Module, sample: Any = None) -> tuple[torch.nn.Module, list[str]]:
-    """If `model` has adapters: a plain copy that computes the same, and a note that says what was merged."""
+    """Return a plain copy of `model` that computes the same, and a note that says what was merged.
+
+    A model without adapters is returned as it is. `sample` is an input on which to check the merge.
+    """
     if not any(_is_from_peft(module) for module in model.modules()):
         return model, []
     for module in model.modules():
-        if is_peft_model(module) and not getattr(module, "_adapters_disabled", False):
+        if is_peft_model(module) and not has_adapters_disabled(module):
             for name in module.active_adapters:
                 _refuse_prompt_learning(module.peft_config[name])
     adapters = _describe_adapters(model)
@@ -141,7 +156,7 @@ def merge_adapters(model: torch.nn.Module, sample: Any = None) -> tuple[torch.nn
     if left := next((module for module in merged.modules() if _is_from_peft(module)), None):
         raise Error(f"The adapter's {type(left).__name__} cannot be merged. {_NOT_MERGED}")
     for module in merged.modules():
-        for name in ("peft_config", "_hf_peft_config_loaded"):
+        for name in PEFT_ATTRIBUTES:
             vars(module).pop(name, None)
     _check_merge(model, merged, sample)
     if not adapters:
@@ -152,31 +167,35 @@ def merge_adapters(model: torch.nn.Module, sample: Any = None) -> tuple[torch.nn
 def _refuse_prompt_learning(config: Any) -> None:
     if config.is_prompt_learning:
         raise Error(
-            f"This {_kind_of(config)} adapter adds virtual tokens to every input, so it cannot be merged. {_NOT_MERGED}"
+            f"This {_name_method(config)} adapter adds virtual tokens to every input, so it cannot be merged. "
+            f"{_NOT_MERGED}"
         )
 
 
-def _kind_of(config: Any) -> str:
+def _name_method(config: Any) -> str:
+    """Name an adapter's method, such as "LoRA", for a message."""
     kind = "DoRA" if getattr(config, "use_dora", False) else getattr(config.peft_type, "value", config.peft_type)
     return str(kind).replace("LORA", "LoRA").replace("_", " ")
 
 
-def _list_layers(model: torch.nn.Module) -> list[Any]:
+def _list_adapter_layers(model: torch.nn.Module) -> list[Any]:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     return [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
 
 
 def _describe_adapters(model: torch.nn.Module) -> str:
+    """Name the active adapters for a note. The text is empty if all are disabled."""
     configs = {name: each for module in model.modules() for name, each in vars(module).get("peft_config", {}).items()}
-    enabled = [layer for layer in _list_layers(model) if not layer.disable_adapters]
+    enabled = [layer for layer in _list_adapter_layers(model) if not layer.disable_adapters]
     names = dict.fromkeys(name for layer in enabled for name in layer.merged_adapters or layer.active_adapters)
-    return " and ".join(f"the {_kind_of(configs[name])} adapter {name!r}" for name in names if name in configs) or (
+    return " and ".join(f"the {_name_method(configs[name])} adapter {name!r}" for name in names if name in configs) or (
         "the adapters" if names else ""
     )
 
 
-def _unwrap_peft_model(module: Any) -> torch.nn.Module | None:
+def _unwrap_peft_model(module: torch.nn.Module) -> torch.nn.Module | None:
+    """Return the model inside a `PeftModel`, or `None` for any other module."""
     if not is_peft_model(module):
         return None
     inner = module.get_base_model() if hasattr(type(module), "get_base_model") else module.base_model.model
@@ -186,8 +205,11 @@ def _unwrap_peft_model(module: Any) -> torch.nn.Module | None:
     return inner
 
 
-def _merge_layer(layer: Any) -> torch.nn.Module | None:
-    """Not peft's `merge_and_unload`, which also merges disabled adapters, and writes through tied weights."""
+def _merge_layer(layer: torch.nn.Module) -> torch.nn.Module | None:
+    """Merge one adapter layer and return the plain layer, or return `None` for any other module.
+
+    peft's `merge_and_unload` does not serve: it also merges disabled adapters, and writes through tied weights.
+    """
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
 
@@ -197,7 +219,7 @@ def _merge_layer(layer: Any) -> torch.nn.Module | None:
     _clone_parameters(layer)
     is_enabled = not layer.disable_adapters
     with explain_errors(f"The adapter's {type(layer).__name__} layer cannot be merged", _NOT_MERGED), torch.no_grad():
-        for each in _list_layers(layer):
+        for each in _list_adapter_layers(layer):
             if each.merged and each.disable_adapters:
                 each.unmerge()
         # A layer with a merged adapter runs no other.
@@ -210,17 +232,18 @@ def _merge_layer(layer: Any) -> torch.nn.Module | None:
 
 
 def _clone_parameters(layer: torch.nn.Module) -> None:
-    """Before they are written to. So far they share their memory with the user's model, and perhaps a tied layer."""
+    """Give a layer its own weights before a merge writes to them. They are shared with the user's model until then."""
     for module in layer.modules():
-        own = {name: each for name, each in module._parameters.items() if each is not None}
-        module._parameters.update({name: torch.nn.Parameter(each.detach().clone()) for name, each in own.items()})
+        table = get_parameter_table(module)
+        own = {name: each for name, each in table.items() if each is not None}
+        table.update({name: torch.nn.Parameter(each.detach().clone()) for name, each in own.items()})
 
 
 def _check_merge(model: torch.nn.Module, merged: torch.nn.Module, sample: Any) -> None:
-    """On the whole model if inputs for it are known, and otherwise on each of its linear layers."""
+    """Compare the merged with the unmerged model: whole if inputs for it are known, or else each linear layer."""
     progress.report("comparing the merged adapter with the unmerged one")
     unmerged = copy_modules(model)
-    for layer in _list_layers(unmerged):
+    for layer in _list_adapter_layers(unmerged):
         if layer.merged and layer.disable_adapters:
             # Its forward pass unmerges it, in place.
             _clone_parameters(layer)
@@ -228,7 +251,7 @@ def _check_merge(model: torch.nn.Module, merged: torch.nn.Module, sample: Any) -
         return
     random = np.random.default_rng(0)
     for path, layer in replace_modules(unmerged, _unwrap_peft_model).named_modules():
-        base = vars(layer)["_modules"].get("base_layer")
+        base = get_child_table(layer).get("base_layer")
         if isinstance(base, torch.nn.Linear | transformers.Conv1D) and path in dict(merged.named_modules()):
             width = base.nx if isinstance(base, transformers.Conv1D) else base.in_features
             pair = torch.nn.Sequential(layer), torch.nn.Sequential(merged.get_submodule(path))
@@ -236,22 +259,22 @@ def _check_merge(model: torch.nn.Module, merged: torch.nn.Module, sample: Any) -
 
 
 def _compare(unmerged: torch.nn.Module, merged: torch.nn.Module, inputs: Mapping[str, Any], where: str) -> bool:
-    """Whether the two could be compared on `inputs`. If they differ, that is an error."""
+    """Raise if the two differ on `inputs`. Return whether they could be compared at all."""
     actual = try_forward(merged, inputs)
     expected = try_forward(unmerged, inputs) if actual else {}
     shared = [name for name in expected if name in actual]
-    gaps = {name: float(absolute_errors(actual[name], expected[name]).max(initial=0)) for name in shared}
-    # A few scores near zero say nothing of the sums that made them, so they are judged on a scale of at least 1.
+    errors = {name: float(absolute_errors(actual[name], expected[name]).max(initial=0)) for name in shared}
+    # A few scores near zero hide the size of the sums behind them, so their tolerance assumes a scale of at least 1.
     scales = {name: np.append(each, [-1, 1]) if is_narrow(each) else each for name, each in expected.items()}
-    allowed = {name: compute_tolerance(scales[name]) for name in shared}
-    if any(is_in_doubt(gaps[name], allowed[name]) for name in shared):
+    tolerances = {name: compute_tolerance(scales[name]) for name in shared}
+    if any(is_in_doubt(errors[name], tolerances[name]) for name in shared):
         precise = {**inputs, **in_float64({key: each for key, each in inputs.items() if isinstance(each, np.ndarray)})}
         own = measured_rounding(merged, lambda model: try_forward(model, precise) or actual, actual)
-        allowed = {name: max(each, own.get(name, 0)) for name, each in allowed.items()}
-    if name := next((name for name in shared if not gaps[name] <= allowed[name]), None):
+        tolerances = {name: max(each, own.get(name, 0)) for name, each in tolerances.items()}
+    if name := next((name for name in shared if not errors[name] <= tolerances[name]), None):
         raise Error(
-            f"Merging the adapter changes the {name} of the {where} by {gaps[name]:.2g}, and the tolerance is "
-            f"{allowed[name]:.2g}. This adapter, or this combination of adapters, does more than change the weights. "
-            "Activate one that merges exactly, such as a single LoRA, DoRA or IA3."
+            f"Merging the adapter changes the {name} of the {where} by {errors[name]:.2g}, and the tolerance is "
+            f"{tolerances[name]:.2g}. This adapter, or this combination of adapters, does more than change the "
+            "weights. Activate one that merges exactly, such as a single LoRA, DoRA or IA3."
         )
     return bool(shared)

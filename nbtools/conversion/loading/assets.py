@@ -1,4 +1,4 @@
-"""What travels with the graphs: the model's processor and its configs."""
+"""Load a model's processor, and serialize it with the configs into the files that are saved beside the graphs."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 import transformers
 
 from nbtools.base.errors import Error, explain_errors
+from nbtools.compat.transformers_models import find_checkpoint_file
 from nbtools.conversion.family import Family
-from nbtools.conversion.loading.checkpoints import find_source_folders, reading, wants_trust
+from nbtools.conversion.loading.checkpoints import explain_load_errors, find_source_folders, wants_trust
 from nbtools.conversion.options import Options
 from nbtools.data.sentence_processor import SentenceProcessor
 from nbtools.generation.configs import CUSTOM_PROCESSOR, LiveAssets, write_generation_config
@@ -22,17 +24,17 @@ OWN_PROCESSOR = "nbtools_processor"
 _PROCESSOR_PARTS = ("tokenizer", "image_processor", "feature_extractor")
 
 
-def config_of(model: Any) -> Any:
-    """An empty config stands in for a plain module's, so that it reads like any other."""
+def config_of(model: torch.nn.Module) -> transformers.PreTrainedConfig:
+    """Return the model's config. A plain `torch.nn.Module` gets an empty one, so that callers need no special case."""
     config = getattr(model, "config", None)
     return config if isinstance(config, transformers.PreTrainedConfig) else transformers.PreTrainedConfig()
 
 
 def load_given_processor(source: Any, family: Family, options: Options) -> Any:
-    """What `processor=` holds or names, or else what a tiny model carries."""
+    """Load the processor that `processor=` holds or names, or else return the one that a tiny model carries."""
     given = getattr(source, OWN_PROCESSOR, None) if options.processor is None else options.processor
     if isinstance(given, str | os.PathLike):
-        with reading(f"the processor {os.fspath(given)!r}"):
+        with explain_load_errors(f"the processor {os.fspath(given)!r}"):
             found = family.load_processor(str(Path(given).expanduser()), **{**options.hub, "revision": None})
         if is_made_up(found):
             raise Error(f"processor={os.fspath(given)!r} holds no tokenizer or processor. Give one that was saved.")
@@ -43,19 +45,21 @@ def load_given_processor(source: Any, family: Family, options: Options) -> Any:
 
 
 def load_saved_processor(name: str, family: Family, options: Options) -> Any:
-    """The checkpoint's own processor, or `None` if it has none."""
-    with reading(f"the processor of {name!r}"):
+    """Load the checkpoint's own processor, or return `None` if it has none."""
+    with explain_load_errors(f"the processor of {name!r}"):
         try:
             found = family.load_processor(name, **options.hub)
         except (OSError, ValueError) as error:
-            if wants_trust(error) or _has_tokenizer(name, options.hub):
+            if wants_trust(error) or find_checkpoint_file(
+                name, "tokenizer_config.json", local_files_only=True, **options.hub
+            ):
                 raise
             return None
     return None if is_made_up(found) else found
 
 
-def find_live_processor(model: Any, family: Family, options: Options) -> tuple[Any, list[str]]:
-    """The processor of the checkpoint that `model` came from, or a note. A live model never causes a download."""
+def find_live_processor(model: torch.nn.Module, family: Family, options: Options) -> tuple[Any, list[str]]:
+    """Load the processor of the checkpoint that `model` came from, or return a note. This never downloads."""
     advice = "The export has none; pass yours as processor=."
     folders = find_source_folders(model, options.cache_dir)
     if len(folders) > 1:
@@ -69,29 +73,25 @@ def find_live_processor(model: Any, family: Family, options: Options) -> tuple[A
     return found, [f"No tokenizer or processor was found with the model's checkpoint. {advice}"] * (found is None)
 
 
-def _has_tokenizer(name: str, where: dict[str, Any]) -> bool:
-    quietly = {**where, "local_files_only": True, "_raise_exceptions_for_missing_entries": False}
-    return transformers.utils.cached_file(name, "tokenizer_config.json", **quietly) is not None
-
-
 def is_made_up(tokenizer: Any) -> bool:
-    """Where a checkpoint has no tokenizer, transformers makes one up that knows only the special tokens."""
+    """Check for the tokenizer, with only special tokens, that transformers builds for a checkpoint that has none."""
     return hasattr(tokenizer, "get_vocab") and len(tokenizer) <= len(tokenizer.all_special_tokens) + 1
 
 
-def class_name_of(processor: Any) -> str | None:
-    """The nearest class that transformers itself has, under which the saved processor is opened again."""
+def find_processor_class(processor: Any) -> str | None:
+    """Name the processor's nearest class that transformers exports, with which the saved processor is loaded."""
     return next((kind.__name__ for kind in type(processor).__mro__ if hasattr(transformers, kind.__name__)), None)
 
 
 def find_custom_class(processor: Any) -> str | None:
-    """The name of its class, or of that of one of its parts, if transformers does not have that class."""
+    """Name the class of the processor, or of one of its components, that is not from transformers."""
     parts = [processor, *(getattr(processor, name, None) for name in _PROCESSOR_PARTS)]
     kinds = [type(each) for each in parts if hasattr(each, "save_pretrained")]
     return next((kind.__name__ for kind in kinds if not kind.__module__.startswith("transformers.")), None)
 
 
-def assets_of(model: Any, processor: Any, family: Family) -> dict[str, bytes]:
+def assets_of(model: torch.nn.Module, processor: Any, family: Family) -> dict[str, bytes]:
+    """Serialize the configs, the processor and the family's own files. Return their contents by file name."""
     with TemporaryDirectory() as name, explain_errors("The model's configs cannot be saved", "Check their values."):
         folder = Path(name)
         if (config := config_of(model)).model_type:

@@ -1,6 +1,7 @@
-"""Where a checkpoint is, and what to tell the user when it cannot be read.
+"""Find a checkpoint and its files, and explain why one cannot be read.
 
-Which folder a live model was loaded from. transformers keeps its name, but neither `subfolder=` nor `revision=`.
+`find_source_folders` works out which folder a live model came from, since transformers keeps its name but neither
+`subfolder=` nor `revision=`.
 """
 
 from __future__ import annotations
@@ -15,16 +16,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from huggingface_hub import constants
 from huggingface_hub import errors as hub
 from safetensors import SafetensorError, safe_open
 
 from nbtools.base.errors import Error, summarize_error
 from nbtools.bundle.storage.manifest import MANIFEST
+from nbtools.compat.transformers_models import CHECKPOINT_NAME_FIELD, find_checkpoint_file
 from nbtools.conversion.options import Options
-from nbtools.conversion.quiet import without_harmless_remarks
-from nbtools.conversion.source_location import causes_of
+from nbtools.conversion.quiet import hide_harmless_warnings
+from nbtools.conversion.source_location import list_causes
 from nbtools.graph.io.external import check_is_no_pointer
 
 _SETTINGS = ("*config.json", "tokenizer.json", "vocab.json", "special_tokens_map.json", "modules.json", "*.index.json")
@@ -37,7 +38,7 @@ _WEIGHT_FILES = (
 )
 _COPY_AGAIN = "Download or copy it again."
 
-# The first that is among an exception's causes explains it.
+# The first type that is among an exception's causes gives the explanation.
 _EXPLANATIONS: tuple[tuple[type[Exception], str], ...] = (
     (hub.GatedRepoError, "it is gated. Accept its terms on its page of the hub, and log in with `hf auth login`."),
     (hub.RevisionNotFoundError, "the hub has no such revision of it. Check revision= against its page there."),
@@ -58,14 +59,14 @@ _EXPLANATIONS: tuple[tuple[type[Exception], str], ...] = (
     ),
     (SafetensorError, f"a file of its weights is damaged or cut short. {_COPY_AGAIN}"),
 )
-_OWN_CODE = (
+_NEEDS_REMOTE_CODE = (
     "it brings Python code of its own, which runs only if you allow it. Read that code, and then export with "
     "trust_remote_code=True. For parity, load the model yourself and pass it as reference=."
 )
 
 
-def location(source: str | os.PathLike[str]) -> tuple[str, bool]:
-    """The name for `from_pretrained`, and whether it is a folder."""
+def resolve_checkpoint(source: str | os.PathLike[str]) -> tuple[str, bool]:
+    """Validate a hub id or folder. Return the name for `from_pretrained`, and whether it is a folder."""
     if not os.fspath(source).strip():
         raise Error("The model's name is empty. Give a hub id, such as 'distilbert/distilgpt2', or a folder.")
     path = Path(source).expanduser()
@@ -78,18 +79,18 @@ def location(source: str | os.PathLike[str]) -> tuple[str, bool]:
     if not isinstance(source, str) or path.is_absolute() or source.startswith("."):
         raise Error(f"The folder {source} does not exist. Check the path; the current folder is {Path.cwd()}.")
     if "://" in source:
-        raise Error(f"{source} is an address. Give the hub id alone, such as 'distilbert/distilgpt2'.")
+        raise Error(f"{source} is a URL. Give the hub id alone, such as 'distilbert/distilgpt2'.")
     return source, False
 
 
 def _check_folder(folder: Path) -> None:
-    """transformers passes over some damaged files, such as the generation settings, and misnames others."""
+    """Refuse a folder that is not a whole checkpoint. transformers ignores or misreports some damaged files."""
     if (folder / MANIFEST).exists():
         raise Error(f"{folder} holds an export already. Open it with nb.load.")
     if not any((folder / name).exists() for name in ("config.json", "modules.json", "adapter_config.json")):
         inside = sorted(str(file.parent) for depth in ("*", "*/*") for file in folder.glob(f"{depth}/config.json"))
         advice = f"Did you mean {inside[0]}?" if inside else "Give a folder that save_pretrained wrote."
-        raise Error(f"{folder} has no config.json, so it is no checkpoint. {advice}")
+        raise Error(f"{folder} has no config.json, so it is not a checkpoint. {advice}")
     for file in (file for pattern in (*_SETTINGS, *_WEIGHTS) for file in sorted(folder.glob(pattern))):
         if not file.name.startswith("."):
             _check_file(file)
@@ -105,23 +106,17 @@ def _check_file(file: Path) -> None:
 
 
 def find_file(name: str, file: str, options: Options) -> Path | None:
-    """A file of the checkpoint `name`, which is downloaded if need be; `None` if it has no such file."""
-    found = transformers.utils.cached_file(
-        name,
-        file,
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-        **options.hub,
-    )
-    return None if found is None else Path(found)
+    """Find a file of the checkpoint `name`, downloading it if need be. Return `None` if there is no such file."""
+    return find_checkpoint_file(name, file, **options.hub)
 
 
 def find_weights(name: str, options: Options) -> Path | None:
-    """The file that transformers would read: the weights themselves, or the index of their shards."""
+    """Find the file that transformers would read: the weights themselves, or the index of their shards."""
     return next((found for file in _WEIGHT_FILES if (found := find_file(name, file, options))), None)
 
 
 def list_weight_names(file: Path) -> set[str]:
+    """List the names in a weights file or a shard index, without loading the weights."""
     if file.suffix == ".json":
         return set(json.loads(file.read_bytes())["weight_map"])
     if file.suffix == ".bin":
@@ -131,22 +126,23 @@ def list_weight_names(file: Path) -> set[str]:
 
 
 def wants_trust(error: BaseException) -> bool:
-    return any("trust_remote_code" in str(cause) for cause in causes_of(error) if isinstance(cause, ValueError))
+    """Check whether transformers raised `error` because the checkpoint needs `trust_remote_code=True`."""
+    return any("trust_remote_code" in str(cause) for cause in list_causes(error) if isinstance(cause, ValueError))
 
 
 @contextmanager
-def reading(what: str) -> Iterator[None]:
-    """Turn an exception of transformers or of the hub's client into its cause, and the next thing to try."""
+def explain_load_errors(what: str) -> Iterator[None]:
+    """Turn an exception of transformers or the hub's client into an `Error` with the cause and a remedy."""
     try:
-        with without_harmless_remarks():
+        with hide_harmless_warnings():
             yield
     except Error:
         raise
     except Exception as error:
-        causes = causes_of(error)
+        causes = list_causes(error)
         known = (text for kind, text in _EXPLANATIONS if any(isinstance(cause, kind) for cause in causes))
         other = (
-            _OWN_CODE
+            _NEEDS_REMOTE_CODE
             if wants_trust(error)
             else f"{summarize_error(error)} Check its name, and that all its files are there."
         )
@@ -156,26 +152,27 @@ def reading(what: str) -> Iterator[None]:
 _PROCESSOR_FILES = ("*token*", "vocab*", "merges.txt", "*.model", "*.spm", "*processor_config.json", "chat_template*")
 _WEIGHT_PATTERNS = ("*.safetensors", "pytorch_model*.bin")
 _COMPARED_WEIGHTS = 8
-# They are set when a model is saved or loaded, and so say nothing of where it came from.
-_PASSING_FIELDS = ("architectures", "dtype", "transformers_version", "_name_or_path")
+# These config fields change when a model is saved or loaded, so they cannot identify its folder.
+_VOLATILE_FIELDS = ("architectures", "dtype", "transformers_version", CHECKPOINT_NAME_FIELD)
 
 
-def find_source_folders(model: Any, cache_dir: str | os.PathLike[str] | None) -> list[Path]:
-    """The local folders that `model` may have come from, one for each tokenizer among them."""
+def find_source_folders(model: torch.nn.Module, cache_dir: str | os.PathLike[str] | None) -> list[Path]:
+    """List the local folders that `model` may have come from, one for each distinct tokenizer among them."""
     configs = {folder: _read_config(folder) for folder in _list_folders(model.name_or_path, cache_dir)}
     folders = [folder for folder, config in configs.items() if config.get("model_type")]
-    tests = (
+    filters = (
         lambda folder: any(next(folder.glob(pattern), None) for pattern in _WEIGHT_PATTERNS),
         lambda folder: _holds_weights_of(folder, model),
         lambda folder: _holds_config_of(configs[folder], model),
     )
-    for test in tests:
+    for keep in filters:
         if len(_pick_one_per_tokenizer(folders)) > 1:
-            folders = list(filter(test, folders)) or folders
+            folders = list(filter(keep, folders)) or folders
     return _pick_one_per_tokenizer(folders)
 
 
 def _list_folders(name: str, cache_dir: str | os.PathLike[str] | None) -> list[Path]:
+    """List the folders with a config under the folder `name`, or under every cached snapshot of the hub id `name`."""
     snapshots = Path(cache_dir or constants.HF_HUB_CACHE).expanduser() / f"models--{name.replace('/', '--')}/snapshots"
     roots = [Path(name)] if Path(name).is_dir() else sorted(snapshots.glob("*"))
     return [
@@ -199,14 +196,14 @@ def _pick_one_per_tokenizer(folders: list[Path]) -> list[Path]:
     return list(found.values())
 
 
-def _holds_config_of(saved: dict[str, Any], model: Any) -> bool:
+def _holds_config_of(saved: dict[str, Any], model: torch.nn.Module) -> bool:
     own = json.loads(model.config.to_json_string(use_diff=False))
-    plain = [key for key, value in saved.items() if key not in _PASSING_FIELDS and not isinstance(value, dict)]
+    plain = [key for key, value in saved.items() if key not in _VOLATILE_FIELDS and not isinstance(value, dict)]
     return all(own[key] == saved[key] for key in plain if key in own)
 
 
-def _holds_weights_of(folder: Path, model: Any) -> bool:
-    """By a few weights from each file. No folder holds those of a model that was trained since."""
+def _holds_weights_of(folder: Path, model: torch.nn.Module) -> bool:
+    """Compare a few weights from each file with the model's. No folder matches a model that was trained since."""
     prefix = f"{getattr(model, 'base_model_prefix', '')}."
     own = {name.removeprefix(prefix): each for name, each in model.named_parameters()}
     matches = []
@@ -220,6 +217,6 @@ def _holds_weights_of(folder: Path, model: Any) -> bool:
 
 
 def _is_same(saved: torch.Tensor, own: torch.Tensor) -> bool:
-    """Also if the model was loaded in 16 bits."""
+    """Compare two weights, allowing for a model that was loaded in 16 bits."""
     kinds = saved.dtype, torch.bfloat16, torch.float16
     return any(torch.equal(saved.to(kind).to(own.dtype), own) for kind in kinds)

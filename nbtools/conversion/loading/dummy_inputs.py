@@ -17,12 +17,12 @@ from nbtools.patching import apply_patches
 from nbtools.patching.inference import inference_mode
 
 _ROWS, _TOKENS, _DECODER_TOKENS = 2, 7, 5
-_USUAL_SIDE = 224
+_DEFAULT_IMAGE_SIZE = 224
 _AUDIO_SAMPLES = 16_000
 
 
 def list_keywords(model: torch.nn.Module) -> set[str]:
-    """Those that `forward` names. Where it takes `**kwargs`, also those of the code that it may pass them to."""
+    """List the keywords of `forward`. If it takes `**kwargs`, add those of the methods that it may pass them to."""
     parameters = inspect.signature(model.forward).parameters
     if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         return set(parameters)
@@ -33,8 +33,12 @@ def list_keywords(model: torch.nn.Module) -> set[str]:
 
 
 def make_dummy_inputs(model: torch.nn.Module) -> dict[str, np.ndarray]:
-    config, keywords, random = config_of(model), list_keywords(model), np.random.default_rng(0)
-    text, inputs = config.get_text_config(), dict[str, np.ndarray]()
+    """Build a small batch of text, images or audio, whichever the config and the signature of `forward` call for."""
+    config = config_of(model)
+    keywords = list_keywords(model)
+    random = np.random.default_rng(0)
+    inputs: dict[str, np.ndarray] = {}
+    text = config.get_text_config()
     encoder = getattr(config, "encoder", config)
     if "input_ids" in keywords and (vocab_size := getattr(text, "vocab_size", None)):
         inputs["input_ids"] = random.integers(0, vocab_size, (_ROWS, _TOKENS))
@@ -43,7 +47,7 @@ def make_dummy_inputs(model: torch.nn.Module) -> dict[str, np.ndarray]:
             inputs["token_type_ids"] = np.zeros((_ROWS, _TOKENS), np.int64)
     if "pixel_values" in keywords and config.model_type and not (inputs and is_decoder(model)):
         vision = getattr(config, "vision_config", None) or encoder
-        size = getattr(vision, "image_size", _USUAL_SIDE)
+        size = getattr(vision, "image_size", _DEFAULT_IMAGE_SIZE)
         sides = size if isinstance(size, Sequence) else (size, size)
         inputs["pixel_values"] = random_features([_ROWS, getattr(vision, "num_channels", 3), *sides], random)
     if bins := getattr(config, "num_mel_bins", None):
@@ -57,6 +61,7 @@ def make_dummy_inputs(model: torch.nn.Module) -> dict[str, np.ndarray]:
 
 
 def add_decoder_inputs(model: torch.nn.Module, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Add `decoder_input_ids` if the model is an encoder-decoder that takes them."""
     config = config_of(model)
     vocab_size = getattr(config.get_text_config(), "vocab_size", None)
     if not (config.is_encoder_decoder and inputs and vocab_size and "decoder_input_ids" in list_keywords(model)):
@@ -64,12 +69,13 @@ def add_decoder_inputs(model: torch.nn.Module, inputs: dict[str, np.ndarray]) ->
     return {**inputs, "decoder_input_ids": np.random.default_rng(1).integers(0, vocab_size, (_ROWS, _DECODER_TOKENS))}
 
 
-def is_decoder(model: Any) -> bool:
+def is_decoder(model: torch.nn.Module) -> bool:
+    """Check whether the model generates, and has no encoder."""
     return bool(getattr(model, "can_generate", bool)()) and not config_of(model).is_encoder_decoder
 
 
 def try_forward(model: torch.nn.Module, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """The outputs of one pass in eval mode. There are none if the model does not take these inputs."""
+    """Run one seeded pass in eval mode, and return its outputs. They are empty if the model refuses these inputs."""
     tensors = {name: torch.tensor(each) if isinstance(each, np.ndarray) else each for name, each in inputs.items()}
     try:
         with apply_patches(inference_mode(model)), torch.no_grad(), torch.random.fork_rng(devices=[]):

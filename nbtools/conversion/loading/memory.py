@@ -1,9 +1,7 @@
-"""Whether a model fits in memory, asked before it is read, built or copied.
+"""Check that a model fits in memory before it is read or copied, and move memory-mapped weights into memory.
 
-Move memory-mapped weights into memory.
-
-transformers maps a checkpoint's files, so the weights change when a file is overwritten, and reading one after the
-file was cut short kills the process with SIGBUS.
+transformers memory-maps a checkpoint's files. The weights would then change when a file is overwritten, and reading one
+after its file was truncated would kill the process with SIGBUS.
 """
 
 from __future__ import annotations
@@ -11,36 +9,33 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from nbtools.base import progress
 from nbtools.base.memory import check_memory
 
-_FLOAT32 = 4
+_FLOAT32_BYTES = 4
+# Linux lists these as files, though they are memory that processes share.
+_SHARED_MEMORY = ("/dev/", "/memfd:", "/SYSV")
 
 
-def check_room(model: Any, copies: int, doing: str) -> None:
-    """Refuse unless so many float32 copies of its weights fit beside what is in memory now."""
+def check_room(model: torch.nn.Module, copies: int, doing: str) -> None:
+    """Raise unless `copies` float32 copies of the model's weights fit in free memory. `doing` starts the message."""
     count = sum(weight.numel() for weight in model.parameters())
     what = f"{doing} this {type(model).__name__} of {count:,} parameters"
-    check_memory(copies * count * _FLOAT32, what, "Free some, or use a smaller model or a larger machine.")
+    check_memory(copies * count * _FLOAT32_BYTES, what, "Free some, or use a smaller model or a larger machine.")
 
 
-def outline(build: Callable[[], Any]) -> Any:
-    """What `build` makes, with shapes and no weights. If it cannot be made that way, an empty module."""
+def outline(build: Callable[[], torch.nn.Module]) -> torch.nn.Module:
+    """Call `build` on the meta device, for a model with shapes and no weights. Return an empty module if that fails."""
     with suppress(Exception), torch.device("meta"):
         return build()
     return torch.nn.Module()
 
 
-# What Linux lists as files, though they are memory that processes share.
-_SHARED_MEMORY = ("/dev/", "/memfd:", "/SYSV")
-
-
 def unmap_weights(model: torch.nn.Module) -> None:
-    """Each tensor stays the same object with the same values, so patches and optimizers that hold it still apply."""
+    """Copy memory-mapped weights into memory. Each stays the same object, so patches and optimizers still hold it."""
     ranges = _list_mapped_ranges()
     mapped = [tensor for tensor in dict.fromkeys(_list_tensors(model)) if _is_mapped(tensor, ranges)]
     asked = f"Reading the weights of this {type(model).__name__}"
@@ -73,7 +68,7 @@ def _is_mapped(tensor: torch.Tensor, ranges: list[range] | None) -> bool:
 
 
 def _list_mapped_ranges() -> list[range] | None:
-    """The addresses behind which lies a file; `None` on a system that does not list them."""
+    """List the address ranges that are backed by a file, or return `None` on a system that does not say."""
     try:
         rows = [line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text(errors="replace").splitlines()]
     except OSError:
@@ -83,5 +78,5 @@ def _list_mapped_ranges() -> list[range] | None:
 
 
 def _is_shared_memory(row: list[str]) -> bool:
-    """A checkpoint may lie in /dev/shm too, but is mapped privately."""
+    """Check a row of the memory map for shared memory. A checkpoint in /dev/shm is not: it is mapped privately."""
     return row[1].endswith("s") and row[5].startswith(_SHARED_MEMORY)

@@ -1,4 +1,4 @@
-"""The model and its processor, from a hub id, a folder or the user's own objects."""
+"""Load the model and its processor from a hub id, a folder or the user's own objects, and find its family."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import transformers
 from nbtools.base.display import Displayable
 from nbtools.base.errors import Error, explain_errors
 from nbtools.bundle.bundle import Origin
-from nbtools.conversion.family import ANY_HEAD, Family, families_for, family_for
+from nbtools.conversion.family import ANY_HEAD, Family, find_family, list_families
 from nbtools.conversion.loading.adapters import ADAPTER_CONFIG, SavedAdapter, find_saved_adapter, merge_adapters
 from nbtools.conversion.loading.assets import (
     assets_of,
@@ -24,9 +24,9 @@ from nbtools.conversion.loading.assets import (
     load_given_processor,
     load_saved_processor,
 )
-from nbtools.conversion.loading.checkpoints import location, reading
+from nbtools.conversion.loading.checkpoints import explain_load_errors, resolve_checkpoint
 from nbtools.conversion.loading.heads import infer_head
-from nbtools.conversion.loading.load_report import checked_weights
+from nbtools.conversion.loading.load_report import check_loaded_weights
 from nbtools.conversion.loading.memory import check_room, outline, unmap_weights
 from nbtools.conversion.loading.omissions import list_omissions, note_sentence_modules
 from nbtools.conversion.loading.unwrapping import unwrap
@@ -35,7 +35,9 @@ from nbtools.conversion.options import Options
 
 @dataclass(frozen=True, repr=False)
 class Loaded(Displayable):
-    model: Any
+    """The result of the load stage."""
+
+    model: torch.nn.Module
     """In float32 on the CPU: the user's own object if it was that already and has no adapter, and otherwise a copy."""
     family: Family
     origin: Origin
@@ -44,17 +46,20 @@ class Loaded(Displayable):
     notes: tuple[str, ...]
 
 
-class Found(NamedTuple):
-    model: Any
+class SourceModel(NamedTuple):
+    """A plain float32 model with its family, and where it came from."""
+
+    model: torch.nn.Module
     family: Family
     notes: tuple[str, ...] = ()
     checkpoints: tuple[tuple[str, Options], ...] = ()
-    """What it was read from, and how: an adapter comes before its base model."""
+    """The checkpoints that were read, each with its options. An adapter comes before its base model."""
     hub_id: str | None = None
     revision: str | None = None
 
 
 def check_source(source: object, options: Options) -> None:
+    """Refuse anything but a hub id, a folder or a module, and a `revision=` for anything but a hub id."""
     if isinstance(source, str | os.PathLike):
         if options.revision and Path(source).expanduser().is_dir():
             raise Error(f"revision= applies to a hub id, and {source} is a folder. Leave it out.")
@@ -67,88 +72,98 @@ def check_source(source: object, options: Options) -> None:
 
 
 def load(source: Any, options: Options, families: Collection[Family]) -> Loaded:
-    # The graphs get weights of their own.
+    """Load everything that an export needs: the model, its processor, the files to save, and notes for the record."""
+    # One copy of the weights is PyTorch's, and the other the graphs'.
     found = load_model(source, options, families, copies=2)
     model, family = found.model, found.family
     check_room(model, 1, "Exporting")
-    processor, on_processor = _load_processor(source, found, options)
+    processor, processor_notes = _load_processor(source, found, options)
     origin = Origin(family.name, family.task_of(model), type(model).__name__, found.hub_id, found.revision)
-    notes = (*found.notes, *on_processor, *list_omissions(model, family, processor))
+    notes = (*found.notes, *processor_notes, *list_omissions(model, family, processor))
     assets = assets_of(model, processor, family)
     return Loaded(family.completed(model, options), family, origin, assets, processor, notes)
 
 
-def load_model(source: Any, options: Options, families: Collection[Family], copies: int = 1) -> Found:
-    """The plain model in float32 on the CPU, with its adapters merged, and with weights that depend on no file.
+def load_model(source: Any, options: Options, families: Collection[Family], copies: int = 1) -> SourceModel:
+    """Load the plain model in float32 on the CPU, with its adapters merged and no weight memory-mapped.
 
-    A checkpoint is read only if there is room for `copies` of its weights.
+    A checkpoint is read only if `copies` of its weights fit in memory.
     """
     if isinstance(source, torch.nn.Module):
         return _prepare_live_model(source, options, families)
-    with reading(f"the model {os.fspath(source)!r}"):
-        name, is_folder = location(source)
+    with explain_load_errors(f"the model {os.fspath(source)!r}"):
+        name, is_folder = resolve_checkpoint(source)
         adapter = find_saved_adapter(name, options)
-        found = _read_base(adapter, options, families, copies) if adapter else _read(name, options, families, copies)
+        found = (
+            _read_base(adapter, options, families, copies)
+            if adapter
+            else _read_checkpoint(name, options, families, copies)
+        )
         marker = ADAPTER_CONFIG if adapter else found.family.marker
-        hub_id, revision = (None, None) if is_folder else (name, _commit(name, marker, options))
-        model = adapter.put_on(found.model) if adapter else found.model
+        hub_id, revision = (None, None) if is_folder else (name, _find_commit(name, marker, options))
+        model = adapter.attach_to(found.model) if adapter else found.model
     unmap_weights(model)
     model, notes = merge_adapters(model, options.sample)
     checkpoints = ((name, options), *found.checkpoints) if adapter else found.checkpoints
-    return Found(model, found.family, (*found.notes, *notes), checkpoints, hub_id, revision)
+    return SourceModel(model, found.family, (*found.notes, *notes), checkpoints, hub_id, revision)
 
 
-def load_reference(source: Any, families: Collection[Family], task: str | None, revision: str | None = None) -> Any:
-    """A PyTorch model to compare with, in float32, from a hub id, a folder or a live model."""
+def load_reference(
+    source: Any, families: Collection[Family], task: str | None, revision: str | None = None
+) -> torch.nn.Module:
+    """Load a float32 PyTorch model to compare with, from a hub id, a folder or a live model."""
     options = Options(task=task, revision=revision)
     check_source(source, options)
     return load_model(source, options, families).model
 
 
-def _prepare_live_model(source: Any, options: Options, families: Collection[Family]) -> Found:
-    candidates = families_for(families, options.task)
+def _prepare_live_model(source: torch.nn.Module, options: Options, families: Collection[Family]) -> SourceModel:
+    """Unwrap the user's model, cast it and merge its adapters, on a copy wherever that changes it."""
+    candidates = list_families(families, options.task)
     unmap_weights(source)
     plain = unwrap(source)
-    in_float32 = _in_float32(plain)
+    in_float32 = _to_float32(plain)
     model, notes = merge_adapters(in_float32, options.sample)
-    family = next((each for each in candidates if each.claims(model, options)), None) or family_for(
-        families, config_of(model), _class_names(model), options.task
+    family = next((each for each in candidates if each.claims(model, options)), None) or find_family(
+        families, config_of(model), _list_class_names(model), options.task
     )
     family.validate_options(options, families)
-    return Found(model, family, (*(() if in_float32 is plain else _on_copying(plain)), *notes))
+    return SourceModel(model, family, (*(() if in_float32 is plain else _note_copy(plain)), *notes))
 
 
-def _read(
+def _read_checkpoint(
     name: str, options: Options, families: Collection[Family], copies: int, adapter: SavedAdapter | None = None
-) -> Found:
-    candidates = families_for(families, options.task)
-    claimant = None if adapter else next((each for each in candidates if each.claims(name, options)), None)
-    config, notes = (None, []) if claimant else _read_config(name, options, adapter)
+) -> SourceModel:
+    """Read a checkpoint with whole weights. If it is the base model of `adapter`, give it the adapter's head."""
+    candidates = list_families(families, options.task)
+    claiming_family = None if adapter else next((each for each in candidates if each.claims(name, options)), None)
+    config, notes = (None, []) if claiming_family else _read_config(name, options, adapter)
     # A named task overrules the head that the checkpoint says it has.
     classes = [] if options.task else getattr(config, "architectures", None) or []
-    family = claimant or family_for(families, config, classes, options.task)
+    family = claiming_family or find_family(families, config, classes, options.task)
     family.validate_options(options, families)
     if config is not None:
         check_room(outline(lambda: family.from_config(config, options)), copies, "Loading")
-    # Weights that do not fit are judged below, where those that the adapter replaces are excused.
+    # The load report is checked below, where a wrong shape is accepted only in a weight that the adapter replaces.
     overrides = {"config": config, "ignore_mismatched_sizes": True} if adapter else {}
-    with checked_weights(name, adapter.weight_names if adapter else ()) as on_weights:
+    with check_loaded_weights(name, adapter.weight_names if adapter else ()) as weight_notes:
         model = family.read(name, config, options, **overrides)
-    on_modules = [] if claimant else note_sentence_modules(name, options)
-    return Found(model, family, (*notes, *on_weights, *on_modules), ((name, options),))
+    module_notes = [] if claiming_family else note_sentence_modules(name, options)
+    return SourceModel(model, family, (*notes, *weight_notes, *module_notes), ((name, options),))
 
 
-def _read_base(adapter: SavedAdapter, options: Options, families: Collection[Family], copies: int) -> Found:
-    """`revision=` is the adapter's. That of the base model is in the adapter's config."""
+def _read_base(adapter: SavedAdapter, options: Options, families: Collection[Family], copies: int) -> SourceModel:
+    """Read an adapter's base model, at the revision in the adapter's config. `revision=` is the adapter's own."""
     options = replace(options, revision=adapter.config.revision)
     try:
-        with reading(repr(adapter.base)):
-            return _read(location(adapter.base)[0], options, families, copies, adapter)
+        with explain_load_errors(repr(adapter.base)):
+            return _read_checkpoint(resolve_checkpoint(adapter.base)[0], options, families, copies, adapter)
     except Error as error:
         raise Error(f"{adapter.name} holds only an adapter, and its base model is {adapter.base}. {error}") from error
 
 
 def _read_config(name: str, options: Options, adapter: SavedAdapter | None) -> tuple[Any, list[str]]:
+    """Read the config. If it names no architecture, infer one from the weights, and return a note that says so."""
     config = transformers.AutoConfig.from_pretrained(name, **options.hub)
     if adapter:
         adapter.fit_config(config)
@@ -158,7 +173,8 @@ def _read_config(name: str, options: Options, adapter: SavedAdapter | None) -> t
     return config, [f"The config names no architecture. The checkpoint's weights are those of a {head}."]
 
 
-def _load_processor(source: Any, found: Found, options: Options) -> tuple[Any, list[str]]:
+def _load_processor(source: Any, found: SourceModel, options: Options) -> tuple[Any, list[str]]:
+    """Return the processor that was given, or else the model's or its checkpoint's, with any notes on it."""
     model, family = found.model, found.family
     given = load_given_processor(model if isinstance(source, torch.nn.Module) else None, family, options)
     if given is not None or not getattr(model, "name_or_path", ""):
@@ -169,13 +185,14 @@ def _load_processor(source: Any, found: Found, options: Options) -> tuple[Any, l
     return next((each for each in processors if each is not None), None), []
 
 
-def _class_names(model: Any) -> list[str]:
+def _list_class_names(model: torch.nn.Module) -> list[str]:
+    """List the model's class and its bases, up to but without `PreTrainedModel`."""
     names = [kind.__name__ for kind in type(model).__mro__ if issubclass(kind, transformers.PreTrainedModel)]
     return names[:-1] or [type(model).__name__]
 
 
-def _in_float32(model: Any) -> Any:
-    """`model` itself if it is float32 on the CPU, and otherwise such a copy."""
+def _to_float32(model: torch.nn.Module) -> torch.nn.Module:
+    """Return `model` itself if it is float32 on the CPU, and otherwise such a copy."""
     tensors = [*model.parameters(), *model.buffers()]
     if any(tensor.is_meta for tensor in tensors):
         raise Error("The model has weights on the meta device. Load it whole, without device_map or offloading.")
@@ -186,12 +203,12 @@ def _in_float32(model: Any) -> Any:
         return copy.deepcopy(model).to("cpu", torch.float32)
 
 
-def _on_copying(model: Any) -> tuple[str, ...]:
+def _note_copy(model: torch.nn.Module) -> tuple[str, ...]:
     first = next(model.parameters(), None)
     return () if first is None else (f"The model is {first.dtype} on {first.device}, so a float32 copy was exported.",)
 
 
-def _commit(hub_id: str, marker: str, options: Options) -> str:
-    """The hub's cache keeps each file in a folder named after its commit."""
+def _find_commit(hub_id: str, marker: str, options: Options) -> str:
+    """Find the commit that was downloaded. The hub's cache keeps each file in a folder named after it."""
     file = transformers.utils.cached_file(hub_id, marker, local_files_only=True, **options.hub)
     return Path(file).parent.name

@@ -1,4 +1,4 @@
-"""Notes on what a checkpoint has and its export is not going to have."""
+"""Write the record's notes on what a checkpoint has and its export leaves out."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from nbtools.compat.transformers_models import get_attention_implementation
 from nbtools.conversion.family import ANY_HEAD, Family
 from nbtools.conversion.loading.assets import config_of, find_custom_class
 from nbtools.conversion.loading.checkpoints import find_file
@@ -21,11 +22,13 @@ _GENERATOR_OUTPUTS = ("logits", "encoder_last_hidden_state")
 _MOST_NAMED = 5
 
 
-def list_omissions(model: Any, family: Family, processor: Any) -> Iterator[str]:
+def list_omissions(model: torch.nn.Module, family: Family, processor: Any) -> Iterator[str]:
+    """Yield a note for each output, tower, token or piece of custom code that the export leaves out."""
+    config = config_of(model)
     if not family.exports_every_output:
         yield from _note_outputs(model)
         yield from _note_towers(model)
-    elif getattr(config := config_of(model), "output_attentions", False) and config._attn_implementation != "eager":
+    elif getattr(config, "output_attentions", False) and get_attention_implementation(config) != "eager":
         yield (
             "The config has output_attentions=True, and the export leaves those outputs out, since PyTorch computes "
             "them only with eager attention. Load the model with attn_implementation='eager', and export that."
@@ -39,7 +42,7 @@ def list_omissions(model: Any, family: Family, processor: Any) -> Iterator[str]:
 
 
 def note_sentence_modules(name: str, options: Options) -> list[str]:
-    """For a sentence-transformers checkpoint, such as a cross-encoder, of which only the transformer is read."""
+    """Write a note if only the transformer of a sentence-transformers checkpoint, such as a cross-encoder, is read."""
     if find_file(name, "modules.json", options) is None:
         return []
     return [
@@ -49,12 +52,15 @@ def note_sentence_modules(name: str, options: Options) -> list[str]:
 
 
 def note_dropped_outputs(names: Iterable[str], advice: str = "") -> list[str]:
+    """Write one note that names the outputs which the graph lacks, or none if there are no such outputs."""
     listed = ", ".join(dict.fromkeys(names))
     return [f"The export leaves out the model's {listed}. {advice}".strip()] if listed else []
 
 
-def _note_outputs(model: Any) -> Iterator[str]:
-    config, advice = config_of(model), f"task={ANY_HEAD!r} exports one forward pass with every output."
+def _note_outputs(model: torch.nn.Module) -> Iterator[str]:
+    """Note the optional outputs that the config asks for, and those of a second head."""
+    config = config_of(model)
+    advice = f"task={ANY_HEAD!r} exports one forward pass with every output."
     configs = [
         config,
         *(getattr(config, name, None) for name in config.sub_configs),
@@ -67,16 +73,19 @@ def _note_outputs(model: Any) -> Iterator[str]:
     # A head that a subclass adds shows only in what it returns.
     if getattr(model, "can_generate", bool)() and not type(model).__module__.startswith("transformers."):
         outputs = try_forward(model, {**make_dummy_inputs(model), "return_dict": True})
-        said = tuple(flag.removeprefix("output_") for flag in flags)
+        already_noted = tuple(flag.removeprefix("output_") for flag in flags)
         extra = [
-            name for name in outputs if name not in _GENERATOR_OUTPUTS and not name.partition(".")[0].endswith(said)
+            name
+            for name in outputs
+            if name not in _GENERATOR_OUTPUTS and not name.partition(".")[0].endswith(already_noted)
         ]
         yield from note_dropped_outputs(extra, advice)
     elif hasattr(model, "multiple_choice_head"):
         yield from note_dropped_outputs(["mc_logits"], advice)
 
 
-def _note_towers(model: Any) -> Iterator[str]:
+def _note_towers(model: torch.nn.Module) -> Iterator[str]:
+    """Note the vision or audio tower of a multimodal decoder, which is exported for text only."""
     if is_decoder(model):
         for name, tower in _TOWERS.items():
             if (config := getattr(config_of(model), name, None)) is not None:
@@ -85,7 +94,8 @@ def _note_towers(model: Any) -> Iterator[str]:
                 yield f"The export leaves out the {tower}{where}, and so takes only text."
 
 
-def _note_added_tokens(model: Any, tokenizer: Any) -> Iterator[str]:
+def _note_added_tokens(model: torch.nn.Module, tokenizer: Any) -> Iterator[str]:
+    """Note the tokens whose ids are beyond the embedding table."""
     inner: Any = next((each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)), None)
     table = None
     with suppress(NotImplementedError, AttributeError):

@@ -1,6 +1,6 @@
-"""The weights' way into a graph: hidden from the optimiser, then copied from the model, each once.
+"""Turn a raw graph into the finished one: simplified, at full depth, with its own weights and readable names.
 
-From a raw graph to the finished one: simplified, at full depth, with weights of its own and readable names.
+The weights are hidden from the optimizer, and then copied from the model, each only once.
 """
 
 from __future__ import annotations
@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from importlib.metadata import version
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import torch
 from onnxscript import optimizer
 from onnxscript.rewriter import onnx_fusions
 
@@ -26,12 +26,13 @@ from nbtools.graph.values import name_of
 
 
 class WeightStore:
-    """Read-only copies of a model's tensors. Parts that use the same tensor get the same array."""
+    """Read-only copies of a model's tensors. Graphs that use the same tensor get the same array."""
 
     def __init__(self) -> None:
         self._arrays: dict[tuple[int, bool], np.ndarray] = {}
 
-    def array(self, tensor: Any, transposed: bool) -> np.ndarray:
+    def get_array(self, tensor: torch.Tensor, transposed: bool) -> np.ndarray:
+        """Return a contiguous copy of `tensor` or of its transpose, which is made on the first call."""
         key = id(tensor), transposed
         if key not in self._arrays:
             source = tensor.detach().T if transposed else tensor.detach()
@@ -40,10 +41,10 @@ class WeightStore:
         return self._arrays[key]
 
 
-def withhold_weights(graph: ir.Graph, weights: Mapping[str, Any]) -> None:
+def withhold_weights(graph: ir.Graph, weights: Mapping[str, torch.Tensor]) -> None:
     """Make the model's weights inputs of the graph.
 
-    Otherwise the optimiser would act on their values: merge two that happen to be equal, or drop a bias of zeros.
+    Otherwise the optimizer would act on their values: merge two that happen to be equal, or drop a bias of zeros.
     That is wrong for the copies of a block, and it loses the weights' names.
     """
     for name, value in list(graph.initializers.items()):
@@ -55,7 +56,7 @@ def withhold_weights(graph: ir.Graph, weights: Mapping[str, Any]) -> None:
             value.const_value = ir.Tensor(value.const_value.numpy().copy(), value.const_value.dtype, name=name)
 
 
-def bind_weights(graph: ir.Graph, part: PartPlan, weights: Mapping[str, Any], store: WeightStore) -> None:
+def bind_weights(graph: ir.Graph, part: PartPlan, weights: Mapping[str, torch.Tensor], store: WeightStore) -> None:
     """Turn the withheld weights into initializers, under the first name that the model has for each."""
     inputs = {name_of(value): value for value in graph.inputs}
     graph.inputs.clear()
@@ -69,7 +70,7 @@ def bind_weights(graph: ir.Graph, part: PartPlan, weights: Mapping[str, Any], st
     for name, value in bound.items():
         if value.uses():
             progress.report(f"copying {name}")
-            array = store.array(weights[name], transposed=_fold_transposes(value))
+            array = store.get_array(weights[name], transposed=_fold_transposes(value))
             value.name, value.shape, value.const_value = name, ir.Shape(array.shape), ir.Tensor(array, name=name)
             graph.register_initializer(value)
 
@@ -85,6 +86,7 @@ def _fold_transposes(weight: ir.Value) -> bool:
 
 
 def clean_up(raw: ir.Model, captured: Captured, store: WeightStore) -> ir.Model:
+    """Optimize a copy of `raw`, copy its repeated blocks, and give it its weights and names."""
     progress.report(f"simplifying the {captured.part.name}")
     model = snapshot(raw)
     withhold_weights(model.graph, captured.weights)
@@ -92,17 +94,20 @@ def clean_up(raw: ir.Model, captured: Captured, store: WeightStore) -> ir.Model:
         optimizer.optimize_ir(model)
         if any(onnx_fusions.fuse(model).values()):
             optimizer.optimize_ir(model)
-    _widen_rotary_tables(model.graph)
+    _expand_rotary_tables(model.graph)
     for stack in captured.stacks:
         copy_blocks(model.graph, captured.part, stack)
     bind_weights(model.graph, captured.part, captured.weights, store)
     tidy(model)
-    _label(model, captured)
+    _assign_names(model, captured)
     return model
 
 
-def _widen_rotary_tables(graph: ir.Graph) -> None:
-    """A model that counts its own positions has one row of angles for the batch. The fused node does not broadcast."""
+def _expand_rotary_tables(graph: ir.Graph) -> None:
+    """Expand the cos and sin inputs of each `RotaryEmbedding` to the batch, since that operator does not broadcast.
+
+    A model that computes its own positions has only one row of them for the whole batch.
+    """
     for node in [node for node in graph if node.op_type == "RotaryEmbedding" and not any(node.inputs[3:])]:
         states, *tables = (value for value in node.inputs if value)
         if all(value.shape is not None and value.shape[0] != 1 for value in tables):
@@ -122,7 +127,8 @@ def _widen_rotary_tables(graph: ir.Graph) -> None:
         graph.insert_before(node, tape.nodes)
 
 
-def _label(model: ir.Model, captured: Captured) -> None:
+def _assign_names(model: ir.Model, captured: Captured) -> None:
+    """Name each node and value after its module, declare the planned output shapes, and drop other metadata."""
     model.producer_name, model.producer_version = "nbtools", version("onnx-nbtools")
     model.graph.name = captured.part.name
     seen: Counter[str] = Counter()

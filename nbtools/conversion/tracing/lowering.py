@@ -1,11 +1,10 @@
-"""Bring a captured program down to the operators that have a translation, touching only the nodes that need it.
+"""Lower a captured program to the operators that have an ONNX translation, touching only the nodes that need it.
 
-torch does this by running the whole program again on symbolic tensors, twice, which costs more than the capture did.
+torch does this by running the whole program twice more on fake tensors, which costs more than the capture did.
 """
 
 from __future__ import annotations
 
-import copy
 import operator
 from collections.abc import Callable, Mapping
 from functools import reduce
@@ -13,96 +12,90 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._export.utils import _detect_fake_mode_from_gm, _is_cia_op, _is_preservable_cia_op
-from torch._ops import OpOverload
+from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.onnx._internal.exporter._fx_passes import remove_assertion_nodes
+
+from nbtools.compat import torch_onnx
 
 aten = torch.ops.aten
 
 
 class NeedsRetracing(Exception):
-    """The program does something that cannot be settled node by node, such as writing into a view."""
+    """The program cannot be lowered node by node, for example because it writes into a view.
+
+    The message completes a sentence that ends in "because".
+    """
 
 
-def lowered(program: Any, is_translated: Callable[[Any], bool], decompositions: Mapping[Any, Any]) -> Any:
-    """A copy of the `ExportedProgram` with no in-place operator, no dead code, and a translation for every node."""
+def lower_program(
+    program: ExportedProgram, is_translated: Callable[[Any], bool], decompositions: Mapping[Any, Any]
+) -> ExportedProgram:
+    """Return a copy of `program` with no in-place operator, no dead code, and a translation for every node."""
     if any(isinstance(each, GraphModule) for each in program.graph_module.children()):
-        raise NeedsRetracing("It has a subgraph.")
-    module = remove_assertion_nodes(GraphModule(program.graph_module, copy.deepcopy(program.graph)))
+        raise NeedsRetracing("it has a subgraph")
+    module = torch_onnx.copy_without_assertions(program)
     graph = module.graph
 
-    def unfinished() -> list[Node]:
+    def list_unfinished() -> list[Node]:
         # By itself fx would keep an unused dropout, and all that leads to it.
         graph.eliminate_dead_code(lambda node: node.op != "call_function")
-        return [node for node in _calls(graph) if not is_translated(node.target) or _may_alias(node.target)]
+        # torch's own decomposition keeps no operator that may alias, even one that has a translation.
+        return [
+            node for node in _list_calls(graph) if not is_translated(node.target) or torch_onnx.may_alias(node.target)
+        ]
 
-    with _detect_fake_mode_from_gm(module), enable_python_dispatcher():
+    with torch_onnx.use_fake_tensors(module):
         _make_functional(graph)
-        axes = _axes(graph)
-        for node in unfinished():
+        axes = _find_input_axes(graph)
+        for node in list_unfinished():
             for part in _decompose(node, decompositions):
-                _read_from_inputs(part, axes)
-    if left := unfinished():
-        raise NeedsRetracing(f"{left[0].target} is left.")
-    result = copy.copy(program)
-    result._graph_module, result._graph_signature = module, _signature_for(graph, program.graph_signature)
-    return result
+                _compute_from_inputs(part, axes)
+    if left := list_unfinished():
+        raise NeedsRetracing(f"{left[0].target} does not decompose by itself")
+    return torch_onnx.replace_graph(program, module)
 
 
-def _calls(graph: Graph) -> list[Node]:
+def _list_calls(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.op == "call_function"]
 
 
-def _writes(target: Any) -> bool:
-    return isinstance(target, OpOverload) and target._schema.is_mutable
-
-
-def _may_alias(target: Any) -> bool:
-    """Whether it writes, or is a composite that may return its input, as `reshape` does. torch keeps neither."""
-    is_composite = isinstance(target, OpOverload) and _is_cia_op(target)
-    return _writes(target) or (is_composite and not _is_preservable_cia_op(target))
-
-
 def _make_functional(graph: Graph) -> None:
-    """`x += y` becomes `x + y`. The trace has later readers of `x` read the result already, but not those of a view."""
+    """Replace each in-place operator, so that `x += y` becomes `x + y`.
+
+    In the trace, later readers of `x` already read the result. Readers of a view of `x` do not, so those need a
+    retrace.
+    """
     order = {node: index for index, node in enumerate(graph.nodes)}
     sharers: dict[int, list[Node]] = {}
     for node in graph.nodes:
         if node.target is aten.detach_.default:
             node.target = aten.detach.default
-        elif _writes(node.target):
-            aliases = [each for storage in _storages(node.all_input_nodes[0]) for each in sharers.pop(storage, [])]
+        elif torch_onnx.is_in_place(node.target):
+            written = torch_onnx.list_storage_ids(node.all_input_nodes[0])
+            aliases = [each for storage in written for each in sharers.pop(storage, [])]
             is_read_later = any(order[user] > order[node] for each in aliases for user in each.users)
             if is_read_later or any(each.op == "placeholder" for each in aliases):
-                raise NeedsRetracing(f"{node.target} writes into a tensor that has another name.")
-            node.target = _out_of_place(node)
-        for storage in _storages(node):
+                raise NeedsRetracing(f"{node.target} writes into an input, or into memory that a view shares")
+            node.target = _find_out_of_place(node)
+        for storage in torch_onnx.list_storage_ids(node):
             sharers.setdefault(storage, []).append(node)
 
 
-def _storages(node: Node) -> list[int]:
-    values = torch.utils._pytree.tree_leaves(node.meta.get("val"))
-    return [value.untyped_storage()._cdata for value in values if isinstance(value, torch.Tensor)]
-
-
-def _out_of_place(node: Node) -> Any:
-    writer: Any = node.target
-    first, *others = writer._schema.arguments
-    plain: Any = getattr(getattr(aten, writer._opname.removesuffix("_"), None), writer._overloadname, None)
-    if plain is None or _writes(plain) or not first.is_write or any(each.is_write for each in others):
-        raise NeedsRetracing(f"{writer} has no plain form.")
+def _find_out_of_place(node: Node) -> Any:
+    """Return the operator that computes what an in-place node does, into a new tensor."""
+    plain = torch_onnx.find_out_of_place_operator(node.target)
+    if plain is None:
+        raise NeedsRetracing(f"{node.target} has no out-of-place form")
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
     # In place, the result keeps the type of what it overwrites.
     if plain(*args, **kwargs).dtype != node.meta["val"].dtype:
-        raise NeedsRetracing(f"{writer} also converts.")
+        raise NeedsRetracing(f"{node.target} also casts its result")
     return plain
 
 
 def _decompose(node: Node, decompositions: Mapping[Any, Any]) -> list[Node]:
-    """Trace this one call, and put what it is made of in its place."""
+    """Trace this one call, and replace it by the operators that it is made of. Return the new nodes."""
     inputs = node.all_input_nodes
 
     def call(*values: Any) -> Any:
@@ -111,22 +104,22 @@ def _decompose(node: Node, decompositions: Mapping[Any, Any]) -> list[Node]:
 
     parts = make_fx(call, decompositions)(*(each.meta["val"] for each in inputs)).graph
     if parts.find_nodes(op="get_attr"):
-        raise NeedsRetracing(f"{node.target} needs a constant.")
+        raise NeedsRetracing(f"{node.target} decomposes into a constant tensor")
     copies = dict(zip(parts.find_nodes(op="placeholder"), inputs, strict=True))
     with node.graph.inserting_before(node):
         result: Any = node.graph.graph_copy(parts, copies)
-    for part in _calls(parts):
+    for part in _list_calls(parts):
         copies[part].meta = {**node.meta, "val": part.meta.get("val")}
     if isinstance(result, Node):
         node.replace_all_uses_with(result)
     else:
-        for picker in list(node.users):
-            picker.replace_all_uses_with(result[picker.args[1]])
-    return [copies[part] for part in _calls(parts)]
+        for getitem in list(node.users):
+            getitem.replace_all_uses_with(result[getitem.args[1]])
+    return [copies[part] for part in _list_calls(parts)]
 
 
-def _axes(graph: Graph) -> dict[Any, tuple[Node, int]]:
-    """For each dynamic size, an input that has it and the axis. Those that the trace reads anyway come first."""
+def _find_input_axes(graph: Graph) -> dict[Any, tuple[Node, int]]:
+    """Map each dynamic size to an input and axis that has it, preferring those that the graph reads anyway."""
     read: list[Any] = [node.args for node in graph.find_nodes(op="call_function", target=aten.sym_size.int)]
     places = [(node, axis) for node in graph.find_nodes(op="placeholder") for axis in range(node.meta["val"].ndim)]
     sizes = {place: place[0].meta["val"].shape[place[1]] for place in places}
@@ -134,8 +127,8 @@ def _axes(graph: Graph) -> dict[Any, tuple[Node, int]]:
     return {sizes[place].node.expr: place for place in reversed(ordered)}
 
 
-def _read_from_inputs(node: Node, axes: Mapping[Any, tuple[Node, int]]) -> None:
-    """A size that is a product of the inputs' axes is computed from those, so that all its readers share them."""
+def _compute_from_inputs(node: Node, axes: Mapping[Any, tuple[Node, int]]) -> None:
+    """Compute a size that is a product of input axes from those axes, so that all its readers share the nodes."""
     if not isinstance(size := node.meta["val"], torch.SymInt):
         return
     factors = sympy.Mul.make_args(size.node.expr)
@@ -150,11 +143,3 @@ def _read_from_inputs(node: Node, axes: Mapping[Any, tuple[Node, int]]) -> None:
     with node.graph.inserting_before(node):
         terms: list[Any] = [call(aten.sym_size.int, *axes[each]) if each in axes else int(each) for each in factors]
         node.replace_all_uses_with(reduce(lambda product, term: call(operator.mul, product, term), reversed(terms)))
-
-
-def _signature_for(graph: Graph, signature: Any) -> Any:
-    """It knows each output by the name of its node."""
-    renamed = copy.deepcopy(signature)
-    for spec, node in zip(renamed.output_specs, torch.utils._pytree.tree_leaves(graph.output_node().args), strict=True):
-        spec.arg = type(spec.arg)(node.name)
-    return renamed

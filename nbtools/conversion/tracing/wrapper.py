@@ -1,9 +1,8 @@
-"""A model as a function from flat tensors to flat tensors, which is all that an ONNX graph can be."""
+"""Wrap a model as a function from flat tensors to flat tensors, which is the only interface that ONNX has."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,19 +14,19 @@ from nbtools.conversion.kv_cache import pack_cache, unpack_cache
 from nbtools.conversion.plan import PartPlan
 
 PREFIX = "root"
-"""What the wrapper puts before the user's module paths."""
+"""The name under which the wrapper holds the model, and so the start of every traced module path."""
 _READS_A_VALUE = "Python needs the value of a tensor here, and a trace knows only shapes."
 
 
 class FlatModel(torch.nn.Module):
-    """Packs the cache inputs into a cache object, adds the part's fixed arguments, and keeps its declared outputs."""
+    """Packs the KV cache inputs into a cache object, adds the plan's fixed arguments, and returns its outputs."""
 
-    def __init__(self, model: Any, part: PartPlan) -> None:
+    def __init__(self, model: torch.nn.Module, part: PartPlan) -> None:
         super().__init__()
         self.add_module(PREFIX, model)
         self.part = part
 
-    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         part = self.part
         given = list(zip(part.inputs, tensors, strict=True))
         arguments = {each.keyword or each.name: tensor for each, tensor in given if not each.cache_entry}
@@ -38,17 +37,19 @@ class FlatModel(torch.nn.Module):
         try:
             result = part.call(getattr(self, PREFIX), **arguments, **part.overrides)
         except GuardOnDataDependentSymNode as error:
-            # On its own error, torch would print the whole graph so far.
+            # If this exception reached torch, it would print the whole graph traced so far.
             raise RuntimeError(_READS_A_VALUE).with_traceback(error.__traceback__) from error
         kept = unpack_cache(result[transformers_caches.ARGUMENT]) if cached else {}
         return tuple(
             kept[each.cache_entry] if each.cache_entry else result[each.keyword or each.name] for each in part.outputs
         )
 
-    def tensors(self, arrays: Mapping[str, np.ndarray]) -> tuple[Any, ...]:
+    def to_tensors(self, arrays: Mapping[str, np.ndarray]) -> tuple[torch.Tensor, ...]:
+        """Convert named arrays into the arguments of `forward`."""
         return tuple(torch.tensor(arrays[each.name]) for each in self.part.inputs)
 
     def run(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Run the model on named arrays, as a runtime would run the graph."""
         with torch.no_grad():
-            results = self(*self.tensors(arrays))
+            results = self(*self.to_tensors(arrays))
         return {each.name: result.numpy() for each, result in zip(self.part.outputs, results, strict=True)}

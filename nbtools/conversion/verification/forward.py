@@ -1,6 +1,6 @@
-"""The test cases that a forward model gets besides its plan's: every padding, a long text, and many varied rows.
+"""Verify the export of a model that does not generate text.
 
-What verification adds for a model that does not generate text.
+Besides its plan's test cases, such a model gets every kind of padding, a long text, and many varied rows.
 """
 
 from __future__ import annotations
@@ -15,19 +15,20 @@ import torch
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import ForwardSpec, InputSpec
-from nbtools.conversion.loading.assets import class_name_of
+from nbtools.conversion.loading.assets import find_processor_class
 from nbtools.conversion.plan import LENGTH, Case, PartPlan, Plan
-from nbtools.conversion.tracing.assumptions import breaking_cases
+from nbtools.conversion.tracing.assumptions import find_breaking_cases
 from nbtools.conversion.tracing.capture import Captured
 from nbtools.conversion.verification.checks import (
     FOR_A_FEW_RUNS,
-    Answer,
     Check,
+    ReferenceRun,
     Verification,
-    answers_for,
-    cases_for,
-    pooled_rounding,
-    verify,
+    compute_pooled_tolerances,
+    find_worst_check,
+    list_test_cases,
+    run_references,
+    verify_graph,
 )
 from nbtools.conversion.verification.oracle import Oracle
 from nbtools.conversion.verification.verifier import TracedExport
@@ -37,48 +38,59 @@ from nbtools.data.metrics import absolute_errors, compute_tolerance
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.runner import Runner
 
-# For the case of many rows: about a second of one core, and arrays that are quick to compare.
-_MOST_MULTIPLICATIONS = 2e10
-_MOST_NUMBERS = 8_000_000
-_MOST_COMBINATIONS = 2**16
-_NUMBERS_PER_POSITION = 256
-"""About as many pixel values or audio samples as cost a model what one token does."""
+# The budget of the test case with many rows: about a second of one core, and arrays that are quick to compare.
+_MAX_MULTIPLICATIONS = 2e10
+_MAX_ELEMENTS = 8_000_000
+_MAX_COMBINATIONS = 2**16
+_ELEMENTS_PER_TOKEN = 256
+"""About this many pixel values or audio samples cost a model as much as one token."""
 _ROW_LENGTH = 8
+
+# What tokenizers can return besides the token ids.
+_PER_TOKEN = ("attention_mask", "token_type_ids", "special_tokens_mask")
+_PER_ROW = ("length", "overflow_to_sample_mapping")
+
+RunModel = Callable[[Engine, Arrays], Arrays]
 
 
 @dataclass(frozen=True)
 class VariedCase(Case):
-    """Its rows differ from each other more than noise does, so that a branch on the data goes each way."""
+    """A test case whose rows differ more than random noise does, so that a branch on the data goes each way."""
 
     def __str__(self) -> str:
         return str(Case(self.sizes)) + f", padded on the {'right' if self.pads_right else 'left'}" * self.padded
 
     def vary(self, inputs: Mapping[str, InputSpec], arrays: Arrays) -> Arrays:
-        random, varied = np.random.default_rng(1), dict(arrays)
+        """Give the dummy inputs this case's padding, and shift every other row of the float inputs."""
+        random = np.random.default_rng(1)
+        varied = dict(arrays)
         padding: Padding = "none" if not self.padded else "right" if self.pads_right else "left"
         for name, array in arrays.items():
             each = inputs[name]
             if is_text_mask(each):
                 varied[name] = build_mask(len(array), array.shape[1], padding).astype(array.dtype)
             elif each.kind == "values" and array.dtype.kind == "f" and array.ndim > 1:
-                # The mean of a long row of noise is always the same. So every other row gets levels of its own.
-                levels = random.uniform(*each.span, [*array.shape[:2], *[1] * (array.ndim - 2)])
+                # The mean of a long row of noise is always the same. So every other row gets offsets of its own.
+                offsets = random.uniform(*each.span, [*array.shape[:2], *[1] * (array.ndim - 2)])
                 if array.ndim == 3:
-                    levels = random.uniform(*each.span, [len(array), 1, array.shape[2]])
-                shares = random.uniform(0, 0.9, len(array)) * (np.arange(len(array)) % 2)
-                shares = shares.reshape(-1, *[1] * (array.ndim - 1))
-                varied[name] = (array * (1 - shares) + levels * shares).astype(array.dtype)
+                    offsets = random.uniform(*each.span, [len(array), 1, array.shape[2]])
+                mix = random.uniform(0, 0.9, len(array)) * (np.arange(len(array)) % 2)
+                mix = mix.reshape(-1, *[1] * (array.ndim - 1))
+                varied[name] = (array * (1 - mix) + offsets * mix).astype(array.dtype)
         return varied
 
 
 def is_text_mask(spec: InputSpec) -> bool:
+    """Check whether an input is a (batch, length) attention mask."""
     return spec.kind == "mask" and len(spec.shape) == 2 and str(spec.shape[1]).endswith(LENGTH)
 
 
 def list_varied_cases(
     part: PartPlan, inputs: Mapping[str, InputSpec], weight_count: int, outputs_per_row: int
 ) -> Iterator[VariedCase]:
-    traced, specs = part.traced.sizes, [inputs[each.name] for each in part.inputs]
+    """List short padded batches, one long input, and as many rows as are affordable for a model of this size."""
+    traced = part.traced.sizes
+    specs = [inputs[each.name] for each in part.inputs]
     batches = [axis for axis in traced if any(each.dynamic_axes.get(0) == axis for each in part.inputs)]
     lengths = [axis for axis in traced if axis.endswith(LENGTH) and axis not in batches]
     is_masked = any(map(is_text_mask, specs))
@@ -95,39 +107,31 @@ def list_varied_cases(
     if lengths:
         yield from (build_case(each.rows, each.length, each.padding) for each in SHORT_CASES if each.rows > 1)
     others = [axis for axis in traced if axis not in batches]
-    if long_axes := lengths or (
-        others if part.is_guessed and len(others) == 1 and traced[others[0]] < LONG_TEXT else []
-    ):
+    # A probed model's only axis besides the batch is probably a length, whatever its name.
+    has_unnamed_length = part.is_guessed and len(others) == 1 and traced[others[0]] < LONG_TEXT
+    if long_axes := lengths or (others if has_unnamed_length else []):
         long = build_case(1, LONG_TEXT, "none", long_axes)
-        if lengths or _count_numbers(part, long) <= _MOST_NUMBERS:
+        if lengths or _count_elements(part, long) <= _MAX_ELEMENTS:
             yield long
     if batches:
         one = build_case(1, _ROW_LENGTH, "none")
-        numbers = _count_numbers(part, one)
+        elements = _count_elements(part, one)
         tokens = _ROW_LENGTH * len(lengths)
-        affordable = _MOST_MULTIPLICATIONS / max(1, weight_count * max(1, tokens + numbers // _NUMBERS_PER_POSITION))
+        affordable = _MAX_MULTIPLICATIONS / max(1, weight_count * max(1, tokens + elements // _ELEMENTS_PER_TOKEN))
         # Short texts with as many tokens as the long one cost no more than it does.
-        affordable = max(affordable, LONG_TEXT / tokens if tokens and numbers < _NUMBERS_PER_POSITION else 0)
-        limits = _MOST_NUMBERS / max(numbers, outputs_per_row, 1), _MOST_COMBINATIONS ** (1 / len(batches))
+        affordable = max(affordable, LONG_TEXT / tokens if tokens and elements < _ELEMENTS_PER_TOKEN else 0)
+        limits = _MAX_ELEMENTS / max(elements, outputs_per_row, 1), _MAX_COMBINATIONS ** (1 / len(batches))
         if (rows := int(min(MOST_ROWS, affordable, *limits))) > max(traced[axis] for axis in batches) + 3:
             yield build_case(rows, _ROW_LENGTH, "right")
 
 
-def _count_numbers(part: PartPlan, case: Case) -> int:
+def _count_elements(part: PartPlan, case: Case) -> int:
     return sum(int(np.prod([case.size(dim) for dim in each.shape or ()])) for each in part.inputs)
-
-
-# What tokenizers can return besides the ids.
-_PER_TOKEN = ("attention_mask", "token_type_ids", "special_tokens_mask")
-_PER_ROW = ("length", "overflow_to_sample_mapping")
-
-
-RunModel = Callable[[Engine, Arrays], Arrays]
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class EntryPointPlan(Plan):
-    """For a model that its users call in another way than by `forward`."""
+    """The plan for a model that users call through another method than `forward`, which is verified too."""
 
     verify_entry_point: Callable[[Engine], Iterable[Check]]
 
@@ -135,39 +139,36 @@ class EntryPointPlan(Plan):
 def verify_forward(export: TracedExport, run: RunModel, is_single_pass: bool = True) -> tuple[Verification, Bundle]:
     """Verify each graph, and then all of them together through `run`.
 
-    Without `is_single_pass` the graphs are the steps of a generation, which only the plan's own cases suit.
+    Without `is_single_pass` the graphs are the steps of a generation, and get only the plan's own test cases.
     """
-    oracle, plan, captured, traced, finished = (
-        export.oracle,
-        export.plan,
-        export.captured,
-        export.traced,
-        export.finished,
-    )
-    spec = replace(finished.forward_spec, processor=class_name_of(export.processor))
-    engine, checks, notes, floors = Engine(traced, FOR_A_FEW_RUNS), list[Check](), list[str](), dict[str, float]()
-    for name, each in captured.items():
-        cases, untried = cases_for(each, has_table=True)
-        answers = list(answers_for(oracle, each.part, cases))
+    oracle, plan, finished = export.oracle, export.plan, export.finished
+    spec = replace(finished.forward_spec, processor=find_processor_class(export.processor))
+    engine = Engine(export.traced, FOR_A_FEW_RUNS)
+    checks: list[Check] = []
+    notes: list[str] = []
+    min_tolerances: dict[str, float] = {}
+    for name, each in export.captured.items():
+        cases, untried = list_test_cases(each, has_table=True)
+        references = list(run_references(oracle, each.part, cases))
         if is_single_pass:
-            answers += answers_for(oracle, each.part, _list_further_cases(each, spec, answers[0]))
+            references += run_references(oracle, each.part, _list_further_cases(each, spec, references[0]))
             spec = _limit_to_verified_sizes(spec, each)
-        floors |= pooled_rounding(answers)
-        runner = cast("Runner", _RealTokensOnly(engine.runner(name), answers, spec))
-        checks += verify(oracle, answers, runner, each, floors)
+        min_tolerances |= compute_pooled_tolerances(references)
+        runner = cast("Runner", _RealTokensOnly(engine.runner(name), references, spec))
+        checks += verify_graph(oracle, references, runner, each, min_tolerances)
         notes += untried
-    if finished is not traced:
+    if finished is not export.traced:
         engine = Engine(finished, FOR_A_FEW_RUNS)
     if plan.whole:
-        checks.append(_verify_chain(oracle, run, engine, plan.whole, floors))
+        checks.append(_verify_chain(oracle, run, engine, plan.whole, min_tolerances))
     if isinstance(plan, EntryPointPlan):
         checks += plan.verify_entry_point(engine)
     ignored = _find_ignored_inputs(oracle, plan.whole or plan.parts[0], spec) if is_single_pass else ()
-    spec = replace(spec, tolerances=floors, ignored=(*spec.ignored, *ignored))
+    spec = replace(spec, tolerances=min_tolerances, ignored=(*spec.ignored, *ignored))
     return Verification(tuple(checks), tuple(notes)), replace(finished, spec=spec)
 
 
-def _list_further_cases(captured: Captured, spec: ForwardSpec, first: Answer) -> list[Case]:
+def _list_further_cases(captured: Captured, spec: ForwardSpec, first: ReferenceRun) -> list[Case]:
     weight_count = sum(each.numel() for each in set(captured.weights.values()))
     rows = max(len(np.atleast_1d(each)) for each in first.inputs.values())
     outputs_per_row = sum(each.size for each in first.outputs.values()) // max(rows, 1)
@@ -176,15 +177,16 @@ def _list_further_cases(captured: Captured, spec: ForwardSpec, first: Answer) ->
 
 
 class _RealTokensOnly:
-    """A runner whose outputs at left padding are PyTorch's.
+    """A runner that replaces its outputs at left padding by PyTorch's, so that only real tokens are compared.
 
-    Under a causal mask those places attend to nothing, and each attention kernel makes something else of that.
+    Under a causal mask those positions attend to nothing, and each attention kernel gives other values for them.
     """
 
-    def __init__(self, runner: Runner, answers: Iterable[Answer], spec: ForwardSpec) -> None:
-        self._runner, self.model = runner, runner.model
+    def __init__(self, runner: Runner, references: Iterable[ReferenceRun], spec: ForwardSpec) -> None:
+        self._runner = runner
+        self.model = runner.model
         self._masks = [name for name, each in spec.inputs.items() if is_text_mask(each)]
-        self._expected = {id(answer.inputs): answer.outputs for answer in answers}
+        self._expected = {id(reference.inputs): reference.outputs for reference in references}
 
     def run(self, inputs: Arrays) -> Arrays:
         outputs, expected = dict(self._runner.run(inputs)), self._expected[id(inputs)]
@@ -198,9 +200,10 @@ class _RealTokensOnly:
 
 
 def _limit_to_verified_sizes(spec: ForwardSpec, captured: Captured) -> ForwardSpec:
-    """From some size on the model takes a branch that was not traced. If that is too large to try, `run` refuses it."""
-    part, axes = captured.part, dict(spec.axes)
-    for assumption, case in breaking_cases(captured.assumptions, part):
+    """Limit each axis on which the model takes an untraced branch at a size too large to test, so `run` refuses it."""
+    part = captured.part
+    axes = dict(spec.axes)
+    for assumption, case in find_breaking_cases(captured.assumptions, part):
         grown = [(axis, size) for axis, size in case.sizes.items() if size > part.traced.sizes[axis] and axis in axes]
         for axis, size in () if part.affords(case) else grown:
             if not assumption.holds(Case({**case.sizes, axis: 2 * size})):
@@ -209,10 +212,10 @@ def _limit_to_verified_sizes(spec: ForwardSpec, captured: Captured) -> ForwardSp
 
 
 def _find_ignored_inputs(oracle: Oracle, part: PartPlan, spec: ForwardSpec) -> list[str]:
-    """What a tokenizer makes, and the model accepts with no effect on any output."""
+    """Find the outputs of a tokenizer that the model accepts, and that have no effect on its results."""
     if "input_ids" not in (each.name for each in part.inputs):
         return []
-    inputs, expected = oracle.answer(part, part.traced)
+    inputs, expected = oracle.run_case(part, part.traced)
     ids = torch.tensor(inputs["input_ids"])
     alternating = (torch.arange(ids.numel()) % 2).reshape(ids.shape)
     candidates = {
@@ -223,7 +226,9 @@ def _find_ignored_inputs(oracle: Oracle, part: PartPlan, spec: ForwardSpec) -> l
 
     def is_ignored(name: str) -> bool:
         try:
-            _, outputs = oracle.answer(replace(part, overrides={**part.overrides, name: candidates[name]}), part.traced)
+            _, outputs = oracle.run_case(
+                replace(part, overrides={**part.overrides, name: candidates[name]}), part.traced
+            )
         except Error:
             return False
         return all(np.array_equal(outputs[key], expected[key], equal_nan=True) for key in expected)
@@ -232,19 +237,21 @@ def _find_ignored_inputs(oracle: Oracle, part: PartPlan, spec: ForwardSpec) -> l
     return [name for name in candidates if name not in known and is_ignored(name)]
 
 
-def _verify_chain(oracle: Oracle, run: RunModel, engine: Engine, whole: PartPlan, floors: Mapping[str, float]) -> Check:
-    """The parts as `run` chains them, against one whole pass of the model."""
-    inputs, expected = oracle.answer(whole, whole.traced)
+def _verify_chain(
+    oracle: Oracle, run: RunModel, engine: Engine, whole: PartPlan, min_tolerances: Mapping[str, float]
+) -> Check:
+    """Run the graphs as `run` chains them, and compare with one whole pass of the model."""
+    inputs, expected = oracle.run_case(whole, whole.traced)
     actual = run(engine, inputs)
-    checks = [
-        Check("all together", whole.traced, name, float(absolute_errors(actual[name], array).max()), allowed)
-        for name, array in expected.items()
-        for allowed in [max(compute_tolerance(array), floors.get(name, 0))]
-    ]
-    worst = max(checks, key=lambda check: check.error / (check.allowed or 1))
+    checks = []
+    for name, array in expected.items():
+        error = float(absolute_errors(actual[name], array).max())
+        tolerance = max(compute_tolerance(array), min_tolerances.get(name, 0))
+        checks.append(Check("all together", whole.traced, name, error, tolerance))
+    worst = find_worst_check(checks)
     if not worst.error <= worst.allowed:
         raise Error(
-            f"Each part matches PyTorch, but together their {worst.output} is off by {worst.error:.2g}, where "
-            f"rounding explains {worst.allowed:.2g}. Export it whole, without layout=."
+            f"Each graph matches PyTorch, but together their {worst.output} is off by {worst.error:.2g}, where "
+            f"the tolerance is {worst.allowed:.2g}. Export it whole, without layout=."
         )
     return worst

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import GenerationMixin
+from transformers import GenerationConfig, GenerationMixin
 
 from nbtools.base.errors import Error, explain_errors, summarize_error
 from nbtools.bundle.roles import Role
 from nbtools.bundle.specs import TextSpec
-from nbtools.conversion.plan import BATCH, LARGEST_TRIED, LENGTH, PAST, SOURCE_LENGTH, Case, PartPlan, sample
+from nbtools.conversion.plan import BATCH, LARGEST_TRIED, LENGTH, PAST, SOURCE_LENGTH, Case, PartPlan, build_inputs
 from nbtools.conversion.precision import is_in_doubt
 from nbtools.conversion.quiet import quiet
 from nbtools.conversion.tracing.capture import PATCH_ADVICE
@@ -27,10 +27,10 @@ from nbtools.conversion.verification.lockstep import (
     Follower,
     SearchStep,
     call_own_generate,
-    describe_other_tokens,
+    describe_token_difference,
     largest_error,
-    recording,
-    seeded_and_quiet,
+    record_search,
+    seed_and_silence,
 )
 from nbtools.conversion.verification.oracle import Oracle
 from nbtools.data.cases import LONG_TEXT, build_mask
@@ -41,34 +41,37 @@ from nbtools.generation.settings import find_refused_settings, without_tuning
 from nbtools.runtime.engine import Engine
 
 GENERATE = "generate"
-"""What the checks of this comparison have in place of a graph's name."""
+"""The name that these checks have in place of a graph's."""
 NEW_TOKENS = "new_tokens"
 
 _PROMPT, _FEW_NEW_TOKENS, _MANY_NEW_TOKENS = 9, 3, 16
 # A case for a threshold starts this far below it, and ends as far above.
 _MARGIN = 2
 _SHORTEST_LONG_TEXT = 256
-# The first needs a clock, and the second a tokenizer. Both only end a search.
-_LEFT_OUT = ("max_time", "stop_strings")
+# These settings only end a search early. The first depends on the clock, and the second needs a tokenizer.
+_DISABLED_SETTINGS = ("max_time", "stop_strings")
 
 
 class GenerateDiffers(Error):
-    """The graphs are right, and the model's own `generate` does something more. Tracing again is no cure."""
+    """The graphs match `forward`, but the model's own `generate` does something more. No fallback would help."""
 
 
 class CannotCompare(Error):
-    """One side cannot generate at all, and says so itself. The record gets this message."""
+    """One side cannot generate at all. The export goes on, with this message as a note in its record."""
 
 
 @quiet("transformers")
 def verify_generation(
     oracle: Oracle, engine: Engine, first: PartPlan, text: TextSpec, create_generator: GeneratorFactory
 ) -> Verification:
-    """`first` is the plan of the graph that reads the prompt, or the encoder's input."""
+    """Compare `generate` on the export with the model's own, on a few test cases.
+
+    `first` is the plan of the graph that reads the prompt or the encoder input.
+    """
     cases, notes = _plan_cases(oracle.model, text)
     checks: list[Check] = []
     try:
-        comparison = _Comparison(oracle, engine, first, text, create_generator)
+        comparison = _GenerateComparison(oracle, engine, first, text, create_generator)
     except CannotCompare as reason:
         return Verification((), (str(reason),))
     for case in cases:
@@ -79,38 +82,46 @@ def verify_generation(
     return Verification(tuple(checks), tuple(dict.fromkeys([*comparison.notes, *notes])))
 
 
-def _plan_cases(model: Any, text: TextSpec) -> tuple[list[Case], list[str]]:
-    """A padded batch, one case across each threshold, and a long text. The notes name the thresholds left out."""
-    source, table = text.encoder_input, text.declared_positions if text.has_position_table else None
+def _plan_cases(model: torch.nn.Module, text: TextSpec) -> tuple[list[Case], list[str]]:
+    """Plan a padded batch, a case across each length threshold, and a long text. Notes name the skipped thresholds."""
+    encoder_input = text.encoder_input
+    max_positions = text.declared_positions if text.has_position_table else None
     routine = cost.count_affordable_tokens(model, 0)
     targeted = min(cost.count_affordable_tokens(model, 0, cost.TARGETED), LARGEST_TRIED[LENGTH])
     is_cheap = routine >= LONG_TEXT
 
-    def make_case(rows: int, prompt: int, new: int, source_length: int = _PROMPT) -> Case:
-        new = min(new, table // 2) if table else new
-        sizes = {BATCH: rows, LENGTH: min(prompt, table - new) if table else prompt, PAST: 0, NEW_TOKENS: new}
-        if source and source.is_masked:
-            sizes[SOURCE_LENGTH] = min(source_length, source.longest or source_length)
-        return Case(sizes, padded=rows > 1 and (source is None or source.is_masked))
+    def make_case(rows: int, prompt: int, new: int, encoder_length: int = _PROMPT) -> Case:
+        new = min(new, max_positions // 2) if max_positions else new
+        sizes = {
+            BATCH: rows,
+            LENGTH: min(prompt, max_positions - new) if max_positions else prompt,
+            PAST: 0,
+            NEW_TOKENS: new,
+        }
+        if encoder_input and encoder_input.is_masked:
+            sizes[SOURCE_LENGTH] = min(encoder_length, encoder_input.longest or encoder_length)
+        return Case(sizes, padded=rows > 1 and (encoder_input is None or encoder_input.is_masked))
 
-    # An encoder of fixed input size is costly for each row, and has no padding to try.
-    rows = 3 if is_cheap else 1 if source and not source.is_masked else 2
-    cases = [make_case(rows, 1 if source else _PROMPT, _MANY_NEW_TOKENS if is_cheap else _FEW_NEW_TOKENS)]
+    # An encoder with a fixed input size is expensive for each row, and has no padding to test.
+    rows = 3 if is_cheap else 1 if encoder_input and not encoder_input.is_masked else 2
+    cases = [make_case(rows, 1 if encoder_input else _PROMPT, _MANY_NEW_TOKENS if is_cheap else _FEW_NEW_TOKENS)]
     notes = []
-    for length in (length for length in text.thresholds if length < (table or np.inf)):
+    for length in (length for length in text.thresholds if length < (max_positions or np.inf)):
         if length > targeted:
             notes.append(f"generate was not compared with PyTorch's across {length} tokens, which is too long to try.")
         else:
             prompt = max(1, length - _MARGIN)
             cases.append(make_case(2 if 2 * length <= targeted else 1, prompt, length + _MARGIN + 1 - prompt))
     longest = min(targeted if list_overrides(model) else routine, LONG_TEXT)
-    if (source is None or source.is_masked) and (longest >= _SHORTEST_LONG_TEXT or list_overrides(model)):
-        prompt = 1 if source else max(_PROMPT, longest - _FEW_NEW_TOKENS)
+    if (encoder_input is None or encoder_input.is_masked) and (longest >= _SHORTEST_LONG_TEXT or list_overrides(model)):
+        prompt = 1 if encoder_input else max(_PROMPT, longest - _FEW_NEW_TOKENS)
         cases.append(make_case(1, prompt, _FEW_NEW_TOKENS, max(_PROMPT, longest)))
     return cases, notes
 
 
-class _Comparison:
+class _GenerateComparison:
+    """Runs `generate` on the export and on PyTorch, with the same inputs and settings."""
+
     def __init__(
         self, oracle: Oracle, engine: Engine, first: PartPlan, text: TextSpec, create_generator: GeneratorFactory
     ) -> None:
@@ -127,26 +138,29 @@ class _Comparison:
             self._settings["use_cache"] = False
 
     def check(self, case: Case) -> Check:
-        inputs, new = self._make_inputs(case), case.size(NEW_TOKENS)
+        """Compare the two on dummy inputs of these sizes, and raise if they differ."""
+        inputs = self._make_inputs(case)
+        new = case.size(NEW_TOKENS)
         settings = {**self._settings, "max_new_tokens": new}
         check, steps = self._compare(case, inputs, settings)
-        # Every row may have ended early. A short case needs only one cached step, and another all its length.
+        # Every row may have ended early. A short case needs one step with the KV cache, and a longer one every step.
         if 0 < steps < (new if new > _FEW_NEW_TOKENS else min(new, 2)):
             check, _ = self._compare(case, inputs, {**settings, "min_new_tokens": new})
         return check
 
     def _make_inputs(self, case: Case) -> dict[str, np.ndarray]:
-        source, shape = self._text.encoder_input, (case.size(BATCH), case.size(LENGTH))
+        encoder_input = self._text.encoder_input
+        shape = case.size(BATCH), case.size(LENGTH)
         token_ids = np.random.default_rng(shape).integers(0, self._text.vocab_size, shape)
-        if source is None:
+        if encoder_input is None:
             mask = build_mask(*shape, "left" if case.padded else "none", shortest=max(1, shape[1] - 5))
             return {"input_ids": token_ids, "attention_mask": mask}
-        arrays = sample(self._first, case)
-        inputs = {name: arrays[name] for name in (source.name, "attention_mask") if name in arrays}
+        arrays = build_inputs(self._first, case)
+        inputs = {name: arrays[name] for name in (encoder_input.name, "attention_mask") if name in arrays}
         return inputs if shape[1] == 1 else {**inputs, "decoder_input_ids": token_ids[:, 1:]}
 
     def _compare(self, case: Case, inputs: Mapping[str, np.ndarray], settings: Mapping[str, Any]) -> tuple[Check, int]:
-        """Returns the check, and the number of steps that PyTorch took."""
+        """Run both sides once. Return the check, and the number of steps that PyTorch took."""
         tensors = {name: torch.tensor(array) for name, array in inputs.items()}
         expected, steps = record_own_generate(self._oracle.model, {**tensors, **settings})
         try:
@@ -156,38 +170,39 @@ class _Comparison:
             raise CannotCompare(f"generate was not compared with PyTorch's, and refuses the call: {cause}") from cause
 
         def generate() -> Any:
-            # Scores make the host take transformers' own loop, whose steps can be observed.
+            # Asking for scores makes the generation adapter use transformers' own loop, whose steps can be observed.
             return self._generator.adapter(self._engine).generate(**request.arguments(), output_scores=True)
 
         def measure_rounding(step: SearchStep) -> float:
-            return self._oracle.measure_last_rounding(self._one_pass_inputs(inputs, step))
+            return self._oracle.measure_last_rounding(self._build_forward_inputs(inputs, step))
 
         try:
             error, tolerance = compare_searches(generate, expected, steps, measure_rounding)
         except Divergence as divergence:
-            raise self._blame(divergence, case, inputs, steps) from None
+            raise self._explain_divergence(divergence, case, inputs, steps) from None
         return Check(GENERATE, case, "logits" if steps else "tokens", error, tolerance), len(steps)
 
-    def _one_pass_inputs(self, inputs: Mapping[str, np.ndarray], step: SearchStep) -> dict[str, np.ndarray]:
-        """The inputs with which `forward`, without a cache, gives the logits of `step`."""
+    def _build_forward_inputs(self, inputs: Mapping[str, np.ndarray], step: SearchStep) -> dict[str, np.ndarray]:
+        """Build the inputs with which `forward`, without a KV cache, gives the logits of `step`."""
         rows, length = step.token_ids.shape
         repeated = {name: array.repeat(rows // len(array), axis=0) for name, array in inputs.items()}
         if self._text.encoder_input:
             return {**repeated, "decoder_input_ids": step.token_ids}
         mask = repeated["attention_mask"]
         mask = np.pad(mask, ((0, 0), (0, length - mask.shape[1])), constant_values=1)
-        bundle, one_pass = self._engine.bundle, {"input_ids": step.token_ids, "attention_mask": mask}
+        bundle = self._engine.bundle
+        one_pass = {"input_ids": step.token_ids, "attention_mask": mask}
         if bundle.named(bundle.decoder, Role.POSITIONS) and self._text.generate_positions == "mask":
             one_pass["position_ids"] = positions_from(mask)
         return one_pass
 
-    def _blame(
+    def _explain_divergence(
         self, divergence: Divergence, case: Case, inputs: Mapping[str, np.ndarray], steps: list[SearchStep]
     ) -> Error:
-        """Other logits are the graph's fault if `forward` sides with the model's `generate`."""
+        """Build the error. It blames the graphs if `forward` agrees with the model's `generate`, and otherwise that."""
         if divergence.logits is not None:
             step = steps[divergence.step]
-            forward = self._oracle.logits(**self._one_pass_inputs(inputs, step))[:, -1]
+            forward = self._oracle.logits(**self._build_forward_inputs(inputs, step))[:, -1]
             ours, theirs = (
                 largest_error(_log_softmax(logits), _log_softmax(forward))
                 for logits in (divergence.logits, step.logits)
@@ -200,9 +215,11 @@ class _Comparison:
         return blame_own_generate(self._oracle.model, f"at {case}, {divergence}")
 
 
-def choose_settings(saved: Any) -> tuple[dict[str, Any], list[str]]:
-    """Settings under which both sides can run the model's own generation config, and a note for each refused one."""
-    settings = without_tuning(saved, {name: None for name in _LEFT_OUT if getattr(saved, name, None) is not None})
+def choose_settings(saved: GenerationConfig) -> tuple[dict[str, Any], list[str]]:
+    """Choose overrides with which both sides can run the `saved` generation config. Note each unsupported setting."""
+    settings = without_tuning(
+        saved, {name: None for name in _DISABLED_SETTINGS if getattr(saved, name, None) is not None}
+    )
     refused = find_refused_settings({**vars(saved), **settings})
     notes = [
         f"The model's generation_config sets {name}, which is not supported: {reason}. generate needs {name}=None."
@@ -211,10 +228,10 @@ def choose_settings(saved: Any) -> tuple[dict[str, Any], list[str]]:
     return {**settings, **dict.fromkeys(refused)}, notes
 
 
-def record_own_generate(model: Any, arguments: Mapping[str, Any]) -> tuple[Any, list[SearchStep]]:
-    """What the model's `generate` returns, and its steps. A loop of the model's own making shows no steps."""
+def record_own_generate(model: torch.nn.Module, arguments: Mapping[str, Any]) -> tuple[Any, list[SearchStep]]:
+    """Return the result of the model's `generate`, and its steps. A model with a custom loop yields no steps."""
     try:
-        with recording() as steps:
+        with record_search() as steps:
             return call_own_generate(model, arguments), steps
     except Error:
         raise
@@ -231,17 +248,17 @@ def compare_searches(
     measure_rounding: Callable[[SearchStep], float] | None = None,
     compare_results: Callable[[Any, Any], None] | None = None,
 ) -> tuple[float, float]:
-    """Run `generate` against PyTorch's `steps` and result. Returns the largest error of a logit, and the tolerance."""
+    """Check `generate` against PyTorch's `steps` and result. Return the largest error of a logit, and the tolerance."""
     compare_results = compare_results or _compare_tokens
 
     def run() -> Any:
-        with seeded_and_quiet(), explain_errors("The export cannot generate", "Check the model's generation_config."):
+        with seed_and_silence(), explain_errors("The export cannot generate", "Check the model's generation_config."):
             return generate()
 
     if not steps:
-        with recording() as own_steps:
+        with record_search() as own_steps:
             actual = run()
-        if not _parts_at_a_tie(actual, expected, own_steps):
+        if not _diverges_at_a_tie(actual, expected, own_steps):
             compare_results(actual, expected)
         return 0.0, 0.0
     follower = Follower(steps)
@@ -252,7 +269,7 @@ def compare_searches(
             compare_results(actual, expected)
             return follower.error, follower.tolerance
         except Divergence as divergence:
-            # Some models magnify rounding. What their own pass in float64 shows of that is allowed for.
+            # Some models amplify rounding errors. Widen the tolerance by what a float64 pass shows, and try again.
             if measure_rounding is None or not is_in_doubt(divergence.error, follower.tolerance):
                 raise
             if (measured := measure_rounding(steps[divergence.step])) < divergence.error:
@@ -260,7 +277,8 @@ def compare_searches(
             follower = Follower(steps, measured)
 
 
-def blame_own_generate(model: Any, finding: str) -> GenerateDiffers:
+def blame_own_generate(model: torch.nn.Module, finding: str) -> GenerateDiffers:
+    """Build the error for a model whose own `generate` does more than transformers' does."""
     overrides = list_overrides(model)
     cause = f"It overrides {', '.join(overrides)}" if overrides else "It may keep state, or a cache of its own"
     return GenerateDiffers(
@@ -270,7 +288,7 @@ def blame_own_generate(model: Any, finding: str) -> GenerateDiffers:
     )
 
 
-def list_overrides(model: Any) -> list[str]:
+def list_overrides(model: torch.nn.Module) -> list[str]:
     """Name the methods of transformers' `generate` that the model replaces, each with its class."""
     found = []
     for name in (name for name, value in vars(GenerationMixin).items() if callable(value) and name[:2] != "__"):
@@ -280,22 +298,22 @@ def list_overrides(model: Any) -> list[str]:
     return found
 
 
-def _sequences_of(output: Any) -> np.ndarray | None:
+def _get_sequences(output: Any) -> np.ndarray | None:
     sequences = output.get("sequences") if isinstance(output, Mapping) else output
     return sequences.numpy() if isinstance(sequences, torch.Tensor) else None
 
 
 def _compare_tokens(actual: Any, expected: Any) -> None:
-    ours, theirs = _sequences_of(actual), _sequences_of(expected)
+    ours, theirs = _get_sequences(actual), _get_sequences(expected)
     if ours is None or theirs is None:
         raise Divergence(f"PyTorch returns a {type(expected).__name__}, and no token ids")
     if not np.array_equal(ours, theirs):
-        raise Divergence(f"the returned tokens differ: {describe_other_tokens(ours, theirs)}")
+        raise Divergence(f"the returned tokens differ: {describe_token_difference(ours, theirs)}")
 
 
-def _parts_at_a_tie(actual: Any, expected: Any, own_steps: list[SearchStep]) -> bool:
-    """Whether two greedy searches first differ where the export gives both tokens the same score, up to rounding."""
-    ours, theirs = _sequences_of(actual), _sequences_of(expected)
+def _diverges_at_a_tie(actual: Any, expected: Any, own_steps: list[SearchStep]) -> bool:
+    """Check whether two greedy searches first differ at two tokens whose scores are equal within the tolerance."""
+    ours, theirs = _get_sequences(actual), _get_sequences(expected)
     if ours is None or theirs is None or ours.shape != theirs.shape or np.array_equal(ours, theirs):
         return False
     column, row = np.argwhere((ours != theirs).T)[0]

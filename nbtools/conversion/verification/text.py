@@ -1,4 +1,4 @@
-"""What verification adds for a model that generates text."""
+"""Verify the export of a model that generates text: each graph, then all together, and then `generate`."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.bundle.specs import Limit, TextSpec
-from nbtools.conversion.plan import BATCH, LENGTH, SOURCE_LENGTH, Case, PartPlan, sample
+from nbtools.conversion.plan import BATCH, LENGTH, SOURCE_LENGTH, Case, PartPlan, build_inputs
 from nbtools.conversion.tracing.capture import Captured
 from nbtools.conversion.verification.checks import (
     FOR_A_FEW_RUNS,
     Check,
     Verification,
-    answers_for,
-    cases_for,
     find_untried_sizes,
-    verify,
+    list_test_cases,
+    run_references,
+    verify_graph,
 )
 from nbtools.conversion.verification.generation import verify_generation
 from nbtools.conversion.verification.oracle import Oracle
@@ -35,20 +35,17 @@ _LIMIT_NAMES: dict[str, Limit] = {BATCH: "rows", SOURCE_LENGTH: "source_length"}
 
 
 def verify_text(export: TracedExport, create_generator: GeneratorFactory) -> tuple[Verification, Bundle]:
-    oracle, plan, captured, traced, finished = (
-        export.oracle,
-        export.plan,
-        export.captured,
-        export.traced,
-        export.finished,
-    )
-    engine, checks, notes = Engine(traced, FOR_A_FEW_RUNS), list[Check](), list[str]()
+    """Verify each graph, their chain and `generate`. Return the checks, and the bundle with its verified limits."""
+    oracle, plan, captured, finished = export.oracle, export.plan, export.captured, export.finished
+    engine = Engine(export.traced, FOR_A_FEW_RUNS)
+    checks: list[Check] = []
+    notes: list[str] = []
     has_table = _has_position_table(engine.runner(plan.parts[-1].name), plan.parts[-1], finished.text_spec)
     for name, each in captured.items():
-        cases, untried = cases_for(each, has_table)
-        checks += verify(oracle, answers_for(oracle, each.part, cases), engine.runner(name), each, {})
+        cases, untried = list_test_cases(each, has_table)
+        checks += verify_graph(oracle, run_references(oracle, each.part, cases), engine.runner(name), each, {})
         notes += untried
-    if finished is not traced:
+    if finished is not export.traced:
         engine = Engine(finished, FOR_A_FEW_RUNS)
     if len(finished) > 1:
         checks.append(_verify_together(oracle, engine, plan.parts[0], finished.text_spec))
@@ -60,7 +57,7 @@ def verify_text(export: TracedExport, create_generator: GeneratorFactory) -> tup
 
 
 def _find_verified_limits(captured: Mapping[str, Captured], has_table: bool) -> dict[Limit, int]:
-    """The graph has only the traced side of a branch, so the runtime refuses sizes that may take the other."""
+    """Find the sizes beyond which the model may take a branch that was not traced. The runtime refuses those."""
     limits: dict[Limit, int] = {}
     for each in captured.values():
         for axis, size in find_untried_sizes(each, has_table).items():
@@ -70,29 +67,30 @@ def _find_verified_limits(captured: Mapping[str, Captured], has_table: bool) -> 
 
 
 def _verify_together(oracle: Oracle, engine: Engine, first: PartPlan, spec: TextSpec) -> Check:
-    """The finished graphs as generation drives them, against one whole pass of the model."""
+    """Run the finished graphs as generation does, and compare with one whole pass of the model."""
     rows = 3 if spec.encoder_input and spec.encoder_input.is_masked else 2
     case = Case({**first.traced.sizes, BATCH: rows, LENGTH: 4}, padded=True)
-    source = sample(first, case)
-    tokens = np.random.default_rng(0).integers(0, spec.vocab_size, (rows, 4))
-    expected = oracle.logits(**source, decoder_input_ids=tokens)
-    decoding = Decoder(engine, encode(engine, *source.values()))
-    steps = [decoding.step(tokens[:, decoding.length : end]) for end in (2, 3, 4)]
-    error, allowed = float(absolute_errors(np.concatenate(steps, axis=1), expected).max()), compute_tolerance(expected)
-    if not error <= allowed:
+    encoder_inputs = build_inputs(first, case)
+    token_ids = np.random.default_rng(0).integers(0, spec.vocab_size, (rows, 4))
+    expected = oracle.compute_logits(**encoder_inputs, decoder_input_ids=token_ids)
+    decoder = Decoder(engine, encode(engine, *encoder_inputs.values()))
+    steps = [decoder.step(token_ids[:, decoder.length : end]) for end in (2, 3, 4)]
+    error = float(absolute_errors(np.concatenate(steps, axis=1), expected).max())
+    tolerance = compute_tolerance(expected)
+    if not error <= tolerance:
         raise Error(
-            f"Each part matches PyTorch, but together their logits are off by {error:.2g}, where rounding explains "
-            f"{allowed:.2g}. The decoder needs more of the source than its keys and values: try layout='monolith'."
+            f"Each graph matches PyTorch, but together their logits are off by {error:.2g}, where the tolerance is "
+            f"{tolerance:.2g}. The decoder needs more than the encoder's keys and values: try layout='monolith'."
         )
-    return Check("all together", case, "logits", error, allowed)
+    return Check("all together", case, "logits", error, tolerance)
 
 
 def _has_position_table(runner: Runner, part: PartPlan, spec: TextSpec) -> bool:
-    """Whether the graph ends at the config's number of positions. With rotary embeddings it runs on, like PyTorch."""
+    """Check whether the graph fails beyond the config's number of positions. With RoPE it runs on, as PyTorch does."""
     positions = next((each.name for each in part.inputs if each.role == Role.POSITIONS), None)
     if positions is None or spec.declared_positions is None:
         return spec.declared_positions is not None
-    inputs = sample(part, part.traced)
+    inputs = build_inputs(part, part.traced)
     inputs[positions][:, -1] = spec.declared_positions
     try:
         runner.run(inputs)

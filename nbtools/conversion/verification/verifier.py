@@ -1,4 +1,4 @@
-"""How the pipeline hands an export to the task that verifies it."""
+"""The interface through which the pipeline hands an export to the task that verifies it."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from nbtools.conversion.verification.oracle import Oracle
 
 @dataclass(frozen=True)
 class TracedExport:
+    """Everything that verification needs: the reference model, the plan, the traces and the graphs."""
+
     oracle: Oracle
     plan: Plan
     captured: Mapping[str, Captured]
@@ -26,5 +28,7 @@ class TracedExport:
 
 
 class Verifier(Protocol):
+    """Verifies one kind of model. Each task implements it."""
+
     def verify(self, export: TracedExport) -> tuple[Verification, Bundle]:
         """Return the checks that passed, and the finished bundle with what they found out about the model."""
