@@ -24,8 +24,8 @@ def pack_cache(entries: Mapping[Port, torch.Tensor], with_cross: bool) -> Cache:
 def unpack_cache(cache: Cache) -> dict[Port, torch.Tensor]:
     """Return each tensor of a cache object under the graph output that it becomes."""
     return {
-        Port(role, layer, entry): tensor
+        port: tensor
         for role, pairs in zip((Role.PRESENT, Role.CROSS), read_cache(cache), strict=True)
-        for layer, pair in enumerate(pairs)
-        for entry, tensor in zip(("key", "value"), pair, strict=True)
+        for layer, (keys, values) in enumerate(pairs)
+        for port, tensor in ((Port(role, layer, "key"), keys), (Port(role, layer, "value"), values))
     }

@@ -80,8 +80,9 @@ def test_only_what_cannot_be_settled_by_node_is_traced_again(function, needs_ret
     session, x = nb.export(Function(function), sample=torch.randn(2, 4)), torch.randn(5, 4)
     assert_close(session.run(x=x)["output"], function(x).numpy())
     assert bool(retraced) == needs_retracing
-    notes = [note for note in session.record.notes if "Traced the model again" in note and "because aten.add_" in note]
-    assert len(notes) == len(session.record.notes) == needs_retracing
+    notes = [note for note in session.record.notes if "slower" in note]
+    assert len(notes) == needs_retracing
+    assert all("Traced the model again" in note and "because aten.add_" in note for note in notes)
 
 
 def drop_an_import(monkeypatch):

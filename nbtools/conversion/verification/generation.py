@@ -202,7 +202,7 @@ class _GenerateComparison:
         """Build the error. It blames the graphs if `forward` agrees with the model's `generate`, and otherwise that."""
         if divergence.logits is not None:
             step = steps[divergence.step]
-            forward = self._oracle.logits(**self._build_forward_inputs(inputs, step))[:, -1]
+            forward = self._oracle.compute_logits(**self._build_forward_inputs(inputs, step))[:, -1]
             ours, theirs = (
                 largest_error(_log_softmax(logits), _log_softmax(forward))
                 for logits in (divergence.logits, step.logits)
