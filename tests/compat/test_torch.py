@@ -58,7 +58,7 @@ def test_a_compiled_module_is_recognized():
 
 
 def test_a_compiled_forward_is_restored():
-    module = torch.nn.ReLU()
+    module = Scale()
     assert not torch_compile.has_wrapped_forward(module)
     module.forward = torch.compile(module.forward, backend="eager")
     assert torch_compile.has_wrapped_forward(module)
@@ -95,7 +95,7 @@ def test_the_exporter_calls_every_patch_target(program):
     replacements = {
         torch_onnx.LIST_TRANSLATIONS: torch_onnx.list_translations,
         # Not `get_registry`, whose cache would hide the call of `LIST_TRANSLATIONS`.
-        torch_onnx.BUILD_REGISTRY: lambda cls: torch_onnx.get_registry.__wrapped__(),
+        torch_onnx.BUILD_REGISTRY: lambda cls, **given: torch_onnx.get_registry.__wrapped__(**given),
         torch_onnx.DECOMPOSE_PROGRAM: lambda *given: torch_onnx.decompose_by_retracing(*given),
         torch_onnx.PROMOTE_NODE: torch_onnx.promote_node,
     }
