@@ -1,4 +1,4 @@
-"""Slow imports that an interrupt cannot spoil."""
+"""Import slow packages safely, and check for optional ones."""
 
 from __future__ import annotations
 
@@ -6,17 +6,20 @@ import importlib
 import sys
 import threading
 from contextlib import suppress
+from importlib.util import find_spec
+
+from nbtools.base.errors import Error
 
 
 def preload(module: str) -> None:
-    """Call it before a slow `import` inside a function.
+    """Import `module` so that Ctrl-C cannot leave it half loaded. Call this before a slow `import` in a function.
 
-    An import that is interrupted leaves its package broken until the kernel restarts. So it runs in a thread, where
-    it goes on while the interrupt ends the wait for it.
+    An interrupted import leaves its package broken until the kernel restarts. So it runs in a thread, and an interrupt
+    only ends the wait for that.
     """
 
     def load() -> None:
-        # The caller's own `import` raises it again.
+        # The caller's own `import` raises the error again.
         with suppress(Exception):
             importlib.import_module(module)
 
@@ -24,3 +27,12 @@ def preload(module: str) -> None:
         loader = threading.Thread(target=load)
         loader.start()
         loader.join()
+
+
+def require(package: str, extra: str, purpose: str) -> None:
+    """Raise an error that says how to install `package`, by itself or as the `extra`, if it is missing."""
+    if find_spec(package.replace("-", "_")) is None:
+        raise Error(
+            f"{purpose} needs the package {package}, which is not installed. Run `pip install {package}`, or "
+            f'`pip install ".[{extra}]"` in the folder of nbtools, and restart the kernel.'
+        )

@@ -1,4 +1,4 @@
-"""The front doors that start from a PyTorch model."""
+"""`nb.export` and `nb.stepwise`: start a session from a PyTorch model."""
 
 from __future__ import annotations
 
@@ -6,22 +6,30 @@ from typing import Any
 
 from nbtools.base.display import Displayable
 from nbtools.bundle.bundle import Bundle
-from nbtools.conversion.loading import check_source, load_model
 from nbtools.conversion.options import Options
 from nbtools.conversion.pipeline import Pipeline
 from nbtools.conversion.plan import Plan
 from nbtools.conversion.stages import Stage, Stages
-from nbtools.families import FAMILIES
+from nbtools.models.registry import create_task, load_families
 from nbtools.patching import PatchSet
 from nbtools.session.session import Session
 from nbtools.session.workspace import Workspace
 
 
 class Stepwise(Displayable):
-    """An export that runs a stage at a time. After a failure the earlier stages stay: change a patch and go on."""
+    """An export that runs a stage at a time. After a failure the earlier stages stay: change a patch and go on.
+
+    Attributes:
+        stages: The stages, by name or number.
+        patches: The patches that hold during tracing.
+        model: The PyTorch model, once it is loaded.
+        plan: The graphs to make, with their inputs, outputs and dynamic axes.
+        programs: What `torch.export` captured.
+        raw: The graphs as translated, before clean-up.
+    """
 
     def __init__(self, model: Any, options: Options) -> None:
-        self._pipeline = Pipeline(model, options, FAMILIES.values())
+        self._pipeline = Pipeline(model, options, load_families().values(), create_task)
 
     @property
     def stages(self) -> Stages:
@@ -40,6 +48,7 @@ class Stepwise(Displayable):
 
     @property
     def plan(self) -> Plan:
+        """The graphs to make, with their inputs, outputs and dynamic axes."""
         plan: Plan = self._pipeline.result("plan")
         return plan
 
@@ -55,38 +64,63 @@ class Stepwise(Displayable):
         return raw
 
     def next(self) -> Stage:
-        """Run the next stage, or the failed one again."""
+        """Run the next stage, or the failed one again.
+
+        Returns:
+            That `Stage`, with its `.status` and `.result`.
+        """
         return self._pipeline.advance()
 
     def finish(self) -> Session:
-        """Run the stages that are left, and start a session on the verified graphs."""
+        """Run the remaining stages.
+
+        Returns:
+            A `Session` on the verified graphs.
+        """
         while self._pipeline.upcoming:
             self.next()
         bundle = self._pipeline.verified
         workspace = Workspace(bundle, self.model)
-        workspace.patches = tuple(self.patches.enabled)
+        workspace.log.patches = tuple(self.patches.enabled)
         return Session(bundle, workspace)
 
 
 def stepwise(
     model: Any, *, task: str | None = None, processor: Any = None, opset: int = 23, **options: Any
 ) -> Stepwise:
-    """`export`, a stage at a time. Nothing runs until `next()` or `finish()`."""
+    """Prepare an export that runs a stage at a time. Nothing runs until `next()` or `finish()`.
+
+    Args:
+        model: A hub id, a folder, or a PyTorch model, which is left exactly as it was found.
+        task: The head to load, such as `"text-classification"`. By default it is the checkpoint's own.
+        processor: A tokenizer or processor to use in place of the checkpoint's, or where to load one from.
+        opset: The ONNX opset.
+        **options: `layout` (`"monolith"`, `"merged"` or `"split"`), `sample` (an input for a model that no family
+            knows), `vocoder`, `patches` (a list of `nb.Patch`), `copy_blocks=False` (trace every block), `revision`,
+            `cache_dir` and `trust_remote_code`.
+
+    Returns:
+        A `Stepwise`.
+    """
     return Stepwise(model, Options.of(task=task, processor=processor, opset=opset, **options))
 
 
 def export(model: Any, *, task: str | None = None, processor: Any = None, opset: int = 23, **options: Any) -> Session:
-    """Export a hub id, a folder or a live PyTorch model to ONNX, and verify it against PyTorch.
+    """Export a model to ONNX, and verify it against PyTorch at sizes that were not traced.
 
-    The options are `layout` (`"monolith"`, `"merged"` or `"split"`), `sample` (an input for a model that no family
-    knows), `vocoder`, `patches` (a list of `nb.Patch`), `copy_blocks=False` (trace every block), `revision`,
-    `cache_dir` and `trust_remote_code`. A live model is left exactly as it was found.
+    Args:
+        model: A hub id, a folder, or a PyTorch model, which is left exactly as it was found.
+        task: The head to load, such as `"text-classification"`. By default it is the checkpoint's own.
+        processor: A tokenizer or processor to use in place of the checkpoint's, or where to load one from.
+        opset: The ONNX opset.
+        **options: `layout` (`"monolith"`, `"merged"` or `"split"`), `sample` (an input for a model that no family
+            knows), `vocoder`, `patches` (a list of `nb.Patch`), `copy_blocks=False` (trace every block), `revision`,
+            `cache_dir` and `trust_remote_code`.
+
+    Returns:
+        A `Session` on the verified graphs.
+
+    Raises:
+        nb.Error: If the model cannot be loaded or traced, or the graphs differ from PyTorch. It names the cause.
     """
     return stepwise(model, task=task, processor=processor, opset=opset, **options).finish()
-
-
-def pytorch_model(source: Any, task: str | None, revision: str | None = None, family: str | None = None) -> Any:
-    """A model to compare with, in float32. With `family`, no other family can claim its checkpoint."""
-    options = Options(task=task, revision=revision)
-    check_source(source, options)
-    return load_model(source, options, [FAMILIES[family]] if family else FAMILIES.values()).model

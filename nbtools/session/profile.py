@@ -11,14 +11,14 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from nbtools.base import progress
-from nbtools.base.arguments import plain
+from nbtools.base.arguments import to_python
 from nbtools.base.display import Displayable, present
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.provenance import without_indices
 from nbtools.runtime.profiling import Kernel, Profiler
-from nbtools.session.workload import Workload
 from nbtools.session.workspace import Workspace
+from nbtools.tasks.task import Workload
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,11 +29,19 @@ _MOST_TOKENS = 64
 
 @dataclass(frozen=True, repr=False)
 class Profile(Displayable):
+    """Where one call spends its time, from ONNX Runtime's profiler.
+
+    Attributes:
+        by_module: Seconds for each module, the slowest first.
+        by_operator: Seconds for each operator, the slowest first.
+        kernels: Each kernel, with its `.part`, `.module`, `.operator`, `.seconds` and `.calls`.
+        work: What was run.
+        latency: The seconds of the whole call, with the time in Python and the profiler's own cost.
+    """
+
     kernels: tuple[Kernel, ...]
-    """Each has `.part`, `.module`, `.operator`, `.seconds` and `.calls`."""
     work: str
     latency: float
-    """The seconds of the whole call, with the host's share and the cost of the recording."""
 
     @property
     def seconds(self) -> float:
@@ -43,35 +51,40 @@ class Profile(Displayable):
     @property
     def by_module(self) -> dict[str, float]:
         """Seconds in each module's own nodes, the slowest first. Repeated blocks are summed, as `h.*.mlp`."""
-        return self._totals(_module_label)
+        return self._sum_seconds_by(_label_module)
 
     @property
     def by_operator(self) -> dict[str, float]:
         """Seconds in each operator, the slowest first. They are those left after ONNX Runtime's own fusions."""
-        return self._totals(lambda kernel: kernel.operator)
+        return self._sum_seconds_by(lambda kernel: kernel.operator)
 
     def plot(self) -> Figure:
+        """Plot the slowest modules and operators as bars.
+
+        Returns:
+            A matplotlib `Figure`.
+        """
         figure: Figure = present("figure", self)
         return figure
 
-    def _totals(self, label: Callable[[Kernel], str]) -> dict[str, float]:
+    def _sum_seconds_by(self, label: Callable[[Kernel], str]) -> dict[str, float]:
         totals: Any = Counter()
         for kernel in self.kernels:
             totals[label(kernel)] += kernel.seconds
         return dict(totals.most_common())
 
 
-def _module_label(kernel: Kernel) -> str:
+def _label_module(kernel: Kernel) -> str:
     return "(made by ONNX Runtime)" if kernel.module is None else without_indices(kernel.module) or "(no module)"
 
 
 def profile(workspace: Workspace, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> Profile:
-    length = plain(keywords.get("max_new_tokens"))
+    length = to_python(keywords.get("max_new_tokens"))
     if isinstance(length, int) and length > _MOST_TOKENS:
         raise Error(f"profile() records up to {_MOST_TOKENS} new tokens, not {length}. Use benchmark() for more.")
     with progress.task("Profile"), TemporaryDirectory(prefix="nbtools-profile-", ignore_cleanup_errors=True) as folder:
-        profiler = Profiler(bundle, workspace.placement, Path(folder))
-        work = Workload(workspace, bundle, inputs, keywords).on_graphs(bundle, profiler)
+        profiler = Profiler(bundle, workspace.engines.runtime_options, Path(folder))
+        work = workspace.task_of(bundle).build_work(Workload.of(workspace.engines, bundle, inputs, keywords), profiler)
         # The first call loads the graphs and grows their memory.
         work.whole()
         profiler.forget()

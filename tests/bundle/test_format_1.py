@@ -12,7 +12,7 @@ import pytest
 from pydantic import TypeAdapter
 
 import nbtools as nb
-from nbtools.bundle.manifest import Manifest
+from nbtools.bundle.storage.manifest import Manifest
 from tests.bundle.folders import FORMAT_1, KINDS, copy_of, edit_json, folder_of, is_same_model, kept
 from tests.bundle.generated import CASES, generate_summary
 

@@ -2,7 +2,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from nbtools.graph.sizes import size_account
+from nbtools.graph.analysis.sizes import size_account
 from tests.graph.specimens import Builder
 
 pytestmark = pytest.mark.quick

@@ -12,10 +12,9 @@ import pytest
 import nbtools as nb
 from nbtools import surgery as S
 from nbtools.base import progress
-from nbtools.surgery.definition import SURGERIES
 from tests.models import exported
+from tests.surgery.applicability import BUILT_IN
 
-BUILT_IN = [getattr(S, name) for name in S.__all__ if name in SURGERIES]
 PROMPT = {"input_ids": [[5, 6, 7]], "max_new_tokens": 2}
 MLP = "transformer.h.0.mlp"
 
@@ -130,7 +129,9 @@ def test_a_setting_that_has_no_effect_is_named(single_file):
 
 def test_a_name_from_a_saved_folder_stays_text_in_the_snippet():
     bundle, name = exported("t5")[1].bundle, 'ids = print("ran")\nx'
-    renamed = replace(bundle, text=replace(bundle.text, source=replace(bundle.text.source, name=name)))
+    renamed = replace(
+        bundle, spec=replace(bundle.text_spec, encoder_input=replace(bundle.text_spec.encoder_input, name=name))
+    )
     code = nb.Session(renamed, None).preview(S.generation_loop()).after.search.snippet
     compiled = compile(code, "snippet", "exec")
     assert "print" not in compiled.co_names

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import itertools
 import os
-import pkgutil
-import sys
 from pathlib import Path
 from typing import Any
 
 import nbtools as nb
 from nbtools.base.errors import Error
 from nbtools.base.paths import as_path
-from nbtools.bundle.manifest import MANIFEST
+from nbtools.bundle.storage.manifest import MANIFEST
+from nbtools.models.registry import get_loaded_families, load_families
 from nbtools.render.page import printable
-from nbtools.widgets.workbench.desk import Desk
 from nbtools.widgets.workbench.elements import Child, Element, box, button, fold, heading, hint
 from nbtools.widgets.workbench.fields import whole_number
 from nbtools.widgets.workbench.script import Named, spelled, value_of
 from nbtools.widgets.workbench.stages import StagePanel
+from nbtools.widgets.workbench.state import WorkbenchState
 
 _EXAMPLES = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 _OPTIONS = {"task": "inferred", "opset": "default", "layout": "monolith, merged or split"}
@@ -28,7 +27,7 @@ _DEEPEST = 2
 
 
 class ModelPanel:
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, desk: WorkbenchState) -> None:
         self._desk = desk
         self._export: tuple[str, StagePanel] | None = None
         self._nearby: list[str] | None = None
@@ -69,13 +68,9 @@ class ModelPanel:
 
     def _tiny_chips(self) -> list[Element]:
         """Their names come with the families, which import torch. Until something has, they wait for a click."""
-        families = getattr(sys.modules.get("nbtools.families"), "FAMILIES", None)
+        families = get_loaded_families()
         if not families:
-            return [
-                button(
-                    "List them", self._desk.task("Importing PyTorch", pkgutil.resolve_name, "nbtools.families"), "small"
-                )
-            ]
+            return [button("List them", self._desk.task("Importing PyTorch", load_families), "small")]
         names = [name for family in families.values() for name in family.tiny]
         return [
             button(name, self._desk.task("Opening", self._open_tiny, name), "chip", key=f"tiny {name}")

@@ -1,0 +1,104 @@
+"""One forward pass of a model that generates text, with the keywords and defaults of the PyTorch model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from nbtools.base.errors import Error, unknown_name_error
+from nbtools.base.memory import check_memory
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.roles import Port, Role
+from nbtools.bundle.specs import EncoderInputSpec, TextSpec
+from nbtools.data import inputs
+from nbtools.data.inputs import cast_safely, drop_unused_inputs
+from nbtools.graph.values import name_of
+from nbtools.runtime.decoder import ArraysByPort, Decoder, encode
+from nbtools.runtime.engine import Engine
+
+# Keywords that the graph honours at these values only.
+_DEFAULTS = {"return_dict": True, "output_attentions": False, "output_hidden_states": False, "logits_to_keep": 0}
+
+
+def run_text_pass(engine: Engine, given: Mapping[str, Any]) -> dict[str, Any]:
+    spec = engine.bundle.text_spec
+    prefix, source = ("decoder_", spec.encoder_input) if spec.encoder_input else ("", None)
+    ids, masks = f"{prefix}input_ids", f"{prefix}attention_mask"
+    given = drop_unused_inputs(spec, given)
+    given = {name: value for name, value in given.items() if not _is_default(name, value)}
+    if source and source.shifted_after is not None and ids not in given and source.name in given:
+        shortened = inputs.source(source, given[source.name], None)[0][:, :-1]
+        given = {**given, ids: np.pad(shortened, ((0, 0), (1, 0)), constant_values=source.shifted_after)}
+    required = [*([source.name] if source else []), ids]
+    known = {*required, masks, "attention_mask", f"{prefix}position_ids", "cache", "past_key_values", "use_cache"}
+    if stray := [name for name in given if name not in known]:
+        raise unknown_name_error("input", stray[0], known)
+    if missing := [name for name in required if name not in given]:
+        raise Error(f"run() needs {missing[0]}=. To start from text, audio or an image, use generate().")
+    tokens = inputs.token_ids(ids, given[ids], spec.vocab_size)
+    cache = _cache_entries(engine.bundle, given.get("cache", given.get("past_key_values")), len(tokens))
+    past = next(iter(cache.values())).shape[-2] if cache else 0
+    mask = inputs.attention_mask(masks, given.get(masks), (len(tokens), past + tokens.shape[1]))
+    positions = _positions(engine.bundle, spec, given.get(f"{prefix}position_ids"), mask, past)
+    inputs.check_length(spec, int(positions.max()) + 1, "This input", "Shorten it.")
+    wants_cache = given.get("use_cache", bool(cache))
+    if wants_cache and not engine.bundle.named(engine.bundle.decoder, Role.PRESENT):
+        raise Error("use_cache=True is not possible, since this graph has no cache. Leave it out.")
+    if not engine.bundle.named(engine.bundle.decoder, Role.LAST_LOGITS):
+        asked = f"Returning the logits of {tokens.size:,} tokens"
+        check_memory(4 * tokens.size * spec.vocab_size, asked, "Pass fewer at a time.")
+    decoding = Decoder(engine, _context(engine, source, given, len(tokens)) if source else None)
+    decoding.cache, decoding.length = cache, past
+    logits = decoding.step(tokens, mask, positions)
+    entries = [decoding.cache[port] for port in sorted(decoding.cache, key=lambda port: port.slot)]
+    optional = {
+        "encoder_last_hidden_state": decoding.context.get(Port(Role.ENCODED)),
+        "cross_attentions": np.stack(decoding.cross_attentions) if decoding.cross_attentions else None,
+        "cache": list(zip(entries[::2], entries[1::2], strict=True)) if wants_cache else None,
+    }
+    return {"logits": logits, **{name: each for name, each in optional.items() if each is not None}, **decoding.outputs}
+
+
+def _is_default(name: str, value: Any) -> bool:
+    return name in _DEFAULTS and isinstance(value, int) and value == _DEFAULTS[name]
+
+
+def _context(engine: Engine, spec: EncoderInputSpec, given: Mapping[str, Any], rows: int) -> ArraysByPort:
+    source, mask = inputs.source(spec, given[spec.name], given.get("attention_mask"))
+    if len(source) != rows:
+        raise Error(f"{spec.name} has {len(source)} rows and decoder_input_ids {rows}. Give both the same number.")
+    return encode(engine, source, mask)
+
+
+def _positions(bundle: Bundle, spec: TextSpec, given: Any, mask: np.ndarray, past: int) -> np.ndarray:
+    if given is not None:
+        if not bundle.named(bundle.decoder, Role.POSITIONS):
+            raise Error("This graph takes no position ids; it counts positions itself. Leave them out.")
+        return inputs.position_ids(given, mask[:, past:].shape)
+    if spec.default_positions is None:
+        raise Error("This model has a rule of its own for default positions. Pass position_ids=.")
+    counted = mask if spec.default_positions == "mask" else np.ones_like(mask)
+    return (counted.cumsum(axis=1) * counted - 1)[:, past:]
+
+
+def _cache_entries(bundle: Bundle, cache: Any, rows: int) -> ArraysByPort:
+    if cache is None:
+        return {}
+    ports = sorted(bundle.named(bundle.decoder, Role.PAST).values(), key=lambda port: port.slot)
+    arrays = inputs.cache_arrays(cache, len(ports), rows)
+    if arrays and bundle.named(bundle.decoder, Role.BRANCH):
+        raise Error("run() takes no cache in the merged layout. Pass all of decoder_input_ids, or use generate().")
+    # A sliding-window layer has dropped its oldest entries. The mask hides that stretch, so zeros can stand for it.
+    seen = cache.get_seq_length() if hasattr(cache, "get_seq_length") else 0
+    filled = [np.pad(array, ((0, 0), (0, 0), (max(0, seen - array.shape[2]), 0), (0, 0))) for array in arrays]
+    if len({array.shape[2] for array in filled}) > 1:
+        raise Error("The entries of cache differ in length. Pass all of them from one and the same run.")
+    named = bundle.named(bundle.decoder, Role.PAST)
+    dtypes = {named[name_of(each)]: each.dtype for each in bundle[bundle.decoder].graph.inputs if each.name in named}
+    return {
+        port: cast_safely("cache", array, (dtypes[port] or ir.DataType.FLOAT).numpy())
+        for port, array in zip(ports, filled, strict=False)
+    }

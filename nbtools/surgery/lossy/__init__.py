@@ -1,1 +1,0 @@
-"""Surgeries that trade accuracy for bytes or speed."""
