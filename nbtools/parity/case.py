@@ -1,4 +1,4 @@
-"""One comparison, in a form that can be run again."""
+"""The protocol of a test case: fixed inputs that both the reference and the graphs can run, any number of times."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Outputs = dict[str, np.ndarray]
 
 
 class Pair(NamedTuple):
-    """An output of both sides, or a piece of it, without the padding."""
+    """The expected and actual values of one output, or of a slice of it, without the padding."""
 
     name: str
     expected: np.ndarray
@@ -23,7 +23,7 @@ class Pair(NamedTuple):
 
 
 class ParityCase(Protocol):
-    """The same pass on both sides, with fixed inputs."""
+    """One computation on fixed inputs, which runs on the PyTorch reference or on any state of the graphs."""
 
     @property
     def description(self) -> str:
@@ -31,30 +31,30 @@ class ParityCase(Protocol):
 
     @property
     def model(self) -> Any:
-        """The PyTorch reference, if there is one."""
+        """The PyTorch reference, or `None` for a plain file."""
 
     @property
     def masks(self) -> list[np.ndarray]:
-        """The attention masks, by which padded positions are known."""
+        """The attention masks, which mark the padded positions."""
 
     def expected(self) -> Outputs:
-        """The reference's outputs, by name."""
+        """Run the reference, and return its outputs by name."""
 
     def actual(self, engine: Engine) -> Outputs:
-        """The outputs of the graphs in `engine`, under the same names."""
+        """Run the graphs in `engine`, and return their outputs under the same names."""
 
     def pair_up(self, expected: Outputs, actual: Outputs) -> Iterator[Pair]:
-        """What can be compared. `expected` may also be what `actual` gave for another state of the model."""
+        """Pair the outputs that can be compared. `expected` may also come from `actual` on another state."""
 
     def rounding(self, expected: Outputs) -> Mapping[str, float]:
-        """What PyTorch's own rounding explains in each output, measured against float64."""
+        """Measure a tolerance for each output from PyTorch's own rounding error, against a pass in float64."""
 
 
 def select_real_tokens(pair: Pair, masks: Sequence[np.ndarray]) -> Pair:
     """Leave out the padded positions, whose values mean nothing and depend on the attention kernel."""
     shape = pair.expected.shape
     # Tokens lie along the second axis, but along the third in a KV cache or in attention weights.
-    for axis in (2, 1) if len(shape) == 4 else (1,) * (len(shape) == 3):
+    for axis in {3: (1,), 4: (2, 1)}.get(len(shape), ()):
         mask = next((mask for mask in masks if mask.shape == (shape[0], shape[axis])), None)
         if mask is not None and not mask.all() and pair.actual.shape == shape:
             theirs, ours = (np.moveaxis(each, axis, 1)[mask != 0] for each in (pair.expected, pair.actual))

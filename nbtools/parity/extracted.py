@@ -1,9 +1,9 @@
-"""Measure a module that was cut out of a model, on the values that it gets inside that model."""
+"""Compare an extracted module with its original, on the values that it receives inside the whole model."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx_ir as ir
@@ -15,7 +15,7 @@ from nbtools.data.inputs import Arrays
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import name_of
 from nbtools.parity.case import ParityCase
-from nbtools.parity.files import gap_between
+from nbtools.parity.files import measure_gap
 from nbtools.parity.result import Parity
 from nbtools.parity.verdict import judge_outputs
 from nbtools.patching import apply_patches
@@ -25,38 +25,49 @@ from nbtools.runtime.feeds import build_feeds
 from nbtools.runtime.runner import Runner, RuntimeOptions
 from nbtools.surgery.edits.extract import STATE
 
+if TYPE_CHECKING:
+    import torch
+
 
 def compare(
     engine: Engine, extracted: ExtractedModule, test_case: ParityCase | None, given: Mapping[str, Any]
 ) -> Parity:
-    """Without a `test_case` there is no PyTorch model, and `given` are inputs of the whole graph."""
+    """Judge the module against PyTorch's on `test_case`.
+
+    Without a `test_case` there is no PyTorch model. The module is then compared with its place in the whole graph,
+    which runs on the inputs in `given`.
+    """
     ((part, model),) = engine.bundle.items()
-    inside = _inside_the_whole(extracted, engine.runtime_options, test_case, given)
-    inputs, main = [name_of(value) for value in model.graph.inputs], name_of(model.graph.outputs[0])
+    inside = _capture_in_whole_model(extracted, engine.runtime_options, test_case, given)
+    inputs = [name_of(value) for value in model.graph.inputs]
+    main = name_of(model.graph.outputs[0])
     feeds = {name: inside[name] for name in inputs if name in inside}
     actual = engine.runner(part).run(feeds)
-    gaps = [gap_between(name, array, inside[name]) for name, array in actual.items() if name in inside]
+    gaps = [measure_gap(name, array, inside[name]) for name, array in actual.items() if name in inside]
     other = f"{extracted.module} in the whole graph"
-    if test_case is not None and (call := _pytorch_call(test_case, extracted.module, inside[main].size)):
+    if test_case is not None and (call := _capture_pytorch_call(test_case, extracted.module, inside[main].size)):
         state, expected = call
-        # Fed PyTorch's own input, the module does not answer for what goes wrong before it.
+        # It gets PyTorch's own input, so that an error in an earlier module is not held against it.
         if state is not None and inputs and inputs[0] == STATE and state.size == feeds[inputs[0]].size:
             feeds[inputs[0]] = state.reshape(feeds[inputs[0]].shape).astype(feeds[inputs[0]].dtype)
         ours = engine.runner(part).run(feeds)[main]
-        real = _real_rows(ours.shape, test_case.masks)
-        gaps = [gap_between(main, ours[real], expected.reshape(ours.shape)[real]), *gaps[1:]]
+        real = _index_real_rows(ours.shape, test_case.masks)
+        gaps = [measure_gap(main, ours[real], expected.reshape(ours.shape)[real]), *gaps[1:]]
         other = "PyTorch" + " (and the whole graph, for its further outputs)" * (len(gaps) > 1)
     return judge_outputs(gaps, engine.bundle.lossy, other)
 
 
-def compare_alone(engine: Engine, extracted: ExtractedModule, reference: Any, given: Mapping[str, Any]) -> Parity:
-    """On the user's own input. PyTorch takes masks and caches in other forms, so there may be only one."""
+def compare_alone(
+    engine: Engine, extracted: ExtractedModule, reference: torch.nn.Module, given: Mapping[str, Any]
+) -> Parity:
+    """Judge the module on the user's own input. It may have only one, since PyTorch takes masks in other forms."""
     import torch
 
     ((part, model),) = engine.bundle.items()
     if len(model.graph.inputs) > 1:
         raise Error(f"{extracted.module} takes more than {STATE}. Pass the inputs of the whole model, or none.")
-    feeds, main = build_feeds(model.graph, given), name_of(model.graph.outputs[0])
+    feeds = build_feeds(model.graph, given)
+    main = name_of(model.graph.outputs[0])
     actual = engine.runner(part).run(feeds)[main]
     advice = "Pass the inputs of the whole model, or none."
     with (
@@ -65,38 +76,41 @@ def compare_alone(engine: Engine, extracted: ExtractedModule, reference: Any, gi
         explain_errors(f"{extracted.module} cannot run alone", advice),
     ):
         result = reference.get_submodule(extracted.module)(torch.tensor(feeds[STATE]).float())
-    return judge_outputs([gap_between(main, actual, _first_floats([result]))], engine.bundle.lossy, "PyTorch")
+    return judge_outputs([measure_gap(main, actual, _find_float_tensor([result]))], engine.bundle.lossy, "PyTorch")
 
 
-def _inside_the_whole(
+def _capture_in_whole_model(
     extracted: ExtractedModule, runtime_options: RuntimeOptions, test_case: ParityCase | None, given: Mapping[str, Any]
 ) -> Arrays:
-    """The module's inputs and outputs, by its own names."""
-    listening = _Listening(extracted, runtime_options)
+    """Run the whole model, and return the module's inputs and outputs under the module's names for them."""
+    engine = _CapturingEngine(extracted, runtime_options)
     if test_case is None:
         graph = extracted.whole[extracted.part].graph
-        listening.runner(extracted.part).run(build_feeds(graph, {**make_dummy_feeds(graph, given), **given}))
+        engine.runner(extracted.part).run(build_feeds(graph, {**make_dummy_feeds(graph, given), **given}))
     else:
-        test_case.actual(listening)
-    if not listening.heard:
+        test_case.actual(engine)
+    if not engine.captured:
         raise Error(f"These inputs do not reach the {extracted.part}, which holds {extracted.module}. Pass others.")
-    return listening.heard
+    return engine.captured
 
 
-class _Listening(Engine):
-    """Runs the whole model, and keeps the module's values from the first run of its part."""
+class _CapturingEngine(Engine):
+    """Runs the whole model, and keeps the module's values from the first run of the graph that holds it."""
 
     def __init__(self, extracted: ExtractedModule, runtime_options: RuntimeOptions) -> None:
         super().__init__(extracted.whole, runtime_options)
-        self.heard: Arrays = {}
-        self._runners[extracted.part] = _Tapped(extracted, runtime_options, self.heard)
+        self.captured: Arrays = {}
+        self._runners[extracted.part] = _CapturingRunner(extracted, runtime_options, self.captured)
 
 
-class _Tapped(Runner):
-    def __init__(self, extracted: ExtractedModule, runtime_options: RuntimeOptions, heard: Arrays) -> None:
+class _CapturingRunner(Runner):
+    """Runs a copy of a graph with the module's inputs and outputs exposed, and moves those into `captured`."""
+
+    def __init__(self, extracted: ExtractedModule, runtime_options: RuntimeOptions, captured: Arrays) -> None:
         tapped = snapshot(extracted.whole[extracted.part])
         values = ir.convenience.create_value_mapping(tapped.graph)
-        self._taps, self._heard = {f"tapped {name}": name for name in extracted.ports}, heard
+        self._taps = {f"tapped {name}": name for name in extracted.ports}
+        self._captured = captured
         for tap, name in self._taps.items():
             value = values[extracted.ports[name]]
             tapped.graph.append(ir.node("Identity", [value], outputs=[ir.Value(name=tap, type=value.type)]))
@@ -107,16 +121,17 @@ class _Tapped(Runner):
     def run(self, *args: Any, **kwargs: Any) -> Arrays:
         results = super().run(*args, **kwargs)
         for tap, name in self._taps.items():
-            self._heard.setdefault(name, np.array(results.pop(tap)))
+            self._captured.setdefault(name, np.array(results.pop(tap)))
         return results
 
 
-def _pytorch_call(test_case: ParityCase, module: str, size: int) -> tuple[np.ndarray | None, np.ndarray] | None:
-    """The main input and output of the module's last call. A list of blocks is never called, and has none."""
+def _capture_pytorch_call(test_case: ParityCase, module: str, size: int) -> tuple[np.ndarray | None, np.ndarray] | None:
+    """Capture the main input and output of the module's last call. A `ModuleList` is never called, and gives `None`."""
     calls = []
 
     def keep(_: Any, arguments: Any, keywords: Any, result: Any) -> None:
-        state, output = _first_floats([keywords.get("hidden_states"), *arguments]), _first_floats([result])
+        state = _find_float_tensor([keywords.get("hidden_states"), *arguments])
+        output = _find_float_tensor([result])
         if output is not None and output.size == size:
             calls.append((state, output))
 
@@ -126,16 +141,17 @@ def _pytorch_call(test_case: ParityCase, module: str, size: int) -> tuple[np.nda
     return calls[-1] if calls else None
 
 
-def _first_floats(candidates: Any) -> np.ndarray | None:
+def _find_float_tensor(candidates: Any) -> np.ndarray | None:
+    """Return the first floating-point tensor in nested `candidates`, as an array."""
     for each in candidates:
         if isinstance(each, Mapping | tuple | list):
-            return _first_floats(each.values() if isinstance(each, Mapping) else each)
+            return _find_float_tensor(each.values() if isinstance(each, Mapping) else each)
         if hasattr(each, "is_floating_point") and each.is_floating_point():
             return np.array(each.detach().float().numpy())
     return None
 
 
-def _real_rows(shape: tuple[int, ...], masks: list[np.ndarray]) -> Any:
-    """An index that leaves out the padding, at which the two sides need not agree."""
+def _index_real_rows(shape: tuple[int, ...], masks: list[np.ndarray]) -> Any:
+    """Return an index that leaves out the padding, at which the two sides need not agree."""
     fitting = (mask for mask in masks if shape[:2] == mask.shape or shape[:-1] == (mask.size,))
     return next(((mask if shape[:2] == mask.shape else mask.ravel()) == 1 for mask in fitting), ...)

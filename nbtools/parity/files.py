@@ -1,4 +1,4 @@
-"""Measure one ONNX graph against another, for files that have no PyTorch model behind them."""
+"""Compare one ONNX graph with another, for plain files that have no PyTorch model behind them."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from nbtools.graph.renames import match_names
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import name_of
 from nbtools.parity.case import Outputs, Pair, select_real_tokens
-from nbtools.parity.checks import StateCheck
+from nbtools.parity.checks import StateChecker
 from nbtools.parity.measurements import OutputGap
 from nbtools.parity.result import Parity
-from nbtools.parity.verdict import judge_outputs, with_uncompared
+from nbtools.parity.verdict import judge_outputs, note_uncompared_outputs
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.feeds import build_feeds
 from nbtools.runtime.runner import Runner
@@ -29,7 +29,7 @@ _RANDOM_OPS = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUnifo
 
 @dataclass(frozen=True, eq=False)
 class FileCase:
-    """The `Trial` of a plain file. Whichever graph it runs on, inputs and outputs go by their names in `interface`."""
+    """The test case of a plain file. On whichever graph it runs, inputs and outputs have their names in `interface`."""
 
     interface: ir.Model
     feeds: Mapping[str, Any]
@@ -41,12 +41,14 @@ class FileCase:
 
     @classmethod
     def of(cls, model: ir.Model, other: ir.Model, given: Mapping[str, Any]) -> FileCase:
-        """`given` may use the names of either graph. The other inputs are dummy inputs."""
-        own, ours = set(map(name_of, model.graph.inputs)), match_names(other, model)
+        """Build the sample for two graphs. `given` may use the names of either, and the rest are dummy inputs."""
+        own = set(map(name_of, model.graph.inputs))
+        ours = match_names(other, model)
         known = own | {ours.get(name_of(value), name_of(value)) for value in other.graph.inputs}
         given = {name if name in own else ours.get(name, name): array for name, array in given.items()}
-        if stray := {name: array for name, array in given.items() if name not in known}:
-            build_feeds(model.graph, stray)
+        if unknown := {name: array for name, array in given.items() if name not in known}:
+            # This raises the usual error for an unknown input.
+            build_feeds(model.graph, unknown)
         theirs = {ours_name: name for name, ours_name in ours.items()}
         dummies = make_dummy_feeds(other.graph, {theirs.get(name, name): array for name, array in given.items()})
         feeds = (
@@ -58,7 +60,7 @@ class FileCase:
 
     @property
     def masks(self) -> list[np.ndarray]:
-        """A mask that covers a KV cache too also stands here cut down to the new tokens."""
+        """The attention masks. One that also covers a KV cache is listed again, cut down to the new tokens."""
         masks = [array for name, array in self.feeds.items() if "mask" in name and np.ndim(array) == 2]
         new = np.shape(self.feeds.get("input_ids", ()))[1:2]
         return masks + [mask[:, -length:] for mask in masks for length in new]
@@ -72,7 +74,7 @@ class FileCase:
         keys = {name: names.get(name, name) for name in map(name_of, model.graph.inputs)}
         feeds = build_feeds(model.graph, {name: self.feeds[key] for name, key in keys.items() if key in self.feeds})
         is_random = any(node.op_type in _RANDOM_OPS for node in model.graph.all_nodes())
-        runner = Runner(_with_seeds(model), engine.runtime_options, part) if is_random else engine.runner(part)
+        runner = Runner(_seed_random_ops(model), engine.runtime_options, part) if is_random else engine.runner(part)
         return {names.get(name, name): output for name, output in runner.run(feeds).items()}
 
     def pair_up(self, expected: Outputs, actual: Outputs) -> Iterator[Pair]:
@@ -85,7 +87,7 @@ class FileCase:
 
 
 def compare(test_case: FileCase, engine: Engine, other: Engine, is_lossy: bool, name: str) -> tuple[Parity, list[Pair]]:
-    """The verdict on `engine` against `other`, which it calls `name`, and the outputs that it rests on."""
+    """Judge `engine` against `other`, which the verdict calls `name`. Also return the outputs that were compared."""
     try:
         expected = test_case.actual(other)
     except Error as error:
@@ -95,27 +97,25 @@ def compare(test_case: FileCase, engine: Engine, other: Engine, is_lossy: bool, 
     actual = test_case.actual(engine)
     if not (shared := [each for each in expected if each in actual]):
         raise Error(f"The two graphs share no output: {list(expected)} against {list(actual)}. Give them one name.")
-    gaps = [gap_between(each, actual[each], expected[each]) for each in shared]
+    gaps = [measure_gap(each, actual[each], expected[each]) for each in shared]
     parity = replace(judge_outputs(gaps, is_lossy, name), test_case=test_case)
-    if parity.finding == "broken" and not StateCheck(name, other).run(test_case, engine).fault:
+    if parity.finding == "broken" and not StateChecker(name, other).run(test_case, engine).fault:
         cause = "padded positions or rounded activations, and without those they are within the tolerance"
         parity = replace(parity, finding="rounding", verdict=f"Matches {name}: the outputs differ only by {cause}.")
-    missing, added = (
-        [each for each in expected if each not in actual],
-        [each for each in actual if each not in expected],
-    )
-    return with_uncompared(parity, missing, added), list(test_case.pair_up(expected, actual))
+    missing = [each for each in expected if each not in actual]
+    added = [each for each in actual if each not in expected]
+    return note_uncompared_outputs(parity, missing, added), list(test_case.pair_up(expected, actual))
 
 
-def gap_between(name: str, actual: Any, expected: Any) -> OutputGap:
-    """An output that is a sequence or a map is as far off as the worst of its entries."""
-    gaps = [_gap_between_arrays(name, ours, theirs) for theirs, ours in _pair_arrays(expected, actual)]
+def measure_gap(name: str, actual: Any, expected: Any) -> OutputGap:
+    """Measure how far one output is off. A sequence or a map counts as its worst entry."""
+    gaps = [_measure_array_gap(name, ours, theirs) for theirs, ours in _pair_arrays(expected, actual)]
     worst = max(gaps, key=lambda gap: (gap.error > gap.allowed, gap.error), default=OutputGap(name, 0.0, 0.0, 1.0))
     cosine = min((gap.cosine for gap in gaps), default=1.0)
     return replace(worst, cosine=cosine, has_nan=any(gap.has_nan for gap in gaps))
 
 
-def _gap_between_arrays(name: str, actual: np.ndarray, expected: np.ndarray) -> OutputGap:
+def _measure_array_gap(name: str, actual: np.ndarray, expected: np.ndarray) -> OutputGap:
     if actual.shape != expected.shape:
         return OutputGap(name, np.inf, 0.0, 0.0, f"has the shape {actual.shape} in place of {expected.shape}")
     error = max_error(actual, expected)
@@ -128,7 +128,7 @@ def _gap_between_arrays(name: str, actual: np.ndarray, expected: np.ndarray) -> 
 
 
 def _pair_arrays(expected: Any, actual: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Walk through two outputs together. What is no number, or differs in its structure, becomes 0 against 0 or 1."""
+    """Yield the arrays of two outputs in pairs. Anything else becomes (0, 0) if it is equal, and (0, 1) if not."""
     if isinstance(expected, Mapping) and isinstance(actual, Mapping) and expected.keys() == actual.keys():
         yield from _pair_arrays(np.array(list(expected.values())), np.array([actual[key] for key in expected]))
     elif isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
@@ -141,8 +141,8 @@ def _pair_arrays(expected: Any, actual: Any) -> Iterator[tuple[np.ndarray, np.nd
         yield np.array(0), np.array(int(not (is_plain and np.array_equal(expected, actual))))
 
 
-def _with_seeds(model: ir.Model) -> ir.Model:
-    """A copy in which random operators have fixed seeds, so that both sides draw the same noise."""
+def _seed_random_ops(model: ir.Model) -> ir.Model:
+    """Copy the model with a fixed seed on each random operator, so that both sides draw the same noise."""
     seeded = snapshot(model)
     for index, node in enumerate(node for node in seeded.graph.all_nodes() if node.op_type in _RANDOM_OPS):
         if "seed" not in node.attributes:

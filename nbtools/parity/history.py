@@ -10,7 +10,7 @@ from nbtools.surgery.definition import Surgery
 
 
 class StepRecord:
-    """A surgery with the model before and after it. It enters itself in `log`."""
+    """A surgery with the model before and after it. Creating one adds it to `log`."""
 
     def __init__(self, surgery: Surgery, before: Bundle, after: Bundle, log: StepLog) -> None:
         self.surgery, self.before, self.after = surgery, before, after
@@ -22,7 +22,7 @@ class StepRecord:
 
 
 class StepLog:
-    """All live steps of one session, previews included. It keeps none of them alive."""
+    """The steps of one session, previews included. It holds weak references, so a dropped preview is freed."""
 
     def __init__(self, start: Bundle) -> None:
         self.start = start
@@ -36,13 +36,14 @@ class StepLog:
         self._by_result[id(step.after)] = step
 
     def find_step(self, state: Bundle) -> StepRecord | None:
-        """The step that made `state`."""
+        """Return the step that produced `state`, if any did."""
         return self._by_result.get(id(state))
 
     def list_steps(self, state: Bundle, since: Bundle | None = None) -> list[StepRecord]:
-        """The steps that led to `state`, oldest first, from the state `since` or else from the start."""
+        """List the steps that led to `state`, oldest first, from the state `since` or else from the start."""
         steps: list[StepRecord] = []
         step = self.find_step(state)
         while step is not None and step.after is not since:
-            steps, step = [step, *steps], step.previous
+            steps.insert(0, step)
+            step = step.previous
         return steps

@@ -1,4 +1,4 @@
-"""What a comparison found, before anyone says whether that is good."""
+"""The measurements that a comparison produces. `verdict.py` judges them."""
 
 from __future__ import annotations
 
@@ -10,10 +10,14 @@ from nbtools.data.metrics import kl_divergence  # noqa: F401
 from nbtools.parity.case import Pair, ParityCase
 from nbtools.runtime.engine import Engine
 
+KL, COSINE, OVERLAP = "KL", "1 - cosine", "1 - IoU"
+BUDGETS = {KL: 0.05, COSINE: 0.01, OVERLAP: 0.05}
+"""The error that a lossy step may cause by default, in each measure."""
+
 
 @dataclass(frozen=True)
-class Divergence:
-    """The first new token at which the two free-running texts differ."""
+class TextDivergence:
+    """The first new token at which the texts that the two sides generate differ."""
 
     index: int
     expected: str
@@ -21,16 +25,16 @@ class Divergence:
     margin: float
     """How far PyTorch's best candidate led its second. In beam search, the gap between the two results' scores."""
     gap: float
-    """How far, in PyTorch's eyes, its own choice led the one that the graph made."""
+    """How far PyTorch's choice led the graph's, by PyTorch's scores."""
 
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """One sequence. Both sides were fed PyTorch's tokens, and each entry is about the logits after its token."""
+    """The teacher-forced comparison of one sequence. Each array entry is about the logits after that token."""
 
     tokens: list[str]
     prompt_length: int
-    """How many of the entries came from the prompt's one pass. Each later one took a cached step."""
+    """How many of the entries came from the prefill. Each later one took a decode step."""
     errors: np.ndarray
     kl: np.ndarray
     agrees: np.ndarray
@@ -38,8 +42,8 @@ class Trace:
     allowed: float
     expected_text: list[str]
     actual_text: list[str]
-    """The new tokens of each side when it runs freely."""
-    divergence: Divergence | None
+    """The new tokens of each side when it generates by itself, without teacher forcing."""
+    divergence: TextDivergence | None
     scores: tuple[float, float] | None = None
     """In beam search: PyTorch's score for its sequence, and the graph's for its own."""
     prompt: str = ""
@@ -47,8 +51,8 @@ class Trace:
 
 
 @dataclass(frozen=True)
-class Measured:
-    """The traces of a model that generates, and what it takes to run their comparison again."""
+class GenerationComparison:
+    """The traces of a model that generates text, and what it takes to run their comparison again."""
 
     traces: tuple[Trace, ...]
     test_case: ParityCase
@@ -58,55 +62,61 @@ class Measured:
     differing_settings: tuple[str, ...] = ()
     """Where the saved generation config and the reference's differ."""
     other_search: str = ""
-    """Set if the two searches are seen to differ whatever the logits, and says how."""
+    """How the two searches differ, if they do so for a reason other than the logits."""
 
 
 @dataclass(frozen=True)
 class OutputGap:
-    """One output of a graph that does not generate."""
+    """How far one output is from the reference's, for a graph that does not generate text."""
 
     name: str
     error: float
     allowed: float
     cosine: float
     remark: str = ""
+    """What is wrong if no number can say it, such as a different shape."""
     has_nan: bool = False
     """Whether both sides give NaN in the same places, which were then not compared."""
 
 
 @dataclass(frozen=True)
 class CaseResult:
-    """One test case, by the output that came closest to its limit."""
+    """The result of one test case of default parity.
+
+    Attributes:
+        description: The inputs, such as "batch size 3, 17 tokens, left padding".
+        output: The output that failed, or else the one with the largest error.
+        error: The largest absolute difference in that output.
+        fault: What is wrong, as the end of a sentence about `output`. Empty if the case passed.
+        is_skipped: Whether the case could not be run, for the reason in `fault`.
+    """
 
     description: str
     output: str
     error: float
-    """The largest absolute difference."""
     fault: str = ""
-    """What is wrong, as the end of a sentence about `output`. Empty if the case passed."""
     is_skipped: bool = False
-    """Whether the case could not be run, for the reason in `fault`."""
 
     @property
     def has_failed(self) -> bool:
         return bool(self.fault) and not self.is_skipped
 
 
-KL, COSINE, OVERLAP = "KL", "1 - cosine", "1 - IoU"
-BUDGETS = {KL: 0.05, COSINE: 0.01, OVERLAP: 0.05}
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Exhibit:
-    """What both sides made of the inputs, as the task's users would look at it: transcripts, masks, sounds."""
+    """Both sides' results in the task's own terms, such as labels, transcripts, masks or audio.
+
+    Attributes:
+        summary: One sentence on how the two compare.
+        harm: The error, in `measure`. It is 0 for identical results.
+        measure: The name of the task's metric, such as "KL", "1 - cosine" or "1 - IoU".
+    """
 
     summary: str
-    """One sentence on how the two compare."""
     harm: float
-    """The task's own measure of the difference. It is 0 for none."""
     measure: str = KL
 
     @property
     def budget(self) -> float:
-        """The harm that a lossy step may do, unless the user says otherwise."""
+        """The error that a lossy step may cause, unless the user passes another budget."""
         return BUDGETS[self.measure]

@@ -1,4 +1,4 @@
-"""Measurements and the verdict on them."""
+"""The result of a parity check: the verdict, and the measurements behind it."""
 
 from __future__ import annotations
 
@@ -23,27 +23,39 @@ Finding = Literal["rounding", "near tie", "within budget", "damaged", "different
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Parity(Displayable):
+    """How the graphs compare with their reference. It is falsy unless `ok`.
+
+    Attributes:
+        ok: Whether the graphs pass.
+        finding: "rounding", "near tie" or "within budget" for a pass, and otherwise "broken", "damaged", "different
+            search" or "incomplete".
+        verdict: The finding in words, with its figures and the cause of a failure.
+        max_error: The largest absolute difference, on the samples or on a failed test case.
+        kl: The mean KL divergence per position, in nats, or `None` for a graph with no logits.
+        cases: The test cases that were run beside the samples, up to the first that failed.
+        exhibit: For a model that does not generate text, both sides' results in the task's own terms.
+        traces: For a model that generates text, the measurements of each sequence.
+        outputs: For any other model, the measurements of each output.
+        test_case: What `locate` runs again: the test case that failed, or else the samples.
+        engine: The graphs that were compared. It is never loaded, so it costs no memory.
+    """
+
     finding: Finding
     verdict: str
     traces: tuple[Trace, ...] = ()
-    """For a model that generates: one for each sequence."""
     outputs: tuple[OutputGap, ...] = ()
-    """For any other graph: one for each output."""
     exhibit: Exhibit | None = None
-    """Both sides' results in the task's own terms."""
     cases: tuple[CaseResult, ...] = ()
-    """The test cases that were run beside the samples, up to the first that failed."""
     test_case: ParityCase | None = None
-    """What `locate` runs again: the test case that failed, or else the samples."""
     engine: Engine | None = None
-    """The graphs that were judged. It is never loaded, so it costs no memory."""
 
     @property
     def ok(self) -> bool:
+        """Whether the graphs pass."""
         return self.finding in ("rounding", "near tie", "within budget")
 
     def __bool__(self) -> bool:
-        """So that `assert s.parity()` can fail."""
+        """Follow `ok`, so that `assert s.parity()` can fail."""
         return self.ok
 
     @property
@@ -61,12 +73,19 @@ class Parity(Displayable):
 
     @property
     def telling_row(self) -> int:
-        """The sequence that says the most: one whose text parts, or else the one with the largest error."""
+        """The index of the worst sequence: one whose text diverges, or else the one with the largest error."""
         ranks = [(trace.divergence is not None, trace.errors.max() / (trace.allowed or 1)) for trace in self.traces]
         return ranks.index(max(ranks))
 
     def locate(self) -> Location | None:
-        """The first module whose output departs from PyTorch's, on the same inputs; `None` if none does."""
+        """Find the first module whose output differs from PyTorch's, by running the same inputs again.
+
+        Returns:
+            The module, its source line and the error at each depth, or `None` if no module differs.
+
+        Raises:
+            Error: If the comparison had no PyTorch model, as for a file from another tool.
+        """
         if self.test_case is None or self.engine is None or self.test_case.model is None:
             raise Error(
                 "locate() compares modules with PyTorch's, and this comparison had no PyTorch model. "
@@ -80,6 +99,13 @@ class Parity(Displayable):
         return locate(self.test_case, self.engine, is_wrong=not is_right)
 
     def plot(self, row: int | None = None) -> Figure:
-        """Error and KL per token with the two texts aligned, for sequence `row` or the most telling one."""
+        """Plot the error and KL per token with both texts aligned, or the task's results side by side.
+
+        Args:
+            row: The index of the sequence to show, for a model that generates text. By default the worst one.
+
+        Returns:
+            A matplotlib figure.
+        """
         figure: Figure = present("figure", self, to_python(row))
         return figure

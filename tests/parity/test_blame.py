@@ -7,7 +7,7 @@ from nbtools import surgery as S
 from nbtools.data.metrics import kl_divergence
 from nbtools.data.samples import HELD_OUT_TEXTS, RANKING_TEXTS
 from nbtools.graph.provenance import is_inside
-from nbtools.parity.sensitivity.repair import Mixture, front
+from nbtools.parity.sensitivity.repair import Mixture, find_pareto_front
 from tests.checkpoints import real_session
 from tests.models import batch, exported
 
@@ -28,7 +28,7 @@ def blamed():
     return session, session.preview(S.quantize_weights()).blame()
 
 
-def test_a_module_s_harm_is_that_of_quantizing_it_alone():
+def test_a_module_s_sensitivity_is_that_of_quantizing_it_alone():
     _, session = exported("llama")
     step = session.preview(S.quantize_dynamic())
     blame = step.blame(IDS)
@@ -72,7 +72,7 @@ def test_a_budget_that_cannot_be_met_says_so(blamed, budget, message):
 
 
 def test_the_held_out_inputs_have_the_last_word():
-    """The step harms one embedding, which the ranking's tokens touch once and the held-out ones all the time."""
+    """The step damages one embedding, which the ranking's tokens touch once and the held-out ones all the time."""
 
     @S.define(promise="lossy")
     def blur(draft, exclude: list[str] | None = None):
@@ -117,7 +117,7 @@ def test_it_works_after_fusions_and_a_fast_cache(definition, last_token):
     assert blame.ranking[0].kl > 0 == blame.curve[-1].kl
 
 
-def test_a_foreign_file_with_no_modules_is_ranked_by_node(tmp_path):
+def test_a_plain_file_with_no_modules_is_ranked_by_node(tmp_path):
     text = """<ir_version: 10, opset_import: ["": 18]> g (float[N, 64] x) => (float[N, 64] y) {
         [mild] a = MatMul(x, even)
         [spiky] y = MatMul(a, uneven)
@@ -159,14 +159,14 @@ def test_what_cannot_be_blamed_is_refused(surgery, texts, message):
         exported("gpt2")[1].preview(surgery).blame(texts)
 
 
-def test_the_front_finds_the_cheapest_mixture_where_the_best_ratio_would_not():
+def test_the_pareto_front_finds_the_cheapest_mixture_where_the_best_ratio_would_not():
     options = {"large": (100, 10.0), "small": (20, 1.0)}
-    choices = [[Mixture(0, harm), Mixture(cost, 0, ((name, 0),))] for name, (cost, harm) in options.items()]
-    assert next(each for each in front(choices) if each.harm <= 10).named(0) == ["small"]
+    choices = [[Mixture(0, error), Mixture(cost, 0, ((name, 0),))] for name, (cost, error) in options.items()]
+    assert next(each for each in find_pareto_front(choices) if each.error <= 10).named(0) == ["small"]
 
 
 @pytest.mark.hub
-def test_distilgpt2_s_logits_do_the_most_harm_and_a_repair_is_small():
+def test_distilgpt2_s_logits_are_the_most_sensitive_and_a_repair_is_small():
     session = real_session("distilbert/distilgpt2")
     step = session.preview(S.quantize_dynamic())
     assert step.parity().finding == "damaged"

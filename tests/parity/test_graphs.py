@@ -1,4 +1,4 @@
-"""A foreign file has no PyTorch model, so a step is compared with the graph before it."""
+"""A file from another tool has no PyTorch model, so a step is compared with the graph before it."""
 
 import numpy as np
 import onnx_ir as ir

@@ -1,1 +1,1 @@
-"""The inputs on which default parity tries a model beyond its readable samples."""
+"""The test cases that default parity runs after its readable samples."""

@@ -18,17 +18,20 @@ from nbtools.parity.cases.choosing import NUMBERS_PER_POSITION, choose_cases, de
 from nbtools.parity.cases.targets import Targets
 from nbtools.parity.files import FileCase
 
-_KEEP_THEIR_IDS = ("Reshape", "Cast", "Identity", "Squeeze", "Unsqueeze", "Flatten")
-_LONGEST_SIDE = 66
-_MOST_NUMBERS = 2**24
+_VALUE_PRESERVING_OPS = ("Reshape", "Cast", "Identity", "Squeeze", "Unsqueeze", "Flatten")
+_MAX_IMAGE_SIDE = 66
+_MAX_INPUT_SIZE = 2**24
 
 
 def build_file_cases(bundle: Bundle, samples: FileCase, targets: Targets) -> Iterator[FileCase]:
+    """Yield test cases with the inputs of `samples`, in the shapes that the graph's dynamic axes allow."""
     graph = samples.interface.graph
     # A search's inputs are settings as much as data, and odd ones can crash ONNX Runtime or keep it busy for hours.
     if any(node.op_type in SEARCH_OPERATORS for node in graph.all_nodes()):
         return
-    inputs, tables, seen = required_inputs(graph), find_table_sizes(graph), set[str]()
+    inputs = required_inputs(graph)
+    tables = find_table_sizes(graph)
+    seen: set[str] = set()
     has_cache = any(name_of(value).startswith("past") for value in inputs)
     longest = _find_longest_text(graph, tables)
 
@@ -47,47 +50,51 @@ def build_file_cases(bundle: Bundle, samples: FileCase, targets: Targets) -> Ite
 
     for seed, (case, token) in enumerate(choose_cases(bundle, targets, count_positions, reads_text=bool(tables))):
         shapes = choose_shapes(case)
-        is_too_large = any(np.prod(shape, dtype=float) > _MOST_NUMBERS for shape in shapes.values())
+        is_too_large = any(np.prod(shape, dtype=float) > _MAX_INPUT_SIZE for shape in shapes.values())
         if is_too_large or (token is not None and token >= max(tables.values(), default=0)):
             continue
-        feeds = _draw(graph, shapes, tables, case, token, seed)
+        feeds = _draw_feeds(graph, shapes, tables, case, token, seed)
         is_padded = any("mask" in name and not array.all() for name, array in feeds.items())
         name, first = next(iter(feeds.items()), ("", np.zeros(1)))
-        sizes = [
-            f"{name} of shape {list(first.shape)}",
-            *[f"a KV cache of {case.past}"] * bool(has_cache and case.past),
-        ]
+        sizes = [f"{name} of shape {list(first.shape)}"]
+        if has_cache and case.past:
+            sizes.append(f"a KV cache of {case.past}")
         description = describe_case(len(np.atleast_1d(first)), sizes, case.padding if is_padded else "none", token)
         # With fixed shapes, more draws are the only way to take each branch on the data.
         draws = sum(each.startswith(description) for each in seen)
-        seen.add(description := f"{description}, draw {draws + 1}" if draws else description)
+        if draws:
+            description += f", draw {draws + 1}"
+        seen.add(description)
         yield FileCase(samples.interface, feeds, description)
 
 
 def find_table_sizes(graph: ir.Graph) -> dict[str, int]:
-    """For each input that holds ids, the rows of the smallest table in which they are looked up."""
+    """Map each input that holds ids to the row count of the smallest table in which they are looked up."""
     sizes = {name_of(value): min(_find_lookups(value), default=0) for value in required_inputs(graph)}
     return {name: size for name, size in sizes.items() if size}
 
 
 def _find_lookups(ids: ir.Value) -> Iterator[int]:
+    """Yield the row count of each constant table that a `Gather` indexes with `ids`."""
     for node, index in ids.uses():
-        if node.op_type in _KEEP_THEIR_IDS and index == 0:
+        if node.op_type in _VALUE_PRESERVING_OPS and index == 0:
             yield from _find_lookups(node.outputs[0])
         elif node.op_type == "Gather" and index == 1 and (table := constant_of(node.inputs[0])) is not None:
             yield table.shape.numpy()[node.attributes.get_int("axis", 0)]
 
 
 def _find_longest_text(graph: ir.Graph, tables: Mapping[str, int]) -> int:
-    """A position table ends the text. It may begin at row 2, as RoBERTa's does."""
+    """Estimate the longest text from the position table, which is known by its name."""
     if "position_ids" in tables:
         return tables["position_ids"]
     weights = [value for name, value in graph.initializers.items() if "position" in name or "wpe" in name]
     rows = [dims[0] for value in weights if len(dims := dims_of(value) or []) == 2 and dims[0] != 1]
+    # Rounded down, since positions may begin at row 2, as RoBERTa's do.
     return min((size - size % 8 or size for size in rows if isinstance(size, int)), default=2**31)
 
 
 def _choose_shapes(inputs: list[ir.Value], case: CaseShape) -> dict[str, list[int]]:
+    """Size each dynamic axis for `case`, guessing its meaning from the input's name. Axes of one name get one size."""
     named: dict[str, int] = {}
 
     def choose(value: ir.Value, axis: int, dim: int | str | None, rank: int) -> int:
@@ -101,7 +108,7 @@ def _choose_shapes(inputs: list[ir.Value], case: CaseShape) -> dict[str, list[in
         elif "mask" in name:
             size = case.past + case.length
         else:
-            size = case.length if rank <= 3 else min(case.length, _LONGEST_SIDE)
+            size = case.length if rank <= 3 else min(case.length, _MAX_IMAGE_SIDE)
         return named.setdefault(dim, size) if isinstance(dim, str) and dim else size
 
     return {
@@ -111,7 +118,7 @@ def _choose_shapes(inputs: list[ir.Value], case: CaseShape) -> dict[str, list[in
     }
 
 
-def _draw(
+def _draw_feeds(
     graph: ir.Graph,
     shapes: Mapping[str, list[int]],
     tables: Mapping[str, int],
@@ -119,8 +126,9 @@ def _draw(
     token: int | None,
     seed: int,
 ) -> dict[str, Any]:
-    """Unlike the sample, these have negative values, padding, and ids from the whole of each table."""
-    random, feeds = np.random.default_rng(seed), make_dummy_feeds(graph, {}, seed)
+    """Draw inputs that, unlike the sample, have negative values, padding, and ids from the whole of each table."""
+    random = np.random.default_rng(seed)
+    feeds = make_dummy_feeds(graph, {}, seed)
     for name, shape in shapes.items():
         sample = feeds[name]
         if "mask" in name:

@@ -1,10 +1,10 @@
-"""Test cases for a model that generates text. Each is teacher-forced, and ends in a step through the KV cache."""
+"""Test cases for a model that generates text. Each is teacher-forced, and ends in a decode step on the KV cache."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,47 +20,62 @@ from nbtools.parity.cases.targets import Targets
 from nbtools.parity.text.teacher_forcing import TeacherForcing
 from nbtools.runtime.layout import get_capacity
 
-# The step that ends a test case shows whether the passes before it have left the right KV cache.
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedTokenizerBase
+
+# The decode step that ends a test case shows whether the passes before it have left the right KV cache.
 _LAST_STEP = 1
 
 
 class TextCases:
-    def __init__(self, bundle: Bundle, model: Any, tokenizer: Any = None) -> None:
-        """With a `tokenizer` the tokens are real text, as a lossy graph needs. Random ones reach more of the model."""
-        self._bundle, self._spec, self._model, self._room = bundle, bundle.text_spec, model, get_capacity(bundle)
+    """Builds the teacher-forced test cases for one bundle."""
+
+    def __init__(
+        self, bundle: Bundle, model: torch.nn.Module, tokenizer: PreTrainedTokenizerBase | None = None
+    ) -> None:
+        """With a `tokenizer` the cases hold real text, as a lossy graph needs, and otherwise random tokens."""
+        self._bundle = bundle
+        self._spec = bundle.text_spec
+        self._model = model
+        self._capacity = get_capacity(bundle)
         self._roles = {port.role for port in bundle.ports[bundle.decoder].values()}
-        self._random = np.random.default_rng(0)
+        self._rng = np.random.default_rng(0)
         self._passages = (
             [tokenize(text, tokenizer)[0][0] for text in (*RANKING_TEXTS, *HELD_OUT_TEXTS)] if tokenizer else []
         )
 
     def build(self, targets: Targets) -> Iterator[TeacherForcing]:
-        source = self._spec.encoder_input
-        reads_text = source is None or source.kind == "text"
+        """Yield the shared test cases, and those for `logits_to_keep` and beam reordering if the graph has them."""
+        encoder_input = self._spec.encoder_input
+        reads_text = encoder_input is None or encoder_input.kind == "text"
         numbers = 0 if reads_text else draw_encoder_input(self._bundle, 1, 2).size
 
         def positions_per_row(case: CaseShape) -> float:
             return case.past + case.length + _LAST_STEP + numbers / NUMBERS_PER_POSITION
 
         for case, token in choose_cases(self._bundle, targets, positions_per_row, reads_text):
-            if token is None or token < max(self._spec.vocab_size, (source and source.vocab_size) or 0):
+            if token is None or token < max(self._spec.vocab_size, (encoder_input and encoder_input.vocab_size) or 0):
                 yield self._build_case(case, token)
         if Role.LOGITS_TO_KEEP in self._roles:
             for case in (CaseShape(rows=1, length=3, past=2), CaseShape(rows=3, length=4, padding="left")):
-                forcing = self._build_case(case)
-                yield replace(forcing, as_generation=True, description=f"{forcing.description}, logits_to_keep=1")
+                test_case = self._build_case(case)
+                yield replace(
+                    test_case, last_logits_only=True, description=f"{test_case.description}, logits_to_keep=1"
+                )
         if Role.INDIRECTION in self._roles:
             yield self._build_beams()
 
     def _build_case(self, case: CaseShape, token: int | None = None) -> TeacherForcing:
-        source = self._spec.encoder_input
-        rows, (prefill, steps) = self._fit_rows(case), self._plan_passes(case)
+        encoder_input = self._spec.encoder_input
+        rows = self._fit_rows(case)
+        prefill, steps = self._plan_passes(case)
         total = prefill + sum(steps)
         mask = np.ones((rows, total), np.int64)
-        if source is None and Role.MASK in self._roles:
+        if encoder_input is None and Role.MASK in self._roles:
             mask[:, :prefill] = build_mask(rows, prefill, case.padding)
         tokens = self._draw_tokens(mask, self._spec.vocab_size, token)
-        inputs = self._build_source(case, rows, token) if source else {}
+        inputs = self._build_encoder_inputs(case, rows, token) if encoder_input else {}
         sizes = [describe_length(prefill)]
         if steps and steps[0] > 1:
             sizes = [f"{format_count(steps[0], 'token')} on a KV cache of {prefill:,}"]
@@ -71,22 +86,26 @@ class TextCases:
         return TeacherForcing(tokens, mask, inputs, prefill, self._model, self._bundle, tuple(steps), description)
 
     def _build_beams(self) -> TeacherForcing:
-        forcing = self._build_case(CaseShape(rows=3, length=2, past=3))
-        forcing.tokens[:, : forcing.width] = forcing.tokens[:1, : forcing.width]
-        source = {name: array[:1].repeat(len(array), axis=0) for name, array in forcing.source.items()}
-        return replace(forcing, source=source, step_sizes=(), as_beams=True, description="3 beams that change places")
+        """Build a case whose rows share a prefill and are reordered before the last step, as in beam search."""
+        test_case = self._build_case(CaseShape(rows=3, length=2, past=3))
+        test_case.tokens[:, : test_case.prefill_length] = test_case.tokens[:1, : test_case.prefill_length]
+        inputs = {name: array[:1].repeat(len(array), axis=0) for name, array in test_case.encoder_inputs.items()}
+        return replace(
+            test_case, encoder_inputs=inputs, step_sizes=(), as_beams=True, description="3 beams that change places"
+        )
 
     def _fit_rows(self, case: CaseShape) -> int:
-        """Rows beyond a static cache's slots take turns, which changes what longrope and dynamic RoPE see."""
-        slots = self._room.slots if self._spec.rope_changes_after else None
+        """Limit the batch to a static cache's slots if RoPE depends on the length, since more rows run in turns."""
+        slots = self._capacity.slots if self._spec.rope_changes_after else None
         return min(filter(None, (case.rows, slots, self._spec.verified_limits.get("rows"))))
 
     def _plan_passes(self, case: CaseShape) -> tuple[int, list[int]]:
-        """The length of the prefill and of each step, cut down to what the model and its KV cache hold."""
-        spec, total = self._spec, case.past + case.length + _LAST_STEP
+        """Return the lengths of the prefill and of each decode step, cut to what the model and its KV cache hold."""
+        spec = self._spec
+        total = case.past + case.length + _LAST_STEP
         # Rotary embeddings run on beyond the declared positions, and a threshold may lie there.
         is_limited = spec.has_position_table or not case.past
-        longest = self._room.longest(spec.declared_positions if is_limited else None)
+        longest = self._capacity.longest(spec.declared_positions if is_limited else None)
         total = min(filter(None, (total, longest, spec.verified_limits.get("length"))))
         if Role.PAST not in self._roles or total == 1:
             return max(1, min(total, case.past + case.length)), []
@@ -96,25 +115,26 @@ class TextCases:
             return prefill, [1] * (total - prefill)
         return prefill, [several, _LAST_STEP] if several else [_LAST_STEP]
 
-    def _build_source(self, case: CaseShape, rows: int, token: int | None) -> dict[str, np.ndarray]:
-        source = self._spec.encoder_input
-        assert source is not None
-        limits = source.longest, self._room.source_length, self._spec.verified_limits.get("source_length")
+    def _build_encoder_inputs(self, case: CaseShape, rows: int, token: int | None) -> dict[str, np.ndarray]:
+        encoder_input = self._spec.encoder_input
+        assert encoder_input is not None
+        limits = encoder_input.longest, self._capacity.source_length, self._spec.verified_limits.get("source_length")
         length = min(filter(None, (case.source_length, *limits)))
         mask = build_mask(rows, length, case.padding)
-        if source.vocab_size:
-            inputs = {source.name: self._draw_tokens(mask, source.vocab_size, token)}
+        if encoder_input.vocab_size:
+            inputs = {encoder_input.name: self._draw_tokens(mask, encoder_input.vocab_size, token)}
         else:
-            inputs = {source.name: draw_encoder_input(self._bundle, rows, length)}
-        return {**inputs, "attention_mask": mask} if source.is_masked else inputs
+            inputs = {encoder_input.name: draw_encoder_input(self._bundle, rows, length)}
+        return {**inputs, "attention_mask": mask} if encoder_input.is_masked else inputs
 
     def _draw_tokens(self, mask: np.ndarray, vocab_size: int, token: int | None) -> np.ndarray:
-        tokens = self._random.integers(0, vocab_size, mask.shape)
+        """Draw token ids in the shape of `mask`: ending in `token` if it is given, else real text, else random."""
+        tokens = self._rng.integers(0, vocab_size, mask.shape)
         if token is not None and token < vocab_size:
             tokens[:, -2:] = token
         elif self._passages and max(passage.max() for passage in self._passages) < vocab_size:
             for row, is_real in enumerate(mask == 1):
-                first = int(self._random.integers(len(self._passages)))
+                first = int(self._rng.integers(len(self._passages)))
                 text = np.concatenate(self._passages[first:] + self._passages[:first])
                 tokens[row, is_real] = np.resize(text, is_real.sum())
         return tokens

@@ -1,4 +1,4 @@
-"""One forward pass on both sides. Each task adds how its inputs are prepared and its results read."""
+"""The test case of a model that runs one forward pass. A subclass for each task prepares inputs and reads results."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -40,23 +40,32 @@ from nbtools.runtime.forward_pass import (
 )
 from nbtools.runtime.padding_check import run_forward_pass
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 
 class ForwardCase:
+    """One forward pass on both sides, on the user's inputs or on the built-in samples."""
+
     keeps_none = False
-    """Whether a keyword that is `None` means more than one that is left out."""
+    """Whether to keep keywords that are `None`, because that means something other than leaving them out."""
 
     def __init__(
         self,
         bundle: Bundle,
         configs: Configs,
-        reference: Callable[[], Any],
+        reference: Callable[[], torch.nn.Module],
         inputs: Any,
         keywords: Mapping[str, Any],
         variant: int = 0,
     ) -> None:
-        """`inputs` are texts, images or audio, or what the processor made. With none, the samples of `variant` do."""
-        self.spec, self.task, self.configs, self.variant = bundle.forward_spec, bundle.origin.task, configs, variant
-        self._fetch, self._made = reference, {value.name for part in bundle.values() for value in part.graph.outputs}
+        """`inputs` are texts, images, audio or a processor's output. With none, the samples of `variant` are used."""
+        self.spec = bundle.forward_spec
+        self.task = bundle.origin.task
+        self.configs = configs
+        self.variant = variant
+        self._fetch = reference
+        self._graph_outputs = {value.name for part in bundle.values() for value in part.graph.outputs}
         given = {name: value for name, value in keywords.items() if value is not None or self.keeps_none}
         if isinstance(inputs, Mapping) and inputs.keys() & self.spec.inputs.keys():
             inputs, given = None, {**inputs, **given}
@@ -73,7 +82,8 @@ class ForwardCase:
         return {"text", *self.spec.inputs}
 
     @cached_property
-    def model(self) -> Any:
+    def model(self) -> torch.nn.Module:
+        """The PyTorch reference, loaded on first use."""
         return self._fetch()
 
     @property
@@ -81,96 +91,108 @@ class ForwardCase:
         return [array for each in self.feeds for name, array in each.items() if self.spec.inputs[name].kind == "mask"]
 
     def passes(self, inputs: Any, given: dict[str, Any]) -> Sequence[Mapping[str, Any]]:
+        """Build the model's keyword arguments for each pass, from `inputs` and the keywords `given` beside them."""
         if inputs is not None:
-            return [self.prepared(inputs, given)]
-        return [given if given.keys() & self.spec.inputs.keys() else {**self.fitted(self.samples()), **given}]
+            return [self.preprocess(inputs, given)]
+        return [
+            given if given.keys() & self.spec.inputs.keys() else {**self.crop_to_fit(self.prepare_samples()), **given}
+        ]
 
-    def prepared(self, inputs: Any, given: dict[str, Any]) -> dict[str, Any]:
-        """The model's keywords, from `inputs` and what was `given` beside them."""
-        processor, names = self.configs.processor, self.spec.inputs.keys()
+    def preprocess(self, inputs: Any, given: dict[str, Any]) -> dict[str, Any]:
+        """Run the tokenizer or processor on `inputs`. The keywords in `given` override what it produces."""
+        processor = self.configs.processor
+        names = self.spec.inputs.keys()
         if "input_ids" in names and is_text(inputs):
             vocab_size = int(self.spec.inputs["input_ids"].span[1]) + 1
             ids, mask = tokenize(inputs, self.configs.tokenizer, pad_left=False, vocab_size=vocab_size)
-            made = {"input_ids": ids, "attention_mask": mask}
+            prepared_inputs = {"input_ids": ids, "attention_mask": mask}
         elif "pixel_values" in names and image_processor_in(processor):
-            made = self.pixels(inputs)
+            prepared_inputs = self.prepare_images(inputs)
         elif extractor := extractor_in(processor):
-            made = audio_features(inputs, given.pop("sampling_rate", None), extractor)
+            prepared_inputs = audio_features(inputs, given.pop("sampling_rate", None), extractor)
         elif self.configs.tokenizer is not None:
             raise Error(f"This model takes a text or a list of texts, not {inputs!r:.40}. Pass ids as input_ids=.")
         else:
             raise Error(f"This model has no processor for such inputs. Pass tensors by keyword: {', '.join(names)}.")
-        return {**{name: each for name, each in made.items() if name in names}, **given}
+        return {**{name: each for name, each in prepared_inputs.items() if name in names}, **given}
 
-    def pixels(self, images: Any) -> dict[str, Any]:
+    def prepare_images(self, images: Any) -> dict[str, Any]:
         if not (processor := image_processor_in(self.configs.processor)):
             raise Error("This model came with no image processor. Pass pixel_values=.")
         return dict(image_features(images, processor, "pixel_values"))
 
-    def samples(self) -> dict[str, Any]:
-        """Real inputs where the processor can make all that is needed, and random ones otherwise."""
-        processor, names, made = self.configs.processor, self.spec.inputs, dict[str, Any]()
+    def prepare_samples(self) -> dict[str, Any]:
+        """Prepare the built-in samples if the processor can make every required input, and else dummy inputs."""
+        processor = self.configs.processor
+        names = self.spec.inputs
+        prepared_inputs: dict[str, Any] = {}
         if "input_ids" in names and self.configs.tokenizer is not None:
-            made |= self.prepared(sentences(self.variant), {})
+            prepared_inputs |= self.preprocess(sentences(self.variant), {})
         if "pixel_values" in names and image_processor_in(processor):
-            made |= self.prepared(self.pictures(), {})
+            prepared_inputs |= self.preprocess(self.draw_sample_images(), {})
         if extractor := extractor_in(processor):
-            made |= self.prepared(sweeps(extractor.sampling_rate, self.variant), {})
-        is_whole = all(name in made or each.default is not None for name, each in self._first_inputs.items())
-        return made if is_whole and self._takes(made) else self.random()
+            prepared_inputs |= self.preprocess(sweeps(extractor.sampling_rate, self.variant), {})
+        is_complete = all(
+            name in prepared_inputs or each.default is not None for name, each in self._caller_inputs.items()
+        )
+        return prepared_inputs if is_complete and self._accepts(prepared_inputs) else self.draw_dummies()
 
-    def pictures(self) -> list[Any]:
+    def draw_sample_images(self) -> list[Image]:
         return scenes(self.variant)
 
-    def random(self) -> Arrays:
+    def draw_dummies(self) -> Arrays:
         sizes = {name: axis.typical for name, axis in self.spec.axes.items()}
-        return draw_dummy_inputs(self._first_inputs, self.spec.axes, sizes | self._fixed_sizes, True, self.variant)
+        return draw_dummy_inputs(self._caller_inputs, self.spec.axes, sizes | self._fixed_sizes, True, self.variant)
 
-    def call(self, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
+    def call_model(self, tensors: Mapping[str, torch.Tensor]) -> Mapping[str, Any]:
+        """Call the PyTorch model, and return its outputs under the graph's names."""
         return whole_pass(self.model, **tensors, **self.spec.passed)
 
     def expected(self) -> Arrays:
-        """Built-in inputs are padded to fixed shapes on both sides, so they serve even where padding matters."""
+        """Run the reference. With fixed shapes, built-in inputs get the same padding as in the graphs."""
         if self.spec.fixed is None or not self.is_built_in:
-            return _joined([self._reference(arrays) for arrays in self.feeds])
+            return _concatenate_passes([self._run_reference(arrays) for arrays in self.feeds])
         filled = [pad_to_fixed_shapes(self.spec, fill_defaults(self.spec, arrays)) for arrays in self.feeds]
         sizes = [measure_axes(self.spec, arrays) for arrays in self.feeds]
-        return _joined([crop_outputs(self.spec, self._reference(a), s) for a, s in zip(filled, sizes, strict=True)])
+        return _concatenate_passes(
+            [crop_outputs(self.spec, self._run_reference(a), s) for a, s in zip(filled, sizes, strict=True)]
+        )
 
     def actual(self, engine: Engine) -> Arrays:
         engine = engine.with_original_names()
         if self.is_built_in:
-            return _joined([run_chain(engine, engine.bundle.forward_spec, arrays) for arrays in self.feeds])
-        return _joined([run_forward_pass(engine, arrays) for arrays in self.feeds])
+            return _concatenate_passes([run_chain(engine, engine.bundle.forward_spec, arrays) for arrays in self.feeds])
+        return _concatenate_passes([run_forward_pass(engine, arrays) for arrays in self.feeds])
 
     def pair_up(self, expected: Arrays, actual: Arrays) -> Iterator[Pair]:
-        """In a causal model, padding on the left attends to nothing, and its values depend on the kernel."""
+        """Pair the outputs, leaving out left padding, whose values in a causal model depend on the kernel."""
         masks = [mask for mask in self.masks if len(self.feeds) == 1 and mask.ndim == 2 and not mask[:, 0].all()]
         pairs = (Pair(name, array, actual[name]) for name, array in expected.items() if name in actual)
         return (select_real_tokens(pair, masks) for pair in pairs)
 
     def build_cases(self, bundle: Bundle, targets: Targets) -> Iterator[ParityCase]:
-        """The test cases of default parity, with these samples' inputs."""
+        """Yield default parity's test cases, which use the same input names as these samples."""
         for feeds, description in draw_forward_cases(bundle, self.feeds, self.model, targets):
             yield _DummyCase(self, feeds, description)
 
     def both(self, engine: Engine) -> tuple[Arrays, Arrays]:
-        """What is expected, and what the graphs give. They go first, since only they refuse what does not fit."""
+        """Return the reference's outputs and the graphs'. The graphs run first, since only they validate the inputs."""
         actual = self.actual(engine)
         return self.expected(), actual
 
     def rounding(self, expected: Arrays) -> dict[str, float]:
-        """What this model's own rounding explains on these inputs."""
+        """Measure a tolerance for each output from PyTorch's own rounding error on these inputs."""
 
-        def run(model: Any) -> Arrays:
+        def run(model: torch.nn.Module) -> Arrays:
             precise = copy.copy(self)
-            precise.model, precise.feeds = model, list(map(in_float64, self.feeds))
+            precise.model = model
+            precise.feeds = list(map(in_float64, self.feeds))
             return precise.expected()
 
         return measured_rounding(self.model, run, expected)
 
     def exhibit(self, expected: Arrays, actual: Arrays) -> Exhibit:
-        """Both have the same outputs, in the same shapes."""
+        """Compare the results in the task's own terms. Both sides have the same outputs, in the same shapes."""
         raise NotImplementedError
 
     @contextmanager
@@ -183,55 +205,60 @@ class ForwardCase:
         ):
             yield
 
-    def _reference(self, arrays: Arrays) -> Arrays:
+    def _run_reference(self, arrays: Arrays) -> Arrays:
         with self._in_pytorch(), torch.random.fork_rng(devices=[]):
-            outputs = self.call({name: torch.tensor(array) for name, array in arrays.items() if array.size})
+            outputs = self.call_model({name: torch.tensor(array) for name, array in arrays.items() if array.size})
         return {name: outputs[name].numpy() for name in self.spec.outputs if name in outputs}
 
     @property
-    def _first_inputs(self) -> dict[str, InputSpec]:
-        """Without those that one part makes for another."""
-        return {name: each for name, each in self.spec.inputs.items() if name not in self._made}
+    def _caller_inputs(self) -> dict[str, InputSpec]:
+        """The inputs that come from the caller, and not from an earlier graph."""
+        return {name: each for name, each in self.spec.inputs.items() if name not in self._graph_outputs}
 
     @property
     def _fixed_sizes(self) -> dict[str, int]:
         return self.spec.fixed.sizes if self.spec.fixed else {}
 
-    def _takes(self, made: Mapping[str, Any]) -> bool:
+    def _accepts(self, prepared_inputs: Mapping[str, Any]) -> bool:
+        """Tell whether the graph accepts these inputs, once they are cropped."""
         try:
-            pad_to_fixed_shapes(self.spec, validate_inputs(self.spec, self.fitted(made)))
+            pad_to_fixed_shapes(self.spec, validate_inputs(self.spec, self.crop_to_fit(prepared_inputs)))
         except Error:
             return False
         return True
 
-    def fitted(self, made: Mapping[str, Any]) -> dict[str, Any]:
-        """Samples cut down to what the graph can take."""
+    def crop_to_fit(self, prepared_inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Crop inputs to the largest sizes that the graph accepts."""
         limits = {name: axis.longest for name, axis in self.spec.axes.items()} | self._fixed_sizes
 
-        def cut(name: str, array: Any) -> Any:
+        def crop(name: str, array: Any) -> Any:
             return array[tuple(slice(limits.get(str(dim))) for dim in self.spec.inputs[name].shape)]
 
-        return {name: cut(name, each) if name in self.spec.inputs else each for name, each in made.items()}
+        return {name: crop(name, each) if name in self.spec.inputs else each for name, each in prepared_inputs.items()}
 
 
 class _DummyCase(ForwardCase):
     """A test case on dummy inputs, which go to the model as tensors whatever the task does with its samples."""
 
     def __init__(self, samples: ForwardCase, feeds: Arrays, description: str) -> None:
-        self.spec, self.model, self.feeds, self.description = samples.spec, samples.model, [feeds], description
-        self._samples, self.is_built_in = samples, True
+        self.spec = samples.spec
+        self.model = samples.model
+        self.feeds = [feeds]
+        self.description = description
+        self.is_built_in = True
+        self._samples = samples
 
-    def call(self, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
+    def call_model(self, tensors: Mapping[str, torch.Tensor]) -> Mapping[str, Any]:
         samples = copy.copy(self._samples)
         samples.model = self.model
-        return samples.call(tensors)
+        return samples.call_model(tensors)
 
     def pair_up(self, expected: Arrays, actual: Arrays) -> Iterator[Pair]:
         return (select_real_tokens(pair, self.masks) for pair in super().pair_up(expected, actual))
 
 
-def _joined(passes: Sequence[Arrays]) -> Arrays:
-    """Passes of different lengths are filled up with zeros."""
+def _concatenate_passes(passes: Sequence[Arrays]) -> Arrays:
+    """Concatenate the outputs of several passes along the batch, padding the shorter ones with zeros."""
     first, *later = passes
 
     def join(arrays: list[np.ndarray]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Pose estimation, by where the keypoints fall."""
+"""Compare pose estimation models by where their keypoints fall."""
 
 from __future__ import annotations
 
@@ -23,24 +23,26 @@ EXPERT = "dataset_index"
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Keypoints(Exhibit):
-    """For the crop on which the two sides differ most."""
+    """The keypoints of the crop on which the two sides differ most."""
 
     pixels: np.ndarray
     expected: np.ndarray
     actual: np.ndarray
     """The peak of each heatmap, as x and y in the crop's pixels."""
     row: int
-    """Which of the crops that is."""
+    """The index of the crop that is shown."""
     inputs: list[str]
     distances: np.ndarray
     """For every crop, how far each keypoint lies from PyTorch's, in pixels."""
 
 
 class KeypointCase(ForwardCase):
+    """The test case of a model that gives a heatmap for each keypoint of a person."""
+
     _boxes_per_image: Sequence[int] = ()
 
     def passes(self, inputs: Any, given: dict[str, Any]) -> Sequence[Mapping[str, Any]]:
-        """Unless the caller names the experts, the rows take them in turn. One number stands for all rows."""
+        """Add each row's expert, if the model has experts: the given ones, or else each of them in turn."""
         expert = given.pop(EXPERT, None) if EXPERT in self.spec.inputs else None
         (whole,) = super().passes(inputs, given)
         if EXPERT not in self.spec.inputs or "pixel_values" not in whole:
@@ -49,8 +51,8 @@ class KeypointCase(ForwardCase):
         experts = rows % (int(self.spec.inputs[EXPERT].span[1]) + 1) if expert is None else expert
         return [{**whole, EXPERT: np.full(len(rows), experts) if isinstance(experts, int) else experts}]
 
-    def prepared(self, inputs: Any, given: dict[str, Any]) -> dict[str, Any]:
-        """`boxes=` says where the people are, as the processor takes it. By default each image is one person."""
+    def preprocess(self, inputs: Any, given: dict[str, Any]) -> dict[str, Any]:
+        """Crop the images to `boxes=`, as the processor does. By default each whole image is one person."""
         if not (processor := image_processor_in(self.configs.processor)):
             raise Error("This model came with no processor. Pass pixel_values=.")
         images = opened_images(inputs)
@@ -61,17 +63,22 @@ class KeypointCase(ForwardCase):
             self._boxes_per_image = [len(each) for each in boxes[: len(images)]]
             return {**processor(images, boxes=boxes, return_tensors="pt"), **given}
 
-    def samples(self) -> dict[str, Any]:
-        return self.prepared(self.pictures(), {}) if image_processor_in(self.configs.processor) else self.random()
+    def prepare_samples(self) -> dict[str, Any]:
+        return (
+            self.preprocess(self.draw_sample_images(), {})
+            if image_processor_in(self.configs.processor)
+            else self.draw_dummies()
+        )
 
     def exhibit(self, expected: Arrays, actual: Arrays) -> Exhibit:
         pixels = self.feeds[0]["pixel_values"]
-        theirs, ours = (_peaks(each["heatmaps"], pixels.shape[2:]) for each in (expected, actual))
-        moved = np.linalg.norm(theirs - ours, axis=-1)
-        row = int(moved.sum(axis=1).argmax())
-        farthest = f", and the farthest is {moved.max():.0f} pixels off" if moved.any() else ""
+        theirs, ours = (_find_peaks(each["heatmaps"], pixels.shape[2:]) for each in (expected, actual))
+        distances = np.linalg.norm(theirs - ours, axis=-1)
+        row = int(distances.sum(axis=1).argmax())
+        farthest = f", and the farthest is {distances.max():.0f} pixels off" if distances.any() else ""
+        keypoints = format_count(distances.size, "keypoint")
         return Keypoints(
-            summary=f"{(moved == 0).sum()} of {format_count(moved.size, 'keypoint')} fall in the same place{farthest}.",
+            summary=f"{(distances == 0).sum()} of {keypoints} fall in the same place{farthest}.",
             harm=cosine_distance(expected["heatmaps"], actual["heatmaps"]),
             measure=COSINE,
             pixels=pixels[row],
@@ -79,7 +86,7 @@ class KeypointCase(ForwardCase):
             actual=ours[row],
             row=row,
             inputs=self._name_crops(len(pixels)),
-            distances=moved,
+            distances=distances,
         )
 
     def _name_crops(self, rows: int) -> list[str]:
@@ -89,7 +96,8 @@ class KeypointCase(ForwardCase):
         return [name + f", box {box}" * (count > 1) for name, count in images for box in range(count)]
 
 
-def _peaks(heatmaps: np.ndarray, size: Sequence[int]) -> np.ndarray:
+def _find_peaks(heatmaps: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """Find each heatmap's peak, as x and y in an image of `size`."""
     grid = heatmaps.shape[2:]
     cells = np.stack(np.unravel_index(heatmaps.reshape(*heatmaps.shape[:2], -1).argmax(axis=-1), grid), axis=-1)
     return np.asarray((cells + 0.5) * size / grid)[..., ::-1]

@@ -1,4 +1,4 @@
-"""Segmentation, by the masks themselves."""
+"""Compare promptable segmentation models by the overlap (IoU) of their masks."""
 
 from __future__ import annotations
 
@@ -22,29 +22,32 @@ _PROMPTS = ("input_points", "input_labels", "input_boxes")
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Masks(Exhibit):
-    """For the image on which the two sides differ most. Places are in the pixels of the model's square input."""
+    """The masks of the image on which the two sides differ most. Coordinates are pixels of the model's square input."""
 
     side: int
     pixels: np.ndarray | None
     points: np.ndarray
-    """(prompt, point, x and y and label)"""
+    """Of shape (prompts, points, 3), with x, y and the label of each point."""
     boxes: np.ndarray
     expected: np.ndarray
     actual: np.ndarray
     """For each prompt, the mask that PyTorch rates best."""
     row: int
-    """Which of the images that is."""
+    """The index of the image that is shown."""
     inputs: list[str]
     overlaps: list[float]
     """For every image, the mean IoU of its masks."""
 
 
 class MaskCase(ForwardCase):
-    def prepared(self, inputs: Any, given: dict[str, Any]) -> dict[str, Any]:
-        """Beside an image, points and boxes are in its own pixels, as the processor takes them."""
+    """The test case of a model that segments an image at given points or boxes."""
+
+    def preprocess(self, inputs: Any, given: dict[str, Any]) -> dict[str, Any]:
+        """Prepare images with their points and boxes, given in each image's own pixels. The default is the centre."""
         if not hasattr(self.configs.processor, "image_processor"):
             raise Error("This model came with no processor. Pass pixel_values= and input_points=.")
-        images, prompts = opened_images(inputs), {name: given.pop(name) for name in _PROMPTS if name in given}
+        images = opened_images(inputs)
+        prompts = {name: given.pop(name) for name in _PROMPTS if name in given}
         if not prompts:
             prompts = {"input_points": [[[[image.width / 2, image.height / 2]]] for image in images]}
         with explain_errors(
@@ -52,10 +55,10 @@ class MaskCase(ForwardCase):
         ):
             return {**self.configs.processor(images=images, **prompts, return_tensors="pt"), **given}
 
-    def samples(self) -> dict[str, Any]:
+    def prepare_samples(self) -> dict[str, Any]:
         if hasattr(self.configs.processor, "image_processor"):
-            return self.prepared(self.pictures()[:1], {"input_points": SCENE_POINTS})
-        return {name: array[:1] for name, array in self.random().items()}
+            return self.preprocess(self.draw_sample_images()[:1], {"input_points": SCENE_POINTS})
+        return {name: array[:1] for name, array in self.draw_dummies().items()}
 
     def both(self, engine: Engine) -> tuple[Arrays, Arrays]:
         if not self.feeds[0].keys() & _PROMPTS:
@@ -64,10 +67,12 @@ class MaskCase(ForwardCase):
 
     def exhibit(self, expected: Arrays, actual: Arrays) -> Exhibit:
         theirs, ours = expected["pred_masks"] > 0, actual["pred_masks"] > 0
-        either = (theirs | ours).sum(axis=(-2, -1))
-        missed = (theirs ^ ours).sum(axis=(-2, -1)) / np.maximum(either, 1)
-        row, given = int(missed.mean(axis=(1, 2)).argmax()), self.feeds[0]
-        prompts, best = np.arange(theirs.shape[1]), expected["iou_scores"][row].argmax(axis=-1)
+        union = (theirs | ours).sum(axis=(-2, -1))
+        missed = (theirs ^ ours).sum(axis=(-2, -1)) / np.maximum(union, 1)
+        row = int(missed.mean(axis=(1, 2)).argmax())
+        given = self.feeds[0]
+        prompts = np.arange(theirs.shape[1])
+        best = expected["iou_scores"][row].argmax(axis=-1)
         points = given["input_points"][row] if "input_points" in given else np.zeros((len(prompts), 0, 2))
         labels = given["input_labels"][row] if "input_labels" in given else np.ones(points.shape[:2])
         masks = format_count(missed.size, "mask")

@@ -1,4 +1,4 @@
-"""What to call each row of a batch, so that a result can be shown beside its input."""
+"""Each row of a batch also gets a label, so that a result can be shown beside its input."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ _NOUNS = {"pixel_values": "image", "input_values": "recording", "input_features"
 
 
 def name_inputs(test_case: ForwardCase, rows: int, noun: str | None = None) -> list[str]:
-    """The user's own text or path for each row; failing that its decoded tokens, or `noun` and its number."""
-    tokenizer, first = test_case.configs.tokenizer, test_case.feeds[0]
+    """Label each row with the user's own text or path, else with its decoded tokens, else with `noun` and a number."""
+    tokenizer = test_case.configs.tokenizer
+    first = test_case.feeds[0]
     if noun is None and tokenizer is not None and _has_token_rows(first, rows):
         fallbacks = tokenizer.batch_decode(first["input_ids"], skip_special_tokens=True)
     else:

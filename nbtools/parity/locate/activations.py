@@ -1,11 +1,9 @@
-"""A tensor as the set of its rows, each projected onto a few random directions.
+"""Capture the activations of a PyTorch model and of the graphs, in a form in which they can be matched.
 
-Compared as sets, the two sides need not agree on layout: one may be padded, flattened to two axes, cut to its last
-position, or computed a token at a time. The projection keeps distances, and lets every tensor of a model be held.
-
-What each module of a PyTorch model takes and gives during one trial.
-
-What the graphs compute at the modules' borders during one trial, over all their runs.
+A tensor is kept as the set of its rows, each projected onto a few random directions. The projection preserves
+distances, and is small enough to keep for every tensor of a model. Because rows are compared as sets, the two sides
+need not agree on layout: one may be padded, flattened to two axes, cut to its last position, or computed a token at a
+time.
 """
 
 from __future__ import annotations
@@ -22,32 +20,34 @@ import torch
 
 from nbtools.base import progress
 from nbtools.parity.case import ParityCase
-from nbtools.parity.locate.wiring import Wiring
+from nbtools.parity.locate.dataflow import Dataflow
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.probe import ProbingEngine
 
 _DIRECTIONS = 16
-_MOST_QUERIES = 256
-# A row far shorter than the others is mostly rounding, so its error is taken against this share of their length.
-_FLOOR = 0.1
+_MAX_QUERIES = 256
+# A row with a tiny norm is mostly rounding, so errors are relative to at least this fraction of the median norm.
+_MIN_NORM_FRACTION = 0.1
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class RowSketch:
+    """The rows of a tensor, as `points` after a random projection. `width` is their length before it."""
+
     width: int
     points: np.ndarray
 
     @classmethod
-    def of(cls, array: np.ndarray, masks: Sequence[np.ndarray] = ()) -> Rows:
-        """`masks` are (batch, length). Where the array's axes fit one, its padded rows are left out."""
+    def project(cls, array: np.ndarray, masks: Sequence[np.ndarray] = ()) -> RowSketch:
+        """Project an array's rows. Where its axes match one of the (batch, length) `masks`, padding is left out."""
         array = np.atleast_2d(array)
         width = array.shape[-1]
         with np.errstate(all="ignore"):
-            points = array.reshape(-1, width).astype(np.float32, copy=False) @ _directions(width)
-        return cls(width, points[_is_real(array.shape[:-1], masks).ravel()].astype(np.float64))
+            points = array.reshape(-1, width).astype(np.float32, copy=False) @ _get_projection(width)
+        return cls(width, points[_mark_real_rows(array.shape[:-1], masks).ravel()].astype(np.float64))
 
     @classmethod
-    def joined(cls, pieces: Sequence[Rows]) -> Rows:
+    def concatenate(cls, pieces: Sequence[RowSketch]) -> RowSketch:
         return cls(pieces[0].width, np.concatenate([piece.points for piece in pieces]))
 
     @cached_property
@@ -55,30 +55,30 @@ class Rows:
         return self.points[np.isfinite(self.points).all(axis=1)]
 
     @cached_property
-    def telling(self) -> np.ndarray:
-        """A row of zeros would match anywhere."""
+    def nonzero(self) -> np.ndarray:
+        """The finite rows that are not all zeros, which would match anywhere."""
         return self.finite[self.finite.any(axis=1)]
 
-    def error_of(self, actual: Rows) -> float:
-        """The largest relative distance from one of these rows to the nearest of `actual`.
+    def measure_error(self, actual: RowSketch) -> float:
+        """Return the largest relative distance from one of these rows to the nearest row of `actual`.
 
-        Where `actual` has fewer rows, it is enough that those it has are among these.
+        If `actual` has fewer rows, it is enough that those it has are among these.
         """
-        error = _farthest(self.telling, actual.finite)
-        if len(actual.telling) == len(actual.points) < len(self.points):
-            return min(error, _farthest(actual.telling, self.finite))
+        error = _max_nearest_distance(self.nonzero, actual.finite)
+        if len(actual.nonzero) == len(actual.points) < len(self.points):
+            return min(error, _max_nearest_distance(actual.nonzero, self.finite))
         return error
 
-    def is_same(self, other: Rows) -> bool:
+    def is_same(self, other: RowSketch) -> bool:
         return np.array_equal(self.points, other.points)
 
 
 @lru_cache(maxsize=64)
-def _directions(width: int) -> np.ndarray:
+def _get_projection(width: int) -> np.ndarray:
     return np.random.default_rng(width).standard_normal((width, _DIRECTIONS), np.float32) / np.float32(_DIRECTIONS)
 
 
-def _is_real(shape: tuple[int, ...], masks: Sequence[np.ndarray]) -> np.ndarray:
+def _mark_real_rows(shape: tuple[int, ...], masks: Sequence[np.ndarray]) -> np.ndarray:
     is_real = np.ones(shape, bool)
     for mask in masks:
         if shape[:2] == mask.shape or shape == (mask.size,):
@@ -88,56 +88,64 @@ def _is_real(shape: tuple[int, ...], masks: Sequence[np.ndarray]) -> np.ndarray:
     return is_real
 
 
-def _farthest(queries: np.ndarray, pool: np.ndarray) -> float:
+def _max_nearest_distance(queries: np.ndarray, pool: np.ndarray) -> float:
+    """Return the largest relative distance from a sample of `queries` to their nearest neighbours in `pool`."""
     if not len(queries) or not len(pool):
         return np.inf
-    queries = queries[np.unique(np.linspace(0, len(queries) - 1, _MOST_QUERIES, dtype=int))]
+    queries = queries[np.unique(np.linspace(0, len(queries) - 1, _MAX_QUERIES, dtype=int))]
     nearest = pool[((pool**2).sum(axis=1) - 2 * queries @ pool.T).argmin(axis=1)]
     lengths = np.linalg.norm(queries, axis=1)
-    return float((np.linalg.norm(queries - nearest, axis=1) / lengths.clip(min=_FLOOR * np.median(lengths))).max())
+    return float(
+        (np.linalg.norm(queries - nearest, axis=1) / lengths.clip(min=_MIN_NORM_FRACTION * np.median(lengths))).max()
+    )
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class ModuleCall:
+    """The inputs and outputs of one call of a PyTorch module."""
+
     paths: tuple[str, ...]
-    """A module that the model holds in several places, such as a shared embedding, has several."""
+    """The module's paths. One that the model holds in several places, such as a shared embedding, has several."""
     is_leaf: bool
     start: int
     """How many calls had ended when this one began."""
-    inputs: tuple[Rows, ...]
-    output: Rows
-    others: tuple[Rows, ...]
+    inputs: tuple[RowSketch, ...]
+    output: RowSketch
+    others: tuple[RowSketch, ...]
     """Its further outputs."""
-    unbiased: Rows | None
+    unbiased: RowSketch | None
     """The output less the module's bias, which a fusion may have moved into the next kernel."""
 
 
-def record(test_case: ParityCase) -> list[Call]:
-    """The calls in the order in which they end, so a module comes after those inside it."""
+def record_module_calls(test_case: ParityCase) -> list[ModuleCall]:
+    """Run the reference, and return its module calls in the order in which they end: inner ones first."""
     paths: dict[int, list[str]] = defaultdict(list)
     for path, module in test_case.model.named_modules(remove_duplicate=False):
         paths[id(module)].append(path)
-    calls, entered, thread = list[Call](), list[tuple[int, tuple[Rows, ...]]](), threading.get_ident()
+    calls: list[ModuleCall] = []
+    entered: list[tuple[int, tuple[RowSketch, ...]]] = []
+    thread = threading.get_ident()
 
-    def rows(tensor: Any) -> Rows:
-        return Rows.of(tensor.detach().float().cpu().numpy(), test_case.masks)
+    def sketch(tensor: torch.Tensor) -> RowSketch:
+        return RowSketch.project(tensor.detach().float().cpu().numpy(), test_case.masks)
 
-    def enter(module: Any, arguments: Any) -> None:
+    def enter(module: torch.nn.Module, arguments: Any) -> None:
         if id(module) in paths and threading.get_ident() == thread:
             progress.report(f"running {paths[id(module)][0] or 'PyTorch'}")
-            entered.append((len(calls), tuple(map(rows, _floats(arguments)))))
+            entered.append((len(calls), tuple(map(sketch, _iterate_float_tensors(arguments)))))
 
-    def leave(module: Any, _: Any, result: Any) -> None:
+    def leave(module: torch.nn.Module, _: Any, result: Any) -> None:
         if id(module) not in paths or threading.get_ident() != thread:
             return
-        (start, inputs), outputs = entered.pop(), list(_floats(result))
+        start, inputs = entered.pop()
+        outputs = list(_iterate_float_tensors(result))
         if outputs:
             bias = getattr(module, "bias", None)
             has_bias = isinstance(bias, torch.Tensor) and bias.shape == outputs[0].shape[-1:]
-            first, *others = map(rows, outputs)
-            unbiased = rows(outputs[0] - bias) if has_bias else None
+            first, *others = map(sketch, outputs)
+            unbiased = sketch(outputs[0] - bias) if has_bias else None
             is_leaf = not any(module.children())
-            calls.append(Call(tuple(paths[id(module)]), is_leaf, start, inputs, first, tuple(others), unbiased))
+            calls.append(ModuleCall(tuple(paths[id(module)]), is_leaf, start, inputs, first, tuple(others), unbiased))
 
     # These hooks are global, so that the user's modules stay untouched.
     hooks = torch.nn.modules.module
@@ -146,46 +154,54 @@ def record(test_case: ParityCase) -> list[Call]:
     return calls
 
 
-def _floats(result: Any) -> Iterator[Any]:
+def _iterate_float_tensors(result: Any) -> Iterator[torch.Tensor]:
     if isinstance(result, torch.Tensor):
         if result.is_floating_point() and result.numel():
             yield result
     elif isinstance(result, Mapping | tuple | list):
         for each in result.values() if isinstance(result, Mapping) else result:
-            yield from _floats(each)
+            yield from _iterate_float_tensors(each)
 
 
-class Observed:
-    def __init__(self, test_case: ParityCase, engine: Engine, wiring: Wiring, widths: Collection[int]) -> None:
-        pieces: dict[int, dict[str, list[Rows]]] = defaultdict(lambda: defaultdict(list))
+class GraphActivations:
+    """The values that the graphs compute at module borders during one test case, over all their runs."""
 
-        def hear(part: str, name: str, array: np.ndarray) -> None:
+    def __init__(self, test_case: ParityCase, engine: Engine, dataflow: Dataflow, widths: Collection[int]) -> None:
+        pieces: dict[int, dict[str, list[RowSketch]]] = defaultdict(lambda: defaultdict(list))
+
+        def capture(part: str, name: str, array: np.ndarray) -> None:
             if array.dtype.kind != "f" or not array.size:
                 return
-            # Two reshapes in a row are merged, so a value may cross a border with its heads still apart.
-            joined = [array.reshape(*array.shape[:-2], -1)] if array.ndim > 2 and name not in wiring.results else []
-            for form in (np.atleast_1d(array), *joined):
+            # Consecutive reshapes are merged, so a value may leave a module with its attention heads still split.
+            merged = (
+                [array.reshape(*array.shape[:-2], -1)] if array.ndim > 2 and name not in dataflow.graph_outputs else []
+            )
+            for form in (np.atleast_1d(array), *merged):
                 if form.shape[-1] in widths:
-                    pieces[form.shape[-1]][name].append(Rows.of(form))
+                    pieces[form.shape[-1]][name].append(RowSketch.project(form))
 
         test_case.actual(
-            ProbingEngine(engine.bundle, engine.runtime_options, lambda value: value.name in wiring.watched, hear)
+            ProbingEngine(engine.bundle, engine.runtime_options, lambda value: value.name in dataflow.watched, capture)
         )
         self._by_width = {
-            width: {name: Rows.joined(each) for name, each in named.items()} for width, named in pieces.items()
+            width: {name: RowSketch.concatenate(each) for name, each in named.items()}
+            for width, named in pieces.items()
         }
 
-    def like(self, expected: Rows) -> dict[str, Rows]:
+    def get_same_width(self, expected: RowSketch) -> dict[str, RowSketch]:
+        """Return the values whose rows are as wide as those of `expected`."""
         return self._by_width.get(expected.width, {})
 
-    def equal_to(self, expected: Rows, allowed: float) -> dict[str, float]:
-        """Each with its error. One direction of one row rules out nearly all the others."""
-        if not len(expected.telling):
+    def find_matches(self, expected: RowSketch, tolerance: float) -> dict[str, float]:
+        """Find the values within `tolerance` of `expected`, each with its error."""
+        if not len(expected.nonzero):
             return {}
-        row, reach = expected.telling[-1], allowed * np.linalg.norm(expected.telling, axis=1).max()
-        near = (name for name, rows in self.like(expected).items() if _has_row(rows.finite, row, reach))
-        errors = {name: expected.error_of(self.like(expected)[name]) for name in near}
-        return {name: error for name, error in errors.items() if error <= allowed}
+        # Looking for one row first rules out nearly all values cheaply.
+        row = expected.nonzero[-1]
+        reach = tolerance * np.linalg.norm(expected.nonzero, axis=1).max()
+        near = (name for name, rows in self.get_same_width(expected).items() if _has_row(rows.finite, row, reach))
+        errors = {name: expected.measure_error(self.get_same_width(expected)[name]) for name in near}
+        return {name: error for name, error in errors.items() if error <= tolerance}
 
 
 def _has_row(points: np.ndarray, row: np.ndarray, reach: float) -> bool:

@@ -1,4 +1,4 @@
-"""Where a graph first departs from PyTorch."""
+"""The result of `locate`: where a graph first differs from PyTorch."""
 
 from __future__ import annotations
 
@@ -17,40 +17,64 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Depth:
-    """One call of a module whose output the graph also computes."""
+    """The error at the output of one module call.
+
+    Attributes:
+        module: The module's path.
+        error: The relative error of its output, at the position where that is largest.
+    """
 
     module: str
     error: float
-    """Relative, at the position where it is largest."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Location(Displayable):
+    """Where a graph first differs from PyTorch.
+
+    Attributes:
+        module: The path of the smallest module that must hold the fault. It is "" for the top module.
+        source: The line of PyTorch code, as `package/file.py:12: code`.
+        part: The name of the graph that holds the fault.
+        first: The first output that differs. It is that of `module`, unless the fault lies earlier, where no output
+            shows.
+        depths: The error of each module whose output the graph computes, in the order in which PyTorch finishes them.
+        allowed: The relative error above which an output counts as different.
+        bundle: The graphs that were examined.
+    """
+
     module: str
-    """The smallest module that must hold the fault. It is empty for the top one."""
     source: str
-    """The line of PyTorch code, as `package/file.py:12: code`."""
     part: str
     first: Depth | None
-    """The first output that departs. It is that of `module` unless the fault lies before it, out of sight."""
     depths: tuple[Depth, ...]
-    """In the order in which PyTorch finishes the modules."""
     allowed: float
     bundle: Bundle
 
     def plot(self) -> Figure:
-        """The error of each module's output, against depth."""
+        """Plot the error of each module's output against its depth.
+
+        Returns:
+            A matplotlib figure.
+        """
         figure: Figure = present("figure", self)
         return figure
 
     def view(self, module: str | None = None) -> View:
-        """Netron on the fault, or on another of the `depths`. If a fusion took its nodes, on the module around it."""
+        """Show the faulty module in Netron. If a fusion has taken its nodes, show the module around it.
+
+        Args:
+            module: The path of another module to show, such as one of the `depths`.
+
+        Returns:
+            A `View`, which a notebook displays.
+        """
         if not isinstance(module, str | None):
             raise Error(f"view() takes the path of a module, such as {self.module!r}, not {module!r:.40}.")
         if module not in (None, self.module, *(depth.module for depth in self.depths)):
             return View(self.bundle, module)
         wanted = self.module if module is None else module
         nodes = ((part, node) for part in (self.part, *self.bundle) for node in self.bundle[part].graph.all_nodes())
-        places = ((part, common_module([wanted, module_of(node)])) for part, node in nodes)
-        part, shown = max(places, key=lambda place: len(place[1]))
+        candidates = ((part, common_module([wanted, module_of(node)])) for part, node in nodes)
+        part, shown = max(candidates, key=lambda candidate: len(candidate[1]))
         return View(self.bundle, shown or None, part=part)

@@ -1,4 +1,4 @@
-"""Which modules make a lossy step harmful, and what it costs to spare them."""
+"""Sensitivity analysis of a lossy step: the error that it causes in each module, and the bytes that it saves there."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ from nbtools.parity.sensitivity.repair import (
     Mixture,
     Repair,
     Repairer,
-    at_higher_precision,
-    front,
+    find_pareto_front,
+    raise_precision,
 )
 from nbtools.parity.sensitivity.switchable_graph import SwitchableGraph
 from nbtools.runtime.runner import RuntimeOptions
@@ -34,27 +34,40 @@ from nbtools.surgery.perform import perform
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# The higher precision is measured in this many of the worst modules, and in the others taken to help as much.
+# The higher precision is measured in this many of the worst modules, and assumed to help as much in the others.
 _MEASURED_AT_HIGHER = 6
-# The curve has a point near each of these shares of the whole harm.
-_SHARES = (1, 0.7, 0.5, 0.3, 0.15, 0.07, 0.03, 0.015, 0.005, 0.001, 0)
-_AS_GOOD_AS_INFINITE = 1e3
-_REPEATABLE = 1e-6
+# The curve has a point near each of these fractions of the whole step's error.
+_CURVE_FRACTIONS = (1, 0.7, 0.5, 0.3, 0.15, 0.07, 0.03, 0.015, 0.005, 0.001, 0)
+# An infinite error is capped, so that errors can be added and compared.
+_ERROR_CAP = 1e3
+_MAX_REPEAT_ERROR = 1e-6
 _SMALLEST_TIED_BYTES = 1024
 
 
 @dataclass(frozen=True)
 class Share:
+    """One module's sensitivity to a lossy step.
+
+    Attributes:
+        module: The module's path, or a node's name in a file that records no modules.
+        kl: The error when the step changes this module alone, in the blame's `measure`.
+        nbytes: The bytes that the step saves here. Modules that share a weight each count it.
+    """
+
     module: str
     kl: float
-    """The harm when the step changes this module alone, in the blame's `measure`."""
     nbytes: int
-    """What the step saves here. Modules that share a weight each count it."""
 
 
 @dataclass(frozen=True)
 class Point:
-    """A mixture of precisions that was run."""
+    """A mixed-precision model on the Pareto front of size against error.
+
+    Attributes:
+        nbytes: The size of its weights.
+        kl: Its measured error against the model before the step, in the blame's `measure`.
+        mixture: The modules that it excludes from the step, or keeps at a higher precision.
+    """
 
     nbytes: int
     kl: float
@@ -63,27 +76,46 @@ class Point:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Blame(Displayable):
+    """Which modules are sensitive to a lossy step, and what it costs to spare them.
+
+    Attributes:
+        surgery: The step's surgery.
+        ranking: A `Share` for each module that the step changed, worst first.
+        kl: The error of the whole step, against the model before it.
+        curve: `Point`s on the Pareto front, from the step as it is to the model before it.
+        measure: The metric of every `kl` here: "KL", or the task's own, such as "1 - cosine".
+        count: How many of `unit` the errors were measured on.
+        unit: What was counted, such as "position" or "sample".
+    """
+
     surgery: Surgery
     ranking: list[Share]
-    """Worst first."""
     kl: float
-    """The harm of the whole step, against the model before it."""
     curve: list[Point]
-    """From the step as it is to the model before it."""
     measure: str
     count: int
     unit: str
-    """The harm rests on `count` of these, such as positions."""
     _after: Bundle
     _repairer: Repairer
 
     def plot(self) -> Figure:
-        """The ranking, and the curve of quality against bytes."""
+        """Plot the ranking, and the curve of error against bytes.
+
+        Returns:
+            A matplotlib figure.
+        """
         figure: Figure = present("figure", self)
         return figure
 
     def view(self, module: str | None = None) -> View:
-        """Netron on `module` after the step; by default on the worst one."""
+        """Show a module after the step in Netron.
+
+        Args:
+            module: The module's path. By default the most sensitive one.
+
+        Returns:
+            A `View`, which a notebook displays.
+        """
         module = self.ranking[0].module if module is None else module
         if not isinstance(module, str):
             raise Error(f"view() takes the path of a module, such as {self.ranking[0].module!r}, not {module!r}.")
@@ -92,14 +124,23 @@ class Blame(Displayable):
         if not is_ranked or any(is_inside(module_of(node), module) for node in nodes):
             return View(self._after, module)
         # A file that records no modules is ranked by node, and the step may have given that node another name.
-        return View(self._after, node=self._repairer.output_of(module))
+        return View(self._after, node=self._repairer.find_node_output(module))
 
     def repair(self, max_kl: float = 0.02, *, held_out: Any = None) -> Repair:
-        """The same surgery, with the cheapest exclusions or higher precisions that keep the harm within `max_kl`.
+        """Find the cheapest exclusions or higher precisions that keep the step's error within a budget.
 
-        It is carried out and checked on `held_out`, by default on inputs that the ranking did not see.
+        Args:
+            max_kl: The budget, in this blame's `measure`.
+            held_out: Inputs on which to check the result, in any form that `blame` takes. By default, inputs that the
+                ranking did not see.
+
+        Returns:
+            The same surgery with those parameters, to apply in place of the step.
+
+        Raises:
+            Error: If only undoing the step would meet the budget, or the surgery has no `exclude` parameter.
         """
-        curve = [(point.mixture.harm, point.kl) for point in self.curve]
+        curve = [(point.mixture.error, point.kl) for point in self.curve]
         with progress.task("Repairing"):
             return self._repairer.repair(curve, validate_max_kl(max_kl), held_out)
 
@@ -109,63 +150,77 @@ def blame(
     before: Bundle,
     after: Bundle,
     runtime_options: RuntimeOptions,
-    evidence: EvaluationSet,
-    checks: Callable[[Any], Sequence[EvaluationSet]],
+    evaluation_set: EvaluationSet,
+    build_held_out: Callable[[Any], Sequence[EvaluationSet]],
 ) -> Blame:
-    """`checks` makes the evidence on which a repair is tried."""
-    higher = at_higher_precision(surgery)
-    hybrid = SwitchableGraph([before, after, *([perform(higher, before).bundle] if higher else [])], runtime_options)
-    if not hybrid.weights:
+    """Measure each module's sensitivity on `evaluation_set`. `build_held_out` builds the sets that check a repair."""
+    higher = raise_precision(surgery)
+    switchable = SwitchableGraph(
+        [before, after, *([perform(higher, before).bundle] if higher else [])], runtime_options
+    )
+    if not switchable.weights:
         raise Error(f"{surgery.name} changed no module, so there is nothing to blame. See step.skipped for why.")
-    baseline = evidence.outputs(hybrid.engine({}))
+    baseline = evaluation_set.run(switchable.engine({}))
 
-    def harm(choice: Mapping[str, int], doing: str) -> float:
-        with progress.summed_up(doing):
-            return evidence.harm(baseline, hybrid.engine(choice))
+    def measure(choice: Mapping[str, int], activity: str) -> float:
+        with progress.summed_up(activity):
+            return evaluation_set.measure_error(baseline, switchable.engine(choice))
 
-    if not harm({}, "the model before the step") <= _REPEATABLE:
+    if not measure({}, "the model before the step") <= _MAX_REPEAT_ERROR:
         raise Error(
             "blame() needs a model that gives the same finite result twice, and this one does not. "
             "If it draws random numbers, turn that off through its inputs."
         )
-    count = len(hybrid.weights)
-    alone = {name: harm({name: AFTER}, f"{name} ({at} of {count})") for at, name in enumerate(hybrid.weights, 1)}
-    worst_first = sorted(alone, key=lambda module: -alone[module])
+    count = len(switchable.weights)
+    errors = {
+        name: measure({name: AFTER}, f"{name} ({at} of {count})") for at, name in enumerate(switchable.weights, 1)
+    }
+    worst_first = sorted(errors, key=lambda module: -errors[module])
     tried = worst_first[:_MEASURED_AT_HIGHER] if higher else []
-    finer = {module: harm({module: HIGHER}, f"{module} at a higher precision") for module in tried}
-    mixtures = front(_choices(hybrid, alone, finer))
-    curve = [Point(hybrid.nbytes(mix), harm(mix, "the curve"), each) for each, mix in _sampled(mixtures, alone)]
-    ranking = [Share(module, alone[module], _saved(hybrid, [module], AFTER)) for module in worst_first]
-    repairer = Repairer(surgery, before, runtime_options, mixtures, checks)
-    count = sum(evidence.counts)
-    return Blame(surgery, ranking, curve[0].kl, curve, evidence.measure, count, evidence.unit, after, repairer)
+    higher_errors = {module: measure({module: HIGHER}, f"{module} at a higher precision") for module in tried}
+    mixtures = find_pareto_front(_list_options(switchable, errors, higher_errors))
+    curve = [
+        Point(switchable.nbytes(choice), measure(choice, "the curve"), each)
+        for each, choice in _sample_front(mixtures, errors)
+    ]
+    ranking = [Share(module, errors[module], _count_saved_bytes(switchable, [module], AFTER)) for module in worst_first]
+    repairer = Repairer(surgery, before, runtime_options, mixtures, build_held_out)
+    count = sum(evaluation_set.counts)
+    return Blame(
+        surgery, ranking, curve[0].kl, curve, evaluation_set.measure, count, evaluation_set.unit, after, repairer
+    )
 
 
-def _choices(
-    hybrid: SwitchableGraph, alone: Mapping[str, float], finer: Mapping[str, float]
+def _list_options(
+    switchable: SwitchableGraph, errors: Mapping[str, float], higher_errors: Mapping[str, float]
 ) -> Iterator[list[Mixture]]:
-    """For each group of modules, its forms, with their bytes counted from those that the step leaves."""
-    capped = {module: min(harm, _AS_GOOD_AS_INFINITE) for module, harm in alone.items()}
-    ratio = float(np.median([min(finer[name], capped[name]) / capped[name] for name in finer if capped[name]] or [1]))
-    for group in _tied(hybrid):
+    """Yield the options for each group of tied modules, each with its error and its extra bytes over the step."""
+    capped = {module: min(error, _ERROR_CAP) for module, error in errors.items()}
+    # How much of the error is left at the higher precision, for the modules where that was not measured.
+    ratio = float(
+        np.median(
+            [min(higher_errors[name], capped[name]) / capped[name] for name in higher_errors if capped[name]] or [1]
+        )
+    )
+    for group in _group_tied_modules(switchable):
         # Naming a module also names those inside it.
-        covered = [module for module in alone if any(is_inside(module, name) for name in group)]
-        saved = _saved(hybrid, covered, AFTER)
+        covered = [module for module in errors if any(is_inside(module, name) for name in group)]
+        saved = _count_saved_bytes(switchable, covered, AFTER)
         options = [
             Mixture(0, sum(capped[module] for module in group)),
             Mixture(max(saved, 0), 0, tuple((module, BEFORE) for module in group)),
         ]
-        if finer:
-            harm = sum(min(finer.get(module, ratio * capped[module]), capped[module]) for module in group)
-            cost = max(saved - _saved(hybrid, covered, HIGHER), 0)
-            options.append(Mixture(cost, harm, tuple((module, HIGHER) for module in group)))
+        if higher_errors:
+            error = sum(min(higher_errors.get(module, ratio * capped[module]), capped[module]) for module in group)
+            cost = max(saved - _count_saved_bytes(switchable, covered, HIGHER), 0)
+            options.append(Mixture(cost, error, tuple((module, HIGHER) for module in group)))
         yield options
 
 
-def _tied(hybrid: SwitchableGraph) -> list[list[str]]:
-    """Modules that share a weight change together, or it would be stored twice."""
+def _group_tied_modules(switchable: SwitchableGraph) -> list[list[str]]:
+    """Group the modules that share a weight. They have to change together, or it would be stored twice."""
     groups: list[tuple[list[str], set[int]]] = []
-    for module, forms in hybrid.weights.items():
+    for module, forms in switchable.weights.items():
         weights = {number for number, size in forms[BEFORE].items() if size > _SMALLEST_TIED_BYTES}
         joined = [group for group in groups if group[1] & weights]
         groups = [group for group in groups if group not in joined]
@@ -174,15 +229,23 @@ def _tied(hybrid: SwitchableGraph) -> list[list[str]]:
     return [modules for modules, _ in groups]
 
 
-def _saved(hybrid: SwitchableGraph, modules: Sequence[str], form: int) -> int:
-    old, new = ({n: size for m in modules for n, size in hybrid.weights[m][each].items()} for each in (BEFORE, form))
+def _count_saved_bytes(switchable: SwitchableGraph, modules: Sequence[str], form: int) -> int:
+    """Count the bytes that `modules` save in `form`, against the model before the step."""
+    old, new = (
+        {number: size for module in modules for number, size in switchable.weights[module][each].items()}
+        for each in (BEFORE, form)
+    )
     return sum(old.values()) - sum(new.values())
 
 
-def _sampled(mixtures: Sequence[Mixture], modules: Mapping[str, float]) -> Iterator[tuple[Mixture, dict[str, int]]]:
-    """A few of them, each with the form that it gives every module."""
-    whole = mixtures[0].harm
-    for mixture in dict.fromkeys(next(each for each in mixtures if each.harm <= share * whole) for share in _SHARES):
+def _sample_front(
+    mixtures: Sequence[Mixture], modules: Mapping[str, float]
+) -> Iterator[tuple[Mixture, dict[str, int]]]:
+    """Pick the mixtures for the curve, each with the form that it gives every module."""
+    whole = mixtures[0].error
+    for mixture in dict.fromkeys(
+        next(each for each in mixtures if each.error <= share * whole) for share in _CURVE_FRACTIONS
+    ):
         choice = dict.fromkeys(modules, AFTER)
         for form in (HIGHER, BEFORE):
             names = mixture.named(form)

@@ -17,18 +17,22 @@ if TYPE_CHECKING:
     from nbtools.parity.forward.case import ForwardCase
 
 
-class Pass(Protocol):
+class EvaluationPass(Protocol):
+    """One run of the graphs on fixed inputs, with the metric that compares two such runs."""
+
     @property
     def measure(self) -> str: ...
 
     def actual(self, engine: Engine) -> Outputs: ...
 
-    def harm(self, expected: Outputs, actual: Outputs) -> float: ...
+    def compute_error(self, expected: Outputs, actual: Outputs) -> float: ...
 
 
 @dataclass(frozen=True)
 class EvaluationSet:
-    passes: Sequence[Pass]
+    """Passes whose errors are averaged, each weighted by its count."""
+
+    passes: Sequence[EvaluationPass]
     counts: Sequence[int]
     """How many of `unit` each pass holds."""
     unit: str
@@ -37,17 +41,22 @@ class EvaluationSet:
     def measure(self) -> str:
         return self.passes[0].measure
 
-    def outputs(self, engine: Engine) -> list[Outputs]:
+    def run(self, engine: Engine) -> list[Outputs]:
+        """Run every pass on the graphs in `engine`."""
         return [each.actual(engine) for each in self.passes]
 
-    def harm(self, baseline: Sequence[Outputs], engine: Engine) -> float:
-        harms = [each.harm(expected, each.actual(engine)) for each, expected in zip(self.passes, baseline, strict=True)]
-        return float(np.nan_to_num(np.average(harms, weights=self.counts), nan=np.inf, posinf=np.inf))
+    def measure_error(self, baseline: Sequence[Outputs], engine: Engine) -> float:
+        """Measure the mean error of the graphs in `engine` against the `baseline` outputs."""
+        errors = [
+            each.compute_error(expected, each.actual(engine))
+            for each, expected in zip(self.passes, baseline, strict=True)
+        ]
+        return float(np.nan_to_num(np.average(errors, weights=self.counts), nan=np.inf, posinf=np.inf))
 
 
 @dataclass(frozen=True)
 class TaskPass:
-    """A model that does not generate text, judged as its task's users would."""
+    """A pass of a model that does not generate text, judged by its task's metric."""
 
     test_case: ForwardCase
     measure: str
@@ -55,16 +64,16 @@ class TaskPass:
     def actual(self, engine: Engine) -> Outputs:
         return self.test_case.actual(engine)
 
-    def harm(self, expected: Outputs, actual: Outputs) -> float:
-        is_sound = all(actual[name].shape == each.shape for name, each in expected.items())
-        if not is_sound or any(np.isnan(each).any() for each in actual.values()):
+    def compute_error(self, expected: Outputs, actual: Outputs) -> float:
+        has_same_shapes = all(actual[name].shape == each.shape for name, each in expected.items())
+        if not has_same_shapes or any(np.isnan(each).any() for each in actual.values()):
             return np.inf
         return max(self.test_case.exhibit(expected, actual).harm, 0.0)
 
 
 @dataclass(frozen=True, eq=False)
 class FilePass:
-    """One run of a foreign file, of whose task nothing is known."""
+    """One run of a plain ONNX file. Its task is unknown, so it is judged by the cosine distance."""
 
     feeds: dict[str, Any]
 
@@ -74,13 +83,13 @@ class FilePass:
         (part,) = engine.bundle
         return engine.runner(part).run(self.feeds)
 
-    def harm(self, expected: Outputs, actual: Outputs) -> float:
-        """Of the output that suffers most."""
+    def compute_error(self, expected: Outputs, actual: Outputs) -> float:
+        """Return the cosine distance of the worst output."""
         floats = [name for name, each in expected.items() if isinstance(each, np.ndarray) and each.dtype.kind == "f"]
-        return max((_distance(expected[name], actual[name]) for name in floats), default=0.0)
+        return max((_measure_distance(expected[name], actual[name]) for name in floats), default=0.0)
 
 
-def _distance(expected: np.ndarray, actual: np.ndarray) -> float:
+def _measure_distance(expected: np.ndarray, actual: np.ndarray) -> float:
     if np.array_equal(expected, actual):
         return 0.0
     if expected.shape != actual.shape:

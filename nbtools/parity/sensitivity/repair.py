@@ -1,6 +1,7 @@
-"""The cheapest mixtures of precisions, if the harms of the modules simply added up.
+"""Repair a lossy step with mixed precision.
 
-From a blame to the same surgery with what it should spare, checked on inputs that the ranking did not see.
+The modules' errors are assumed to add up, which gives a Pareto front of size against error. The cheapest mixture on it
+that should meet the budget is then built, and checked on inputs that the ranking did not see.
 """
 
 from __future__ import annotations
@@ -28,54 +29,66 @@ from nbtools.surgery.quantization.selection import as_list, label_of
 BEFORE, AFTER, HIGHER = range(3)
 """The forms that a module can have: as it was, as the step made it, and at the surgery's higher precision."""
 
-# Of mixtures whose harms lie closer than this ratio, only the cheapest is kept.
-_GRAIN = math.log(1.03)
+# The surgery parameters that name modules to leave out, or to keep at a higher precision.
+_EXCLUDE = "exclude"
+_HIGHER_PARAMETERS = ("blockwise", "eight_bits")
+# Of mixtures whose errors are within 3% of each other, only the cheapest is kept.
+_BUCKET_WIDTH = math.log(1.03)
+# Other text gives another KL, so a repair aims at this fraction of the budget.
+_AIM = 0.8
+# A repair that keeps less than this fraction of what the step saved has only undone the step.
+_MIN_SAVING = 0.02
 
 
 @dataclass(frozen=True)
 class Mixture:
+    """A choice of precision for each module, with its extra bytes over the step and its predicted error."""
+
     nbytes: int = 0
-    harm: float = 0.0
+    error: float = 0.0
     forms: tuple[tuple[str, int], ...] = ()
     """Each module that does not stay as the step made it."""
 
     def __add__(self, other: Mixture) -> Mixture:
-        return Mixture(self.nbytes + other.nbytes, self.harm + other.harm, self.forms + other.forms)
+        return Mixture(self.nbytes + other.nbytes, self.error + other.error, self.forms + other.forms)
 
     def named(self, form: int) -> list[str]:
+        """List the modules that have `form`."""
         return [module for module, each in self.forms if each == form]
 
 
-def front(choices: Iterable[Sequence[Mixture]]) -> list[Mixture]:
-    """One option from each of `choices`. From the smallest to the least harmful, each better than the one before."""
+def find_pareto_front(choices: Iterable[Sequence[Mixture]]) -> list[Mixture]:
+    """Compute the Pareto front of taking one option from each of `choices`, from the smallest to the most accurate."""
     mixtures = [Mixture()]
     for options in choices:
         candidates = [mixture + option for mixture in mixtures for option in options]
         mixtures = []
-        for each in sorted(candidates, key=lambda each: (each.nbytes, len(each.forms), each.harm)):
-            if not mixtures or _grade(each.harm) < _grade(mixtures[-1].harm):
+        for each in sorted(candidates, key=lambda each: (each.nbytes, len(each.forms), each.error)):
+            if not mixtures or _bucket(each.error) < _bucket(mixtures[-1].error):
                 mixtures.append(each)
     return mixtures
 
 
-def _grade(harm: float) -> float:
-    return math.floor(math.log(harm) / _GRAIN) if harm > 0 else -math.inf
-
-
-_EXCLUDE = "exclude"
-_HIGHER = ("blockwise", "eight_bits")
-# Other text gives another KL, so the aim lies below the budget.
-_AIM = 0.8
-# A repair that keeps less than this share of what the step saved has only undone the step.
-_LEAST_SAVING = 0.02
+def _bucket(error: float) -> float:
+    """Put an error into a bucket on a logarithmic scale."""
+    return math.floor(math.log(error) / _BUCKET_WIDTH) if error > 0 else -math.inf
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Repair(Surgery):
-    """A surgery, with what was measured of it."""
+    """A surgery with the exclusions or higher precisions that meet a budget. Apply it as any other `Surgery`.
+
+    Attributes:
+        kl: Its error on the held-out inputs, in `measure`.
+        max_kl: The budget.
+        measure: The metric of `kl` and `max_kl`: "KL", or the task's own.
+        count: How many of `unit` the error was measured on.
+        unit: What was counted, such as "position" or "sample".
+        nbytes: The size of the weights after this surgery.
+        nbytes_before: The size of the weights before it.
+    """
 
     kl: float
-    """On the held-out inputs."""
     max_kl: float
     measure: str
     count: int
@@ -84,67 +97,84 @@ class Repair(Surgery):
     nbytes_before: int
 
 
-def at_higher_precision(surgery: Surgery) -> Surgery | None:
-    """The surgery with every module at its higher precision, if it has one."""
-    name = _higher_parameter(surgery)
+def raise_precision(surgery: Surgery) -> Surgery | None:
+    """Return the surgery with every module at its higher precision, or `None` if it has no such option."""
+    name = _find_higher_parameter(surgery)
     return None if name is None else surgery.definition(**{**surgery.parameters, name: "*"})
 
 
-def _higher_parameter(surgery: Surgery) -> str | None:
+def _find_higher_parameter(surgery: Surgery) -> str | None:
     parameters = surgery.definition.__signature__.parameters
-    return next((name for name in _HIGHER if name in parameters and surgery.definition.is_built_in), None)
+    return next((name for name in _HIGHER_PARAMETERS if name in parameters and surgery.definition.is_built_in), None)
 
 
 @dataclass(frozen=True, eq=False)
 class Repairer:
+    """Searches the Pareto front in `mixtures` for a repair of `surgery`."""
+
     surgery: Surgery
     before: Bundle
     runtime_options: RuntimeOptions
     mixtures: Sequence[Mixture]
-    checks: Callable[[Any], Sequence[EvaluationSet]]
+    build_held_out: Callable[[Any], Sequence[EvaluationSet]]
 
-    def output_of(self, label: str) -> str:
+    def find_node_output(self, label: str) -> str:
+        """Name the first output of the node that the ranking calls `label`."""
         nodes = (node for model in self.before.values() for node in model.graph.all_nodes())
         return next((name_of(node.outputs[0]) for node in nodes if label_of(node) == label), label)
 
     def repair(self, curve: Sequence[tuple[float, float]], max_kl: float, held_out: Any) -> Repair:
-        """`curve` pairs the added-up harm of some mixtures with what was measured of them."""
+        """Try mixtures from the cheapest on, aiming lower after each miss, until one meets `max_kl` on `held_out`.
+
+        `curve` pairs the predicted error of some mixtures with their measured one, starting with the step itself.
+        """
         if _EXCLUDE not in self.surgery.definition.__signature__.parameters:
             raise Error(f"repair() needs a parameter exclude=, a list of modules. Give {self.surgery.name} one.")
-        checks, engine = self.checks(held_out), Engine(self.before, self.runtime_options)
-        baselines = [check.outputs(engine) for check in checks]
+        sets = self.build_held_out(held_out)
+        measure, count, unit = sets[0].measure, sum(sets[0].counts), sets[0].unit
+        engine = Engine(self.before, self.runtime_options)
+        baselines = [each.run(engine) for each in sets]
         del engine
-        added, measured = np.array(curve[::-1]).T
-        expected = np.interp([each.harm for each in self.mixtures], added, np.maximum.accumulate(measured))
-        aim, whole, full = _AIM * max_kl, self.mixtures[-1].nbytes, weight_bytes(self.before)
-        is_tried_as_it_is, at = curve[0][1] <= max_kl, -1
-        while True:
-            later = (index for index in range(at + 1, len(self.mixtures)) if expected[index] <= aim)
-            at = 0 if is_tried_as_it_is and at < 0 else next(later, len(self.mixtures))
-            if at == len(self.mixtures) or (at and whole and self.mixtures[at].nbytes > (1 - _LEAST_SAVING) * whole):
-                raise self._unmet(max_kl, checks[0].measure, expected, full - whole)
-            surgery = self._with(self.mixtures[at])
+        predicted, measured = np.array(curve[::-1]).T
+        expected = np.interp([each.error for each in self.mixtures], predicted, np.maximum.accumulate(measured))
+        aim = _AIM * max_kl
+        # A step that met the budget on the ranking's inputs is first tried as it is.
+        index = 0 if curve[0][1] <= max_kl else self._find_mixture(expected, aim, start=0)
+        while index is not None:
+            surgery = self._build_surgery(self.mixtures[index])
             progress.report(f"checking {surgery.recipe_step}")
             outcome = perform(surgery, self.before)
-            if not outcome.matched and at:
-                raise self._unmet(max_kl, checks[0].measure, expected, full - whole)
+            if index and not outcome.matched:
+                break
             engine = Engine(outcome.bundle, self.runtime_options)
-            kl = max(check.harm(baseline, engine) for check, baseline in zip(checks, baselines, strict=True))
+            kl = max(each.measure_error(baseline, engine) for each, baseline in zip(sets, baselines, strict=True))
             if kl <= max_kl:
-                spec = checks[0].measure, sum(checks[0].counts), checks[0].unit, weight_bytes(outcome.bundle), full
-                return Repair(surgery.definition, surgery.parameters, kl, max_kl, *spec)
-            aim = min(aim, expected[at]) * min(max(_AIM * max_kl / kl, 0.1), _AIM)
+                sizes = weight_bytes(outcome.bundle), weight_bytes(self.before)
+                return Repair(surgery.definition, surgery.parameters, kl, max_kl, measure, count, unit, *sizes)
+            aim = min(aim, expected[index]) * min(max(_AIM * max_kl / kl, 0.1), _AIM)
+            index = self._find_mixture(expected, aim, start=index + 1)
+        raise self._unmet_budget_error(max_kl, measure, expected)
 
-    def _with(self, mixture: Mixture) -> Surgery:
+    def _find_mixture(self, expected: np.ndarray, aim: float, start: int) -> int | None:
+        """Find the first mixture from `start` on whose expected error is within `aim`, unless it undoes the step."""
+        index = next((index for index in range(start, len(self.mixtures)) if expected[index] <= aim), None)
+        return None if index and self.mixtures[index].nbytes > self._max_extra_bytes else index
+
+    @property
+    def _max_extra_bytes(self) -> float:
+        return (1 - _MIN_SAVING) * self.mixtures[-1].nbytes
+
+    def _build_surgery(self, mixture: Mixture) -> Surgery:
         parameters = dict(self.surgery.parameters)
-        for name, form in ((_EXCLUDE, BEFORE), (_higher_parameter(self.surgery), HIGHER)):
+        for name, form in ((_EXCLUDE, BEFORE), (_find_higher_parameter(self.surgery), HIGHER)):
             if name and mixture.named(form):
                 parameters[name] = [*as_list(parameters.get(name)), *mixture.named(form)]
         return self.surgery.definition(**parameters)
 
-    def _unmet(self, max_kl: float, measure: str, expected: np.ndarray, smallest: int) -> Error:
-        limit = (1 - _LEAST_SAVING) * self.mixtures[-1].nbytes
-        at = max((index for index, each in enumerate(self.mixtures[:-1]) if each.nbytes <= limit), default=0)
+    def _unmet_budget_error(self, max_kl: float, measure: str, expected: np.ndarray) -> Error:
+        smallest = weight_bytes(self.before) - self.mixtures[-1].nbytes
+        affordable = (index for index, each in enumerate(self.mixtures[:-1]) if each.nbytes <= self._max_extra_bytes)
+        at = max(affordable, default=0)
         return Error(
             f"The budget of {max_kl:g} cannot be met by {self.surgery.name}, short of undoing it. The least {measure} "
             f"to expect is about {expected[at]:.2g}, at {format_bytes(smallest + self.mixtures[at].nbytes)}. "

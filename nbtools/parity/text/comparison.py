@@ -1,6 +1,7 @@
-"""Tell a difference in the search from one in the logits.
+"""Compare a model that generates text with PyTorch.
 
-Measure a model that generates against PyTorch: free-running, and teacher-forced through the cache.
+Both sides first generate by themselves, which compares their searches. The graphs are then teacher-forced on PyTorch's
+text, which compares their logits at every position.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ import copy
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ from nbtools.generation.generator import Generator
 from nbtools.generation.request import Request
 from nbtools.generation.result import Generation
 from nbtools.graph.upcasting import find_rounding
-from nbtools.parity.measurements import Divergence, Measured, Trace
+from nbtools.parity.measurements import GenerationComparison, TextDivergence, Trace
 from nbtools.parity.text.in_graph import most_new_tokens
 from nbtools.parity.text.samples import NEW_TOKENS, build_default_inputs, fit_new_tokens
 from nbtools.parity.text.teacher_forcing import TeacherForcing
@@ -29,36 +30,41 @@ from nbtools.patching import apply_patches
 from nbtools.patching.inference import inference_mode
 from nbtools.runtime.engine import Engine
 
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, PreTrainedTokenizerBase
+
+Label = Callable[[int], str]
+"""Turns a token id into the text that shows it."""
+
+# One position is enough to expose a fault in an exact graph, but a lossy graph's mean KL needs many.
+_NEW_TOKENS_WHEN_LOSSY = 48
 # These say what is returned, or how PyTorch runs, and choose no token.
-_NOT_OF_THE_SEARCH = ("transformers_version", "use_cache", "cache_", "output_", "return_dict", "compile_", "_")
-_ONLY_FOR_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p")
+_NON_SEARCH_SETTINGS = ("transformers_version", "use_cache", "cache_", "output_", "return_dict", "compile_", "_")
+_SAMPLING_SETTINGS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p")
 
 
-def find_differing_settings(saved: Any, reference: Any, request: Request) -> tuple[str, ...]:
-    """The names of the settings on which two generation configs differ, apart from those that the call overrides."""
+def find_differing_settings(
+    saved: GenerationConfig, reference: GenerationConfig | None, request: Request
+) -> tuple[str, ...]:
+    """Name the settings on which two generation configs differ, apart from those that `request` overrides."""
     ours, theirs = _read_settings(saved), _read_settings(reference)
-    overridden = {*request.given, *(() if request.settings.get("do_sample") else _ONLY_FOR_SAMPLING)}
+    overridden = {*request.given, *(() if request.settings.get("do_sample") else _SAMPLING_SETTINGS)}
     if "max_new_tokens" in overridden:
         overridden.add("max_length")
     names = (ours.keys() | theirs.keys()) - overridden
     return tuple(sorted(name for name in names if ours.get(name) != theirs.get(name)))
 
 
-def _read_settings(config: Any) -> dict[str, Any]:
-    """Through JSON, which is how the saved one has come."""
-    fields = json.loads(config.to_json_string(use_diff=False)) if hasattr(config, "to_json_string") else {}
-    return {name: value for name, value in fields.items() if not name.startswith(_NOT_OF_THE_SEARCH)}
-
-
-Label = Callable[[int], str]
-
-# An exact graph is wrong at one position or at none, but a mean KL needs many.
-_NEW_TOKENS_WHEN_LOSSY = 48
+def _read_settings(config: GenerationConfig | None) -> dict[str, Any]:
+    """Read the search settings through JSON, so that a live config compares equal to one that was saved."""
+    fields = json.loads(config.to_json_string(use_diff=False)) if config and hasattr(config, "to_json_string") else {}
+    return {name: value for name, value in fields.items() if not name.startswith(_NON_SEARCH_SETTINGS)}
 
 
 def parity_request(generator: Generator, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> Request:
-    """As for `generate`, but without sampling and short, unless the caller says otherwise."""
-    given, whole, bundle = dict(keywords), bundle, bundle.inside
+    """Build a request as `generate` does, but short and without sampling unless the caller says otherwise."""
+    given = dict(keywords)
+    whole, bundle = bundle, bundle.inside
     if "streamer" in given:
         raise Error("parity() takes no streamer, since it generates twice. Use generate() to stream.")
     if inputs is None and generator.input_names[0] not in given:
@@ -76,31 +82,39 @@ def parity_request(generator: Generator, bundle: Bundle, inputs: Any, keywords: 
     return replace(request, given={**request.given, **length}, settings={**request.settings, **length})
 
 
-def measure(generator: Generator, engine: Engine, reference: Any, request: Request) -> Measured:
-    tokenizer, pieces = generator.configs.tokenizer, generator.comparable(request)
+def measure(generator: Generator, engine: Engine, reference: torch.nn.Module, request: Request) -> GenerationComparison:
+    """Generate on both sides, teacher-force the graphs on the reference's text, and measure the differences."""
+    tokenizer = generator.configs.tokenizer
+    windowed = generator.comparable(request)
     label: Label = str if tokenizer is None else lambda token: tokenizer.decode([token]) or f"<{token}>"
     with apply_patches(inference_mode(reference)):
-        measured = _measured(generator, engine, reference, pieces, label)
-        if pieces.rows == request.rows or any(trace.divergence for trace in measured.traces):
+        measured = _measure_traces(generator, engine, reference, windowed, label)
+        if windowed.rows == request.rows or any(trace.divergence for trace in measured.traces):
             return measured
         # Long audio was compared window by window, so what carries over between windows is still to be tried.
         expected, actual = _run_both(generator, engine, reference, request)
-    wholes = enumerate(zip(expected.sequences.tolist(), actual.sequences.tolist(), strict=False))
-    partings = (_divergence(expected, actual, row, 0, texts, label) for row, texts in wholes)
+    rows = enumerate(zip(expected.sequences.tolist(), actual.sequences.tolist(), strict=False))
+    divergences = (_find_divergence(expected, actual, row, 0, new_ids, label) for row, new_ids in rows)
     first, *others = measured.traces
-    return replace(measured, traces=(replace(first, divergence=next(filter(None, partings), None)), *others))
+    return replace(measured, traces=(replace(first, divergence=next(filter(None, divergences), None)), *others))
 
 
 def compare_searches(
-    generator: Generator, plain: Generator, engine: Engine, reference: Any, request: Request, measured: Measured
-) -> Measured:
-    """Run the reference's search on a lossy graph's own logits. Rounded weights cannot explain what still differs.
+    generator: Generator,
+    plain: Generator,
+    engine: Engine,
+    reference: torch.nn.Module,
+    request: Request,
+    measured: GenerationComparison,
+) -> GenerationComparison:
+    """Run the reference's search on a lossy graph's own logits, so that any difference is not due to its weights.
 
     `generator` may leave its search to a single file, and `plain` runs transformers' search on the graphs in `engine`.
     """
     if measured.other_search or not (measured.differing_settings or generator is not plain):
         return measured
-    request, adapter = generator.comparable(request), plain.adapter(engine)
+    request = generator.comparable(request)
+    adapter = plain.adapter(engine)
     adapter.generation_config = copy.deepcopy(getattr(reference, "generation_config", adapter.generation_config))
     with torch.random.fork_rng(devices=[]):
         actual = generator.run(generator.adapter(engine), request)
@@ -108,18 +122,26 @@ def compare_searches(
         expected = plain.run(adapter, request, keep_scores=True)
     # A single file is another graph than the decoder inside it, so rounded activations differ between the two.
     is_noisy = generator is not plain and any(map(find_rounding, engine.bundle.values()))
-    width, sides = request.prompt_width(expected.sequences), (expected, actual)
-    for row, texts in enumerate(zip(*(request.new_tokens(side.sequences) for side in sides), strict=False)):
+    width = request.prompt_width(expected.sequences)
+    sides = expected, actual
+    for row, new_ids in enumerate(zip(*(request.new_tokens(side.sequences) for side in sides), strict=False)):
         trace = measured.traces[min(row, len(measured.traces) - 1)]
         tolerance = max(trace.allowed, float(np.median(trace.errors)) * is_noisy)
-        if (parting := _divergence(expected, actual, row, width, texts, str)) and not parting.gap <= 2 * tolerance:
-            found = f"on the graph's own logits, PyTorch's search chooses otherwise at new token {parting.index + 1}"
+        if (
+            divergence := _find_divergence(expected, actual, row, width, new_ids, str)
+        ) and not divergence.gap <= 2 * tolerance:
+            found = f"on the graph's own logits, PyTorch's search chooses otherwise at new token {divergence.index + 1}"
             return replace(measured, other_search=found)
     return measured
 
 
-def _run_both(generator: Generator, engine: Engine, reference: Any, request: Request) -> tuple[Generation, Generation]:
-    """The graph goes first, so that what fails in PyTorch alone is known to be the reference's fault."""
+def _run_both(
+    generator: Generator, engine: Engine, reference: torch.nn.Module, request: Request
+) -> tuple[Generation, Generation]:
+    """Generate with the reference and with the graphs, and return the results in that order.
+
+    The graphs run first, so that an error that only PyTorch raises is known to be the reference's fault.
+    """
     state = torch.get_rng_state()
     actual = generator.run(generator.adapter(engine), request)
     try:
@@ -134,7 +156,9 @@ def _run_both(generator: Generator, engine: Engine, reference: Any, request: Req
         ) from error
 
 
-def _measured(generator: Generator, engine: Engine, reference: Any, request: Request, label: Label) -> Measured:
+def _measure_traces(
+    generator: Generator, engine: Engine, reference: torch.nn.Module, request: Request, label: Label
+) -> GenerationComparison:
     expected, actual = _run_both(generator, engine, reference, request)
     other_search = ""
     if len(actual.sequences) != len(expected.sequences):
@@ -142,27 +166,33 @@ def _measured(generator: Generator, engine: Engine, reference: Any, request: Req
         actual = replace(
             actual, sequences=actual.sequences[:1].repeat(len(expected.sequences), 0), sequences_scores=None
         )
-    test_case = TeacherForcing.of(expected.sequences, request, engine.bundle, reference)
-    tokens, mask, width = test_case.tokens, test_case.mask, test_case.width
+    test_case = TeacherForcing.from_generation(expected.sequences, request, engine.bundle, reference)
+    tokens, mask = test_case.tokens, test_case.mask
+    width = test_case.prefill_length
     sides = test_case.expected(), test_case.actual(engine)
-    wanted, got = (side["logits"] for side in sides)
-    if wanted.shape[-1] != got.shape[-1]:
-        raise Error(f"The reference has {wanted.shape[-1]} tokens and the graph {got.shape[-1]}. Pass its own model.")
-    first, traces = tokens.shape[1] - got.shape[1], []
-    for row, texts in enumerate(zip(*(request.new_tokens(side.sequences) for side in (expected, actual)), strict=True)):
-        places = first + np.flatnonzero(mask[row, first : width + len(texts[0])])
-        ours, theirs = got[row, places - first], wanted[row, places]
+    expected_logits, actual_logits = (side["logits"] for side in sides)
+    sizes = expected_logits.shape[-1], actual_logits.shape[-1]
+    if sizes[0] != sizes[1]:
+        raise Error(f"The reference has {sizes[0]} tokens and the graph {sizes[1]}. Pass its own model.")
+    # A graph with last-token logits gives none for the earlier tokens of the prompt.
+    first = tokens.shape[1] - actual_logits.shape[1]
+    traces = []
+    for row, new_ids in enumerate(
+        zip(*(request.new_tokens(side.sequences) for side in (expected, actual)), strict=True)
+    ):
+        positions = first + np.flatnonzero(mask[row, first : width + len(new_ids[0])])
+        ours, theirs = actual_logits[row, positions - first], expected_logits[row, positions]
         trace = Trace(
-            tokens=[label(token) for token in tokens[row, places].tolist()],
-            prompt_length=int((places < width).sum()),
+            tokens=[label(token) for token in tokens[row, positions].tolist()],
+            prompt_length=int((positions < width).sum()),
             errors=absolute_errors(ours, theirs, equal_nan=True).max(axis=-1),
             kl=kl_divergence(theirs, ours),
             agrees=ours.argmax(axis=-1) == theirs.argmax(axis=-1),
             allowed=compute_tolerance(theirs),
-            expected_text=list(map(label, texts[0])),
-            actual_text=list(map(label, texts[1])),
-            divergence=_divergence(expected, actual, row, width, texts, label),
-            scores=_scores(expected, actual, row),
+            expected_text=list(map(label, new_ids[0])),
+            actual_text=list(map(label, new_ids[1])),
+            divergence=_find_divergence(expected, actual, row, width, new_ids, label),
+            scores=_get_beam_scores(expected, actual, row),
             prompt=_describe_prompt(test_case, row, generator.configs.tokenizer),
             reached_limit=any((expected.reached_limit or [])[row : row + 1]),
         )
@@ -170,36 +200,39 @@ def _measured(generator: Generator, engine: Engine, reference: Any, request: Req
     settings = find_differing_settings(
         generator.configs.generation, getattr(reference, "generation_config", None), request
     )
-    pairs, unloaded = tuple(test_case.pair_up(*sides)), Engine(engine.bundle, engine.runtime_options)
-    return Measured(tuple(traces), test_case, unloaded, pairs, settings, other_search)
+    pairs = tuple(test_case.pair_up(*sides))
+    unloaded = Engine(engine.bundle, engine.runtime_options)
+    return GenerationComparison(tuple(traces), test_case, unloaded, pairs, settings, other_search)
 
 
-def _describe_prompt(test_case: TeacherForcing, row: int, tokenizer: Any) -> str:
-    ids = test_case.source.get("input_ids", None if test_case.source else test_case.tokens[:, : test_case.width])
-    if ids is None:
+def _describe_prompt(test_case: TeacherForcing, row: int, tokenizer: PreTrainedTokenizerBase | None) -> str:
+    """Decode one row's prompt or encoder input, or number it if it is not text."""
+    inputs = test_case.encoder_inputs or {"input_ids": test_case.tokens[:, : test_case.prefill_length]}
+    if (ids := inputs.get("input_ids")) is None:
         return f"input {row}"
-    real = ids[row][test_case.source.get("attention_mask", test_case.mask)[row, : ids.shape[1]] == 1].tolist()
+    real = ids[row][inputs.get("attention_mask", test_case.mask)[row, : ids.shape[1]] == 1].tolist()
     return str(real) if tokenizer is None else str(tokenizer.decode(real, skip_special_tokens=True))
 
 
-def _scores(expected: Generation, actual: Generation, row: int) -> tuple[float, float] | None:
+def _get_beam_scores(expected: Generation, actual: Generation, row: int) -> tuple[float, float] | None:
     if expected.sequences_scores is None or actual.sequences_scores is None:
         return None
     return float(expected.sequences_scores[row]), float(actual.sequences_scores[row])
 
 
-def _divergence(
-    expected: Generation, actual: Generation, row: int, width: int, texts: tuple[list[int], ...], label: Label
-) -> Divergence | None:
-    theirs, ours = texts
+def _find_divergence(
+    expected: Generation, actual: Generation, row: int, width: int, new_ids: tuple[list[int], ...], label: Label
+) -> TextDivergence | None:
+    """Find the first new token at which the two `new_ids` differ, and how close PyTorch's choice was there."""
+    theirs, ours = new_ids
     if theirs == ours:
         return None
     shorter = min(len(theirs), len(ours))
     index = next((index for index in range(shorter) if theirs[index] != ours[index]), shorter)
-    # Counted from the end, since Whisper's prefix is among the new tokens and has no scores.
+    # Counted from the end, since the new tokens may begin with a forced prefix, which has no scores.
     steps = expected.scores or ()
     step = len(steps) - (expected.sequences.shape[1] - width - index)
-    if totals := _scores(expected, actual, row):
+    if totals := _get_beam_scores(expected, actual, row):
         margin = gap = abs(totals[0] - totals[1])
     elif index < shorter and step >= 0:
         scores = steps[step][row]
@@ -207,5 +240,5 @@ def _divergence(
         margin, gap = float(best - second), abs(float(scores[theirs[index]] - scores[ours[index]]))
     else:
         margin = gap = np.inf
-    chosen = [label(text[index]) if index < len(text) else "(the end)" for text in texts]
-    return Divergence(index, chosen[0], chosen[1], margin, gap)
+    chosen = [label(text[index]) if index < len(text) else "(the end)" for text in new_ids]
+    return TextDivergence(index, chosen[0], chosen[1], margin, gap)

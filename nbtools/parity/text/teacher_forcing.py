@@ -26,25 +26,25 @@ from nbtools.patching.inference import inference_mode
 from nbtools.runtime.decoder import Decoder, encode
 from nbtools.runtime.engine import Engine
 
-_ENCODED = "encoder_last_hidden_state"
+_ENCODER_OUTPUT = "encoder_last_hidden_state"
 
 
 @dataclass(frozen=True, eq=False)
 class TeacherForcing:
-    """The `Trial` of a model that generates text."""
+    """The test case of a model that generates text: a prefill and then decode steps, on fixed tokens."""
 
     tokens: np.ndarray
     mask: np.ndarray
-    source: dict[str, np.ndarray]
-    width: int
+    encoder_inputs: dict[str, np.ndarray]
+    prefill_length: int
     """How many of the tokens the graph takes in its prefill."""
-    model: Any = None
+    model: torch.nn.Module | None = None
     bundle: Bundle | None = None
-    """The graphs whose way of running the PyTorch model has to mirror."""
+    """The graphs, whose position ids and KV cache handling the reference has to mirror."""
     step_sizes: tuple[int, ...] = ()
     """How many tokens each of the first steps after the prefill takes. Every other step takes one."""
     description: str = "the samples"
-    as_generation: bool = False
+    last_logits_only: bool = False
     """Whether to ask for the last position's logits alone, as generation does."""
     as_beams: bool = False
     """Whether the rows share their prefill, and change places before the last step, as beams do."""
@@ -52,35 +52,43 @@ class TeacherForcing:
     measure = KL
 
     @classmethod
-    def of(cls, sequences: np.ndarray, request: Request, bundle: Bundle, model: Any = None) -> TeacherForcing:
-        """On what `request` generated. The last token is fed too, so that a cached step is always measured."""
-        spec, rows, width = bundle.text_spec, len(sequences), request.prompt_width(sequences)
-        assert spec is not None
+    def from_generation(
+        cls, sequences: np.ndarray, request: Request, bundle: Bundle, model: torch.nn.Module | None = None
+    ) -> TeacherForcing:
+        """Build the case from the `sequences` that `request` generated.
+
+        The last token is fed too, so that there is always a decode step to compare.
+        """
+        spec = bundle.text_spec
+        rows = len(sequences)
+        prefill_length = request.prompt_width(sequences)
         inputs = {name: np.repeat(array, rows // len(array), axis=0) for name, array in request.inputs.items()}
         mask = np.ones_like(sequences)
         if (given := inputs.get("decoder_attention_mask" if spec.encoder_input else "attention_mask")) is not None:
-            mask[:, width - given.shape[1] : width] = given
-        source = {
+            mask[:, prefill_length - given.shape[1] : prefill_length] = given
+        encoder_inputs = {
             name: array for name, array in inputs.items() if spec.encoder_input and not name.startswith("decoder_")
         }
+        # Generation never feeds its last token, which may therefore lie beyond the position table.
         end = -1 if spec.has_position_table and mask.sum(axis=1).max() > (spec.declared_positions or 0) else None
-        return cls(sequences[:, :end], mask[:, :end], source, width, model, bundle)
+        return cls(sequences[:, :end], mask[:, :end], encoder_inputs, prefill_length, model, bundle)
 
     @property
     def masks(self) -> list[np.ndarray]:
-        return [self.mask, *(array for name, array in self.source.items() if name == "attention_mask")]
+        return [self.mask, *(array for name, array in self.encoder_inputs.items() if name == "attention_mask")]
 
     @property
     def passes(self) -> list[tuple[int, int]]:
-        """The first position of each pass of the decoder, and the one after its last."""
-        ends = np.cumsum([0, self.width, *self.step_sizes]).tolist()
+        """The start and end position of each decoder pass."""
+        ends = np.cumsum([0, self.prefill_length, *self.step_sizes]).tolist()
         return list(pairwise([*ends, *range(ends[-1] + 1, self.tokens.shape[1] + 1)]))
 
     def in_one_pass(self) -> TeacherForcing:
-        return replace(self, width=self.tokens.shape[1], step_sizes=(), as_beams=False)
+        """Return the same case with all its tokens in the prefill."""
+        return replace(self, prefill_length=self.tokens.shape[1], step_sizes=(), as_beams=False)
 
     def expected(self) -> Outputs:
-        """From one pass with no cache where that gives the same, so that it shares nothing with the path under test."""
+        """Run the reference in one pass with no KV cache where possible, so that it shares no path with the graphs."""
         with (
             apply_patches(inference_mode(self.model)),
             torch.no_grad(),
@@ -89,27 +97,30 @@ class TeacherForcing:
             if self._depends_on_passes:
                 return {"logits": self._run_reference_in_passes()}
             output = self._run_reference(0, self.tokens.shape[1], use_cache=False)
-            return {name: np.asarray(output[name]) for name in ("logits", _ENCODED) if name in output}
+            return {name: np.asarray(output[name]) for name in ("logits", _ENCODER_OUTPUT) if name in output}
 
     def actual(self, engine: Engine) -> Outputs:
-        """The prefill, and then each step. Last-token logits give one position for each of those."""
+        """Run the prefill and then each decode step. With last-token logits, each pass gives one position."""
         rows = len(self.tokens)
-        context = encode(engine, *self.source.values()) if self.source else None
-        decoding = Decoder(engine, context, copies=rows if self.as_beams else 1, last_only=self.as_generation)
-        positions, pieces, others = positions_from(self.mask), [], Outputs()
+        context = encode(engine, *self.encoder_inputs.values()) if self.encoder_inputs else None
+        decoder = Decoder(engine, context, copies=rows if self.as_beams else 1, last_only=self.last_logits_only)
+        positions = positions_from(self.mask)
+        pieces = []
+        others = Outputs()
         order = np.arange(rows)[::-1] if self.as_beams else np.arange(rows)
         for start, end in self.passes:
             progress.report(f"teacher-forcing token {end}")
             if self.as_beams and end == self.tokens.shape[1]:
-                decoding.reorder(order)
+                decoder.reorder(order)
                 order = np.arange(rows)
-            logits = decoding.step(self.tokens[order, start:end], self.mask[order, :end], positions[order, start:end])
+            logits = decoder.step(self.tokens[order, start:end], self.mask[order, :end], positions[order, start:end])
             pieces.append(logits[order] if self.as_beams else logits)
-            others = others if start else self._collect_other_outputs(decoding)
-        logits = np.concatenate(pieces, axis=1) if pieces[1:] else pieces[0]
+            if start == 0:
+                others = self._collect_other_outputs(decoder)
+        logits = np.concatenate(pieces, axis=1) if len(pieces) > 1 else pieces[0]
         missing = self.tokens.shape[1] - logits.shape[1]
-        if missing and not self.as_generation and not engine.bundle.named(engine.bundle.decoder, Role.LAST_LOGITS):
-            # Any other graph owes logits for every token, and what it leaves out counts as wrong.
+        if missing and not self.last_logits_only and not engine.bundle.named(engine.bundle.decoder, Role.LAST_LOGITS):
+            # This graph should give logits for every token, so the missing ones count as wrong.
             logits = np.pad(logits, ((0, 0), (missing, 0), (0, 0)), constant_values=np.nan)
         return {"logits": logits, **others}
 
@@ -117,13 +128,13 @@ class TeacherForcing:
         sides = expected["logits"], actual["logits"]
         is_whole = all(logits.shape[1] == self.tokens.shape[1] for logits in sides)
         for number, (start, end) in enumerate(self.passes):
-            theirs, ours = (self._pick(logits, number, is_whole) for logits in sides)
+            theirs, ours = (self._select_pass(logits, number, is_whole) for logits in sides)
             tokens = format_count(end - start, "token")
             yield Pair("logits", theirs, ours, f"a step of {tokens} on a KV cache of {start:,}" if start else "")
         for name in sorted(expected.keys() & actual.keys() - {"logits"}):
             # A surgery may change how much of an exposed value one pass computes.
             if expected[name].shape == actual[name].shape:
-                mask = self.source.get("attention_mask") if name == _ENCODED else None
+                mask = self.encoder_inputs.get("attention_mask") if name == _ENCODER_OUTPUT else None
                 is_real = mask == 1 if mask is not None and mask.shape == actual[name].shape[:2] else ...
                 yield Pair(name, expected[name][is_real], actual[name][is_real])
 
@@ -131,21 +142,21 @@ class TeacherForcing:
         def at_real_tokens(outputs: Outputs) -> Outputs:
             return {**outputs, "logits": outputs["logits"][self.mask == 1]}
 
-        def run(model: Any) -> Outputs:
-            return at_real_tokens(replace(self, model=model, source=in_float64(self.source)).expected())
+        def run(model: torch.nn.Module) -> Outputs:
+            return at_real_tokens(replace(self, model=model, encoder_inputs=in_float64(self.encoder_inputs)).expected())
 
         return measured_rounding(self.model, run, at_real_tokens(expected))
 
-    def harm(self, expected: Outputs, actual: Outputs) -> float:
-        """Blame calls this for every module, and PyTorch is several times quicker at it than NumPy."""
+    def compute_error(self, expected: Outputs, actual: Outputs) -> float:
+        """Compute the mean KL divergence. This uses torch for its speed, since blame calls it for every module."""
         is_real = self.mask[:, -actual["logits"].shape[1] :] == 1
         sides = (side["logits"][:, -is_real.shape[1] :][is_real] for side in (expected, actual))
         log_p, log_q = (torch.from_numpy(logits).log_softmax(-1, dtype=torch.float64) for logits in sides)
         kl = float(torch.where(log_p.isneginf(), 0, log_p.exp() * (log_p - log_q)).sum(-1).mean())
         return np.inf if np.isnan(kl) else max(kl, 0.0)
 
-    def _pick(self, logits: np.ndarray, number: int, is_whole: bool) -> np.ndarray:
-        """The logits of one pass, as (token, vocabulary): at every real token, or at the last one of each row."""
+    def _select_pass(self, logits: np.ndarray, number: int, is_whole: bool) -> np.ndarray:
+        """Select one pass's logits as (token, vocabulary): at every real token, or else at each row's last one."""
         start, end = self.passes[number]
         mask = self.mask[:, start:end]
         if is_whole:
@@ -154,25 +165,28 @@ class TeacherForcing:
             return logits[:, number]
         return np.asarray(logits[np.arange(len(mask)), start + mask.cumsum(axis=1).argmax(axis=1)])
 
-    def _collect_other_outputs(self, decoding: Decoder) -> Outputs:
-        """What the prefill gave beside logits. At padded positions an exposed value depends on the kernel."""
-        encoded = decoding.context.get(Port(Role.ENCODED))
-        outputs = {} if encoded is None else {_ENCODED: encoded}
+    def _collect_other_outputs(self, decoder: Decoder) -> Outputs:
+        """Collect the prefill's other outputs. Exposed values count only without padding, where they are defined."""
+        encoded = decoder.context.get(Port(Role.ENCODED))
+        outputs = {} if encoded is None else {_ENCODER_OUTPUT: encoded}
         if all(mask.all() for mask in self.masks):
-            attentions = {f"cross_attentions.{layer}": each for layer, each in enumerate(decoding.cross_attentions)}
-            outputs |= decoding.outputs | attentions
+            attentions = {f"cross_attentions.{layer}": each for layer, each in enumerate(decoder.cross_attentions)}
+            outputs |= decoder.outputs | attentions
         return outputs
 
     @property
     def _depends_on_passes(self) -> bool:
-        """Under longrope and dynamic RoPE, a token's logits depend on how long the text was when it was fed."""
+        """Whether logits depend on how long the text was when their token was fed, as with longrope or dynamic RoPE."""
         spec = self.bundle.text_spec if self.bundle else None
         return bool(spec and spec.rope_changes_after and self.tokens.shape[1] > spec.rope_changes_after)
 
     def _run_reference_in_passes(self) -> np.ndarray:
+        """Run the reference in the same passes as the graphs, rebuilding its KV cache where they do."""
         assert self.bundle is not None
-        has_cache, limit = self.bundle.named(self.bundle.decoder, Role.PAST), self.bundle.text_spec.rebuilds_cache_after
-        cache, pieces = None, []
+        has_cache = self.bundle.named(self.bundle.decoder, Role.PAST)
+        limit = self.bundle.text_spec.rebuilds_cache_after
+        cache = None
+        pieces = []
         for start, end in self.passes:
             if not has_cache or (limit and start <= limit < end):
                 cache = None
@@ -184,9 +198,10 @@ class TeacherForcing:
         return np.concatenate(pieces, axis=1)
 
     def _run_reference(self, start: int, end: int, **more: Any) -> Any:
-        prefix = "decoder_" if self.source else ""
+        assert self.model is not None
+        prefix = "decoder_" if self.encoder_inputs else ""
         inputs = {f"{prefix}input_ids": self.tokens[:, start:end], f"{prefix}attention_mask": self.mask[:, :end]}
         if self.bundle and self.bundle.named(self.bundle.decoder, Role.POSITIONS):
             inputs[f"{prefix}position_ids"] = positions_from(self.mask)[:, start:end]
-        tensors = {name: torch.tensor(array) for name, array in (self.source | inputs).items()}
+        tensors = {name: torch.tensor(array) for name, array in (self.encoder_inputs | inputs).items()}
         return self.model(**tensors, **more, return_dict=True)

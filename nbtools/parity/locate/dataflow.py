@@ -1,6 +1,6 @@
-"""How a bundle's activations flow, and where they cross from one module to another.
+"""The dataflow between a bundle's float values, and where they cross from one module to another.
 
-Values go by name, so that the prompt graph and the step graph of one decoder read as one.
+Values are identified by name, so that a decoder's prefill graph and decode graph read as one.
 """
 
 from __future__ import annotations
@@ -18,43 +18,46 @@ from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import is_large, name_of
 from nbtools.surgery.quantization.selection import enclosing
 
-# What these make of a weight is no module's output, and watching it would copy the weight on every run.
+# A weight that these have rearranged is no module's output, and capturing it would copy the weight on every run.
 _REARRANGING = ("Constant", "Transpose", "Reshape", "Cast", "Identity")
 
 
-class Wiring:
+class Dataflow:
+    """An index of which node produces each float value, what it is computed from, and which modules it leaves."""
+
     def __init__(self, bundle: Bundle) -> None:
-        self.makers: dict[str, ir.Node] = {}
-        """In the order of the graphs."""
+        self.producers: dict[str, ir.Node] = {}
+        """The node that produces each value, in graph order."""
         self.parts: dict[str, str] = {}
-        self.results: set[str] = set()
-        """The graphs' outputs, but for the self cache."""
+        self.graph_outputs: set[str] = set()
+        """The graphs' outputs, except for the self-attention KV cache."""
         self.leaving: dict[str, set[str]] = defaultdict(set)
         """For each module, the values that it computes and that something outside it reads."""
         self.watched: set[str] = set()
+        """The values to capture: those at a module's border, and those that a surgery added."""
         self.activations: set[str] = set()
-        """What depends on a weight or on a float input, and so is no mask or position."""
-        self._before: dict[str, set[str]] = defaultdict(set)
+        """The values that depend on a weight or on a float input, and so are neither masks nor positions."""
+        self._inputs: dict[str, set[str]] = defaultdict(set)
         for part, model in bundle.items():
             typed = snapshot(model)
             fill_in_dtypes(typed)
-            self._read(part, typed.graph, bundle.named(part, Role.PRESENT))
+            self._index_graph(part, typed.graph, bundle.named(part, Role.PRESENT))
 
-    def upstream(self, starts: Iterable[str], is_end: Callable[[str], bool] = lambda name: False) -> set[str]:
-        """`starts` and what they are computed from, up to but without the values at which `is_end` stops."""
+    def find_upstream(self, starts: Iterable[str], is_end: Callable[[str], bool] = lambda name: False) -> set[str]:
+        """Collect `starts` and all that they are computed from, stopping before any value for which `is_end` holds."""
         reached = set(starts)
         pending = list(reached)
         while pending:
-            new = [name for name in self._before.get(pending.pop(), ()) if name not in reached and not is_end(name)]
+            new = [name for name in self._inputs.get(pending.pop(), ()) if name not in reached and not is_end(name)]
             reached.update(new)
             pending += new
         return reached
 
-    def feeding(self, names: Iterable[str]) -> set[str]:
-        """What the nodes that make `names` read."""
-        return {source for name in names for source in self._before.get(name, ())}
+    def find_direct_inputs(self, names: Iterable[str]) -> set[str]:
+        """Collect the direct inputs of the nodes that produce `names`."""
+        return {source for name in names for source in self._inputs.get(name, ())}
 
-    def _read(self, part: str, graph: ir.Graph, cache: Collection[str]) -> None:
+    def _index_graph(self, part: str, graph: ir.Graph, cache: Collection[str]) -> None:
         constants: set[ir.Value | None] = {None, *graph.initializers.values()}
         for node in graph:
             if node.op_type in _REARRANGING and constants.issuperset(node.inputs):
@@ -63,25 +66,27 @@ class Wiring:
             for value in (value for value in node.outputs if value.name and _may_be_float(value)):
                 self._link(part, node, name_of(value), sources)
                 if value not in constants and value.name not in cache:
-                    self._place(value, node)
+                    self._index_borders(value, node)
 
     def _link(self, part: str, node: ir.Node, name: str, sources: list[ir.Value]) -> None:
-        self.makers.setdefault(name, node)
+        self.producers.setdefault(name, node)
         self.parts.setdefault(name, part)
         for source in sources:
-            self._before[name].add(name_of(source))
+            self._inputs[name].add(name_of(source))
             is_weight = is_parameter(source) or (source.const_value is not None and is_large(source.const_value))
             if is_weight or source.is_graph_input() or source.name in self.activations:
                 self.activations.add(name)
 
-    def _place(self, value: ir.Value, node: ir.Node) -> None:
-        name, home = name_of(value), home_of(value)
+    def _index_borders(self, value: ir.Value, node: ir.Node) -> None:
+        """Record which modules `value` leaves, and whether it has to be captured."""
+        name = name_of(value)
+        home = home_of(value)
         touching = {module_of(each) for each in (node, *value.consumers())}
         for module in enclosing(home) if home else ():
             if value.is_graph_output() or not all(is_inside(each, module) for each in touching):
                 self.leaving[module].add(name)
         if value.is_graph_output():
-            self.results.add(name)
+            self.graph_outputs.add(name)
         if value.is_graph_output() or touching != {home} or step_of(node):
             self.watched.add(name)
 
