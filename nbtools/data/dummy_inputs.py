@@ -41,7 +41,7 @@ def make_dummy_feeds(graph: ir.Graph, given: Mapping[str, Any], seed: int = 0) -
         if name in given:
             continue
         if dims is None or value.dtype in (None, ir.DataType.STRING) or not isinstance(value.type, ir.TensorType):
-            raise Error(f"No dummy value can be made up for the input {name}. Pass it to parity() by keyword.")
+            raise Error(f"No dummy value can be drawn for the input {name}. Pass it to parity() by keyword.")
         shape = [
             dim if isinstance(dim, int) and dim >= 0 else sizes.setdefault(str(dim or axis), _choose_size(name, axis))
             for axis, dim in enumerate(dims)

@@ -93,7 +93,7 @@ def compare(test_case: FileCase, engine: Engine, other: Engine, is_lossy: bool, 
     except Error as error:
         if not (dummies := ", ".join(each for each in test_case.feeds if each not in test_case.given)):
             raise
-        raise Error(f"{error} The values of {dummies} were made up; pass real ones to parity() by keyword.") from error
+        raise Error(f"{error} The values of {dummies} are dummies; pass real ones to parity() by keyword.") from error
     actual = test_case.actual(engine)
     if not (shared := [each for each in expected if each in actual]):
         raise Error(f"The two graphs share no output: {list(expected)} against {list(actual)}. Give them one name.")

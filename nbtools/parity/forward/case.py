@@ -94,9 +94,9 @@ class ForwardCase:
         """Build the model's keyword arguments for each pass, from `inputs` and the keywords `given` beside them."""
         if inputs is not None:
             return [self.preprocess(inputs, given)]
-        return [
-            given if given.keys() & self.spec.inputs.keys() else {**self.crop_to_fit(self.prepare_samples()), **given}
-        ]
+        if given.keys() & self.spec.inputs.keys():
+            return [given]
+        return [{**self.crop_to_fit(self.prepare_samples()), **given}]
 
     def preprocess(self, inputs: Any, given: dict[str, Any]) -> dict[str, Any]:
         """Run the tokenizer or processor on `inputs`. The keywords in `given` override what it produces."""
@@ -105,16 +105,16 @@ class ForwardCase:
         if "input_ids" in names and is_text(inputs):
             vocab_size = int(self.spec.inputs["input_ids"].span[1]) + 1
             ids, mask = tokenize(inputs, self.configs.tokenizer, pad_left=False, vocab_size=vocab_size)
-            prepared_inputs = {"input_ids": ids, "attention_mask": mask}
+            prepared = {"input_ids": ids, "attention_mask": mask}
         elif "pixel_values" in names and image_processor_in(processor):
-            prepared_inputs = self.prepare_images(inputs)
+            prepared = self.prepare_images(inputs)
         elif extractor := extractor_in(processor):
-            prepared_inputs = audio_features(inputs, given.pop("sampling_rate", None), extractor)
+            prepared = audio_features(inputs, given.pop("sampling_rate", None), extractor)
         elif self.configs.tokenizer is not None:
             raise Error(f"This model takes a text or a list of texts, not {inputs!r:.40}. Pass ids as input_ids=.")
         else:
             raise Error(f"This model has no processor for such inputs. Pass tensors by keyword: {', '.join(names)}.")
-        return {**{name: each for name, each in prepared_inputs.items() if name in names}, **given}
+        return {**{name: each for name, each in prepared.items() if name in names}, **given}
 
     def prepare_images(self, images: Any) -> dict[str, Any]:
         if not (processor := image_processor_in(self.configs.processor)):
@@ -125,17 +125,15 @@ class ForwardCase:
         """Prepare the built-in samples if the processor can make every required input, and else dummy inputs."""
         processor = self.configs.processor
         names = self.spec.inputs
-        prepared_inputs: dict[str, Any] = {}
+        prepared: dict[str, Any] = {}
         if "input_ids" in names and self.configs.tokenizer is not None:
-            prepared_inputs |= self.preprocess(sentences(self.variant), {})
+            prepared |= self.preprocess(sentences(self.variant), {})
         if "pixel_values" in names and image_processor_in(processor):
-            prepared_inputs |= self.preprocess(self.draw_sample_images(), {})
+            prepared |= self.preprocess(self.draw_sample_images(), {})
         if extractor := extractor_in(processor):
-            prepared_inputs |= self.preprocess(sweeps(extractor.sampling_rate, self.variant), {})
-        is_complete = all(
-            name in prepared_inputs or each.default is not None for name, each in self._caller_inputs.items()
-        )
-        return prepared_inputs if is_complete and self._accepts(prepared_inputs) else self.draw_dummies()
+            prepared |= self.preprocess(sweeps(extractor.sampling_rate, self.variant), {})
+        is_complete = all(name in prepared or each.default is not None for name, each in self._caller_inputs.items())
+        return prepared if is_complete and self._accepts(prepared) else self.draw_dummies()
 
     def draw_sample_images(self) -> list[Image]:
         return scenes(self.variant)
@@ -152,11 +150,11 @@ class ForwardCase:
         """Run the reference. With fixed shapes, built-in inputs get the same padding as in the graphs."""
         if self.spec.fixed is None or not self.is_built_in:
             return _concatenate_passes([self._run_reference(arrays) for arrays in self.feeds])
-        filled = [pad_to_fixed_shapes(self.spec, fill_defaults(self.spec, arrays)) for arrays in self.feeds]
-        sizes = [measure_axes(self.spec, arrays) for arrays in self.feeds]
-        return _concatenate_passes(
-            [crop_outputs(self.spec, self._run_reference(a), s) for a, s in zip(filled, sizes, strict=True)]
-        )
+        outputs = []
+        for arrays in self.feeds:
+            padded = pad_to_fixed_shapes(self.spec, fill_defaults(self.spec, arrays))
+            outputs.append(crop_outputs(self.spec, self._run_reference(padded), measure_axes(self.spec, arrays)))
+        return _concatenate_passes(outputs)
 
     def actual(self, engine: Engine) -> Arrays:
         engine = engine.with_original_names()
@@ -219,22 +217,22 @@ class ForwardCase:
     def _fixed_sizes(self) -> dict[str, int]:
         return self.spec.fixed.sizes if self.spec.fixed else {}
 
-    def _accepts(self, prepared_inputs: Mapping[str, Any]) -> bool:
+    def _accepts(self, prepared: Mapping[str, Any]) -> bool:
         """Tell whether the graph accepts these inputs, once they are cropped."""
         try:
-            pad_to_fixed_shapes(self.spec, validate_inputs(self.spec, self.crop_to_fit(prepared_inputs)))
+            pad_to_fixed_shapes(self.spec, validate_inputs(self.spec, self.crop_to_fit(prepared)))
         except Error:
             return False
         return True
 
-    def crop_to_fit(self, prepared_inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def crop_to_fit(self, prepared: Mapping[str, Any]) -> dict[str, Any]:
         """Crop inputs to the largest sizes that the graph accepts."""
         limits = {name: axis.longest for name, axis in self.spec.axes.items()} | self._fixed_sizes
 
         def crop(name: str, array: Any) -> Any:
             return array[tuple(slice(limits.get(str(dim))) for dim in self.spec.inputs[name].shape)]
 
-        return {name: crop(name, each) if name in self.spec.inputs else each for name, each in prepared_inputs.items()}
+        return {name: crop(name, each) if name in self.spec.inputs else each for name, each in prepared.items()}
 
 
 class _DummyCase(ForwardCase):
@@ -257,13 +255,13 @@ class _DummyCase(ForwardCase):
         return (select_real_tokens(pair, self.masks) for pair in super().pair_up(expected, actual))
 
 
-def _concatenate_passes(passes: Sequence[Arrays]) -> Arrays:
+def _concatenate_passes(outputs: Sequence[Arrays]) -> Arrays:
     """Concatenate the outputs of several passes along the batch, padding the shorter ones with zeros."""
-    first, *later = passes
+    first, *later = outputs
 
     def join(arrays: list[np.ndarray]) -> np.ndarray:
         longest = np.max([array.shape[1:] for array in arrays], axis=0)
         gaps = ([(0, 0), *((0, int(gap)) for gap in longest - array.shape[1:])] for array in arrays)
         return np.concatenate([np.pad(array, widths) for array, widths in zip(arrays, gaps, strict=True)])
 
-    return {name: join([each[name] for each in passes]) for name in first} if later else first
+    return {name: join([each[name] for each in outputs]) for name in first} if later else first

@@ -42,12 +42,13 @@ class Similarities(Exhibit):
 
 def compare_similarities(expected: Arrays, actual: Arrays, name: str, labels: Sequence[str] = ()) -> Similarities:
     """Build the cosine matrix of the output `name`. The error is that of the worst output."""
-    harm, worst = max((cosine_distance(expected[each], actual[each]), each) for each in expected)
+    distance, worst = max((cosine_distance(expected[each], actual[each]), each) for each in expected)
     theirs, ours = normalize_rows(expected[name]), normalize_rows(actual[name])
     rows = list(labels) if len(labels) == len(theirs) else [f"input {row}" for row in range(len(theirs))]
+    cosine = f"{1 - distance:.6f}"
     return Similarities(
-        summary=f"Over {format_count(len(rows), 'input')}, the mean cosine with PyTorch is {1 - harm:.6f} ({worst}).",
-        harm=harm,
+        summary=f"Over {format_count(len(rows), 'input')}, the mean cosine with PyTorch is {cosine} ({worst}).",
+        harm=distance,
         measure=COSINE,
         title=f"cosine between the inputs, by their {name}",
         rows=rows,
@@ -85,13 +86,13 @@ class SentenceCase(ForwardCase):
         return [kind for kind in kinds if kind.keys() & self.spec.inputs.keys()]
 
     def preprocess(self, inputs: Any, given: dict[str, Any]) -> dict[str, Any]:
-        prepared_inputs = super().preprocess(inputs, given)
+        prepared = super().preprocess(inputs, given)
         processor = self.configs.processor
         texts = [inputs] if isinstance(inputs, str) else list(inputs) if is_text(inputs) else []
         if not (texts and all(isinstance(each, str) for each in texts) and isinstance(processor, SentenceProcessor)):
             if self._prompt and texts:
                 raise Error("This export has no saved prompts for such inputs. Put the prompt before each text.")
-            return prepared_inputs
+            return prepared
         prompt = processor.resolve_prompt(self._prompt.get("prompt"), self._prompt.get("prompt_name"))
         tokens = processor(texts, prompt=prompt, return_tensors="np")
         if not given.keys() & self.spec.inputs.keys():

@@ -197,11 +197,8 @@ def _list_options(
     """Yield the options for each group of tied modules, each with its error and its extra bytes over the step."""
     capped = {module: min(error, _ERROR_CAP) for module, error in errors.items()}
     # How much of the error is left at the higher precision, for the modules where that was not measured.
-    ratio = float(
-        np.median(
-            [min(higher_errors[name], capped[name]) / capped[name] for name in higher_errors if capped[name]] or [1]
-        )
-    )
+    ratios = [min(error / capped[name], 1) for name, error in higher_errors.items() if capped[name]]
+    ratio = float(np.median(ratios or [1]))
     for group in _group_tied_modules(switchable):
         # Naming a module also names those inside it.
         covered = [module for module in errors if any(is_inside(module, name) for name in group)]
@@ -243,9 +240,8 @@ def _sample_front(
 ) -> Iterator[tuple[Mixture, dict[str, int]]]:
     """Pick the mixtures for the curve, each with the form that it gives every module."""
     whole = mixtures[0].error
-    for mixture in dict.fromkeys(
-        next(each for each in mixtures if each.error <= share * whole) for share in _CURVE_FRACTIONS
-    ):
+    picked = (next(each for each in mixtures if each.error <= fraction * whole) for fraction in _CURVE_FRACTIONS)
+    for mixture in dict.fromkeys(picked):
         choice = dict.fromkeys(modules, AFTER)
         for form in (HIGHER, BEFORE):
             names = mixture.named(form)

@@ -10,10 +10,11 @@ import copy
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from nbtools.base.errors import Error, summarize_error
 from nbtools.bundle.bundle import Bundle
@@ -29,9 +30,6 @@ from nbtools.parity.text.teacher_forcing import TeacherForcing
 from nbtools.patching import apply_patches
 from nbtools.patching.inference import inference_mode
 from nbtools.runtime.engine import Engine
-
-if TYPE_CHECKING:
-    from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 Label = Callable[[int], str]
 """Turns a token id into the text that shows it."""
@@ -57,7 +55,7 @@ def find_differing_settings(
 
 def _read_settings(config: GenerationConfig | None) -> dict[str, Any]:
     """Read the search settings through JSON, so that a live config compares equal to one that was saved."""
-    fields = json.loads(config.to_json_string(use_diff=False)) if config and hasattr(config, "to_json_string") else {}
+    fields = json.loads(config.to_json_string(use_diff=False)) if isinstance(config, GenerationConfig) else {}
     return {name: value for name, value in fields.items() if not name.startswith(_NON_SEARCH_SETTINGS)}
 
 
@@ -127,9 +125,8 @@ def compare_searches(
     for row, new_ids in enumerate(zip(*(request.new_tokens(side.sequences) for side in sides), strict=False)):
         trace = measured.traces[min(row, len(measured.traces) - 1)]
         tolerance = max(trace.allowed, float(np.median(trace.errors)) * is_noisy)
-        if (
-            divergence := _find_divergence(expected, actual, row, width, new_ids, str)
-        ) and not divergence.gap <= 2 * tolerance:
+        divergence = _find_divergence(expected, actual, row, width, new_ids, str)
+        if divergence and not divergence.gap <= 2 * tolerance:
             found = f"on the graph's own logits, PyTorch's search chooses otherwise at new token {divergence.index + 1}"
             return replace(measured, other_search=found)
     return measured
@@ -177,9 +174,8 @@ def _measure_traces(
     # A graph with last-token logits gives none for the earlier tokens of the prompt.
     first = tokens.shape[1] - actual_logits.shape[1]
     traces = []
-    for row, new_ids in enumerate(
-        zip(*(request.new_tokens(side.sequences) for side in (expected, actual)), strict=True)
-    ):
+    both_texts = zip(request.new_tokens(expected.sequences), request.new_tokens(actual.sequences), strict=True)
+    for row, new_ids in enumerate(both_texts):
         positions = first + np.flatnonzero(mask[row, first : width + len(new_ids[0])])
         ours, theirs = actual_logits[row, positions - first], expected_logits[row, positions]
         trace = Trace(
