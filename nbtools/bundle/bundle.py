@@ -1,9 +1,10 @@
-"""The state of a model at one point of its history."""
+"""The bundle: a model's graphs and all that describes them, at one point of a session's history."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -12,6 +13,8 @@ from nbtools.base.errors import Error, unknown_name_error
 from nbtools.bundle.in_graph_search import InGraphSearch
 from nbtools.bundle.roles import Port, Role
 from nbtools.bundle.specs import ForwardSpec, ModelSpec, TextSpec
+from nbtools.bundle.state import CacheSpec, StateSpec
+from nbtools.graph.values import dims_of
 
 DECODER = "decoder"
 ENCODER = "encoder"
@@ -35,6 +38,8 @@ class Origin:
 
 @dataclass(frozen=True)
 class PatchUse:
+    """One patch that was active while the model was traced."""
+
     name: str
     reason: str
     hits: int | None
@@ -43,7 +48,12 @@ class PatchUse:
 
 @dataclass(frozen=True, repr=False)
 class ExportRecord(Displayable):
-    """How the export went: its patches, and what it has to say for itself."""
+    """How the export went.
+
+    Attributes:
+        patches: The patches that were active while tracing, each with its `name`, its `reason` and its `hits`.
+        notes: What a user should know of the export, such as a fallback that it took.
+    """
 
     patches: tuple[PatchUse, ...] = ()
     notes: tuple[str, ...] = ()
@@ -51,7 +61,7 @@ class ExportRecord(Displayable):
 
 @dataclass(frozen=True, eq=False)
 class ExtractedModule:
-    """Where a module that stands alone was cut from."""
+    """Where the graph that `extract` made came from."""
 
     module: str
     whole: Bundle
@@ -66,18 +76,26 @@ class Bundle(Displayable, Mapping[str, ir.Model]):
 
     parts: Mapping[str, ir.Model]
     ports: Mapping[str, Mapping[str, Port]] = field(default_factory=dict)
+    """For each graph, the roles of its inputs and outputs, by their names."""
     origin: Origin = Origin()
     spec: ModelSpec = field(default_factory=ModelSpec)
     record: ExportRecord = ExportRecord()
     assets: Mapping[str, bytes] = field(default_factory=dict)
     """The model, generation and processor configs, by file name."""
     lossy: bool = False
+    """Whether a lossy surgery has been applied."""
     search: InGraphSearch | None = None
-    """Set if the one part is a whole generation. That part has no roles: they stay with `inner`."""
+    """Set for a single file, whose one graph runs a whole generation. Only the graphs in `inner` have roles then."""
     inner: Bundle | None = None
-    """With `search`: the graphs that were put into the one part. They share its weights."""
+    """With `search`: the graphs that were put into the single file. They share its weights."""
     extracted: ExtractedModule | None = None
     """Set by `extract`, so that parity can feed the module its real inputs. It is not saved."""
+    cache: CacheSpec = field(default_factory=CacheSpec)
+    """The decoder's state, and the layout of its KV cache."""
+
+    def __post_init__(self) -> None:
+        # A surgery may add or remove state inputs, and the declaration has to cover exactly those that exist.
+        object.__setattr__(self, "cache", self.cache.for_ports(self.ports))
 
     def __getitem__(self, part: str) -> ir.Model:
         if not isinstance(part, str) or part not in self.parts:
@@ -109,17 +127,38 @@ class Bundle(Displayable, Mapping[str, ir.Model]):
         """The graphs that run one pass at a time: those within a single file, or else these themselves."""
         return self if self.inner is None else self.inner
 
+    @cached_property
+    def states(self) -> Mapping[Port, StateSpec]:
+        """The declared states, by the port of the input that takes each."""
+        return {state.port: state for state in self.cache.states}
+
     def part_with(self, *roles: Role) -> str:
-        """The first part that has a port with one of `roles`."""
+        """Return the name of the first graph that has an input or output with one of `roles`."""
         if part := next((part for part in self if self.named(part, *roles)), None):
             return part
-        raise Error(f"No graph has a port for the {roles[0]} any more. Undo the surgery that removed it.")
+        raise Error(f"No graph has an input or output for the {roles[0]} any more. Undo the surgery that removed it.")
 
     @property
     def decoder(self) -> str:
-        """The part that gives the logits."""
-        return self.part_with(Role.LOGITS, Role.LAST_LOGITS)
+        """The name of the graph that runs a decode step."""
+        for part in self:
+            roles = {port.role for port in self.ports.get(part, {}).values()}
+            # A decoder of audio has neither token ids nor logits, and is known by its state.
+            if (
+                Role.LOGITS in roles
+                or Role.LAST_LOGITS in roles
+                or (Role.PRESENT in roles and Role.TOKENS not in roles)
+            ):
+                return part
+        return self.part_with(Role.LOGITS)
 
     def named(self, part: str, *roles: Role) -> dict[str, Port]:
-        """The ports of `part` that have one of `roles`, by name."""
+        """Return the inputs and outputs of `part` that have one of `roles`, by name."""
         return {name: port for name, port in self.ports.get(part, {}).items() if port.role in roles}
+
+    def find_fixed_size(self, part: str, role: Role, axis: int) -> int | None:
+        """Return the size of `axis` in the first input of `part` that has `role`, or `None` if it is dynamic."""
+        names = self.named(part, role)
+        dims = next((dims_of(value) for value in self[part].graph.inputs if value.name in names), None) or []
+        size = dims[axis] if -len(dims) <= axis < len(dims) else None
+        return size if isinstance(size, int) else None

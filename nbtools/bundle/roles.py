@@ -1,4 +1,4 @@
-"""What each input and output of a graph is for. The runtime and the surgeries read these, never names."""
+"""What each input and output of a generating model's graph is for, so that code can find it whatever its name is."""
 
 from __future__ import annotations
 
@@ -6,28 +6,37 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
 
+Entry = Literal["key", "value", "convolution", "recurrent"]
+"""Which of a layer's state arrays an input or output carries."""
+
 
 class Role(StrEnum):
+    """The purpose of an input or output. The values are part of the saved format."""
+
     TOKENS = "tokens"
     MASK = "mask"
     POSITIONS = "positions"
     PAST = "past"
+    """A state before the step, usually of the KV cache. `Bundle.cache` declares its kind and axes."""
     PRESENT = "present"
+    """The same state after the step."""
     LOGITS = "logits"
     LAST_LOGITS = "last_logits"
     ENCODER_INPUT = "source"
-    """What an encoder reads: tokens, audio features or pixels."""
+    """What an encoder reads: token ids, audio features or pixels."""
     ENCODER_MASK = "source_mask"
     ENCODED = "encoded"
+    """The encoder's last hidden state."""
     CROSS = "cross"
-    """Cross-attention keys and values, computed once for each source."""
+    """Cross-attention keys and values, computed once for each encoder input."""
     CROSS_ATTENTION = "cross_attention"
+    """Cross-attention weights."""
     BRANCH = "branch"
     """Whether a merged decoder is to use its cache inputs."""
     LOGITS_TO_KEEP = "logits_to_keep"
     """For how many of the last positions logits are wanted. The default, 0, means all."""
     PAST_LENGTH = "past_length"
-    """How much of a shared buffer is filled. With this input, each past and its present are one buffer."""
+    """How much of a shared buffer is filled."""
     INDIRECTION = "indirection"
     """For each beam and position, the beam whose row of the buffer holds that entry."""
     BEAM_WIDTH = "beam_width"
@@ -41,14 +50,14 @@ class Role(StrEnum):
 
 @dataclass(frozen=True)
 class Port:
-    """A role, and for a cache the entry that it carries."""
+    """Identifies an input or output by its role, and for a state also by its layer and entry."""
 
     role: Role
     layer: int | None = None
-    entry: Literal["key", "value"] | None = None
-    """`None` for a cache that stacks a layer's keys on its values."""
+    entry: Entry | None = None
+    """`None` for a KV cache that stacks a layer's keys on its values."""
 
     @property
     def slot(self) -> tuple[int, str]:
-        """What pairs a cache's output with its input, and sorts them as transformers does."""
+        """A key that pairs a state's output with its input, and sorts states as transformers does."""
         return self.layer or 0, self.entry or ""

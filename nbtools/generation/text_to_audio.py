@@ -1,4 +1,4 @@
-"""The text of a call that generates sound, apart from its settings."""
+"""Separate the text of a text-to-audio `generate` call from its settings."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from nbtools.runtime.forward_pass import validate_inputs
 
 
 def merge_inputs(inputs: Any, keywords: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """What a processor made counts as keywords."""
+    """Merge a processor's output, if `inputs` is one, into the keywords. Return what is left of `inputs`, and those."""
     if isinstance(inputs, Mapping):
         inputs, keywords = None, {**inputs, **keywords}
     return inputs, {name: to_python(each) for name, each in keywords.items()}
 
 
 def take_text(spec: ForwardSpec, configs: Configs, inputs: Any, given: dict[str, Any]) -> Arrays:
-    """The ids, and their mask if there is one. Both are taken out of `given`."""
+    """Return the validated token ids, and their mask if there is one. Both are removed from `given`."""
     ids, mask = given.pop("input_ids", None), given.pop("attention_mask", None)
     if (inputs is None) == (ids is None):
         raise Error("Give one text or a list of them, or else input_ids=.")

@@ -1,4 +1,4 @@
-"""A batch of sequences on its way through a decoder."""
+"""The decoder, which takes a batch of sequences through the prefill and the decode steps of any generating model."""
 
 from __future__ import annotations
 
@@ -10,9 +10,7 @@ import numpy as np
 from nbtools.base.errors import Error
 from nbtools.bundle.roles import Port, Role
 from nbtools.graph.analysis.last_token import find_last_token_gather
-from nbtools.runtime.caches.buffers import Moves
-from nbtools.runtime.caches.kv_cache import aligned_cache
-from nbtools.runtime.caches.static import StaticKVCache
+from nbtools.runtime.caches import CACHES
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.layout import check_verified_limits, find_prefill_graph, get_capacity
 from nbtools.runtime.role_runner import (
@@ -29,43 +27,56 @@ from nbtools.runtime.role_runner import (
     RoleRunner,
 )
 
-__all__ = ["ArraysByPort", "Decoder", "encode", "find_prefill_graph"]
+__all__ = ["ArraysByPort", "Decoder", "EncoderState", "encode"]
 
 _BRANCH = Port(Role.BRANCH)
 
 
 class EncoderState(ArraysByPort):
-    """All that a decoder can need of its source."""
+    """All that a decoder may need from the encoder: its input and mask, its output and the cross-attention cache."""
 
     outputs: Mapping[str, np.ndarray] = {}
     """Those outputs of the encoder that have no role."""
 
 
 def encode(engine: Engine, source: np.ndarray, mask: np.ndarray | None = None) -> EncoderState:
-    """A monolith takes the source itself, and the encoder of a static cache runs only once there is a slot."""
-    bundle, context = (
-        engine.bundle,
-        EncoderState({ENCODER_INPUT: source, **({} if mask is None else {ENCODER_MASK: mask})}),
-    )
+    """Run the encoder on its input `source`.
+
+    Nothing runs yet if encoder and decoder are one graph, or if the encoder writes into a slot of a static cache.
+    """
+    bundle = engine.bundle
+    state = EncoderState({ENCODER_INPUT: source})
+    if mask is not None:
+        state[ENCODER_MASK] = mask
     part = bundle.part_with(Role.ENCODER_INPUT)
     check_verified_limits(bundle.spec, rows=len(source), source_length=source.shape[1])
     if bundle.named(part, Role.SLOT):
         get_capacity(bundle).check_source(source.shape[1])
     elif part != bundle.decoder:
-        results = RoleRunner(engine, part).run(context)
-        context.update(results.ports)
-        context.outputs = results.others
-    return context
+        outputs = RoleRunner(engine, part).run(state)
+        state.update(outputs.ports)
+        state.outputs = outputs.others
+    return state
 
 
 class Decoder:
-    """Feeds tokens to the decoder and keeps what it has seen: the keys and values, or the tokens if it has no cache.
+    """Feeds the decoder's graphs and keeps their state. For graphs that have no cache, it keeps the tokens instead.
 
-    `copies` says that so many rows in a run start alike, as beams do, so that their prompt runs once. `expected` is the
-    likely final length, for which a buffer is made. With `last_only`, a step gives only its last token's logits.
+    Args:
+        engine: The graphs.
+        context: What `encode` returned, for a model with an encoder.
+        copies: How many consecutive rows have the same prompt, as beams do. That prompt then runs only once.
+        expected: The likely final length, for which buffers are allocated.
+        last_only: Whether a step returns only the logits of its last token.
+        for_search: After `last_token_logits`, a row that ends in padding gets the logits of its last real token. With
+            this it gets those of the last position, from which transformers' `generate` continues.
 
-    After `last_token_logits`, a row that ends in padding gets the logits of its last real token. With `for_search` it
-    gets those of the last position, from which transformers' `generate` goes on.
+    Attributes:
+        context: The encoder's state. All beams of a prompt share it, so it is never reordered.
+        cross_attentions: The latest step's cross-attention weights, by layer, if the graph returns them.
+        outputs: The outputs of the encoder and of the latest step that have no role, such as an exposed value.
+        may_rebuild: Whether the cache is rebuilt at `TextSpec.rebuilds_cache_after`. It is switched off during a
+            chunked prefill, in which the model's own `generate` never does so.
     """
 
     def __init__(
@@ -79,179 +90,202 @@ class Decoder:
         for_search: bool = False,
     ) -> None:
         bundle = engine.bundle
-        self._roles = {port.role for port in bundle.ports[bundle.decoder].values()}
-        form = StaticKVCache if Role.CACHE_POSITIONS in self._roles else aligned_cache
-        self._new_cache = partial(form, engine, find_prefill_graph(bundle), bundle.decoder, expected)
-        self._cache, self._spec = self._new_cache(), bundle.spec
-        self._rebuilds_after = bundle.spec.length_rules.rebuilds_cache_after if Role.PAST in self._roles else None
-        self.may_rebuild = True
-        """Switched off during a chunked prefill, in which the model's own `generate` never rebuilds."""
-        self._history: ArraysByPort = {}
-        """The tokens and positions so far, for as long as a rebuild may need them."""
-        self._copies, self._last_only = copies, last_only or Role.LAST_LOGITS in self._roles
-        self._for_search, self._prompt_graph = for_search, bundle[find_prefill_graph(bundle)].graph
-        self._earlier: ArraysByPort = {}
-        self._latest: ArraysByPort = {}
-        self._writers = np.zeros((0, 0), np.int64)
-        """For each row and position, the row that computed its entry. Rows that agree there hold the same entry."""
-        self._encoder_outputs = context.outputs if isinstance(context, EncoderState) else {}
+        prefill, step = find_prefill_graph(bundle), bundle.decoder
         self.context: ArraysByPort = dict(context or {})
-        """What belongs to the source. A row's beams all share it, so it is never reordered."""
-        self.length = 0
         self.cross_attentions: list[np.ndarray] = []
         self.outputs: dict[str, np.ndarray] = {}
-        """Those outputs of the encoder and of the latest step that have no role, such as one that a surgery exposed."""
+        self.may_rebuild = True
+        self._spec = bundle.spec
+        self._roles = {port.role for port in bundle.ports[step].values()}
+        self._prefill_graph = bundle[prefill].graph
+        self._create_cache = partial(CACHES[bundle.cache.layout], engine, prefill, step, expected)
+        self._cache = self._create_cache()
+        self._rebuilds_after = bundle.spec.length_rules.rebuilds_cache_after if Role.PAST in self._roles else None
+        self._copies = copies
+        self._last_only = last_only or Role.LAST_LOGITS in self._roles
+        self._for_search = for_search
+        self._encoder_outputs = context.outputs if isinstance(context, EncoderState) else {}
+        self._history: ArraysByPort = {}
+        """The tokens and positions so far, for as long as a rebuild may need them."""
+        self._uncached: ArraysByPort = {}
+        """The tokens and positions so far, for a graph without a cache."""
+        self._latest: ArraysByPort = {}
+        """The inputs of the latest step."""
+
+    @property
+    def length(self) -> int:
+        """The number of positions that have run."""
+        return self._cache.length
 
     @property
     def cache(self) -> ArraysByPort:
-        """The keys and values so far. Set it, together with `length`, before the first step."""
-        return self._cache.read(self.length)
+        """The state after the latest step, without the cross-attention cache."""
+        return self._cache.read()
 
-    @cache.setter
-    def cache(self, entries: ArraysByPort) -> None:
-        self._cache.write(entries)
+    def resume(self, cache: ArraysByPort, length: int) -> None:
+        """Start from the state of `length` positions that an earlier run left. Call it before the first step."""
+        self._cache.write(cache, length)
 
     def step(
         self, tokens: np.ndarray, mask: np.ndarray | None = None, positions: np.ndarray | None = None
     ) -> np.ndarray:
-        """The logits for `tokens`, or for the last of them if the graph gives no more. `mask` covers the past too."""
-        given = self._latest = self._given(tokens, mask, positions)
-        copies = self._copies if self._starts_alike(given) else 1
-        given = self._rebuild_if_due(given)
-        results = self._run({port: array[::copies] for port, array in given.items()} if copies > 1 else given)
-        logits = results.logits[:, -1 if self._last_only else -tokens.shape[1] :]
-        results.ports = {port: array for port, array in results.ports.items() if port.role not in LOGITS}
+        """Run `tokens` and return their logits, or only the last one's. `mask` covers the cached positions too."""
+        feeds = self._latest = self._build_feeds(tokens, mask, positions)
+        copies = self._copies if self._has_repeated_prompts(feeds) else 1
+        feeds = self._rebuild_if_due(feeds)
+        outputs = self._run({port: array[::copies] for port, array in feeds.items()} if copies > 1 else feeds)
+        logits = outputs.logits[:, -1 if self._last_only else -tokens.shape[1] :]
+        outputs.ports = {port: array for port, array in outputs.ports.items() if port.role not in LOGITS}
         if copies > 1:
-            self._cache.fork(copies, self.length)
-            self._writers, logits = (self._writers * copies).repeat(copies, axis=0), logits.repeat(copies, axis=0)
-            results.ports = {port: array.repeat(copies, axis=0) for port, array in results.ports.items()}
-        self._keep(results)
+            self._cache.fork(copies)
+            logits = logits.repeat(copies, axis=0)
+            outputs.ports = {port: array.repeat(copies, axis=0) for port, array in outputs.ports.items()}
+        self._keep_outputs(outputs)
         return logits
 
+    def step_by_name(
+        self, inputs: Mapping[str, np.ndarray], shape: tuple[int, int], mask: np.ndarray | None = None
+    ) -> dict[str, np.ndarray]:
+        """Run a decoder that reads something other than token ids, such as spectrogram frames or audio codes.
+
+        Args:
+            inputs: The inputs that have no role, by name.
+            shape: The number of rows and of new positions in them.
+            mask: The attention mask of the cached and the new positions. By default, all ones.
+
+        Returns:
+            The outputs that have no role, by name.
+        """
+        rows, count = shape
+        mask = np.ones((rows, self.length + count), np.int64) if mask is None else mask
+        feeds: dict[Port | str, np.ndarray] = {MASK: mask}
+        feeds.update((*inputs.items(), *self.context.items()))
+        outputs = self._cache.run(feeds)
+        self._keep_outputs(outputs)
+        return outputs.others
+
     def advance(self, tokens: np.ndarray) -> np.ndarray:
-        """The logits for `tokens`, which follow the latest step's last. More than one a row needs `may_guess`."""
-        (rows, count), latest = tokens.shape, self._latest
+        """Run `tokens` right after the latest step, extending its mask and positions, and return their logits.
+
+        This is the fast path of a search. More than one token per row needs `supports_speculation`.
+        """
+        rows, count = tokens.shape
         mask = np.ones((rows, self.length + count), np.int64)
-        mask[:, : self.length] = latest[MASK]
-        given = {TOKENS: tokens, MASK: mask, POSITIONS: latest[POSITIONS][:, -1:] + np.arange(1, count + 1)}
+        mask[:, : self.length] = self._latest[MASK]
+        positions = self._latest[POSITIONS][:, -1:] + np.arange(1, count + 1)
         if Role.PAST not in self._roles or self._history:
-            return self.step(*given.values())
-        self._latest = given
-        results = self._run_at_once({**given, **self.context}, last_only=count == 1)
-        self._keep(results)
-        return results.logits
+            return self.step(tokens, mask, positions)
+        self._latest = {TOKENS: tokens, MASK: mask, POSITIONS: positions}
+        outputs = self._run_at_once({**self._latest, **self.context}, last_only=count == 1)
+        self._keep_outputs(outputs)
+        return outputs.logits
 
     def roll_back(self, count: int) -> None:
-        """Forget the last tokens of the latest step, but not its first. This needs `may_guess`."""
+        """Forget the last `count` tokens of the latest step, such as rejected draft tokens. Its first has to stay."""
         if count:
-            self.length -= count
-            self._writers = self._writers[:, :-count]
+            self._cache.roll_back(count)
             self._latest = {port: array[:, :-count] for port, array in self._latest.items()}
 
     def reorder(self, rows: np.ndarray) -> None:
-        """Continue each row from the one named for it, as beam search asks. Only entries that differ are moved."""
-        inherited = self._writers[rows]
-        targets, columns = np.nonzero(inherited != self._writers)
-        if targets.size:
-            self._cache.move(Moves(targets, rows[targets], columns))
-        self._writers = inherited
-        self._earlier = {port: array[rows] for port, array in self._earlier.items()}
+        """Continue each row `i` from row `rows[i]`, as beam search does."""
+        self._cache.reorder(rows)
+        self._uncached = {port: array[rows] for port, array in self._uncached.items()}
         self._history = {port: array[rows] for port, array in self._history.items()}
 
-    def _rebuild_if_due(self, given: ArraysByPort) -> ArraysByPort:
-        """Return `given`, or on the way past the length of a rebuild empty the cache and return the whole sequence."""
-        # The tokens behind a cache that was set from outside are not known. `forward` does not rebuild one either.
+    def _rebuild_if_due(self, feeds: ArraysByPort) -> ArraysByPort:
+        """Return `feeds`. In the step that passes the rebuild length, empty the cache and return the whole sequence."""
+        # The tokens behind a cache that was passed in are not known. PyTorch's `forward` does not rebuild one either.
         if self._rebuilds_after is None or (self.length and not self._history):
-            return given
-        whole = self._history = _extend(self._history, {port: given[port] for port in (TOKENS, POSITIONS)})
-        if given[MASK].shape[1] <= self._rebuilds_after:
-            return given
+            return feeds
+        whole = self._history = _extend(self._history, {port: feeds[port] for port in (TOKENS, POSITIONS)})
+        if feeds[MASK].shape[1] <= self._rebuilds_after:
+            return feeds
         self._history = {}
         if not (self.length and self.may_rebuild):
-            return given
-        self._cache, self.length, self._writers = self._new_cache(), 0, np.zeros((0, 0), np.int64)
-        return {**given, **whole}
+            return feeds
+        self._cache = self._create_cache()
+        return {**feeds, **whole}
 
-    def _given(self, tokens: np.ndarray, mask: np.ndarray | None, positions: np.ndarray | None) -> ArraysByPort:
+    def _build_feeds(self, tokens: np.ndarray, mask: np.ndarray | None, positions: np.ndarray | None) -> ArraysByPort:
         total = self.length + tokens.shape[1]
         positions = np.arange(self.length, total) if positions is None else positions
-        given = {TOKENS: tokens, POSITIONS: np.broadcast_to(positions, tokens.shape)}
+        feeds = {TOKENS: tokens, POSITIONS: np.broadcast_to(positions, tokens.shape)}
         if Role.PAST not in self._roles:
-            given = self._earlier = _extend(self._earlier, given)
+            feeds = self._uncached = _extend(self._uncached, feeds)
         if Role.MASK not in self._roles and mask is not None and not mask.all():
             raise Error("This decoder takes no mask, so its prompts cannot be padded. Export it without layout=.")
-        return {**given, MASK: np.ones((len(tokens), total), np.int64) if mask is None else mask, **self.context}
+        return {**feeds, MASK: np.ones((len(tokens), total), np.int64) if mask is None else mask, **self.context}
 
-    def _starts_alike(self, given: ArraysByPort) -> bool:
-        if self.length or self._copies == 1 or Role.PAST not in self._roles or len(given[TOKENS]) % self._copies:
+    def _has_repeated_prompts(self, feeds: ArraysByPort) -> bool:
+        """Whether this is the first step, and each prompt is really there `copies` times."""
+        if self.length or self._copies == 1 or Role.PAST not in self._roles or len(feeds[TOKENS]) % self._copies:
             return False
-        prompts = (given[port] for port in (TOKENS, MASK, POSITIONS))
+        prompts = (feeds[port] for port in (TOKENS, MASK, POSITIONS))
         return all(np.array_equal(each[:: self._copies].repeat(self._copies, axis=0), each) for each in prompts)
 
-    def _run(self, given: ArraysByPort) -> GraphOutputs:
-        count = given[TOKENS].shape[1]
-        if count > 1 and Role.LAST_LOGITS in self._roles and not given[MASK][:, -1].all():
-            return self._run_right_padded(given)
-        if count == 1 or self._cache.takes_many(self.length):
-            return self._run_at_once(given, self._last_only)
-        return self._run_in_chunks(given, [1] * count)
+    def _run(self, feeds: ArraysByPort) -> GraphOutputs:
+        count = feeds[TOKENS].shape[1]
+        if count > 1 and Role.LAST_LOGITS in self._roles and not feeds[MASK][:, -1].all():
+            return self._run_right_padded(feeds)
+        if count == 1 or self._cache.accepts_many_tokens:
+            return self._run_at_once(feeds, self._last_only)
+        return self._run_in_chunks(feeds, [1] * count)
 
-    def _run_right_padded(self, given: ArraysByPort) -> GraphOutputs:
-        """For a graph that gives the logits of one position, which may not be the one that is wanted."""
-        count, takes_many = given[TOKENS].shape[1], self._cache.takes_many(self.length)
-        gives_last_real_token = find_last_token_gather(self._prompt_graph) is not None
-        if takes_many and gives_last_real_token != self._for_search:
-            return self._run_at_once(given, True)
+    def _run_right_padded(self, feeds: ArraysByPort) -> GraphOutputs:
+        """Run a graph that returns the logits of one position, which under padding may not be the one wanted."""
+        count = feeds[TOKENS].shape[1]
+        accepts_many = self._cache.accepts_many_tokens
+        gives_last_real_token = find_last_token_gather(self._prefill_graph) is not None
+        if accepts_many and gives_last_real_token != self._for_search:
+            return self._run_at_once(feeds, True)
         if Role.PAST not in self._roles:
             raise Error(
                 "After last_token_logits, a graph without a KV cache cannot do this for a row that ends in padding. "
                 "Pad on the left, or undo that step."
             )
         if self._for_search:
-            return self._run_in_chunks(given, [count - 1, 1] if takes_many else [1] * count)
-        results = self._run_in_chunks(given, [1] * count)
-        last_real = given[MASK][:, -count:].cumsum(axis=1).argmax(axis=1)
-        results.ports[Port(Role.LAST_LOGITS)] = np.take_along_axis(results.logits, last_real[:, None, None], axis=1)
-        return results
+            return self._run_in_chunks(feeds, [count - 1, 1] if accepts_many else [1] * count)
+        outputs = self._run_in_chunks(feeds, [1] * count)
+        last_real = feeds[MASK][:, -count:].cumsum(axis=1).argmax(axis=1)
+        outputs.ports[Port(Role.LAST_LOGITS)] = np.take_along_axis(outputs.logits, last_real[:, None, None], axis=1)
+        return outputs
 
-    def _run_in_chunks(self, given: ArraysByPort, sizes: list[int]) -> GraphOutputs:
-        steps, start, given = [], 0, self._with_largest_position(given)
+    def _run_in_chunks(self, feeds: ArraysByPort, sizes: list[int]) -> GraphOutputs:
+        feeds = self._with_largest_position(feeds)
+        steps, start = [], 0
         for size in sizes:
-            chunk = {port: given[port][:, start : start + size] for port in (TOKENS, POSITIONS)}
-            steps.append(self._run_at_once({**given, **chunk, MASK: given[MASK][:, : self.length + size]}, True))
+            chunk = {port: feeds[port][:, start : start + size] for port in (TOKENS, POSITIONS)}
+            steps.append(self._run_at_once({**feeds, **chunk, MASK: feeds[MASK][:, : self.length + size]}, True))
             start += size
-        return _in_sequence(steps)
+        return _join_steps(steps)
 
-    def _run_at_once(self, given: ArraysByPort, last_only: bool) -> GraphOutputs:
-        (rows, total), known = given[MASK].shape, self._writers.shape[1]
+    def _run_at_once(self, feeds: ArraysByPort, last_only: bool) -> GraphOutputs:
+        rows, total = feeds[MASK].shape
         check_verified_limits(self._spec, rows=rows, length=total)
-        own = np.arange(rows)[:, None].repeat(total - known, axis=1)
-        self._writers = np.concatenate([self._writers, own], axis=1) if known else own
         switches = {_BRANCH: np.array([self.length > 0]), LOGITS_TO_KEEP: np.array([int(last_only)])}
-        results = self._cache.run(self._with_largest_position(given) | switches, self.length, self._writers)
-        self.length = total
-        return results
+        return self._cache.run(self._with_largest_position(feeds) | switches)
 
-    def _with_largest_position(self, given: ArraysByPort) -> ArraysByPort:
+    def _with_largest_position(self, feeds: ArraysByPort) -> ArraysByPort:
         if Role.LARGEST_POSITION not in self._roles:
-            return given
-        return {LARGEST_POSITION: np.array([given[POSITIONS].max()]), **given}
+            return feeds
+        return {LARGEST_POSITION: np.array([feeds[POSITIONS].max()]), **feeds}
 
-    def _keep(self, results: GraphOutputs) -> None:
-        self.cross_attentions, self.outputs = [], {**self._encoder_outputs, **results.others}
-        for port in sorted(results.ports, key=lambda port: port.slot):
+    def _keep_outputs(self, outputs: GraphOutputs) -> None:
+        self.cross_attentions = []
+        self.outputs = {**self._encoder_outputs, **outputs.others}
+        for port in sorted(outputs.ports, key=lambda port: port.slot):
             if port.role in (Role.CROSS, Role.ENCODED):
-                self.context.setdefault(port, results.ports[port])
+                self.context.setdefault(port, outputs.ports[port])
             elif port.role == Role.CROSS_ATTENTION:
-                self.cross_attentions.append(results.ports[port])
+                self.cross_attentions.append(outputs.ports[port])
 
 
 def _extend(earlier: ArraysByPort, later: ArraysByPort) -> ArraysByPort:
     return {port: np.concatenate([earlier.get(port, new[:, :0]), new], axis=1) for port, new in later.items()}
 
 
-def _in_sequence(steps: list[GraphOutputs]) -> GraphOutputs:
-    """The results of single tokens, as one pass over all of them would give them."""
+def _join_steps(steps: list[GraphOutputs]) -> GraphOutputs:
+    """Join the outputs of single tokens into what one pass over all of them would return."""
     whole, last = steps[0], steps[-1]
     for port in last.ports:
         if axis := 1 if port.role in LOGITS else 2 if port.role == Role.CROSS_ATTENTION else 0:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.renames import original_names, with_names
 from nbtools.runtime.runner import Runner, RuntimeOptions
@@ -28,6 +30,10 @@ class Engine:
         if part not in self._runners:
             self._runners[part] = Runner(self.bundle[part], self.runtime_options, part)
         return self._runners[part]
+
+    def run(self, part: str, /, **inputs: np.ndarray) -> dict[str, np.ndarray]:
+        """Run the graph `part` on inputs that are given by name."""
+        return self.runner(part).run({name: np.ascontiguousarray(array) for name, array in inputs.items()})
 
 
 class EngineCache:
@@ -70,4 +76,9 @@ def restore_names(bundle: Bundle) -> Bundle:
     """Undo the renaming of inputs and outputs in a copy. Graphs that are fed by their roles need none of that."""
     if not bundle.spec.is_fed_by_name or not any(map(original_names, bundle.values())):
         return bundle
-    return replace(bundle, parts={part: with_names(model, original_names(model)) for part, model in bundle.items()})
+    parts, ports = {}, {}
+    for part, model in bundle.items():
+        originals = original_names(model)
+        parts[part] = with_names(model, originals)
+        ports[part] = {originals.get(name, name): port for name, port in bundle.ports.get(part, {}).items()}
+    return replace(bundle, parts=parts, ports=ports)

@@ -1,4 +1,4 @@
-"""What the ports of a bundle say about its cache, and about how much fits into it."""
+"""What a bundle's declared cache allows: how much fits into it, which graph runs a prefill, and speculation."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.bundle.specs import ModelSpec
-from nbtools.graph.values import dims_of
+from nbtools.bundle.state import CacheLayout
 
-# By these the tokens of one step affect each other: a stretched rotation reads the last position, M2M-100 counts the
-# tokens that are no padding, and experts of a fixed capacity count theirs.
+# Through these operators the tokens of one step affect each other: dynamic RoPE reads the largest position, M2M-100
+# counts the tokens that are not padding, and experts of a fixed capacity count theirs.
 _ACROSS_TOKENS = ("ReduceMax", "CumSum")
 # Where a query may see no key at all, PyTorch's attention gives zeros, and these give the mean of the values.
 _AVERAGE_WHEN_ALL_IS_MASKED = ("Softmax", "MultiHeadAttention", "DecoderMaskedMultiHeadAttention")
@@ -19,14 +19,14 @@ _AVERAGE_WHEN_ALL_IS_MASKED = ("Softmax", "MultiHeadAttention", "DecoderMaskedMu
 
 @dataclass(frozen=True)
 class Capacity:
-    """The sizes that are fixed in the graphs; `None` where any size will do."""
+    """The rows, tokens and encoder positions that a cache holds, with checks against them. `None` is no limit."""
 
     slots: int | None = None
     length: int | None = None
     source_length: int | None = None
 
     def longest(self, declared: int | None) -> int | None:
-        """The most tokens that fit both the cache and the model's own `declared` positions."""
+        """Return the most tokens that fit both the cache and the model's own `declared` positions."""
         return min(filter(None, (self.length, declared)), default=None)
 
     def check_length(self, tokens: int, asked: str) -> None:
@@ -63,28 +63,27 @@ def check_verified_limits(spec: ModelSpec, **sizes: int) -> None:
 
 
 def get_capacity(bundle: Bundle) -> Capacity:
-    if not any(bundle.named(part, Role.PAST_LENGTH, Role.CACHE_POSITIONS) for part in bundle):
-        return Capacity()
-    decoder = bundle.decoder
-    slots, length = _size(bundle, decoder, Role.CACHE_POSITIONS, 0), _size(bundle, decoder, Role.PAST, -2)
-    return Capacity(slots, length, _size(bundle, decoder, Role.ENCODER_MASK, 1))
+    """Return the sizes that the bundle's cache is declared with."""
+    return Capacity(bundle.cache.slots, bundle.cache.max_length, bundle.cache.encoder_max_length)
 
 
 def takes_one_token(bundle: Bundle, part: str) -> bool:
-    return _size(bundle, part, Role.TOKENS, 1) == 1
+    """Whether the graph `part` takes exactly one token per row."""
+    return bundle.find_fixed_size(part, Role.TOKENS, 1) == 1
 
 
 def find_prefill_graph(bundle: Bundle) -> str:
-    """The decoder that takes many tokens at once. Where there is none, it is the one that takes a single token."""
+    """Return the decoder graph that takes many tokens at once, or else the one that takes a single token."""
     decoders = (part for part in bundle if bundle.named(part, Role.LOGITS, Role.LAST_LOGITS))
     return next((part for part in decoders if not takes_one_token(bundle, part)), bundle.decoder)
 
 
 def supports_speculation(bundle: Bundle) -> bool:
-    """Whether a step can take several tokens, give each the logits that it would get alone, and be taken back."""
+    """Whether a step can take several tokens, give each the logits that it would get alone, and be rolled back."""
     decoder = bundle.decoder
-    roles = {port.role for port in bundle.ports[decoder].values()}
-    if not roles >= {Role.PAST_LENGTH, Role.LOGITS} or Role.INDIRECTION in roles or takes_one_token(bundle, decoder):
+    if bundle.cache.layout != CacheLayout.SHARED or any(state.sequence_axis is None for state in bundle.cache.states):
+        return False
+    if not bundle.named(decoder, Role.LOGITS) or takes_one_token(bundle, decoder):
         return False
     if bundle.spec.length_rules.rope_changes_after:
         return False
@@ -92,15 +91,8 @@ def supports_speculation(bundle: Bundle) -> bool:
     return not bundle.lossy and all(node.op_type not in _ACROSS_TOKENS for node in bundle[decoder].graph)
 
 
-def _size(bundle: Bundle, part: str, role: Role, axis: int) -> int | None:
-    names = bundle.named(part, role)
-    dims = next((dims_of(value) for value in bundle[part].graph.inputs if value.name in names), None)
-    size = dims[axis] if dims else None
-    return size if isinstance(size, int) else None
-
-
 def find_window_unsafe_to_pad(bundle: Bundle) -> int | None:
-    """A decoder's attention window, if its graphs differ from PyTorch for a query that sees only padding in it."""
+    """Return a decoder's attention window, if its graphs differ from PyTorch where all of it is padding."""
     if bundle.text_spec.encoder_input:
         return None
     window = min(set(bundle.text_spec.thresholds) - {bundle.text_spec.rope_changes_after}, default=None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -24,25 +25,26 @@ _DEFAULTS = {"return_dict": True, "output_attentions": False, "output_hidden_sta
 
 
 def run_text_pass(engine: Engine, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Validate the keywords in `given`, run the encoder and the decoder once, and return the outputs by name."""
     spec = engine.bundle.text_spec
-    prefix, source = ("decoder_", spec.encoder_input) if spec.encoder_input else ("", None)
-    ids, masks = f"{prefix}input_ids", f"{prefix}attention_mask"
+    source = spec.encoder_input
+    prefix = "decoder_" if source else ""
+    ids, mask_name = f"{prefix}input_ids", f"{prefix}attention_mask"
     given = drop_unused_inputs(spec, given)
     given = {name: value for name, value in given.items() if not _is_default(name, value)}
     if source and source.shifted_after is not None and ids not in given and source.name in given:
         shortened = inputs.source(source, given[source.name], None)[0][:, :-1]
         given = {**given, ids: np.pad(shortened, ((0, 0), (1, 0)), constant_values=source.shifted_after)}
     required = [*([source.name] if source else []), ids]
-    known = {*required, masks, "attention_mask", f"{prefix}position_ids", "cache", "past_key_values", "use_cache"}
+    known = {*required, mask_name, "attention_mask", f"{prefix}position_ids", "cache", "past_key_values", "use_cache"}
     if stray := [name for name in given if name not in known]:
         raise unknown_name_error("input", stray[0], known)
     if missing := [name for name in required if name not in given]:
         raise Error(f"run() needs {missing[0]}=. To start from text, audio or an image, use generate().")
     tokens = inputs.token_ids(ids, given[ids], spec.vocab_size)
-    cache = _cache_entries(engine.bundle, given.get("cache", given.get("past_key_values")), len(tokens))
-    past = next(iter(cache.values())).shape[-2] if cache else 0
-    mask = inputs.attention_mask(masks, given.get(masks), (len(tokens), past + tokens.shape[1]))
-    positions = _positions(engine.bundle, spec, given.get(f"{prefix}position_ids"), mask, past)
+    cache, past = read_cache_argument(engine.bundle, given.get("cache", given.get("past_key_values")), len(tokens))
+    mask = inputs.attention_mask(mask_name, given.get(mask_name), (len(tokens), past + tokens.shape[1]))
+    positions = _choose_positions(engine.bundle, spec, given.get(f"{prefix}position_ids"), mask, past)
     inputs.check_length(spec, int(positions.max()) + 1, "This input", "Shorten it.")
     wants_cache = given.get("use_cache", bool(cache))
     if wants_cache and not engine.bundle.named(engine.bundle.decoder, Role.PRESENT):
@@ -50,30 +52,30 @@ def run_text_pass(engine: Engine, given: Mapping[str, Any]) -> dict[str, Any]:
     if not engine.bundle.named(engine.bundle.decoder, Role.LAST_LOGITS):
         asked = f"Returning the logits of {tokens.size:,} tokens"
         check_memory(4 * tokens.size * spec.vocab_size, asked, "Pass fewer at a time.")
-    decoding = Decoder(engine, _context(engine, source, given, len(tokens)) if source else None)
-    decoding.cache, decoding.length = cache, past
-    logits = decoding.step(tokens, mask, positions)
-    entries = [decoding.cache[port] for port in sorted(decoding.cache, key=lambda port: port.slot)]
+    decoder = Decoder(engine, _run_encoder(engine, source, given, len(tokens)) if source else None)
+    decoder.resume(cache, past)
+    logits = decoder.step(tokens, mask, positions)
     optional = {
-        "encoder_last_hidden_state": decoding.context.get(Port(Role.ENCODED)),
-        "cross_attentions": np.stack(decoding.cross_attentions) if decoding.cross_attentions else None,
-        "cache": list(zip(entries[::2], entries[1::2], strict=True)) if wants_cache else None,
+        "encoder_last_hidden_state": decoder.context.get(Port(Role.ENCODED)),
+        "cross_attentions": np.stack(decoder.cross_attentions) if decoder.cross_attentions else None,
+        "cache": group_by_layer(decoder.cache) if wants_cache else None,
     }
-    return {"logits": logits, **{name: each for name, each in optional.items() if each is not None}, **decoding.outputs}
+    return {"logits": logits, **{name: each for name, each in optional.items() if each is not None}, **decoder.outputs}
 
 
 def _is_default(name: str, value: Any) -> bool:
     return name in _DEFAULTS and isinstance(value, int) and value == _DEFAULTS[name]
 
 
-def _context(engine: Engine, spec: EncoderInputSpec, given: Mapping[str, Any], rows: int) -> ArraysByPort:
+def _run_encoder(engine: Engine, spec: EncoderInputSpec, given: Mapping[str, Any], rows: int) -> ArraysByPort:
     source, mask = inputs.source(spec, given[spec.name], given.get("attention_mask"))
     if len(source) != rows:
         raise Error(f"{spec.name} has {len(source)} rows and decoder_input_ids {rows}. Give both the same number.")
     return encode(engine, source, mask)
 
 
-def _positions(bundle: Bundle, spec: TextSpec, given: Any, mask: np.ndarray, past: int) -> np.ndarray:
+def _choose_positions(bundle: Bundle, spec: TextSpec, given: Any, mask: np.ndarray, past: int) -> np.ndarray:
+    """Validate the `given` position ids, or else count them as the PyTorch model does."""
     if given is not None:
         if not bundle.named(bundle.decoder, Role.POSITIONS):
             raise Error("This graph takes no position ids; it counts positions itself. Leave them out.")
@@ -84,9 +86,18 @@ def _positions(bundle: Bundle, spec: TextSpec, given: Any, mask: np.ndarray, pas
     return (counted.cumsum(axis=1) * counted - 1)[:, past:]
 
 
-def _cache_entries(bundle: Bundle, cache: Any, rows: int) -> ArraysByPort:
+def group_by_layer(cache: ArraysByPort) -> list[tuple[np.ndarray, ...]]:
+    """Turn a decoder's state into what `run` returns as `cache`: a (key, value) pair for each layer."""
+    ports = sorted(cache, key=lambda port: port.slot)
+    return [tuple(cache[port] for port in layer) for _, layer in groupby(ports, key=lambda port: port.layer)]
+
+
+def read_cache_argument(bundle: Bundle, cache: Any, rows: int) -> tuple[ArraysByPort, int]:
+    """Turn the `cache=` of `run`, a transformers cache or a list of pairs, into a decoder's state and its length."""
     if cache is None:
-        return {}
+        return {}, 0
+    if not bundle.cache.is_attention_only:
+        raise Error("run() takes only keys and values as cache, and this model has other state too. Leave it out.")
     ports = sorted(bundle.named(bundle.decoder, Role.PAST).values(), key=lambda port: port.slot)
     arrays = inputs.cache_arrays(cache, len(ports), rows)
     if arrays and bundle.named(bundle.decoder, Role.BRANCH):
@@ -98,7 +109,8 @@ def _cache_entries(bundle: Bundle, cache: Any, rows: int) -> ArraysByPort:
         raise Error("The entries of cache differ in length. Pass all of them from one and the same run.")
     named = bundle.named(bundle.decoder, Role.PAST)
     dtypes = {named[name_of(each)]: each.dtype for each in bundle[bundle.decoder].graph.inputs if each.name in named}
-    return {
+    state = {
         port: cast_safely("cache", array, (dtypes[port] or ir.DataType.FLOAT).numpy())
         for port, array in zip(ports, filled, strict=False)
     }
+    return state, filled[0].shape[2] if filled else 0

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
+from nbtools.bundle.state import CacheLayout
 from nbtools.session.step import Step
 from nbtools.surgery import Surgery, fuse_activations, fuse_norms, last_token_logits, pack_qkv
 from nbtools.surgery.attention.multi_head_attention import multi_head_attention
@@ -53,12 +54,11 @@ def _is_exported(bundle: Bundle) -> bool:
 
 
 def _is_static(bundle: Bundle) -> bool:
-    return any(bundle.named(part, Role.CACHE_POSITIONS) for part in bundle)
+    return bundle.cache.layout == CacheLayout.STATIC
 
 
 def _has_dynamic_cache(bundle: Bundle) -> bool:
-    roles = {port.role for ports in bundle.ports.values() for port in ports.values()}
-    return Role.PAST in roles and roles.isdisjoint((Role.PAST_LENGTH, Role.CACHE_POSITIONS))
+    return bundle.cache.layout == CacheLayout.DYNAMIC and any(bundle.named(part, Role.PAST) for part in bundle)
 
 
 def _has_unfused_dynamic_cache(bundle: Bundle) -> bool:

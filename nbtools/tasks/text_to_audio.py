@@ -8,28 +8,34 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.runtime.engine import Engine, EngineCache
-from nbtools.runtime.sound import run_whole
 from nbtools.tasks.forward import ForwardTask
 from nbtools.tasks.task import Keywords, Work
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
     from nbtools.conversion.verification.checks import Verification
     from nbtools.conversion.verification.verifier import TracedExport
     from nbtools.generation.result import Generation
 
 
 class TextToAudioTask(ForwardTask):
+    """A subclass implements `_run_graphs`, `_generate_audio` and `verify_generation`."""
+
     can_generate = True
     has_encoder = True
 
     def _run_graphs(self, engine: Engine, inputs: Keywords) -> dict[str, Any]:
-        return run_whole(engine, inputs)
+        self._refuse_unknown_family()
 
     def generate(self, engines: EngineCache, bundle: Bundle, inputs: Any, keywords: Keywords) -> Generation:
         return self._generate_audio(engines.get(bundle).with_original_names(), inputs, keywords)
 
     def _generate_audio(self, engine: Engine, inputs: Any, keywords: Keywords) -> Generation:
-        raise Error(f"nbtools cannot generate audio with the family {self.start.origin.family!r}. Upgrade nbtools.")
+        self._refuse_unknown_family()
+
+    def _refuse_unknown_family(self) -> NoReturn:
+        raise Error(f"nbtools cannot run audio models of the family {self.start.origin.family!r}. Upgrade nbtools.")
 
     def generate_many(self, engine: Engine, prompts: Any, max_new_tokens: Any, keywords: Keywords) -> NoReturn:
         raise Error("generate_many does not support audio models. Pass the list of texts to generate().")
@@ -38,12 +44,12 @@ class TextToAudioTask(ForwardTask):
         from nbtools.conversion.verification.forward import verify_forward
 
         verification, bundle = verify_forward(export, self.run, is_single_pass=False)
-        return verification.joined_with(self._verify_generation(export.oracle.model, bundle)), bundle
+        return verification.joined_with(self.verify_generation(export.oracle.model, bundle)), bundle
 
-    def _verify_generation(self, model: Any, bundle: Bundle) -> Verification:
+    def verify_generation(self, model: PreTrainedModel, bundle: Bundle) -> Verification:
         """Compare a short generation with the model's own `generate`."""
         raise NotImplementedError
 
     def _time_case(self, test_case: Any, engine: Engine | None) -> Work:
         shape = list(test_case.feeds[0]["input_ids"].shape)
-        return Work.without_tokens(f"One generation from input_ids {shape}", partial(test_case.freely, engine))
+        return Work.without_tokens(f"One generation from input_ids {shape}", partial(test_case.generate, engine))

@@ -12,7 +12,6 @@ from nbtools.conversion.options import Options
 from nbtools.conversion.verification.checks import FOR_A_FEW_RUNS
 from nbtools.conversion.verification.generation import GenerateDiffers, verify_generation
 from nbtools.conversion.verification.oracle import Oracle
-from nbtools.models.common.audio_verification import verify_sound_generation
 from nbtools.models.registry import create_task, load_families
 from nbtools.runtime.engine import Engine
 from tests.models import altered, batch, exported, fingerprint
@@ -139,9 +138,9 @@ def test_what_could_not_be_compared_is_noted():
 )
 def test_models_that_make_sound_are_compared_too(name, override):
     model, session = exported(name)
-    assert verify_sound_generation(model, session.bundle).checks
+    assert create_task(session.bundle).verify_generation(model, session.bundle).checks
     with pytest.raises(GenerateDiffers, match=r"Custom\.generate"):
-        verify_sound_generation(with_methods(model, generate=override), session.bundle)
+        create_task(session.bundle).verify_generation(with_methods(model, generate=override), session.bundle)
 
 
 def test_a_refused_export_does_not_trace_again_and_leaves_the_model_as_found():

@@ -10,8 +10,8 @@ import transformers
 
 import nbtools as nb
 from nbtools.conversion.options import Options
-from nbtools.models.speecht5.prenet import injected_mask
-from nbtools.models.speecht5.vocoder import with_vocoder
+from nbtools.models.speecht5.prenet import patch_dropout
+from nbtools.models.speecht5.vocoder import attach_vocoder
 from nbtools.patching import apply_patches
 from tests.models import altered, assert_close, exported, fingerprint
 from tests.sounds import from_one_seed, text
@@ -92,7 +92,7 @@ def test_the_dropout_stays_on_unless_its_mask_is_given():
     inputs = {**voiced(2), **SHORT, "speaker_embeddings": torch.ones(1, 12)}
     assert np.abs(session.generate(**inputs).spectrogram - session.generate(**inputs).spectrogram).max() > 1e-3
     mask = torch.randint(2, (2, 3, 16))
-    with apply_patches([injected_mask(model, mask)]):
+    with apply_patches([patch_dropout(model, mask)]):
         expected = model.generate_speech(**inputs, vocoder=model.vocoder)
     assert_close(session.generate(**inputs, prenet_mask=mask).audio, expected.numpy())
 
@@ -131,7 +131,7 @@ def test_refuses_by_name(given, message):
 )
 def test_parity_sees_and_locates_a_fault_in_any_part(path):
     model, session = exported("speecht5")
-    other = altered(with_vocoder(model, model.vocoder, Options()), f"{path}.weight", lambda weight: weight * 1.05)
+    other = altered(attach_vocoder(model, model.vocoder, Options()), f"{path}.weight", lambda weight: weight * 1.05)
     parity = session.parity("Hello there", reference=other, **SHORT)
     assert parity.finding == "broken"
     assert parity.locate().module == path

@@ -7,18 +7,19 @@ import torch
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.runtime.caches.buffers import Buffers, Moves
+from nbtools.runtime.caches.buffers import Buffers
+from nbtools.runtime.caches.cache import Moves
 from nbtools.runtime.decoder import Decoder
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.runner import Runner, RuntimeOptions
 from tests.models import assert_close, batch, logits_of, prompts_for
 from tests.surgery.attention.cases import assert_generates_the_same, opened
 
-FORMS = {"growing": (), "shared": (S.shared_buffer(),), "indirect": (S.indirect_cache(),)}
+FORMS = {"dynamic": (), "shared": (S.shared_buffer(),), "indirect": (S.indirect_cache(),)}
 FORMS["static"] = (S.static_cache(slots=6, max_length=24),)
 
 
-def spied(monkeypatch, owner, name):
+def spy_on(monkeypatch, owner, name):
     calls, original = [], getattr(owner, name)
 
     def spy(self, *args, **kwargs):
@@ -29,14 +30,14 @@ def spied(monkeypatch, owner, name):
     return calls
 
 
-def decoding_of(session, **hints):
+def create_decoder(session, **hints):
     return Decoder(Engine(session.bundle, RuntimeOptions(threads=1)), **hints)
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_prompt_runs_once_for_all_its_beams(form, monkeypatch):
     _, session = opened("gpt2", *FORMS[form])
-    runs = spied(monkeypatch, Runner, "run")
+    runs = spy_on(monkeypatch, Runner, "run")
     session.generate(**batch(2, 5, padded=True), num_beams=3, min_new_tokens=3, max_new_tokens=3)
     assert [feeds["input_ids"].shape for _, feeds in runs] == [(2, 5), (6, 1), (6, 1)]
 
@@ -44,32 +45,34 @@ def test_a_prompt_runs_once_for_all_its_beams(form, monkeypatch):
 @pytest.mark.parametrize("form", FORMS)
 def test_only_the_entries_that_differ_are_moved(form, monkeypatch):
     model, session = opened("gpt2", *FORMS[form])
-    moved, decoding = spied(monkeypatch, Moves, "make"), decoding_of(session, copies=3)
+    moved, decoder = spy_on(monkeypatch, Moves, "apply"), create_decoder(session, copies=3)
     texts = np.array([[5, 6, 7]] * 3)
-    decoding.step(texts)
+    decoder.step(texts)
     for parents, tokens in (([0, 0, 0], [10, 11, 12]), ([0, 0, 2], [13, 14, 15]), ([1, 1, 2], [16, 17, 18])):
-        decoding.reorder(np.array(parents))
+        decoder.reorder(np.array(parents))
         texts = np.column_stack([texts[parents], tokens])
-        assert_close(decoding.step(texts[:, -1:]), logits_of(model, input_ids=torch.tensor(texts))[:, -1:])
-    entries = {entry for moves, _ in moved for entry in zip(moves.targets, moves.sources, moves.columns, strict=True)}
+        assert_close(decoder.step(texts[:, -1:]), logits_of(model, input_ids=torch.tensor(texts))[:, -1:])
+    entries = {
+        entry for moves, *_ in moved for entry in zip(moves.targets, moves.sources, moves.positions, strict=True)
+    }
     assert entries == (set() if form == "indirect" else {(1, 0, 3), (0, 1, 4)})
 
 
 @pytest.mark.parametrize("form", ["shared", "indirect", "static"])
 def test_the_graph_writes_into_the_one_buffer(form):
     _, session = opened("llama", *FORMS[form])
-    decoding = decoding_of(session, expected=10)
-    decoding.step(np.array([[5, 6]]))
-    first = decoding.cache
-    decoding.step(np.array([[7]]))
-    assert all(np.shares_memory(first[port], entry) and entry[:, :, 2].any() for port, entry in decoding.cache.items())
+    decoder = create_decoder(session, expected=10)
+    decoder.step(np.array([[5, 6]]))
+    first = decoder.cache
+    decoder.step(np.array([[7]]))
+    assert all(np.shares_memory(first[port], entry) and entry[:, :, 2].any() for port, entry in decoder.cache.items())
 
 
 @pytest.mark.parametrize("form", ["shared", "indirect"])
 def test_a_buffer_grows_when_nobody_said_how_long_the_text_would_be(form):
     model, session = opened("llama", *FORMS[form])
-    ids, decoding = batch(2, 80)["input_ids"], decoding_of(session)
-    steps = [decoding.step(ids[:, decoding.length : end].numpy()) for end in range(3, 81)]
+    ids, decoder = batch(2, 80)["input_ids"], create_decoder(session)
+    steps = [decoder.step(ids[:, decoder.length : end].numpy()) for end in range(3, 81)]
     assert_close(np.concatenate(steps, axis=1), logits_of(model, input_ids=ids))
 
 
@@ -78,7 +81,7 @@ def test_a_cache_that_would_overflow_is_refused_before_anything_runs(surgery, mo
     model, session = opened("gpt2", surgery(max_length=12))
     full = {**batch(1, 5), "min_new_tokens": 7, "max_new_tokens": 7}
     assert session.generate(**full).sequences.tolist() == model.generate(**full).tolist()
-    runs = spied(monkeypatch, Runner, "run")
+    runs = spy_on(monkeypatch, Runner, "run")
     for call in (lambda: session.generate(**batch(1, 5), max_new_tokens=8), lambda: session.run(**batch(1, 13))):
         with pytest.raises(nb.Error, match=r"room for 13 tokens.*max_length=12"):
             call()
@@ -118,7 +121,7 @@ def test_buffers_that_live_apart_from_their_arrays_are_kept_in_step(form, monkey
         return buffers._on_device[-1][1]
 
     model, session = opened("t5", *((S.static_cache(9, 24),) if form == "static" else FORMS[form]))
-    monkeypatch.setattr(Buffers, "_placed", apart)
+    monkeypatch.setattr(Buffers, "_to_ort_value", apart)
     assert_generates_the_same(model, session)
 
 

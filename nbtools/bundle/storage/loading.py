@@ -15,7 +15,7 @@ from nbtools.base.errors import Error, explain_errors
 from nbtools.base.paths import as_path
 from nbtools.bundle.bundle import MODEL, Bundle
 from nbtools.bundle.recipe import RECIPE, Recipe
-from nbtools.bundle.roles import Port
+from nbtools.bundle.roles import Port, Role
 from nbtools.bundle.specs import ModelSpec
 from nbtools.bundle.storage.assets import read_asset
 from nbtools.bundle.storage.identity import Lineage
@@ -29,11 +29,13 @@ from nbtools.bundle.storage.manifest import (
     hash_saved_file,
     read_manifest,
 )
+from nbtools.bundle.storage.migration import infer_audio_roles, infer_cache
 from nbtools.bundle.storage.skeletons import read_skeleton
 from nbtools.bundle.storage.transaction import is_unfinished, locked, saved_file
 from nbtools.bundle.thresholds import complete_saved_thresholds
 from nbtools.graph.io.external import DataFiles, lies_within
 from nbtools.graph.io.reading import as_model, read_model
+from nbtools.graph.values import dims_of, name_of
 from nbtools.graph.weights import share_storage
 
 _BY_ITSELF = "If a graph was replaced on purpose, load it by its own path."
@@ -65,7 +67,7 @@ def load_bundle(folder: Path) -> LoadedFolder:
         ports = _checked_ports(saved.parts, parts, folder)
         spec = complete_saved_thresholds(saved.text, assets) or saved.forward or ModelSpec()
         bundle = Bundle(parts, ports, saved.origin, spec, saved.record, assets, saved.lossy)
-        bundle = _with_inner(bundle, saved, folder)
+        bundle = _with_inner(bundle, saved, folder) if saved.search else _with_cache(bundle, saved, folder)
         return LoadedFolder(bundle, recipe, _trace_lineage(bundle, saved, digests), saved.failures)
 
 
@@ -129,11 +131,24 @@ def read_graphs(folder: Path, saved: Manifest) -> dict[str, ir.Model]:
 
 
 def _with_inner(bundle: Bundle, saved: Manifest, folder: Path) -> Bundle:
-    if saved.search is None:
-        return bundle
     parts = {name: read_skeleton(saved_file(folder, part.file), bundle[MODEL]) for name, part in saved.inner.items()}
     inner = replace(bundle, parts=parts, ports=_checked_ports(saved.inner, parts, folder))
-    return replace(bundle, search=saved.search, inner=inner)
+    return replace(bundle, search=saved.search, inner=_with_cache(inner, saved, folder))
+
+
+def _with_cache(bundle: Bundle, saved: Manifest, folder: Path) -> Bundle:
+    """Add the declaration of the decoder's state, after checking it against the graphs."""
+    if saved.cache is None:
+        return infer_audio_roles(bundle) if saved.forward and saved.forward.audio else infer_cache(bundle)
+    bundle = replace(bundle, cache=saved.cache)
+    for part, model in bundle.items():
+        ports = bundle.named(part, Role.PAST, Role.CROSS)
+        for value in (value for value in model.graph.inputs if value.name in ports and value.shape is not None):
+            state = bundle.states[ports[name_of(value)]]
+            last_axis = max(state.batch_axis, state.sequence_axis or 0)
+            if state.batch_axis == state.sequence_axis or last_axis >= len(dims_of(value) or []):
+                raise Error(f"{folder / MANIFEST} declares axes that {value.name} does not have. {COPY_AGAIN}")
+    return bundle
 
 
 def _checked_ports(

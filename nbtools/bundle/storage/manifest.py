@@ -18,6 +18,7 @@ from nbtools.bundle.in_graph_search import InGraphSearch
 from nbtools.bundle.recipe import MANIFEST, RECIPE
 from nbtools.bundle.roles import Port
 from nbtools.bundle.specs import ForwardSpec, TextSpec
+from nbtools.bundle.state import CacheSpec
 from nbtools.graph.io.limits import check_formula
 
 FORMAT = 1
@@ -74,6 +75,8 @@ class Manifest:
     retained: tuple[str, ...] = ()
     """Data files of earlier saves that stayed because another graph read them."""
     failures: tuple[FailedParity, ...] = ()
+    cache: CacheSpec | None = None
+    """The decoder's state; for a single file, that of the graphs inside. `migration.py` infers it if it is missing."""
 
     @property
     def files(self) -> set[str]:

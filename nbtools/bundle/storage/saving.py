@@ -97,6 +97,7 @@ def _write(save: PlannedSave, folder: Path) -> Manifest:
         forward=bundle.spec if isinstance(bundle.spec, ForwardSpec) else None,
         search=bundle.search,
         inner={part: SavedPart(skeleton_file(part), dict(bundle.inside.ports[part])) for part in inner},
+        cache=bundle.inside.cache,
         checksums=checksums,
         fingerprint=save.lineage.fingerprint,
         digests={name: hash_file(folder / name) for name in sorted(save.files)},

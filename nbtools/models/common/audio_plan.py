@@ -1,4 +1,4 @@
-"""What the plans of SpeechT5 and MusicGen share: a text encoder, and a cached decoder that attends to it."""
+"""What the export plans of text-to-audio models share: a text encoder, and a cached decoder that attends to it."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
+from transformers import PreTrainedModel
 
-from nbtools.bundle.bundle import DECODER, ENCODER, MODEL
+from nbtools.bundle.bundle import DECODER, ENCODER, MODEL, Bundle
 from nbtools.bundle.roles import Port, Role
 from nbtools.bundle.specs import AudioSpec, Axis, InputSpec
 from nbtools.compat import transformers_caches
@@ -31,40 +32,43 @@ Call = Callable[..., Mapping[str, Any]]
 
 
 @dataclass
-class TextToSound:
-    model: Any
+class TextToAudioPlanner:
+    """Builds the plans of a text-to-audio model's graphs, and from them the whole plan."""
+
+    model: PreTrainedModel
     layers: Any
     """The decoder's blocks."""
     vocab_size: int
-    longest_text: int
+    max_text_length: int
     positions: int
 
-    def encoder(self, module: Any, call: Call) -> PartPlan:
-        """It also gives each decoder layer's cross-attention keys and values, which no step then computes again."""
-        outputs = [ENCODED, *(each.name for each in self._cache("present.{}.encoder.{}", Role.CROSS, SOURCE_LENGTH))]
+    def plan_encoder(self, module: torch.nn.Module, call: Call) -> PartPlan:
+        """Plan the encoder. It also returns each decoder layer's cross-attention cache, so no step recomputes it."""
+        outputs = [ENCODED, *(each.name for each in self._cross_outputs)]
         signature = Signature(self._text, self._axes)
         return signature.part(ENCODER, self._text, outputs, call, stacks=find_stack(self.model, module))
 
-    def decoder(self, inputs: Mapping[str, InputSpec], outputs: Sequence[str], call: Call) -> PartPlan:
+    def plan_decoder(self, inputs: Mapping[str, InputSpec], outputs: Sequence[str], call: Call) -> PartPlan:
+        """Plan the decoder, which takes both masks and both caches besides the model's own `inputs`."""
         known = {**inputs, **_MASKS}
         ports = [
             *(PortPlan(name, shape=each.shape) for name, each in known.items()),
-            *self._cache("past_key_values.{}.decoder.{}", Role.PAST, PAST),
-            *self._cache("past_key_values.{}.encoder.{}", Role.CROSS, SOURCE_LENGTH),
+            *self._plan_cache("past_key_values.{}.decoder.{}", Role.PAST, PAST),
+            *self._plan_cache("past_key_values.{}.encoder.{}", Role.CROSS, SOURCE_LENGTH),
         ]
         spec = {each.name: known.get(each.name, InputSpec("values", each.shape or (), span=(-1, 1))) for each in ports}
         return sized_part(
             DECODER,
             ports,
-            [*map(PortPlan, outputs), *self._cache("present.{}.decoder.{}", Role.PRESENT, TOTAL)],
-            longest={TOTAL: self.positions, SOURCE_LENGTH: self.longest_text},
+            [*map(PortPlan, outputs), *self._plan_cache("present.{}.decoder.{}", Role.PRESENT, TOTAL)],
+            longest={TOTAL: self.positions, SOURCE_LENGTH: self.max_text_length},
             stacks=tuple(path for path, module in self.model.named_modules() if module is self.layers),
             draw=lambda case: draw_dummy_inputs(spec, self._axes, {**case.sizes, TOTAL: case.size(TOTAL)}, case.padded),
             call=call,
         )
 
-    def over_frames(self, name: str, inputs: dict[str, InputSpec], output: str, call: Call) -> PartPlan:
-        """A part that runs once, over all that the decoder made."""
+    def plan_postprocessor(self, name: str, inputs: dict[str, InputSpec], output: str, call: Call) -> PartPlan:
+        """Plan a graph that runs once over all the decoder's frames, such as a vocoder or a codec."""
         return Signature(inputs, {BATCH: ROWS, FRAMES: Axis(9)}).part(name, inputs, [output], call)
 
     def plan(
@@ -73,16 +77,32 @@ class TextToSound:
         inputs: Mapping[str, InputSpec],
         output: str,
         call: Call,
-        sound: AudioSpec,
+        audio: AudioSpec,
         **more_axes: Axis,
     ) -> Plan:
-        """`inputs`, `output` and `call` are those of the model's whole pass, beside its text."""
+        """Join `parts` into the plan. `inputs`, `output` and `call` describe the model's whole forward pass."""
         signature = Signature({**self._text, **inputs, **_MASKS}, {**self._axes, **more_axes})
         sizes = Case({name: axis.typical for name, axis in signature.axes.items()}, padded=True)
         whole = replace(signature.part(MODEL, signature.inputs, [output, ENCODED], call), traced=sizes)
-        plan = signature.plan(parts, whole=whole, audio=sound, settings=USUAL_SETTINGS)
-        # Roles serve the trace alone. Left on, they would invite the surgeries that expect a decoder of text.
-        return replace(plan, assemble=lambda bundle: replace(bundle, ports={part: {} for part in bundle}))
+        plan = signature.plan(parts, whole=whole, audio=audio, settings=USUAL_SETTINGS)
+        return replace(plan, assemble=self._assign_roles)
+
+    def _assign_roles(self, bundle: Bundle) -> Bundle:
+        """Add the roles by which the runtime feeds the text and the masks. The trace needs only the decoder's caches.
+
+        No input has the role of token ids, and no output that of logits, so the surgeries for those find nothing.
+        """
+        text_mask = {"attention_mask": Port(Role.ENCODER_MASK)}
+        cross = {each.name: each.port for each in self._cross_outputs if each.port}
+        ports = {
+            ENCODER: {"input_ids": Port(Role.ENCODER_INPUT), **text_mask, **cross},
+            DECODER: {**text_mask, "decoder_attention_mask": Port(Role.MASK), **bundle.ports[DECODER]},
+        }
+        return replace(bundle, ports={**bundle.ports, **ports})
+
+    @property
+    def _cross_outputs(self) -> list[PortPlan]:
+        return self._plan_cache("present.{}.encoder.{}", Role.CROSS, SOURCE_LENGTH)
 
     @property
     def _text(self) -> dict[str, InputSpec]:
@@ -91,17 +111,18 @@ class TextToSound:
 
     @property
     def _axes(self) -> dict[str, Axis]:
-        text, steps = Axis(7, longest=self.longest_text), Axis(6, longest=self.positions)
+        text, steps = Axis(7, longest=self.max_text_length), Axis(6, longest=self.positions)
         return {BATCH: ROWS, SOURCE_LENGTH: text, LENGTH: steps, TOTAL: steps}
 
-    def _cache(self, name: str, role: Role, length: str) -> list[PortPlan]:
+    def _plan_cache(self, name: str, role: Role, length: str) -> list[PortPlan]:
         attention = self.layers[0].self_attn
         like = torch.empty(0, attention.num_heads, 0, attention.head_dim)
         entries = {Port(role, layer, entry): like for layer in range(len(self.layers)) for entry in _ENTRIES}
         return cache_ports(entries, name, role, length)
 
 
-def cross_cache(layers: Any, states: Any) -> dict[str, Any]:
+def compute_cross_cache(layers: Any, states: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Project the encoder's hidden states to each layer's cross-attention keys and values, by output name."""
     return {
         f"present.{index}.encoder.{entry}": projection(states).unflatten(-1, (attention.num_heads, -1)).transpose(1, 2)
         for index, attention in enumerate(layer.encoder_attn for layer in layers)
@@ -109,8 +130,8 @@ def cross_cache(layers: Any, states: Any) -> dict[str, Any]:
     }
 
 
-def attending_to(cache: Any, attention_mask: Any) -> dict[str, Any]:
-    """A decoder's keywords for its text. With the cross cache filled, it reads only the shape of the text's states."""
+def build_decoder_keywords(cache: Any, attention_mask: torch.Tensor) -> dict[str, Any]:
+    """Build a decoder's keywords. With the cross cache filled, it reads only the shape of the encoder's states."""
     rows, heads, length, size = unpack_cache(cache)[Port(Role.CROSS, 0, "key")].shape
     return {
         "encoder_hidden_states": torch.zeros(rows, length, heads * size),

@@ -1,1 +1,1 @@
-"""MusicGen: its export, generation and parity."""
+"""MusicGen: its export, forward pass, generation, verification and parity."""

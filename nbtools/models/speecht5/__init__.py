@@ -1,1 +1,1 @@
-"""SpeechT5: its export, generation and parity."""
+"""SpeechT5: its export, forward pass, generation, verification and parity."""

@@ -1,4 +1,4 @@
-"""SpeechT5's loop: frames until each row's stop rule is met, then the postnet and the vocoder."""
+"""SpeechT5's generation loop: frames until each row's stop rule is met, then the postnet and the vocoder."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -19,9 +20,11 @@ from nbtools.data.inputs import Arrays, as_array
 from nbtools.generation.configs import Configs
 from nbtools.generation.result import Sound
 from nbtools.generation.text_to_audio import merge_inputs, take_text
+from nbtools.models.speecht5.forward import decode_frames, draw_prenet_mask, run_postnet, run_vocoder
+from nbtools.runtime.audio import check_positions, get_audio_spec
+from nbtools.runtime.decoder import Decoder, encode
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.forward_pass import validate_inputs
-from nbtools.runtime.sound import POSTNET, VOCODER, Steps, check_positions, encode, facts_of, prenet_mask, run_part
 
 STOP_RULE = {"threshold": 0.5, "minlenratio": 0.0, "maxlenratio": 20.0}
 _REFUSED = {
@@ -33,43 +36,50 @@ _KNOWN = (*STOP_RULE, *_REFUSED, "speaker_embeddings", "prenet_mask", "return_ou
 
 @dataclass(frozen=True)
 class SpeechRequest:
+    """The validated arguments of one call of `generate`."""
+
     inputs: Arrays
-    """The ids, their mask, and a speaker for each row."""
+    """The token ids, their mask, and a speaker embedding for each row."""
     rule: Mapping[str, float]
+    """The settings in `STOP_RULE`."""
     config: Any
     mask: np.ndarray | None
-    """The prenet's, for each step. Without one, every step draws its own."""
+    """The prenet's dropout mask for all steps. Without one, every step draws its own."""
     keeps_batch_axis: bool
 
-    def steps_at(self, ratio: str) -> int:
-        """A ratio is in frames for each token of the padded text."""
+    def count_steps(self, ratio: str) -> int:
+        """Convert the setting `ratio`, in frames per token of the padded text, to a number of decode steps."""
         return int(min(self.inputs["input_ids"].shape[1] * self.rule[ratio] / self.config.reduction_factor, 2**62))
 
     def is_finished(self, stop_logits: np.ndarray) -> np.ndarray:
-        """Which rows the model itself would end here."""
+        """Find the rows whose stop probability has reached the threshold."""
         with np.errstate(over="ignore"):
             return np.asarray((1 / (1 + np.exp(-stop_logits))).sum(axis=-1) >= self.rule["threshold"])
 
-    def stops(self, step: int, stop_logits: np.ndarray) -> np.ndarray:
-        """Which rows meet the rule at `step`, counted from 1."""
-        is_sure = self.is_finished(stop_logits)
-        return np.asarray((is_sure | (step >= self.steps_at("maxlenratio"))) & (step >= self.steps_at("minlenratio")))
+    def should_stop(self, step: int, stop_logits: np.ndarray) -> np.ndarray:
+        """Find the rows that stop at `step`, counted from 1: by their stop probability, or at the length limit."""
+        is_finished = self.is_finished(stop_logits)
+        return np.asarray(
+            (is_finished | (step >= self.count_steps("maxlenratio"))) & (step >= self.count_steps("minlenratio"))
+        )
 
 
 def generate(engine: Engine, configs: Configs, inputs: Any, keywords: Mapping[str, Any]) -> Sound:
-    request = speech_request(facts_of(engine)[0], configs, inputs, keywords)
+    """Generate speech, with the arguments of the PyTorch model's `generate`."""
+    request = build_request(engine.bundle.forward_spec, configs, inputs, keywords)
     with progress.task("Generating"):
-        return speak(engine, request)[0]
+        return synthesize(engine, request)[0]
 
 
-def speech_request(spec: ForwardSpec, configs: Configs, inputs: Any, keywords: Mapping[str, Any]) -> SpeechRequest:
+def build_request(spec: ForwardSpec, configs: Configs, inputs: Any, keywords: Mapping[str, Any]) -> SpeechRequest:
+    """Validate the arguments of `generate`, and tokenize any text."""
     inputs, given = merge_inputs(inputs, {name: value for name, value in keywords.items() if value is not None})
     text = take_text(spec, configs, inputs, given)
     if stray := [name for name in given if name not in _KNOWN]:
         raise unknown_name_error("SpeechT5 setting", stray[0], _KNOWN)
     if refused := [name for name in _REFUSED if given.get(name, False) is not False]:
         raise Error(f"The setting {refused[0]} is not supported: {_REFUSED[refused[0]]}.")
-    rule = {name: given.get(name, usual) for name, usual in STOP_RULE.items()}
+    rule = {name: given.get(name, default) for name, default in STOP_RULE.items()}
     for name, value in rule.items():
         if (
             not isinstance(value, Real)
@@ -78,7 +88,7 @@ def speech_request(spec: ForwardSpec, configs: Configs, inputs: Any, keywords: M
         ):
             raise Error(f"{name} must be a number{'' if name == 'threshold' else ' of 0 or more'}, not {value!r}.")
     ids = text["input_ids"]
-    speakers = _speakers(spec, given.get("speaker_embeddings"), len(ids))
+    speakers = _read_speakers(spec, given.get("speaker_embeddings"), len(ids))
     arrays = validate_inputs(
         spec, {"attention_mask": ids != configs.model.pad_token_id, **text, "speaker_embeddings": speakers}
     )
@@ -88,7 +98,7 @@ def speech_request(spec: ForwardSpec, configs: Configs, inputs: Any, keywords: M
     return SpeechRequest(arrays, rule, configs.model, mask, len(ids) > 1 or bool(given.get("return_output_lengths")))
 
 
-def _speakers(spec: ForwardSpec, given: Any, rows: int) -> np.ndarray:
+def _read_speakers(spec: ForwardSpec, given: Any, rows: int) -> np.ndarray:
     if given is None:
         width = spec.inputs["speaker_embeddings"].shape[1]
         raise Error(f"SpeechT5 needs a voice. Pass speaker_embeddings=: an x-vector of (1, {width}), or one per text.")
@@ -96,55 +106,50 @@ def _speakers(spec: ForwardSpec, given: Any, rows: int) -> np.ndarray:
     return speakers.repeat(rows, axis=0) if len(speakers) == 1 else speakers
 
 
-class Speaker:
-    """One batch on its way through the decoder."""
-
-    def __init__(self, engine: Engine, request: SpeechRequest) -> None:
-        self._engine, self._request = engine, request
-        self._steps = Steps(engine, encode(engine, request.inputs["input_ids"], request.inputs["attention_mask"])[0])
-
-    def step(self, previous: np.ndarray) -> Arrays:
-        """The frames that follow the frame `previous`, and their stop logits."""
-        position, mask = self._steps.length, self._request.mask
-        progress.report(f"step {position + 1}")
-        check_positions(self._steps.spec, position + 1, "The speech had not ended by then. Lower maxlenratio.")
-        if mask is None:
-            # transformers draws for the earlier frames again, so a seed gives the same speech only if this does too.
-            mask = prenet_mask(self._engine, position + 1)
-        elif position >= mask.shape[1]:
-            raise Error(f"prenet_mask covers {format_count(position, 'step')}, and the speech goes on. Make it longer.")
-        return self._steps.step(
-            1,
-            decoder_input_values=previous,
-            speaker_embeddings=self._request.inputs["speaker_embeddings"],
-            prenet_mask=mask[:, position : position + 1],
-            decoder_position_ids=np.array([position]),
-        )
-
-
-def speak(engine: Engine, request: SpeechRequest) -> tuple[Sound, np.ndarray]:
-    """The speech, and the frames before the postnet."""
-    check_positions(facts_of(engine)[0], request.steps_at("minlenratio"), "Lower minlenratio, or shorten the text.")
-    speaker, rows = Speaker(engine, request), len(request.inputs["input_ids"])
-    made, ends = [np.zeros((rows, 1, request.config.num_mel_bins), np.float32)], np.zeros(rows, int)
-    cut = np.zeros(rows, bool)
+def synthesize(engine: Engine, request: SpeechRequest) -> tuple[Sound, np.ndarray]:
+    """Run decode steps until every row has stopped. Return the speech, and the frames before the postnet."""
+    check_positions(
+        engine.bundle.forward_spec, request.count_steps("minlenratio"), "Lower minlenratio, or shorten the text."
+    )
+    decoder = Decoder(engine, encode(engine, request.inputs["input_ids"], request.inputs["attention_mask"]))
+    rows = len(request.inputs["input_ids"])
+    chunks = [np.zeros((rows, 1, request.config.num_mel_bins), np.float32)]
+    last_steps = np.zeros(rows, int)
+    reached_limit = np.zeros(rows, bool)
     for step in itertools.count(1):
-        results = speaker.step(made[-1][:, -1:])
-        made.append(results["frames"])
-        stopping = (ends == 0) & request.stops(step, results["stop_logits"][:, 0])
-        ends[stopping] = step
-        cut |= stopping & ~request.is_finished(results["stop_logits"][:, 0])
-        if ends.all():
+        outputs = _run_step(engine, decoder, request, chunks[-1][:, -1:])
+        chunks.append(outputs["frames"])
+        stop_logits = outputs["stop_logits"][:, 0]
+        stopping = (last_steps == 0) & request.should_stop(step, stop_logits)
+        last_steps[stopping] = step
+        reached_limit |= stopping & ~request.is_finished(stop_logits)
+        if last_steps.all():
             break
-    frames, lengths = np.concatenate(made[1:], axis=1), (ends * request.config.reduction_factor).tolist()
-    spectrogram = refined(frames, lengths, lambda part: run_part(engine, POSTNET, frames=part)["spectrogram"])
-    waveform = run_part(engine, VOCODER, spectrogram=spectrogram)["waveform"] if VOCODER in engine.bundle else None
-    speech = as_speech(request, spectrogram, lengths, waveform, facts_of(engine)[1].sampling_rate)
-    return replace(speech, reached_limit=cut.tolist()), frames
+    frames = np.concatenate(chunks[1:], axis=1)
+    lengths = (last_steps * request.config.reduction_factor).tolist()
+    spectrogram = refine_frames(frames, lengths, partial(run_postnet, engine))
+    rate = get_audio_spec(engine.bundle).sampling_rate
+    speech = build_result(request, spectrogram, lengths, run_vocoder(engine, spectrogram), rate)
+    return replace(speech, reached_limit=reached_limit.tolist()), frames
 
 
-def refined(frames: np.ndarray, lengths: Sequence[int], postnet: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """The postnet looks ahead, so it must not see what a row made after its end. That is padded with zeros."""
+def _run_step(engine: Engine, decoder: Decoder, request: SpeechRequest, previous: np.ndarray) -> Arrays:
+    """Compute the frames that follow the frame `previous`, and their stop logits."""
+    position, mask = decoder.length, request.mask
+    progress.report(f"step {position + 1}")
+    check_positions(engine.bundle.forward_spec, position + 1, "The speech had not ended by then. Lower maxlenratio.")
+    if mask is None:
+        # transformers draws for the earlier frames again, so a seed gives the same speech only if this does too.
+        mask = draw_prenet_mask(engine.bundle, position + 1)
+    elif position >= mask.shape[1]:
+        raise Error(f"prenet_mask covers {format_count(position, 'step')}, and the speech goes on. Make it longer.")
+    return decode_frames(decoder, previous, request.inputs["speaker_embeddings"], mask)
+
+
+def refine_frames(
+    frames: np.ndarray, lengths: Sequence[int], postnet: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """Run the postnet on each row up to its length, and pad with zeros. It looks ahead, so it must see no more."""
     spectrogram = np.zeros_like(frames)
     for length in set(lengths):
         rows = np.equal(lengths, length)
@@ -152,9 +157,10 @@ def refined(frames: np.ndarray, lengths: Sequence[int], postnet: Callable[[np.nd
     return spectrogram
 
 
-def as_speech(
+def build_result(
     request: SpeechRequest, spectrogram: np.ndarray, lengths: list[int], waveform: np.ndarray | None, rate: int | None
 ) -> Sound:
+    """Assemble the result. As in transformers, a single text gets no batch axis unless lengths were asked for."""
     rows = slice(None) if request.keeps_batch_axis else 0
     return Sound(
         sequences=np.zeros((len(lengths), 0), np.int64),

@@ -9,26 +9,29 @@ from typing import Any
 
 import torch
 
+from nbtools.compat.audio_models import PRENET_DROPOUT
 from nbtools.patching import Patch
 
 
-def injected_mask(model: Any, mask: Any) -> Patch:
-    """Makes the prenet's dropout use `mask`, of (layer, position, unit), in place of a draw."""
+def patch_dropout(model: Any, mask: torch.Tensor) -> Patch:
+    """Make the prenet's dropout use `mask`, of shape (layers, positions, units), in place of a random one."""
     prenet = model.speecht5.decoder.prenet
-    masked = partial(_masked, prenet._consistent_dropout, itertools.cycle(mask.unbind()))
-    return Patch((prenet, "_consistent_dropout"), masked, "Two runs agree only under the same dropout.")
+    masked = partial(_apply_dropout, getattr(prenet, PRENET_DROPOUT), itertools.cycle(mask.unbind()))
+    return Patch((prenet, PRENET_DROPOUT), masked, "Two runs agree only under the same dropout.")
 
 
-def _masked(dropout: Any, layers: Iterator[Any], states: Any, *args: Any, **kwargs: Any) -> Any:
+def _apply_dropout(
+    dropout: Any, layers: Iterator[torch.Tensor], states: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
     mask = next(layers)
-    with _Drawing(mask if torch.compiler.is_exporting() else mask[: states.shape[1]]):
+    with _FixedBernoulli(mask if torch.compiler.is_exporting() else mask[: states.shape[1]]):
         return dropout(states, *args, **kwargs)
 
 
-class _Drawing(torch.overrides.TorchFunctionMode):
-    """Only the draw is replaced, so that the model's own code still applies and scales it."""
+class _FixedBernoulli(torch.overrides.TorchFunctionMode):
+    """Replaces only the result of `torch.bernoulli`, so that the model's own code still applies and scales it."""
 
-    def __init__(self, mask: Any) -> None:
+    def __init__(self, mask: torch.Tensor) -> None:
         super().__init__()
         self._mask = mask
 

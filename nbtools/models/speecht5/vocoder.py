@@ -16,19 +16,23 @@ from nbtools.conversion.loading.model import load
 from nbtools.conversion.options import Options
 
 
-class _Vocoders(Family):
+class _VocoderFamily(Family):
+    """Lets the usual loader load a vocoder."""
+
     def claims(self, source: Any, options: Options) -> bool:
-        """Without a look at the config, whose model type differs between checkpoints."""
+        """Claim any source, since the model type in the config differs between checkpoints."""
         return True
 
 
-def with_vocoder(model: Any, source: Any, options: Options) -> Any:
-    """A stand-in that shares all of `model`, and has the vocoder as one more child. `model` stays as it is."""
+def attach_vocoder(model: Any, source: Any, options: Options) -> Any:
+    """Return a shallow copy of `model` with the vocoder `source` as one more submodule. `model` is unchanged."""
     kind = transformers.SpeechT5HifiGan
     if not isinstance(source, str | os.PathLike | kind):
         raise Error(f"vocoder= takes a SpeechT5HifiGan, or the hub id or folder of one; not {type(source).__name__}.")
     unused: dict[str, Any] = dict.fromkeys(("matches", "plan", "patches", "tiny"))
-    family = _Vocoders(name="vocoder", tasks=("",), auto_class=kind, load_processor=lambda *_, **__: None, **unused)
+    family = _VocoderFamily(
+        name="vocoder", tasks=("",), auto_class=kind, load_processor=lambda *_, **__: None, **unused
+    )
     loaded = load(source, options, [family])
     if (taken := loaded.model.config.model_in_dim) != (made := model.config.num_mel_bins):
         raise Error(f"The vocoder reads {taken} mel bins, and the model makes {made}. Pass the vocoder made for it.")
@@ -40,5 +44,6 @@ def with_vocoder(model: Any, source: Any, options: Options) -> Any:
     return joined
 
 
-def vocoder_origin(model: Any) -> Origin:
+def get_vocoder_origin(model: Any) -> Origin:
+    """Return where the attached vocoder came from. It is empty if there is none."""
     return getattr(model, "vocoder_origin", Origin())

@@ -1,15 +1,15 @@
-"""A static cache: a fixed number of rows, each of which holds a sequence at its own position."""
+"""The static layout: a fixed number of rows, or slots, each of which holds a sequence at its own position."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from nbtools.bundle.roles import Port, Role
-from nbtools.graph.values import dims_of
-from nbtools.runtime.caches.buffers import Buffers, Moves
-from nbtools.runtime.caches.kv_cache import DynamicKVCache, aligned_cache, fill, fitted
+from nbtools.runtime.caches.buffers import Buffers
+from nbtools.runtime.caches.cache import Cache, Moves
+from nbtools.runtime.caches.dynamic import DynamicStateCache
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.layout import find_prefill_graph, get_capacity
 from nbtools.runtime.role_runner import (
@@ -21,6 +21,7 @@ from nbtools.runtime.role_runner import (
     POSITIONS,
     TOKENS,
     ArraysByPort,
+    Feeds,
     GraphOutputs,
     RoleRunner,
 )
@@ -29,133 +30,128 @@ PLACES = Port(Role.CACHE_POSITIONS)
 
 
 class Slots:
-    """`rows` sequences. If they are more than the graph has slots, they run in several turns."""
+    """The buffers of `rows` sequences. If there are more of them than the graph has slots, a step runs in chunks."""
 
     def __init__(self, engine: Engine, rows: int) -> None:
-        self._engine, self._room = engine, get_capacity(engine.bundle)
-        self._width, self._length = self._room.slots or 1, self._room.length or 1
-        self._step = RoleRunner(engine, engine.bundle.decoder)
+        bundle = engine.bundle
+        self._engine = engine
         self._rows = rows
-        ports = self._step.inputs(Role.PAST, Role.CROSS)
-        self.buffers = Buffers(ports, self._rounded(rows), self._length, engine.runtime_options.device)
-        self._source_mask = np.ones((rows, self._room.source_length or 0), np.int64)
-        has_source = engine.bundle.text_spec.encoder_input
-        self._encoder = RoleRunner(engine, engine.bundle.part_with(Role.ENCODER_INPUT)) if has_source else None
+        self._capacity = get_capacity(bundle)
+        self._slots = self._capacity.slots or 1
+        self._max_length = self._capacity.length or 1
+        self._step = RoleRunner(engine, bundle.decoder)
+        self.buffers = Buffers(engine, self._step.inputs(Role.PAST, Role.CROSS), self._round_up(rows), self._max_length)
+        self._encoder_mask = np.ones((rows, self._capacity.source_length or 0), np.int64)
+        has_encoder = bundle.text_spec.encoder_input is not None
+        self._encoder = RoleRunner(engine, bundle.part_with(Role.ENCODER_INPUT)) if has_encoder else None
 
-    def encode(self, row: int, source: np.ndarray, mask: np.ndarray | None) -> GraphOutputs:
-        """The encoder writes the cross cache for one `source`, which has no batch axis, into `row`."""
+    def encode(self, row: int, encoder_input: np.ndarray, mask: np.ndarray | None) -> GraphOutputs:
+        """Encode one input, which has no batch axis, and write its cross-attention cache into `row`."""
         assert self._encoder is not None
-        given = {ENCODER_INPUT: source[None], Port(Role.SLOT): np.array([row % self._width])}
-        # Whisper has a mask for its own loop, which its encoder does not take.
-        mask = mask if self._room.source_length else None
+        feeds = {ENCODER_INPUT: encoder_input[None], Port(Role.SLOT): np.array([row % self._slots])}
+        # An input of fixed length may come with a mask that only the model's own generation loop reads.
+        mask = mask if self._capacity.source_length else None
         if mask is not None:
-            self._room.check_source(len(source))
-            given[ENCODER_INPUT] = _padded(source, self._source_mask.shape[1])[None]
-            self._source_mask[row] = _padded(mask, self._source_mask.shape[1])
-            given[ENCODER_MASK] = self._source_mask[row][None]
-        results = self.buffers.run(self._encoder, given, self._turn(row - row % self._width))
+            self._capacity.check_source(len(encoder_input))
+            feeds[ENCODER_INPUT] = _pad(encoder_input, self._encoder_mask.shape[1])[None]
+            self._encoder_mask[row] = _pad(mask, self._encoder_mask.shape[1])
+            feeds[ENCODER_MASK] = self._encoder_mask[row][None]
+        outputs = self.buffers.run(self._encoder, feeds, self._chunk_from(row - row % self._slots))
         if mask is not None:
-            results.ports[ENCODED] = results.ports[ENCODED][:, : len(source)]
-        return results
+            outputs.ports[ENCODED] = outputs.ports[ENCODED][:, : len(encoder_input)]
+        return outputs
 
-    def prefill(self, first_row: int, given: ArraysByPort) -> GraphOutputs:
-        """Run whole prompts in the prompt graph, and put their entries into the rows from `first_row` on."""
-        part, shape = find_prefill_graph(self._engine.bundle), given[TOKENS].shape
-        cache = aligned_cache(self._engine, part, part, expected=shape[1])
-        results = cache.run(given, 0, np.zeros(shape, np.int64))
-        fill(self.buffers, cache.read(shape[1]), first_row)
-        return results
+    def prefill(self, first_row: int, feeds: Feeds) -> GraphOutputs:
+        """Run whole prompts in the prefill graph, whose cache is dynamic, and copy it to the rows from `first_row`."""
+        part = find_prefill_graph(self._engine.bundle)
+        cache = DynamicStateCache(self._engine, part, part)
+        outputs = cache.run(feeds)
+        self.buffers.write(cache.read(), first_row)
+        return outputs
 
-    def step(self, given: ArraysByPort) -> GraphOutputs:
-        """One token for every row. `given` holds each row's place in the cache."""
-        mask = np.ones((self._rows, self._length), np.int64)
-        if MASK in given:
-            mask[:, : given[MASK].shape[1]] = given[MASK]
-        feeds = {port: given[port] for port in (TOKENS, POSITIONS, PLACES)} | {
-            MASK: mask,
-            ENCODER_MASK: self._source_mask,
-        }
-        largest = {LARGEST_POSITION: given[LARGEST_POSITION]} if LARGEST_POSITION in given else {}
-        turns = []
-        for turn in map(self._turn, range(0, self._rows, self._width)):
-            # Spare slots repeat the last row, so that every row sees a key.
-            picks = np.arange(turn.start, turn.stop).clip(max=self._rows - 1)
-            picked = {port: array[picks] for port, array in feeds.items()}
-            turns.append(self.buffers.run(self._step, picked | largest, turn))
-        return joined(turns, lambda arrays: _rows_of(arrays, self._width, self._rows))
+    def step(self, feeds: Feeds) -> GraphOutputs:
+        """Run one token for every row. `feeds` holds each row's position in the cache."""
+        mask = np.ones((self._rows, self._max_length), np.int64)
+        if MASK in feeds:
+            mask[:, : feeds[MASK].shape[1]] = feeds[MASK]
+        by_row = {port: feeds[port] for port in (TOKENS, POSITIONS, PLACES)}
+        by_row |= {MASK: mask, ENCODER_MASK: self._encoder_mask}
+        for_all = {LARGEST_POSITION: feeds[LARGEST_POSITION]} if LARGEST_POSITION in feeds else {}
+        outputs = []
+        for chunk in map(self._chunk_from, range(0, self._rows, self._slots)):
+            # Spare slots repeat the last row, so that every row attends to some key.
+            rows = np.arange(chunk.start, chunk.stop).clip(max=self._rows - 1)
+            selected = {port: array[rows] for port, array in by_row.items()}
+            outputs.append(self.buffers.run(self._step, selected | for_all, chunk))
+        return _join_chunks(outputs, self._slots, self._rows)
 
-    def fork(self, copies: int, filled: int) -> None:
+    def fork(self, copies: int, length: int) -> None:
+        """Repeat each row `copies` times. `length` positions of each are filled."""
         sources = np.arange(self._rows).repeat(copies)
-        self._rows, self._source_mask = len(sources), self._source_mask[sources]
-        self.buffers = self.buffers.copied(self._rounded(self._rows), self._length, filled, slice(self._rows), sources)
+        self._rows = len(sources)
+        self._encoder_mask = self._encoder_mask[sources]
+        allocated = self._round_up(self._rows)
+        self.buffers = self.buffers.copy(allocated, self._max_length, length, slice(self._rows), sources)
 
-    def _turn(self, first_row: int) -> slice:
-        return slice(first_row, first_row + self._width)
+    def _chunk_from(self, first_row: int) -> slice:
+        return slice(first_row, first_row + self._slots)
 
-    def _rounded(self, rows: int) -> int:
-        return -(-rows // self._width) * self._width
+    def _round_up(self, rows: int) -> int:
+        return -(-rows // self._slots) * self._slots
 
 
-class StaticKVCache(DynamicKVCache):
-    """Slots for a batch whose rows all stand at one position, as in `generate`."""
+class StaticKVCache(Cache):
+    """Uses the slots for a batch whose rows are all at the same position, as in `generate`."""
 
     _slots: Slots
-    """Made in the first step, when the number of rows is known."""
+    """Allocated in the first step, when the number of rows is known."""
     _rows = 0
 
-    def takes_many(self, past: int) -> bool:
-        return self._has_prompt_graph and past == 0
+    @property
+    def accepts_many_tokens(self) -> bool:
+        return self._has_prefill_graph and self.length == 0
 
-    def run(self, given: ArraysByPort, past: int, writers: np.ndarray) -> GraphOutputs:
-        get_capacity(self._engine.bundle).check_length(writers.shape[1], "This input")
-        encoded = GraphOutputs({}, {}) if self._rows else self._start(given)
-        if self.takes_many(past):
-            return self._slots.prefill(0, given)
-        results = self._slots.step({**given, PLACES: np.full(self._rows, past)})
-        return GraphOutputs(encoded.ports | results.ports, encoded.others | results.others)
+    def read(self) -> ArraysByPort:
+        return self._slots.buffers.read(self._rows, self.length)
 
-    def fork(self, copies: int, filled: int) -> None:
-        self._rows *= copies
-        self._slots.fork(copies, filled)
+    def _run(self, feeds: Feeds, rows: int, total: int) -> GraphOutputs:
+        get_capacity(self._engine.bundle).check_length(total, "This input")
+        encoded = GraphOutputs({}, {}) if self._rows else self._allocate_and_encode(feeds, rows)
+        if self.accepts_many_tokens:
+            return self._slots.prefill(0, feeds)
+        outputs = self._slots.step({**feeds, PLACES: np.full(self._rows, self.length)})
+        return GraphOutputs(encoded.ports | outputs.ports, encoded.others | outputs.others)
 
-    def move(self, moves: Moves) -> None:
+    def _reorder(self, rows: np.ndarray, moves: Moves) -> None:
         self._slots.buffers.move(moves)
 
-    def read(self, filled: int) -> ArraysByPort:
-        arrays = self._slots.buffers.arrays()
-        return {port: array[: self._rows, :, :filled] for port, array in arrays.items() if port.role == Role.PAST}
+    def _fork(self, copies: int) -> None:
+        self._rows *= copies
+        self._slots.fork(copies, self.length)
 
-    def _start(self, given: ArraysByPort) -> GraphOutputs:
-        self._rows = len(given[TOKENS])
-        self._slots = Slots(self._engine, self._rows)
-        ports = self._step.inputs(Role.PAST)
-        fill(
-            self._slots.buffers,
-            {port: fitted(each, dims_of(ports[port]) or []) for port, each in self._entries.items()},
-        )
-        if ENCODER_INPUT not in given:
+    def _allocate_and_encode(self, feeds: Feeds, rows: int) -> GraphOutputs:
+        self._rows = rows
+        self._slots = Slots(self._engine, rows)
+        self._slots.buffers.write(self._arrays)
+        if ENCODER_INPUT not in feeds:
             return GraphOutputs({}, {})
-        masks = given.get(ENCODER_MASK, [None] * self._rows)
-        return joined(
-            [self._slots.encode(row, given[ENCODER_INPUT][row], masks[row]) for row in range(self._rows)], _stacked
-        )
+        masks = feeds.get(ENCODER_MASK, [None] * rows)
+        outputs = [self._slots.encode(row, feeds[ENCODER_INPUT][row], masks[row]) for row in range(rows)]
+        return _join_chunks(outputs, 1, rows)
 
 
-def joined(pieces: Sequence[GraphOutputs], join: Callable[[list[np.ndarray]], np.ndarray]) -> GraphOutputs:
-    ports = {port: join([piece.ports[port] for piece in pieces]) for port in pieces[0].ports}
-    return GraphOutputs(ports, {name: join([piece.others[name] for piece in pieces]) for name in pieces[0].others})
+def _join_chunks(chunks: Sequence[GraphOutputs], rows_per_chunk: int, rows: int) -> GraphOutputs:
+    """Concatenate the outputs of several runs along the batch, and drop the spare slots."""
+
+    def join(arrays: list[np.ndarray]) -> np.ndarray:
+        # An exposed value need not have the batch on its first axis, and is then left as the first chunk gave it.
+        if arrays[0].shape[:1] != (rows_per_chunk,):
+            return arrays[0]
+        return (np.concatenate(arrays) if len(arrays) > 1 else arrays[0])[:rows]
+
+    ports = {port: join([chunk.ports[port] for chunk in chunks]) for port in chunks[0].ports}
+    return GraphOutputs(ports, {name: join([chunk.others[name] for chunk in chunks]) for name in chunks[0].others})
 
 
-def _stacked(arrays: list[np.ndarray]) -> np.ndarray:
-    return _rows_of(arrays, 1, len(arrays))
-
-
-def _rows_of(arrays: list[np.ndarray], width: int, rows: int) -> np.ndarray:
-    """An exposed value need not have the rows on its first axis, and is then left as the first turn gave it."""
-    if arrays[0].shape[:1] != (width,):
-        return arrays[0]
-    return (np.concatenate(arrays) if len(arrays) > 1 else arrays[0])[:rows]
-
-
-def _padded(array: np.ndarray, length: int) -> np.ndarray:
+def _pad(array: np.ndarray, length: int) -> np.ndarray:
     return np.pad(array, [(0, length - len(array)), *[(0, 0)] * (array.ndim - 1)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Annotated
 
 import onnx_ir as ir
@@ -12,6 +13,7 @@ from pydantic import Field
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Port, Role
+from nbtools.bundle.state import CacheLayout, CacheSpec
 from nbtools.data.inputs import LONGEST_WITHOUT_TABLE
 from nbtools.graph.provenance import module_of
 from nbtools.graph.values import dims_of, name_of
@@ -32,27 +34,43 @@ class Refusal(Error):
     """The model's attention is such that its cache cannot take the form that was asked for."""
 
 
-def cached_parts(editor: BundleEditor, surgery: str) -> list[str]:
-    """The decoders whose cache can take another form. If there is none, the step says why."""
+def has_text_cache(editor: BundleEditor, surgery: str, advice: str = "") -> bool:
+    """Whether the bundle is a text decoder with a KV cache. If it is not, the step is skipped with the reason."""
+    bundle = editor.bundle
+    if not any(bundle.named(part, Role.PAST) for part in bundle):
+        editor.skip(f"it is no decoder with a cache{advice}")
+        return False
+    if not find_task(bundle).generates_text:
+        editor.skip(f"its decoder generates audio, and only a text decoder's cache can take another layout{advice}")
+        return False
+    if not bundle.cache.is_attention_only:
+        raise Refusal(
+            f"{surgery} cannot rewrite a decoder with convolution or recurrent state. Keep its dynamic cache."
+        )
+    return True
+
+
+def find_cached_graphs(editor: BundleEditor, surgery: str) -> list[str]:
+    """List the decoder graphs whose KV cache can take another layout. If there is none, the step says why."""
+    if not has_text_cache(editor, surgery):
+        return []
     bundle = editor.bundle
     parts = [part for part in bundle if bundle.named(part, Role.PAST)]
-    if not parts:
-        editor.skip(why_no_cache(bundle))
-    elif bundle.named(parts[0], Role.BRANCH):
+    if bundle.named(parts[0], Role.BRANCH):
         raise Error(
             f"{surgery} cannot change the cache of a merged decoder, where an If chooses it. Export without layout=."
         )
     return parts
 
 
-def why_no_cache(bundle: Bundle) -> str:
-    if find_task(bundle).can_generate and not find_task(bundle).generates_text:
-        return "its decoder makes sound, and only a text decoder's cache can take another form"
-    return "it is no decoder with a cache"
+def declare_layout(editor: BundleEditor, layout: CacheLayout, **sizes: int | None) -> None:
+    """Record the layout that the graphs have been given. `sizes` are fields of `CacheSpec`; the rest are dynamic."""
+    editor.bundle = replace(editor.bundle, cache=CacheSpec(editor.bundle.cache.states, layout, **sizes))
 
 
 def refuse_static(bundle: Bundle, surgery: str) -> None:
-    if bundle.named(bundle.decoder, Role.CACHE_POSITIONS):
+    """Raise an `Error` if the cache is static, which no surgery can reverse."""
+    if bundle.cache.layout == CacheLayout.STATIC:
         raise Error(f"{surgery} cannot follow static_cache, which has fixed every shape. Undo that step first.")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nbtools.bundle.roles import Role
+from nbtools.bundle.state import CacheLayout
 from nbtools.graph.values import dims_of
 from nbtools.runtime.layout import find_prefill_graph
 from nbtools.surgery.attention.kernels import write_multi_head
@@ -20,17 +21,18 @@ def growing(editor: BundleEditor) -> None:
     bundle = editor.bundle
     buffering.refuse_static(bundle, editor.surgery.name)
     general = find_prefill_graph(bundle)
-    if general == bundle.decoder and not bundle.named(general, Role.PAST_LENGTH):
+    if general == bundle.decoder and bundle.cache.layout == CacheLayout.DYNAMIC:
         return
     with editor.editing(general, into=bundle.decoder) as draft:
         make_growing(draft)
     kept = [part for part in bundle if part == bundle.decoder or part != general]
     parts, ports = ({part: each[part] for part in kept} for each in (editor.bundle.parts, editor.bundle.ports))
     editor.bundle = replace(editor.bundle, parts=parts, ports=ports)  # type: ignore[arg-type]
+    buffering.declare_layout(editor, CacheLayout.DYNAMIC)
 
 
 def make_growing(draft: Draft) -> None:
-    if draft.port(Role.PAST_LENGTH) is None:
+    if draft.bundle.cache.layout == CacheLayout.DYNAMIC:
         return
     nodes, mask = Lengths(draft), draft.port(Role.MASK)
     sites = buffering.cached_sites(nodes, "Undoing the shared buffer")

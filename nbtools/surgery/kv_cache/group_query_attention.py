@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from nbtools.base.errors import Error
 from nbtools.bundle.roles import Role
+from nbtools.bundle.state import CacheLayout
 from nbtools.graph.analysis.attention import products_before
 from nbtools.graph.analysis.linear_layers import linear_at
 from nbtools.graph.provenance import module_of
@@ -19,7 +20,7 @@ from nbtools.surgery.attention.site import GROUP_QUERY, Cache, Site, Unfit
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.fusions.pack_qkv import pack_qkv
-from nbtools.surgery.kv_cache.common import Size, why_no_cache
+from nbtools.surgery.kv_cache.common import Size, has_text_cache
 from nbtools.surgery.kv_cache.visibility import Survey
 from nbtools.surgery.perform import BundleEditor
 
@@ -39,14 +40,12 @@ def group_query_attention(editor: BundleEditor, world_size: Size = 1) -> None:
     `world_size` divides the head counts, for a graph whose weights are one shard of so many.
     """
     start = editor.bundle
-    parts = [part for part in start if start.named(part, Role.PAST)]
-    if not parts:
-        editor.skip(f"{why_no_cache(start)}; multi_head_attention() fuses any attention")
+    if not has_text_cache(editor, "group_query_attention", "; multi_head_attention() fuses any attention"):
         return
-    if start.named(start.decoder, Role.INDIRECTION, Role.CACHE_POSITIONS):
+    if start.cache.layout in (CacheLayout.INDIRECT, CacheLayout.STATIC):
         raise Error("group_query_attention cannot follow indirect_cache or static_cache. Undo that step first.")
     editor.require(pack_qkv())
-    for part in parts:
+    for part in (part for part in start if start.named(part, Role.PAST)):
         with editor.editing(part) as draft:
             warnings = _rewrite_all(draft, world_size)
         editor.notes += [each for each in dict.fromkeys(warnings) if each not in editor.notes]

@@ -11,11 +11,11 @@ import onnx_ir as ir
 
 from nbtools.base.errors import Error
 from nbtools.bundle.roles import Port, Role
+from nbtools.bundle.state import CacheLayout
 from nbtools.graph.analysis.attention import products_before
 from nbtools.graph.analysis.linear_layers import array_of, linear_at
 from nbtools.graph.provenance import module_of
 from nbtools.graph.values import dims_of, name_of
-from nbtools.runtime.layout import get_capacity
 from nbtools.surgery.attention.kernels import bias_by_prompt, replace_result, write_multi_head
 from nbtools.surgery.attention.lengths import Lengths
 from nbtools.surgery.attention.masks import whole_bias
@@ -110,13 +110,13 @@ def indirect_cache(
     `split_prefill`. `DecoderMaskedSelfAttention` also does the projections, which rules out a rotary embedding. It has
     only a CUDA kernel, and this form has never been run on a GPU: its numbers are tested against its specification.
     """
-    if not buffering.cached_parts(editor, _NAME):
+    if not buffering.find_cached_graphs(editor, _NAME):
         return
     bundle = editor.bundle
     buffering.refuse_static(bundle, _NAME)
     buffering.check_max_length(bundle, max_length)
-    if bundle.named(bundle.decoder, Role.INDIRECTION) and _operator(editor) == operator:
-        resize(editor, buffering.cached_parts(editor, _NAME), max_length, "its cache is indirect already")
+    if bundle.cache.layout == CacheLayout.INDIRECT and _operator(editor) == operator:
+        resize(editor, buffering.find_cached_graphs(editor, _NAME), max_length, "its cache is indirect already")
         return
     if _operator(editor) == MASKED_SELF:
         raise Error(f"{MASKED_SELF} has taken in the projections, and cannot be rewritten. Undo that step first.")
@@ -124,12 +124,12 @@ def indirect_cache(
         editor.require(pack_qkv())
     if operator != MULTI_HEAD:
         editor.require(split_prefill())
-    for part in buffering.cached_parts(editor, _NAME):
+    max_length = max_length or bundle.cache.max_length
+    for part in buffering.find_cached_graphs(editor, _NAME):
         with editor.editing(part) as draft:
-            _redirect(
-                draft, operator if part == bundle.decoder else MULTI_HEAD, max_length or get_capacity(bundle).length
-            )
+            _redirect(draft, operator if part == bundle.decoder else MULTI_HEAD, max_length)
         buffering.check_only_attention_reads(editor.bundle, part, _NAME)
+    buffering.declare_layout(editor, CacheLayout.INDIRECT, max_length=max_length)
 
 
 def _operator(editor: BundleEditor) -> str:

@@ -1,8 +1,7 @@
 from __future__ import annotations
 
-from nbtools.bundle.roles import Role
+from nbtools.bundle.state import CacheLayout
 from nbtools.graph.provenance import module_of
-from nbtools.runtime.layout import get_capacity
 from nbtools.surgery.attention.kernels import write_multi_head
 from nbtools.surgery.attention.lengths import Lengths
 from nbtools.surgery.attention.site import GROUP_QUERY
@@ -27,11 +26,11 @@ def shared_buffer(editor: BundleEditor, max_length: Size | None = None) -> None:
     With `max_length` the buffers have that many positions, and a longer text is refused. Without it they have any
     length, and `generate` sizes them for each call.
     """
-    if not (parts := buffering.cached_parts(editor, _NAME)):
+    if not (parts := buffering.find_cached_graphs(editor, _NAME)):
         return
     buffering.refuse_static(editor.bundle, _NAME)
     buffering.check_max_length(editor.bundle, max_length)
-    if editor.bundle.named(parts[0], Role.PAST_LENGTH):
+    if editor.bundle.cache.layout != CacheLayout.DYNAMIC:
         resize(editor, parts, max_length, "its past and present share a buffer already")
         return
     if not buffering.is_fused(editor.bundle, parts[0]):
@@ -40,16 +39,18 @@ def shared_buffer(editor: BundleEditor, max_length: Size | None = None) -> None:
         with editor.editing(part) as draft:
             _share(draft, max_length)
         buffering.check_only_attention_reads(editor.bundle, part, _NAME)
+    buffering.declare_layout(editor, CacheLayout.SHARED, max_length=max_length)
 
 
 def resize(editor: BundleEditor, parts: list[str], max_length: int | None, otherwise: str) -> None:
     """Give buffers that exist another `max_length`, or skip with the reason `otherwise`."""
-    if max_length in (None, get_capacity(editor.bundle).length):
+    if max_length in (None, editor.bundle.cache.max_length):
         editor.skip(otherwise)
         return
     for part in parts:
         with editor.editing(part) as draft:
             buffering.set_capacity(draft, max_length)
+    buffering.declare_layout(editor, editor.bundle.cache.layout, max_length=max_length)
     editor.done()
 
 

@@ -4,7 +4,7 @@ from nbtools.bundle.roles import Role
 from nbtools.runtime.layout import takes_one_token
 from nbtools.surgery.attention.sizes import axis_name, fix_sizes
 from nbtools.surgery.definition import define_whole
-from nbtools.surgery.kv_cache.common import why_no_cache
+from nbtools.surgery.kv_cache.common import has_text_cache
 from nbtools.surgery.perform import BundleEditor
 
 PREFILL = "prefill"
@@ -19,9 +19,9 @@ def split_prefill(editor: BundleEditor) -> None:
     graph on its own, so running takes more memory.
     """
     bundle = editor.bundle
-    if not any(bundle.named(part, Role.PAST) for part in bundle):
-        editor.skip(why_no_cache(bundle))
-    elif takes_one_token(bundle, bundle.decoder):
+    if not has_text_cache(editor, "split_prefill"):
+        return
+    if takes_one_token(bundle, bundle.decoder):
         editor.skip("its decoder takes one token at a time already")
     else:
         with editor.editing(bundle.decoder, into=PREFILL):

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Port, Role
+from nbtools.bundle.state import CacheLayout
 from nbtools.data.inputs import LONGEST_SOURCE
 from nbtools.graph.values import dims_of, name_of
 from nbtools.runtime.layout import Capacity, get_capacity
@@ -94,7 +95,7 @@ def static_cache(
     present graph as `prefill`, for prompts. An encoder reads one input at a time, padded to `max_input_length` (by
     default `max_length`, or 2,048 patches), and writes its cross cache into the slot that it is told.
     """
-    if not buffering.cached_parts(editor, _NAME):
+    if not buffering.find_cached_graphs(editor, _NAME):
         return
     room = _room(editor.bundle, slots, max_length, max_input_length)
     if room == get_capacity(editor.bundle):
@@ -111,6 +112,9 @@ def static_cache(
     with editor.editing(bundle.decoder) as draft, buffering.refusing(_NAME, f"the {draft.part}"):
         _fix_step(draft, slots, room.length or 1, room.source_length)
     _check_fixed(editor.bundle)
+    buffering.declare_layout(
+        editor, CacheLayout.STATIC, slots=slots, max_length=room.length, encoder_max_length=room.source_length
+    )
 
 
 def _room(bundle: Bundle, slots: int, max_length: int | None, max_input_length: int | None) -> Capacity:
