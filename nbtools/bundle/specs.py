@@ -36,7 +36,7 @@ class ModelSpec:
     is_exported: ClassVar[bool] = False
     """Whether nbtools made the graphs, and so can vouch for their axis names."""
     is_fed_by_name: ClassVar[bool] = False
-    """Whether the graphs are fed under the names that they were exported with, and not by roles."""
+    """Whether some inputs are fed under the names that they were exported with, and not by roles."""
 
     @property
     def length_rules(self) -> LengthRules:
@@ -55,7 +55,7 @@ class ModelSpec:
 
 @dataclass(frozen=True)
 class EncoderInputSpec:
-    """What an encoder-decoder reads."""
+    """The input of an encoder-decoder's encoder."""
 
     name: str
     """The PyTorch model's keyword for it."""
@@ -65,7 +65,7 @@ class EncoderInputSpec:
     vocab_size: int | None = None
     longest: int | None = None
     shifted_after: int | None = None
-    """Set if the decoder's default input is the source moved one place right, behind this token, as in BART."""
+    """Set if the decoder's default input is the encoder input shifted right, after this token, as in BART."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,9 @@ class TextSpec(ModelSpec):
 
     vocab_size: int
     declared_positions: int | None = None
+    """The config's limit on positions."""
     has_position_table: bool = False
+    """Whether that limit is a hard one, because positions index an embedding table."""
     default_positions: Literal["count", "mask"] | None = "count"
     """What the PyTorch model takes when given no positions: a plain count, a count of real tokens, or neither."""
     encoder_input: Annotated[EncoderInputSpec | None, Field(alias="source")] = None
@@ -93,7 +95,7 @@ class TextSpec(ModelSpec):
     """Set if the model's own `generate` discards its KV cache on the way past this length, as Phi-3 does for longrope.
     When the cache holds at most this many tokens and a step would bring it to more, that step runs the whole sequence
     again as one prefill, with the same mask and positions. Padding counts, so all rows do it in the same step. A longer
-    prompt never causes it. `Decoding` does the same by itself."""
+    prompt never causes it. `Decoder` does the same by itself."""
     generate_positions: Literal["count", "mask"] = "mask"
     """The positions in the model's own `generate`. transformers counts them from the mask, but passes none to a
     `forward` that hides `position_ids` in `**kwargs`, and such a model then counts its padding too."""
@@ -102,7 +104,7 @@ class TextSpec(ModelSpec):
     zero_default_inputs: tuple[str, ...] = ()
     """Keywords that it reads, and for which all zeros is the same as leaving them out, which is what the graph does."""
     verified_limits: Mapping[Limit, int] = field(default_factory=dict)
-    """Where tracing assumed something of a size that was too large to try: the largest size known to keep it."""
+    """Where tracing assumed something of a size that was too large to try: the largest size for which it holds."""
 
     @property
     def task_name(self) -> str:
@@ -115,28 +117,34 @@ class TextSpec(ModelSpec):
 
 @dataclass(frozen=True)
 class Axis:
+    """The sizes that a dynamic axis may have."""
+
     typical: int
-    """A size at which to make up a sample."""
+    """The size for dummy inputs."""
     least: int = 1
     longest: int | None = None
 
 
 @dataclass(frozen=True)
 class InputSpec:
+    """One input of a forward model."""
+
     kind: Literal["ids", "mask", "values"]
     """Ids index a table, and are refused outside `span`. A mask holds ones, and zeros for padding."""
     shape: tuple[int | str, ...]
     dtype: str = "float32"
     span: tuple[float, float] = (-1, 2)
-    """The least and the greatest value of a sample."""
+    """The least and the greatest value of a dummy input."""
     default: int | None = None
-    """What fills it when it is left out."""
+    """The value that fills it when it is left out."""
     empty_along: int | None = None
     """Set if, left out, it reaches the graph with no entries along this axis."""
 
 
 @dataclass(frozen=True)
 class FixedShapes:
+    """What `fix_shapes` has fixed, and what `run` needs to pad smaller inputs."""
+
     sizes: dict[str, int]
     outputs: dict[str, tuple[int | str | None, ...]]
     """Each output's shape as formulas over the axes, by which the padding is cut off again."""
@@ -146,14 +154,14 @@ class FixedShapes:
 
 @dataclass(frozen=True)
 class AudioSpec:
-    """What the host has to know about a model that makes sound from text, a step at a time."""
+    """What the generation loop has to know about a text-to-audio model."""
 
     kind: Literal["speech", "music"]
     sampling_rate: int | None
     """`None` for speech that ends at the spectrogram."""
     codebooks: int = 0
     keep_rate: float = 0
-    """The share of its units that the prenet's dropout keeps."""
+    """The fraction of units that a speech prenet's dropout keeps."""
     vocoder_id: str | None = None
     vocoder_revision: str | None = None
 
@@ -169,9 +177,9 @@ class ForwardSpec(ModelSpec):
     """By the model's keywords, which are also the graphs' names for them."""
     axes: dict[str, Axis]
     outputs: tuple[str, ...]
-    """Those of the model. What only passes from one part to the next is not among them."""
+    """Those of the model. What only passes from one graph to the next is not among them."""
     settings: dict[str, tuple[Plain, ...]] = field(default_factory=dict)
-    """Other keywords of the model, each with the values at which the graphs honour it."""
+    """Other keywords of the model, each with the values at which the graphs support it."""
     passed: dict[str, Plain] = field(default_factory=dict)
     """Those that the model got while it was traced, and that the reference needs too."""
     ignored: tuple[str, ...] = ()

@@ -27,12 +27,12 @@ _LENGTH_SETTINGS = (
 _REBUILD_THEIR_CACHE = ("phi3", "phimoe", "phi4_multimodal")
 
 
-def with_thresholds(text: TextSpec, config: Mapping[str, Any]) -> TextSpec:
+def with_thresholds(spec: TextSpec, config: Mapping[str, Any]) -> TextSpec:
     """Fill in `thresholds` and `rope_changes_after` from the decoder's config, given as a dict."""
     ropes = _list_rope_parameters(config)
     originals = [rope.get("original_max_position_embeddings") for rope in ropes]
     switches = [
-        text.declared_positions if "dynamic" in rope["rope_type"] else original
+        spec.declared_positions if "dynamic" in rope["rope_type"] else original
         for rope, original in zip(ropes, originals, strict=True)
         if "dynamic" in rope["rope_type"] or rope["rope_type"] == "longrope"
     ]
@@ -40,30 +40,30 @@ def with_thresholds(text: TextSpec, config: Mapping[str, Any]) -> TextSpec:
     steps = [original for rope, original in zip(ropes, originals, strict=True) if rope.get("llama_4_scaling_beta")]
     settings = [config.get(name) for name in _LENGTH_SETTINGS]
     windows = [size for setting in settings for size in (setting if isinstance(setting, list) else [setting])]
-    lengths = _keep_lengths([*windows, *steps, *switches, text.rebuilds_cache_after])
+    lengths = _sort_valid_lengths([*windows, *steps, *switches, spec.rebuilds_cache_after])
     return replace(
-        text,
+        spec,
         thresholds=lengths,
-        rope_changes_after=min(_keep_lengths(switches), default=None),
+        rope_changes_after=min(_sort_valid_lengths(switches), default=None),
         has_dynamic_rope=any("dynamic" in rope["rope_type"] for rope in ropes),
     )
 
 
-def complete_saved_thresholds(text: TextSpec | None, assets: Mapping[str, bytes]) -> TextSpec | None:
+def complete_saved_thresholds(spec: TextSpec | None, assets: Mapping[str, bytes]) -> TextSpec | None:
     """Derive the thresholds from the saved config, for a folder whose manifest does not record them."""
-    if text is None or text.thresholds or "config.json" not in assets:
-        return text
+    if spec is None or spec.thresholds or "config.json" not in assets:
+        return spec
     whole = json.loads(assets["config.json"])
     config = next((whole[key] for key in ("text_config", "decoder") if isinstance(whole.get(key), dict)), whole)
-    text = with_thresholds(text, config)
-    if config.get("model_type") in _REBUILD_THEIR_CACHE and text.rope_changes_after:
-        length = config.get("original_max_position_embeddings") or text.rope_changes_after
-        text = with_thresholds(replace(text, rebuilds_cache_after=length), config)
-    return text
+    spec = with_thresholds(spec, config)
+    if config.get("model_type") in _REBUILD_THEIR_CACHE and spec.rope_changes_after:
+        length = config.get("original_max_position_embeddings") or spec.rope_changes_after
+        spec = with_thresholds(replace(spec, rebuilds_cache_after=length), config)
+    return spec
 
 
 def _list_rope_parameters(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """A config has one set of RoPE parameters, or one for each type of layer."""
+    """List the config's RoPE parameters: one set, or one for each type of layer."""
     parameters = config.get("rope_parameters")
     if not isinstance(parameters, Mapping):
         return []
@@ -71,5 +71,5 @@ def _list_rope_parameters(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     return [each for each in candidates if isinstance(each, Mapping) and isinstance(each.get("rope_type"), str)]
 
 
-def _keep_lengths(values: list[Any]) -> tuple[int, ...]:
+def _sort_valid_lengths(values: list[Any]) -> tuple[int, ...]:
     return tuple(sorted({value for value in values if type(value) is int and value > 0}))

@@ -1,4 +1,4 @@
-"""A bundle, ready to run."""
+"""A bundle together with its ONNX Runtime sessions."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from nbtools.runtime.runner import Runner, RuntimeOptions
 
 
 class Engine:
-    """Loads each part into ONNX Runtime when it is first needed."""
+    """Loads each graph of a bundle into ONNX Runtime when it is first needed."""
 
     def __init__(self, bundle: Bundle, runtime_options: RuntimeOptions) -> None:
         self.bundle = bundle
@@ -21,12 +21,13 @@ class Engine:
         self._restored: Engine | None = None
 
     def with_original_names(self) -> Engine:
-        """The engine for code that feeds a graph by the names that it was exported with. Often that is this one."""
+        """Return an engine whose graphs have the names that they were exported with. Often that is this one."""
         if self._restored is None and (restored := restore_names(self.bundle)) is not self.bundle:
             self._restored = Engine(restored, self.runtime_options)
         return self._restored or self
 
     def runner(self, part: str) -> Runner:
+        """Return the runner of the graph `part`, loading it on first use."""
         if part not in self._runners:
             self._runners[part] = Runner(self.bundle[part], self.runtime_options, part)
         return self._runners[part]
@@ -41,30 +42,31 @@ class EngineCache:
 
     def __init__(self) -> None:
         self.runtime_options = RuntimeOptions()
-        self._passes: Engine | None = None
-        self._file: Engine | None = None
+        self._forward: Engine | None = None
+        self._single_file: Engine | None = None
 
     def get(self, bundle: Bundle) -> Engine:
-        """The engine for single forward passes. For a single file, it runs the graphs inside."""
-        if self._file and self._file.bundle.inside is not bundle.inside:
-            self._file = None
-        self._passes = self._reuse(self._passes, bundle.inside)
-        return self._passes
+        """Return the engine for forward passes. For a single file, it runs the graphs inside."""
+        if self._single_file and self._single_file.bundle.inside is not bundle.inside:
+            self._single_file = None
+        self._forward = self._reuse(self._forward, bundle.inside)
+        return self._forward
 
     def get_single_file(self, bundle: Bundle) -> Engine | None:
-        """The engine for the graph that holds the whole search, if `bundle` is one."""
-        self._file = self._reuse(self._file, bundle) if bundle.search else None
-        return self._file
+        """Return the engine for the graph that holds the whole search, or `None` if `bundle` is no single file."""
+        self._single_file = self._reuse(self._single_file, bundle) if bundle.search else None
+        return self._single_file
 
     def keep_only(self, bundle: Bundle) -> None:
-        """Release any engine that was loaded for another state."""
-        if self._passes and self._passes.bundle is not bundle.inside:
-            self._passes = None
-        if self._file and self._file.bundle is not bundle:
-            self._file = None
+        """Release any engine that was loaded for another bundle."""
+        if self._forward and self._forward.bundle is not bundle.inside:
+            self._forward = None
+        if self._single_file and self._single_file.bundle is not bundle:
+            self._single_file = None
 
     def clear(self) -> None:
-        self._passes = self._file = None
+        """Release all engines."""
+        self._forward = self._single_file = None
 
     def _reuse(self, engine: Engine | None, bundle: Bundle) -> Engine:
         if engine is None or engine.bundle is not bundle or engine.runtime_options != self.runtime_options:
@@ -73,7 +75,7 @@ class EngineCache:
 
 
 def restore_names(bundle: Bundle) -> Bundle:
-    """Undo the renaming of inputs and outputs in a copy. Graphs that are fed by their roles need none of that."""
+    """Undo the renaming of inputs and outputs in a copy. Graphs that are fed only by their roles do not need this."""
     if not bundle.spec.is_fed_by_name or not any(map(original_names, bundle.values())):
         return bundle
     parts, ports = {}, {}

@@ -1,8 +1,7 @@
-"""A user's keywords as the arrays that a model with one forward pass takes.
+"""One forward pass of a model that does not generate text.
 
-Smaller inputs on their way through a graph of fixed shapes, and its outputs cut back to size.
-
-One forward pass through the parts of a model that does not generate text, each feeding the next by name.
+The user's keywords are validated and completed, and padded if the graphs have fixed shapes. The graphs then run in
+order, each feeding the next by name, and the outputs are cropped back to the size of the inputs.
 """
 
 from __future__ import annotations
@@ -22,11 +21,11 @@ from nbtools.runtime.engine import Engine
 
 
 def validate_inputs(spec: ForwardSpec, given: Mapping[str, Any]) -> Arrays:
-    """The inputs among `given`. A keyword that the graphs cannot honour is refused."""
+    """Return the model's inputs among `given` as arrays. Refuse any keyword that the graphs do not support."""
     arrays = {}
     for name, value in given.items():
         if name in spec.inputs:
-            arrays[name] = _array(name, spec.inputs[name], value)
+            arrays[name] = _validate_array(name, spec.inputs[name], value)
         elif name in spec.settings:
             _check_setting(name, value, spec.settings[name])
         elif name not in spec.ignored:
@@ -37,6 +36,7 @@ def validate_inputs(spec: ForwardSpec, given: Mapping[str, Any]) -> Arrays:
 
 
 def measure_axes(spec: ForwardSpec, arrays: Mapping[str, np.ndarray]) -> dict[str, int]:
+    """Return the size of each named axis in `arrays`. Inputs that share an axis have to agree on it."""
     sizes: dict[str, tuple[int, str]] = {}
     for name, array in arrays.items():
         for axis, size in zip(spec.inputs[name].shape, array.shape, strict=True):
@@ -48,7 +48,7 @@ def measure_axes(spec: ForwardSpec, arrays: Mapping[str, np.ndarray]) -> dict[st
 
 
 def fill_defaults(spec: ForwardSpec, arrays: Arrays) -> Arrays:
-    """`arrays`, and each input that has a default and whose shape follows from them."""
+    """Add to `arrays` each missing input that has a default and whose shape follows from the others."""
     sizes, filled = measure_axes(spec, arrays), dict(arrays)
     for name, each in spec.inputs.items():
         dims = [0 if index == each.empty_along else sizes.get(str(dim), dim) for index, dim in enumerate(each.shape)]
@@ -59,7 +59,7 @@ def fill_defaults(spec: ForwardSpec, arrays: Arrays) -> Arrays:
     return filled
 
 
-def _array(name: str, spec: InputSpec, value: Any) -> np.ndarray:
+def _validate_array(name: str, spec: InputSpec, value: Any) -> np.ndarray:
     array = as_numbers(name, value)
     fits = array.ndim == len(spec.shape) and all(
         isinstance(dim, str) or dim == size for dim, size in zip(spec.shape, array.shape, strict=True)
@@ -82,9 +82,9 @@ def _array(name: str, spec: InputSpec, value: Any) -> np.ndarray:
     return array
 
 
-def _check_setting(name: str, value: Any, honoured: tuple[Any, ...]) -> None:
-    if not isinstance(value, int | float | str) or value not in honoured:
-        choices = " or ".join(map(repr, honoured))
+def _check_setting(name: str, value: Any, supported: tuple[Any, ...]) -> None:
+    if not isinstance(value, int | float | str) or value not in supported:
+        choices = " or ".join(map(repr, supported))
         raise Error(f"{name}={value!r} is not possible: the graph was exported for {name}={choices}. Leave it out.")
 
 
@@ -98,7 +98,7 @@ def _check_sizes(spec: ForwardSpec, sizes: Mapping[str, int]) -> None:
 
 
 def _check_real_lengths(spec: ForwardSpec, arrays: Arrays) -> None:
-    """A row that is all padding gives numbers that mean nothing, and that differ between attention kernels."""
+    """Refuse a row that is nearly all padding. Its outputs mean nothing, and differ between attention kernels."""
     for name, array in arrays.items():
         each = spec.inputs[name]
         if each.kind == "mask" and array.ndim == 2 and (axis := spec.axes.get(str(each.shape[1]))):
@@ -111,45 +111,47 @@ def _check_real_lengths(spec: ForwardSpec, arrays: Arrays) -> None:
 
 
 def masked_axes(spec: ForwardSpec) -> set[str]:
-    """The lengths along which a mask tells the model what is padding."""
+    """Return the length axes along which a mask tells the model what is padding."""
     masks = [each.shape for each in spec.inputs.values() if each.kind == "mask"]
     return {axis for shape in masks for axis in shape[1:] if isinstance(axis, str)}
 
 
 def batch_axes(spec: ForwardSpec) -> set[str]:
+    """Return the names of the inputs' first axes."""
     return {each.shape[0] for each in spec.inputs.values() if each.shape and isinstance(each.shape[0], str)}
 
 
 def pad_to_fixed_shapes(spec: ForwardSpec, arrays: Arrays) -> Arrays:
-    """A batch is filled up with its last row, and a length with zeros, which a mask reads as padding."""
+    """Pad a batch with copies of its last row, and a length with zeros, which a mask reads as padding."""
     if spec.fixed is None:
         return dict(arrays)
     fixed, batches = spec.fixed.sizes, batch_axes(spec)
     check_fixed_sizes(spec, measure_axes(spec, arrays))
 
-    def filled(name: str, array: np.ndarray) -> np.ndarray:
+    def pad(name: str, array: np.ndarray) -> np.ndarray:
         for index, axis in enumerate(spec.inputs[name].shape):
             if axis in fixed and array.shape[index]:
                 widths = [(0, (fixed[str(axis)] - size) * (at == index)) for at, size in enumerate(array.shape)]
                 array = np.pad(array, widths, "edge") if axis in batches else np.pad(array, widths)
         return array
 
-    return {name: filled(name, array) for name, array in arrays.items()}
+    return {name: pad(name, array) for name, array in arrays.items()}
 
 
 def crop_outputs(spec: ForwardSpec, outputs: Arrays, sizes: Mapping[str, int]) -> Arrays:
-    """`outputs` in the shapes that they would have for inputs of `sizes`."""
+    """Crop `outputs` to the shapes that they would have for unpadded inputs of `sizes`."""
     shapes = spec.fixed.outputs if spec.fixed else {}
     # Two towers may give an output of one name, whose shape is then recorded with the batch axis of only one of them.
     if len(rows := {sizes[axis] for axis in batch_axes(spec) & sizes.keys()}) == 1:
         sizes = {**dict.fromkeys(batch_axes(spec), rows.pop()), **sizes}
 
-    def kept(dim: int | str | None) -> slice:
+    def to_slice(dim: int | str | None) -> slice:
         size = ir.SymbolicDim(dim).evaluate(sizes) if isinstance(dim, str) else None
         return slice(size if isinstance(size, int) else None)
 
     return {
-        name: array[tuple(map(kept, shapes[name]))] if shapes.get(name) else array for name, array in outputs.items()
+        name: array[tuple(map(to_slice, shapes[name]))] if shapes.get(name) else array
+        for name, array in outputs.items()
     }
 
 
@@ -167,25 +169,28 @@ def check_fixed_sizes(spec: ForwardSpec, sizes: Mapping[str, int]) -> None:
 
 
 def run_chain(engine: Engine, spec: ForwardSpec, arrays: Arrays) -> Arrays:
-    """Runs the parts that the inputs suffice for, so that one tower of several can be used alone.
+    """Run each graph for which the inputs suffice, so that one tower of several can be used alone.
 
-    `arrays` have been checked. Where shapes are fixed they are padded, whether or not that changes the result.
+    `arrays` have been validated. Where shapes are fixed they are padded, whether or not that changes the result.
     """
-    bundle, known = engine.bundle, fill_defaults(spec, arrays)
-    parts = _runnable(bundle, spec, set(arrays), set(known))
-    known, results = pad_to_fixed_shapes(spec, known), Arrays()
+    bundle = engine.bundle
+    known = fill_defaults(spec, arrays)
+    parts = _select_graphs(bundle, spec, set(arrays), set(known))
+    known = pad_to_fixed_shapes(spec, known)
+    results: Arrays = {}
     for part in parts:
-        taken = _inputs(bundle, part)
+        taken = _list_inputs(bundle, part)
         made = engine.runner(part).run({name: known[name] for name in taken})
         results = {name: array for name, array in results.items() if name in spec.outputs or name not in taken} | made
         known |= made
     return crop_outputs(spec, results, measure_axes(spec, arrays))
 
 
-def _runnable(bundle: Bundle, spec: ForwardSpec, given: set[str], known: set[str]) -> list[str]:
+def _select_graphs(bundle: Bundle, spec: ForwardSpec, given: set[str], known: set[str]) -> list[str]:
+    """List the graphs that can run on the `known` inputs. Each input that the user has `given` must be used."""
     parts, unused = [], set(given)
     for part in bundle:
-        taken, made = set(_inputs(bundle, part)), set(map(name_of, bundle[part].graph.outputs))
+        taken, made = set(_list_inputs(bundle, part)), set(map(name_of, bundle[part].graph.outputs))
         if taken <= known:
             if twice := made & known:
                 raise Error(
@@ -195,20 +200,20 @@ def _runnable(bundle: Bundle, spec: ForwardSpec, given: set[str], known: set[str
             parts.append(part)
             known, unused = known | made, unused - taken
     if unused or not parts:
-        raise _lacking(bundle, spec, unused, known)
+        raise _missing_input_error(bundle, spec, unused, known)
     return parts
 
 
-def _lacking(bundle: Bundle, spec: ForwardSpec, unused: set[str], known: set[str]) -> Error:
-    readers = [part for part in bundle if not unused or unused & set(_inputs(bundle, part))]
+def _missing_input_error(bundle: Bundle, spec: ForwardSpec, unused: set[str], known: set[str]) -> Error:
+    readers = [part for part in bundle if not unused or unused & set(_list_inputs(bundle, part))]
     if not readers:
         return Error(f"No graph takes {min(unused)} any more. Leave it out.")
-    missing = [name for name in _inputs(bundle, readers[0]) if name not in known]
+    missing = [name for name in _list_inputs(bundle, readers[0]) if name not in known]
     required = [name for name in missing if name not in spec.inputs or spec.inputs[name].default is None]
     either = [name for name, each in spec.inputs.items() if each.empty_along]
     wanted = " and ".join(required) or " or ".join(either or missing)
     return Error(f"run() needs {wanted}, by keyword. s.processor makes the inputs from texts, images or audio.")
 
 
-def _inputs(bundle: Bundle, part: str) -> list[str]:
+def _list_inputs(bundle: Bundle, part: str) -> list[str]:
     return [name_of(value) for value in required_inputs(bundle[part].graph)]

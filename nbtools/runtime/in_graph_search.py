@@ -1,4 +1,4 @@
-"""One call of a graph that generates by itself. Each form of such a graph registers how it is called."""
+"""Call a single file, whose graph runs a whole generation. Each surgery that builds one registers how to call it."""
 
 from __future__ import annotations
 
@@ -45,29 +45,30 @@ NEEDS_THE_HOST = (
     *("negative_prompt_ids", "output_logits", "return_timestamps", "return_token_timestamps"),
     *("logprob_threshold", "no_speech_threshold", "compression_ratio_threshold"),
 )
-"""Settings that act between two steps, where a single file gives Python no turn."""
+"""Settings that need Python code between two decode steps, which a single file cannot run."""
 
 SEARCH_SETTINGS = (*_NEUTRAL, *_NEUTRAL_WITH_BEAMS, *_NEUTRAL_WITH_SAMPLING)
 
 
 @dataclass(frozen=True)
 class SearchCall:
-    """What to generate from. Its ids, masks, lengths and ranges have been checked."""
+    """The inputs of one generation. Its ids, masks, lengths and ranges have been checked."""
 
     source: np.ndarray | None
+    """The encoder input, if the model has an encoder."""
     source_mask: np.ndarray | None
     prompt: np.ndarray
-    """All that the decoder starts from, so with T5's start token or Whisper's prefix."""
+    """All that the decoder starts from, including any start token or forced prefix."""
     prompt_mask: np.ndarray
     max_new_tokens: int
     seed: int
     settings: Mapping[str, Any]
-    """All that is in force, under transformers' names and with its defaults. None of them is `None`."""
+    """Every setting in force, under transformers' names and with its defaults. None of them is `None`."""
 
 
 @dataclass(frozen=True)
 class SearchOutput:
-    """As in the result of `GenerationMixin.generate`."""
+    """What the search returns, with the fields of the result of `GenerationMixin.generate`."""
 
     sequences: np.ndarray
     sequences_scores: np.ndarray | None = None
@@ -80,41 +81,43 @@ Run = Callable[[Engine, SearchCall], SearchOutput]
 
 
 @dataclass(frozen=True)
-class Form:
+class SingleFileCaller:
+    """How to call the single files of one surgery."""
+
     run: Run
     keywords: tuple[str, ...]
-    """What `generate` takes for this form beyond transformers' own keywords. They arrive among the settings."""
+    """What `generate` takes for such a file beyond transformers' own keywords. They arrive among the settings."""
 
 
-FORMS: Registry[Form] = Registry("single-file form")
+FORMS: Registry[SingleFileCaller] = Registry("single-file form")
 
 
 def runs(surgery: str, keywords: tuple[str, ...] = ()) -> Callable[[Run], Run]:
     """Register the function that calls the graphs which `surgery` builds."""
 
     def register(run: Run) -> Run:
-        FORMS[surgery] = Form(run, keywords)
+        FORMS[surgery] = SingleFileCaller(run, keywords)
         return run
 
     return register
 
 
 def active(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that make a search other than a plain greedy one."""
+    """Return the settings that make a search differ from plain greedy search."""
     neutral = {
         **_NEUTRAL,
         **(_NEUTRAL_WITH_BEAMS if (settings.get("num_beams") or 1) > 1 else {}),
         **(_NEUTRAL_WITH_SAMPLING if settings.get("do_sample") else {}),
     }
-    return {name: settings[name] for name, value in neutral.items() if not _is_at(settings.get(name), value)}
+    return {name: settings[name] for name, value in neutral.items() if not _is_neutral(settings.get(name), value)}
 
 
-def _is_at(value: Any, neutral: Any) -> bool:
+def _is_neutral(value: Any, neutral: Any) -> bool:
     if isinstance(value, list | tuple | dict | np.ndarray):
         return len(value) == 0
     return value is None or bool(value == neutral)
 
 
 def run_file(engine: Engine, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The whole generation is one call."""
+    """Run the single file's graph, which does the whole generation in one call."""
     return engine.runner(MODEL).run(feeds)

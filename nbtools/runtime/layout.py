@@ -30,6 +30,7 @@ class Capacity:
         return min(filter(None, (self.length, declared)), default=None)
 
     def check_length(self, tokens: int, asked: str) -> None:
+        """Refuse a sequence that overflows the cache. `asked` is the subject of the message."""
         if self.length is not None and tokens > self.length:
             raise Error(
                 f"{asked} needs room for {tokens} tokens, and the cache was made with max_length={self.length}. "
@@ -37,6 +38,7 @@ class Capacity:
             )
 
     def check_source(self, tokens: int) -> None:
+        """Refuse an encoder input that overflows a static cross-attention cache."""
         if self.source_length is not None and tokens > self.source_length:
             raise Error(
                 f"The input has {tokens} tokens, and the cache was made with max_input_length={self.source_length}. "
@@ -44,6 +46,7 @@ class Capacity:
             )
 
     def check_rows(self, rows: int) -> None:
+        """Refuse more rows than a static cache has slots."""
         if self.slots is not None and rows > self.slots:
             raise Error(
                 f"This call needs {rows} slots, one for each beam of each prompt, and the cache was made with "

@@ -1,6 +1,6 @@
-"""How much memory one pass through a graph takes beside its weights, from the shapes that the graph declares.
+"""Protect the Python process during a long pass: check free memory before it, and let Ctrl-C stop it.
 
-What keeps a long pass from taking the kernel with it: a look at the memory first, and an ear for interrupts.
+The memory that a pass needs besides the weights is estimated from the shapes that the graph declares.
 """
 
 from __future__ import annotations
@@ -21,32 +21,38 @@ from nbtools.base import progress
 from nbtools.base.memory import check_memory
 from nbtools.graph.values import dims_of, name_of
 
+T = TypeVar("T")
 Shapes = Mapping[str, Sequence[int]]
 
 CACHE_COPIES = 3
-"""A cache is copied as it grows, and the allocator cannot put the longer one where a shorter one was."""
+"""How many times its size a dynamic KV cache takes: each step copies it, and the longer copy fits into no gap."""
 
-# Inputs of so few numbers in all are not worth the estimate, which takes some milliseconds.
-_FEW = 2048
+# Inputs with at most this many elements are not worth the estimate, which takes some milliseconds.
+_SMALL_INPUT = 2048
 _ATTENTIONS = ("Attention", "MultiHeadAttention", "GroupQueryAttention")
 _SCORE_BYTES = 4
-# The exporter loses some sizes in a spelled-out attention, and these get them back from their inputs.
+# The exporter loses some sizes in an unfused attention. For these operators they follow from the inputs.
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Where", "Softmax", "IsNaN", "Cast")
 _SIZELESS = (ir.DataType.STRING, ir.DataType.UNDEFINED)
 # Kernels make copies of their own, and the allocator leaves gaps. docs/limits.md has the measurements.
-_SLACK = 2
+_SAFETY_FACTOR = 2
 # A size's name comes from a file, and a power could take any time to work out.
 _FORMULA = re.compile(r"(?!.*\*\*)[\w\s()+\-*/%,]{1,400}")
+_POLL_SECONDS = 0.1
+# ONNX Runtime keeps its working memory for the next pass. After a pass that needed more, it is told to release it.
+_MAX_KEPT_BYTES = 1e9
 
 
 def peak_bytes(graph: ir.Graph, shapes: Shapes) -> int:
-    """For inputs of `shapes`. A value whose size does not follow from them counts for nothing."""
-    if sum(map(math.prod, shapes.values())) <= _FEW:
+    """Estimate the peak memory of a pass on inputs of `shapes`. A value of unknown size counts as nothing."""
+    if sum(map(math.prod, shapes.values())) <= _SMALL_INPUT:
         return 0
-    return _SLACK * _Pass(graph, shapes).peak(graph)
+    return _SAFETY_FACTOR * _MemoryEstimator(graph, shapes).peak(graph)
 
 
-class _Pass:
+class _MemoryEstimator:
+    """Evaluates a graph's symbolic shapes for one set of input shapes."""
+
     def __init__(self, graph: ir.Graph, shapes: Shapes) -> None:
         self._given = {
             dim: size
@@ -58,34 +64,34 @@ class _Pass:
         self._broadcast: dict[ir.Value | None, list[int]] = {}
 
     def peak(self, graph: ir.Graph) -> int:
-        """Each value lives from its node to its last reader."""
+        """Return the most bytes that are alive at once. Each value lives from its node to its last reader."""
         readers = Counter(value for node in graph for value in node.inputs) + Counter(graph.outputs)
         held: dict[ir.Value, int] = {}
         alive = peak = 0
         for node in graph:
             if node.op_type in _ELEMENTWISE:
-                self._fill_in(node)
+                self._infer_broadcast_shape(node)
             held |= {value: self._bytes(value) for value in node.outputs}
             alive += sum(held[value] for value in node.outputs)
-            peak = max(peak, alive + self._scratch(node))
+            peak = max(peak, alive + self._scratch_bytes(node))
             readers.subtract(node.inputs)
             alive -= sum(held.pop(value, 0) for value in (*node.inputs, *node.outputs) if value and not readers[value])
         return peak
 
-    def _fill_in(self, node: ir.Node) -> None:
+    def _infer_broadcast_shape(self, node: ir.Node) -> None:
         own = self._shape(node.outputs[0])
         alike = [shape for shape in map(self._shape, node.inputs) if len(shape) == len(own)]
         self._broadcast[node.outputs[0]] = [
             size or max(others, default=0) for size, *others in zip(own, *alike, strict=True)
         ]
 
-    def _scratch(self, node: ir.Node) -> int:
+    def _scratch_bytes(self, node: ir.Node) -> int:
         if node.op_type == "If":
             return max(self.peak(branch.as_graph()) for branch in node.attributes.values())
-        return _SCORE_BYTES * self._scores(node) if node.op_type in _ATTENTIONS else 0
+        return _SCORE_BYTES * self._count_scores(node) if node.op_type in _ATTENTIONS else 0
 
-    def _scores(self, node: ir.Node) -> int:
-        """The kernels hold a score for each head, query and key at once. The grouped one holds only their mask."""
+    def _count_scores(self, node: ir.Node) -> int:
+        """Count the attention scores that a kernel holds: one per head, query and key, or for GQA only their mask."""
         query, key, *_ = (*map(self._shape, node.inputs[:2]), [])
         if len(query) not in (3, 4):
             return 0
@@ -115,31 +121,26 @@ class _Pass:
         return self._sizes[dim]
 
 
-T = TypeVar("T")
-
-_SECONDS_PER_LOOK = 0.1
-# ONNX Runtime keeps its working memory for the next pass. After one that took more, it is told to hand it back.
-_MOST_KEPT_BYTES = 1e9
-
-
-class Guard:
-    """It costs about 0.2 ms a pass, so the steps of a generation go without."""
+class RunGuard:
+    """Checks free memory before a run, and lets Ctrl-C stop it. That costs about 0.2 ms, so decode steps skip it."""
 
     def __init__(self, graph: ir.Graph, part: str, device: str) -> None:
-        self._graph, self._part, self._device = graph, part, device
+        self._graph = graph
+        self._part = part
+        self._device = device
         self._shapes: Shapes = {}
         self._needed = self._granted = 0
 
     def run(self, call: Callable[[ort.RunOptions], T], feeds: Mapping[str, np.ndarray]) -> T:
         options = ort.RunOptions()
-        # A GPU that runs out says so.
+        # A GPU that runs out of memory raises an error by itself.
         if self._device == "cpu":
-            self._check({name: np.shape(array) for name, array in feeds.items()})
-        if self._needed > _MOST_KEPT_BYTES:
+            self._check_memory({name: np.shape(array) for name, array in feeds.items()})
+        if self._needed > _MAX_KEPT_BYTES:
             options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-        return _interruptibly(call, options, f"running the {self._part}")
+        return _run_interruptibly(call, options, f"running the {self._part}")
 
-    def _check(self, shapes: Shapes) -> None:
+    def _check_memory(self, shapes: Shapes) -> None:
         if shapes != self._shapes:
             self._shapes, self._needed = shapes, peak_bytes(self._graph, shapes)
         # What an earlier pass got may still be held for this one, and then does not count as free.
@@ -150,15 +151,15 @@ class Guard:
             self._granted = self._needed
 
 
-def _interruptibly(call: Callable[[ort.RunOptions], T], options: ort.RunOptions, doing: str) -> T:
-    """Python hears of an interrupt only between calls, so `call` gets a thread of its own and this one stays free.
+def _run_interruptibly(call: Callable[[ort.RunOptions], T], options: ort.RunOptions, doing: str) -> T:
+    """Run `call` in a thread of its own, since Python handles Ctrl-C only between native calls.
 
-    ONNX Runtime stops before its next node. That is waited for, so nothing writes into a cache afterwards.
+    On an interrupt ONNX Runtime stops before its next node. This waits for that, so nothing writes to a cache later.
     """
     with ThreadPoolExecutor(1) as pool:
         try:
             running = pool.submit(call, options)
-            while not wait([running], _SECONDS_PER_LOOK).done:
+            while not wait([running], _POLL_SECONDS).done:
                 progress.report(doing)
         finally:
             options.terminate = True

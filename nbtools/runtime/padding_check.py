@@ -31,13 +31,13 @@ from nbtools.runtime.forward_pass import (
 )
 
 # Rows that affect each other do so in a small batch too.
-_MOST_ROWS = 4
-# How many times a model's response to the last bit of its inputs still counts as rounding.
+_MAX_ROWS = 4
+# An error still counts as rounding at this many times what changing the inputs' last bit does to the outputs.
 _NOISE_FACTOR = 8
 # A lossy graph rounds its activations coarsely, so another order of summation can move it this far (relative RMS).
 _LOSSY_TOLERANCE = 0.02
 
-_answers: WeakKeyDictionary[Engine, dict[str, bool]] = WeakKeyDictionary()
+_paddable_axes: WeakKeyDictionary[Engine, dict[str, bool]] = WeakKeyDictionary()
 
 
 def run_forward_pass(engine: Engine, given: Mapping[str, Any]) -> Arrays:
@@ -66,9 +66,9 @@ def check_padding(engine: Engine, spec: ForwardSpec, arrays: Arrays) -> None:
 
 def can_pad(engine: Engine, axis: str) -> bool:
     """Whether `run` may pad along the fixed `axis`. The graphs run at most once for each engine to answer that."""
-    answers = _answers.setdefault(engine, {})
+    answers = _paddable_axes.setdefault(engine, {})
     if axis not in answers:
-        answers[axis] = _decide(engine, axis)
+        answers[axis] = _is_safe_to_pad(engine, axis)
     return answers[axis]
 
 
@@ -76,22 +76,23 @@ def is_padding_exact(engine: Engine, fixed: FixedShapes, axis: str) -> bool:
     """Compare padded with unpadded runs of graphs in which `axis` is still dynamic. `fixed` is how it will be fixed."""
     spec = engine.bundle.forward_spec
     is_batch = axis in batch_axes(spec)
-    full = min(fixed.sizes[axis], _MOST_ROWS) if is_batch else fixed.sizes[axis]
+    full = min(fixed.sizes[axis], _MAX_ROWS) if is_batch else fixed.sizes[axis]
     earlier = spec.fixed.sizes if spec.fixed else {}
     padding = replace(spec, fixed=replace(fixed, sizes={**earlier, axis: full}))
-    for size in _smaller_sizes(spec, axis, full):
+    for size in _list_smaller_sizes(spec, axis, full):
         progress.report(f"padding the {axis} from {size} to {full}")
-        for arrays in _dummy_inputs(engine.bundle, spec, axis, size):
+        for arrays in _draw_inputs(engine.bundle, spec, axis, size):
             expected, actual = run_chain(engine, spec, arrays), run_chain(engine, padding, arrays)
-            if not _agree(actual, expected) and not _is_rounding(engine, spec, arrays, actual, expected):
+            if not _is_within_tolerance(actual, expected) and not _is_rounding(engine, spec, arrays, actual, expected):
                 return False
     return True
 
 
-def _decide(engine: Engine, axis: str) -> bool:
+def _is_safe_to_pad(engine: Engine, axis: str) -> bool:
     spec = engine.bundle.forward_spec
     assert spec.fixed is not None
-    recorded, is_batch = spec.fixed.paddable.get(axis), axis in batch_axes(spec)
+    recorded = spec.fixed.paddable.get(axis)
+    is_batch = axis in batch_axes(spec)
     if recorded is False or not (is_batch or axis in masked_axes(spec)):
         return False
     # Exact steps keep what fix_shapes found. Dynamic quantization takes its scales from the padding as well, but a
@@ -104,47 +105,50 @@ def _decide(engine: Engine, axis: str) -> bool:
 
 
 def _ignores_padded_values(engine: Engine, spec: ForwardSpec, fixed: FixedShapes, axis: str) -> bool:
-    """A fixed graph cannot run without padding, but it can run with other values in the padding."""
-    full, is_batch = fixed.sizes[axis], axis in batch_axes(spec)
-    for size in _smaller_sizes(spec, axis, full):
+    """Whether other values in the padding leave the outputs as they are. A fixed graph cannot run without any."""
+    full = fixed.sizes[axis]
+    is_batch = axis in batch_axes(spec)
+    for size in _list_smaller_sizes(spec, axis, full):
         progress.report(f"trying the padding of the {axis}")
-        for arrays in _dummy_inputs(engine.bundle, spec, axis, full if is_batch else size):
-            real = {name: _take(spec, name, array, axis, np.arange(size)) for name, array in arrays.items()}
+        for arrays in _draw_inputs(engine.bundle, spec, axis, full if is_batch else size):
+            real = {name: _take_along_axis(spec, name, array, axis, np.arange(size)) for name, array in arrays.items()}
             # Repeating the real tokens brings in no new end token, by which a model may choose where to pool.
             other = pad_to_fixed_shapes(spec, real) | {
-                name: _take(spec, name, array, axis, np.arange(full))
+                name: _take_along_axis(spec, name, array, axis, np.arange(full))
                 for name, array in arrays.items()
                 if is_batch or spec.inputs[name].kind != "mask"
             }
             usual = run_chain(engine, spec, real)
             varied = crop_outputs(spec, run_chain(engine, spec, other), measure_axes(spec, real))
-            if not _agree(varied, {name: array for name, array in usual.items() if name in fixed.outputs}):
+            if not _is_within_tolerance(
+                varied, {name: array for name, array in usual.items() if name in fixed.outputs}
+            ):
                 return False
     return True
 
 
 def _may_count_padding(bundle: Bundle, spec: ForwardSpec, fixed: FixedShapes, axis: str) -> bool:
-    """Whether a signal, or anything in custom code, is pooled. Zeros in a mean show only beside an unpadded run."""
+    """Whether a signal, or anything in custom code, is pooled. Only an unpadded run would show zeros in a mean."""
     config = json.loads(bundle.assets.get("config.json", b"{}"))
     is_custom = bundle.origin.family == "general" and (not config or "auto_map" in config)
     is_signal = any(each.kind == "values" and axis in each.shape for each in spec.inputs.values())
     return (is_signal or is_custom) and any(axis not in str(fixed.outputs.get(name, axis)) for name in spec.outputs)
 
 
-def _take(spec: ForwardSpec, name: str, array: np.ndarray, axis: str, indices: np.ndarray) -> np.ndarray:
+def _take_along_axis(spec: ForwardSpec, name: str, array: np.ndarray, axis: str, indices: np.ndarray) -> np.ndarray:
     for index, dim in enumerate(spec.inputs[name].shape):
         array = array.take(indices, index, mode="wrap") if dim == axis else array
     return array
 
 
-def _smaller_sizes(spec: ForwardSpec, axis: str, full: int) -> list[int]:
-    """Mostly padding, which shows the most; and hardly any, where a stride may take in one position too many."""
+def _list_smaller_sizes(spec: ForwardSpec, axis: str, full: int) -> list[int]:
+    """List the sizes to pad from: much padding shows most faults, and a little shows a stride that reads too far."""
     least = spec.axes[axis].least
     return sorted({size for size in (max(least, full // 4), full // 2 + 1, full - 1) if least <= size < full})
 
 
-def _dummy_inputs(bundle: Bundle, spec: ForwardSpec, axis: str, size: int) -> Iterator[Arrays]:
-    """One set for all graphs, or one for each where they are alternatives that give the same output."""
+def _draw_inputs(bundle: Bundle, spec: ForwardSpec, axis: str, size: int) -> Iterator[Arrays]:
+    """Yield dummy inputs: one set for all graphs, or one for each if they are alternatives with the same output."""
     made = [name_of(value) for model in bundle.values() for value in model.graph.outputs]
     groups = [{name_of(value) for value in required_inputs(model.graph)} for model in bundle.values()]
     sizes = {name: each.typical for name, each in spec.axes.items()} | (spec.fixed.sizes if spec.fixed else {})
@@ -154,7 +158,7 @@ def _dummy_inputs(bundle: Bundle, spec: ForwardSpec, axis: str, size: int) -> It
             yield draw_dummy_inputs(inputs, spec.axes, sizes | {axis: size}, False)
 
 
-def _agree(actual: Arrays, expected: Mapping[str, np.ndarray]) -> bool:
+def _is_within_tolerance(actual: Arrays, expected: Mapping[str, np.ndarray]) -> bool:
     return all(_largest_error(actual[name], array) <= compute_tolerance(array) for name, array in expected.items())
 
 
@@ -181,8 +185,7 @@ def _is_rounding(engine: Engine, spec: ForwardSpec, arrays: Arrays, actual: Arra
             continue
         if not engine.bundle.lossy or error == np.inf:
             return False
-        if np.linalg.norm(absolute_errors(actual[name], array)) > _LOSSY_TOLERANCE * np.linalg.norm(
-            array.astype(np.float64)
-        ):
+        error_norm = np.linalg.norm(absolute_errors(actual[name], array))
+        if error_norm > _LOSSY_TOLERANCE * np.linalg.norm(array.astype(np.float64)):
             return False
     return True

@@ -1,4 +1,4 @@
-"""Engines whose graphs have further inputs or outputs, of which the code that runs them knows nothing."""
+"""Engines whose graphs have extra inputs or outputs, which the code that runs them does not have to know about."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from nbtools.runtime.engine import Engine
 from nbtools.runtime.runner import Runner, RuntimeOptions
 
 Listener = Callable[[str, str, np.ndarray], None]
-"""Gets the part, the name of a value, and its array."""
+"""Receives the name of the graph, the name of a value, and its array."""
 
 
 class ProbingEngine(Engine):
@@ -29,21 +29,25 @@ class ProbingEngine(Engine):
         listener: Listener,
     ) -> None:
         super().__init__(bundle, runtime_options)
-        self._is_watched, self._listener = is_watched, listener
+        self._is_watched = is_watched
+        self._listener = listener
 
     def runner(self, part: str) -> Runner:
         if part not in self._runners:
             model = self.bundle[part]
             names = [name_of(v) for node in model.graph for v in node.outputs if v.name and self._is_watched(v)]
-            self._runners[part] = _Watching(model, self.runtime_options, part, names, self._listener)
+            self._runners[part] = _ProbingRunner(model, self.runtime_options, part, names, self._listener)
         return self._runners[part]
 
 
-class _Watching(Runner):
+class _ProbingRunner(Runner):
+    """Runs a copy of the graph in which the watched values are outputs too."""
+
     def __init__(
         self, model: ir.Model, runtime_options: RuntimeOptions, part: str, names: list[str], listener: Listener
     ) -> None:
-        self._watched, self._listener = names, listener
+        self._watched = names
+        self._listener = listener
         self._added = set(names) - set(map(name_of, model.graph.outputs))
         exposed = snapshot(model)
         shapes = {value: value.shape for node in exposed.graph for value in node.outputs if value.name in self._added}
@@ -52,7 +56,7 @@ class _Watching(Runner):
             value.shape = None
             exposed.graph.outputs.append(value)
         super().__init__(exposed, runtime_options, part)
-        # The estimate of its memory needs them.
+        # The memory estimate needs the shapes back.
         for value, shape in shapes.items():
             value.shape = shape
         self.model = model
@@ -77,16 +81,19 @@ class SwitchableEngine(Engine):
         switches: Mapping[str, np.ndarray],
     ) -> None:
         super().__init__(bundle, runtime_options)
-        self._parts, self._switches = parts, switches
+        self._parts = parts
+        self._switches = switches
 
     def runner(self, part: str) -> Runner:
         if part not in self._runners:
-            self._runners[part] = _Switched(self._parts[part], self.runtime_options, part, self._switches)
+            self._runners[part] = _SwitchableRunner(self._parts[part], self.runtime_options, part, self._switches)
             self._runners[part].model = self.bundle[part]
         return self._runners[part]
 
 
-class _Switched(Runner):
+class _SwitchableRunner(Runner):
+    """Adds the current switches to the inputs of each run."""
+
     def __init__(
         self, model: ir.Model, runtime_options: RuntimeOptions, part: str, switches: Mapping[str, np.ndarray]
     ) -> None:

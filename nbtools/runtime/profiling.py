@@ -1,4 +1,4 @@
-"""ONNX Runtime's own record of each kernel that it runs, traced back to the modules."""
+"""Collect ONNX Runtime's profile of each kernel that it runs, and trace the kernels back to their modules."""
 
 from __future__ import annotations
 
@@ -37,36 +37,42 @@ class Kernel:
 
 
 class Profiler(Engine):
-    """An engine that keeps its records in `folder`."""
+    """An engine with ONNX Runtime's profiler switched on, which writes its files to `folder`."""
 
     def __init__(self, bundle: Bundle, runtime_options: RuntimeOptions, folder: Path) -> None:
         super().__init__(bundle, runtime_options)
         self._folder = folder
-        self._recording: dict[str, _Recording] = {}
+        self._profiling_runners: dict[str, _ProfilingRunner] = {}
 
     def runner(self, part: str) -> Runner:
-        if part not in self._recording:
-            prefix = self._folder / str(len(self._recording))
-            self._recording[part] = _Recording(self.bundle[part], self.runtime_options, part, prefix)
-        return self._recording[part]
+        if part not in self._profiling_runners:
+            prefix = self._folder / str(len(self._profiling_runners))
+            self._profiling_runners[part] = _ProfilingRunner(self.bundle[part], self.runtime_options, part, prefix)
+        return self._profiling_runners[part]
 
     def forget(self) -> None:
-        """Leave out what has run so far."""
-        for runner in self._recording.values():
-            runner.forgotten = runner.runs
+        """Leave the runs so far out of the profile, as warm-up."""
+        for runner in self._profiling_runners.values():
+            runner.warmup_runs = runner.runs
 
     def finish(self) -> list[Kernel]:
-        return [kernel for part, runner in self._recording.items() for kernel in _kernels(part, runner)]
+        """Stop profiling, and return the time of each kernel in every graph."""
+        return [kernel for part, runner in self._profiling_runners.items() for kernel in _sum_kernels(part, runner)]
 
 
-class _Recording(Runner):
+class _ProfilingRunner(Runner):
+    """Profiles one graph, and counts its runs."""
+
     def __init__(self, model: ir.Model, runtime_options: RuntimeOptions, part: str, prefix: Path) -> None:
-        self._prefix, self.runs, self.forgotten = prefix, 0, 0
+        self._prefix = prefix
+        self.runs = 0
+        self.warmup_runs = 0
         super().__init__(model, runtime_options, part)
 
-    def _options(self, runtime_options: RuntimeOptions) -> ort.SessionOptions:
-        options = super()._options(runtime_options)
-        options.enable_profiling, options.profile_file_prefix = True, str(self._prefix)
+    def _create_options(self, runtime_options: RuntimeOptions) -> ort.SessionOptions:
+        options = super()._create_options(runtime_options)
+        options.enable_profiling = True
+        options.profile_file_prefix = str(self._prefix)
         return options
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -74,13 +80,14 @@ class _Recording(Runner):
         return super().run(*args, **kwargs)
 
     def events(self) -> list[dict[str, Any]]:
-        """Each is written when it ends, so a run follows its kernels, and a loop the kernels of its body."""
+        """Stop profiling and return the kernel events in the order in which they ended, so a loop follows its body."""
         events = json.loads(Path(self._session.end_profiling()).read_bytes())
         ends = [0, *(index for index, event in enumerate(events) if event["name"] == "model_run")]
-        return [event for event in events[ends[self.forgotten] :] if event["name"].endswith(_SUFFIX)]
+        return [event for event in events[ends[self.warmup_runs] :] if event["name"].endswith(_SUFFIX)]
 
 
-def _kernels(part: str, runner: _Recording) -> Iterator[Kernel]:
+def _sum_kernels(part: str, runner: _ProfilingRunner) -> Iterator[Kernel]:
+    """Sum the time and the calls of each kernel, without the time of the kernels nested in it."""
     microseconds, calls = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
     ended: list[dict[str, Any]] = []
     for event in runner.events():
@@ -91,14 +98,14 @@ def _kernels(part: str, runner: _Recording) -> Iterator[Kernel]:
         key = event["name"].removesuffix(_SUFFIX), event["args"]["op_name"]
         microseconds[key] += max(own, 0)
         calls[key] += 1
-    for key, node in zip(calls, _nodes_behind(list(calls), runner.model), strict=True):
+    for key, node in zip(calls, _find_source_nodes(list(calls), runner.model), strict=True):
         yield Kernel(part, None if node is None else module_of(node), key[1], microseconds[key] / 1e6, calls[key])
 
 
-def _nodes_behind(kernels: Sequence[tuple[str, str]], model: ir.Model) -> list[ir.Node | None]:
-    """`kernels` are names with their operators, in the order in which they first ran."""
+def _find_source_nodes(kernels: Sequence[tuple[str, str]], model: ir.Model) -> list[ir.Node | None]:
+    """Find the node that each kernel came from. `kernels` are (name, operator) in the order of their first run."""
     nodes = {node.name: node for node in model.graph.all_nodes() if node.name}
-    found = [_by_name(name, nodes) for name, _ in kernels]
+    found = [_find_node_by_name(name, nodes) for name, _ in kernels]
     ran = set(found)
     gone = [node for node in nodes.values() if node not in ran]
     # A nameless SkipLayerNormalization stands for a LayerNormalization that did not run, if the counts agree.
@@ -111,7 +118,7 @@ def _nodes_behind(kernels: Sequence[tuple[str, str]], model: ir.Model) -> list[i
     return found
 
 
-def _by_name(name: str, nodes: dict[str, ir.Node]) -> ir.Node | None:
+def _find_node_by_name(name: str, nodes: dict[str, ir.Node]) -> ir.Node | None:
     while name not in nodes and (shorter := _DECORATION.sub("", name, count=1)) != name:
         name = shorter
     return nodes.get(name)

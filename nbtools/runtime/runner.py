@@ -18,13 +18,13 @@ from nbtools.graph.io.writing import loadable
 from nbtools.graph.provenance import module_of, source_of
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import large_weights, name_of
-from nbtools.runtime.memory import Guard
+from nbtools.runtime.memory import RunGuard
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 # Without the strict option, CUDA's SkipLayerNormalization sums in half precision, and large residuals overflow.
 _PROVIDER_OPTIONS = {"cuda": {"enable_skip_layer_norm_strict_mode": "1"}}
 _NO_KERNEL = re.compile(r"Could not find an implementation for (\w+)")
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 _ONLY_FATAL_LOGS = 4
 _FIRST_IR_WITH_DEFAULTS = 4
 
@@ -46,25 +46,26 @@ class RuntimeOptions:
                 f"device={self.device!r} needs ONNX Runtime's {_PROVIDERS[self.device]}, which this installation "
                 "lacks. Install onnxruntime-gpu in place of onnxruntime, or use device='cpu'."
             )
-        if self.threads is not None and (type(self.threads) is not int or not 1 <= self.threads <= _MOST_THREADS):
-            raise Error(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {self.threads!r}.")
+        if self.threads is not None and (type(self.threads) is not int or not 1 <= self.threads <= _MAX_THREADS):
+            raise Error(f"threads must be a whole number from 1 to {_MAX_THREADS}, not {self.threads!r}.")
 
 
 class Binding:
-    """Inputs and outputs that stay where they are from one run to the next."""
+    """An IO binding, whose `fixed` inputs and outputs stay in place from one run to the next."""
 
     def __init__(
         self, session: ort.InferenceSession, outputs: Sequence[str], fixed: Mapping[str, ort.OrtValue]
     ) -> None:
-        self._session, self._io = session, session.io_binding()
+        self._session = session
+        self._io = session.io_binding()
         self._free = [name for name in outputs if name not in fixed]
         self._fed: dict[str, np.ndarray] = {}
-        self._renew_outputs()
+        self._rebind_outputs()
         for name, value in fixed.items():
             (self._io.bind_ortvalue_output if name in outputs else self._io.bind_ortvalue_input)(name, value)
 
     def run(self, feeds: Mapping[str, np.ndarray], options: ort.RunOptions | None) -> dict[str, np.ndarray]:
-        """An array that was fed last time is taken to be unchanged, which spares a device the copy."""
+        """Run the graph. An array that was also fed last time counts as unchanged, which spares a device the copy."""
         for name, array in feeds.items():
             if self._fed.get(name) is not array:
                 self._io.bind_cpu_input(name, array)
@@ -72,32 +73,35 @@ class Binding:
         self._session.run_with_iobinding(self._io, options)
         values = self._io.get_outputs_as_ortvaluevector()
         results = {name: values[index].numpy() for index, name in enumerate(self._free)}
-        self._renew_outputs()
+        self._rebind_outputs()
         return results
 
-    def _renew_outputs(self) -> None:
-        """Or the next run would write over the results of this one, and insist on their shapes."""
+    def _rebind_outputs(self) -> None:
+        """Bind fresh outputs. Otherwise the next run would overwrite this one's results, and require their shapes."""
         for name in self._free:
             self._io.bind_output(name)
 
 
 class Runner:
+    """Loads one graph into ONNX Runtime, runs it, and turns its errors into ones that name a module."""
+
     def __init__(self, model: ir.Model, runtime_options: RuntimeOptions, part: str) -> None:
         progress.report(f"loading the {part} into ONNX Runtime")
         self.model = model
         self._part = part
         self._device = runtime_options.device
-        self._guard = Guard(model.graph, part, runtime_options.device)
-        options = self._options(runtime_options)
-        # The session may point into these for as long as it lives.
-        light = snapshot(model)
-        self._defaults, self._weights = _take_defaults(light), _take_weights(light)
+        self._guard = RunGuard(model.graph, part, runtime_options.device)
+        options = self._create_options(runtime_options)
+        stripped = snapshot(model)
+        self._defaults = _extract_defaults(stripped)
+        # The session may point into these arrays for as long as it lives.
+        self._weights = _extract_weights(stripped)
         if self._weights:
             buffers = list(self._weights.values())
             sizes = [len(buffer) for buffer in buffers]
             options.add_external_initializers_from_files_in_memory(list(self._weights), buffers, sizes)
         provider = _PROVIDERS[runtime_options.device]
-        with loadable(light) as graph, self._explained("load", "If a surgery made this graph, undo it."):
+        with loadable(stripped) as graph, self._explain_errors("load", "If a surgery made this graph, undo it."):
             providers = [(provider, _PROVIDER_OPTIONS.get(runtime_options.device, {}))]
             self._session = ort.InferenceSession(graph, options, providers=providers, enable_fallback=False)
         if provider not in self._session.get_providers():
@@ -107,23 +111,23 @@ class Runner:
     def run(
         self, feeds: Mapping[str, np.ndarray], *, binding: Binding | None = None, is_step: bool = False
     ) -> dict[str, np.ndarray]:
-        """The outputs by name, apart from those that `binding` holds. A step is short and small, so needs no guard."""
+        """Return the outputs by name, except those in `binding`. With `is_step` the run is short and needs no guard."""
         call = partial(self._run, {**self._defaults, **feeds}, binding)
         return call(None) if is_step else self._guard.run(call, feeds)
 
     def bind(self, fixed: Mapping[str, ort.OrtValue]) -> Binding:
-        """An input and an output that are given the same value are written in place."""
+        """Bind the `fixed` values. An input and an output that get the same value are updated in place."""
         return Binding(self._session, self._outputs, fixed)
 
     def _run(
         self, feeds: Mapping[str, np.ndarray], binding: Binding | None, options: ort.RunOptions | None
     ) -> dict[str, np.ndarray]:
-        with self._explained("run", "Check the shapes and values of the inputs."):
+        with self._explain_errors("run", "Check the shapes and values of the inputs."):
             if binding:
                 return binding.run(feeds, options)
             return dict(zip(self._outputs, self._session.run(self._outputs, feeds, options), strict=True))
 
-    def _options(self, runtime_options: RuntimeOptions) -> ort.SessionOptions:
+    def _create_options(self, runtime_options: RuntimeOptions) -> ort.SessionOptions:
         options = ort.SessionOptions()
         options.intra_op_num_threads = runtime_options.threads or 0
         options.log_severity_level = _ONLY_FATAL_LOGS
@@ -133,14 +137,14 @@ class Runner:
         return options
 
     @contextmanager
-    def _explained(self, verb: str, advice: str) -> Iterator[None]:
+    def _explain_errors(self, verb: str, advice: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            place = _place(self.model, str(error))
-            if lacking := _NO_KERNEL.search(str(error)):
+            place = _locate_node(self.model, str(error))
+            if missing := _NO_KERNEL.search(str(error)):
                 raise Error(
-                    f"ONNX Runtime has no {self._device.upper()} kernel for the {lacking[1]} of the {self._part}"
+                    f"ONNX Runtime has no {self._device.upper()} kernel for the {missing[1]} of the {self._part}"
                     f"{place}. The graph can be viewed and saved, but not run here. If it was made for another device, "
                     "choose that with configure(device=...); or undo the surgery that made it."
                 ) from error
@@ -149,20 +153,20 @@ class Runner:
             ) from error
 
 
-def _take_defaults(light: ir.Model) -> dict[str, np.ndarray]:
-    """IO binding refuses an input that has a default, so a switch such as `logits_to_keep` gets its default from us."""
+def _extract_defaults(stripped: ir.Model) -> dict[str, np.ndarray]:
+    """Remove and return the defaults of inputs such as `logits_to_keep`. IO binding refuses an input that has one."""
     defaults = {}
-    for value in light.graph.inputs if light.ir_version >= _FIRST_IR_WITH_DEFAULTS else ():
+    for value in stripped.graph.inputs if stripped.ir_version >= _FIRST_IR_WITH_DEFAULTS else ():
         if (tensor := value.const_value) is not None and tensor.size == 1 and tensor.dtype == ir.DataType.INT64:
             defaults[name_of(value)] = tensor.numpy()
-            light.graph.initializers.pop(name_of(value), None)
+            stripped.graph.initializers.pop(name_of(value), None)
     return defaults
 
 
-def _take_weights(light: ir.Model) -> dict[str, np.ndarray]:
-    """Leave a small protobuf, with each weight as a file in memory. Those are read in place, and have no 2 GB limit."""
+def _extract_weights(stripped: ir.Model) -> dict[str, np.ndarray]:
+    """Turn each large weight into external data in memory, which is read in place and has no 2 GB limit."""
     weights: dict[str, np.ndarray] = {}
-    for value, tensor in large_weights(light.graph):
+    for value, tensor in large_weights(stripped.graph):
         # Only numpy's own types lie in memory as they would in a file, so int4 and the like are left to `loadable`.
         if tensor.dtype.numpy().isbuiltin == 1:
             name, file = name_of(value), f"weight-{len(weights)}"
@@ -173,8 +177,8 @@ def _take_weights(light: ir.Model) -> dict[str, np.ndarray]:
     return weights
 
 
-def _place(model: ir.Model, message: str) -> str:
-    """The module and source line of the node that ONNX Runtime's message names."""
+def _locate_node(model: ir.Model, message: str) -> str:
+    """Describe the module and source line of the node that ONNX Runtime's message names."""
     words = set(re.split(r"""[\s'"(),:]+""", message))
     node = next((node for node in model.graph.all_nodes() if node.name and node.name in words), None)
     if node is None or not source_of(node):

@@ -20,7 +20,7 @@ from nbtools.graph.values import name_of
 from nbtools.runtime.decoder import ArraysByPort, Decoder, encode
 from nbtools.runtime.engine import Engine
 
-# Keywords that the graph honours at these values only.
+# Keywords that the graph supports at these values only.
 _DEFAULTS = {"return_dict": True, "output_attentions": False, "output_hidden_states": False, "logits_to_keep": 0}
 
 
@@ -37,8 +37,8 @@ def run_text_pass(engine: Engine, given: Mapping[str, Any]) -> dict[str, Any]:
         given = {**given, ids: np.pad(shortened, ((0, 0), (1, 0)), constant_values=source.shifted_after)}
     required = [*([source.name] if source else []), ids]
     known = {*required, mask_name, "attention_mask", f"{prefix}position_ids", "cache", "past_key_values", "use_cache"}
-    if stray := [name for name in given if name not in known]:
-        raise unknown_name_error("input", stray[0], known)
+    if unknown := [name for name in given if name not in known]:
+        raise unknown_name_error("input", unknown[0], known)
     if missing := [name for name in required if name not in given]:
         raise Error(f"run() needs {missing[0]}=. To start from text, audio or an image, use generate().")
     tokens = inputs.token_ids(ids, given[ids], spec.vocab_size)

@@ -1,4 +1,4 @@
-"""A saved folder as a bundle and its recipe. Damage is named here, and not met later by whatever reads the file."""
+"""Load a saved folder as a bundle and its recipe. Damaged files are reported here, before anything uses them."""
 
 from __future__ import annotations
 
@@ -38,11 +38,13 @@ from nbtools.graph.io.reading import as_model, read_model
 from nbtools.graph.values import dims_of, name_of
 from nbtools.graph.weights import share_storage
 
-_BY_ITSELF = "If a graph was replaced on purpose, load it by its own path."
+_LOAD_BY_PATH = "If a graph was replaced on purpose, load it by its own path."
 
 
 @dataclass(frozen=True)
 class LoadedFolder:
+    """All that a session restores from a saved folder."""
+
     bundle: Bundle
     recipe: Recipe
     lineage: Lineage
@@ -50,12 +52,13 @@ class LoadedFolder:
 
 
 def load_bundle(folder: Path) -> LoadedFolder:
+    """Read a saved folder into memory, under a lock that keeps out a concurrent save."""
     with (
         progress.task("Loading"),
         explain_errors(f"Cannot read {folder}", "Check its permissions."),
         locked(folder, exclusive=False),
     ):
-        saved = _checked_manifest(folder)
+        saved = _read_complete_manifest(folder)
         # First, so that an edit made during the load counts as one that was not loaded.
         digests = {
             name: hash_saved_file(saved_file(folder, name))
@@ -63,16 +66,17 @@ def load_bundle(folder: Path) -> LoadedFolder:
             if name not in saved.data
         }
         assets = {name: read_asset(saved_file(folder, name)) for name in saved.assets}
-        recipe, parts = Recipe.load(saved_file(folder, RECIPE)), read_graphs(folder, saved)
-        ports = _checked_ports(saved.parts, parts, folder)
+        recipe = Recipe.load(saved_file(folder, RECIPE))
+        parts = read_graphs(folder, saved)
+        ports = _validate_ports(saved.parts, parts, folder)
         spec = complete_saved_thresholds(saved.text, assets) or saved.forward or ModelSpec()
         bundle = Bundle(parts, ports, saved.origin, spec, saved.record, assets, saved.lossy)
-        bundle = _with_inner(bundle, saved, folder) if saved.search else _with_cache(bundle, saved, folder)
+        bundle = _add_inner_graphs(bundle, saved, folder) if saved.search else _add_cache(bundle, saved, folder)
         return LoadedFolder(bundle, recipe, _trace_lineage(bundle, saved, digests), saved.failures)
 
 
 def open_graphs(source: object) -> Mapping[str, ir.Model]:
-    """The graphs of a path, an `onnx.ModelProto`, an `onnx_ir.Model`, a bundle or a session, by name."""
+    """Return the graphs of a path, an `onnx.ModelProto`, an `onnx_ir.Model`, a bundle or a session, by name."""
     if isinstance(source, str | os.PathLike):
         path = as_path(source, "saved folder or an .onnx file")
         return load_bundle(path).bundle if path.is_dir() else load_file(path)
@@ -88,18 +92,21 @@ def open_graphs(source: object) -> Mapping[str, ir.Model]:
 
 
 def load_file(file: Path) -> Bundle:
+    """Load a plain ONNX file as a bundle of one graph."""
     with progress.task("Loading"):
         return Bundle({MODEL: read_model(file)})
 
 
 def _trace_lineage(bundle: Bundle, saved: Manifest, digests: Mapping[str, str]) -> Lineage:
+    """Record which files were loaded, and which of them were edited by hand since the save."""
     # Where no digests were recorded, any config may have been edited.
     suspects = saved.assets if saved.fingerprint is None else digests
     edits = {name: digests[name] for name in suspects if digests[name] != saved.digests.get(name)}
     return Lineage(bundle, saved.fingerprint, saved.edits | edits, frozenset((*saved.edits.items(), *digests.items())))
 
 
-def _checked_manifest(folder: Path) -> Manifest:
+def _read_complete_manifest(folder: Path) -> Manifest:
+    """Read the manifest, and check that the folder has the files that it lists."""
     if not (folder / MANIFEST).exists():
         if is_unfinished(folder):
             raise Error(f"The first save to {folder} was cut short. Save the model there again.")
@@ -120,23 +127,25 @@ def _checked_manifest(folder: Path) -> Manifest:
 
 
 def read_graphs(folder: Path, saved: Manifest) -> dict[str, ir.Model]:
+    """Read the graphs that `saved` lists, and verify the checksums of their weights."""
     data = DataFiles()
     parts = {name: read_model(saved_file(folder, part.file), folder, data) for name, part in saved.parts.items()}
     for name, checksum in saved.checksums.items():
         if folder / name in data.bytes_read and checksum_file(folder / name) != checksum:
-            raise Error(f"{folder / name} is damaged: it differs from what was saved. {COPY_AGAIN} {_BY_ITSELF}")
+            raise Error(f"{folder / name} is damaged: it differs from what was saved. {COPY_AGAIN} {_LOAD_BY_PATH}")
     # A single file holds a copy for each subgraph that was asked to have its own.
     share_storage(parts.values())
     return parts
 
 
-def _with_inner(bundle: Bundle, saved: Manifest, folder: Path) -> Bundle:
+def _add_inner_graphs(bundle: Bundle, saved: Manifest, folder: Path) -> Bundle:
+    """Restore the graphs inside a single file from their skeletons and its weights."""
     parts = {name: read_skeleton(saved_file(folder, part.file), bundle[MODEL]) for name, part in saved.inner.items()}
-    inner = replace(bundle, parts=parts, ports=_checked_ports(saved.inner, parts, folder))
-    return replace(bundle, search=saved.search, inner=_with_cache(inner, saved, folder))
+    inner = replace(bundle, parts=parts, ports=_validate_ports(saved.inner, parts, folder))
+    return replace(bundle, search=saved.search, inner=_add_cache(inner, saved, folder))
 
 
-def _with_cache(bundle: Bundle, saved: Manifest, folder: Path) -> Bundle:
+def _add_cache(bundle: Bundle, saved: Manifest, folder: Path) -> Bundle:
     """Add the declaration of the decoder's state, after checking it against the graphs."""
     if saved.cache is None:
         return infer_audio_roles(bundle) if saved.forward and saved.forward.audio else infer_cache(bundle)
@@ -151,11 +160,11 @@ def _with_cache(bundle: Bundle, saved: Manifest, folder: Path) -> Bundle:
     return bundle
 
 
-def _checked_ports(
+def _validate_ports(
     saved: Mapping[str, SavedPart], parts: Mapping[str, ir.Model], folder: Path
 ) -> dict[str, dict[str, Port]]:
     for name, part in saved.items():
         present = {value.name for value in (*parts[name].graph.inputs, *parts[name].graph.outputs)}
         if absent := [port for port in part.ports if port not in present]:
-            raise Error(f"{folder / part.file} has no port {absent[0]!r}, which {MANIFEST} lists. {_BY_ITSELF}")
+            raise Error(f"{folder / part.file} has no port {absent[0]!r}, which {MANIFEST} lists. {_LOAD_BY_PATH}")
     return {name: part.ports for name, part in saved.items()}

@@ -1,4 +1,4 @@
-"""The file that says what a saved folder holds. Its fields, and those of the facts in it, are the saved format."""
+"""The manifest, which lists what a saved folder holds. Its fields, and those of its specs, are the saved format."""
 
 from __future__ import annotations
 
@@ -30,12 +30,16 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 @dataclass(frozen=True)
 class SavedPart:
+    """One graph of a saved folder: its file, and the roles of its inputs and outputs."""
+
     file: str
     ports: dict[str, Port]
 
 
 @dataclass(frozen=True)
 class FailedParity:
+    """A parity check that failed, which the folder keeps so that whoever loads it is warned."""
+
     finding: str
     verdict: str
     """It quotes no token of an input that the user gave."""
@@ -54,6 +58,8 @@ class FailedParity:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The content of `nbtools.json`. docs/formats.md describes each key."""
+
     parts: dict[str, SavedPart]
     data: tuple[str, ...]
     assets: tuple[str, ...]
@@ -80,15 +86,16 @@ class Manifest:
 
     @property
     def files(self) -> set[str]:
-        """All that the save wrote, apart from the manifest itself."""
+        """The names of all files that the save wrote, except the manifest itself."""
         graphs = (*self.parts.values(), *self.inner.values())
         return {*(part.file for part in graphs), *self.data, *self.assets, RECIPE}
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read and validate the manifest of `folder`."""
     file = folder / MANIFEST
     manifest = read_document(file, Manifest, FORMAT)
-    if fault := _fault(manifest):
+    if fault := _find_fault(manifest):
         raise Error(f"{file} {fault}. {COPY_AGAIN}")
     if manifest.forward and manifest.forward.fixed:
         for size in (size for shape in manifest.forward.fixed.outputs.values() for size in shape):
@@ -97,7 +104,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def find_manifest(folder: Path) -> Manifest | None:
-    """`None` where there is none, or it cannot be read."""
+    """Read the manifest of `folder`, or return `None` if it has none that can be read."""
     try:
         return read_manifest(folder)
     except Error:
@@ -112,6 +119,7 @@ def is_edited(folder: Path, name: str, saved: Manifest) -> bool:
 
 
 def checksum_file(file: Path) -> int:
+    """Compute a file's CRC-32."""
     checksum = 0
     with file.open("rb") as stream:
         for block in iter(partial(stream.read, _BLOCK), b""):
@@ -121,35 +129,37 @@ def checksum_file(file: Path) -> int:
 
 
 def hash_saved_file(file: Path) -> str:
+    """Compute a file's SHA-256, as `Manifest.digests` records it."""
     return hash_manifest(file.read_bytes()) if file.name == MANIFEST else hash_file(file)
 
 
 def hash_manifest(content: bytes) -> str:
-    """The manifest holds its own digest, so that is taken of its other fields."""
+    """Hash the manifest without its digests, since it holds its own."""
     return hash_file(json.dumps(json.loads(content) | {"digests": None}, sort_keys=True).encode())
 
 
-def _fault(manifest: Manifest) -> str | None:
+def _find_fault(manifest: Manifest) -> str | None:
+    """Describe what makes the manifest unsafe or inconsistent, if anything does."""
     # A later save removes the files named here, so none may lie elsewhere.
-    if stray := sorted(name for name in (*manifest.files, *manifest.retained) if not _is_plain(name)):
-        return f"names {stray[0]!r}, which is outside its folder, or no file of a save"
+    if unsafe := sorted(name for name in (*manifest.files, *manifest.retained) if not _is_safe_path(name)):
+        return f"names {unsafe[0]!r}, which is outside its folder, or no file of a save"
     if not manifest.parts:
         return "lists no graph"
     if manifest.search and not (manifest.inner and manifest.text and list(manifest.parts) == [MODEL]):
         return "has a search, and lacks the graphs that go with one"
-    sound = manifest.forward and manifest.forward.audio
+    audio = manifest.forward and manifest.forward.audio
     # Parity opens these, and transformers would take a path as readily as a name.
-    if wrong := [name for name in (manifest.origin.hub_id, sound and sound.vocoder_id) if _is_no_hub_id(name)]:
+    if wrong := [name for name in (manifest.origin.hub_id, audio and audio.vocoder_id) if _is_invalid_hub_id(name)]:
         return f"gives {wrong[0]!r} as the model's hub id, which it is not"
     return None
 
 
-def _is_plain(name: str) -> bool:
-    """A relative path in its simplest spelling. Windows reads paths the more widely."""
+def _is_safe_path(name: str) -> bool:
+    """Whether `name` is a normalized relative path inside the folder, also by the laxer rules of Windows."""
     path = PureWindowsPath(name)
     is_below = bool(path.parts) and not path.anchor and not any(part.startswith(".") for part in path.parts)
     return is_below and name == str(PurePosixPath(name)) != MANIFEST and name.isprintable()
 
 
-def _is_no_hub_id(name: object) -> bool:
+def _is_invalid_hub_id(name: object) -> bool:
     return isinstance(name, str) and not _HUB_ID.fullmatch(name)

@@ -1,4 +1,4 @@
-"""A bundle and its recipe as a folder. docs/formats.md describes the result."""
+"""Save a bundle and its recipe as a folder. docs/formats.md describes the result."""
 
 from __future__ import annotations
 
@@ -42,21 +42,24 @@ def save_bundle(
     *,
     overwrite: bool,
 ) -> None:
-    """`states` are all that the session could save. Replacing a save of one of them loses nothing."""
+    """Save `bundle` and its recipe `steps` to `folder`, all or nothing.
+
+    `states` are all the bundles in the session's history. Replacing a save of one of them loses nothing.
+    """
     advice = "An earlier save there is untouched. Check the path, its permissions and the free space."
     with progress.task("Saving"), explain_errors(f"Cannot save to {folder}", advice):
         _check_is_folder(folder)
-        graphs = [_file_name(part, bundle) for part in bundle]
+        graphs = [_choose_file_name(part, bundle) for part in bundle]
         save = PlannedSave(bundle, lineage, graphs, _serialize_small_files(bundle, steps), states)
         with replacing(folder, lambda: None if overwrite else check_nothing_is_lost(folder, save)) as staging:
-            contents = _write(save, staging)
+            contents = _write_files(save, staging)
             earlier = find_manifest(folder)
             retained = find_retained_data(folder, earlier, save.files) if earlier else ()
             _write_manifest(replace(contents, retained=tuple(sorted(retained)), failures=tuple(failures)), staging)
 
 
 def write_single_file(bundle: Bundle, file: Path, data_name: str = "weights.data") -> int | None:
-    """The one graph alone. Weights that it does not hold go beside it, and their checksum is returned."""
+    """Write a single file's graph alone. Weights that it does not embed go beside it; return their checksum."""
     return _write_graphs(bundle, {MODEL: file.name}, file.with_name(data_name)).get(data_name)
 
 
@@ -69,7 +72,7 @@ def _check_is_folder(folder: Path) -> None:
 
 
 def _serialize_small_files(bundle: Bundle, steps: Recipe) -> dict[str, bytes]:
-    inner = {part: _shareable(model) for part, model in (bundle.inner or {}).items()}
+    inner = {part: _strip_local_metadata(model) for part, model in (bundle.inner or {}).items()}
     return {
         **(skeletons(inner, bundle[MODEL]) if inner else {}),
         **{name: without_local_paths(name, content) for name, content in bundle.assets.items()},
@@ -77,10 +80,11 @@ def _serialize_small_files(bundle: Bundle, steps: Recipe) -> dict[str, bytes]:
     }
 
 
-def _write(save: PlannedSave, folder: Path) -> Manifest:
-    """All but the manifest, which is returned."""
+def _write_files(save: PlannedSave, folder: Path) -> Manifest:
+    """Write all files except the manifest, and return the manifest."""
     bundle = save.bundle
-    names, inner = dict(zip(bundle, save.graphs, strict=True)), bundle.inner.parts if bundle.inner else {}
+    names = dict(zip(bundle, save.graphs, strict=True))
+    inner = bundle.inner.parts if bundle.inner else {}
     # A name that no earlier save had, so that a runtime which has that file mapped keeps reading what it expects.
     checksums = _write_graphs(bundle, names, folder / f"weights-{secrets.token_hex(4)}.data")
     for name, content in save.contents.items():
@@ -111,15 +115,15 @@ def _write_manifest(contents: Manifest, folder: Path) -> None:
 
 
 def _write_graphs(bundle: Bundle, names: Mapping[str, str], data: Path) -> dict[str, int]:
-    """Each part under its name, beside `data`. Returns that file's name and checksum, if any weight went there."""
-    graphs = {names[part]: _shareable(model) for part, model in bundle.items()}
+    """Write each graph under its name, beside `data`. Return that file's name and checksum, if it got any weight."""
+    graphs = {names[part]: _strip_local_metadata(model) for part, model in bundle.items()}
     checksum = None if embeds_weights(bundle) else move_weights(graphs.values(), data)
     for name, model in graphs.items():
         data.with_name(name).write_bytes(serialized(model))
     return {} if checksum is None else {data.name: checksum}
 
 
-def _shareable(model: ir.Model) -> ir.Model:
+def _strip_local_metadata(model: ir.Model) -> ir.Model:
     remove_local_paths(copy := snapshot(model))
     # These were true of the file that the graph was read from.
     for key in (STAMP_KEY, DATA_KEY):
@@ -128,11 +132,12 @@ def _shareable(model: ir.Model) -> ir.Model:
 
 
 def embeds_weights(bundle: Bundle) -> bool:
+    """Whether the weights are saved inside the `.onnx` file, as those of a single file under 2 GB are."""
     return bundle.search is not None and not bundle.search.external_data and fits_a_protobuf(bundle[MODEL])
 
 
-def _file_name(part: str, bundle: Bundle) -> str:
-    """The names under which optimum and transformers.js look for the graphs."""
+def _choose_file_name(part: str, bundle: Bundle) -> str:
+    """Return the name under which optimum and transformers.js look for the graph."""
     if len(bundle) == 1:
         return "model.onnx"
     return f"{part}_model_merged.onnx" if bundle.named(part, Role.BRANCH) else f"{part}_model.onnx"

@@ -1,4 +1,4 @@
-"""What the surgeries that change the form of the cache share."""
+"""What the surgeries that change the layout of the KV cache share."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ CAPACITY = "max_sequence_length"
 
 
 class Refusal(Error):
-    """The model's attention is such that its cache cannot take the form that was asked for."""
+    """The model's attention is such that its cache cannot take the layout that was asked for."""
 
 
 def has_text_cache(editor: BundleEditor, surgery: str, advice: str = "") -> bool:
@@ -81,70 +81,76 @@ def is_fused(bundle: Bundle, part: str) -> bool:
     return all((node := value.producer()) and node.domain for value in presents)
 
 
-def longest_text(bundle: Bundle) -> int:
-    """How many positions `generate` allows."""
+def get_max_positions(bundle: Bundle) -> int:
+    """Return how many positions `generate` allows."""
     spec = bundle.text_spec
     declared = spec.declared_positions or 0
     return declared if spec.has_position_table and declared else max(declared, LONGEST_WITHOUT_TABLE)
 
 
 def check_max_length(bundle: Bundle, max_length: int | None) -> None:
-    if max_length and max_length > (longest := longest_text(bundle)):
+    """Refuse a cache that is longer than any sequence of the model can be."""
+    if max_length and max_length > (longest := get_max_positions(bundle)):
         raise Error(f"max_length={max_length} is more than the {longest} positions of this model. Lower it.")
 
 
-def entries(draft: Draft, *roles: Role) -> Iterator[ir.Value]:
+def find_values(draft: Draft, *roles: Role) -> Iterator[ir.Value]:
+    """Yield the graph's inputs and outputs that have one of `roles`."""
     ends = (*draft.graph.inputs, *draft.graph.outputs)
     return (value for value in ends if (port := draft.ports.get(name_of(value))) and port.role in roles)
 
 
-def cached_sites(nodes: Lengths, surgery: str) -> list[Site]:
-    """The attention of each layer. A cache has one form for all its layers, so none may be missing."""
+def find_cached_sites(nodes: Lengths, surgery: str) -> list[Site]:
+    """Find the self-attention of each layer. All layers have to get the same layout, so none may be missing."""
     found = list(attentions(nodes))
     sites = [site for _, site in found if isinstance(site, Site) and site.cache]
-    if 2 * len(sites) == len(list(entries(nodes.draft, Role.PAST))):
+    if 2 * len(sites) == len(list(find_values(nodes.draft, Role.PAST))):
         return sites
     unread = next(((node, site) for node, site in found if isinstance(site, Unfit)), None)
     if unread:
-        raise refusal(surgery, f"{module_of(unread[0])}: {unread[1]}")
+        raise cannot_rewrite_error(surgery, f"{module_of(unread[0])}: {unread[1]}")
     cause = "its cache does not go straight to its attention, as when to_float16() has put casts between them"
-    raise refusal(surgery, f"the {nodes.draft.part}: {cause}")
+    raise cannot_rewrite_error(surgery, f"the {nodes.draft.part}: {cause}")
 
 
-def refusal(surgery: str, cause: str) -> Refusal:
-    return Refusal(f"{surgery} cannot rewrite {cause}. Choose another form of the cache, or undo any step behind this.")
+def cannot_rewrite_error(surgery: str, cause: str) -> Refusal:
+    return Refusal(f"{surgery} cannot rewrite {cause}. Choose another cache layout, or undo any step behind this.")
 
 
 @contextmanager
-def refusing(surgery: str, place: str) -> Iterator[None]:
+def refuse_if_unsupported(surgery: str, place: str) -> Iterator[None]:
+    """Turn an attention that cannot be rewritten into an error for the whole surgery."""
     try:
         yield
     except Unfit as unfit:
-        raise refusal(surgery, f"{place}: {unfit}") from None
+        raise cannot_rewrite_error(surgery, f"{place}: {unfit}") from None
 
 
 def set_length(draft: Draft, role: Role, length: int | str) -> None:
+    """Set the sequence axis in the declared shape of each input or output that has `role`."""
     axis = -1 if role == Role.INDIRECTION else -2
-    for entry in entries(draft, role):
+    for entry in find_values(draft, role):
         dims = dims_of(entry) or []
         dims[axis] = length
         entry.shape = ir.Shape(dims)
 
 
 def set_capacity(draft: Draft, max_length: int | None) -> None:
+    """Give all buffers `max_length` positions, or a dynamic axis if that is `None`."""
     for role in (Role.PAST, Role.PRESENT, Role.INDIRECTION):
         set_length(draft, role, max_length or CAPACITY)
 
 
 def add_past_length(nodes: Lengths) -> None:
-    """A buffer's shape tells its capacity, so what read the length from there gets it from a new input."""
+    """Add the input `past_sequence_length`, for every node that read the length from the cache's shape."""
     nodes.input("past_sequence_length", Port(Role.PAST_LENGTH), ir.DataType.INT32, [1])
     for role, length in ((Role.PAST, nodes.past), (Role.PRESENT, nodes.total)):
-        for entry in list(entries(nodes.draft, role)):
+        for entry in list(find_values(nodes.draft, role)):
             nodes.stop_measuring(entry, length)
 
 
 def drop_input(nodes: Nodes, role: Role, stand_in: ir.Value | None = None) -> None:
+    """Remove the input that has `role`, if there is one. Its readers get `stand_in`, or else 0."""
     if (value := nodes.draft.port(role)) is not None:
         value.replace_all_uses_with(stand_in or nodes.constant(0))
         nodes.draft.graph.inputs.remove(value)
@@ -152,10 +158,10 @@ def drop_input(nodes: Nodes, role: Role, stand_in: ir.Value | None = None) -> No
 
 
 def check_only_attention_reads(bundle: Bundle, part: str, surgery: str) -> None:
-    """Anything else would take the unfilled end of a buffer for tokens."""
+    """Refuse a graph in which another node reads the cache. It would take a buffer's unfilled end for tokens."""
     graph, names = bundle[part].graph, bundle.named(part, Role.PAST, Role.PRESENT)
     for entry in (value for value in (*graph.inputs, *graph.outputs) if value.name in names):
         if other := next((node for node in entry.consumers() if "Attention" not in node.op_type), None):
-            raise refusal(
+            raise cannot_rewrite_error(
                 surgery, f"the {part}: a {other.op_type} in {module_of(other) or 'it'} reads {entry.name} too"
             )

@@ -1,4 +1,4 @@
-"""Back from a shared or indirect buffer to the growing cache, for surgeries that can only build on that one."""
+"""Turn a shared or indirect KV cache back into a dynamic one, for the surgeries that can only start from that."""
 
 from __future__ import annotations
 
@@ -12,36 +12,36 @@ from nbtools.surgery.attention.kernels import write_multi_head
 from nbtools.surgery.attention.lengths import LENGTH_AXIS, Lengths
 from nbtools.surgery.attention.site import GROUP_QUERY
 from nbtools.surgery.draft import Draft
-from nbtools.surgery.kv_cache import common as buffering
+from nbtools.surgery.kv_cache import common
 from nbtools.surgery.perform import BundleEditor
 
 
 def growing(editor: BundleEditor) -> None:
-    """Leave one decoder, which takes any number of tokens and has a growing cache. Fused attention stays fused."""
+    """Leave one decoder, which takes any number of tokens and has a dynamic KV cache. Fused attention stays fused."""
     bundle = editor.bundle
-    buffering.refuse_static(bundle, editor.surgery.name)
-    general = find_prefill_graph(bundle)
-    if general == bundle.decoder and bundle.cache.layout == CacheLayout.DYNAMIC:
+    common.refuse_static(bundle, editor.surgery.name)
+    prefill = find_prefill_graph(bundle)
+    if prefill == bundle.decoder and bundle.cache.layout == CacheLayout.DYNAMIC:
         return
-    with editor.editing(general, into=bundle.decoder) as draft:
-        make_growing(draft)
-    kept = [part for part in bundle if part == bundle.decoder or part != general]
+    with editor.editing(prefill, into=bundle.decoder) as draft:
+        _unshare_buffers(draft)
+    kept = [part for part in bundle if part == bundle.decoder or part != prefill]
     parts, ports = ({part: each[part] for part in kept} for each in (editor.bundle.parts, editor.bundle.ports))
     editor.bundle = replace(editor.bundle, parts=parts, ports=ports)  # type: ignore[arg-type]
-    buffering.declare_layout(editor, CacheLayout.DYNAMIC)
+    common.declare_layout(editor, CacheLayout.DYNAMIC)
 
 
-def make_growing(draft: Draft) -> None:
+def _unshare_buffers(draft: Draft) -> None:
     if draft.bundle.cache.layout == CacheLayout.DYNAMIC:
         return
     nodes, mask = Lengths(draft), draft.port(Role.MASK)
-    sites = buffering.cached_sites(nodes, "Undoing the shared buffer")
+    sites = common.find_cached_sites(nodes, "Undoing the shared buffer")
     measured = nodes.op("Shape", draft.port(Role.PAST), start=LENGTH_AXIS, end=LENGTH_AXIS + 1)
-    buffering.drop_input(nodes, Role.PAST_LENGTH, nodes.int32(measured))
-    buffering.drop_input(nodes, Role.BEAM_WIDTH)
-    buffering.drop_input(nodes, Role.INDIRECTION)
-    buffering.set_length(draft, Role.PAST, "past_sequence_length")
-    buffering.set_length(draft, Role.PRESENT, str((dims_of(mask) or [])[1]) if mask else "total_sequence_length")
+    common.drop_input(nodes, Role.PAST_LENGTH, nodes.int32(measured))
+    common.drop_input(nodes, Role.BEAM_WIDTH)
+    common.drop_input(nodes, Role.INDIRECTION)
+    common.set_length(draft, Role.PAST, "past_sequence_length")
+    common.set_length(draft, Role.PRESENT, str((dims_of(mask) or [])[1]) if mask else "total_sequence_length")
     _pass_shapes_to_casts(draft)
     for site in sites:
         if site.node.op_type != GROUP_QUERY:
@@ -49,8 +49,8 @@ def make_growing(draft: Draft) -> None:
 
 
 def _pass_shapes_to_casts(draft: Draft) -> None:
-    """Left at the buffer's shape, a cast past and a cast present would be given the same memory by ONNX Runtime."""
-    entries = {entry for role in (Role.PAST, Role.PRESENT) for entry in buffering.entries(draft, role)}
+    """Copy the cache's new shapes to its casts, or ONNX Runtime would give past and present the same memory."""
+    entries = {entry for role in (Role.PAST, Role.PRESENT) for entry in common.find_values(draft, role)}
     for cast in draft.nodes("Cast"):
         source, result = cast.inputs[0], cast.outputs[0]
         if source is not None and source in entries:

@@ -1,3 +1,5 @@
+"""Fuse a decoder's self-attention and its cache update into `GroupQueryAttention`."""
+
 from __future__ import annotations
 
 from dataclasses import replace
@@ -20,8 +22,8 @@ from nbtools.surgery.attention.site import GROUP_QUERY, Cache, Site, Unfit
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.fusions.pack_qkv import pack_qkv
+from nbtools.surgery.kv_cache.causal_mask import MaskAnalyzer
 from nbtools.surgery.kv_cache.common import Size, has_text_cache
-from nbtools.surgery.kv_cache.visibility import Survey
 from nbtools.surgery.perform import BundleEditor
 
 _HEAD_MULTIPLE = 8
@@ -37,7 +39,8 @@ def group_query_attention(editor: BundleEditor, world_size: Size = 1) -> None:
     three projections are packed first. The kernel also takes over the rotary embedding, if the head size and the
     rotated part are multiples of 16; it then reads the packed result as it is. Any head size must be a multiple of 8.
 
-    `world_size` divides the head counts, for a graph whose weights are one shard of so many.
+    Args:
+        world_size: Divides the head counts, for a graph whose weights are one of this many shards.
     """
     start = editor.bundle
     if not has_text_cache(editor, "group_query_attention", "; multi_head_attention() fuses any attention"):
@@ -54,16 +57,16 @@ def group_query_attention(editor: BundleEditor, world_size: Size = 1) -> None:
 
 
 def _rewrite_all(draft: Draft, world_size: int) -> list[str]:
-    """Returns what the user has to know of the rewritten graph."""
+    """Rewrite each self-attention that has a cache. Return the warnings for the user."""
     nodes, warnings = Lengths(draft), []
-    survey = Survey(nodes)
+    analyzer = MaskAnalyzer(nodes)
     for node, site in attentions(nodes):
         try:
             if isinstance(site, Unfit):
                 raise site
             if site.cache:
                 is_unsharded = world_size > 1 and _holds_all_heads(site)
-                _rewrite(site, site.cache, survey, nodes, world_size)
+                _rewrite(site, site.cache, analyzer, nodes, world_size)
                 if is_unsharded:
                     warnings.append(f"The weights still hold all {site.query.heads} heads. It runs only once sharded.")
         except Unfit as unfit:
@@ -73,29 +76,29 @@ def _rewrite_all(draft: Draft, world_size: int) -> list[str]:
     return warnings
 
 
-def _rewrite(site: Site, cache: Cache, survey: Survey, nodes: Lengths, world_size: int) -> None:
-    _check(site)
-    seen, mask = survey.of(site), nodes.draft.port(Role.MASK)
+def _rewrite(site: Site, cache: Cache, analyzer: MaskAnalyzer, nodes: Lengths, world_size: int) -> None:
+    _check_supported(site)
+    seen, mask = analyzer.analyze(site), nodes.draft.port(Role.MASK)
     bias = (mask and padding_bias(mask, site.dtype, nodes)) if seen.is_plain else site.bias
     if world_size > 1:
-        site = _sharded(site, cache, world_size)
+        site = _shard_heads(site, cache, world_size)
     if site.rotary and (site.rotary.width % _ROTARY_MULTIPLE or site.query.head_size % _ROTARY_MULTIPLE):
         site = site.rotated(nodes)
     settings = {**site.scaling, **({"local_window_size": seen.window} if seen.window else {})}
     if site.rotary:
         settings |= {"do_rotary": 1, "rotary_interleaved": site.rotary.interleaved}
-    tables = _tables(site.rotary, nodes) if site.rotary else [None] * 3
+    tables = _build_rotary_tables(site.rotary, nodes) if site.rotary else [None] * 3
     total = nodes.int32(nodes.total)
-    last_places = nodes.op("Expand", nodes.int32(nodes.op("Sub", nodes.total, 1)), nodes.rows)
+    last_positions = nodes.op("Expand", nodes.int32(nodes.op("Sub", nodes.total, 1)), nodes.rows)
     # Without these counts the kernel reads only a prompt's first position, and takes no batch of longer steps.
     counts = nodes.op("Expand", nodes.int32(nodes.new), nodes.rows)
-    inputs = [*_projections(site, nodes), *cache.past, last_places, nodes.op("Squeeze", total), *tables, bias]
+    inputs = [*_find_qkv_inputs(site, nodes), *cache.past, last_positions, nodes.op("Squeeze", total), *tables, bias]
     settings |= {"num_heads": site.query.heads, "kv_num_heads": site.key.heads}
     install(site, GROUP_QUERY, [*inputs, *[None] * 5, counts], nodes, **settings)
     nodes.draft.done()
 
 
-def _check(site: Site) -> None:
+def _check_supported(site: Site) -> None:
     if site.node.op_type == GROUP_QUERY:
         raise Unfit(f"it is {GROUP_QUERY} already")
     if (size := site.query.head_size) % _HEAD_MULTIPLE:
@@ -107,18 +110,18 @@ def _check(site: Site) -> None:
         raise Unfit("its keys and values differ in size, which multi_head_attention() and static_cache() allow")
 
 
-def _projections(site: Site, nodes: Lengths) -> list[ir.Value | None]:
-    """Queries, keys and values, or the one value that they were split from."""
+def _find_qkv_inputs(site: Site, nodes: Lengths) -> list[ir.Value | None]:
+    """Return the queries, keys and values, or the one packed value that they were split from."""
     pieces = [each.flat(nodes, site.node) for each in (site.query, site.key, site.value)]
     split = made_by(pieces[0], "Split")
     is_packed = split and list(split.outputs) == pieces and split.attributes.get_int("axis", 0) in (-1, 2)
     return [split.inputs[0], None, None] if split and is_packed else [*pieces]
 
 
-def _tables(rotary: Rotary, nodes: Lengths) -> list[ir.Value | None]:
-    """The kernel looks its angles up by position. The model's own angles for this step serve as that table.
+def _build_rotary_tables(rotary: Rotary, nodes: Lengths) -> list[ir.Value | None]:
+    """Build the cos and sin tables in which the kernel looks up its angles, from the model's own for this step.
 
-    So it sets no limit to the length, and stays right where the frequencies depend on the length.
+    So the kernel sets no limit to the length, and stays right where the frequencies depend on the length.
     """
     if rotary.positions:
         return [rotary.cos, rotary.sin, rotary.positions]
@@ -134,13 +137,14 @@ def _tables(rotary: Rotary, nodes: Lengths) -> list[ir.Value | None]:
 
 
 def _holds_all_heads(site: Site) -> bool:
+    """Whether the value projection is still as wide as the unsharded model's."""
     widths = [linear.width for node in products_before(site.value.value) if (linear := linear_at(node))]
     alone, packed = site.key.heads, site.query.heads + 2 * site.key.heads
     return widths[:1] in ([alone * site.value.head_size], [packed * site.value.head_size])
 
 
-def _sharded(site: Site, cache: Cache, world_size: int) -> Site:
-    """The site with the head counts of one shard, which the cache's ports then declare too."""
+def _shard_heads(site: Site, cache: Cache, world_size: int) -> Site:
+    """Return the site with the head counts of one shard, and declare them on the cache's inputs and outputs."""
     heads, kv_heads = site.query.heads, site.key.heads
     if kv_heads % world_size:
         raise Error(

@@ -1,4 +1,7 @@
-"""`DecoderMaskedSelfAttention`, which does the projections itself and stacks each layer's keys on its values."""
+"""The indirect KV cache, which beam search reads through a table of row indices.
+
+One of its kernels, `DecoderMaskedSelfAttention`, also does the projections and stacks each layer's keys on its values.
+"""
 
 from __future__ import annotations
 
@@ -25,21 +28,28 @@ from nbtools.surgery.attention.site import MASKED_SELF, MULTI_HEAD, Site, Unfit
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import MICROSOFT, Draft
 from nbtools.surgery.fusions.pack_qkv import pack_qkv
-from nbtools.surgery.kv_cache import common as buffering
+from nbtools.surgery.kv_cache import common
 from nbtools.surgery.kv_cache.common import Size
 from nbtools.surgery.kv_cache.shared_buffer import resize
 from nbtools.surgery.kv_cache.split_prefill import split_prefill
 from nbtools.surgery.perform import BundleEditor
 
+Operator = Literal["MultiHeadAttention", "DecoderMaskedMultiHeadAttention", "DecoderMaskedSelfAttention"]
+
+_NAME = "indirect_cache"
+
 
 @dataclass(frozen=True)
 class _Projection:
+    """The input and the weights of the linear layer that makes queries, keys or values."""
+
     hidden: ir.Value
     matrix: np.ndarray
     bias: np.ndarray
 
 
-def write_masked_self(site: Site, nodes: Lengths) -> None:
+def _write_masked_self(site: Site, nodes: Lengths) -> None:
+    """Replace an attention and its three projections with one `DecoderMaskedSelfAttention`."""
     assert site.cache is not None
     if site.rotary:
         raise Unfit("it has a rotary embedding, for which that kernel has angles of its own")
@@ -47,7 +57,7 @@ def write_masked_self(site: Site, nodes: Lengths) -> None:
         raise Unfit("it caps its scores")
     if site.key.heads != site.query.heads or site.value.head_size != site.query.head_size:
         raise Unfit("its queries, keys and values differ in size")
-    draft, projections = nodes.draft, [_projection(each) for each in (site.query, site.key, site.value)]
+    draft, projections = nodes.draft, [_read_projection(each) for each in (site.query, site.key, site.value)]
     if len({each.hidden for each in projections}) > 1:
         raise Unfit("its three projections do not read the same value")
     name = module_of(site.node)
@@ -60,14 +70,14 @@ def write_masked_self(site: Site, nodes: Lengths) -> None:
     inputs = [projections[0].hidden, weight, offset, None, past, bias, *tables]
     kernel = draft.add(MASKED_SELF, inputs, beside=site.node, domain=MICROSOFT, outputs=2, **settings)
     replace_result(site, kernel.outputs[0], nodes)
-    _stack(draft, draft.graph.inputs, site.cache.past, past)
-    _stack(draft, draft.graph.outputs, site.cache.present, kernel.outputs[1])
+    _stack_key_and_value(draft, draft.graph.inputs, site.cache.past, past)
+    _stack_key_and_value(draft, draft.graph.outputs, site.cache.present, kernel.outputs[1])
     for old in site.cache.past:
         old.replace_all_uses_with(past)
 
 
-def _projection(operand: Operand) -> _Projection:
-    """A whole linear layer, or its columns that a `Split` cuts out."""
+def _read_projection(operand: Operand) -> _Projection:
+    """Read the weights of a whole linear layer, or of the columns that a `Split` cuts out of it."""
     value, start = operand.value, 0
     if split := made_by(value, "Split"):
         earlier = split.outputs[: value.index()]
@@ -80,8 +90,10 @@ def _projection(operand: Operand) -> _Projection:
     return _Projection(linear.x, linear.matrix[:, columns], bias[columns])
 
 
-def _stack(draft: Draft, ends: MutableSequence[ir.Value], pair: tuple[ir.Value, ir.Value], stacked: ir.Value) -> None:
-    """Let one port stand for a layer's two."""
+def _stack_key_and_value(
+    draft: Draft, ends: MutableSequence[ir.Value], pair: tuple[ir.Value, ir.Value], stacked: ir.Value
+) -> None:
+    """Replace a layer's key and value, among the graph's inputs or outputs `ends`, with the one value `stacked`."""
     key, value = pair
     port = draft.ports[name_of(key)]
     stacked.name = name_of(key).removesuffix(".key") if name_of(key).endswith(".key") else f"{key.name}_and_value"
@@ -89,11 +101,6 @@ def _stack(draft: Draft, ends: MutableSequence[ir.Value], pair: tuple[ir.Value, 
     ends[ends.index(key)] = stacked
     ends.remove(value)
     draft.ports[name_of(stacked)] = Port(port.role, port.layer)
-
-
-Operator = Literal["MultiHeadAttention", "DecoderMaskedMultiHeadAttention", "DecoderMaskedSelfAttention"]
-
-_NAME = "indirect_cache"
 
 
 @define_whole("interface")
@@ -104,53 +111,58 @@ def indirect_cache(
 
     Each entry stays in the row of the shared buffer where it was written. A new input, `cache_indirection`, tells the
     kernel which beam's row to read at each position. These kernels have no grouped heads, so such a cache holds each
-    key once for every query head. `max_length` is as for `shared_buffer`.
+    key once for every query head.
 
     `MultiHeadAttention` serves prompt and steps in one graph. The other two operators take a single token, and so bring
     `split_prefill`. `DecoderMaskedSelfAttention` also does the projections, which rules out a rotary embedding. It has
-    only a CUDA kernel, and this form has never been run on a GPU: its numbers are tested against its specification.
+    only a CUDA kernel, and it has never been run on a GPU: its numbers are tested against its specification.
+
+    Args:
+        operator: The attention kernel of the decode step.
+        max_length: The number of positions in each buffer, as for `shared_buffer`.
     """
-    if not buffering.find_cached_graphs(editor, _NAME):
+    if not common.find_cached_graphs(editor, _NAME):
         return
     bundle = editor.bundle
-    buffering.refuse_static(bundle, _NAME)
-    buffering.check_max_length(bundle, max_length)
-    if bundle.cache.layout == CacheLayout.INDIRECT and _operator(editor) == operator:
-        resize(editor, buffering.find_cached_graphs(editor, _NAME), max_length, "its cache is indirect already")
+    common.refuse_static(bundle, _NAME)
+    common.check_max_length(bundle, max_length)
+    if bundle.cache.layout == CacheLayout.INDIRECT and _find_operator(editor) == operator:
+        resize(editor, common.find_cached_graphs(editor, _NAME), max_length, "its cache is indirect already")
         return
-    if _operator(editor) == MASKED_SELF:
+    if _find_operator(editor) == MASKED_SELF:
         raise Error(f"{MASKED_SELF} has taken in the projections, and cannot be rewritten. Undo that step first.")
     if operator == MASKED_SELF:
         editor.require(pack_qkv())
     if operator != MULTI_HEAD:
         editor.require(split_prefill())
     max_length = max_length or bundle.cache.max_length
-    for part in buffering.find_cached_graphs(editor, _NAME):
+    for part in common.find_cached_graphs(editor, _NAME):
         with editor.editing(part) as draft:
-            _redirect(draft, operator if part == bundle.decoder else MULTI_HEAD, max_length)
-        buffering.check_only_attention_reads(editor.bundle, part, _NAME)
-    buffering.declare_layout(editor, CacheLayout.INDIRECT, max_length=max_length)
+            _add_indirection(draft, operator if part == bundle.decoder else MULTI_HEAD, max_length)
+        common.check_only_attention_reads(editor.bundle, part, _NAME)
+    common.declare_layout(editor, CacheLayout.INDIRECT, max_length=max_length)
 
 
-def _operator(editor: BundleEditor) -> str:
+def _find_operator(editor: BundleEditor) -> str:
+    """Return the type of the node that writes the decoder's cache."""
     decoder = editor.bundle.decoder
     names = editor.bundle.named(decoder, Role.PRESENT)
     node = next(value for value in editor.bundle[decoder].graph.outputs if value.name in names).producer()
     return node.op_type if node else ""
 
 
-def _redirect(draft: Draft, operator: str, max_length: int | None) -> None:
+def _add_indirection(draft: Draft, operator: str, max_length: int | None) -> None:
     nodes = Lengths(draft)
     if draft.port(Role.PAST_LENGTH) is None:
-        buffering.add_past_length(nodes)
+        common.add_past_length(nodes)
     if draft.port(Role.INDIRECTION) is None:
         nodes.input("beam_width", Port(Role.BEAM_WIDTH), ir.DataType.INT32, [1])
         nodes.input("cache_indirection", Port(Role.INDIRECTION), ir.DataType.INT32, ["prompts", "beams", None])
-    for site in buffering.cached_sites(nodes, _NAME):
-        with buffering.refusing(_NAME, f"{module_of(site.node)} as {operator}"):
+    for site in common.find_cached_sites(nodes, _NAME):
+        with common.refuse_if_unsupported(_NAME, f"{module_of(site.node)} as {operator}"):
             if operator == MASKED_SELF:
-                write_masked_self(site, nodes)
+                _write_masked_self(site, nodes)
             else:
                 write_multi_head(site, nodes, operator)
         draft.done()
-    buffering.set_capacity(draft, max_length)
+    common.set_capacity(draft, max_length)

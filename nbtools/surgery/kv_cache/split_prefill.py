@@ -1,3 +1,5 @@
+"""Separate graphs for the prefill and for the decode step."""
+
 from __future__ import annotations
 
 from nbtools.bundle.roles import Role

@@ -1,4 +1,4 @@
-"""What a decoder's mask does. Models spell it in many ways, so it is found by computing it."""
+"""Find out what a decoder's attention mask does. Models build it in many ways, so it is evaluated and not parsed."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from nbtools.surgery.attention.masks import hides, whole_bias
 from nbtools.surgery.attention.probe import Probe
 from nbtools.surgery.attention.site import Site, Unfit
 from nbtools.surgery.draft import Draft
-from nbtools.surgery.kv_cache.common import longest_text
+from nbtools.surgery.kv_cache.common import get_max_positions
 
-_FEW = 5
+_SHORT_LENGTH = 5
 
 
 @dataclass(frozen=True, eq=False)
-class Visibility:
-    """A causal mask."""
+class CausalMask:
+    """What a layer's causal mask lets each token attend to."""
 
     window: int | None
     """How many tokens each one sees, itself included; `None` if all before it, or if `is_plain` is not."""
@@ -29,38 +29,40 @@ class Visibility:
     probe: Probe
 
 
-class Survey:
-    """The masks of one graph. Most layers share theirs, which is then computed once."""
+class MaskAnalyzer:
+    """Analyzes the masks of one graph. Most layers share theirs, which is then evaluated once."""
 
     def __init__(self, nodes: Lengths) -> None:
         self._nodes = nodes
-        self._known: dict[object, Visibility] = {}
+        self._known: dict[object, CausalMask] = {}
 
-    def of(self, site: Site) -> Visibility:
+    def analyze(self, site: Site) -> CausalMask:
+        """Describe the mask of `site`, and raise if it is not causal."""
         draft, bias = self._nodes.draft, whole_bias(site, self._nodes)
         if bias is None or site.cache is None:
             raise Unfit("it is not causal")
         if bias not in self._known:
-            self._known[bias] = _tried(Probe(draft, bias, site.cache.past[0]), site, draft)
+            self._known[bias] = _evaluate_mask(Probe(draft, bias, site.cache.past[0]), site, draft)
         return self._known[bias]
 
 
-def trial_masks(draft: Draft, total: int) -> np.ndarray:
-    """A full row, one padded on the left and one with a gap, if the graph takes a mask at all."""
+def build_test_masks(draft: Draft, total: int) -> np.ndarray:
+    """Build three rows: a full one, and if the graph takes a mask, one padded on the left and one with a gap."""
     mask = np.ones((3, total), np.int64)
     if draft.port(Role.MASK):
         mask[1, : total // 2] = mask[2, total // 2 : total - 1][:1] = 0
     return mask
 
 
-def _tried(probe: Probe, site: Site, draft: Draft) -> Visibility:
-    longest = longest_text(draft.bundle)
+def _evaluate_mask(probe: Probe, site: Site, draft: Draft) -> CausalMask:
+    """Measure the window at the longest length, and check at short ones that the mask does nothing else."""
+    longest = get_max_positions(draft.bundle)
     last_row = probe(np.ones((1, longest)), 1)
     seen = int((~hides(last_row[0, 0, 0], site.dtype)).sum())
     window, is_plain = seen if seen < longest else None, not last_row[~hides(last_row, site.dtype)].any()
-    most_new = 1 if takes_one_token(draft.bundle, draft.part) else _FEW
-    for total in {min(each, longest) for each in (1, _FEW, 2 * _FEW, seen + 2 if window else 1)}:
-        mask, new = trial_masks(draft, total), min(total, most_new)
+    max_new = 1 if takes_one_token(draft.bundle, draft.part) else _SHORT_LENGTH
+    for total in {min(each, longest) for each in (1, _SHORT_LENGTH, 2 * _SHORT_LENGTH, seen + 2 if window else 1)}:
+        mask, new = build_test_masks(draft, total), min(total, max_new)
         bias = probe(mask, new)
         visible = ~hides(bias, site.dtype)
         distances = np.arange(total - new, total)[:, None] - np.arange(total)
@@ -68,4 +70,4 @@ def _tried(probe: Probe, site: Site, draft: Draft) -> Visibility:
             raise Unfit("it is not causal")
         expected = (distances >= 0) & (distances < seen) & (mask[:, None, None] == 1)
         is_plain = is_plain and bool((visible == expected).all()) and not bias[visible].any()
-    return Visibility(window if is_plain else None, is_plain, probe)
+    return CausalMask(window if is_plain else None, is_plain, probe)
