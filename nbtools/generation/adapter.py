@@ -1,14 +1,17 @@
-"""transformers models with no weights, whose forward pass runs the graphs."""
+"""Generation adapters: transformers models with no weights, whose forward pass runs the ONNX graphs.
+
+transformers' `generate` runs on an adapter as on any model, so it handles every setting as it does for PyTorch.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import Cache, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import Cache, GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast, Seq2SeqLMOutput
 
 from nbtools.base import progress
@@ -20,31 +23,37 @@ from nbtools.runtime.layout import get_capacity
 
 
 class AdapterCache(Cache):
-    """As much of a transformers cache as `generate` asks for."""
+    """The part of a transformers cache that `generate` uses. The KV cache itself lives in `decoder`."""
 
     is_compileable = False
 
-    def __init__(self, engine: Engine, **hints: Any) -> None:
+    def __init__(self, engine: Engine, **decoder_options: Any) -> None:
         super().__init__(layers=[])
-        self.decoding = Decoder(engine, for_search=True, **hints)
+        self.decoder = Decoder(engine, for_search=True, **decoder_options)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.decoding.length
+        return self.decoder.length
 
-    def reorder_cache(self, rows: Any) -> None:
-        self.decoding.reorder(rows.numpy())
+    def reorder_cache(self, rows: torch.Tensor) -> None:
+        self.decoder.reorder(rows.numpy())
 
-    def step(self, *tensors: Any) -> Any:
-        progress.report(f"token {self.decoding.length + tensors[0].shape[1]}")
-        return torch.from_numpy(self.decoding.step(*to_numpy(tensors)))
+    def step(self, token_ids: torch.Tensor, mask: torch.Tensor | None, positions: torch.Tensor | None) -> torch.Tensor:
+        """Run the decoder on `token_ids`, add them to the KV cache, and return their logits."""
+        progress.report(f"token {self.decoder.length + token_ids.shape[1]}")
+        return torch.from_numpy(self.decoder.step(*to_numpy((token_ids, mask, positions))))
 
 
 class GenerationAdapter(PreTrainedModel, SearchMixin, GenerationMixin):
+    """The base of the adapters. A subclass supplies `forward`."""
+
     config_class = PreTrainedConfig
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, engine: Engine, config: Any, generation_config: Any) -> None:
+    single_file: Engine | None = None
+    """Set when the search runs inside a graph. `engine` then holds the graphs within that one, and is never run."""
+
+    def __init__(self, engine: Engine, config: PreTrainedConfig, generation_config: GenerationConfig) -> None:
         super().__init__(config)
         self.generation_config = generation_config
         self.engine = engine
@@ -53,117 +62,122 @@ class GenerationAdapter(PreTrainedModel, SearchMixin, GenerationMixin):
         with one_torch_thread():
             return super().generate(*args, **kwargs)
 
-    def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
-        """The request has been checked, and with better messages."""
-
-    def _extract_generation_mode_kwargs(self, custom_generate: Any, *others: Any) -> Any:
-        """With a loop other than its own, as in `generate_many`, transformers drops the tokenizer of stop strings."""
-        return super()._extract_generation_mode_kwargs(None, *others)
-
-    def _prepare_cache_for_generation(self, generation_config: Any, model_kwargs: dict[str, Any], *_: Any) -> None:
-        # Only here is the length final: transformers has added its defaults, and Whisper its prefix.
-        longest = generation_config.max_length
-        get_capacity(self.engine.bundle).check_length(longest, "The prompt with its new tokens")
-        if generation_config.use_cache:
-            copies = max(generation_config.num_beams, generation_config.num_return_sequences)
-            model_kwargs["cache"] = AdapterCache(self.engine, copies=copies, expected=longest, last_only=True)
+    def create_cache(self, config: GenerationConfig) -> AdapterCache | None:
+        # Only here does the length include transformers' defaults, and any prefix that the model adds.
+        get_capacity(self.engine.bundle).check_length(config.max_length, "The prompt with its new tokens")
+        if not config.use_cache:
+            return None
+        copies = max(config.num_beams, config.num_return_sequences)
+        return AdapterCache(self.engine, copies=copies, expected=config.max_length, last_only=True)
 
 
 class DecoderAdapter(GenerationAdapter):
-    def __init__(self, engine: Engine, spec: TextSpec, generation_config: Any) -> None:
+    """The adapter of a causal language model."""
+
+    def __init__(self, engine: Engine, spec: TextSpec, generation_config: GenerationConfig) -> None:
         config = PreTrainedConfig(vocab_size=spec.vocab_size, max_position_embeddings=spec.declared_positions)
         super().__init__(engine, config, generation_config)
         self._counts_padding = spec.generate_positions == "count"
 
-    def _prefill(self, input_ids: Any, generation_config: Any, model_kwargs: Any, *args: Any, **kwargs: Any) -> Any:
-        if (cache := model_kwargs.get("cache")) is not None:
-            cache.decoding.may_rebuild = False
-        outputs = super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)
+    @contextmanager
+    def prefill_context(self, model_kwargs: Mapping[str, Any]) -> Iterator[None]:
+        """Keep the KV cache between the chunks of a prompt. A model rebuilds it only in a decode step."""
+        cache = model_kwargs.get("cache")
         if cache is not None:
-            cache.decoding.may_rebuild = True
-        return outputs
+            cache.decoder.may_rebuild = False
+        yield
+        if cache is not None:
+            cache.decoder.may_rebuild = True
 
     def forward(
         self,
-        input_ids: Any,
-        attention_mask: Any = None,
-        position_ids: Any = None,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        position_ids: torch.Tensor | None = None,
         cache: AdapterCache | None = None,
         use_cache: bool = True,
         **_: Any,
-    ) -> Any:
+    ) -> CausalLMOutputWithPast:
         cache = AdapterCache(self.engine) if cache is None else cache
         logits = cache.step(input_ids, attention_mask, None if self._counts_padding else position_ids)
         return CausalLMOutputWithPast(logits=logits, cache=cache if use_cache else None)
 
 
-class _Encoded(dict[str, Any]):
-    """`generate` repeats each tensor in here for its beams, so the row numbers stand for all the encoder's arrays."""
+class _EncoderOutputs(dict[str, Any]):
+    """The encoder's arrays, which `generate` sees only as a tensor of row numbers that it repeats for its beams."""
 
-    def __init__(self, context: ArraysByPort, rows: int) -> None:
+    def __init__(self, arrays: ArraysByPort, rows: int) -> None:
         super().__init__(rows=torch.arange(rows))
-        self._context = context
+        self._arrays = arrays
 
-    def for_each_row(self) -> ArraysByPort:
+    def expand_rows(self) -> ArraysByPort:
+        """Repeat the rows of each array as `generate` has repeated the row numbers."""
         rows = self["rows"].numpy()
-        return {port: array if len(array) == len(rows) else array[rows] for port, array in self._context.items()}
+        return {port: array if len(array) == len(rows) else array[rows] for port, array in self._arrays.items()}
 
 
-class _Encoder(torch.nn.Module):
-    def __init__(self, engine: Engine, source: EncoderInputSpec) -> None:
+class _EncoderAdapter(torch.nn.Module):
+    """The module that `generate` takes for the encoder. It runs the encoder's graph."""
+
+    def __init__(self, engine: Engine, spec: EncoderInputSpec) -> None:
         super().__init__()
         self._engine = engine
-        self._source = source
-        self._latest: tuple[Any, Any] = None, None
+        self._spec = spec
+        self._latest_inputs: tuple[Any, Any] = None, None
 
-    def forward(self, attention_mask: Any = None, **inputs: Any) -> _Encoded:
+    def forward(self, attention_mask: torch.Tensor | None = None, **inputs: Any) -> _EncoderOutputs:
         progress.report("encoding")
-        source = inputs[self._source.name].numpy()
-        mask: Any = to_numpy(attention_mask) if self._source.is_masked else None
-        # Whisper asks twice for its first window, once to detect the language.
-        if not (np.array_equal(self._latest[0], source) and np.array_equal(self._latest[1], mask)):
-            self._latest, self._context = (source.copy(), mask), encode(self._engine, source, mask)
-        return _Encoded(self._context, len(source))
+        values = inputs[self._spec.name].numpy()
+        mask: Any = to_numpy(attention_mask) if self._spec.is_masked else None
+        # A model that detects the language first asks twice for the same input.
+        if not (np.array_equal(self._latest_inputs[0], values) and np.array_equal(self._latest_inputs[1], mask)):
+            self._latest_outputs = encode(self._engine, values, mask)
+            self._latest_inputs = values.copy(), mask
+        return _EncoderOutputs(self._latest_outputs, len(values))
 
 
 class Seq2SeqAdapter(GenerationAdapter):
-    def __init__(self, engine: Engine, source: EncoderInputSpec, config: Any, generation_config: Any) -> None:
-        super().__init__(engine, config, generation_config)
-        self.main_input_name = source.name
-        self._encoder = _Encoder(engine, source)
+    """The adapter of an encoder-decoder."""
 
-    def get_encoder(self) -> _Encoder:
+    def __init__(
+        self, engine: Engine, spec: EncoderInputSpec, config: PreTrainedConfig, generation_config: GenerationConfig
+    ) -> None:
+        super().__init__(engine, config, generation_config)
+        self.main_input_name = spec.name
+        self._encoder = _EncoderAdapter(engine, spec)
+
+    def get_encoder(self) -> _EncoderAdapter:
         return self._encoder
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         output = super().generate(*args, **kwargs)
-        # Whisper's loop would take the cache apart row by row, and ours has no layers to take.
+        # A model's own outer loop would split the cache's layers by row, and an `AdapterCache` has no layers.
         return type(output)(**{**output, "cache": None}) if isinstance(output, dict) else output
 
     def forward(
         self,
-        decoder_input_ids: Any,
-        decoder_attention_mask: Any = None,
-        attention_mask: Any = None,
-        encoder_outputs: _Encoded | None = None,
+        decoder_input_ids: torch.Tensor,
+        decoder_attention_mask: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        encoder_outputs: _EncoderOutputs | None = None,
         cache: AdapterCache | None = None,
         use_cache: bool = True,
         **inputs: Any,
-    ) -> Any:
+    ) -> Seq2SeqLMOutput:
         cache = AdapterCache(self.engine) if cache is None else cache
-        if not cache.decoding.context:
+        if not cache.decoder.context:
             encoded = encoder_outputs or self._encoder(attention_mask=attention_mask, **inputs)
-            cache.decoding.context = encoded.for_each_row()
+            cache.decoder.context = encoded.expand_rows()
         return Seq2SeqLMOutput(
             logits=cache.step(decoder_input_ids, decoder_attention_mask, inputs.get("decoder_position_ids")),
             cache=cache if use_cache else None,
             decoder_attentions=(),
-            cross_attentions=tuple(map(torch.from_numpy, cache.decoding.cross_attentions)),
+            cross_attentions=tuple(map(torch.from_numpy, cache.decoder.cross_attentions)),
         )
 
 
 def to_numpy(value: Any) -> Any:
-    """A tensor, a tuple of tensors, or `None`."""
+    """Convert a tensor, or a tuple of tensors, to NumPy. `None` stays `None`."""
     if isinstance(value, tuple):
         return tuple(map(to_numpy, value))
     return None if value is None else value.numpy()
@@ -171,7 +185,7 @@ def to_numpy(value: Any) -> Any:
 
 @contextmanager
 def one_torch_thread() -> Iterator[None]:
-    """After each small operation, PyTorch's other threads would spin on the cores that ONNX Runtime needs next."""
+    """Hold PyTorch to one thread. After each small operation its others would spin on ONNX Runtime's cores."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

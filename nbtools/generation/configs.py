@@ -1,6 +1,6 @@
-"""A `GenerationConfig` to JSON and back, with the meaning that it had. transformers' own round trip loses some.
+"""A bundle's saved configs and processor, loaded as transformers' objects.
 
-A bundle's saved configs as transformers' objects.
+The generation config has its own writer and reader here, since transformers' JSON round trip changes some settings.
 """
 
 from __future__ import annotations
@@ -19,11 +19,20 @@ import transformers
 from nbtools.base.errors import Error, explain_errors
 from nbtools.data.sentence_processor import SENTENCE_CONFIG, SentenceProcessor
 
+CUSTOM_PROCESSOR = "custom_processor.json"
+"""The file that marks a processor whose class transformers does not have."""
+_GENERATION = "generation_config.json"
+_MODEL_FILES = {"config.json", _GENERATION, SENTENCE_CONFIG}
+_PROCESSOR_SUFFIXES = ("Processor", "ProcessorWithLM", "FeatureExtractor", "Tokenizer", "TokenizerFast", "Backend")
+_ADVICE = "Export or save the model again."
 _NUMBER = re.compile(r"(?<![\w.])\d+")
 
 
 def write_generation_config(config: transformers.GenerationConfig) -> bytes:
-    """JSON that transformers reads too. It is not validated, since `generate` only warns where saving would refuse."""
+    """Serialize `config` as JSON that transformers reads too.
+
+    It is not validated, since `save_pretrained` refuses settings about which `generate` only warns.
+    """
     plain = copy.copy(config)
     # These tune how PyTorch runs, and transformers cannot read them back.
     vars(plain).update(_to_plain(vars(config)), compile_config=None, continuous_batching_config=None)
@@ -34,6 +43,7 @@ def write_generation_config(config: transformers.GenerationConfig) -> bytes:
 
 
 def read_generation_config(content: bytes) -> transformers.GenerationConfig:
+    """Parse a `generation_config.json` that nbtools or transformers wrote, keeping the model's own fields."""
     fields = json.loads(content)
     # The first two are copied from the model's config, change no token, and ask for what the export left out.
     for name in ("output_attentions", "output_hidden_states", "compile_config", "continuous_batching_config"):
@@ -56,16 +66,8 @@ def _to_plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-CUSTOM_PROCESSOR = "custom_processor.json"
-"""The file that marks a processor whose class transformers does not have."""
-_GENERATION = "generation_config.json"
-_MODEL_FILES = {"config.json", _GENERATION, SENTENCE_CONFIG}
-_PROCESSORS = ("Processor", "ProcessorWithLM", "FeatureExtractor", "Tokenizer", "TokenizerFast", "Backend")
-_ADVICE = "Export or save the model again."
-
-
 class LiveAssets(dict[str, bytes]):
-    """With the processor itself, if that is custom code: the session that exported it may run it, and no other."""
+    """Saved files, together with a processor that is custom code. Only the session that exported it may run it."""
 
     def __init__(self, files: Mapping[str, bytes], processor: Any) -> None:
         super().__init__(files)
@@ -73,25 +75,29 @@ class LiveAssets(dict[str, bytes]):
 
 
 class Configs:
-    """They come from the saved bytes also right after an export, so a session acts the same before and after a save."""
+    """The model's config, generation config and processor, each loaded from the bundle's assets on first use.
+
+    They come from the saved bytes even right after an export, so a session acts the same before and after a save.
+    """
 
     def __init__(self, assets: Mapping[str, bytes], processor_class: str | None = None) -> None:
         self._assets = assets
         self._processor_class = processor_class or "AutoProcessor"
 
     @cached_property
-    def generation(self) -> Any:
+    def generation(self) -> transformers.GenerationConfig:
         with explain_errors(f"{_GENERATION} cannot be read", _ADVICE):
             return read_generation_config(self._assets[_GENERATION])
 
     @cached_property
-    def model(self) -> Any:
+    def model(self) -> transformers.PreTrainedConfig:
         with explain_errors("config.json cannot be read", _ADVICE):
-            fields = json.loads(self._assets["config.json"], object_hook=_without_kernels)
+            fields = json.loads(self._assets["config.json"], object_hook=_drop_kernel_fields)
             return transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
 
     @cached_property
     def processor(self) -> Any:
+        """The tokenizer, feature extractor or processor, or `None` if the bundle has none that can be loaded."""
         processor = self._load_processor()
         if processor is None or SENTENCE_CONFIG not in self._assets:
             return processor
@@ -101,7 +107,7 @@ class Configs:
     def _load_processor(self) -> Any:
         if isinstance(self._assets, LiveAssets):
             return self._assets.processor
-        # Under the nearest class of transformers, a custom processor would give other tokens in silence.
+        # Loaded as the nearest class of transformers, a custom processor would silently give other tokens.
         if CUSTOM_PROCESSOR in self._assets or not self._assets.keys() - _MODEL_FILES:
             return None
         with TemporaryDirectory() as folder, explain_errors("The saved processor cannot be loaded", _ADVICE):
@@ -110,22 +116,23 @@ class Configs:
                 Path(folder, name).write_bytes(content)
                 if name.endswith("config.json") and "audio_tokenizer_name_or_path" in str(json.loads(content)):
                     raise Error(f"{name} asks for another model to be downloaded. Load that processor yourself.")
-            if not self._processor_class.removesuffix("Pil").endswith(_PROCESSORS):
+            if not self._processor_class.removesuffix("Pil").endswith(_PROCESSOR_SUFFIXES):
                 raise Error(f"{self._processor_class} is no processor. {_ADVICE}")
             return getattr(transformers, self._processor_class).from_pretrained(folder, trust_remote_code=False)
 
     @cached_property
     def labels(self) -> dict[int, str]:
+        """A classifier's `id2label`."""
         with explain_errors("config.json cannot be read", _ADVICE):
             names = json.loads(self._assets.get("config.json", b"{}")).get("id2label") or {}
             return {int(index): str(name) for index, name in names.items()}
 
     @property
     def tokenizer(self) -> Any:
-        found = getattr(self.processor, "tokenizer", self.processor)
-        return found if hasattr(found, "decode") else None
+        tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        return tokenizer if hasattr(tokenizer, "decode") else None
 
 
-def _without_kernels(fields: dict[str, Any]) -> dict[str, Any]:
-    """`attn_implementation` may name a repository on the hub, whose code transformers would fetch and import."""
+def _drop_kernel_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """Drop fields such as `attn_implementation`, which may name a hub repository that transformers would import."""
     return {name: value for name, value in fields.items() if not name.endswith("_implementation")}

@@ -8,7 +8,7 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.runtime.layout import get_capacity
 
 _USUAL_LIMIT = 256
-# Whisper's start, language, task and no-timestamps tokens. Other decoders start from fewer.
+# The most tokens that any decoder starts from.
 _LONGEST_START = 4
 
 

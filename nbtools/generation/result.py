@@ -1,7 +1,4 @@
-"""What `generate` returns.
-
-What `generate_many` returns.
-"""
+"""The results of `generate` and `generate_many`."""
 
 from __future__ import annotations
 
@@ -20,6 +17,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Segment:
+    """One stretch of speech in a transcript with timestamps.
+
+    Attributes:
+        start: When it begins, in seconds from the start of the recording.
+        end: When it ends, in seconds.
+        text: What was said.
+    """
+
     start: float
     end: float
     text: str
@@ -27,62 +32,94 @@ class Segment:
 
 @dataclass(frozen=True, eq=False)
 class Alignment:
-    """One recording's tokens in time."""
+    """One recording's tokens aligned with its audio, as `Generation.plot` draws them.
+
+    Attributes:
+        tokens: The text of each spoken token.
+        times: The time of each token, in seconds.
+        spectrogram: The encoder's input without padding, as (mel bin, frame).
+        seconds_per_frame: The duration of one frame.
+        attention: The cross-attention, as (token, frame). `None` after beam search, which does not keep it.
+    """
 
     tokens: list[str]
     times: np.ndarray
     spectrogram: np.ndarray
     seconds_per_frame: float
     attention: np.ndarray | None
-    """Where each token looked, as (token, frame). Beam search keeps no such record for its result."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Generation(Displayable):
+    """The result of `generate`. A field that does not apply to the call is `None`.
+
+    Attributes:
+        sequences: The token ids as transformers returns them, the prompt included.
+        text: The new text of each sequence. `None` for a model with no tokenizer.
+        sequences_scores: In beam search, the final score of each returned sequence.
+        scores: With `output_scores=True`, each step's scores after the logits processors.
+        logits: With `output_logits=True`, each step's raw logits.
+        beam_indices: In beam search, the beam that each token of each sequence continued.
+        language: In speech recognition, the language of each recording, as given or as detected.
+        segments: In speech recognition with timestamps, the `Segment`s of each recording.
+        token_timestamps: With `return_token_timestamps=True`, the time of each entry of `sequences`, in seconds.
+        alignments: With `return_token_timestamps=True`, what `plot` draws for each sequence.
+        reached_limit: For each row, whether it was cut at the token limit and did not end by itself.
+    """
+
     sequences: np.ndarray
-    """The tokens as transformers returns them, the prompt included."""
     text: list[str] | None
-    """The new text of each sequence; `None` for a model with no tokenizer."""
     sequences_scores: np.ndarray | None = None
-    """The final score of each beam."""
     scores: tuple[np.ndarray, ...] | None = None
-    """With `output_scores=True`: each step's scores, after the logits processors."""
     logits: tuple[np.ndarray, ...] | None = None
-    """With `output_logits=True`: each step's raw logits."""
     beam_indices: np.ndarray | None = None
     language: list[str] | None = None
-    """Whisper: the language of each recording, as given or as detected."""
     segments: list[list[Segment]] | None = None
-    """Whisper, with timestamps: the stretches of speech in each recording."""
     token_timestamps: np.ndarray | None = None
-    """Whisper, with `return_token_timestamps=True`: the time of each entry of `sequences`, in seconds."""
     alignments: list[Alignment] | None = None
     reached_limit: list[bool] | None = None
-    """For each row, whether it was cut at the length limit, and did not come to an end of its own."""
 
     def plot(self, row: int = 0) -> Figure:
-        """Whisper, with `return_token_timestamps=True`: the tokens against the audio, over the cross-attention."""
+        """Plot a transcript's tokens against the audio, over the cross-attention.
+
+        Args:
+            row: The index of the sequence to plot.
+
+        Returns:
+            A matplotlib figure.
+
+        Raises:
+            Error: If the result was not generated with `return_token_timestamps=True`.
+        """
         figure: Figure = present("figure", self, to_python(row))
         return figure
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Sound(Generation):
-    """Speech or music. `sequences` holds MusicGen's codes, as (batch, codebook, frame), and nothing for SpeechT5."""
+    """The result of `generate` for a model that makes speech or music.
+
+    Attributes:
+        audio: The waveforms, in the shape that transformers returns. `None` for speech with no vocoder.
+        sampling_rate: The samples per second of `audio`.
+        audio_lengths: For each row, how many samples are not padding.
+        clips: Each row's waveform without its padding, as (channel, sample).
+        spectrogram: For speech, the vocoder's input, in the shape that transformers returns without a vocoder.
+        spectrogram_lengths: For each row, how many frames are not padding.
+        sequences: The audio codec's tokens, as (batch, codebook, frame). Empty for a model that predicts a spectrogram.
+        reached_limit: For each row, whether it was cut at the length limit and did not end by itself.
+    """
 
     text: list[str] | None = None
     audio: np.ndarray | None
-    """In the shape that transformers returns; `None` for speech with no vocoder."""
     sampling_rate: int | None
     audio_lengths: list[int] | None
-    """How many samples of each row are not padding."""
     spectrogram: np.ndarray | None = None
-    """SpeechT5: what the vocoder reads, in the shape that transformers returns without one."""
     spectrogram_lengths: list[int] | None = None
 
     @property
     def clips(self) -> list[np.ndarray]:
-        """Each row's sound without its padding, as (channel, sample)."""
+        """Each row's waveform without its padding, as (channel, sample)."""
         if self.audio is None or self.audio_lengths is None:
             return []
         rows = self.audio.reshape(len(self.sequences), -1, self.audio.shape[-1])
@@ -99,7 +136,14 @@ class Sound(Generation):
 
 @dataclass(frozen=True)
 class Stay:
-    """Where and when one prompt ran: in the steps from `start` up to, but not including, `end`."""
+    """Where and when one prompt of `generate_many` ran.
+
+    Attributes:
+        slot: The slot of the static KV cache that held it.
+        start: Its first decode step.
+        end: The step after its last one.
+        label: Its text, or an empty string if it was not given as text.
+    """
 
     slot: int
     start: int
@@ -108,25 +152,35 @@ class Stay:
 
 
 class Generations(Displayable, list[Generation]):
-    """One result for each prompt, in their order."""
+    """The result of `generate_many`: a list with one `Generation` for each prompt, in the order of the prompts.
+
+    Attributes:
+        stays: For each prompt, a `Stay` that says in which slot and during which decode steps it ran.
+        slots: The number of slots in the static KV cache.
+        steps: The number of decode steps that were run.
+        use: The fraction of slots that held a prompt, averaged over all steps.
+    """
 
     def __init__(self, results: Iterable[Generation], stays: Iterable[Stay], slots: int) -> None:
         super().__init__(results)
         self.stays = list(stays)
-        """For each prompt, its `.slot`, and the steps of the decoder from `.start` to `.end`."""
         self.slots = slots
 
     @property
     def steps(self) -> int:
-        """How often the step graph ran."""
+        """The number of decode steps that were run."""
         return max(stay.end for stay in self.stays)
 
     @property
     def use(self) -> float:
-        """The share of slots that held a prompt, over all steps."""
+        """The fraction of slots that held a prompt, averaged over all steps."""
         return sum(stay.end - stay.start for stay in self.stays) / max(1, self.slots * self.steps)
 
     def plot(self) -> Figure:
-        """Which prompt held each slot at each step."""
+        """Plot which prompt held each slot at each decode step.
+
+        Returns:
+            A matplotlib figure.
+        """
         figure: Figure = present("figure", self)
         return figure

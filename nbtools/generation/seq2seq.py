@@ -1,4 +1,4 @@
-"""Generation for an encoder-decoder that reads text or images."""
+"""The generator of an encoder-decoder that reads text or images."""
 
 from __future__ import annotations
 
@@ -19,25 +19,29 @@ from nbtools.runtime.engine import Engine
 
 
 class Seq2SeqGenerator(Generator):
-    host_class: type[Seq2SeqAdapter] = Seq2SeqAdapter
+    """Adds the encoder's input, and an optional prompt for the decoder, to `Generator`."""
+
+    adapter_class: type[Seq2SeqAdapter] = Seq2SeqAdapter
 
     def __init__(self, spec: TextSpec, configs: Configs) -> None:
         super().__init__(spec, configs)
         assert spec.encoder_input is not None
-        self.source = source = spec.encoder_input
-        self.input_names = (source.name, "attention_mask", "decoder_input_ids", "decoder_attention_mask")
+        self.encoder_input = spec.encoder_input
+        self.input_names = (spec.encoder_input.name, "attention_mask", "decoder_input_ids", "decoder_attention_mask")
 
-    def adapter(self, engine: Engine) -> Any:
-        return self.host_class(engine, self.source, copy.deepcopy(self.configs.model), self.configs.generation)
+    def adapter(self, engine: Engine) -> Seq2SeqAdapter:
+        return self.adapter_class(
+            engine, self.encoder_input, copy.deepcopy(self.configs.model), self.configs.generation
+        )
 
-    def _arrays(
+    def _prepare_inputs(
         self, inputs: Any, tensors: Mapping[str, Any], settings: Mapping[str, Any]
     ) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
-        arrays = self._source_arrays(inputs, tensors)
+        arrays = self._prepare_encoder_inputs(inputs, tensors)
         prompt = tensors.get("decoder_input_ids")
         if prompt is not None:
             prompt = arrays["decoder_input_ids"] = checks.token_ids("decoder_input_ids", prompt, self.spec.vocab_size)
-            if len(prompt) != (rows := len(arrays[self.source.name])):
+            if len(prompt) != (rows := len(arrays[self.encoder_input.name])):
                 raise Error(f"decoder_input_ids has {len(prompt)} rows for {rows} inputs. Give one row for each.")
         if "decoder_attention_mask" in tensors:
             if prompt is None:
@@ -49,21 +53,23 @@ class Seq2SeqGenerator(Generator):
         self._check_length(width, width, settings)
         return arrays, prompt
 
-    def _source_arrays(self, inputs: Any, tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        value, mask = tensors.get(self.source.name), tensors.get("attention_mask")
-        if self.source.kind == "text":
-            value, mask = self._tokens(inputs, tensors, pad_left=False)
+    def _prepare_encoder_inputs(self, inputs: Any, tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Tokenize or preprocess `inputs` unless tensors were given, and validate the encoder's input and mask."""
+        value = tensors.get(self.encoder_input.name)
+        mask = tensors.get("attention_mask")
+        if self.encoder_input.kind == "text":
+            value, mask = self._tokenize(inputs, tensors, pad_left=False)
         elif value is None:
-            features = image_features(inputs, self._processor(), self.source.name)
-            value, mask = features[self.source.name], features.get("attention_mask", mask)
-        source, mask = checks.source(self.source, value, mask)
-        return {self.source.name: source, **({} if mask is None else {"attention_mask": mask})}
+            features = image_features(inputs, self._require_processor(), self.encoder_input.name)
+            value, mask = features[self.encoder_input.name], features.get("attention_mask", mask)
+        array, mask = checks.source(self.encoder_input, value, mask)
+        return {self.encoder_input.name: array, **({} if mask is None else {"attention_mask": mask})}
 
-    def _processor(self) -> Any:
-        found = self.configs.processor
-        if found is None or found is self.configs.tokenizer:
+    def _require_processor(self) -> Any:
+        processor = self.configs.processor
+        if processor is None or processor is self.configs.tokenizer:
             raise Error(
-                f"This model came with no {self.source.kind} processor. Pass {self.source.name}=, "
+                f"This model came with no {self.encoder_input.kind} processor. Pass {self.encoder_input.name}=, "
                 "or export it with processor=."
             )
-        return found
+        return processor

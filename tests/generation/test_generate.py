@@ -155,6 +155,8 @@ def test_a_rotary_model_runs_past_its_declared_length_like_pytorch():
         ({"inputs": "a", "max_length": 300}, "position table"),
         ({"inputs": "abc", "max_length": 3}, "max_length is 3"),
         ({"inputs": "a", "max_new_token": 3}, "Did you mean 'max_new_tokens'"),
+        ({"input_ids": [[3]], "pixel_values": np.zeros((1, 3, 8, 8))}, "takes no images.*Leave pixel_values= out"),
+        ({"inputs": "a", "images": [np.zeros((8, 8, 3))]}, "takes no images"),
         ({"inputs": "a", "max_new_tokens": 0}, "max_new_tokens must be"),
         ({"inputs": "a", "num_beams": "4"}, "num_beams must be"),
         ({"inputs": "a", "num_beams": 10**9}, "num_beams must be"),

@@ -1,5 +1,6 @@
-"""Searches with little work between two steps, for the calls that need nothing else of transformers' loop.
+"""Greedy search, sampling and beam search on NumPy arrays, with little work between two decode steps.
 
-Each step pushes the interpreter out of the processor's caches, so that loop costs 3 to 6 ms a token. transformers
-still prepares the call and runs the prompt, and its loop is what the tests compare these with.
+Each step evicts the interpreter from the CPU's caches, so transformers' loop costs 3 to 6 ms a token. These searches
+take over every call that needs nothing else of that loop. transformers still prepares the call and runs the prefill,
+and the tests compare these searches with its loop.
 """

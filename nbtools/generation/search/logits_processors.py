@@ -1,20 +1,21 @@
-"""transformers' logits processors and stopping criteria, applied to arrays."""
+"""transformers' logits processors and stopping criteria, applied to NumPy arrays."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from transformers import LogitsProcessor, StoppingCriteria
 
-Processor = Callable[[np.ndarray, np.ndarray], np.ndarray]
+ArrayProcessor = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
-# These only rule tokens out, which they do by way of several copies of the vocabulary. For each: the tokens, and the
-# lengths of the text at which they are ruled out.
-_BANS: dict[type, Callable[[Any], tuple[Any, Callable[[int], bool]]]] = {
+# These processors only ban tokens, but copy the scores several times to do so, so they are replaced. Each entry reads
+# from the processor which tokens it bans, and at which sequence lengths.
+_BANS: dict[type, Callable[[Any], tuple[torch.Tensor, Callable[[int], bool]]]] = {
     transformers.MinLengthLogitsProcessor: lambda each: (each.eos_token_id, lambda length: length < each.min_length),
     transformers.MinNewTokensLengthLogitsProcessor: lambda each: (
         each.eos_token_id,
@@ -29,50 +30,52 @@ _BANS: dict[type, Callable[[Any], tuple[Any, Callable[[int], bool]]]] = {
 
 
 class LogitsProcessors:
-    def __init__(self, processors: Any, criteria: Any, vocab_size: int) -> None:
-        self._processors = [_for_arrays(each, vocab_size) for each in processors]
-        lengths = [each for each in criteria if type(each) is transformers.MaxLengthCriteria]
-        ends = [each for each in criteria if type(each) is transformers.EosTokenCriteria]
-        self.are_plain = len(lengths) == 1 and len(lengths) + len(ends) == len(criteria)
-        """Whether a text ends only by its length or at an end token, so that `ends` can tell."""
-        self._longest = lengths[0].max_length if lengths else None
-        self.end_tokens = {token for each in ends for token in each.eos_token_id.flatten().tolist()}
+    """The logits processors and stopping criteria of one call.
 
-    def scored(self, texts: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        """The scores of each text's next token, after the processors. `scores` may be written over."""
+    Attributes:
+        end_tokens: The tokens that end a sequence.
+        stops_by_length_or_eos: Whether there are no other stopping criteria, so that `should_stop` is complete.
+    """
+
+    def __init__(
+        self, processors: Sequence[LogitsProcessor], criteria: Sequence[StoppingCriteria], vocab_size: int
+    ) -> None:
+        self._processors = [_adapt_to_arrays(each, vocab_size) for each in processors]
+        by_length = [each for each in criteria if type(each) is transformers.MaxLengthCriteria]
+        by_eos = [each for each in criteria if type(each) is transformers.EosTokenCriteria]
+        self._max_length = by_length[0].max_length if by_length else None
+        self.end_tokens = {token for each in by_eos for token in each.eos_token_id.flatten().tolist()}
+        self.stops_by_length_or_eos = len(by_length) == 1 and len(by_length) + len(by_eos) == len(criteria)
+
+    def apply(self, token_ids: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """Apply the processors to the scores of each row's next token. `scores` may be overwritten."""
         for processor in self._processors:
-            scores = processor(texts, scores)
+            scores = processor(token_ids, scores)
         return scores
 
-    def ends(self, tokens: np.ndarray, length: int) -> np.ndarray:
-        """Which of `tokens` end their text, if it has `length` with them."""
-        is_full = self._longest is not None and length >= self._longest
-        found = [is_full or token in self.end_tokens for token in tokens.ravel().tolist()]
-        return np.array(found).reshape(tokens.shape)
+    def should_stop(self, tokens: np.ndarray, length: int) -> np.ndarray:
+        """Tell for each of `tokens` whether it ends its sequence, which has `length` tokens with it."""
+        is_full = self._max_length is not None and length >= self._max_length
+        stops = [is_full or token in self.end_tokens for token in tokens.ravel().tolist()]
+        return np.array(stops).reshape(tokens.shape)
 
 
-def chosen(scores: np.ndarray, by_chance: bool) -> np.ndarray:
-    """One token for each row. It is drawn as transformers draws it, so that a seed gives the same text."""
-    if by_chance:
-        return np.asarray(torch.multinomial(torch.from_numpy(scores).softmax(-1), 1))[:, 0]
-    return np.asarray(scores.argmax(axis=-1))
-
-
-def _for_arrays(processor: Any, vocab_size: int) -> Processor:
+def _adapt_to_arrays(processor: LogitsProcessor, vocab_size: int) -> ArrayProcessor:
     if type(processor) not in _BANS:
-        return partial(_through_torch, processor)
+        return partial(_apply_with_torch, processor)
     tokens, applies = _BANS[type(processor)](processor)
-    return partial(
-        _banned, np.array([each for each in tokens.flatten().tolist() if 0 <= each < vocab_size], int), applies
-    )
+    in_vocabulary = np.array([each for each in tokens.flatten().tolist() if 0 <= each < vocab_size], int)
+    return partial(_ban_tokens, in_vocabulary, applies)
 
 
-def _banned(tokens: np.ndarray, applies: Callable[[int], bool], texts: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    if applies(texts.shape[1]):
-        scores[:, tokens] = -np.inf
+def _ban_tokens(
+    banned: np.ndarray, applies: Callable[[int], bool], token_ids: np.ndarray, scores: np.ndarray
+) -> np.ndarray:
+    if applies(token_ids.shape[1]):
+        scores[:, banned] = -np.inf
     return scores
 
 
-def _through_torch(processor: Any, texts: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    # A copy, since a user's processor may keep what it was given or what it returns, and ours is written over.
-    return np.array(processor(torch.from_numpy(texts), torch.from_numpy(scores)).float().numpy())
+def _apply_with_torch(processor: LogitsProcessor, token_ids: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    # A copy, since a user's processor may keep what it was given or what it returns, and ours is overwritten.
+    return np.array(processor(torch.from_numpy(token_ids), torch.from_numpy(scores)).float().numpy())

@@ -1,7 +1,7 @@
-"""Several tokens for one reading of the weights, where a text repeats words from its prompt or from itself.
+"""Prompt lookup: speculative decoding whose draft tokens are copied from earlier in the same sequence.
 
-A step is bound by that reading, so a few guessed tokens ride along for little. The search still chooses each token
-from its own logits: a right guess only means that those are there already.
+A decode step is bound by reading the weights, so a few draft tokens add little to it. The search still chooses each
+token from its own logits. A correct draft token only means that the next logits have been computed already.
 """
 
 from __future__ import annotations
@@ -11,33 +11,40 @@ import numpy as np
 from nbtools.runtime.decoder import Decoder
 
 GUESSES = (1, 3, 5)
-"""How many tokens to guess after a match of one, two, or three. On a CPU, five more make a step a fifth longer."""
+"""How many tokens to draft after a match of one, two or three tokens. On a CPU, five make a step a fifth longer."""
 
 
 class PromptLookup:
-    """Takes the place of `Decoding.advance` for a single text, which may grow to `longest` tokens."""
+    """Stands in for a `Decoder` of a single sequence, and feeds it draft tokens along with each real one."""
 
-    def __init__(self, decoding: Decoder, text: np.ndarray, longest: int) -> None:
-        self._decoding, self._text, self._longest = decoding, text, longest
-        self._ready: list[tuple[int, np.ndarray]] = []
-        """The guesses that are in the cache, each with the logits after it."""
+    def __init__(self, decoder: Decoder, prompt: np.ndarray, max_length: int) -> None:
+        self._decoder = decoder
+        self._token_ids = prompt
+        self._max_length = max_length
+        self._drafts: list[tuple[int, np.ndarray]] = []
+        """The draft tokens that are in the KV cache, each with the logits that follow it."""
 
     def advance(self, tokens: np.ndarray) -> np.ndarray:
-        self._text = np.append(self._text, tokens)
-        if not (self._ready and self._ready[0][0] == tokens.item()):
-            self._decoding.roll_back(len(self._ready))
-            # The last token of all is never fed.
-            fed = np.append(tokens, guessed(self._text)[: self._longest - 1 - len(self._text)])
-            self._ready = list(zip(fed.tolist(), self._decoding.advance(fed[None])[0], strict=True))
-        return self._ready.pop(0)[1][None, None]
+        """Return the logits after one more token. The decoder runs only if that token is not the next draft token."""
+        self._token_ids = np.append(self._token_ids, tokens)
+        if not (self._drafts and self._drafts[0][0] == tokens.item()):
+            self._decoder.roll_back(len(self._drafts))
+            # The very last token is never fed.
+            free_positions = self._max_length - 1 - len(self._token_ids)
+            fed = np.append(tokens, find_draft_tokens(self._token_ids)[:free_positions])
+            self._drafts = list(zip(fed.tolist(), self._decoder.advance(fed[None])[0], strict=True))
+        return self._drafts.pop(0)[1][None, None]
 
 
-def guessed(text: np.ndarray) -> np.ndarray:
-    """What followed when `text` last ended as it does now. The longer that match, the more is guessed."""
-    followers, count = np.arange(1, len(text)), 0
-    for back, guesses in enumerate(GUESSES[: len(text) - 1], 1):
-        far_enough = followers[followers >= back]
-        if not (matching := far_enough[text[far_enough - back] == text[-back]]).size:
+def find_draft_tokens(token_ids: np.ndarray) -> np.ndarray:
+    """Return what followed the latest earlier occurrence of the sequence's ending. A longer match drafts more."""
+    # The positions that directly follow a match, narrowed down as the match grows.
+    candidates = np.arange(1, len(token_ids))
+    count = 0
+    for match_length, draft_length in enumerate(GUESSES[: len(token_ids) - 1], 1):
+        far_enough = candidates[candidates >= match_length]
+        matching = far_enough[token_ids[far_enough - match_length] == token_ids[-match_length]]
+        if not matching.size:
             break
-        followers, count = matching, guesses
-    return np.resize(text[followers[-1] :], count)
+        candidates, count = matching, draft_length
+    return np.resize(token_ids[candidates[-1] :], count)

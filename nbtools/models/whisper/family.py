@@ -1,4 +1,7 @@
-"""Whisper. Its encoder always reads one window of 30 seconds, so only the batch is dynamic there."""
+"""How Whisper is exported, and its tiny test model.
+
+The encoder always reads one window of 30 seconds, so only the batch is dynamic there.
+"""
 
 from __future__ import annotations
 
@@ -29,19 +32,20 @@ _SPECIAL = (
 _POSITIONS_PER_SECOND = 50
 
 
-def matches(config: Any, classes: Sequence[str]) -> bool:
+def matches(config: transformers.PreTrainedConfig, classes: Sequence[str]) -> bool:
     return config.model_type == "whisper" and has_head(transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING, config, classes)
 
 
-def plan(model: Any, options: Options) -> Plan:
+def plan(model: transformers.PreTrainedModel, options: Options) -> Plan:
+    """Plan the export of an encoder-decoder whose encoder takes one window of mel frames."""
     encoder = model.get_encoder()
     frames = model.config.max_source_positions * encoder.conv1.stride[0] * encoder.conv2.stride[0]
-    source = EncoderInputSpec("input_features", "audio", is_masked=False)
-    return EncoderDecoder(model, source, [model.config.num_mel_bins, frames]).plan(options.layout)
+    features = EncoderInputSpec("input_features", "audio", is_masked=False)
+    return EncoderDecoder(model, features, [model.config.num_mel_bins, frames]).plan(options.layout)
 
 
-def small_whisper(**settings: Any) -> Any:
-    """Its window is one second long, and it has languages, timestamps and alignment heads like a real one."""
+def build_tiny_whisper(**settings: Any) -> transformers.PreTrainedModel:
+    """Build a random Whisper with a one-second window, and languages, timestamps and alignment heads as in a real one."""
     ids = {symbol: index for index, symbol in enumerate([*BYTES, *_SPECIAL])}
     end = ids["<|endoftext|>"]
     tokens = {"pad_token_id": end, "bos_token_id": end, "eos_token_id": end, "decoder_start_token_id": end + 1}
@@ -75,5 +79,5 @@ FAMILY = Family(
     matches=matches,
     plan=plan,
     patches=lambda model: [],
-    tiny={"whisper": small_whisper},
+    tiny={"whisper": build_tiny_whisper},
 )

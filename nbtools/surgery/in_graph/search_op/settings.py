@@ -1,4 +1,4 @@
-"""The keywords of `generation_op`: transformers' own, and those that choose the form of the file."""
+"""The keywords of `generation_op`: transformers' own, and those that choose how the file is built."""
 
 from __future__ import annotations
 
@@ -8,68 +8,69 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from nbtools.base.errors import Error
-from nbtools.runtime.in_graph_search import SEARCH_SETTINGS, active
-from nbtools.surgery.in_graph.settings import OUTSIDE_THE_SEARCH, Ids, Keywords, Positive, Share, switching_off
+from nbtools.data.generation_settings import SEARCH_SETTINGS
+from nbtools.surgery.in_graph.settings import OUTSIDE_THE_SEARCH, SurgerySettings, TokenIds
 
-MOST_BEAMS = 128
+_MAX_OPERATOR_BEAMS = 128
 
-Count = Annotated[int, Field(ge=0, lt=2**31)]
-Length = Annotated[int, Field(ge=1, lt=2**31)]
+_Int32 = Annotated[int, Field(ge=0, lt=2**31)]
+_PositiveInt32 = Annotated[int, Field(ge=1, lt=2**31)]
 
 
-class _Keywords(Keywords):
+class Settings(SurgerySettings):
+    """The settings that ONNX Runtime's search operators honour, with transformers' defaults."""
+
     surgery = "generation_op"
+    unsupported_message = "ONNX Runtime's search operators have no {name}. {remedy}, or try generation_loop()."
 
-
-class Settings(_Keywords):
-    """Those of transformers' settings that the operators can honour, with its defaults."""
-
-    max_new_tokens: Length | None = None
-    max_length: Length | None = None
-    min_new_tokens: Count | None = None
-    min_length: Count = 0
-    num_beams: Annotated[int, Field(ge=1, le=MOST_BEAMS)] = 1
-    num_return_sequences: Length = 1
+    max_new_tokens: _Int32 | None = None
+    max_length: _Int32 | None = None
+    min_new_tokens: _Int32 | None = None
+    min_length: _Int32 = 0
+    num_beams: Annotated[int, Field(ge=1, le=_MAX_OPERATOR_BEAMS)] = 1
+    num_return_sequences: int = 1
     length_penalty: float = 1.0
     early_stopping: bool = False
-    repetition_penalty: Positive = 1.0
-    no_repeat_ngram_size: Count = 0
+    repetition_penalty: float = 1.0
+    no_repeat_ngram_size: _Int32 = 0
     do_sample: bool = False
-    temperature: Positive = 1.0
-    top_k: Count = 50
-    top_p: Share = 1.0
-    eos_token_id: Ids = Field(default_factory=list)
-    pad_token_id: Count | None = None
-    bos_token_id: Count | None = None
-    decoder_start_token_id: Count | None = None
-    suppress_tokens: Ids = Field(default_factory=list)
-    begin_suppress_tokens: Ids = Field(default_factory=list)
-    bad_words_ids: list[list[Count]] = Field(default_factory=list)
+    temperature: float = 1.0
+    top_k: _Int32 = 50
+    top_p: float = 1.0
+    eos_token_id: TokenIds = Field(default_factory=list)
+    pad_token_id: _Int32 | None = None
+    bos_token_id: _Int32 | None = None
+    decoder_start_token_id: _Int32 | None = None
+    suppress_tokens: TokenIds = Field(default_factory=list)
+    begin_suppress_tokens: TokenIds = Field(default_factory=list)
+    bad_words_ids: list[list[_Int32]] = Field(default_factory=list)
     language: str | None = None
     task: str | None = None
 
     @property
     def banned(self) -> set[int]:
-        """The tokens that are never generated. transformers lets an end token pass as a bad word."""
+        """The tokens that are never generated. transformers ignores an end token among the bad words."""
         return {*self.suppress_tokens, *({word[0] for word in self.bad_words_ids} - set(self.eos_token_id))}
 
 
-class Variant(_Keywords):
-    """The form of the file. docs/single_file.md says what each field does."""
+class Variant(SurgerySettings):
+    """The options that choose the file's inputs, outputs and subgraphs. docs/single_file.md explains each."""
+
+    surgery = "generation_op"
 
     vocab_mask: bool = False
     prefix_vocab_mask: bool = False
     presence_mask: bool = False
     custom_attention_mask: bool | None = None
-    seed: bool | Count | None = None
+    seed: bool | _Int32 | None = None
     output_sequences_scores: bool | None = None
     output_token_scores: bool = False
 
     presence_penalty: float = 0.0
     filter_value: float | None = None
-    min_tokens_to_keep: Length = 1
+    min_tokens_to_keep: _PositiveInt32 = 1
     custom: bool = False
-    vocab_size: Length | None = None
+    vocab_size: _PositiveInt32 | None = None
 
     init_decoder: bool = False
     encoder_decoder_init: bool = False
@@ -82,12 +83,9 @@ class Variant(_Keywords):
 
 
 def validate_settings(settings: Mapping[str, Any], saved: Mapping[str, Any]) -> Settings:
-    """`settings` are all that are in force, and `saved` is the model's `generation_config`."""
-    result = Settings.in_force(settings)
-    if names := [name for name in active(settings) if name not in Settings.model_fields]:
-        name = names[0]
-        remedy = switching_off(name, saved.get(name) == settings[name])
-        raise Error(f"ONNX Runtime's search operators have no {name}. {remedy}, or try generation_loop().")
+    """Validate the effective `settings` for the operators. `saved` is the model's `generation_config`."""
+    passed = [name for name in SEARCH_SETTINGS if name not in saved or _differ(settings.get(name), saved[name])]
+    result = Settings.parse(settings, passed)
     if any(len(word) != 1 for word in result.bad_words_ids):
         raise Error("ONNX Runtime's search operators ban single tokens only, so give each of bad_words_ids one id.")
     if result.num_return_sequences > result.num_beams:
@@ -100,4 +98,10 @@ def validate_settings(settings: Mapping[str, Any], saved: Mapping[str, Any]) -> 
     return result
 
 
+def _differ(value: Any, saved: Any) -> bool:
+    """Compare a setting, which may be an array or a tensor, with its value in the saved JSON."""
+    return bool((value.tolist() if hasattr(value, "tolist") else value) != saved)
+
+
 KEYWORDS = {*Settings.model_fields, *Variant.model_fields, *SEARCH_SETTINGS, *OUTSIDE_THE_SEARCH, "use_cache"}
+"""Every keyword that `generation_op` takes."""

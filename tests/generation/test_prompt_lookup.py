@@ -5,17 +5,17 @@ import transformers
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.generation.search.prompt_lookup import guessed
+from nbtools.generation.search.prompt_lookup import find_draft_tokens
 from nbtools.runtime.runner import Runner
 from tests.models import assert_close, source_for
 from tests.surgery.attention.cases import opened
 
-# Guesses that are right, wrong at once, wrong half-way, and cut short by the end.
+# Draft tokens that are right, wrong at once, wrong half-way, and cut short by the end.
 SCRIPT = [5, 6, 7, 8, 9, 5, 6, 7, 8, 4, 5, 6, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3]
 
 
 @pytest.mark.parametrize(
-    ("text", "guess"),
+    ("text", "draft"),
     [
         ([1, 2], []),
         ([1, 2, 3, 2], [3]),
@@ -25,8 +25,8 @@ SCRIPT = [5, 6, 7, 8, 9, 5, 6, 7, 8, 4, 5, 6, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3]
         ([1, 2] * 3, [1, 2, 1, 2, 1]),
     ],
 )
-def test_the_longest_match_decides_and_then_the_latest(text, guess):
-    assert guessed(np.array(text)).tolist() == guess
+def test_the_longest_match_decides_and_then_the_latest(text, draft):
+    assert find_draft_tokens(np.array(text)).tolist() == draft
 
 
 def scripted(generate, model, script=SCRIPT):
@@ -52,7 +52,7 @@ def passes(monkeypatch):
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "mistral", "falcon", "t5", "bart", "trocr"])
 @pytest.mark.parametrize("first", [S.multi_head_attention(), S.group_query_attention()], ids=lambda each: each.name)
-def test_guesses_save_passes_and_change_no_logit(name, first, passes):
+def test_draft_tokens_save_passes_and_change_no_logit(name, first, passes):
     model, session = opened(name, first, S.shared_buffer(), S.last_token_logits(optional=True))
     passes.clear()
     assert_close(scripted(session.generate, model), scripted(model.generate, model))
@@ -68,9 +68,9 @@ def test_other_graphs_take_one_token_a_pass(last, passes):
     assert len(scripted(session.generate, model)) == len(passes) == len(SCRIPT)
 
 
-def test_a_rotation_that_stretches_with_the_length_is_not_guessed_across():
+def test_a_rotation_that_stretches_with_the_length_is_not_drafted_across():
     factors = {"factor": 4.0, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
-    # The change falls inside a step that would otherwise carry guesses.
+    # The change falls inside a step that would otherwise carry draft tokens.
     rotation = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 10, **factors}
     model = nb.tiny("llama", num_hidden_layers=1, max_position_embeddings=40, rope_parameters=rotation)
     session = nb.export(model)
@@ -78,7 +78,7 @@ def test_a_rotation_that_stretches_with_the_length_is_not_guessed_across():
     assert_close(scripted(session.generate, model), scripted(model.generate, model))
 
 
-def test_positions_that_skip_padding_are_not_guessed_across():
+def test_positions_that_skip_padding_are_not_drafted_across():
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
     sides = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
     torch.manual_seed(0)

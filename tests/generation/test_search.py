@@ -1,4 +1,4 @@
-"""The lean searches against transformers' loop over the same graphs, where even the scores have to be equal."""
+"""nbtools' own searches against transformers' loop over the same graphs, where even the scores have to be equal."""
 
 import random
 from functools import cache
@@ -52,15 +52,15 @@ def test_awkward_settings_give_what_the_full_loop_gives(name, monkeypatch):
     model, session = optimized(name)
     for seed in range(60):
         arguments = {**prompts_for(model, 1 + seed % 3), **awkward_settings(random.Random(seed))}
-        lean, full = session.generate(**arguments), session.generate(**arguments, output_scores=True)
-        assert lean.sequences.tolist() == full.sequences.tolist(), seed
+        own, full = session.generate(**arguments), session.generate(**arguments, output_scores=True)
+        assert own.sequences.tolist() == full.sequences.tolist(), seed
         if "num_beams" in arguments:
-            assert lean.sequences_scores.tolist() == full.sequences_scores.tolist(), seed
-            assert lean.beam_indices.tolist() == full.beam_indices.tolist(), seed
+            assert own.sequences_scores.tolist() == full.sequences_scores.tolist(), seed
+            assert own.beam_indices.tolist() == full.beam_indices.tolist(), seed
 
 
 @pytest.mark.parametrize(
-    ("settings", "is_lean"),
+    ("settings", "is_own"),
     [
         ({}, True),
         ({"num_beams": 3, "repetition_penalty": 1.2}, True),
@@ -71,11 +71,11 @@ def test_awkward_settings_give_what_the_full_loop_gives(name, monkeypatch):
         ({"use_cache": False}, False),
     ],
 )
-def test_which_calls_are_lean(settings, is_lean, monkeypatch):
-    starts, start = [], mixin.SearchMixin._started
-    monkeypatch.setattr(mixin.SearchMixin, "_started", lambda *given: starts.append(1) or start(*given))
+def test_which_calls_take_the_own_search(settings, is_own, monkeypatch):
+    starts, start = [], mixin.SearchMixin.run_prefill
+    monkeypatch.setattr(mixin.SearchMixin, "run_prefill", lambda *given: starts.append(1) or start(*given))
     optimized("llama")[1].generate(input_ids=[[5, 6]], max_new_tokens=3, **settings)
-    assert bool(starts) == is_lean
+    assert bool(starts) == is_own
 
 
 def test_a_processor_keeps_the_tensor_that_it_returns():
