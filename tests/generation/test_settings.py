@@ -24,7 +24,7 @@ def test_a_back_end_accepts_its_unsupported_settings_at_their_neutral_values_onl
 def test_the_remedy_depends_on_where_the_setting_came_from():
     backend = SearchBackend({"min_p": "it is only a test"})
     backend.refuse_unsupported({"min_p": 0.1})
-    with pytest.raises(nb.Error, match="only a test. Leave it out"):
+    with pytest.raises(nb.Error, match=r"only a test\. Leave it out"):
         backend.refuse_unsupported({"min_p": 0.1, "do_sample": True}, passed=["min_p"])
     with pytest.raises(nb.Error, match="generation_config sets it; pass min_p=None"):
         backend.refuse_unsupported({"min_p": 0.1, "do_sample": True}, passed=[])

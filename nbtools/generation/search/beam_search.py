@@ -61,7 +61,7 @@ class NumpyBeamSearch:
     ) -> dict[str, np.ndarray]:
         """Search to the end, and return the fields of transformers' output.
 
-        `logits` come from the prefill. `decode_step` takes tokens and the rows they continue, and gives the next logits.
+        `logits` come from the prefill. `decode_step` maps tokens and the rows they continue to the next logits.
         """
         with np.errstate(invalid="ignore"):
             while self._step(logits):

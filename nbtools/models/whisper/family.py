@@ -45,7 +45,7 @@ def plan(model: transformers.PreTrainedModel, options: Options) -> Plan:
 
 
 def build_tiny_whisper(**settings: Any) -> transformers.PreTrainedModel:
-    """Build a random Whisper with a one-second window, and languages, timestamps and alignment heads as in a real one."""
+    """Build a random Whisper with a one-second window, and with languages, timestamps and alignment heads."""
     ids = {symbol: index for index, symbol in enumerate([*BYTES, *_SPECIAL])}
     end = ids["<|endoftext|>"]
     tokens = {"pad_token_id": end, "bos_token_id": end, "eos_token_id": end, "decoder_start_token_id": end + 1}

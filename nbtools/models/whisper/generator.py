@@ -130,7 +130,7 @@ class WhisperGenerator(Seq2SeqGenerator):
             )
 
     def run(self, model: PreTrainedModel, request: Request, keep_scores: bool = False) -> Generation:
-        """Run `request`, leaving `return_dict_in_generate` to the user, since it changes the tokens that are returned."""
+        """Run `request`, leaving `return_dict_in_generate` to the user, since it changes which tokens are returned."""
         needs_scores = keep_scores or (request.uses_beams and request.given.get("return_dict_in_generate"))
         overrides = {"output_scores": True} if needs_scores else {}
         output = self._call_generate(model, request, return_segments=True, **overrides)
