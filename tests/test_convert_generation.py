@@ -10,7 +10,8 @@ import onnxruntime as ort
 import pytest
 
 import nbtools as nb
-from nbtools.cli import _parser, main
+from nbtools.cli import main
+from nbtools.cli.flags import build_parser
 from nbtools.session.exporting import Stepwise
 from nbtools.surgery import generation_op
 from tests.bundle.folders import contents
@@ -67,7 +68,7 @@ def test_it_takes_every_flag_of_the_original_with_its_default():
     source = Path(importlib.util.find_spec("onnxruntime").origin).parent / "transformers" / "convert_generation.py"
     calls = [node for node in ast.walk(ast.parse(source.read_text())) if isinstance(node, ast.Call)]
     flags = [call for call in calls if getattr(call.func, "attr", "") == "add_argument"]
-    ours = _parser()._subparsers._group_actions[0].choices["convert-generation"]._option_string_actions
+    ours = build_parser()._subparsers._group_actions[0].choices["convert-generation"]._option_string_actions
     computed = {"--cache_dir": "./cache_models", "--precision": "fp32", "--filter_value": -math.inf}
     assert len(flags) == len(set(ours.values()) - {ours["--help"], ours["--overwrite"]})
     for call in flags:

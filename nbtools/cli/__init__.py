@@ -1,4 +1,4 @@
-"""The command line. Each command only calls the library."""
+"""The command line. Each command is the function `run` in the module of its name, and only calls the library."""
 
 from __future__ import annotations
 
@@ -10,18 +10,19 @@ from collections.abc import Sequence
 
 from nbtools.base.errors import Error
 from nbtools.base.paths import OverwriteError
-from nbtools.cli.flags import parser as _parser
+from nbtools.cli.flags import build_parser
 
-# What a shell reports of a program that SIGINT or SIGPIPE has ended.
-_INTERRUPTED, _NO_READER = 130, 141
+# The exit codes that a shell reports for a program ended by SIGINT and by SIGPIPE.
+_INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command that `arguments` name (by default those of the process), and return its exit code."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model can generate any character, and not every terminal has them all.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return _run(**vars(_parser().parse_args(arguments)))
+        return _run_command(**vars(build_parser().parse_args(arguments)))
     except Error as error:
         message = error.advise("pass --overwrite") if isinstance(error, OverwriteError) else error
         print(f"nbtools: {message}", file=sys.stderr)
@@ -30,13 +31,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("nbtools: Interrupted.", file=sys.stderr)
         return _INTERRUPTED
     except BrokenPipeError:
-        # Or Python would complain as it flushes the rest on exit.
+        # Without this, Python would print another error when it flushes stdout on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _NO_READER
+        return _BROKEN_PIPE
 
 
-def _run(command: str, **options: object) -> int:
-    """A command is imported only here, so that `--help` is quick and Ctrl-C is caught during the import too."""
+def _run_command(command: str, **options: object) -> int:
+    """Import a command and run it. Importing this late keeps `--help` quick, and catches Ctrl-C during the import."""
     module = "convert_generation.command" if command == "convert-generation" else command
     has_passed = pkgutil.resolve_name(f"{__name__}.{module}:run")(**options)
     sys.stdout.flush()

@@ -1,4 +1,4 @@
-"""`nbtools diff`: what changed between two files or folders."""
+"""`nbtools diff`: print what changed between two files or folders."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from nbtools.session.report import check_destination, write_document
 
 
 def run(before: str, after: str, output: str | None, overwrite: bool) -> bool:
+    """Print the diff, and write it as an HTML page if `output` is given. A difference is not a failure."""
     page = None if output is None else as_path(output, "file")
     if page is not None:
         check_destination(page)

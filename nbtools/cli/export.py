@@ -11,17 +11,18 @@ from nbtools.base.errors import Error
 from nbtools.base.paths import OverwriteError
 from nbtools.bundle.recipe import Recipe
 from nbtools.bundle.storage.manifest import find_manifest
-from nbtools.cli import check
-from nbtools.cli.outputs import output_folder
+from nbtools.cli.outputs import validate_output_folder
+from nbtools.cli.verdict import check_parity
 from nbtools.session.saving import FailedParityWarning
 from nbtools.session.session import Session
 from nbtools.surgery.definition import from_recipe
 
 
 def run(model: str, output: str, recipe: str | None, max_kl: float | None, overwrite: bool, **options: Any) -> bool:
-    folder = output_folder(output)
+    """Run the command, and tell whether parity passed. `options` go to `nb.export`."""
+    folder = validate_output_folder(output)
     steps = Recipe(()) if recipe is None else Recipe.load(recipe)
-    # A misspelt surgery is found now, and not after the export.
+    # Find a misspelt surgery before the slow export, and before torch is imported.
     for step in steps.steps:
         from_recipe(step)
     from nbtools.session.exporting import export
@@ -30,7 +31,7 @@ def run(model: str, output: str, recipe: str | None, max_kl: float | None, overw
     session.replay(steps)
     print(session)
     try:
-        has_passed = check.passes(session, None, max_kl)
+        has_passed = check_parity(session, max_kl=max_kl)
     except Error:
         _save_unverified(session, folder)
         raise
@@ -42,9 +43,9 @@ def run(model: str, output: str, recipe: str | None, max_kl: float | None, overw
 
 
 def _save_unverified(session: Session, folder: Path) -> None:
-    """So that it can be looked into. It replaces only an earlier failure, whatever `--overwrite` says."""
+    """Save a failed export for debugging. It replaces only an earlier failure, whatever `--overwrite` says."""
     earlier = find_manifest(folder)
-    # A stated difference of a search operator is on record too, although the command has passed it.
+    # A known difference of a search operator is recorded as a failure too, although the command accepts it.
     has_failed = earlier is not None and any(failure.finding != "different search" for failure in earlier.failures)
     replaces_a_failure = has_failed and bool(session.failures)
     if replaces_a_failure or not any(folder.glob("*.onnx")):

@@ -1,4 +1,4 @@
-"""The commands and their flags. Each command is the function `run` in the module of its name."""
+"""The argument parser: the commands and their flags. It imports no command, so that `--help` is quick."""
 
 from __future__ import annotations
 
@@ -9,81 +9,83 @@ from typing import Any
 
 from nbtools.cli.convert_generation import flags as generation_flags
 
-_FAILS = "The exit code is 1 if parity fails."
+_EXIT_CODE_NOTE = "The exit code is 1 if parity fails."
 
 
-def parser() -> ArgumentParser:
+def build_parser() -> ArgumentParser:
     top = ArgumentParser(prog="nbtools", description="Take a transformers model to verified, fast ONNX.")
-    top.add_argument("--version", action="version", version=f"nbtools {_version()}")
-    commands = top.add_subparsers(title="commands", dest="command", required=True, parser_class=_Command)
-    for name, (declare, about) in _COMMANDS.items():
-        declare(commands.add_parser(name, help=about, description=about))
+    top.add_argument("--version", action="version", version=f"nbtools {_read_version()}")
+    commands = top.add_subparsers(title="commands", dest="command", required=True, parser_class=_CommandParser)
+    for name, (add_flags, help_text) in _COMMANDS.items():
+        add_flags(commands.add_parser(name, help=help_text, description=help_text))
     return top
 
 
-class _Command(ArgumentParser):
+class _CommandParser(ArgumentParser):
+    """The parser of one command. For `lab`, it passes the flags on to JupyterLab."""
+
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Namespace, list[str]]:  # type: ignore[override]
-        """Jupyter's flags are cut off unread, or the 9000 of `--port 9000` would be taken for the folder."""
+        """Split off Jupyter's flags unparsed, since the 9000 of `--port 9000` would be taken for the folder."""
         if self.get_default("jupyter_flags") is None or {"-h", "--help"} & set(args):
             return super().parse_known_args(args, namespace)
         own = list(takewhile(lambda word: not word.startswith("-"), args))
         return super().parse_known_args(own, Namespace(jupyter_flags=args[len(own) :]))
 
 
-def _version() -> str:
+def _read_version() -> str:
     try:
         return metadata.version("onnx-nbtools")
     except metadata.PackageNotFoundError:
         return "(not installed)"
 
 
-def _lab(command: ArgumentParser) -> None:
-    about = "where your copies of the notebooks are kept (default: %(default)s)"
-    command.add_argument("folder", metavar="DIR", nargs="?", default="nbtools-notebooks", help=about)
+def _add_lab_flags(command: ArgumentParser) -> None:
+    help_text = "where your copies of the notebooks are kept (default: %(default)s)"
+    command.add_argument("folder", metavar="DIR", nargs="?", default="nbtools-notebooks", help=help_text)
     command.set_defaults(jupyter_flags=[])
     command.epilog = "Flags after DIR go to JupyterLab, such as --no-browser or --port 9000."
 
 
-def _export(command: ArgumentParser) -> None:
+def _add_export_flags(command: ArgumentParser) -> None:
     command.add_argument("model", metavar="MODEL", help="a hub id, or a checkpoint's folder")
     command.add_argument("-o", "--output", metavar="DIR", required=True, help="the folder to save to")
     command.add_argument("--recipe", metavar="FILE", help="a recipe.json, or a saved folder that holds one")
     command.add_argument("--task", help="the task, where the checkpoint does not tell it")
     command.add_argument("--revision", help="a branch, tag or commit of the hub id")
-    _overwrite(command, "DIR")
-    _budget(command)
+    _add_overwrite_flag(command, "DIR")
+    _add_max_kl_flag(command)
 
 
-def _check(command: ArgumentParser) -> None:
+def _add_check_flags(command: ArgumentParser) -> None:
     command.add_argument("folder", metavar="DIR", help="a folder that nbtools saved")
-    about = "a hub id or a checkpoint's folder; by default the hub id and revision that DIR records"
-    command.add_argument("--reference", metavar="MODEL", help=about)
-    _budget(command)
+    help_text = "a hub id or a checkpoint's folder; by default the hub id and revision that DIR records"
+    command.add_argument("--reference", metavar="MODEL", help=help_text)
+    _add_max_kl_flag(command)
 
 
-def _diff(command: ArgumentParser) -> None:
+def _add_diff_flags(command: ArgumentParser) -> None:
     command.add_argument("before", help="an .onnx file, or a folder that nbtools saved")
     command.add_argument("after", help="another one")
     command.add_argument("-o", "--output", metavar="FILE.html", help="also write an offline page with Netron panes")
-    _overwrite(command, "FILE.html")
+    _add_overwrite_flag(command, "FILE.html")
 
 
-def _convert_generation(command: ArgumentParser) -> None:
-    generation_flags.declare(command)
-    _overwrite(command, "OUTPUT")
+def _add_convert_generation_flags(command: ArgumentParser) -> None:
+    generation_flags.add_arguments(command)
+    _add_overwrite_flag(command, "OUTPUT")
 
 
-def _overwrite(command: ArgumentParser, what: str) -> None:
-    about = f"replace {what} even if it holds another model, or has been edited"
-    command.add_argument("--overwrite", action="store_true", help=about)
+def _add_overwrite_flag(command: ArgumentParser, what: str) -> None:
+    help_text = f"replace {what} even if it holds another model, or has been edited"
+    command.add_argument("--overwrite", action="store_true", help=help_text)
 
 
-def _budget(command: ArgumentParser) -> None:
-    about = "the KL that a lossy model may have, in nats for each position (default: 0.05)"
-    command.add_argument("--max-kl", type=_nats, metavar="NATS", help=about)
+def _add_max_kl_flag(command: ArgumentParser) -> None:
+    help_text = "the KL divergence that a lossy model may have, in nats per position (default: 0.05)"
+    command.add_argument("--max-kl", type=_parse_max_kl, metavar="NATS", help=help_text)
 
 
-def _nats(text: str) -> float:
+def _parse_max_kl(text: str) -> float:
     try:
         if float(text) >= 0:
             return float(text)
@@ -93,12 +95,15 @@ def _nats(text: str) -> float:
 
 
 _COMMANDS = {
-    "lab": (_lab, "Copy the guided notebooks into a folder, never over your edits, and open them in JupyterLab."),
-    "export": (_export, f"Export a model, replay a recipe on it, check it and save it. {_FAILS}"),
-    "check": (_check, f"Compare a saved folder with its PyTorch model. {_FAILS}"),
-    "diff": (_diff, "Say what changed between two ONNX files or saved folders."),
+    "lab": (
+        _add_lab_flags,
+        "Copy the guided notebooks into a folder, never over your edits, and open them in JupyterLab.",
+    ),
+    "export": (_add_export_flags, f"Export a model, replay a recipe on it, check it and save it. {_EXIT_CODE_NOTE}"),
+    "check": (_add_check_flags, f"Compare a saved folder with its PyTorch model. {_EXIT_CODE_NOTE}"),
+    "diff": (_add_diff_flags, "Say what changed between two ONNX files or saved folders."),
     "convert-generation": (
-        _convert_generation,
+        _add_convert_generation_flags,
         "Write one ONNX file that generates with BeamSearch, GreedySearch or Sampling, and test it. "
         "The flags are those of ONNX Runtime's convert_generation.",
     ),

@@ -1,4 +1,4 @@
-"""Copies of the guided notebooks. One is replaced only while it is, byte for byte, what was put there."""
+"""Copies the guided notebooks into a user's folder. An earlier copy is replaced only if it has not been edited."""
 
 from __future__ import annotations
 
@@ -19,26 +19,32 @@ _LEDGER = ".nbtools-notebooks.json"
 
 
 def copy_notebooks(folder: Path) -> tuple[list[str], list[str]]:
-    """The names that were written, and those where a file of the user's stands in the way of a version new to it."""
-    copied, behind = [], []
+    """Copy the notebooks that are missing from `folder`, and update the unedited ones.
+
+    Returns:
+        The names that were written, and those that were kept because of edits although there is a newer version.
+    """
+    copied, outdated = [], []
     with explain_errors(f"Cannot copy the notebooks to {folder}", "Name another folder: nbtools lab DIR"):
         folder.mkdir(parents=True, exist_ok=True)
         ledger = _read_ledger(folder)
-        for source in _shipped():
-            copy, new = folder / source.name, _digest(source)
-            found, given = _digest(copy), ledger.get(source.name)
-            if found != new and (not os.path.lexists(copy) or (found and found == given and not copy.is_symlink())):
-                _write(copy, source.read_bytes())
+        for source in _list_shipped_notebooks():
+            copy = folder / source.name
+            latest, current = _hash_file(source), _hash_file(copy)
+            recorded = ledger.get(source.name)
+            is_unedited = current and current == recorded and not copy.is_symlink()
+            if current != latest and (is_unedited or not os.path.lexists(copy)):
+                _write_atomically(copy, source.read_bytes())
                 copied.append(source.name)
-                ledger[source.name] = new
-            elif new not in (found, given):
-                behind.append(source.name)
+                ledger[source.name] = latest
+            elif latest not in (current, recorded):
+                outdated.append(source.name)
         if copied:
-            _write(folder / _LEDGER, json.dumps(ledger, indent=1).encode())
-    return copied, behind
+            _write_atomically(folder / _LEDGER, json.dumps(ledger, indent=1).encode())
+    return copied, outdated
 
 
-def _shipped() -> list[Path]:
+def _list_shipped_notebooks() -> list[Path]:
     for place in _PLACES:
         if (place / FIRST).is_file():
             return sorted(place.glob("*.ipynb"))
@@ -46,22 +52,22 @@ def _shipped() -> list[Path]:
 
 
 def _read_ledger(folder: Path) -> dict[str, str | None]:
-    """Without one, every file counts as the user's."""
+    """Read the digests of the notebooks as they were copied. Without that record, every file counts as edited."""
     try:
         return dict(json.loads((folder / _LEDGER).read_bytes()))
     except (OSError, TypeError, ValueError):
         return {}
 
 
-def _digest(file: Path) -> str | None:
+def _hash_file(file: Path) -> str | None:
     return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else None
 
 
-def _write(file: Path, content: bytes) -> None:
-    """Half a notebook would pass for an edit, and stay for good."""
-    draft = file.with_name(f".{file.name}.part")
+def _write_atomically(file: Path, content: bytes) -> None:
+    """Write through a temporary file, since half a notebook would count as edited and never be replaced."""
+    temporary = file.with_name(f".{file.name}.part")
     try:
-        draft.write_bytes(content)
-        draft.replace(file)
+        temporary.write_bytes(content)
+        temporary.replace(file)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -1,1 +1,1 @@
-"""`nbtools convert-generation`: one file that generates, and its tests."""
+"""`nbtools convert-generation`: a drop-in replacement for the `convert_generation` tool of ONNX Runtime."""

@@ -8,14 +8,14 @@ from typing import Any
 
 DEFAULT_CACHE = "./cache_models"
 
-# Each flag's spellings, default and help. The default gives the type, and one of False makes a switch.
+# Each flag's spellings, default and help. The default gives the type: False makes a switch, and None a required flag.
 _GROUPS: dict[str, list[tuple[str, Any, str]]] = {
     "input": [
         ("-m --model_name_or_path", None, "a hub id, or a checkpoint's folder"),
         ("--model_type", "gpt2", "gpt2 stands for any decoder-only model"),
         ("--cache_dir", DEFAULT_CACHE, "where a download goes"),
-        ("--decoder_onnx", "", "a ready-made decoder; for gpt2, where to write it if it does not exist"),
-        ("--encoder_decoder_init_onnx", "", "the ready-made T5 encoder that goes with it"),
+        ("--decoder_onnx", "", "an existing decoder subgraph; for gpt2, where to write it if it does not exist"),
+        ("--encoder_decoder_init_onnx", "", "the existing T5 encoder subgraph that goes with it"),
         ("--verbose", False, "also print the model's config and each step's diff"),
     ],
     "output": [
@@ -27,7 +27,7 @@ _GROUPS: dict[str, list[tuple[str, Any, str]]] = {
         ("-dpvs --disable_pad_vocab_size", False, "do not pad an fp16 decoder's vocabulary to a multiple of 8"),
         ("-dsgd --disable_separate_gpt2_decoder_for_init_run", False, "use one subgraph for the prompt and the rest"),
         ("-i --disable_shared_initializers", False, "give each subgraph its own copy of the weights"),
-        ("--encoder_decoder_init", False, "T5's older form, whose encoder also runs the decoder's first step"),
+        ("--encoder_decoder_init", False, "T5's older form, whose encoder also runs the decoder's prefill"),
     ],
     "fixed in the file": [
         ("--output_sequences_scores", False, "add the output sequences_scores (beams only)"),
@@ -39,7 +39,7 @@ _GROUPS: dict[str, list[tuple[str, Any, str]]] = {
         ("--custom_attention_mask", False, "add the input attention_mask; without it, pad tokens are masked"),
         ("--presence_mask", False, "with --custom, add the input presence_mask (sampling only)"),
         ("--seed", False, "add the input seed (sampling only)"),
-        ("--past_present_share_buffer", False, "keep the cache in one buffer; with beams, this needs a GPU"),
+        ("--past_present_share_buffer", False, "keep the KV cache in one buffer; with beams, this needs a GPU"),
         ("--use_decoder_masked_attention", False, "use DecoderMaskedMultiHeadAttention on that buffer"),
         ("--vocab_size", -1, "the size of the vocabulary, if it is not the model's"),
         ("--eos_token_id", -1, "the end token, if it is not the model's"),
@@ -55,7 +55,7 @@ _GROUPS: dict[str, list[tuple[str, Any, str]]] = {
     ],
     "inputs of the file, as the tests feed them": [
         ("--min_length", 1, "the fewest tokens of a sequence, prompt included"),
-        ("--max_length", 50, "the most"),
+        ("--max_length", 50, "the most tokens of a sequence, prompt included"),
         ("--num_beams", 4, "for gpt2, 1 makes a GreedySearch or Sampling file"),
         ("--num_return_sequences", 1, "at most num_beams"),
         ("--length_penalty", 1.0, "a beam's score is divided by its length to this power"),
@@ -76,15 +76,16 @@ _CHOICES = {"--model_type": ["gpt2", "t5", "mt5"], "--precision": ["fp32", "fp16
 DEFAULTS = {names.split()[-1][2:]: default for flags in _GROUPS.values() for names, default, _ in flags}
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     for title, flags in _GROUPS.items():
         group = parser.add_argument_group(title)
-        for names, default, about in flags:
-            shown = f"{about} (default: {default})" if default and not isinstance(default, list) else about
-            group.add_argument(*names.split(), help=shown, **_kind(names.split()[-1], default))
+        for names, default, help_text in flags:
+            shown = f"{help_text} (default: {default})" if default and not isinstance(default, list) else help_text
+            group.add_argument(*names.split(), help=shown, **_derive_argument_options(names.split()[-1], default))
 
 
-def _kind(flag: str, default: Any) -> dict[str, Any]:
+def _derive_argument_options(flag: str, default: Any) -> dict[str, Any]:
+    """Derive the keywords of `add_argument` from a flag's default."""
     if default is None:
         return {"required": True}
     if default is False:

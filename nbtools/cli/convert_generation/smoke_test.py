@@ -1,4 +1,4 @@
-"""One batch of sample prompts through a written file: its tokens, its latency and its test data."""
+"""The smoke test of `convert-generation`: runs a batch of sample prompts through the written file, and times it."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import torch
+from transformers import PreTrainedModel
 
 from nbtools.base import progress
 from nbtools.base.errors import Error, explain_errors
@@ -21,10 +22,11 @@ from nbtools.base.paths import write_atomically
 from nbtools.bundle.storage.stamps import TENSOR_STAMP
 from nbtools.runtime.in_graph_search import SearchCall
 from nbtools.session.session import Session
-from nbtools.surgery.in_graph.search_op import running
+from nbtools.surgery.in_graph.search_op.plan import OperatorPlan
+from nbtools.surgery.in_graph.search_op.running import build_feeds
 
-_FOR_DECODERS = ("The train to Lyon leaves", "She opened the", "In spring the days are")
-_FOR_ENCODERS = ("translate English to German: The train leaves at noon.", "summarize: It rained all week.")
+_DECODER_PROMPTS = ("The train to Lyon leaves", "She opened the", "In spring the days are")
+_ENCODER_PROMPTS = ("translate English to German: The train leaves at noon.", "summarize: It rained all week.")
 _BAD_WORDS = " of the day"
 _INPUT_FILES = "input_*.pb"
 _PERCENTILES = (50, 90, 95, 99)
@@ -32,11 +34,13 @@ _PERCENTILES = (50, 90, 95, 99)
 
 @dataclass(frozen=True)
 class Latency:
+    """The duration of each timed run on a batch of `rows` prompts."""
+
     seconds: list[float]
     rows: int
 
     def __str__(self) -> str:
-        """Under the names that convert_generation printed, which scripts look for."""
+        """Format the statistics under the names that convert_generation prints, which scripts look for."""
         times = np.array(self.seconds) * 1000
         figures = {
             "average_latency_ms": times.mean(),
@@ -48,68 +52,80 @@ class Latency:
 
 
 def check_test_data(folder: Path, fingerprint: str) -> None:
+    """Refuse to overwrite test data that was written for another model, or by another tool."""
     with explain_errors(f"Cannot read {folder}", "Check its permissions."):
         for file in sorted(folder.glob(_INPUT_FILES)):
             TENSOR_STAMP.check(file, fingerprint, "folder")
 
 
 def write_test_data(feeds: dict[str, np.ndarray], folder: Path, fingerprint: str) -> None:
-    """As `onnxruntime_perf_test` reads them."""
+    """Write each input as a TensorProto file, as `onnxruntime_perf_test` reads them."""
     with explain_errors(f"Cannot write {folder}", "Check the path and the free space."):
         files = {folder / f"input_{index}.pb": name for index, name in enumerate(feeds)}
         for file, name in files.items():
-            with write_atomically(file) as draft:
-                draft.write_bytes(onnx.numpy_helper.from_array(feeds[name], name).SerializeToString())
-                TENSOR_STAMP.append(draft, fingerprint)
+            with write_atomically(file) as temporary:
+                temporary.write_bytes(onnx.numpy_helper.from_array(feeds[name], name).SerializeToString())
+                TENSOR_STAMP.append(temporary, fingerprint)
         for stale in set(folder.glob(_INPUT_FILES)) - files.keys():
             stale.unlink()
 
 
 class SmokeTest:
-    """`session` ends with the `generation_op` that `file` was written from, and `model` is its PyTorch model."""
+    """Runs `file` with ONNX Runtime alone. `session` is what it was written from, and `model` its PyTorch model.
 
-    def __init__(self, session: Session, model: Any, file: Path, provider: str | tuple[str, dict[str, Any]]) -> None:
-        self._session, self._model, self._file, self._provider = session, model, file, provider
-        self._plan = running.plan_of(session.bundle)
+    Attributes:
+        prompts: The `input_ids` and `attention_mask` of the sample batch.
+        settings: The keywords of `generate` that the test passes beyond the file's own.
+    """
+
+    def __init__(
+        self, session: Session, model: PreTrainedModel, file: Path, provider: str | tuple[str, dict[str, Any]]
+    ) -> None:
+        self._session = session
+        self._model = model
+        self._file = file
+        self._provider = provider
+        self._plan = OperatorPlan.from_single_file(session.bundle)
         assert session.bundle.search is not None
         self._defaults = session.bundle.search.settings
-        self.prompts = self._prompts()
-        self.settings = self._settings()
-        """What the test passes beyond the file's own settings."""
+        self.prompts = self._build_prompts()
+        self.settings = self._choose_settings()
 
     @cached_property
     def feeds(self) -> dict[str, np.ndarray]:
+        """The inputs of the file for the sample batch."""
         ids, mask = self.prompts.values()
-        settings = {**self._plan.saved, **self._defaults, **self.settings}
-        in_force = {name: value for name, value in settings.items() if value is not None}
-        if self._plan.contracts.form == "gpt":
-            query = SearchCall(None, None, ids, mask, self._longest - ids.shape[1], 1, in_force)
+        settings = {**self._plan.saved_settings, **self._defaults, **self.settings}
+        resolved = {name: value for name, value in settings.items() if value is not None}
+        if not self._plan.model_type.has_encoder:
+            call = SearchCall(None, None, ids, mask, self._max_length - ids.shape[1], 1, resolved)
         else:
-            start = np.full((len(ids), 1), self._plan.start)
-            query = SearchCall(ids, mask, start, np.ones_like(start), self._longest - 1, 1, in_force)
-        return running.feeds_for(self._session.bundle, query)
+            start = np.full((len(ids), 1), self._plan.start_token_id)
+            call = SearchCall(ids, mask, start, np.ones_like(start), self._max_length - 1, 1, resolved)
+        return build_feeds(self._session.bundle, call)
 
-    def texts(self) -> list[str]:
-        """What the written file generates, loaded as its callers will load it."""
-        rows, tokenizer = self._run()[0].reshape(-1, self.settings["max_length"]), self._session.processor
+    def generate_texts(self) -> list[str]:
+        """Run the file, and decode each sequence. Without a tokenizer, show the token ids."""
+        rows = self._run()[0].reshape(-1, self.settings["max_length"])
+        tokenizer = self._session.processor
         return [
             str(row) if tokenizer is None else tokenizer.decode(row, skip_special_tokens=True) for row in rows.tolist()
         ]
 
-    def latency(self, runs: int) -> Latency:
-        return self._timed(self._run, runs)
+    def measure_latency(self, runs: int) -> Latency:
+        return self._time(self._run, runs)
 
-    def pytorch_latency(self, runs: int, device: str) -> Latency:
+    def measure_pytorch_latency(self, runs: int, device: str) -> Latency:
         if device == "cuda" and not torch.cuda.is_available():
             raise Error("--torch_performance with --use_gpu needs a PyTorch that sees the GPU. Leave one of them out.")
         model = self._model
         if device == "cuda":
             model = copy.deepcopy(model).to(device, torch.float16 if self._session.bundle.lossy else torch.float32)
         tensors = {name: torch.tensor(array, device=device) for name, array in self.prompts.items()}
-        return self._timed(lambda: model.generate(**tensors, **self._defaults | self.settings).cpu(), runs)
+        return self._time(lambda: model.generate(**tensors, **self._defaults | self.settings).cpu(), runs)
 
-    def _timed(self, call: Callable[[], object], runs: int) -> Latency:
-        """The first call warms up, and does not count."""
+    def _time(self, call: Callable[[], object], runs: int) -> Latency:
+        """Time `runs` calls, after one more that warms up."""
         seconds = []
         with progress.task("Timing"):
             for run in range(runs + 1):
@@ -128,32 +144,38 @@ class SmokeTest:
     def _runtime(self) -> ort.InferenceSession:
         return ort.InferenceSession(self._file, providers=[self._provider])
 
-    def _prompts(self) -> dict[str, np.ndarray]:
-        """Of unequal lengths, and padded as the file expects when it is given no mask."""
+    def _build_prompts(self) -> dict[str, np.ndarray]:
+        """Build prompts of unequal lengths, padded as the file expects when it is given no mask."""
         plan = self._plan
-        is_decoder = plan.contracts.form == "gpt"
-        room = max(1, self._longest // 2) if is_decoder else None
-        rows = [self._encoded(text)[:room] for text in (_FOR_DECODERS if is_decoder else _FOR_ENCODERS)]
-        width = min(map(len, rows)) if plan.padding is None else max(map(len, rows))
-        pads = [[plan.padding] * (width - len(row)) for row in rows]
-        ids = np.array([(pad + row if is_decoder else row + pad)[:width] for pad, row in zip(pads, rows, strict=True)])
-        return {"input_ids": ids, "attention_mask": (ids != plan.padding).astype(np.int64)}
+        is_decoder_only = not plan.model_type.has_encoder
+        longest_prompt = max(1, self._max_length // 2) if is_decoder_only else None
+        rows = [
+            self._tokenize(text)[:longest_prompt]
+            for text in (_DECODER_PROMPTS if is_decoder_only else _ENCODER_PROMPTS)
+        ]
+        width = min(map(len, rows)) if plan.pad_token_id is None else max(map(len, rows))
+        pads = [[plan.pad_token_id] * (width - len(row)) for row in rows]
+        ids = np.array(
+            [(pad + row if is_decoder_only else row + pad)[:width] for pad, row in zip(pads, rows, strict=True)]
+        )
+        return {"input_ids": ids, "attention_mask": (ids != plan.pad_token_id).astype(np.int64)}
 
-    def _encoded(self, text: str) -> list[int]:
-        """Without a tokenizer, any ids will do."""
+    def _tokenize(self, text: str) -> list[int]:
+        """Tokenize `text`, leaving out the pad token. Without a tokenizer, any ids will do."""
         tokenizer = self._session.processor
         ids = list(text.encode()[::4]) if tokenizer is None else tokenizer(text)["input_ids"]
-        return [each for token in ids if (each := token % self._plan.vocab_size) != self._plan.padding]
+        return [each for token in ids if (each := token % self._plan.vocab_size) != self._plan.pad_token_id]
 
-    def _settings(self) -> dict[str, Any]:
+    def _choose_settings(self) -> dict[str, Any]:
+        """Choose lengths that the model can run and, if the file has a `vocab_mask`, some tokens to ban."""
         plan = self._plan
-        banned = set(self._encoded(_BAD_WORDS)) - set(plan.ends) if plan.variant.vocab_mask else set()
-        lengths = {"max_length": self._longest, "min_length": min(plan.settings.min_length, self._longest)}
+        banned = set(self._tokenize(_BAD_WORDS)) - set(plan.eos_token_ids) if plan.variant.vocab_mask else set()
+        lengths = {"max_length": self._max_length, "min_length": min(plan.settings.min_length, self._max_length)}
         return {**lengths, **({"suppress_tokens": sorted(banned)} if banned else {})}
 
     @property
-    def _longest(self) -> int:
-        """`max_length`, unless the model has fewer positions."""
+    def _max_length(self) -> int:
+        """The setting `max_length`, or the model's number of positions if that is lower."""
         spec = self._plan.spec
         table = spec.declared_positions if spec.has_position_table else None
         return min(filter(None, (self._plan.settings.max_length, table)))

@@ -1,1 +1,1 @@
-"""Whisper: its export, its generation, and what it needs in a single file."""
+"""Whisper: its export, its own `generate`, and its hooks for the single-file surgeries."""

@@ -1,4 +1,4 @@
-"""What parity does differently for a graph that holds the whole search. Any other bundle passes unchanged."""
+"""Adapts a parity check to a single file, which holds the whole search. Any other bundle passes through unchanged."""
 
 from __future__ import annotations
 
@@ -10,61 +10,66 @@ import numpy as np
 
 from nbtools.bundle.bundle import Bundle
 from nbtools.parity.result import Parity
-from nbtools.surgery.in_graph import saved_settings
+from nbtools.surgery.in_graph.assembly import read_generation_config
 from nbtools.surgery.in_graph.search_op import generation_op
-from nbtools.surgery.in_graph.search_op.plan import Plan
-from nbtools.surgery.in_graph.search_op.running import is_mask_derivable, plan_of
-from nbtools.surgery.in_graph.search_op.statement import search_differences
+from nbtools.surgery.in_graph.search_op.notes import describe_search_differences
+from nbtools.surgery.in_graph.search_op.plan import OperatorPlan
+from nbtools.surgery.in_graph.search_op.running import is_mask_derivable
 
 
 def without_chance(bundle: Bundle, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """No graph draws the numbers that PyTorch does, so both sides take the most likely tokens."""
+    """Switch sampling off in the keywords of `generate`, since no graph draws the same random numbers as PyTorch."""
     if bundle.search is None:
         return dict(keywords)
-    aside = ["temperature", "top_k", "top_p", "seed"]
-    in_force = _settings_in_force(bundle, keywords)
-    if in_force.get("do_sample") and (in_force.get("num_beams") or 1) == 1:
-        aside.append("num_return_sequences")
-    return {**{name: value for name, value in keywords.items() if name not in aside}, "do_sample": False}
+    dropped = ["temperature", "top_k", "top_p", "seed"]
+    settings = _resolve_settings(bundle, keywords)
+    if settings.get("do_sample") and (settings.get("num_beams") or 1) == 1:
+        dropped.append("num_return_sequences")
+    return {**{name: value for name, value in keywords.items() if name not in dropped}, "do_sample": False}
 
 
 def attributed(parity: Parity, bundle: Bundle, keywords: Mapping[str, Any]) -> Parity:
-    """The verdict, with what it rests on."""
+    """Add to the verdict how a single file was compared, and the known differences of its search operator."""
     if bundle.search is None:
         return parity
     remarks = ["The tokens came from the single file, and the logits from the decoder inside it."]
-    in_force = _settings_in_force(bundle, keywords)
-    if in_force.get("do_sample"):
+    settings = _resolve_settings(bundle, keywords)
+    if settings.get("do_sample"):
         remarks.append("Sampling was off on both sides, since no graph draws PyTorch's random numbers.")
-    plan = _operator_plan(bundle)
-    if plan and parity.finding == "different search":
-        known = list(search_differences(plan, in_force))
-        remarks += ["The cause may also be a known difference of the operator.", *known] if known else []
+    plan = _find_operator_plan(bundle)
+    if plan and parity.finding == "different search" and (known := list(describe_search_differences(plan, settings))):
+        remarks += ["The cause may also be a known difference of the operator.", *known]
     return replace(parity, verdict=" ".join([parity.verdict, *remarks]))
 
 
-def most_new_tokens(bundle: Bundle, width: int) -> int | None:
-    """How many tokens a search operator can add to a prompt of `width`. `None` for any other bundle."""
-    plan = _operator_plan(bundle)
-    return None if plan is None else min(plan.longest, plan.longest_with_cache(width) or plan.longest) - width
+def most_new_tokens(bundle: Bundle, prompt_length: int) -> int | None:
+    """Find how many tokens a search operator can add to a prompt. Return `None` for a bundle without one."""
+    plan = _find_operator_plan(bundle)
+    return None if plan is None else plan.find_max_length(prompt_length) - prompt_length
 
 
 def can_generate(bundle: Bundle, input_ids: np.ndarray, mask: np.ndarray, new_tokens: int) -> bool:
-    """False for a test case that a search operator refuses. `input_ids` are a decoder's prompts, or T5's sources."""
-    if (plan := _operator_plan(bundle)) is None:
+    """Tell whether the bundle's search operator, if it has one, accepts this test case.
+
+    `input_ids` are the prompts of a decoder-only model, or the input of an encoder.
+    """
+    if (plan := _find_operator_plan(bundle)) is None:
         return True
-    width = {"gpt": input_ids.shape[1], "t5": 1, "whisper": len(plan.prompt)}[plan.contracts.form]
-    if not 1 + plan.encoder_takes_a_step <= new_tokens <= (most_new_tokens(bundle, width) or 0):
+    prompt_length = len(plan.decoder_prompt) if plan.model_type.has_encoder else input_ids.shape[1]
+    fewest = 2 if plan.encoder_runs_prefill else 1
+    if not fewest <= new_tokens <= plan.find_max_length(prompt_length) - prompt_length:
         return False
     return plan.variant.custom_attention_mask is not False or is_mask_derivable(plan, input_ids, mask)
 
 
-def _operator_plan(bundle: Bundle) -> Plan | None:
-    return plan_of(bundle) if bundle.search and bundle.search.step.surgery == generation_op.name else None
+def _find_operator_plan(bundle: Bundle) -> OperatorPlan | None:
+    has_operator = bundle.search and bundle.search.step.surgery == generation_op.name
+    return OperatorPlan.from_single_file(bundle) if has_operator else None
 
 
-def _settings_in_force(bundle: Bundle, keywords: Mapping[str, Any]) -> dict[str, Any]:
+def _resolve_settings(bundle: Bundle, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge the settings of the model, the surgery, a passed `generation_config` and the call. The later ones win."""
     assert bundle.search is not None
-    passed = getattr(keywords.get("generation_config"), "__dict__", {})
-    chosen = {name: value for name, value in passed.items() if value is not None}
-    return {**saved_settings(bundle), **bundle.search.settings, **chosen, **keywords}
+    passed_config = getattr(keywords.get("generation_config"), "__dict__", {})
+    passed = {name: value for name, value in passed_config.items() if value is not None}
+    return {**read_generation_config(bundle), **bundle.search.settings, **passed, **keywords}

@@ -1,5 +1,5 @@
-"""What the surgeries share that put a whole generation into one graph."""
+"""The surgeries that put a whole generation (encoder, decoder and search) into a single ONNX file.
 
-from nbtools.surgery.in_graph.assembly import can_generate, finish, saved_settings
-
-__all__ = ["can_generate", "finish", "saved_settings"]
+`loop/` builds the search from standard operators, and `search_op/` builds on ONNX Runtime's search operators. The
+modules beside them are shared. What is specific to one model comes in through `hooks.SingleFileHooks`.
+"""

@@ -1,6 +1,7 @@
+"""The `generation_loop` surgery, and the main graph of the file that it builds."""
+
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,34 +10,22 @@ import onnx_ir as ir
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.graph.values import dims_of
-from nbtools.models.whisper import language_detection
-from nbtools.models.whisper.loop import transcribe
-from nbtools.models.whisper.prompt import DETECT, default_prompt
 from nbtools.surgery.builder import Dims, Symbol, building, graph_output
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.edits.last_token_logits import cut_to_last_position
-from nbtools.surgery.in_graph.assembly import (
-    can_generate,
-    check_use_cache,
-    finish,
-    saved_json,
-    saved_settings,
-    wants_cache,
-    whisper_config,
-)
-from nbtools.surgery.in_graph.embedding import Embedder
-from nbtools.surgery.in_graph.loop.beams import BeamSearch
-from nbtools.surgery.in_graph.loop.decoder import LoopDecoder
-from nbtools.surgery.in_graph.loop.greedy import greedy_search
-from nbtools.surgery.in_graph.loop.guards import guarded
-from nbtools.surgery.in_graph.loop.ports import Inputs, declare
+from nbtools.surgery.in_graph.assembly import check_use_cache, is_cache_enabled, read_generation_config
+from nbtools.surgery.in_graph.decoder import InlinedDecoder
+from nbtools.surgery.in_graph.hooks import PLACEHOLDER, LoopInputs, SingleFileHooks, find_hooks
+from nbtools.surgery.in_graph.inlining import GraphInliner, install_single_file, require_text_generation
+from nbtools.surgery.in_graph.loop.calling import write_snippet
+from nbtools.surgery.in_graph.loop.inputs import declare_inputs, validate_inputs
+from nbtools.surgery.in_graph.loop.search import BeamSearchBuilder, build_greedy_search
 from nbtools.surgery.in_graph.loop.settings import Settings, checked
-from nbtools.surgery.in_graph.loop.snippet import snippet
 from nbtools.surgery.in_graph.settings import start_token, without_idle
 from nbtools.surgery.kv_cache.dynamic import growing
 from nbtools.surgery.perform import BundleEditor
 
-_OUTPUTS: dict[str, Dims] = {
+_OUTPUT_SHAPES: dict[str, Dims] = {
     "sequences": ["rows", "total_length"],
     "sequences_scores": ["rows"],
     "beam_indices": ["rows", "new_length"],
@@ -49,86 +38,77 @@ _OUTPUTS: dict[str, Dims] = {
 def generation_loop(editor: BundleEditor, **settings: Any) -> None:
     """Put the whole of `generate` into one graph, with the search as a standard ONNX `Loop`.
 
-    One `run` call then turns a prompt into tokens, and they are the ones that transformers gives. The encoder runs
-    once, and the decoder becomes the body of the loop, which carries its cache from step to step.
+    One `run` call then turns a prompt into the same tokens that transformers gives. The encoder runs once, and the
+    decoder becomes the body of the loop, which carries its KV cache from step to step.
 
-    `settings` are those of `generate`, over the model's own. `num_beams` above 1 and `do_sample` choose the form of the
-    search. The others become the defaults of optional inputs: `length_penalty`, `early_stopping`,
-    `num_return_sequences`, `repetition_penalty`, `no_repeat_ngram_size`, the minimum lengths, the end, suppressed and
-    forced tokens, `temperature`, `top_k`, `top_p`, `seed`, and Whisper's `language` and `task`.
+    Args:
+        **settings: Keywords of `generate`, which override the model's `generation_config`. `num_beams` above 1 and
+            `do_sample` choose the kind of search. The others become the defaults of optional inputs: `length_penalty`,
+            `early_stopping`, `num_return_sequences`, `repetition_penalty`, `no_repeat_ngram_size`, the minimum lengths,
+            the end, suppressed and forced tokens, `temperature`, `top_k`, `top_p`, `seed`, and Whisper's `language`
+            and `task`.
     """
-    if not can_generate(editor):
+    if not require_text_generation(editor):
         return
-    inner = _with_a_growing_cache(editor)
-    saved, whisper_settings, searched = saved_settings(inner), None, settings
-    if saved_json(inner, "config.json").get("model_type") == "whisper":
-        settings = language_detection.as_whisper_reads(settings)
-        whisper_settings = whisper_config(inner, settings)
-        searched = {name: value for name, value in settings.items() if name not in language_detection.OWN_SETTINGS}
-        saved["do_sample"] = False
-    in_force = checked(saved, searched, inner.text_spec.vocab_size)
+    inner = _switch_to_dynamic_cache(editor)
+    hooks = find_hooks(inner)
+    saved, settings = hooks.normalize_loop_settings(read_generation_config(inner), settings)
+    search_settings = {name: value for name, value in settings.items() if name not in hooks.prompt_settings}
+    resolved = checked(saved, search_settings, inner.text_spec.vocab_size)
     check_use_cache(inner, settings)
-    prompt = (
-        [start_token(in_force.decoder_start_token_id, in_force.bos_token_id)] if inner.text_spec.encoder_input else None
-    )
-    if prompt and whisper_settings:
-        prompt = default_prompt(prompt[0], whisper_settings)
-    model = _model(cut_to_last_position(inner), in_force, prompt, whisper_settings, wants_cache(inner, settings))
-    used, notes = without_idle(settings, in_force.do_sample, in_force.num_beams > 1)
-    code = snippet(inner, {**saved, **used, "do_sample": in_force.do_sample}, prompt)
-    finish(editor, model, inner=inner, settings=in_force.for_generate(used), snippet=code, notes=notes)
+    prompt = None
+    if inner.text_spec.encoder_input:
+        start = start_token(resolved.decoder_start_token_id, resolved.bos_token_id)
+        prompt = hooks.build_decoder_prompt(start, settings)
+    model = _build_model(cut_to_last_position(inner), hooks, resolved, prompt, is_cache_enabled(inner, settings))
+    used, notes = without_idle(settings, resolved.do_sample, resolved.num_beams > 1)
+    snippet = write_snippet(hooks, {**saved, **used, "do_sample": resolved.do_sample}, prompt)
+    install_single_file(editor, model, inner=inner, settings=resolved.for_generate(used), snippet=snippet, notes=notes)
 
 
-def _with_a_growing_cache(editor: BundleEditor) -> Bundle:
+def _switch_to_dynamic_cache(editor: BundleEditor) -> Bundle:
     before = editor.bundle
     growing(editor)
     if editor.bundle is not before:
         editor.notes.append(
-            "The loop has one decoder, whose cache grows: writing into a buffer in place takes IO binding, which a "
-            "loop does not have. Fused attention stays fused."
+            "The loop has one decoder, with a dynamic KV cache: writing into a buffer in place takes IO binding, which "
+            "a loop does not have. Fused attention stays fused."
         )
+    # Changing the cache is a means, and does not count among this surgery's matches.
     editor.matched = 0
     return editor.bundle
 
 
-def _model(
-    bundle: Bundle,
-    settings: Settings,
-    prompt: list[int] | None,
-    whisper_settings: Mapping[str, Any] | None,
-    use_cache: bool,
+def _build_model(
+    bundle: Bundle, hooks: SingleFileHooks, settings: Settings, decoder_prompt: list[int] | None, use_cache: bool
 ) -> ir.Model:
-    """`prompt` is the default one of an encoder-decoder's decoder."""
-    spec, embedder = bundle.text_spec, Embedder(bundle)
-    assert spec is not None
-    languages = list((whisper_settings or {}).get("lang_to_id", {}).values())
+    """Build the file. `decoder_prompt` is an encoder-decoder's default prompt, and `None` for a decoder-only model."""
+    inliner = GraphInliner(bundle)
+    vocab_size = _read_logits_width(bundle)
 
-    def search(inputs: Inputs) -> dict[str, Symbol]:
-        counts_real_tokens = bool(whisper_settings) or (not spec.encoder_input and spec.generate_positions == "mask")
-        decoder = LoopDecoder.after_encoding(embedder, inputs, counts_real_tokens)
-        if prompt and languages:
-            inputs = replace(
-                inputs, prompt=language_detection.detect_language(inputs.prompt, decoder, prompt[0], languages)
-            )
+    def build_search(inputs: LoopInputs) -> dict[str, Symbol]:
+        decoder = InlinedDecoder.run_encoder(
+            inliner, inputs.encoder_input, inputs.encoder_mask, hooks.positions_skip_padding
+        )
+        if decoder_prompt and hooks.can_fill_placeholders:
+            inputs = replace(inputs, prompt=hooks.fill_placeholders(inputs.prompt, decoder, decoder_prompt[0]))
         if settings.num_beams > 1:
-            return BeamSearch(decoder, inputs, _logits_width(bundle)).outputs()
-        return greedy_search(decoder, inputs, _logits_width(bundle))
+            return BeamSearchBuilder(decoder, inputs, vocab_size).build()
+        return build_greedy_search(decoder, inputs, vocab_size)
 
+    imitates_cache = use_cache and not bundle.text_spec.encoder_input and not bundle.named(bundle.decoder, Role.PAST)
+    lowest_id = PLACEHOLDER if hooks.can_fill_placeholders else 0
     with building("generate") as graph:
-        imitates_cache = use_cache and not spec.encoder_input and not bundle.named(bundle.decoder, Role.PAST)
-        inputs = guarded(declare(bundle, settings, prompt), bundle, DETECT if languages else 0, imitates_cache)
-        if whisper_settings:
-            first_timestamp = whisper_settings.get("no_timestamps_token_id", spec.vocab_size) + 1
-            outputs = transcribe(inputs, search, first_timestamp)
-        else:
-            outputs = search(inputs)
-        for name in (name for name in _OUTPUTS if name in outputs):
-            graph_output(outputs[name], name, _OUTPUTS[name])
-    return embedder.model(graph)
+        inputs = validate_inputs(declare_inputs(bundle, settings, decoder_prompt), bundle, lowest_id, imitates_cache)
+        outputs = hooks.wrap_loop_search(inputs, build_search)
+        for name, shape in _OUTPUT_SHAPES.items():
+            if name in outputs:
+                graph_output(outputs[name], name, shape)
+    return inliner.build_model(graph)
 
 
-def _logits_width(bundle: Bundle) -> int:
-    """Some models read more tokens than they can write."""
+def _read_logits_width(bundle: Bundle) -> int:
+    """Read the size of the output vocabulary, which in some models is smaller than that of the input."""
     names = bundle.named(bundle.decoder, Role.LOGITS, Role.LAST_LOGITS)
     (logits,) = (value for value in bundle[bundle.decoder].graph.outputs if value.name in names)
     width = (dims_of(logits) or [None])[-1]

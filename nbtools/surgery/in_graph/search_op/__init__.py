@@ -1,6 +1,5 @@
-"""A whole generation as one call of ONNX Runtime's `BeamSearch`, `GreedySearch` or `Sampling`."""
+"""`generation_op`: the search as one of ONNX Runtime's operators `BeamSearch`, `GreedySearch` and `Sampling`."""
 
-from nbtools.surgery.in_graph.search_op import running as running
-from nbtools.surgery.in_graph.search_op.definition import generation_op
+from nbtools.surgery.in_graph.search_op.surgery import generation_op
 
 __all__ = ["generation_op"]

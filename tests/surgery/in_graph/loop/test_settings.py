@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 import nbtools as nb
-from nbtools.models.whisper.prompt import CODES
+from nbtools.models.whisper.prompt import LANGUAGE_CODES
 from nbtools.runtime.in_graph_search import NEEDS_THE_HOST, SEARCH_SETTINGS
 from nbtools.session.workspace import Workspace
 from nbtools.surgery import generation_loop
@@ -81,7 +81,7 @@ def test_whisper_has_its_prompt_and_returns_the_text_alone(settings):
 
 
 def test_whisper_s_language_names_are_those_of_transformers():
-    assert CODES == TO_LANGUAGE_CODE
+    assert LANGUAGE_CODES == TO_LANGUAGE_CODE
 
 
 def test_every_setting_of_transformers_has_been_thought_of():
