@@ -1,14 +1,10 @@
-"""A result as text, HTML or a matplotlib figure."""
+"""Show results as text, HTML or matplotlib figures.
 
-import importlib
-import pkgutil
+A function in `results/` describes a result as a `Page` of blocks, which `formats` renders as text or HTML. `plots/`
+draws the figures, and is imported only on demand because matplotlib is slow to load.
+"""
 
-from nbtools.render.html import to_html
-from nbtools.render.text import to_text
+from nbtools.render import results  # noqa: F401  Importing it registers the describers.
+from nbtools.render.formats import to_html, to_text
 
 __all__ = ["to_html", "to_text"]
-
-# Each module registers how its results read. Plots stay out, because matplotlib is slow to import.
-for _module in pkgutil.iter_modules(__path__):
-    if not _module.ispkg:
-        importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,4 +1,4 @@
-"""Live controls for results. They hold no logic: each one draws an object and passes clicks on to it."""
+"""Jupyter widgets. They hold no logic of their own: each one draws a library object and forwards clicks to it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ __all__ = ["parity_explorer", "pointer", "stepper", "surgery_picker"]
 
 
 def __getattr__(name: str) -> Any:
-    """The panels are imported on first use, since a view needs none of them."""
+    """Import a widget on first use, because showing a Netron view needs none of them."""
     if name not in __all__:
         raise AttributeError(f"module 'nbtools.widgets' has no attribute {name!r}")
     return pkgutil.resolve_name(f"nbtools.widgets.{'pointing' if name == 'pointer' else 'workbench'}:{name}")

@@ -1,4 +1,4 @@
-"""Results as one HTML file that needs no kernel, server or network. Its Netron panes work."""
+"""Build one self-contained HTML file from results. Its Netron panes work with no kernel, server or network."""
 
 from __future__ import annotations
 
@@ -14,57 +14,60 @@ from nbtools.graph.view.details import Memo, details_of
 from nbtools.graph.view.viewer import Spot
 from nbtools.render import to_html
 from nbtools.render.page import printable
-from nbtools.widgets.netron.assets import netron_bundle, own_file, packed, script
-from nbtools.widgets.netron.screens import Screens
+from nbtools.widgets.netron.assets import join_modules, netron_bundle, pack_json, read_asset
+from nbtools.widgets.netron.screens import ScreenSerializer
 
-# For each viewer, beyond its opening screen and the first place of every diff entry. A box takes about 100 bytes.
+# Per viewer. The opening screen and the first instance of each diff entry are always kept. A box takes about 100 bytes.
 MAX_BOXES = 6000
 
 
 def document(results: Iterable[object], title: str) -> str:
-    """`results` in order. A `View` or a `Comparison` becomes panes, and any other result or `Page` its HTML."""
+    """Render `results` in order. A `View` or a `Comparison` becomes Netron panes, and anything else static HTML."""
     results = list(results)
     has_panes = any(isinstance(result, Viewer) for result in results)
     memo: Memo = {}
-    return Template(own_file("offline.html")).substitute(
+    return Template(read_asset("offline.html")).substitute(
         title=escape(printable(title)),
-        style=own_file("viewer.css"),
-        sections="\n".join(f"<section>{_section(result, memo)}</section>" for result in results),
-        netron=_netron() if has_panes else "",
+        style=read_asset("viewer.css"),
+        sections="\n".join(f"<section>{_render_section(result, memo)}</section>" for result in results),
+        netron=_embed_netron() if has_panes else "",
     )
 
 
-def _section(result: object, memo: Memo) -> str:
+def _render_section(result: object, memo: Memo) -> str:
     if not isinstance(result, Viewer):
         return to_html(result)
-    # The static form stays where scripts are switched off, as in a mail preview.
-    return f'<div class="nbtools-offline">{to_html(result)}{_embedded(packed(_Recording(result, memo).json))}</div>'
+    # The static HTML remains visible where scripts are disabled, as in a mail preview.
+    return f'<div class="nbtools-offline">{to_html(result)}{_embed_bytes(pack_json(_PrerenderedViewer(result, memo).json))}</div>'
 
 
-def _netron() -> str:
+def _embed_netron() -> str:
+    """Return the HTML that holds Netron's code and licences, and starts the viewers."""
     return (
         f"<footer><details><summary>Graphs are drawn by Netron, with dagre and ONNX. Licences</summary>"
-        f"<pre>{escape(own_file('NOTICE.txt'))}</pre></details></footer>"
-        + _embedded(netron_bundle(), ' id="netron"')
-        + f'<script type="module">{script("pane.js", "viewer.js", "offline.js")}</script>'
+        f"<pre>{escape(read_asset('NOTICE.txt'))}</pre></details></footer>"
+        + _embed_bytes(netron_bundle(), ' id="netron"')
+        + f'<script type="module">{join_modules("pane.js", "viewer.js", "offline.js")}</script>'
     )
 
 
-def _embedded(data: bytes, attributes: str = "") -> str:
+def _embed_bytes(data: bytes, attributes: str = "") -> str:
     return f'<script type="application/gzip"{attributes}>{b64encode(data).decode()}</script>'
 
 
-class _Recording:
-    """The screens that clicks can reach, nearest first, and the card of every box on them."""
+class _PrerenderedViewer:
+    """The screens that clicks can reach, breadth first, and the details card of every box on them."""
 
     def __init__(self, viewer: Viewer, memo: Memo) -> None:
-        self._viewer, self._maker, self._memo = viewer, Screens(viewer), memo
+        self._viewer = viewer
+        self._serializer = ScreenSerializer(viewer)
+        self._memo = memo
         self._screens: dict[str, Any] = {}
         self._cards: dict[str, list[Any]] = {}
         self._html: list[str] = []
-        self._known: dict[object, int] = {}
+        self._html_indices: dict[object, int] = {}
         self._explore()
-        start = self._maker.address(viewer.spot)
+        start = self._serializer.address(viewer.spot)
         self.json = {"start": start, "screens": self._screens, "cards": self._cards, "html": self._html}
 
     def _explore(self) -> None:
@@ -74,24 +77,25 @@ class _Recording:
         boxes = 0
         while waiting:
             spot = waiting.popleft()
-            if self._maker.address(spot) not in self._screens and (boxes < MAX_BOXES or spot in essential):
+            if self._serializer.address(spot) not in self._screens and (boxes < MAX_BOXES or spot in essential):
                 boxes += self._record(spot)
-                waiting += self._onward(spot)
+                waiting += self._find_linked_spots(spot)
 
     def _record(self, spot: Spot) -> int:
-        address = self._maker.address(spot)
-        self._screens[address] = self._maker.screen(spot)
+        """Store the screen at `spot` with its cards, and return how many boxes it has."""
+        address = self._serializer.address(spot)
+        self._screens[address] = self._serializer.screen(spot)
         cards = self._cards[address] = []
         for pane in range(len(self._viewer.sides)):
             for box in scene.boxes if (scene := self._viewer.scene(spot, pane)) else []:
-                if (key := (pane, box.content)) not in self._known:  # A node is on many screens.
-                    self._known[key] = len(self._html)
+                if (key := (pane, box.content)) not in self._html_indices:  # A node is on many screens.
+                    self._html_indices[key] = len(self._html)
                     self._html.append(to_html(details_of(box, self._memo)))
-                cards.append(self._maker.card(spot, pane, box) | {"html": self._known[key]})
+                cards.append(self._serializer.card(spot, pane, box) | {"html": self._html_indices[key]})
         return len(cards)
 
-    def _onward(self, spot: Spot) -> Iterable[Spot]:
-        """Every link but those to a node's neighbours, of which there is one for each node."""
+    def _find_linked_spots(self, spot: Spot) -> Iterable[Spot]:
+        """Yield the targets of all links on a screen, except those to a node's neighbours, which are too many."""
         viewer = self._viewer
         yield from (link.spot for link in viewer.instance_links(spot))
         for pane in range(len(viewer.sides)):

@@ -14,7 +14,7 @@ from nbtools.graph import provenance
 from nbtools.graph.view import View
 from nbtools.graph.view.excerpt import excerpt
 from nbtools.graph.view.folding import MAX_BOXES
-from nbtools.render.sketch import sketch
+from nbtools.render.results.sketch import sketch
 from tests.graph.stacks import branching, marked_up, node_named, stack
 
 

@@ -60,7 +60,7 @@ CASES = {
         (lambda s: s.generate("a", colour=1), "'colour'. Use those of transformers"),
         (lambda s: s.generate("a", generation_config={}), "must be a transformers.GenerationConfig"),
         (lambda s: s.generate_many(["a"], max_new_tokens=2), r"S.static_cache\(\)"),
-        (lambda s: s.generate("a").plot(), "Only Whisper's"),
+        (lambda s: s.generate("a").plot(), "Only token timestamps"),
         (lambda s: s.parity(nb.tiny("gpt2")), "Pass the model as reference="),
         (lambda s: s.parity(refrence=1), "Did you mean 'reference'"),
         (lambda s: s.parity(maxkl=1), "Did you mean 'max_kl'"),

@@ -12,11 +12,11 @@ def test_locate_names_the_step_and_the_module_and_a_bar_opens_another(mouse_on):
     _, session = exported("gpt2")
     mouse = mouse_on(nb.workbench(session))
     mouse.click("tab Diagnose", "Locate")
-    assert "No module departs" in mouse.text
+    assert "No module differs" in mouse.text
     assert not mouse.can_click("Blame")
 
     session.apply(scaling("transformer.h.2.mlp.c_fc.weight"))
-    assert "No module departs" not in mouse.text
+    assert "No module differs" not in mouse.text
     mouse.click("First broken step")
     assert "Step 1 broke parity" in mouse.text
     mouse.click("Locate")
@@ -31,7 +31,7 @@ def test_blame_repair_and_the_python_that_repeats_them(mouse_on):
     session.apply(S.quantize_weights())
     mouse = mouse_on(nb.workbench(session))
     mouse.click("tab Diagnose")
-    mouse.type("evidence", "Tea is made from leaves.")
+    mouse.type("test_inputs", "Tea is made from leaves.")
     mouse.click("Blame step 1", "bar transformer.h.1.mlp.c_proj")
     assert "Over 24 positions" in mouse.text
     assert "h / 1 / mlp / c_proj" in str(mouse.control.widget.panes.viewer)
@@ -57,7 +57,7 @@ def test_a_replacement_that_does_not_finish_leaves_everything_as_it_was(mouse_on
     session.undo()
     mouse = mouse_on(nb.workbench(session))
     mouse.click("tab Diagnose")
-    mouse.type("evidence", "Tea is made from leaves.")
+    mouse.type("test_inputs", "Tea is made from leaves.")
     mouse.click("Blame step 1")
     mouse.type("max_kl", "0.004")
     mouse.click("Repair")
@@ -66,7 +66,7 @@ def test_a_replacement_that_does_not_finish_leaves_everything_as_it_was(mouse_on
     def stop(*_, **__):
         if ending == "error":
             raise nb.Error("There is no room.")
-        mouse.control._desk.job.cancel()
+        mouse.control._state.job.cancel()
         progress.report("working")
 
     with monkeypatch.context() as patch:

@@ -6,7 +6,7 @@ import pytest
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.widgets.workbench.form import help_for
+from nbtools.widgets.workbench.panels.surgery_form import find_parameter_help
 from tests.widgets.mouse import text_of
 
 pytestmark = pytest.mark.quick
@@ -82,6 +82,6 @@ def test_help_is_an_entry_or_the_sentences_that_name_the_parameter():
     docstring = (
         "Shrink it. Set `bits=4` for\nless.\n\nArgs:\n    block: How many\n        share a scale.\n    other: No."
     )
-    assert help_for("bits", docstring) == "Set `bits=4` for less."
-    assert help_for("block", docstring) == "How many share a scale."
-    assert help_for("bit", docstring) == ""
+    assert find_parameter_help("bits", docstring) == "Set `bits=4` for less."
+    assert find_parameter_help("block", docstring) == "How many share a scale."
+    assert find_parameter_help("bit", docstring) == ""

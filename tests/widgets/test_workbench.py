@@ -14,7 +14,7 @@ from nbclient import NotebookClient
 import nbtools as nb
 from nbtools import surgery as S
 from nbtools.base import progress
-from nbtools.widgets.workbench.opening import nearby_models
+from nbtools.widgets.workbench.panels.model import find_local_models
 from tests.widgets.files import define_scale, silu_file
 from tests.widgets.mouse import until
 
@@ -241,12 +241,12 @@ def test_a_parameters_name_does_not_become_code(session, mouse_on):
 
 
 @pytest.mark.quick
-def test_nearby_models_are_those_that_can_be_opened(session, tmp_path):
+def test_find_local_models_are_those_that_can_be_opened(session, tmp_path):
     session.save(tmp_path / "out" / "saved")
     session.save(tmp_path / ".hidden")
     (tmp_path / "not UTF-8 \udce9.onnx").touch()
     session.save(tmp_path / "far" / "too" / "deep")
-    assert nearby_models(Path()) == ["toy.onnx", "out/saved"]
+    assert find_local_models(Path()) == ["toy.onnx", "out/saved"]
 
 
 def test_a_foreign_file_needs_no_torch(session, tmp_path):

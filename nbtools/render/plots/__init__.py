@@ -1,28 +1,24 @@
-"""Results as matplotlib figures. None touches pyplot, so a figure shows once and is freed like any object."""
+"""Draw results as matplotlib figures. None uses pyplot, so a figure shows once and is garbage-collected normally."""
 
-import importlib
 import pkgutil
 from typing import Any
 
 from nbtools.render.plots.canvas import Plot
 
-# By class name, since importing some of the classes imports torch.
+# The plotting function of each result, as "module:function". The keys are class names, to avoid importing torch.
 _FIGURES = {
-    "Benchmark": "timing:benchmark_figure",
-    "Blame": "diagnosis:blame_figure",
-    "Generation": "alignment:alignment_figure",
-    "Generations": "slots:slots_figure",
-    "Location": "diagnosis:location_figure",
-    "Parity": "parity:parity_figure",
-    "Profile": "timing:profile_figure",
+    "Benchmark": "timing:plot_benchmark",
+    "Blame": "diagnosis:plot_blame",
+    "Generation": "generation:plot_alignment",
+    "Generations": "generation:plot_slots",
+    "Location": "diagnosis:plot_location",
+    "Parity": "parity:plot_parity",
+    "Profile": "timing:plot_profile",
 }
-
-# Some modules register how an exhibit is painted.
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
 
 
 def figure_of(result: Any, *options: Any) -> Plot:
+    """Plot `result` with the function for its class or the nearest base class."""
     name = next(kind.__name__ for kind in type(result).__mro__ if kind.__name__ in _FIGURES)
     figure: Plot = pkgutil.resolve_name(f"{__name__}.{_FIGURES[name]}")(result, *options)
     return figure

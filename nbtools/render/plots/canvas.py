@@ -1,4 +1,4 @@
-"""What every plot shares: a figure that shows by itself, and users' text kept as text."""
+"""What all plots share: the colours, the figure class, and helpers that make user text safe to draw."""
 
 from __future__ import annotations
 
@@ -9,55 +9,60 @@ from typing import Any
 
 import numpy as np
 from matplotlib import font_manager
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 BLUE, ORANGE, RED, GREEN, GREY = "#3a76c4", "#d9822b", "#c93c3c", "#2e8b57", "#8a8f98"
 
-AS_TEXT = {"parse_math": False, "usetex": False}
-"""For every label that holds a user's text, or a `$` in it would start a formula."""
+AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+"""Pass this to every label that holds user text, or a `$` in it would start a formula."""
 
 
 class Plot(Figure):
+    """A figure that displays itself in a notebook."""
+
     def _repr_png_(self) -> bytes:
-        """A notebook knows how to show a figure only once pyplot has been used."""
+        """Render to PNG. Without this, a notebook shows figures only after pyplot has been used."""
         picture = BytesIO()
         self.savefig(picture, format="png")
         return picture.getvalue()
 
 
-def log_bars(axes: Any, places: np.ndarray, values: np.ndarray, colours: list[str], floor: float, reach: float) -> None:
-    """On a log scale. A value that is not finite fills the height."""
-    top = 10 * max(values[np.isfinite(values)].max(initial=0), reach, 100 * floor)
-    axes.bar(places, values.clip(floor, top), color=colours, width=0.75)
-    axes.set(yscale="log", ylim=(floor, top), xlim=(places[0] - 0.7, places[-1] + 0.7))
+def draw_log_bars(
+    axes: Axes, positions: np.ndarray, values: np.ndarray, colours: list[str], floor: float, tolerance: float
+) -> None:
+    """Draw bars on a log scale that runs from `floor` to above `tolerance`. An infinite value fills the height."""
+    top = 10 * max(values[np.isfinite(values)].max(initial=0), tolerance, 100 * floor)
+    axes.bar(positions, values.clip(floor, top), color=colours, width=0.75)
+    axes.set(yscale="log", ylim=(floor, top), xlim=(positions[0] - 0.7, positions[-1] + 0.7))
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def visible(token: str, longest: int = 14) -> str:
-    """`token` with its white space shown, and escapes for the characters that the font lacks."""
-    shown = "".join(map(_visible_character, token)) or "∅"
-    return shown if len(shown) <= longest else shown[: longest - 1] + "…"
+def format_token(token: str, max_length: int = 14) -> str:
+    """Make a token's white space visible, escape the characters that the font lacks, and truncate it."""
+    shown = "".join(map(_format_character, token)) or "∅"
+    return shown if len(shown) <= max_length else shown[: max_length - 1] + "…"
 
 
-def legible(text: str, longest: int) -> str:
-    """`visible` for a text of several words, which keeps plain spaces between them."""
-    words = " ".join(visible(word, longest) for word in text.split())
-    return words if len(words) <= longest else words[: longest - 1] + "…"
+def format_text(text: str, max_length: int) -> str:
+    """Format a text like `format_token`, but keep plain spaces between its words."""
+    words = " ".join(format_token(word, max_length) for word in text.split())
+    return words if len(words) <= max_length else words[: max_length - 1] + "…"
 
 
-def tail(path: str, longest: int) -> str:
-    """`legible` for a module's path, whose end says the most."""
-    shown = legible(path, sys.maxsize)
-    return shown if len(shown) <= longest else "…" + shown[1 - longest :]
+def format_path(path: str, max_length: int) -> str:
+    """Format a path like `format_text`, but truncate its start, since the end is the informative part."""
+    shown = format_text(path, sys.maxsize)
+    return shown if len(shown) <= max_length else "…" + shown[1 - max_length :]
 
 
-def _visible_character(character: str) -> str:
+def _format_character(character: str) -> str:
     if character == " ":
         return "·"
-    is_drawn = character.isprintable() and ord(character) in _drawn()
+    is_drawn = character.isprintable() and ord(character) in _load_font_charset()
     return character if is_drawn else character.encode("unicode_escape").decode()
 
 
 @cache
-def _drawn() -> frozenset[int]:
+def _load_font_charset() -> frozenset[int]:
     return frozenset(font_manager.get_font(font_manager.findfont(font_manager.FontProperties())).get_charmap())

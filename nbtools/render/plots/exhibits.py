@@ -1,4 +1,4 @@
-"""The thing itself beside PyTorch's: transcripts, labels, similarities, masks and keypoints."""
+"""Draw a parity check's exhibit: the graph's task outputs, such as labels, masks or audio, beside PyTorch's."""
 
 from __future__ import annotations
 
@@ -8,11 +8,17 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
-from nbtools.render.plots.canvas import AS_TEXT, BLUE, GREEN, GREY, RED, legible, tail
+from nbtools.data.metrics import magnitudes
+from nbtools.render.plots.canvas import AS_TEXT, BLUE, GREEN, GREY, RED, format_path, format_text
 
 if TYPE_CHECKING:
+    from matplotlib.figure import SubFigure
+
+    from nbtools.generation.result import Sound
+    from nbtools.parity.forward.audio import AudioComparison
     from nbtools.parity.forward.embeddings import Similarities
     from nbtools.parity.forward.general import Labels, Ranking, Scores
     from nbtools.parity.forward.keypoints import Keypoints
@@ -20,58 +26,62 @@ if TYPE_CHECKING:
     from nbtools.parity.forward.transcripts import Transcripts
     from nbtools.parity.measurements import Exhibit
 
-SIDES = ("PyTorch", "ONNX")
-_MOST_TRANSCRIPTS = 8
-_MOST_BARS = 16
+
+_SIDES = ("PyTorch", "ONNX")
+_MAX_TRANSCRIPTS = 8
+_MAX_BARS = 16
 _MARGIN_INCHES = 1.4
-_MOST_CELLS = 10
+_MAX_CELLS = 10
+_MAX_SPECTROGRAMS = 2
+_DYNAMIC_RANGE_DB = 70
 _COLOURS = colormaps["tab10"]
 
-Painter = TypeVar("Painter", bound=Callable[[Any, Any], None])
-_painters: dict[str, Callable[[Any, Any], None]] = {}
+Drawer = TypeVar("Drawer", bound=Callable[[Any, Any], None])
+_drawers: dict[str, Callable[[Any, Any], None]] = {}
 
 
-def paints(class_name: str) -> Callable[[Painter], Painter]:
-    """Register how an exhibit fills a figure. It goes by class name, since importing the classes imports torch."""
+def _draws(class_name: str) -> Callable[[Drawer], Drawer]:
+    """Register the function that draws an exhibit. The key is a class name, to avoid importing torch."""
 
-    def register(painter: Painter) -> Painter:
-        _painters[class_name] = painter
-        return painter
+    def register(drawer: Drawer) -> Drawer:
+        _drawers[class_name] = drawer
+        return drawer
 
     return register
 
 
-def draw_exhibit(figure: Any, exhibit: Exhibit) -> None:
-    _painters[type(exhibit).__name__](figure, exhibit)
+def draw_exhibit(figure: SubFigure, exhibit: Exhibit) -> None:
+    """Fill `figure` with the drawing for this kind of exhibit."""
+    _drawers[type(exhibit).__name__](figure, exhibit)
 
 
-@paints("Transcripts")
-def _transcripts(figure: Any, exhibit: Transcripts) -> None:
-    differs = [theirs != ours for theirs, ours in zip(exhibit.expected, exhibit.actual, strict=True)]
-    rows = _choose_rows(figure, differs, _MOST_TRANSCRIPTS, inches_per_row=1.2)
+@_draws("Transcripts")
+def _draw_transcripts(figure: SubFigure, exhibit: Transcripts) -> None:
+    differs = [expected != actual for expected, actual in zip(exhibit.expected, exhibit.actual, strict=True)]
+    rows = _choose_rows(figure, differs, _MAX_TRANSCRIPTS, inches_per_row=1.2)
     grid = figure.subplots(len(rows), 2, width_ratios=(2, 3), squeeze=False)
     for row, (picture, words) in zip(rows, grid, strict=True):
         if exhibit.inputs:
-            picture.set_title(tail(exhibit.inputs[row], 44), fontsize=9, loc="left", **AS_TEXT)
+            picture.set_title(format_path(exhibit.inputs[row], 44), fontsize=9, loc="left", **AS_TEXT)
         if (source := exhibit.sources[row]).ndim == 1:
             picture.plot(np.arange(len(source)) / (exhibit.sampling_rate or 1), source, color=GREY, linewidth=0.4)
             picture.set(yticks=[], xlabel="seconds" if exhibit.sampling_rate else "samples")
         else:
             _show_pixels(picture, source)
         texts = exhibit.expected[row], exhibit.actual[row]
-        for side, text, height in zip(SIDES, texts, (0.7, 0.3), strict=True):
+        for side, text, height in zip(_SIDES, texts, (0.7, 0.3), strict=True):
             colour = RED if text != texts[0] else "black"
-            lines = textwrap.fill(legible(text, 128), 66) or "(nothing)"
+            lines = textwrap.fill(format_text(text, 128), 66) or "(nothing)"
             words.text(0.1, height, side, color=GREY, ha="right", va="center", fontsize=9)
             words.text(0.12, height, lines, color=colour, va="center", family="monospace", fontsize=9.5, **AS_TEXT)
         words.axis("off")
 
 
-@paints("Labels")
-def _labels(figure: Any, exhibit: Labels) -> None:
-    gaps = [np.abs(np.subtract(each.expected, each.actual)).max() for each in exhibit.rankings]
-    shown = [exhibit.rankings[row] for row in _choose_rows(figure, gaps, _MOST_BARS, inches_per_row=0.45)]
-    axes = _paired_bars(
+@_draws("Labels")
+def _draw_labels(figure: SubFigure, exhibit: Labels) -> None:
+    differences = [np.abs(np.subtract(each.expected, each.actual)).max() for each in exhibit.rankings]
+    shown = [exhibit.rankings[row] for row in _choose_rows(figure, differences, _MAX_BARS, inches_per_row=0.45)]
+    axes = _draw_paired_bars(
         figure,
         [each.input for each in shown],
         [(each.expected[0], _bar_label(each, 0)) for each in shown],
@@ -82,21 +92,21 @@ def _labels(figure: Any, exhibit: Labels) -> None:
 
 
 def _bar_label(ranking: Ranking, place: int) -> str:
-    return legible(f"{ranking.token}/" * bool(ranking.tokens) + ranking.labels[place], 24)
+    return format_text(f"{ranking.token}/" * bool(ranking.tokens) + ranking.labels[place], 24)
 
 
-@paints("Scores")
-def _scores(figure: Any, exhibit: Scores) -> None:
-    gaps = np.abs(np.subtract(exhibit.expected, exhibit.actual)).tolist()
-    rows = _choose_rows(figure, gaps, _MOST_BARS, inches_per_row=0.45)
+@_draws("Scores")
+def _draw_scores(figure: SubFigure, exhibit: Scores) -> None:
+    differences = np.abs(np.subtract(exhibit.expected, exhibit.actual)).tolist()
+    rows = _choose_rows(figure, differences, _MAX_BARS, inches_per_row=0.45)
     sides = ([(side[row], f"{side[row]:.3g}") for row in rows] for side in (exhibit.expected, exhibit.actual))
-    _paired_bars(figure, [exhibit.inputs[row] for row in rows], *sides).set(xlabel="score", xmargin=0.15)
+    _draw_paired_bars(figure, [exhibit.inputs[row] for row in rows], *sides).set(xlabel="score", xmargin=0.15)
 
 
-def _paired_bars(figure: Any, inputs: Sequence[str], *sides: Sequence[tuple[float, str]]) -> Any:
-    """For each input, a bar for PyTorch and one for the graph, each with a label at its end."""
+def _draw_paired_bars(figure: SubFigure, inputs: Sequence[str], *sides: Sequence[tuple[float, str]]) -> Axes:
+    """Draw two labelled bars for each input: one for PyTorch and one for the graph."""
     axes, places = figure.subplots(), np.arange(len(inputs))
-    for side, bars, offset, colour in zip(SIDES, sides, (-0.2, 0.2), (GREY, BLUE), strict=True):
+    for side, bars, offset, colour in zip(_SIDES, sides, (-0.2, 0.2), (GREY, BLUE), strict=True):
         lengths = np.nan_to_num([length for length, _ in bars], posinf=0, neginf=0)
         drawn = axes.barh(places + offset, lengths, 0.4, color=colour, label=side)
         axes.bar_label(drawn, [label for _, label in bars], padding=3, fontsize=8, **AS_TEXT)
@@ -107,56 +117,61 @@ def _paired_bars(figure: Any, inputs: Sequence[str], *sides: Sequence[tuple[floa
     return axes
 
 
-def _short_name(name: str, longest: int) -> str:
-    """A text is known by its start, and a path by its end."""
-    return tail(name, longest) if "/" in name and " " not in name else legible(name, longest)
+def _short_name(name: str, max_length: int) -> str:
+    """Shorten an input's name, keeping the start of a text or the end of a path."""
+    return format_path(name, max_length) if "/" in name and " " not in name else format_text(name, max_length)
 
 
-def _choose_rows(figure: Any, differences: Sequence[float], most: int, inches_per_row: float) -> list[int]:
-    """The rows to draw, in their order. Where not all fit, the figure says that it has those that differ most."""
-    rows = sorted(np.argsort(-np.nan_to_num(np.array(differences, float), nan=np.inf), kind="stable")[:most].tolist())
+def _choose_rows(figure: SubFigure, differences: Sequence[float], max_rows: int, inches_per_row: float) -> list[int]:
+    """Choose the rows that differ most, in input order. Resize the figure for them, and say if any are left out."""
+    rows = sorted(
+        np.argsort(-np.nan_to_num(np.array(differences, float), nan=np.inf), kind="stable")[:max_rows].tolist()
+    )
     if len(rows) < len(differences):
-        _caption(figure, f"The {len(rows)} of {len(differences)} inputs on which the two sides differ most")
+        _add_caption(figure, f"The {len(rows)} of {len(differences)} inputs on which the two sides differ most")
     whole = figure.figure
     whole.set_figheight(max(whole.get_figheight(), _MARGIN_INCHES + inches_per_row * len(rows)))
     return rows
 
 
-def _caption(figure: Any, text: str) -> None:
+def _add_caption(figure: SubFigure, text: str) -> None:
     figure.supxlabel(text, fontsize=9, color=GREY, **AS_TEXT)
 
 
-def _name_the_one_shown(figure: Any, exhibit: Masks | Keypoints) -> None:
+def _caption_shown_input(figure: SubFigure, exhibit: Masks | Keypoints) -> None:
     others = f", where the two sides differ most of {len(exhibit.inputs)} inputs" * (len(exhibit.inputs) > 1)
-    _caption(figure, _short_name(exhibit.inputs[exhibit.row], 60) + others)
+    _add_caption(figure, _short_name(exhibit.inputs[exhibit.row], 60) + others)
 
 
-@paints("Similarities")
-def _similarities(figure: Any, exhibit: Similarities) -> None:
+@_draws("Similarities")
+def _draw_similarities(figure: SubFigure, exhibit: Similarities) -> None:
     rows, columns = (
-        [_short_name(name, 34) for name in names[:_MOST_CELLS]] for names in (exhibit.rows, exhibit.columns)
+        [_short_name(name, 34) for name in names[:_MAX_CELLS]] for names in (exhibit.rows, exhibit.columns)
     )
     is_square = exhibit.rows == exhibit.columns
     low, high = exhibit.expected.min(), exhibit.expected.max()
-    for axes, side, values in _sides(figure, exhibit, sharey=True):
-        shown = values[:_MOST_CELLS, :_MOST_CELLS]
+    for axes, side, values in _split_sides(figure, exhibit, sharey=True):
+        shown = values[:_MAX_CELLS, :_MAX_CELLS]
         axes.imshow(shown, cmap="Blues", vmin=low, vmax=high + (high - low) * 0.7 + 1e-9, aspect="auto")
         for (row, column), value in np.ndenumerate(shown):
             axes.text(column, row, f"{value:.3f}", ha="center", va="center", fontsize=9 if len(columns) < 8 else 7)
         axes.set_title(side, fontsize=10)
-        names, angle = (range(len(columns)), 0) if is_square else (columns, 90 * (sum(map(len, columns)) > 32))
+        names = [str(column) for column in range(len(columns))] if is_square else columns
+        angle = 90 if not is_square and sum(map(len, columns)) > 32 else 0
         axes.set_xticks(range(len(columns)), names, fontsize=9, rotation=angle, **AS_TEXT)
         numbered = [f"{name}  {row}" for row, name in enumerate(rows)]
         axes.set_yticks(range(len(rows)), numbered if is_square else rows, fontsize=9, **AS_TEXT)
     count = max(exhibit.expected.shape)
-    _caption(figure, legible(exhibit.title, 100) + f" (the first {_MOST_CELLS} of {count})" * (count > _MOST_CELLS))
+    _add_caption(
+        figure, format_text(exhibit.title, 100) + f" (the first {_MAX_CELLS} of {count})" * (count > _MAX_CELLS)
+    )
 
 
-@paints("Masks")
-def _masks(figure: Any, exhibit: Masks) -> None:
+@_draws("Masks")
+def _draw_masks(figure: SubFigure, exhibit: Masks) -> None:
     whole = (0, exhibit.side, exhibit.side, 0)
-    _name_the_one_shown(figure, exhibit)
-    for axes, side, masks in _sides(figure, exhibit):
+    _caption_shown_input(figure, exhibit)
+    for axes, side, masks in _split_sides(figure, exhibit):
         if exhibit.pixels is not None:
             _show_pixels(axes, exhibit.pixels)
         for prompt, mask in enumerate(masks):
@@ -176,25 +191,65 @@ def _masks(figure: Any, exhibit: Masks) -> None:
         axes.set_title(side + ", with the differences in red" * is_off, fontsize=10)
 
 
-@paints("Keypoints")
-def _keypoints(figure: Any, exhibit: Keypoints) -> None:
-    _name_the_one_shown(figure, exhibit)
-    for axes, side, points in _sides(figure, exhibit):
+@_draws("Keypoints")
+def _draw_keypoints(figure: SubFigure, exhibit: Keypoints) -> None:
+    _caption_shown_input(figure, exhibit)
+    for axes, side, points in _split_sides(figure, exhibit):
         _show_pixels(axes, exhibit.pixels)
-        for index, (point, theirs) in enumerate(zip(points, exhibit.expected, strict=True)):
-            axes.plot(*np.stack([theirs, point]).T, color=RED)
-            axes.scatter(*point, 110, [_COLOURS(index % 10)], edgecolors="white", zorder=3)
-            axes.text(*point, str(index), color="white", fontsize=7, ha="center", va="center", zorder=4)
+        for index, (point, expected) in enumerate(zip(points, exhibit.expected, strict=True)):
+            axes.plot(*np.stack([expected, point]).T, color=RED)
+            x, y = point
+            axes.scatter(x, y, 110, [_COLOURS(index % 10)], edgecolors="white", zorder=3)
+            axes.text(x, y, str(index), color="white", fontsize=7, ha="center", va="center", zorder=4)
         axes.set_title(side, fontsize=10)
 
 
-def _sides(figure: Any, exhibit: Any, **sharing: bool) -> Iterator[tuple[Any, str, np.ndarray]]:
-    return zip(figure.subplots(1, 2, **sharing), SIDES, (exhibit.expected, exhibit.actual), strict=True)
+def _split_sides(figure: SubFigure, exhibit: Any, sharey: bool = False) -> Iterator[tuple[Axes, str, np.ndarray]]:
+    """Split the figure in two, and yield the axes, name and values of PyTorch's side and of the graph's."""
+    return zip(figure.subplots(1, 2, sharey=sharey), _SIDES, (exhibit.expected, exhibit.actual), strict=True)
 
 
-def _show_pixels(axes: Any, pixels: np.ndarray) -> None:
-    """What the model saw, stretched back from its normalised range."""
+def _show_pixels(axes: Axes, pixels: np.ndarray) -> None:
+    """Show the model's input image, rescaled from its normalised range."""
     picture = (pixels - pixels.min()) / (np.ptp(pixels) or 1)
     picture = picture.transpose(1, 2, 0) if len(picture) == 3 else picture[0]
     axes.imshow(picture, cmap="gray", extent=(0, picture.shape[1], picture.shape[0], 0))
     axes.set(xticks=[], yticks=[])
+
+
+@_draws("AudioComparison")
+def _draw_spectrograms(figure: SubFigure, exhibit: AudioComparison) -> None:
+    sides = [_compute_spectrograms(result) if result else [] for result in (exhibit.expected, exhibit.actual)]
+    grid = figure.subplots(len(sides[0]), 2, squeeze=False, sharex=True, sharey=True)
+    is_mel = exhibit.expected.spectrogram is not None
+    for row, (name, expected, _) in enumerate(sides[0]):
+        low, high = np.nanmin(expected), np.nanmax(expected)
+        for axes, pictures in zip(grid[row], sides, strict=True):
+            if not pictures:
+                axes.text(0.5, 0.5, "did not finish", color=GREY, ha="center", transform=axes.transAxes)
+                continue
+            _, values, (width, height) = pictures[row]
+            scale = {"vmin": max(low, high - _DYNAMIC_RANGE_DB), "vmax": high, "cmap": "magma"}
+            axes.imshow(values.T, origin="lower", aspect="auto", extent=(0, width, 0, height), **scale)
+        grid[row, 0].set_ylabel(f"{name}, {'mel bin' if is_mel else 'kHz'}", fontsize=9)
+    grid[0, 0].set_xlim(0, max(width for pictures in sides for _, _, (width, _) in pictures))
+    for top, bottom, side in zip(grid[0], grid[-1], _SIDES, strict=True):
+        top.set_title(side, fontsize=10)
+        bottom.set_xlabel("frames" if is_mel else "seconds")
+    if (count := len(exhibit.expected.sequences)) > (shown := len({name.split()[1] for name, _, _ in sides[0]})):
+        figure.supxlabel(f"The first {shown} of {count} inputs", fontsize=9, color=GREY)
+
+
+def _compute_spectrograms(result: Sound) -> list[tuple[str, np.ndarray, tuple[float, ...]]]:
+    """Return the name, values and extent of each spectrogram: the model's mel frames, or one for each channel."""
+    if result.mels or not (rate := result.sampling_rate):
+        return [(f"row {row}", mel, mel.shape) for row, mel in enumerate(result.mels[:_MAX_SPECTROGRAMS])]
+    named = [
+        (f"row {row}{side}", wave)
+        for row, clip in enumerate(result.clips)
+        for side, wave in zip((" left", " right") if len(clip) == 2 else ("",), clip, strict=True)
+    ]
+    return [
+        (name, 20 * np.log10(magnitudes(wave) + 1e-9), (len(wave) / rate, rate / 2000))
+        for name, wave in named[:_MAX_SPECTROGRAMS]
+    ]

@@ -1,1 +1,1 @@
-"""Netron in a sandboxed frame, fed over the widget channel or from an offline file."""
+"""Netron in a sandboxed iframe. Its graphs come over the widget's comm channel, or from an offline HTML file."""

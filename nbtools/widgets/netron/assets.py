@@ -1,4 +1,4 @@
-"""The files that run in the browser: Netron's, read from the installed package, and those beside this one."""
+"""Load the code that runs in the browser: Netron's from the installed package, and ours from this folder."""
 
 from __future__ import annotations
 
@@ -15,23 +15,24 @@ from nbtools.base.errors import explain_errors
 _MODULES = "view base grapher dagre zip onnx onnx-proto protobuf text flatbuffers json".split()  # noqa: SIM905
 
 
-def own_file(name: str) -> str:
+def read_asset(name: str) -> str:
+    """Read a file of this folder."""
     return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
-def script(*names: str) -> str:
-    """Our modules, each after those it imports, as one. A widget and an offline file have no URL to import from."""
-    return "\n".join(re.sub(r'^import .* from "\./.*";\n', "", own_file(name), flags=re.M) for name in names)
+def join_modules(*names: str) -> str:
+    """Concatenate JavaScript modules, given in dependency order: a widget has no URL to import them from."""
+    return "\n".join(re.sub(r'^import .* from "\./.*";\n', "", read_asset(name), flags=re.M) for name in names)
 
 
-def packed(data: object) -> bytes:
-    """What `unpack` in viewer.js reads."""
+def pack_json(data: object) -> bytes:
+    """Serialize `data` as gzipped JSON, which `unpack` in viewer.js reads."""
     return gzip.compress(json.dumps(data, separators=(",", ":")).encode(), compresslevel=6, mtime=0)
 
 
 @cache
 def netron_bundle() -> bytes:
-    """Everything that a frame needs, about 400 kB."""
+    """Pack everything that the iframe needs to run Netron, which is about 400 kB."""
     with explain_errors(
         "Netron's files cannot be read", "Install a version that fits: pip install 'netron>=9.3,<9.4'."
     ):
@@ -41,27 +42,27 @@ def netron_bundle() -> bytes:
             return Path(str(package.locate_file(f"netron/{name}"))).read_text(encoding="utf-8")
 
         page = read("index.html")
-        return packed(
+        return pack_json(
             {
                 "version": package.version,
-                "modules": {name: _bare_imports(read(f"{name}.js")) for name in _MODULES},
-                "operators": _without_examples(read("onnx-metadata.json")),
-                "style": "\n".join([read("grapher.css"), _inner(page, "style"), own_file("frame.css")]),
-                "body": _inner(page, "body"),
-                "frame": own_file("frame.js"),
+                "modules": {name: _rewrite_imports(read(f"{name}.js")) for name in _MODULES},
+                "operators": _strip_examples(read("onnx-metadata.json")),
+                "style": "\n".join([read("grapher.css"), _extract_tag(page, "style"), read_asset("frame.css")]),
+                "body": _extract_tag(page, "body"),
+                "frame": read_asset("frame.js"),
             }
         )
 
 
-def _bare_imports(source: str) -> str:
-    """Relative names do not resolve from a blob, so an import map supplies bare ones."""
+def _rewrite_imports(source: str) -> str:
+    """Turn relative imports, which do not resolve from a blob URL, into bare names for the import map."""
     return re.sub(r"(from |import\()'\./([\w-]+)\.js'", r"\1'netron/\2'", source)
 
 
-def _without_examples(operators: str) -> str:
+def _strip_examples(operators: str) -> str:
     slim = [{key: value for key, value in entry.items() if key != "examples"} for entry in json.loads(operators)]
     return json.dumps(slim, separators=(",", ":"))
 
 
-def _inner(page: str, tag: str) -> str:
+def _extract_tag(page: str, tag: str) -> str:
     return "\n".join(re.findall(rf"<{tag}[^>]*>(.*?)</{tag}>", page, flags=re.S))

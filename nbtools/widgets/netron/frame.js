@@ -7,7 +7,7 @@ const SIGNS = { removed: "−", added: "+", changed: "~" };
 const MIN_ZOOM = 0.7; // Below this, labels are hard to read.
 const MARGIN = 24;
 
-const tell = (message) => parent.postMessage(message, "*");
+const notifyParent = (message) => parent.postMessage(message, "*");
 const notice = Object.assign(document.createElement("div"), { id: "notice" });
 
 function layoutWorker(dagre) {
@@ -38,7 +38,7 @@ function hostFor({ version, modules, operators }) {
   };
 }
 
-// Python decides what is inside a box, so Netron's ways into a subgraph all become a request to the parent.
+// Python decides what a box contains, so each Netron action that opens a subgraph becomes a request to the parent.
 class PaneView extends View {
   boxes = new Map();
 
@@ -58,7 +58,7 @@ class PaneView extends View {
   render(graph, signature) {
     for (const port of graph ? [...graph.inputs, ...graph.outputs] : []) port.name = port.value[0].description;
     const rendering = super.render(graph, signature); // builds the boxes now, and measures them a frame later
-    spellOutOperators();
+    expandOperatorNames();
     return rendering;
   }
 
@@ -66,13 +66,13 @@ class PaneView extends View {
     this.target?.select(this.boxes.has(name) ? [this.boxes.get(name)] : null);
   }
 
-  showNetronsPanel(name) {
+  showNetronSidebar(name) {
     super.showNodeProperties(this.boxes.get(name));
   }
 
   showNodeProperties(node) {
     const { left, width } = this.#elementOf(node.name).getBoundingClientRect();
-    tell({ type: "click", box: node.name, onRight: left + width > innerWidth * 0.6 });
+    notifyParent({ type: "click", box: node.name, onRight: left + width > innerWidth * 0.6 });
   }
 
   showTensorProperties(weight, source) {
@@ -86,17 +86,17 @@ class PaneView extends View {
     else super.showTargetProperties(graph);
   }
 
-  pushTarget(door) {
-    tell({ type: "open", address: door.description });
+  pushTarget(subgraph) {
+    notifyParent({ type: "open", address: subgraph.description });
   }
 
   refresh() {
-    for (const door of this.target.blocks) this.pushTarget(door);
+    for (const subgraph of this.target.blocks) this.pushTarget(subgraph);
     this.target.blocks.clear();
   }
 
   error(error) {
-    tell({ type: "failed", message: `Netron cannot draw this graph: ${error.message}` });
+    notifyParent({ type: "failed", message: `Netron cannot draw this graph: ${error.message}` });
   }
 
   #elementOf(name) {
@@ -107,7 +107,7 @@ class PaneView extends View {
     const element = this.#elementOf(node.name);
     element.dataset.box = node.name;
     element.classList.toggle("fold", node.type.module === FOLD_DOMAIN);
-    for (const door of element.querySelectorAll(".graph-node")) door.classList.add("door");
+    for (const button of element.querySelectorAll(".graph-node")) button.classList.add("subgraph-button");
   }
 
   // Shows everything if that stays readable; otherwise `elements`, from their top if they do not fit either.
@@ -138,7 +138,7 @@ function bounds(elements) {
 }
 
 // Netron shortens SkipLayerNormalization to "SkipLayerN…malization", and keeps the whole in brackets as a tooltip.
-function spellOutOperators() {
+function expandOperatorNames() {
   for (const header of document.querySelectorAll(".node-item-type")) {
     const [text, tooltip] = ["text", "title"].map((tag) => header.querySelector(tag));
     const whole = tooltip?.textContent.match(/^\[(.{22,40})\]$/)?.[1];
@@ -170,8 +170,8 @@ function manageInput() {
   // It also takes the focus after each drawing, which would interrupt typing in a cell.
   canvas.focus = () => document.hasFocus() && focus();
   addEventListener("click", (event) => event.target.closest("a") && event.preventDefault(), true);
-  addEventListener("click", ({ target }) => target.id === "background" && tell({ type: "click", box: null }));
-  addEventListener("keydown", ({ key }) => key === "Escape" && tell({ type: "click", box: null }));
+  addEventListener("click", ({ target }) => target.id === "background" && notifyParent({ type: "click", box: null }));
+  addEventListener("keydown", ({ key }) => key === "Escape" && notifyParent({ type: "click", box: null }));
 }
 
 // A frame in a hidden tab has no size, and boxes measured there come out empty.
@@ -184,7 +184,7 @@ function hasSize() {
 
 async function draw(view, drawing) {
   delete document.documentElement.dataset.drawn;
-  notice.textContent = drawing ? "Drawing…" : "This part is only on the other side.";
+  notice.textContent = drawing ? "Drawing…" : "This graph exists only on the other side.";
   if (!drawing) return view.show("welcome");
   try {
     await hasSize();
@@ -213,10 +213,10 @@ export async function start(netron) {
     if (source !== parent) return;
     Object.assign(state, data);
     if ("dark" in data) setDark(data.dark);
-    // Netron draws one graph at a time. Of those that pile up meanwhile, only the last matters.
+    // Netron draws one graph at a time. Of the requests that queue up meanwhile, only the last is drawn.
     if ("drawing" in data) queue = queue.then(() => data.drawing === state.drawing && draw(view, data.drawing));
     if ("selected" in data) queue = queue.then(() => view.highlight(state.selected));
-    if ("properties" in data) view.showNetronsPanel(data.properties);
+    if ("properties" in data) view.showNetronSidebar(data.properties);
   });
-  tell({ type: "ready" });
+  notifyParent({ type: "ready" });
 }

@@ -5,13 +5,13 @@ const embedded = (element) => unpack(Uint8Array.from(atob(element.textContent), 
 
 function play(host, netron, { start, screens, cards, html }) {
   const visited = [start];
-  const isHeld = (link) => link.to in screens;
+  const isIncluded = (link) => link.to in screens;
   const show = () => viewer.show({ ...screens[visited.at(-1)], searchable: false, back: visited.length > 1 });
   const viewer = new Viewer(host, netron, (action) => {
     viewer.showError("");
     if ("select" in action) {
       const card = cards[action.at].find(({ pane, box }) => pane === action.pane && box === action.select);
-      viewer.showCard(card && { ...card, html: html[card.html], links: card.links.filter(isHeld) });
+      viewer.showCard(card && { ...card, html: html[card.html], links: card.links.filter(isIncluded) });
     } else if (action.back) {
       visited.pop();
       show();
@@ -19,7 +19,7 @@ function play(host, netron, { start, screens, cards, html }) {
       if (action.go !== visited.at(-1)) visited.push(action.go);
       show();
     } else {
-      viewer.showError("That place was left out to keep this file small. Open the model in a notebook to see it.");
+      viewer.showError("That view was left out to keep this file small. Open the model in a notebook to see it.");
     }
   });
   show();

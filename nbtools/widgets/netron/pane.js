@@ -1,6 +1,6 @@
 // One sandboxed frame that runs Netron. It has no origin and may fetch nothing, so all it needs is posted to it.
 
-// Runs in the frame: greets the parent, then turns the bundle that comes back into modules.
+// Runs in the frame: asks the parent for the Netron bundle, and loads it as modules.
 function boot() {
   const { nonce } = document.currentScript;
   const url = (source) => URL.createObjectURL(new Blob([source], { type: "text/javascript" }));
@@ -58,7 +58,7 @@ export class Pane {
     removeEventListener("message", this.#listener);
   }
 
-  // A frame reloads whenever its cell is moved, so every greeting gets a full answer.
+  // A frame reloads whenever its cell is moved, so each "hello" is answered with the whole bundle and state.
   #receive(message) {
     if (message?.type === "hello") this.post({ netron: this.#netron });
     else if (message?.type === "ready") this.post(this.#state);

@@ -1,4 +1,4 @@
-"""A viewer as the JSON that viewer.js draws. The live widget and the offline file send the same."""
+"""Serialize a viewer to the JSON that viewer.js draws, for both the live widget and the offline file."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from nbtools.render.page import describe
 Json = dict[str, Any]
 
 
-class Screens:
-    """Gives each spot an address, which is all that the browser knows of it and sends back."""
+class ScreenSerializer:
+    """Builds the JSON of screens and cards. The browser knows a `Spot` only by the address given to it here."""
 
     def __init__(self, viewer: Viewer) -> None:
         self.viewer = viewer
@@ -27,12 +27,14 @@ class Screens:
         self._prefix = uuid.uuid4().hex[:6]  # so that a late click on one viewer cannot move the next
 
     def address(self, spot: Spot) -> str:
+        """Return the opaque id of `spot`, and assign one on first use."""
         if spot not in self._addresses:
             self._addresses[spot] = f"{self._prefix}-{len(self.spots)}"
             self.spots[self._addresses[spot]] = spot
         return self._addresses[spot]
 
     def screen(self, spot: Spot) -> Json:
+        """Serialize the toolbar, the diff entries and the panes at `spot`."""
         viewer = self.viewer
         return {
             "address": self.address(spot),
@@ -46,7 +48,7 @@ class Screens:
         }
 
     def card(self, spot: Spot, pane: int, box: Box) -> Json:
-        """What a click on `box` shows, but for the `html` of its details."""
+        """Serialize the card that a click on `box` opens. The caller adds the details as `html`."""
         return {"pane": pane, "box": box.name, "links": self._links(self.viewer.box_links(spot, pane, box))}
 
     def _pane(self, spot: Spot, pane: int) -> Json:

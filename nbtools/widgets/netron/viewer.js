@@ -9,9 +9,9 @@ export async function unpack(bytes) {
 
 // Children are elements or plain text, so no name from a model is ever read as markup.
 function element(tag, name, children = [], properties = {}) {
-  const made = Object.assign(document.createElement(tag), { className: `nbv-${name}` }, properties);
-  made.append(...children);
-  return made;
+  const node = Object.assign(document.createElement(tag), { className: `nbv-${name}` }, properties);
+  node.append(...children);
+  return node;
 }
 
 const systemTheme = matchMedia("(prefers-color-scheme: dark)");
@@ -38,22 +38,22 @@ export class Viewer {
   constructor(host, netron, act) {
     this.#netron = netron;
     this.#act = act;
-    this.story = element("div", "story");
+    this.diff = element("div", "diff");
     this.toolbar = element("div", "toolbar");
     this.error = element("div", "error", [], { role: "alert" });
     this.card = element("div", "card", [], { hidden: true });
     this.status = element("div", "status", ["Waiting for the kernel…"], { role: "status", hidden: true });
     this.stage = element("div", "stage", [this.card, this.status]);
-    this.root = element("div", "viewer", [this.story, this.toolbar, this.error, this.stage], { tabIndex: -1 });
+    this.root = element("div", "viewer", [this.diff, this.toolbar, this.error, this.stage], { tabIndex: -1 });
     this.root.classList.add("mathjax_ignore", "tex2jax_ignore"); // or a `$` in a name could start a formula
-    this.#keepKeys();
+    this.#captureKeys();
     this.#themeObserver.observe(document.body, { attributeFilter: ["data-jp-theme-light", "data-vscode-theme-kind"] });
     systemTheme.addEventListener("change", this.#followTheme);
     host.append(this.root);
   }
 
-  // In JupyterLab a stray `d d` deletes the cell.
-  #keepKeys() {
+  // Keep key presses from JupyterLab, where a stray `d d` deletes the cell.
+  #captureKeys() {
     this.root.dataset.lmSuppressShortcuts = "true";
     this.root.addEventListener("keydown", (event) => {
       event.stopPropagation();
@@ -64,7 +64,7 @@ export class Viewer {
   dispose() {
     this.#themeObserver.disconnect();
     systemTheme.removeEventListener("change", this.#followTheme);
-    this.#keepPanes(0);
+    this.#setPaneCount(0);
   }
 
   setHeight(pixels) {
@@ -90,9 +90,9 @@ export class Viewer {
     this.root.hidden = !screen;
     if (!screen) return;
     this.showCard(null);
-    this.#showStory(screen);
+    this.#showDiff(screen);
     this.#fill(this.toolbar, this.#tools(screen));
-    this.#keepPanes(screen.panes.length);
+    this.#setPaneCount(screen.panes.length);
     screen.panes.forEach((content, index) => this.#showPane(this.#panes[index], content));
     this.#followTheme();
   }
@@ -111,15 +111,15 @@ export class Viewer {
       this.#panes[card.pane].pane.post({ properties: card.box });
       this.card.hidden = true;
     });
-    const facts = element("div", "facts", [], { innerHTML: card.html }); // escaped by nbtools.render
-    return [close, facts, element("div", "links", [...card.links.map((link) => this.#link(link)), more])];
+    const details = element("div", "details", [], { innerHTML: card.html }); // escaped by nbtools.render
+    return [close, details, element("div", "links", [...card.links.map((link) => this.#link(link)), more])];
   }
 
-  #showStory({ title, entries, remarks }) {
-    const scrolled = this.story.querySelector(".nbv-entries")?.scrollTop ?? 0;
+  #showDiff({ title, entries, remarks }) {
+    const scrolled = this.diff.querySelector(".nbv-entries")?.scrollTop ?? 0;
     const list = element("div", "entries", entries.map((link) => this.#link(link, "entry")));
     const below = element("div", "remarks", [remarks.join("  ·  ")]);
-    this.#fill(this.story, title ? [element("div", "title", [title]), list, below] : []);
+    this.#fill(this.diff, title ? [element("div", "title", [title]), list, below] : []);
     list.scrollTop = scrolled;
   }
 
@@ -142,7 +142,7 @@ export class Viewer {
     return element("input", "search", [], { type: "search", placeholder: label, ariaLabel: label, onkeydown });
   }
 
-  #keepPanes(count) {
+  #setPaneCount(count) {
     for (const { pane, column } of this.#panes.splice(count)) {
       pane.dispose();
       column.remove();
@@ -164,7 +164,7 @@ export class Viewer {
     pane.set({ drawing });
   }
 
-  // The frame shows a stranger's file, so what it says is only ever taken as text.
+  // The frame shows an untrusted file, so its messages are only ever used as text.
   #handle(index, { type, box, onRight, address, message }) {
     this.#clickedOnRight = Boolean(onRight);
     if (type === "click") this.#select(index, box === null ? null : String(box));

@@ -1,4 +1,4 @@
-// Joins a viewer to its Python widget.
+// Connects a viewer to its Python widget.
 import { Viewer, unpack } from "./viewer.js";
 
 async function render({ model, el }) {

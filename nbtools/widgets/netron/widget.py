@@ -11,45 +11,45 @@ import traitlets
 from nbtools.graph.view import View, Viewer
 from nbtools.graph.view.viewer import Event
 from nbtools.render import to_html
-from nbtools.widgets import saved
-from nbtools.widgets.errors import message_of
-from nbtools.widgets.netron.assets import netron_bundle, own_file, packed, script
-from nbtools.widgets.netron.screens import Screens
+from nbtools.widgets.display import display_with_fallback, format_error
+from nbtools.widgets.netron.assets import join_modules, netron_bundle, pack_json, read_asset
+from nbtools.widgets.netron.screens import ScreenSerializer
 
 
-class _Netron(anywidget.AnyWidget):
-    """Never displayed. It carries Netron to the browser once, as state, which a busy kernel cannot hold up."""
+class _NetronAssets(anywidget.AnyWidget):
+    """A hidden widget that sends Netron's code to the browser once, as state, so a busy kernel cannot delay it."""
 
     _esm = "export default {};"
     bundle = traitlets.Bytes().tag(sync=True)
-    _shared: _Netron | None = None
+    _shared: _NetronAssets | None = None
 
     @classmethod
-    def shared(cls) -> _Netron:
+    def shared(cls) -> _NetronAssets:
         if cls._shared is None or cls._shared.comm is None:
             cls._shared = cls(bundle=netron_bundle())
         return cls._shared
 
 
 class NetronWidget(anywidget.AnyWidget):
-    """Draws `viewer`. Assigning another one, or `None`, reuses the frames, which is how a larger widget embeds this."""
+    """Shows `viewer` in Netron. Assigning another viewer, or `None`, reuses the iframes, as the workbench does."""
 
-    _esm = script("pane.js", "viewer.js", "widget.js")
-    _css = own_file("viewer.css")
+    _esm = join_modules("pane.js", "viewer.js", "widget.js")
+    _css = read_asset("viewer.css")
 
     viewer = traitlets.Instance(Viewer, allow_none=True)
-    height = traitlets.Int(460, min=100, help="Of the panes, in pixels.").tag(sync=True)
+    height = traitlets.Int(460, min=100, help="The height of the panes, in pixels.").tag(sync=True)
     error = traitlets.Unicode().tag(sync=True)
 
-    _netron = traitlets.Instance(_Netron).tag(sync=True, **ipywidgets.widget_serialization)
+    _netron = traitlets.Instance(_NetronAssets).tag(sync=True, **ipywidgets.widget_serialization)
     _screen = traitlets.Bytes().tag(sync=True)
     _card = traitlets.Any().tag(sync=True)
 
-    display_with_fallback = staticmethod(saved.display_with_fallback)  # for the viewer, which may not import it
+    # The viewer calls this through its widget, because its layer may not import this package.
+    display_with_fallback = staticmethod(display_with_fallback)
 
     def __init__(self, viewer: Viewer | None = None, **traits: Any) -> None:
-        self._screens: Screens | None = None
-        super().__init__(_netron=_Netron.shared(), **traits)
+        self._screens: ScreenSerializer | None = None
+        super().__init__(_netron=_NetronAssets.shared(), **traits)
         self.on_msg(self._receive)
         self.viewer = viewer
 
@@ -58,10 +58,11 @@ class NetronWidget(anywidget.AnyWidget):
         super().close()
 
     @traitlets.observe("viewer")
-    def _adopt(self, _: object) -> None:
+    def _on_viewer_change(self, _: object) -> None:
         self._stop_watching()
         if self.viewer is not None:
-            self._screens, self._unwatch = Screens(self.viewer), self.viewer.watch(self._update)
+            self._screens = ScreenSerializer(self.viewer)
+            self._unwatch = self.viewer.watch(self._update)
         self._update("moved")
 
     def _stop_watching(self) -> None:
@@ -77,20 +78,21 @@ class NetronWidget(anywidget.AnyWidget):
                 return
             viewer = self._screens.viewer
             if event == "moved":
-                self._screen = packed(self._screens.screen(viewer.spot) | {"back": bool(viewer.visited)})
+                self._screen = pack_json(self._screens.screen(viewer.spot) | {"back": bool(viewer.visited)})
             card = viewer.selected and self._screens.card(viewer.spot, *viewer.selected)
             self._card = card and card | {"html": to_html(viewer.selection)}
 
     def _receive(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
         try:
             if self._screens is not None:
-                _act(self._screens, message)
+                _handle_message(self._screens, message)
         except Exception as error:
-            self.error = message_of(error)
+            self.error = format_error(error)
         self.send("done")
 
 
-def _act(screens: Screens, message: dict[str, Any]) -> None:
+def _handle_message(screens: ScreenSerializer, message: dict[str, Any]) -> None:
+    """Apply a message from the browser to the viewer. A stale message, about an earlier screen, is ignored."""
     viewer = screens.viewer
     match message:
         case {"go": str(address)} if address in screens.spots:

@@ -1,4 +1,4 @@
-"""An image to point at. It passes clicks and boxes to the user's function, and shows the mask that comes back."""
+"""An interactive image for segmentation: clicks and boxes go to the user's function, and its mask is overlaid."""
 
 from __future__ import annotations
 
@@ -16,13 +16,16 @@ from PIL import Image
 from nbtools.base.errors import Error, explain_errors
 from nbtools.data.images import opened_images
 from nbtools.data.inputs import as_array
-from nbtools.widgets.saved import display_with_fallback
+from nbtools.widgets.display import display_with_fallback
 
-_TINT, _OPACITY = (30, 144, 255), 140
-_LARGEST_SHOWN = (900, 900)
+_TINT = (30, 144, 255)
+_OPACITY = 140
+_MAX_DISPLAY_SIZE = (900, 900)
 
 
 class Pointer(anywidget.AnyWidget):
+    """An image that collects point and box prompts, and overlays the mask that `segment` returns for them."""
+
     _esm = Path(__file__).with_name("pointer.js").read_text(encoding="utf-8")
 
     _size: Any = traitlets.List().tag(sync=True)
@@ -33,13 +36,14 @@ class Pointer(anywidget.AnyWidget):
 
     def __init__(self, image: Image.Image, segment: Callable[..., Any]) -> None:
         super().__init__(
-            _size=list(image.size), _picture=_data_url(image), prompt={"points": [], "labels": [], "box": None}
+            _size=list(image.size), _picture=_to_data_url(image), prompt={"points": [], "labels": [], "box": None}
         )
         self._image, self._segment = image, segment
         self.observe(self._show_mask, "prompt")
 
     def _show_mask(self, _change: object) -> None:
-        shown, self._error = self._image.copy(), ""
+        shown = self._image.copy()
+        self._error = ""
         try:
             if self.prompt["points"] or self.prompt["box"]:
                 with explain_errors("The function failed", "Call it by hand to see where."):
@@ -49,7 +53,7 @@ class Pointer(anywidget.AnyWidget):
                 shown.paste(_TINT, mask=Image.fromarray(((mask > 0) * _OPACITY).astype(np.uint8)))
         except Error as error:
             self._error = str(error)
-        self._picture = _data_url(shown)
+        self._picture = _to_data_url(shown)
 
     def _ipython_display_(self) -> None:
         shown = self._repr_mimebundle_()
@@ -58,14 +62,27 @@ class Pointer(anywidget.AnyWidget):
 
 
 def pointer(image: Any, segment: Callable[..., Any]) -> Pointer:
-    """Show `image`, and call `segment(points, labels, box)` for a mask whenever the user clicks or drags on it."""
+    """Show an image, and segment it whenever the user clicks or drags a box on it.
+
+    Args:
+        image: A PIL image, an array or a path.
+        segment: Called as `segment(points=, labels=, box=)`. `points` are `[x, y]` in pixels, each label is 1 to
+            include or 0 to exclude, and `box` is `[left, top, right, bottom]` or `None`. It returns a mask of shape
+            `(height, width)`.
+
+    Returns:
+        The widget. Its `.prompt` holds the current points, labels and box.
+
+    Raises:
+        Error: If `segment` is not callable, or the image cannot be opened.
+    """
     if not callable(segment):
         raise Error(f"segment must be a function of points, labels and box, not {type(segment).__name__}.")
     return Pointer(opened_images([image])[0], segment)
 
 
-def _data_url(image: Image.Image) -> str:
+def _to_data_url(image: Image.Image) -> str:
     small, file = image.copy(), BytesIO()
-    small.thumbnail(_LARGEST_SHOWN)
+    small.thumbnail(_MAX_DISPLAY_SIZE)
     small.save(file, "JPEG", quality=90)
     return f"data:image/jpeg;base64,{b64encode(file.getvalue()).decode()}"

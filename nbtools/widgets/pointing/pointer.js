@@ -1,3 +1,5 @@
+// Draws the image with its points and box, and sends clicks and drags to Python as the prompt.
+
 const SVG = "http://www.w3.org/2000/svg";
 const SHORTEST_DRAG = 6;
 

@@ -1,9 +1,15 @@
-"""The workbench, and those of its panels that also work alone. None imports torch until a model needs it."""
+"""The workbench, and those of its panels that also work as separate widgets. None imports torch until needed.
 
-from nbtools.widgets.workbench.alone import ParityExplorer, Stepper, SurgeryPicker
-from nbtools.widgets.workbench.whole import Workbench
+From the top down: `controls` has the widgets, `panels/` their tabs, and `state` what the tabs share. `jobs` runs
+library calls in the background, `recorder` writes them down as Python, and `dom/` draws in the browser.
+"""
+
+from nbtools.widgets.workbench.controls import ParityExplorer, Stepper, SurgeryPicker, Workbench
 
 # A user calls these as functions, like `nb.export`.
-parity_explorer, stepper, surgery_picker, workbench = ParityExplorer, Stepper, SurgeryPicker, Workbench
+parity_explorer = ParityExplorer
+stepper = Stepper
+surgery_picker = SurgeryPicker
+workbench = Workbench
 
 __all__ = ["parity_explorer", "stepper", "surgery_picker", "workbench"]

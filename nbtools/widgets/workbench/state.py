@@ -1,4 +1,4 @@
-"""What the panels of one widget share: the session, the script, what was typed, and the work that is running."""
+"""The state that the panels of one widget share."""
 
 from __future__ import annotations
 
@@ -9,42 +9,55 @@ from typing import Any
 
 from nbtools.session.session import Session
 from nbtools.session.step import Step
-from nbtools.widgets.errors import message_of
-from nbtools.widgets.workbench.elements import Action, Element, element, span
-from nbtools.widgets.workbench.job import Cancelled, Job
-from nbtools.widgets.workbench.script import Script, moves
+from nbtools.widgets.display import format_error
+from nbtools.widgets.workbench.dom.elements import Action, Element, element, span
+from nbtools.widgets.workbench.jobs import BackgroundJob, Cancelled
+from nbtools.widgets.workbench.recorder import CodeRecorder, format_history_change
 
 
 class WorkbenchState:
-    def __init__(self, redraw: Callable[[], None], given: str) -> None:
+    """Everything that a widget is drawn from.
+
+    Attributes:
+        recorder: The Python that repeats the clicks so far.
+        fields: The text of each input field, by name.
+        session: The session on display, if there is one yet.
+        job: The work that is running, if any. Only one job runs at a time.
+        error: The message of the last failure.
+        notice: A message about the last success, for the status line.
+    """
+
+    def __init__(self, redraw: Callable[[], None], comment: str) -> None:
         self.redraw = redraw
-        self.script = Script(given)
-        self.typed: dict[str, str] = {}
+        self.recorder = CodeRecorder(comment)
+        self.fields: dict[str, str] = {}
         self.session: Session | None = None
-        self.job: Job | None = None
+        self.job: BackgroundJob | None = None
         self.error = ""
         self.notice = ""
         self._job_thread: threading.Thread | None = None
-        self._seen: tuple[list[Step], list[Step]] = ([], [])
+        self._last_history: tuple[list[Step], list[Step]] = ([], [])
         self._stop_observing: Callable[[], None] = lambda: None
 
-    def adopt(self, session: Session | None) -> None:
+    def set_session(self, session: Session | None) -> None:
+        """Show `session`, and follow its changes from here on. `None` releases the current one."""
         self._stop_observing()
         self._stop_observing = lambda: None
         self.session = session
-        self.typed.pop("reference", None)  # it was the previous model's
+        self.fields.pop("reference", None)  # It belonged to the previous model.
         if session is not None:
-            self._seen = session.history, session.undone
-            self._stop_observing = session.observe(lambda: self._follow(session))
+            self._last_history = session.history, session.undone
+            self._stop_observing = session.observe(lambda: self._on_session_change(session))
 
-    def task(self, title: str, work: Callable[..., object], *args: Any) -> Action | None:
-        """The action of a button that calls the library. There is none while other work runs."""
-        return None if self.job else lambda: self._start(title, lambda: work(*args))
+    def job_action(self, title: str, work: Callable[..., object], *args: Any) -> Action | None:
+        """Return a button action that runs `work(*args)` as a job, or `None`, to disable it, while a job runs."""
+        return None if self.job else lambda: self._start_job(title, lambda: work(*args))
 
     @contextmanager
-    def all_or_nothing(self) -> Iterator[None]:
-        """For an action of several calls: if it fails or is cancelled, take back its undos, redos and lines."""
-        session, written = self.session, len(self.script.lines)
+    def transaction(self) -> Iterator[None]:
+        """Group several calls. If one fails or is cancelled, restore the history position and the recorded code."""
+        session = self.session
+        line_count = len(self.recorder.lines)
         applied = len(session.history) if session else 0
         try:
             yield
@@ -53,47 +66,50 @@ class WorkbenchState:
                 session.undo()
             while session and len(session.history) < applied and session.undone:
                 session.redo()
-            del self.script.lines[written:]
+            del self.recorder.lines[line_count:]
             raise
 
-    def complain(self, error: BaseException) -> None:
-        self.error = message_of(error)
+    def show_error(self, error: BaseException) -> None:
+        self.error = format_error(error)
 
     def text(self, name: str) -> str:
-        return self.typed.get(name, "").strip()
+        """Return the text of a field, without surrounding white space."""
+        return self.fields.get(name, "").strip()
 
     def field(
         self, name: str, label: str, *, wide: bool = False, lines: int = 1, choices: Sequence[str] = (), **more: object
     ) -> Element:
-        """A labelled input, whose text arrives in `typed[name]`. `data_enter=` names the button that Enter presses."""
+        """Build a labelled input that is bound to `fields[name]`. `data_enter=` names the button that Enter clicks."""
         tag = "select" if choices else "textarea" if lines > 1 else "input"
         options = (element("option", "", choice, value=choice) for choice in choices)
-        value = self.typed.get(name, "")
+        value = self.fields.get(name, "")
         entry = element(tag, "input", *options, name=name, value=value, rows=lines, spellcheck=False, **more)
         return element("label", "field wide" if wide else "field", span("hint", label), entry)
 
-    def _start(self, title: str, work: Callable[[], object]) -> None:
-        def marked() -> None:
+    def _start_job(self, title: str, work: Callable[[], object]) -> None:
+        def run_on_job_thread() -> None:
             self._job_thread = threading.current_thread()
             work()
 
         if self.job is None:
             self.error = self.notice = ""
-            self.job = Job(title, marked, self.redraw, self._end)
+            self.job = BackgroundJob(title, run_on_job_thread, self.redraw, self._on_job_end)
             self.job.start()
 
-    def _end(self, raised: BaseException | None) -> None:
+    def _on_job_end(self, raised: BaseException | None) -> None:
         if isinstance(raised, Cancelled):
             self.notice = "Cancelled."
         elif raised is not None:
-            self.complain(raised)
+            self.show_error(raised)
         self.job = None
         self.redraw()
 
-    def _follow(self, session: Session) -> None:
-        """A change made in a cell or in another widget joins the script too, or the script would not repeat it."""
+    def _on_session_change(self, session: Session) -> None:
+        """Redraw, and record a change that came from a cell or another widget, so that the code still repeats it."""
         if threading.current_thread() is not self._job_thread:
-            self.script.lines += [f"{line}  # done elsewhere" for line in moves(*self._seen, session.history)]
+            self.recorder.lines += [
+                f"{line}  # done elsewhere" for line in format_history_change(*self._last_history, session.history)
+            ]
             self.error = self.notice = ""
-        self._seen = session.history, session.undone
+        self._last_history = session.history, session.undone
         self.redraw()

@@ -1,0 +1,89 @@
+// Mirrors the trees that Python draws, and sends back each click together with the contents of the fields.
+
+const REGIONS = ["_head", "_body", "_foot"];
+const drawn = new WeakMap(); // the tree that each element was last drawn from
+
+// Elements are reused where possible, so that focus, scrolling, open <details> and Netron's frames survive a redraw.
+function mirror(parent, trees) {
+  trees.forEach((tree, index) => {
+    let node = parent.childNodes[index];
+    if (!node || !isSameKind(node, tree)) {
+      const created = typeof tree === "string" ? new Text() : document.createElement(tree.tag);
+      node ? node.replaceWith(created) : parent.append(created);
+      node = created;
+    }
+    if (typeof tree !== "string") update(node, tree);
+    else if (node.data !== tree) node.data = tree;
+  });
+  while (parent.childNodes.length > trees.length) parent.lastChild.remove();
+}
+
+function isSameKind(node, tree) {
+  if (typeof tree === "string") return node instanceof Text;
+  const old = drawn.get(node);
+  return old?.tag === tree.tag && ["class", "name"].every((name) => old.attributes[name] === tree.attributes[name]);
+}
+
+function update(node, tree) {
+  const old = drawn.get(node) ?? { attributes: {}, html: null };
+  drawn.set(node, tree);
+  for (const name in old.attributes) if (!(name in tree.attributes)) node.removeAttribute(name);
+  for (const [name, value] of Object.entries(tree.attributes)) {
+    if (old.attributes[name] !== value) node.setAttribute(name, value);
+  }
+  if (tree.html !== null) {
+    if (tree.html !== old.html) node.innerHTML = tree.html; // escaped by nbtools.render
+  } else if (!node.matches(".nbw-panes")) {
+    mirror(node, tree.children);
+  }
+  const { name, value } = tree.attributes;
+  if (name && value !== old.attributes.value && node !== document.activeElement) node.value = value;
+}
+
+function listen(root, model) {
+  const send = (click) => {
+    const fields = [...root.querySelectorAll(".nbw-input")].map((field) => [field.name, field.value]);
+    model.send({ fields: Object.fromEntries(fields), click });
+  };
+  root.addEventListener("change", ({ target }) => target.matches(".nbw-input") && send());
+  root.addEventListener("click", ({ target }) => {
+    const button = target.closest("button[data-key]");
+    if (button?.ariaDisabled === "false") send(button.dataset.key);
+    if (target.matches(".nbw-copy")) copy(root.querySelector(".nbw-code"), target);
+  });
+  // Keep key presses from JupyterLab, where a stray `d d` deletes the cell.
+  root.dataset.lmSuppressShortcuts = "true";
+  root.addEventListener("keydown", (event) => {
+    event.stopPropagation();
+    if (event.key === "Enter" && event.target.dataset.enter) send(event.target.dataset.enter);
+  });
+}
+
+// Without HTTPS there is no clipboard API, so the code is also selected for the user to copy.
+async function copy(code, button) {
+  getSelection().selectAllChildren(code);
+  const isCopied = await navigator.clipboard?.writeText(code.textContent).then(() => true, () => false);
+  button.textContent = isCopied ? "Copied" : "Press Ctrl+C";
+}
+
+async function render({ model, el, host, signal }) {
+  const root = Object.assign(document.createElement("div"), { className: "nbw-root", tabIndex: -1 });
+  root.classList.add("mathjax_ignore", "tex2jax_ignore"); // or a `$` in a prompt could start a formula
+  const panes = document.createElement("div");
+  const draw = () => {
+    const hadFocus = root.contains(document.activeElement);
+    const script = root.querySelector(".nbw-code")?.textContent;
+    mirror(root, REGIONS.map((region) => model.get(region)));
+    const [slot, code] = [".nbw-panes", ".nbw-code"].map((selector) => root.querySelector(selector));
+    if (slot && panes.parentNode !== slot) slot.append(panes);
+    if (code.textContent !== script) code.scrollTop = code.scrollHeight;
+    if (hadFocus && !root.contains(document.activeElement)) root.focus({ preventScroll: true });
+  };
+  el.append(root);
+  listen(root, model);
+  for (const region of REGIONS) model.on(`change:${region}`, draw);
+  draw();
+  if (model.get("panes")) await (await host.getWidget(model.get("panes"))).render({ el: panes, signal });
+}
+
+export default { render };

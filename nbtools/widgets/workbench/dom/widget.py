@@ -1,0 +1,55 @@
+"""The ipywidget behind every control."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import traitlets
+
+from nbtools.graph.view import Viewer
+from nbtools.widgets.netron.widget import NetronWidget
+from nbtools.widgets.workbench.dom.elements import Action, Element
+
+_HERE = Path(__file__).parent
+_PANE_HEIGHT = 380
+
+
+class DomWidget(anywidget.AnyWidget):
+    """Shows a tree of elements, and calls `on_input` with the fields' contents and the clicked button's key."""
+
+    _esm = (_HERE / "widget.js").read_text(encoding="utf-8")
+    _css = (_HERE / "widget.css").read_text(encoding="utf-8")
+
+    # Separate traits, so that updating the progress line does not resend a plot.
+    _head = traitlets.Dict().tag(sync=True)
+    _body = traitlets.Dict().tag(sync=True)
+    _foot = traitlets.Dict().tag(sync=True)
+    panes = anywidget.WidgetTrait().tag(sync=True)
+
+    def __init__(self, on_input: Callable[[dict[str, str], str], None], has_panes: bool) -> None:
+        super().__init__(panes=NetronWidget(height=_PANE_HEIGHT) if has_panes else None)
+        self._on_input = on_input
+        self.actions: dict[str, Action] = {}
+        """The actions of the enabled buttons on screen, by key."""
+        self.on_msg(self._receive)
+
+    def show(self, head: Element, body: Element, foot: Element, viewer: Viewer | None) -> None:
+        """Send the three regions to the browser, and show `viewer` in the embedded Netron panes."""
+        elements = [each for region in (head, body, foot) for each in region.walk()]
+        self.actions = {each.attributes["data-key"]: each.action for each in elements if each.action}
+        if self.panes is not None and self.panes.viewer is not viewer:
+            self.panes.viewer = viewer
+        with self.hold_sync():
+            self._head, self._body, self._foot = head.to_json(), body.to_json(), foot.to_json()
+
+    def close(self) -> None:
+        if self.panes is not None:
+            self.panes.close()
+        super().close()
+
+    def _receive(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
+        fields = {str(name): str(text) for name, text in message.get("fields", {}).items()}
+        self._on_input(fields, str(message.get("click", "")))

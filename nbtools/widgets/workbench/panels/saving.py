@@ -1,0 +1,81 @@
+"""The Save tab."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from nbtools.base.errors import Error
+from nbtools.base.paths import OverwriteError
+from nbtools.render.page import printable
+from nbtools.session.saving import FailedParityWarning, suggest_name
+from nbtools.session.session import Session
+from nbtools.widgets.workbench.dom.elements import Element, box, button, heading, hint
+from nbtools.widgets.workbench.panels.fields import read_reference
+from nbtools.widgets.workbench.state import WorkbenchState
+
+_PARENT = "out"
+
+
+class SavePanel:
+    """Saves the model's folder or an HTML report, and asks before it overwrites anything."""
+
+    def __init__(self, state: WorkbenchState, session: Session) -> None:
+        self._state, self._session = state, session
+        self._refused: tuple[str, str, str] | None = None
+        """The field, the path in it and the message of the latest write, if it was refused."""
+        self._has_names = False
+
+    def draw(self) -> Element:
+        state = self._state
+        if not self._has_names:
+            # Wait until the tab is opened, because suggesting a name may hash all the weights.
+            name = f"{_PARENT}/{suggest_name(self._session, Path(_PARENT))}"
+            state.fields |= {"folder": name, "report": f"{name}.html"}
+            self._has_names = True
+        folder = state.field("folder", "Folder", wide=True, data_enter="Save")
+        report = state.field("report", "File", wide=True, data_enter="Write report")
+        return box(
+            "stack",
+            heading("Save the model"),
+            hint("The current graphs, with everything that is needed to run them."),
+            box(
+                "row", folder, button("Save", state.job_action("Saving", self._write, "folder", self._save), "primary")
+            ),
+            self._draw_overwrite("folder", "Saving", self._save),
+            heading("Write a report"),
+            hint("One HTML file that needs no kernel or network: the history, its diffs, parity and Netron panes."),
+            box("row", report, button("Write report", state.job_action("Report", self._write, "report", self._report))),
+            self._draw_overwrite("report", "Report", self._report),
+        )
+
+    def _draw_overwrite(self, field: str, title: str, write: Callable[..., None]) -> Element | None:
+        """Draw Overwrite while the refusal is shown. It writes to the refused path, whatever was typed since."""
+        if self._refused is None or self._refused[0] != field:
+            return None
+        _, path, message = self._refused
+        if self._state.error != printable(message):
+            return None
+        action = self._state.job_action(title, partial(write, path, overwrite=True))
+        return box("row", button(f"Overwrite {printable(path)}", action, key="Overwrite"))
+
+    def _write(self, field: str, write: Callable[[str], None]) -> None:
+        path = self._state.text(field)
+        try:
+            write(path)
+        except OverwriteError as error:
+            self._refused = field, path, error.advise("click Overwrite")
+            raise Error(self._refused[2]) from error
+
+    def _save(self, folder: str, **options: bool) -> None:
+        # A warning from a callback would only reach the log, so the failures go in the notice instead.
+        with warnings.catch_warnings(action="ignore", category=FailedParityWarning):
+            path = self._state.recorder.call("s.save", self._session.save, folder, **options)
+        self._state.notice = " ".join([f"Saved in {path}.", *(printable(str(each)) for each in self._session.failures)])
+
+    def _report(self, file: str, **options: bool) -> None:
+        state = self._state
+        path = state.recorder.call("s.report", self._session.report, file, **read_reference(state), **options)
+        state.notice = f"Wrote {path}."

@@ -1,0 +1,81 @@
+"""Record each click as the Python that repeats it. A call is run and written down from the same arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import starmap
+from keyword import iskeyword
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from nbtools import surgery as built_in
+from nbtools.session.step import Step
+from nbtools.surgery import Surgery
+
+
+@dataclass(frozen=True)
+class CodeArgument:
+    """An argument that is recorded as `code`, such as a variable's name, in place of its `repr`."""
+
+    code: str
+    value: Any
+
+    def __repr__(self) -> str:
+        return self.code
+
+
+class CodeRecorder:
+    """The recorded lines of Python. `comment` heads them, and explains the variables that they start from."""
+
+    def __init__(self, comment: str = "") -> None:
+        self._preamble = ["import nbtools as nb", "from nbtools import surgery as S"]
+        if comment:
+            self._preamble.append(f"# {comment}")
+        self.lines: list[str] = []
+
+    def __str__(self) -> str:
+        return "\n".join([*self._preamble, *self.lines])
+
+    def add_import(self, statement: str) -> None:
+        """Put an import statement at the top, unless it is there already."""
+        if statement not in self._preamble:
+            self._preamble.insert(0, statement)
+
+    def call(self, code: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `function` and, if it succeeds, record the line `code(arguments)`."""
+        result = function(*map(unwrap_argument, args), **{name: unwrap_argument(each) for name, each in kwargs.items()})
+        self.lines.append(format_call(code, *args, **kwargs))
+        return result
+
+
+def format_call(function: str, /, *args: Any, **kwargs: Any) -> str:
+    """Write a call as Python source."""
+    return f"{function}({', '.join([*map(repr, args), *starmap(_format_keyword, kwargs.items())])})"
+
+
+def _format_keyword(name: str, value: Any) -> str:
+    """Write a keyword argument. A name from a recipe can be any text, so one that is no identifier is quoted."""
+    is_plain = name.isascii() and name.isidentifier() and not iskeyword(name)
+    return f"{name}={value!r}" if is_plain else f"**{ {name: value}!r}"
+
+
+def surgery_argument(surgery: Surgery) -> CodeArgument:
+    """Wrap a surgery with its source: `S.name(...)` if it is built in, and the bare name if it is the user's."""
+    prefix = "S." if getattr(built_in, surgery.name, None) is surgery.definition else ""
+    return CodeArgument(format_call(prefix + surgery.name, **to_jsonable_python(surgery.parameters)), surgery)
+
+
+def format_history_change(applied: Sequence[Step], undone: Sequence[Step], now: Sequence[Step]) -> Iterator[str]:
+    """Yield the calls that lead from the history `applied`, with `undone` left to redo, to the history `now`."""
+    known = [*applied, *undone]
+    shared = sum(old is new for old, new in zip(known, now, strict=False))
+    yield from ["s.undo()"] * (len(applied) - shared)
+    yield from ["s.redo()"] * (shared - len(applied))
+    yield from (format_call("s.apply", surgery_argument(step.surgery)) for step in now[shared:])
+
+
+def unwrap_argument(argument: Any) -> Any:
+    """Return the value that the function is really called with."""
+    return argument.value if isinstance(argument, CodeArgument) else argument
