@@ -84,7 +84,8 @@ def _render_html(block: Block) -> str:
             )
             return f'<table style="margin:4px 0;border-collapse:collapse;table-layout:auto">{body}</table>'
         case Collapsible(summary, blocks):
-            return f'<details><summary style="cursor:pointer">{escape(summary)}</summary>{_render_html_blocks(blocks)}</details>'
+            label = f'<summary style="cursor:pointer">{escape(summary)}</summary>'
+            return f"<details>{label}{_render_html_blocks(blocks)}</details>"
         case Picture(data, mime_type, description):
             source = f"data:{mime_type};base64,{b64encode(data).decode()}"
             return f'<img style="max-width:100%" alt="{escape(description)}" src="{source}">'

@@ -38,7 +38,8 @@ def _render_section(result: object, memo: Memo) -> str:
     if not isinstance(result, Viewer):
         return to_html(result)
     # The static HTML remains visible where scripts are disabled, as in a mail preview.
-    return f'<div class="nbtools-offline">{to_html(result)}{_embed_bytes(pack_json(_PrerenderedViewer(result, memo).json))}</div>'
+    screens = _embed_bytes(pack_json(_PrerenderedViewer(result, memo).json))
+    return f'<div class="nbtools-offline">{to_html(result)}{screens}</div>'
 
 
 def _embed_netron() -> str:

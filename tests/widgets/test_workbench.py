@@ -1,4 +1,4 @@
-"""The workbench on a foreign file, which needs no export."""
+"""The workbench on a file from another tool, which needs no export."""
 
 import random
 import re

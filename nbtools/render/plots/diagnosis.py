@@ -62,7 +62,8 @@ def plot_location(location: Location) -> Plot:
 def plot_blame(blame: Blame) -> Plot:
     """Plot the most sensitive modules beside the Pareto front of error against size."""
     figure = Plot(figsize=(_WIDTH, 4.4), layout="constrained")
-    title = f"{format_text(blame.surgery.name, 60)}: {blame.measure} {blame.kl:.2g} over {format_count(blame.count, blame.unit)}"
+    count = format_count(blame.count, blame.unit)
+    title = f"{format_text(blame.surgery.name, 60)}: {blame.measure} {blame.kl:.2g} over {count}"
     figure.suptitle(title, fontsize=11, **AS_TEXT)
     ranking_axes, curve_axes = figure.subplots(1, 2)
     _draw_ranking(ranking_axes, blame)

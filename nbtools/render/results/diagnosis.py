@@ -87,8 +87,9 @@ def _tabulate_sensitivities(blame: Blame, entries: Sequence[Share]) -> Table:
 
 @describes("Repair")
 def _describe_repair(repair: Repair) -> Page:
+    count = format_count(repair.count, f"held-out {repair.unit}")
     sentence = (
-        f"Over {format_count(repair.count, 'held-out ' + repair.unit)} the {repair.measure} is {repair.kl:.2g}, within the "
+        f"Over {count} the {repair.measure} is {repair.kl:.2g}, within the "
         f"budget of {repair.max_kl:g}. The weights take {format_bytes(repair.nbytes)}, which is "
         f"{repair.nbytes / max(repair.nbytes_before, 1):.0%} of what they did before the step."
     )

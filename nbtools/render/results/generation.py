@@ -59,7 +59,8 @@ def _describe_generations(results: Generations) -> Page:
         (str(index), str(stay.slot), f"{stay.start} to {stay.end}", _list_texts(each)[0])
         for index, (each, stay) in enumerate(zip(results[:_MAX_ROWS], results.stays, strict=False))
     ]
-    utilization = f"{format_count(results.steps, 'step')} on {format_count(results.slots, 'slot')}, which were {results.use:.0%} in use."
+    steps, slots = format_count(results.steps, "step"), format_count(results.slots, "slot")
+    utilization = f"{steps} on {slots}, which were {results.use:.0%} in use."
     rest = [Text(f"And {len(results) - _MAX_ROWS} more.", "quiet")] * (len(results) > _MAX_ROWS)
     table = Table(("Prompt", "Slot", "Steps", "Text"), rows)
     truncated = warn_about_truncation(

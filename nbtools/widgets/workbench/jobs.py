@@ -97,7 +97,7 @@ KERNEL_LOCK = _KernelLock()
 
 
 class Cancelled(KeyboardInterrupt):
-    """Raised inside a cancelled job. As a `KeyboardInterrupt` it passes `except Exception`, and cleans up alike."""
+    """Raised inside a cancelled job. It is a `KeyboardInterrupt`, so the library cleans up as it does on Ctrl-C."""
 
 
 class BackgroundJob:
