@@ -14,7 +14,7 @@ import psutil
 import nbtools as nb
 from benchmarks.common import MODELS, THREADS, Spread, print_table, seconds
 from nbtools import surgery as S
-from nbtools.session.catalogue import definitions
+from nbtools.session.catalogue import list_surgeries
 
 Row = tuple[str, str, str]
 
@@ -66,7 +66,7 @@ def previews(session: nb.Session, rounds: int) -> Iterator[Row]:
     def timed(surgery: S.Surgery) -> str:
         return f"{_repeated(partial(seconds, lambda: str(session.preview(surgery).diff)), rounds)} s"
 
-    for definition in definitions():
+    for definition in list_surgeries():
         if definition.promise != "lossy":
             surgery = PADDING if definition is S.pad_vocab else definition(*[MODULE] * len(definition.required))
             yield f"Preview and diff of `{surgery.name}`", timed(surgery), "2 s"

@@ -9,7 +9,7 @@ from benchmarks.common import THREADS
 from benchmarks.contenders import Task
 from benchmarks.contenders.nbtools import opened
 from benchmarks.workers import Outcome
-from nbtools.graph.analysis.linear_layers import linear_at
+from nbtools.graph.analysis.linear_layers import match_linear
 
 
 class Reader:
@@ -17,7 +17,7 @@ class Reader:
 
     def __init__(self, model: str) -> None:
         bundle = opened(model).bundle
-        linears = filter(None, map(linear_at, bundle[bundle.decoder].graph))
+        linears = filter(None, map(match_linear, bundle[bundle.decoder].graph))
         size = sum(linear.matrix.size for linear in linears)
         self._shares = np.array_split(np.ones(size, np.int32), THREADS)
 

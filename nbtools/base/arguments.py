@@ -29,7 +29,7 @@ def validate_max_kl(given: Any) -> float:
     return float(budget)
 
 
-def by_keyword(example: str) -> Callable[[Method], Method]:
+def require_keywords(example: str) -> Callable[[Method], Method]:
     """Make a method refuse positional arguments with an error that shows `example`, which Python's own does not."""
 
     def decorate(method: Method) -> Method:

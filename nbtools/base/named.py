@@ -1,3 +1,5 @@
+"""A sequence that can be indexed by position or by name, as stages and patches are."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence

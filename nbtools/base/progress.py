@@ -83,7 +83,7 @@ def listening(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
-def summed_up(message: str) -> AbstractContextManager[None]:
+def combine_progress(message: str) -> AbstractContextManager[None]:
     """Report `message` in place of every report inside the block. The listener can still cancel at each of those."""
     report(message)
     outer = _listener.get()

@@ -1,3 +1,5 @@
+"""Format counts and sizes for messages."""
+
 from __future__ import annotations
 
 

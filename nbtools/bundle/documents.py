@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from nbtools.base.errors import Error, explain_errors
 from nbtools.base.wording import format_bytes
-from nbtools.graph.io.external import check_is_no_pointer
+from nbtools.graph.io.external import refuse_lfs_pointer
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ def _read_bytes(file: Path, what: str) -> bytes:
             raise Error(f"There is no file {file}. Check the path; the current folder is {Path.cwd()}.")
         if (size := file.stat().st_size) > _LARGEST_BYTES:
             raise Error(f"{file} has {format_bytes(size)}, far too much for a {what}. Give the .json file.")
-        check_is_no_pointer(file)
+        refuse_lfs_pointer(file)
         return file.read_bytes()
 
 

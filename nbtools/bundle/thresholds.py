@@ -27,7 +27,7 @@ _LENGTH_SETTINGS = (
 _REBUILD_THEIR_CACHE = ("phi3", "phimoe", "phi4_multimodal")
 
 
-def with_thresholds(spec: TextSpec, config: Mapping[str, Any]) -> TextSpec:
+def add_thresholds(spec: TextSpec, config: Mapping[str, Any]) -> TextSpec:
     """Fill in `thresholds` and `rope_changes_after` from the decoder's config, given as a dict."""
     ropes = _list_rope_parameters(config)
     originals = [rope.get("original_max_position_embeddings") for rope in ropes]
@@ -55,10 +55,10 @@ def complete_saved_thresholds(spec: TextSpec | None, assets: Mapping[str, bytes]
         return spec
     whole = json.loads(assets["config.json"])
     config = next((whole[key] for key in ("text_config", "decoder") if isinstance(whole.get(key), dict)), whole)
-    spec = with_thresholds(spec, config)
+    spec = add_thresholds(spec, config)
     if config.get("model_type") in _REBUILD_THEIR_CACHE and spec.rope_changes_after:
         length = config.get("original_max_position_embeddings") or spec.rope_changes_after
-        spec = with_thresholds(replace(spec, rebuilds_cache_after=length), config)
+        spec = add_thresholds(replace(spec, rebuilds_cache_after=length), config)
     return spec
 
 

@@ -11,7 +11,7 @@ import torch
 _UNNAMED = "output"
 
 
-def named_outputs(result: Any) -> dict[str, torch.Tensor]:
+def name_tensor_outputs(result: Any) -> dict[str, torch.Tensor]:
     """Name each tensor: a bare one is `output`, a tuple's first `output_0`, and a nested one `hidden_states.0`."""
     return {name: each for name, each in flatten_outputs(result).items() if isinstance(each, torch.Tensor)}
 
@@ -26,9 +26,9 @@ def flatten_outputs(result: Any) -> dict[str, Any]:
     return dict(pair for name, each in result.items() for pair in _list_leaves(str(name), each))
 
 
-def whole_pass(model: torch.nn.Module, /, **arguments: Any) -> dict[str, torch.Tensor]:
+def call_forward(model: torch.nn.Module, /, **arguments: Any) -> dict[str, torch.Tensor]:
     """Call the model, and return its tensors by name."""
-    return named_outputs(model(**arguments))
+    return name_tensor_outputs(model(**arguments))
 
 
 def _dataclass_to_dict(value: Any) -> Any:

@@ -15,7 +15,7 @@ from nbtools.base import progress
 from nbtools.base.errors import Error, explain_errors
 from nbtools.bundle.bundle import Bundle, ExportRecord, PatchUse
 from nbtools.conversion.family import Family, collect_family_options
-from nbtools.conversion.loading.model import Loaded, check_source, load
+from nbtools.conversion.loading.model import LoadedModel, check_source, load
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import Plan, build_inputs
 from nbtools.conversion.source_location import track_modules
@@ -25,7 +25,7 @@ from nbtools.conversion.tracing.capture import PATCH_ADVICE, Captured, FrozenSiz
 from nbtools.conversion.tracing.cleanup import WeightStore, clean_up
 from nbtools.conversion.tracing.translate import translate
 from nbtools.conversion.tracing.wrapper import FlatModel
-from nbtools.conversion.verification.checks import FOR_A_FEW_RUNS, GraphMismatch, Verification, is_wrong_at
+from nbtools.conversion.verification.checks import FOR_A_FEW_RUNS, GraphMismatch, Verification, fails_at
 from nbtools.conversion.verification.generation import GenerateDiffers
 from nbtools.conversion.verification.oracle import Oracle
 from nbtools.conversion.verification.verifier import TracedExport, Verifier
@@ -146,7 +146,7 @@ class Pipeline:
         shallow = captured[error.part].shallow
         with _enter_stage("verify"), apply_patches([stack.create_shortening_patch(self._model) for stack in stacks]):
             graph = clean_up(self.result("translate")[error.part], shallow, WeightStore())
-            return not is_wrong_at(error.case, oracle, Runner(graph, FOR_A_FEW_RUNS, error.part), shallow)
+            return not fails_at(error.case, oracle, Runner(graph, FOR_A_FEW_RUNS, error.part), shallow)
 
     def _run(self, stage: Stage) -> None:
         started = time.perf_counter()
@@ -177,7 +177,7 @@ class Pipeline:
     def _model(self) -> torch.nn.Module:
         return self.result("load").model
 
-    def _load(self) -> Loaded:
+    def _load(self) -> LoadedModel:
         """Get the model in float32, with its processor, and find its family."""
         loaded = load(self._source, self._options, self._families)
         self.patches.add_defaults(loaded.family.patches(loaded.model))

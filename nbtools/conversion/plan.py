@@ -16,7 +16,7 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Port, Role
 from nbtools.bundle.specs import ModelSpec
 from nbtools.data.cases import Padding, build_mask
-from nbtools.data.inputs import positions_from, random_features
+from nbtools.data.inputs import compute_position_ids, draw_random_features
 
 BATCH = "batch_size"
 LENGTH = "sequence_length"
@@ -160,9 +160,9 @@ def build_inputs(part: PartPlan, case: Case) -> dict[str, np.ndarray]:
                 return _build_case_mask(part, case, SOURCE_LENGTH)
             case Role.POSITIONS:
                 return np.ascontiguousarray(
-                    positions_from(_build_case_mask(part, case, TOTAL))[:, -case.size(LENGTH) :]
+                    compute_position_ids(_build_case_mask(part, case, TOTAL))[:, -case.size(LENGTH) :]
                 )
-        return random_features(shape, random)
+        return draw_random_features(shape, random)
 
     return {each.name: build_array(each) for each in part.inputs}
 

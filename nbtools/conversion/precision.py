@@ -19,12 +19,12 @@ _SAFETY_FACTOR = 8
 _MAX_TOLERANCE_FACTOR = 100
 
 
-def is_in_doubt(error: float, tolerance: float) -> bool:
+def needs_float64_check(error: float, tolerance: float) -> bool:
     """Check whether an error exceeds the tolerance, but by so little that the model's own rounding may explain it."""
     return tolerance < error <= _MAX_TOLERANCE_FACTOR * tolerance
 
 
-def measured_rounding(
+def measure_rounding_error(
     model: torch.nn.Module, run: Callable[[torch.nn.Module], Arrays], expected: Arrays
 ) -> dict[str, float]:
     """Measure a tolerance for each output, from how far the float32 results `expected` are from float64 ones.

@@ -25,7 +25,7 @@ _MAX_AMPLITUDE = 16
 _BYTES_PER_SAMPLE = 40
 
 
-def recordings(inputs: Any, rate: Any, wanted_rate: int, padded_to: int = 0) -> list[np.ndarray]:
+def load_recordings(inputs: Any, rate: Any, wanted_rate: int, padded_to: int = 0) -> list[np.ndarray]:
     """Load one recording or a list of them, resampled to `wanted_rate`.
 
     `rate` is the sampling rate of bare arrays. Without it they are taken to have the model's own, as in transformers.

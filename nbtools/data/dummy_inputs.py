@@ -12,7 +12,7 @@ from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.bundle.specs import Axis, InputSpec
-from nbtools.data.inputs import Arrays, as_array, random_features
+from nbtools.data.inputs import Arrays, as_array, draw_random_features
 from nbtools.graph.values import dims_of, name_of, required_inputs
 
 _DUMMY_LENGTH = 8
@@ -92,7 +92,7 @@ def draw_encoder_input(bundle: Bundle, rows: int, length: int) -> np.ndarray:
     part = bundle.part_with(Role.ENCODER_INPUT)
     (value,) = (value for value in bundle[part].graph.inputs if value.name in bundle.named(part, Role.ENCODER_INPUT))
     per_row = [dim if isinstance(dim, int) else length for dim in (dims_of(value) or [])[1:]]
-    return random_features([rows, *per_row], np.random.default_rng(0))
+    return draw_random_features([rows, *per_row], np.random.default_rng(0))
 
 
 def as_sentences(config: Any, end: int | None = None) -> Callable[[Arrays], Arrays]:

@@ -16,7 +16,7 @@ from nbtools.data.inputs import as_array
 _CHANNELS = (1, 2, 3, 4)
 
 
-def opened_images(inputs: Any, name: str = "pixel_values") -> list[Image.Image]:
+def load_images(inputs: Any, name: str = "pixel_values") -> list[Image.Image]:
     """Load one image or a list of them as upright RGB. `name` is the model input that errors suggest instead."""
     sources = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
     if not sources:
@@ -24,9 +24,9 @@ def opened_images(inputs: Any, name: str = "pixel_values") -> list[Image.Image]:
     return [_to_rgb(_open_image(source, name)) for source in sources]
 
 
-def image_features(inputs: Any, processor: Any, name: str) -> Mapping[str, Any]:
+def compute_image_features(inputs: Any, processor: Any, name: str) -> Mapping[str, Any]:
     """Turn images into model inputs, of which `name` is the main one."""
-    images = opened_images(inputs, name)
+    images = load_images(inputs, name)
     with explain_errors("The images cannot be prepared", f"Run the processor yourself and pass {name}=."):
         return dict(processor(images=images, return_tensors="pt"))
 

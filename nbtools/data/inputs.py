@@ -143,7 +143,7 @@ def as_numbers(name: str, value: Any) -> np.ndarray:
     return array
 
 
-def cache_arrays(cache: Any, count: int, rows: int) -> list[np.ndarray]:
+def validate_cache_arrays(cache: Any, count: int, rows: int) -> list[np.ndarray]:
     """Flatten a transformers cache, or (key, value) pairs, into each layer's keys and values in turn."""
     with explain_errors("cache is not a cache", "Pass a transformers Cache, or a (key, value) pair for each layer."):
         arrays = [as_numbers("cache", each) for layer in cache for each in layer[:2] if each is not None]
@@ -152,7 +152,7 @@ def cache_arrays(cache: Any, count: int, rows: int) -> list[np.ndarray]:
     return arrays
 
 
-def token_ids(name: str, value: Any, vocab_size: int) -> np.ndarray:
+def validate_token_id_array(name: str, value: Any, vocab_size: int) -> np.ndarray:
     """Validate a (batch, length) array of token ids against the vocabulary, and return it as int64."""
     ids = _validate_integer_rows(name, value)
     if (outside := ids[(ids < 0) | (ids >= vocab_size)]).size:
@@ -163,7 +163,7 @@ def token_ids(name: str, value: Any, vocab_size: int) -> np.ndarray:
     return ids
 
 
-def attention_mask(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+def validate_attention_mask(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
     """Validate an attention mask of the given shape, and return it as int64. `None` gives all ones."""
     if value is None:
         return np.ones(shape, np.int64)
@@ -177,7 +177,7 @@ def attention_mask(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
     return mask.astype(np.int64)
 
 
-def position_ids(value: Any, shape: tuple[int, ...]) -> np.ndarray:
+def validate_position_ids(value: Any, shape: tuple[int, ...]) -> np.ndarray:
     """Validate position ids, and broadcast them to `shape`."""
     positions = _validate_integer_rows("position_ids", value)
     if positions.shape not in (shape, (1, shape[1])):
@@ -187,24 +187,28 @@ def position_ids(value: Any, shape: tuple[int, ...]) -> np.ndarray:
     return np.ascontiguousarray(np.broadcast_to(positions, shape))
 
 
-def positions_from(mask: np.ndarray) -> np.ndarray:
+def compute_position_ids(mask: np.ndarray) -> np.ndarray:
     """Compute position ids from an attention mask, as transformers' `generate` does."""
     return np.where(mask == 1, mask.cumsum(axis=1) - 1, 0)
 
 
-def source(spec: EncoderInputSpec, value: Any, mask: Any) -> tuple[np.ndarray, np.ndarray | None]:
+def validate_encoder_input(spec: EncoderInputSpec, value: Any, mask: Any) -> tuple[np.ndarray, np.ndarray | None]:
     """Validate an encoder input. Return it with its attention mask, or with `None` if the graph takes none."""
-    array = token_ids(spec.name, value, spec.vocab_size) if spec.vocab_size else _validate_features(spec.name, value)
+    array = (
+        validate_token_id_array(spec.name, value, spec.vocab_size)
+        if spec.vocab_size
+        else _validate_features(spec.name, value)
+    )
     if not spec.is_masked:
         return array, None
     longest = spec.longest or LONGEST_SOURCE
     if array.shape[1] > longest:
         limit = "the encoder's position table holds" if spec.longest else "the limit is"
         raise Error(f"The input has {array.shape[1]} tokens, and {limit} {longest}. Shorten it, or split it up.")
-    return array, attention_mask("attention_mask", mask, array.shape[:2])
+    return array, validate_attention_mask("attention_mask", mask, array.shape[:2])
 
 
-def random_features(shape: Sequence[int], random: np.random.Generator) -> np.ndarray:
+def draw_random_features(shape: Sequence[int], random: np.random.Generator) -> np.ndarray:
     """Draw dummy audio or image features. They lie above -1, since Pix2Struct reads some of them as indices."""
     return random.uniform(-0.99, 2, shape).astype(np.float32)
 

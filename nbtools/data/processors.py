@@ -5,24 +5,24 @@ from __future__ import annotations
 from typing import Any
 
 from nbtools.base.errors import Error, explain_errors
-from nbtools.data.audio import recordings
+from nbtools.data.audio import load_recordings
 
 
-def image_processor_in(processor: Any) -> Any:
+def find_image_processor(processor: Any) -> Any:
     """Return the image processor that `processor` is or holds, or `None`."""
     found = getattr(processor, "image_processor", processor)
     return found if "pixel_values" in getattr(found, "model_input_names", ()) else None
 
 
-def extractor_in(processor: Any) -> Any:
+def find_feature_extractor(processor: Any) -> Any:
     """Return the audio feature extractor that `processor` is or holds, or `None`."""
     found = getattr(processor, "feature_extractor", processor)
     return found if hasattr(found, "sampling_rate") else None
 
 
-def audio_features(inputs: Any, rate: Any, extractor: Any) -> dict[str, Any]:
+def compute_audio_features(inputs: Any, rate: Any, extractor: Any) -> dict[str, Any]:
     """Turn recordings into model inputs. There is an attention mask only if the checkpoint was trained with one."""
-    samples = recordings(inputs, rate, extractor.sampling_rate)
+    samples = load_recordings(inputs, rate, extractor.sampling_rate)
     _refuse_truncation(max(map(len, samples)), extractor)
     padding = {"padding": True} if "input_values" in extractor.model_input_names else {}
     with explain_errors("The recordings cannot be prepared", "Run the processor yourself and pass what it makes."):

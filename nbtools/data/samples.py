@@ -65,12 +65,12 @@ SCENE_POINTS = [[[[95, 135]], [[235, 130]]]]
 """Point prompts for segmenting one scene: one on the ball, and one on the block."""
 
 
-def sentences(variant: int = 0) -> list[str]:
+def sample_sentences(variant: int = 0) -> list[str]:
     """Return four short sentences of different lengths."""
     return [_SENTENCES[(variant * _PER_VARIANT + index) % len(_SENTENCES)] for index in range(_PER_VARIANT)]
 
 
-def scenes(variant: int = 0) -> list[Image.Image]:
+def sample_images(variant: int = 0) -> list[Image.Image]:
     """Draw two images of a ball and a block on the ground."""
     rng = np.random.default_rng(variant)
     images = []
@@ -86,7 +86,7 @@ def scenes(variant: int = 0) -> list[Image.Image]:
     return images
 
 
-def sweeps(rate: int, variant: int = 0) -> list[np.ndarray]:
+def sample_audio(rate: int, variant: int = 0) -> list[np.ndarray]:
     """Synthesize two rising tones of different lengths.
 
     They carry a little noise, because normalizing a pure tone's spectrum magnifies rounding errors.

@@ -48,10 +48,10 @@ def tokenize(
     rows = [_tokenize_prompt(prompt, tokenizer) for prompt in prompts]
     choices = tokenizer.pad_token_id, tokenizer.eos_token_id
     padding = next((each for each in choices if each is not None and each < vocab_size), 0)
-    return padded_rows(rows, padding, pad_left)
+    return pad_rows(rows, padding, pad_left)
 
 
-def id_rows(inputs: Any) -> list[np.ndarray] | None:
+def parse_token_id_rows(inputs: Any) -> list[np.ndarray] | None:
     """Return `inputs` as rows of token ids if it is one such row or several, and otherwise `None`."""
     rows = inputs.tolist() if hasattr(inputs, "tolist") else inputs
     if not isinstance(rows, list | tuple) or is_text(rows):
@@ -60,7 +60,7 @@ def id_rows(inputs: Any) -> list[np.ndarray] | None:
     return arrays if all(each.ndim == 1 and each.dtype.kind in "iu" for each in arrays) else None
 
 
-def padded_rows(rows: Sequence[Any], padding: int, pad_left: bool) -> tuple[np.ndarray, np.ndarray]:
+def pad_rows(rows: Sequence[Any], padding: int, pad_left: bool) -> tuple[np.ndarray, np.ndarray]:
     """Pad rows of token ids with the id `padding`, and return them with their attention mask."""
     longest = max(map(len, rows))
     action = f"Padding {len(rows):,} prompts to the {longest:,} tokens of the longest"
@@ -99,7 +99,7 @@ def _is_empty(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and not prompt
 
 
-def is_several(inputs: object) -> bool:
+def is_batch(inputs: object) -> bool:
     """Tell whether `inputs` is a batch. A list of numbers is one recording or row of ids, and of messages one chat."""
     if not isinstance(inputs, list | tuple) or not inputs:
         return False

@@ -112,9 +112,9 @@ class Generator:
     ) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
         """Return the model's validated input arrays, and the decoder's prompt."""
         ids, mask = self._tokenize(inputs, tensors, pad_left=True)
-        ids = checks.token_ids("input_ids", ids, self.spec.vocab_size)
+        ids = checks.validate_token_id_array("input_ids", ids, self.spec.vocab_size)
         mask = _infer_mask(ids, settings) if mask is None else mask
-        mask = checks.attention_mask("attention_mask", mask, ids.shape)
+        mask = checks.validate_attention_mask("attention_mask", mask, ids.shape)
         self._check_length(mask.shape[1], int(mask.sum(axis=1).max()), settings)
         return {"input_ids": ids, "attention_mask": mask}, ids
 

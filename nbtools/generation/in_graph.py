@@ -32,7 +32,7 @@ from nbtools.generation.generator import Generator
 from nbtools.generation.request import Request
 from nbtools.generation.settings import collect_passed_settings
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.in_graph_search import FORMS, SearchCall
+from nbtools.runtime.in_graph_search import CALLERS, SearchCall
 from nbtools.surgery.in_graph.assembly import check_use_cache
 
 SINGLE_FILE = SearchBackend(
@@ -83,7 +83,7 @@ class _InGraphGenerator(Generator):
     def request(self, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> Request:
         given = {**_select_file_defaults(self.search, keywords, self.configs.generation), **keywords}
         SINGLE_FILE.refuse_unsupported(given)
-        direct = {name: given.pop(name, None) for name in ("seed", *FORMS[self.search.step.surgery].keywords)}
+        direct = {name: given.pop(name, None) for name in ("seed", *CALLERS[self.search.step.surgery].keywords)}
         if direct["seed"] is not None and not _VALID_SEED.accepts(direct["seed"]):
             raise Error(f"seed must be a whole number from 0 to 2**63 - 1, not {direct['seed']!r}.")
         request = super().request(bundle.inside, inputs, self.prepare_in_graph_keywords(given))
@@ -153,7 +153,7 @@ class _InGraphAdapter:
         generator, config = self.generator, call["generation_config"]
         search_call = self._build_search_call(input_ids, config, call)
         _check_revision(generator.search, generator.spec, search_call)
-        output = FORMS[generator.search.step.surgery].run(generator.file, search_call)
+        output = CALLERS[generator.search.step.surgery].run(generator.file, search_call)
         fields = {name: torch.from_numpy(np.array(each)) for name, each in vars(output).items() if each is not None}
         if not config.return_dict_in_generate:
             return fields["sequences"]

@@ -11,7 +11,7 @@ import numpy as np
 from nbtools.base.errors import Error
 from nbtools.bundle.specs import TextSpec
 from nbtools.data import inputs as checks
-from nbtools.data.images import image_features
+from nbtools.data.images import compute_image_features
 from nbtools.generation.adapter import Seq2SeqAdapter
 from nbtools.generation.configs import Configs
 from nbtools.generation.generator import Generator
@@ -40,14 +40,16 @@ class Seq2SeqGenerator(Generator):
         arrays = self._prepare_encoder_inputs(inputs, tensors)
         prompt = tensors.get("decoder_input_ids")
         if prompt is not None:
-            prompt = arrays["decoder_input_ids"] = checks.token_ids("decoder_input_ids", prompt, self.spec.vocab_size)
+            prompt = arrays["decoder_input_ids"] = checks.validate_token_id_array(
+                "decoder_input_ids", prompt, self.spec.vocab_size
+            )
             if len(prompt) != (rows := len(arrays[self.encoder_input.name])):
                 raise Error(f"decoder_input_ids has {len(prompt)} rows for {rows} inputs. Give one row for each.")
         if "decoder_attention_mask" in tensors:
             if prompt is None:
                 raise Error("decoder_attention_mask= goes with decoder_input_ids=. Pass both, or neither.")
             name = "decoder_attention_mask"
-            arrays[name] = checks.attention_mask(name, tensors[name], prompt.shape)
+            arrays[name] = checks.validate_attention_mask(name, tensors[name], prompt.shape)
         has_start = prompt is not None and np.isin(prompt[:, 0], settings.get("decoder_start_token_id", [])).any()
         width = (0 if prompt is None else prompt.shape[1]) + (not has_start)
         self._check_length(width, width, settings)
@@ -60,9 +62,9 @@ class Seq2SeqGenerator(Generator):
         if self.encoder_input.kind == "text":
             value, mask = self._tokenize(inputs, tensors, pad_left=False)
         elif value is None:
-            features = image_features(inputs, self._require_processor(), self.encoder_input.name)
+            features = compute_image_features(inputs, self._require_processor(), self.encoder_input.name)
             value, mask = features[self.encoder_input.name], features.get("attention_mask", mask)
-        array, mask = checks.source(self.encoder_input, value, mask)
+        array, mask = checks.validate_encoder_input(self.encoder_input, value, mask)
         return {self.encoder_input.name: array, **({} if mask is None else {"attention_mask": mask})}
 
     def _require_processor(self) -> Any:

@@ -52,7 +52,7 @@ def step_of(node: ir.Node) -> str:
     return node.metadata_props.get(STEP, "")
 
 
-def inferred_count(model: ir.Model) -> int:
+def count_inferred_modules(model: ir.Model) -> int:
     """Read how many of the model's values `infer_shapes` gave a type or a shape."""
     noted = model.metadata_props.get(INFERRED, "")
     return int(noted) if noted.isdecimal() else 0

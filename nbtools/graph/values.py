@@ -44,13 +44,13 @@ def required_inputs(graph: ir.Graph) -> list[ir.Value]:
     return [value for value in graph.inputs if value.name not in graph.initializers]
 
 
-def only_user(value: ir.Value) -> ir.Node | None:
+def get_only_consumer(value: ir.Value) -> ir.Node | None:
     """Return the node that reads `value`, if nothing else does and it lies in the same graph."""
     users = [use.node for use in value.uses()]
     return users[0] if len(users) == 1 and not value.is_graph_output() and users[0].graph is value.graph else None
 
 
-def is_open(size: int | str | None) -> bool:
+def is_unnamed_dim(size: int | str | None) -> bool:
     """Tell whether an axis has neither a size nor a meaningful name. ONNX's inference names those like `unk__7`."""
     if isinstance(size, str):
         # Other tools write "?" or "-1" for every size that they do not know, so two of those need not be equal.
@@ -62,5 +62,5 @@ def is_described(value: ir.Value) -> bool:
     """Tell whether `value` is a constant, or has a type and a size or a meaningful name for every axis."""
     dims = dims_of(value)
     return constant_of(value) is not None or (
-        value.type is not None and dims is not None and not any(map(is_open, dims))
+        value.type is not None and dims is not None and not any(map(is_unnamed_dim, dims))
     )

@@ -1,4 +1,4 @@
-"""Any causal language model that traces. One graph serves the prompt and every later token."""
+"""Decoder-only language models. One graph with a KV cache serves the prefill and every decoding step."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from nbtools.base.errors import Error
 from nbtools.bundle.bundle import DECODER, MODEL
 from nbtools.bundle.roles import Port, Role
 from nbtools.bundle.specs import TextSpec
-from nbtools.bundle.thresholds import with_thresholds
+from nbtools.bundle.thresholds import add_thresholds
 from nbtools.compat import transformers_caches
 from nbtools.compat.transformers_models import EXPERTS_IMPLEMENTATION
 from nbtools.conversion.family import Family, has_head
@@ -23,16 +23,17 @@ from nbtools.conversion.options import Options
 from nbtools.conversion.plan import BATCH, LENGTH, PAST, TOTAL, Plan, PortPlan
 from nbtools.conversion.tracing.blocks import find_stack
 from nbtools.conversion.verification.cost import count_affordable_tokens
-from nbtools.models.common.plans import cache_ports, declared_positions, sized_part
+from nbtools.models.common.plans import get_declared_positions, plan_cache_ports, plan_text_graph
 from nbtools.models.common.probing import InputProbe, find_cache_rebuild, probe_positions
 from nbtools.models.common.rope import list_rope_patches
-from nbtools.models.common.tiny import small_decoder
+from nbtools.models.common.tiny import build_tiny_decoder
 from nbtools.patching import Patch
 
 _NO_CACHE = "This model keeps no plain key-value cache, so its graph has none and each token costs a whole pass."
 
 
-def matches(config: Any, classes: Sequence[str]) -> bool:
+def matches(config: transformers.PreTrainedConfig, classes: Sequence[str]) -> bool:
+    """Tell whether a checkpoint with this config and these class names is a causal language model."""
     # Custom code may call its class anything, such as QWenLMHeadModel.
     custom = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
     if custom and (not classes or str(custom).rpartition(".")[2] in classes):
@@ -41,7 +42,8 @@ def matches(config: Any, classes: Sequence[str]) -> bool:
     return is_causal and bool(classes or not config.is_encoder_decoder)
 
 
-def plan(model: Any, options: Options) -> Plan:
+def plan(model: transformers.PreTrainedModel, options: Options) -> Plan:
+    """Plan the decoder graph. One forward pass shows the shapes of its KV cache, and probes show its inputs."""
     layout = options.layout
     if layout == "merged":
         raise Error("layout='merged' is for encoder-decoders. A decoder's one graph serves every step; leave it out.")
@@ -50,23 +52,23 @@ def plan(model: Any, options: Options) -> Plan:
         probe = model(input_ids=torch.full((1, 1), 3), use_cache=True, return_dict=True)
     cache = probe.get(transformers_caches.ARGUMENT)
     entries = unpack_cache(cache) if layout is None and transformers_caches.holds_keys_and_values(cache) else {}
-    spec = TextSpec(model.get_input_embeddings().weight.shape[0], declared_positions(config))
+    spec = TextSpec(model.get_input_embeddings().weight.shape[0], get_declared_positions(config))
     input_probe = InputProbe.for_decoder(model)
     spec, takes_positions = probe_positions(model, input_probe, spec)
-    spec = with_thresholds(input_probe.add_unused_inputs(spec), config.to_dict())
+    spec = add_thresholds(input_probe.add_unused_inputs(spec), config.to_dict())
     if spec.rope_changes_after:
         spec = replace(spec, rebuilds_cache_after=find_cache_rebuild(model, spec.thresholds))
     inputs = [
         PortPlan("input_ids", Port(Role.TOKENS), (BATCH, LENGTH), vocab_size=spec.vocab_size),
         PortPlan("attention_mask", Port(Role.MASK), (BATCH, TOTAL if entries else LENGTH)),
         *[PortPlan("position_ids", Port(Role.POSITIONS), (BATCH, LENGTH))] * takes_positions,
-        *cache_ports(entries, "past_key_values.{}.{}", Role.PAST, PAST),
+        *plan_cache_ports(entries, "past_key_values.{}.{}", Role.PAST, PAST),
     ]
     outputs = [
         PortPlan("logits", Port(Role.LOGITS), (BATCH, LENGTH, probe.logits.shape[-1])),
-        *cache_ports(entries, "present.{}.{}", Role.PRESENT, TOTAL),
+        *plan_cache_ports(entries, "present.{}.{}", Role.PRESENT, TOTAL),
     ]
-    part = sized_part(
+    part = plan_text_graph(
         MODEL if layout else DECODER,
         inputs,
         outputs,
@@ -81,7 +83,8 @@ def plan(model: Any, options: Options) -> Plan:
     return Plan((part,), spec, () if entries or layout else (_NO_CACHE,))
 
 
-def patches(model: Any) -> list[Patch]:
+def patches(model: transformers.PreTrainedModel) -> list[Patch]:
+    """List the patches for grouped-query attention, mixture-of-experts layers and length-dependent RoPE."""
     found = [
         Patch(
             "transformers.integrations.sdpa_attention.use_gqa_in_sdpa",
@@ -99,17 +102,17 @@ def patches(model: Any) -> list[Patch]:
 
 
 def load_processor(name: str, **options: Any) -> Any:
-    """The export takes only text, so of a processor such as Gemma 3's the tokenizer is enough."""
+    """Load the processor. The export takes only text, so the tokenizer will do if the rest cannot be loaded."""
     try:
         return transformers.AutoProcessor.from_pretrained(name, **options)
     except (OSError, ImportError):
         return transformers.AutoTokenizer.from_pretrained(name, **options)
 
 
-def particular(model_type: str, **changes: Any) -> Family:
-    """The family of one kind of decoder, which differs from the general one only in `changes`."""
+def derive_family(model_type: str, **changes: Any) -> Family:
+    """Derive the family of one `model_type` from the general decoder family, replacing the fields in `changes`."""
 
-    def is_this_kind(config: Any, classes: Sequence[str]) -> bool:
+    def is_this_kind(config: transformers.PreTrainedConfig, classes: Sequence[str]) -> bool:
         return config.model_type == model_type and matches(config, classes)
 
     return replace(FAMILY, name=model_type, matches=is_this_kind, **changes)
@@ -124,7 +127,7 @@ FAMILY = Family(
     patches=patches,
     load_processor=load_processor,
     tiny={
-        "gpt2": partial(small_decoder, "gpt2"),
-        "llama": partial(small_decoder, "llama", num_key_value_heads=2, tie_word_embeddings=True),
+        "gpt2": partial(build_tiny_decoder, "gpt2"),
+        "llama": partial(build_tiny_decoder, "llama", num_key_value_heads=2, tie_word_embeddings=True),
     },
 )

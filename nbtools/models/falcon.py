@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from nbtools.models.common.rope import list_rope_patches
-from nbtools.models.common.tiny import small_decoder
-from nbtools.models.decoder import particular
+from nbtools.models.common.tiny import build_tiny_decoder
+from nbtools.models.decoder import derive_family
 from nbtools.patching import Patch
 
 _ALIBI_REASON = (
@@ -19,17 +19,18 @@ _ALIBI_REASON = (
 )
 
 
-def alibi_in_float32(slopes: Any, attention_mask: Any, num_heads: int, dtype: Any) -> Any:
+def alibi_in_float32(slopes: torch.Tensor, attention_mask: torch.Tensor, num_heads: int, dtype: torch.dtype) -> Any:
+    """Compute Falcon's alibi bias in float32, with the roundings of its bfloat16 original."""
     positions = (attention_mask.cumsum(dim=-1) - 1) * attention_mask
-    bias = _rounded(slopes.view(-1, 1) * _rounded(positions.float())[:, None, :])
+    bias = _round_to_bfloat16(slopes.view(-1, 1) * _round_to_bfloat16(positions.float())[:, None, :])
     return bias.reshape(attention_mask.shape[0] * num_heads, 1, -1).to(dtype)
 
 
-def _rounded(x: Any) -> Any:
+def _round_to_bfloat16(x: torch.Tensor) -> Any:
     return x.bfloat16().float()
 
 
-def patches(model: Any) -> list[Patch]:
+def patches(model: torch.nn.Module) -> list[Patch]:
     if not model.config.alibi:
         return list_rope_patches(model)
     # Only now, since every export imports this file.
@@ -42,4 +43,4 @@ def patches(model: Any) -> list[Patch]:
     return [Patch((modeling_falcon, "build_alibi_tensor"), replacement, _ALIBI_REASON, name="alibi_in_float32")]
 
 
-FAMILY = particular("falcon", patches=patches, tiny={"falcon": partial(small_decoder, "falcon")})
+FAMILY = derive_family("falcon", patches=patches, tiny={"falcon": partial(build_tiny_decoder, "falcon")})

@@ -13,10 +13,11 @@ from typing import Any
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import Plan
 from nbtools.models import decoder
-from nbtools.models.common.tiny import small_decoder
+from nbtools.models.common.tiny import build_tiny_decoder
 
 
 def plan(model: Any, options: Options) -> Plan:
+    """Plan as for any decoder, with a note on the sliding window."""
     general, window = decoder.plan(model, options), model.config.sliding_window
     if window is None or options.layout:
         return general
@@ -24,8 +25,8 @@ def plan(model: Any, options: Options) -> Plan:
     return replace(general, notes=(*general.notes, note))
 
 
-FAMILY = decoder.particular(
+FAMILY = decoder.derive_family(
     "mistral",
     plan=plan,
-    tiny={"mistral": partial(small_decoder, "mistral", num_key_value_heads=2, head_dim=8, sliding_window=8)},
+    tiny={"mistral": partial(build_tiny_decoder, "mistral", num_key_value_heads=2, head_dim=8, sliding_window=8)},
 )

@@ -7,9 +7,9 @@ offset itself, so `position_ids` start at 0 as for any other model.
 
 from functools import partial
 
-from nbtools.models.common.tiny import small_decoder
-from nbtools.models.decoder import particular
+from nbtools.models.common.tiny import build_tiny_decoder
+from nbtools.models.decoder import derive_family
 
-FAMILY = particular(
-    "opt", patches=lambda model: [], tiny={"opt": partial(small_decoder, "opt", word_embed_proj_dim=16)}
+FAMILY = derive_family(
+    "opt", patches=lambda model: [], tiny={"opt": partial(build_tiny_decoder, "opt", word_embed_proj_dim=16)}
 )

@@ -49,6 +49,7 @@ _FAMILIES: Registry[Family] = Registry("family")
 
 
 def load_families() -> Registry[Family]:
+    """Import every family, once, and return them by name."""
     if not _FAMILIES:
         families = []
         for name in FAMILY_MODULES:
@@ -59,11 +60,12 @@ def load_families() -> Registry[Family]:
 
 
 def get_loaded_families() -> Registry[Family]:
-    """Empty until something has called `load_families`."""
+    """Return the families without importing any: none until `load_families` has been called."""
     return _FAMILIES
 
 
 def create_task(bundle: Bundle) -> Task:
+    """Create the task that runs a bundle: its family's own subclass if there is one, or else that of its kind."""
     own = MODEL_TASKS.get(str(bundle.origin.family))
     task_type = find_task_type(bundle)
     if own and issubclass(subclass := pkgutil.resolve_name(f"nbtools.models.{own}"), task_type):

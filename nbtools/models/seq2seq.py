@@ -1,11 +1,10 @@
-"""Any encoder-decoder that reads text: BART, Marian, Pegasus, M2M-100 and the rest."""
+"""Text-to-text encoder-decoders: BART, Marian, Pegasus, M2M-100 and others."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import torch
 import transformers
@@ -16,25 +15,31 @@ from nbtools.conversion.options import Options
 from nbtools.conversion.plan import SOURCE_LENGTH, Plan
 from nbtools.models import decoder
 from nbtools.models.common.encoder_decoder import EncoderDecoder
-from nbtools.models.common.plans import declared_positions
-from nbtools.models.common.tiny import small_seq2seq
+from nbtools.models.common.plans import get_declared_positions
+from nbtools.models.common.tiny import build_tiny_seq2seq
 
 
-def matches(config: Any, classes: Sequence[str]) -> bool:
+def matches(config: transformers.PreTrainedConfig, classes: Sequence[str]) -> bool:
+    """Tell whether a checkpoint is an encoder-decoder with a language-model head."""
     mapping = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
     is_known = config.is_encoder_decoder and type(config) in mapping
     return is_known and has_head(mapping, config, classes, "WithLMHeadModel")
 
 
-def plan(model: Any, options: Options) -> Plan:
+def plan(model: transformers.PreTrainedModel, options: Options) -> Plan:
     encoder = model.get_encoder()
     vocab_size = encoder.get_input_embeddings().weight.shape[0]
-    source = EncoderInputSpec("input_ids", "text", True, vocab_size, declared_positions(encoder.config), _shift(model))
+    source = EncoderInputSpec(
+        "input_ids", "text", True, vocab_size, get_declared_positions(encoder.config), _find_shift_token(model)
+    )
     return EncoderDecoder(model, source, [SOURCE_LENGTH]).plan(options.layout)
 
 
-def _shift(model: Any) -> int | None:
-    """Found by trying. Most models refuse to run with no decoder input, and mBART has a rule of its own."""
+def _find_shift_token(model: transformers.PreTrainedModel) -> int | None:
+    """Find the token with which the model shifts `input_ids` right when it gets no `decoder_input_ids`.
+
+    There is none for most models, which refuse such a call, nor for mBART, which has its own rule.
+    """
     start, ids = getattr(model.config, "decoder_start_token_id", None), torch.tensor([[3, 4, 5]])
     with suppress(ValueError, TypeError, RuntimeError), torch.no_grad():
         default = model(input_ids=ids, use_cache=False, return_dict=True).logits
@@ -52,5 +57,5 @@ FAMILY = Family(
     matches=matches,
     plan=plan,
     patches=decoder.patches,
-    tiny={"bart": partial(small_seq2seq, "bart")},
+    tiny={"bart": partial(build_tiny_seq2seq, "bart")},
 )

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from nbtools.models import seq2seq
-from nbtools.models.common.tiny import small_seq2seq
+from nbtools.models.common.tiny import build_tiny_seq2seq
 
 _MODEL_TYPES = ("t5", "mt5")
-_SMALL = {
+_TINY_CONFIG = {
     "d_kv": 8,
     "d_ff": 48,
     "num_decoder_layers": 3,
@@ -30,5 +30,5 @@ FAMILY = replace(
     name="t5",
     matches=matches,
     patches=lambda model: [],
-    tiny={model_type: partial(small_seq2seq, model_type, **_SMALL) for model_type in _MODEL_TYPES},
+    tiny={model_type: partial(build_tiny_seq2seq, model_type, **_TINY_CONFIG) for model_type in _MODEL_TYPES},
 )

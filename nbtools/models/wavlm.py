@@ -10,13 +10,13 @@ from nbtools.conversion.options import Options
 from nbtools.conversion.plan import SAMPLES, Case, Plan
 from nbtools.models import wav2vec2
 
-_SMALL: dict[str, Any] = {
+_TINY_CONFIG: dict[str, Any] = {
     "num_buckets": 16,
     "max_bucket_distance": 40,
     "feat_extract_norm": "layer",
     "do_stable_layer_norm": True,
 }
-_SPEAKERS: dict[str, Any] = {
+_TINY_XVECTOR_CONFIG: dict[str, Any] = {
     "tdnn_dim": (16, 16),
     "tdnn_kernel": (3, 3),
     "tdnn_dilation": (1, 2),
@@ -25,7 +25,7 @@ _SPEAKERS: dict[str, Any] = {
 
 
 def plan(model: Any, options: Options) -> Plan:
-    """One check reaches the distances whose buckets grow logarithmically."""
+    """Plan as for Wav2Vec2, with one test case long enough to reach the bias's logarithmic buckets."""
     general = wav2vec2.plan(model, options)
     (part,) = general.parts
     frames = model.config.num_buckets // 4 + 8
@@ -33,16 +33,16 @@ def plan(model: Any, options: Options) -> Plan:
     return replace(general, parts=(replace(part, checks=(*part.checks, far)),))
 
 
-_small = partial(wav2vec2.small, "wavlm", **_SMALL)
+_build_tiny = partial(wav2vec2.build_tiny, "wavlm", **_TINY_CONFIG)
 
 FAMILY = replace(
     wav2vec2.FAMILY,
     name="wavlm",
-    matches=wav2vec2.matching("wavlm"),
+    matches=wav2vec2.match_model_types("wavlm"),
     plan=plan,
     tiny={
-        "wavlm": _small,
-        "wavlm-classification": partial(_small, "audio-classification", num_labels=5),
-        "wavlm-xvector": partial(_small, "audio-xvector", **_SPEAKERS),
+        "wavlm": _build_tiny,
+        "wavlm-classification": partial(_build_tiny, "audio-classification", num_labels=5),
+        "wavlm-xvector": partial(_build_tiny, "audio-xvector", **_TINY_XVECTOR_CONFIG),
     },
 )

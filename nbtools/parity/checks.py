@@ -11,7 +11,7 @@ import numpy as np
 from nbtools.base import progress
 from nbtools.base.errors import Error
 from nbtools.base.memory import NotEnoughMemory
-from nbtools.conversion.precision import is_in_doubt
+from nbtools.conversion.precision import needs_float64_check
 from nbtools.data.metrics import compute_tolerance, is_narrow, kl_divergence, max_error, root_mean_square
 from nbtools.graph.upcasting import Rounding, find_rounding, widen
 from nbtools.parity.case import Outputs, Pair, ParityCase
@@ -65,7 +65,7 @@ class CaseChecker:
 
     def run(self, test_case: ParityCase, engine: Engine) -> CaseResult:
         """Run one test case. It is skipped if the reference refuses it, or if it needs too much memory."""
-        with progress.summed_up(f"comparing on {test_case.description}"):
+        with progress.combine_progress(f"comparing on {test_case.description}"):
             try:
                 expected = self._get_expected(test_case)
             except Error as error:
@@ -94,7 +94,7 @@ class CaseChecker:
     def _judge(self, test_case: ParityCase, pairs: Sequence[Pair], expected: Outputs) -> CaseResult:
         errors = [max_error(pair.actual, pair.expected) for pair in pairs]
         tolerances = self._compute_tolerances(pairs)
-        doubts = (is_in_doubt(error, tolerances[pair.name]) for pair, error in zip(pairs, errors, strict=True))
+        doubts = (needs_float64_check(error, tolerances[pair.name]) for pair, error in zip(pairs, errors, strict=True))
         if self._baseline is None and any(doubts):
             measured = test_case.rounding(expected)
             tolerances = {name: max(tolerance, measured.get(name, 0)) for name, tolerance in tolerances.items()}

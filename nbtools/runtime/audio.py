@@ -13,7 +13,7 @@ from nbtools.base.memory import check_memory
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.bundle.specs import AudioSpec, ForwardSpec
-from nbtools.data.inputs import Arrays, attention_mask
+from nbtools.data.inputs import Arrays, validate_attention_mask
 from nbtools.graph.values import dims_of
 from nbtools.runtime.decoder import Decoder, encode
 from nbtools.runtime.engine import Engine
@@ -60,7 +60,7 @@ def run_checked_step(engine: Engine, decoder: Decoder, inputs: Arrays, shape: tu
     rows, count = shape
     total = decoder.length + count
     check_positions(engine.bundle.forward_spec, total, "Give the decoder fewer.")
-    return decoder.step_by_name(inputs, shape, attention_mask(_DECODER_MASK, mask, (rows, total)))
+    return decoder.step_by_name(inputs, shape, validate_attention_mask(_DECODER_MASK, mask, (rows, total)))
 
 
 def run_audio_pass(

@@ -9,7 +9,7 @@ import numpy as np
 
 from nbtools.base.errors import Error
 from nbtools.bundle.roles import Port, Role
-from nbtools.graph.analysis.last_token import find_last_token_gather
+from nbtools.graph.analysis.generation_nodes import find_last_token_gather
 from nbtools.runtime.caches import CACHES
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.layout import check_verified_limits, find_prefill_graph, get_capacity

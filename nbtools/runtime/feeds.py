@@ -11,7 +11,7 @@ import onnx_ir as ir
 from nbtools.base.errors import Error, unknown_name_error
 from nbtools.data import inputs
 from nbtools.data.inputs import cast_safely
-from nbtools.graph.analysis.last_token import SEARCH_OPERATORS
+from nbtools.graph.analysis.generation_nodes import SEARCH_OPERATORS
 from nbtools.graph.provenance import EQUAL_AXES
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.runtime.engine import Engine

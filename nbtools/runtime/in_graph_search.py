@@ -89,20 +89,20 @@ class SingleFileCaller:
     """What `generate` takes for such a file beyond transformers' own keywords. They arrive among the settings."""
 
 
-FORMS: Registry[SingleFileCaller] = Registry("single-file form")
+CALLERS: Registry[SingleFileCaller] = Registry("single-file form")
 
 
-def runs(surgery: str, keywords: tuple[str, ...] = ()) -> Callable[[Run], Run]:
+def register_caller(surgery: str, keywords: tuple[str, ...] = ()) -> Callable[[Run], Run]:
     """Register the function that calls the graphs which `surgery` builds."""
 
     def register(run: Run) -> Run:
-        FORMS[surgery] = SingleFileCaller(run, keywords)
+        CALLERS[surgery] = SingleFileCaller(run, keywords)
         return run
 
     return register
 
 
-def active(settings: Mapping[str, Any]) -> dict[str, Any]:
+def get_active_search(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that make a search differ from plain greedy search."""
     neutral = {
         **_NEUTRAL,

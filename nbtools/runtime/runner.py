@@ -14,7 +14,7 @@ import onnxruntime as ort
 
 from nbtools.base import progress
 from nbtools.base.errors import Error, summarize_error
-from nbtools.graph.io.writing import loadable
+from nbtools.graph.io.writing import prepare_for_loading
 from nbtools.graph.provenance import module_of, source_of
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import large_weights, name_of
@@ -101,7 +101,10 @@ class Runner:
             sizes = [len(buffer) for buffer in buffers]
             options.add_external_initializers_from_files_in_memory(list(self._weights), buffers, sizes)
         provider = _PROVIDERS[runtime_options.device]
-        with loadable(stripped) as graph, self._explain_errors("load", "If a surgery made this graph, undo it."):
+        with (
+            prepare_for_loading(stripped) as graph,
+            self._explain_errors("load", "If a surgery made this graph, undo it."),
+        ):
             providers = [(provider, _PROVIDER_OPTIONS.get(runtime_options.device, {}))]
             self._session = ort.InferenceSession(graph, options, providers=providers, enable_fallback=False)
         if provider not in self._session.get_providers():

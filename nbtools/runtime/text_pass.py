@@ -33,7 +33,7 @@ def run_text_pass(engine: Engine, given: Mapping[str, Any]) -> dict[str, Any]:
     given = drop_unused_inputs(spec, given)
     given = {name: value for name, value in given.items() if not _is_default(name, value)}
     if source and source.shifted_after is not None and ids not in given and source.name in given:
-        shortened = inputs.source(source, given[source.name], None)[0][:, :-1]
+        shortened = inputs.validate_encoder_input(source, given[source.name], None)[0][:, :-1]
         given = {**given, ids: np.pad(shortened, ((0, 0), (1, 0)), constant_values=source.shifted_after)}
     required = [*([source.name] if source else []), ids]
     known = {*required, mask_name, "attention_mask", f"{prefix}position_ids", "cache", "past_key_values", "use_cache"}
@@ -41,9 +41,9 @@ def run_text_pass(engine: Engine, given: Mapping[str, Any]) -> dict[str, Any]:
         raise unknown_name_error("input", unknown[0], known)
     if missing := [name for name in required if name not in given]:
         raise Error(f"run() needs {missing[0]}=. To start from text, audio or an image, use generate().")
-    tokens = inputs.token_ids(ids, given[ids], spec.vocab_size)
+    tokens = inputs.validate_token_id_array(ids, given[ids], spec.vocab_size)
     cache, past = read_cache_argument(engine.bundle, given.get("cache", given.get("past_key_values")), len(tokens))
-    mask = inputs.attention_mask(mask_name, given.get(mask_name), (len(tokens), past + tokens.shape[1]))
+    mask = inputs.validate_attention_mask(mask_name, given.get(mask_name), (len(tokens), past + tokens.shape[1]))
     positions = _choose_positions(engine.bundle, spec, given.get(f"{prefix}position_ids"), mask, past)
     inputs.check_length(spec, int(positions.max()) + 1, "This input", "Shorten it.")
     wants_cache = given.get("use_cache", bool(cache))
@@ -68,7 +68,7 @@ def _is_default(name: str, value: Any) -> bool:
 
 
 def _run_encoder(engine: Engine, spec: EncoderInputSpec, given: Mapping[str, Any], rows: int) -> ArraysByPort:
-    source, mask = inputs.source(spec, given[spec.name], given.get("attention_mask"))
+    source, mask = inputs.validate_encoder_input(spec, given[spec.name], given.get("attention_mask"))
     if len(source) != rows:
         raise Error(f"{spec.name} has {len(source)} rows and decoder_input_ids {rows}. Give both the same number.")
     return encode(engine, source, mask)
@@ -79,7 +79,7 @@ def _choose_positions(bundle: Bundle, spec: TextSpec, given: Any, mask: np.ndarr
     if given is not None:
         if not bundle.named(bundle.decoder, Role.POSITIONS):
             raise Error("This graph takes no position ids; it counts positions itself. Leave them out.")
-        return inputs.position_ids(given, mask[:, past:].shape)
+        return inputs.validate_position_ids(given, mask[:, past:].shape)
     if spec.default_positions is None:
         raise Error("This model has a rule of its own for default positions. Pass position_ids=.")
     counted = mask if spec.default_positions == "mask" else np.ones_like(mask)
@@ -99,7 +99,7 @@ def read_cache_argument(bundle: Bundle, cache: Any, rows: int) -> tuple[ArraysBy
     if not bundle.cache.is_attention_only:
         raise Error("run() takes only keys and values as cache, and this model has other state too. Leave it out.")
     ports = sorted(bundle.named(bundle.decoder, Role.PAST).values(), key=lambda port: port.slot)
-    arrays = inputs.cache_arrays(cache, len(ports), rows)
+    arrays = inputs.validate_cache_arrays(cache, len(ports), rows)
     if arrays and bundle.named(bundle.decoder, Role.BRANCH):
         raise Error("run() takes no cache in the merged layout. Pass all of decoder_input_ids, or use generate().")
     # A sliding-window layer has dropped its oldest entries. The mask hides that stretch, so zeros can stand for it.

@@ -30,7 +30,7 @@ class Breakage(Displayable):
     parity: Parity
 
 
-def first_broken(
+def find_first_broken_step(
     start: Bundle, steps: Sequence[Step], workspace: Workspace, inputs: Any, reference: Any, keywords: Mapping[str, Any]
 ) -> Breakage | None:
     """Check each state in order. Bisection would not do: a later step can hide a fault, or change the tolerance."""

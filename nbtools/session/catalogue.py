@@ -16,7 +16,7 @@ _MOST_BYTES_TO_CONVERT = 20_000_000
 
 
 @dataclass(frozen=True)
-class Entry:
+class CatalogueEntry:
     """Whether one surgery applies to a model."""
 
     definition: Definition
@@ -25,27 +25,27 @@ class Entry:
     """How much it would rewrite or, if it does not fit, why."""
 
 
-def definitions() -> list[Definition]:
+def list_surgeries() -> list[Definition]:
     """List every registered surgery by name, with the user's own first."""
     return sorted(SURGERIES.values(), key=lambda definition: (definition.is_built_in, definition.name))
 
 
-def try_out(definition: Definition, bundle: Bundle) -> Entry:
+def dry_run(definition: Definition, bundle: Bundle) -> CatalogueEntry:
     """Run a surgery with its defaults and discard the result. One with required parameters is assumed to apply."""
     if definition.required:
-        return Entry(definition, True, f"Needs {', '.join(definition.required)}.")
+        return CatalogueEntry(definition, True, f"Needs {', '.join(definition.required)}.")
     if definition.is_built_in and definition.promise == "lossy" and weight_bytes(bundle) > _MOST_BYTES_TO_CONVERT:
-        return Entry(definition, True, "Converts every weight, so it is not tried until you preview it.")
+        return CatalogueEntry(definition, True, "Converts every weight, so it is not tried until you preview it.")
     try:
         outcome = perform(definition(), bundle)
     except Error as error:
-        return Entry(definition, False, str(error))
+        return CatalogueEntry(definition, False, str(error))
     if outcome.matched:
-        return Entry(definition, True, f"Rewrites {format_count(outcome.matched, 'place')}.")
+        return CatalogueEntry(definition, True, f"Rewrites {format_count(outcome.matched, 'place')}.")
     # A user's surgery need not count its work.
     if not definition.is_built_in and compare(bundle, outcome.bundle):
-        return Entry(definition, True, "Changes the graph.")
-    return Entry(definition, False, _explain_no_match(outcome))
+        return CatalogueEntry(definition, True, "Changes the graph.")
+    return CatalogueEntry(definition, False, _explain_no_match(outcome))
 
 
 def _explain_no_match(outcome: Outcome) -> str:

@@ -19,7 +19,9 @@ from nbtools.tasks.task import Task
 Condition = Callable[[Bundle], bool]
 
 
-def optimizing_steps(bundle: Bundle, task: Task, device: str, preview: Callable[[Surgery, Bundle], Step]) -> list[Step]:
+def choose_optimizations(
+    bundle: Bundle, task: Task, device: str, preview: Callable[[Surgery, Bundle], Step]
+) -> list[Step]:
     """Preview the recipe in order, and return the steps that matched something."""
     steps: list[Step] = []
     for surgery, applies in _build_recipe(task, device):

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nbtools.base.arguments import by_keyword, to_python
+from nbtools.base.arguments import require_keywords, to_python
 from nbtools.base.display import Displayable
 from nbtools.base.errors import Error, explain_errors
 from nbtools.base.paths import as_path, validate_overwrite
@@ -18,13 +18,13 @@ from nbtools.bundle.recipe import Recipe
 from nbtools.bundle.storage.identity import Lineage
 from nbtools.bundle.storage.manifest import FailedParity
 from nbtools.generation.result import Generation, Generations
-from nbtools.graph.analysis.sizes import SizeAccount, size_account
+from nbtools.graph.analysis.sizes import SizeAccount, account_sizes
 from nbtools.graph.diff import Diff, compare
 from nbtools.graph.view import View
 from nbtools.parity.result import Parity
 from nbtools.session.benchmark import Benchmark, benchmark
-from nbtools.session.breakage import Breakage, first_broken
-from nbtools.session.optimizing import optimizing_steps
+from nbtools.session.breakage import Breakage, find_first_broken_step
+from nbtools.session.optimizing import choose_optimizations
 from nbtools.session.profile import Profile, profile
 from nbtools.session.report import write_report
 from nbtools.session.saving import save_session, warn_of_failures
@@ -105,7 +105,7 @@ class Session(Displayable):
         """What kind of model the current graphs are. It is for nbtools' own front ends, and may change."""
         return self._workspace.task_of(self.bundle)
 
-    @by_keyword("s.configure(device='cpu')")
+    @require_keywords("s.configure(device='cpu')")
     def configure(self, *, device: str | None = None, threads: int | None = None, **unknown: Any) -> None:
         """Set the runtime options. An option that is left out keeps its value.
 
@@ -178,7 +178,7 @@ class Session(Displayable):
         """
         preview = partial(Step, workspace=self._workspace)
         return self._append_steps(
-            optimizing_steps(self.bundle, self.task, self._workspace.engines.runtime_options.device, preview)
+            choose_optimizations(self.bundle, self.task, self._workspace.engines.runtime_options.device, preview)
         )
 
     def replay(self, recipe: Recipe | str | os.PathLike[str]) -> History:
@@ -230,9 +230,9 @@ class Session(Displayable):
         Returns:
             A `SizeAccount` with the total, the largest weights, and any that are stored twice.
         """
-        return size_account(self.bundle)
+        return account_sizes(self.bundle)
 
-    @by_keyword("s.run(**s.processor(text, return_tensors='np'))")
+    @require_keywords("s.run(**s.processor(text, return_tensors='np'))")
     def run(self, /, **inputs: Any) -> dict[str, Any]:
         """Run one forward pass on ONNX Runtime.
 
@@ -300,7 +300,7 @@ class Session(Displayable):
         Returns:
             A `Breakage` with the `.step` and its `.parity`, or `None` if every state passes.
         """
-        return first_broken(self._start, self.history, self._workspace, inputs, reference, kwargs)
+        return find_first_broken_step(self._start, self.history, self._workspace, inputs, reference, kwargs)
 
     def benchmark(self, inputs: Any = None, *, reference: Any = None, repeats: int = 3, **kwargs: Any) -> Benchmark:
         """Time the model after each step of the history, and PyTorch, on the same work.

@@ -14,9 +14,9 @@ from onnxscript.rewriter.rules import common as rules
 
 from nbtools.base import progress
 from nbtools.graph.analysis.shape_tensors import numbers_in
-from nbtools.graph.analysis.shapes import Inference
+from nbtools.graph.analysis.shapes import ShapeInference
 from nbtools.graph.tidy import tidy
-from nbtools.graph.values import constant_of, dims_of, is_large, is_open, name_of, only_user, scalar_of
+from nbtools.graph.values import constant_of, dims_of, get_only_consumer, is_large, is_unnamed_dim, name_of, scalar_of
 from nbtools.surgery.draft import Draft
 
 _MAX_ROUNDS = 5
@@ -49,12 +49,12 @@ def fold_until_stable(draft: Draft) -> None:
         tidy(model)
         if set(model.graph.all_nodes()) == before:
             return
-    Inference(model)
+    ShapeInference(model)
 
 
 def _fold_static_sizes(draft: Draft) -> None:
     """Replace each shape computation whose result is known with a constant."""
-    for value, extents in Inference(draft.model).extents.items():
+    for value, extents in ShapeInference(draft.model).extents.items():
         numbers = numbers_in(extents)
         if numbers is not None and value.dtype and constant_of(value) is None and not value.is_graph_output():
             array = np.array(numbers, value.dtype.numpy()).reshape(extents.shape)
@@ -68,7 +68,7 @@ def _fold_weight_transposes(draft: Draft) -> None:
         tensor = constant_of(weight)
         if weight is None or tensor is None or not weight.is_initializer() or result.is_graph_output():
             continue
-        if only_user(weight) and not _is_in_another_graph(draft, tensor):
+        if get_only_consumer(weight) and not _is_in_another_graph(draft, tensor):
             transposed = np.ascontiguousarray(tensor.numpy().transpose(node.attributes.get_ints("perm")))
             weight.const_value, weight.shape = (
                 ir.Tensor(transposed, tensor.dtype, name=weight.name),
@@ -101,7 +101,13 @@ def _remove_no_op_reshapes(draft: Draft) -> None:
         if node.op_type == "Slice" and len(node.inputs) > 4 and node.inputs[4] is not None:
             steps = constant_of(node.inputs[4])
             dims = dims if steps is not None and (steps.numpy() == 1).all() else None
-        if x and dims is not None and dims == dims_of(x) and not any(map(is_open, dims)) and not y.is_graph_output():
+        if (
+            x
+            and dims is not None
+            and dims == dims_of(x)
+            and not any(map(is_unnamed_dim, dims))
+            and not y.is_graph_output()
+        ):
             draft.replace(y, x)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from nbtools.graph.analysis.linear_layers import array_of
+from nbtools.graph.analysis.linear_layers import get_array
 from nbtools.graph.values import dims_of
 from nbtools.surgery.builder import INT64, Dims, NodeBuilder, annotate_value
 from nbtools.surgery.draft import MICROSOFT, Draft
@@ -28,7 +28,7 @@ class LinearWriter:
 
     def matmul(self, x: ir.Value, weight: ir.Value, bias: ir.Value | None, at: ir.Node) -> ir.Value:
         """Compute `x @ weight + bias` with a `MatMul` and an `Add`."""
-        dims = _replace_last_dim(x, array_of(weight).shape[1])
+        dims = _replace_last_dim(x, get_array(weight).shape[1])
         y = annotate_value(self._builder.op("MatMul", x, weight, at=at), x.dtype, dims)
         return y if bias is None else annotate_value(self._builder.op("Add", y, bias, at=at), x.dtype, dims)
 
@@ -43,7 +43,7 @@ class LinearWriter:
         with_relu: bool = False,
     ) -> ir.Value:
         """Compute `x @ weight + addend` with one `Gemm`. `addend` is a bias or a residual. `x` needs a known rank."""
-        depth, width = array_of(weight).shape[:: -1 if is_transposed else 1]
+        depth, width = get_array(weight).shape[:: -1 if is_transposed else 1]
         rows = self._flatten_to_2d(x, depth, at)
         inputs = [rows, weight, *([] if addend is None else [self._flatten_to_2d(addend, width, at)])]
         attributes: dict[str, Any] = {"transB": 1} if is_transposed else {}

@@ -54,7 +54,7 @@ class Parameters:
 
     def describe(self, name: str) -> str:
         """Say what `name` accepts, such as "a whole number from 1, or None". Empty if there is no short phrase."""
-        return in_words(self._create_adapter(name).json_schema())
+        return describe_schema(self._create_adapter(name).json_schema())
 
     def validate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Return the arguments by name, after a round trip through JSON, so that a replayed recipe cannot differ."""
@@ -73,23 +73,23 @@ class Parameters:
                 # In lax mode, True would pass for 1, and "no" for False.
                 return self._create_adapter(name).validate_json(stored, strict=True)
             except ValidationError as error:
-                raise refusal(self._surgery, name, value, self.describe(name), error) from error
+                raise build_parameter_error(self._surgery, name, value, self.describe(name), error) from error
 
     def _create_adapter(self, name: str) -> TypeAdapter[Any]:
         parameter = self._var_keyword if self._var_keyword and name not in self._by_name else self._by_name[name]
         return TypeAdapter(Any if parameter.annotation is Parameter.empty else parameter.annotation)
 
 
-def refusal(surgery: str, name: str, value: Any, accepted: str, error: ValidationError) -> Error:
+def build_parameter_error(surgery: str, name: str, value: Any, accepted: str, error: ValidationError) -> Error:
     """Create the error for an invalid argument. `accepted` describes the valid ones, if there is a phrase for them."""
     advice = f"Pass {accepted}" if accepted else error.errors()[0]["msg"]
     return Error(f"{surgery} cannot take {name}={value!r:.80}. {advice}.")
 
 
-def in_words(schema: Mapping[str, Any]) -> str:
+def describe_schema(schema: Mapping[str, Any]) -> str:
     """Describe a JSON schema in a phrase, or return an empty string if some part of it has none."""
     if "anyOf" in schema:
-        choices = [in_words(each) for each in schema["anyOf"]]
+        choices = [describe_schema(each) for each in schema["anyOf"]]
         return ", or ".join(choices) if all(choices) else ""
     if values := schema.get("enum", [schema["const"]] if "const" in schema else []):
         return " or ".join(map(repr, values))
@@ -98,7 +98,7 @@ def in_words(schema: Mapping[str, Any]) -> str:
     words = [_TYPE_PHRASES[schema["type"]]]
     words += [f"{word} {schema[key]:,}" for key, word in _BOUND_PHRASES.items() if key in schema]
     entry = schema.get("items") or schema.get("additionalProperties")
-    if isinstance(entry, Mapping) and (each := in_words(entry)):
+    if isinstance(entry, Mapping) and (each := describe_schema(entry)):
         words.append(f"(each entry {each})")
     return " ".join(words)
 

@@ -9,15 +9,15 @@ from nbtools.graph.values import is_described
 from nbtools.surgery.draft import Draft
 
 if TYPE_CHECKING:
-    from nbtools.graph.analysis.shapes import Inference
+    from nbtools.graph.analysis.shapes import ShapeInference
 
 
-def run_shape_inference(draft: Draft) -> Inference:
+def run_shape_inference(draft: Draft) -> ShapeInference:
     """Infer the types and shapes of the draft's values, in place."""
     preload("nbtools.graph.analysis.shapes")
-    from nbtools.graph.analysis.shapes import Inference
+    from nbtools.graph.analysis.shapes import ShapeInference
 
-    return Inference(draft.model)
+    return ShapeInference(draft.model)
 
 
 def fill_in_shapes(draft: Draft) -> None:

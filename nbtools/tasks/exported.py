@@ -12,9 +12,9 @@ from nbtools.base.arguments import refuse_misspelt, validate_max_kl
 from nbtools.base.errors import Error
 from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
-from nbtools.data.text import id_rows, padded_rows
+from nbtools.data.text import pad_rows, parse_token_id_rows
 from nbtools.parity.case import ParityCase
-from nbtools.parity.checking import Checking, Samples
+from nbtools.parity.checker import ParityChecker, Samples
 from nbtools.parity.result import Parity
 from nbtools.runtime.engine import Engine
 from nbtools.tasks.task import Keywords, ParityContext, Task
@@ -50,7 +50,7 @@ class ExportedTask(Task):
         context.engines.clear()
         samples = self.compare_samples(context, bundle, inputs, reference, keywords)
         engine = context.engines.get(bundle).with_original_names()
-        return Checking(context.log, engine, context.log.list_steps(bundle), samples).conclude()
+        return ParityChecker(context.log, engine, context.log.list_steps(bundle), samples).conclude()
 
     def compare_samples(
         self, context: ParityContext, bundle: Bundle, inputs: Any, reference: Any, keywords: Keywords
@@ -81,11 +81,14 @@ class ExportedTask(Task):
         """Rows of token ids may differ in length, as texts do."""
         inputs = super()._prepare_blame_inputs(inputs)
         is_ids_alone = isinstance(inputs, Mapping) and inputs.keys() == {"input_ids"}
-        if self.input_kind != "text" or (rows := id_rows(inputs["input_ids"] if is_ids_alone else inputs)) is None:
+        if (
+            self.input_kind != "text"
+            or (rows := parse_token_id_rows(inputs["input_ids"] if is_ids_alone else inputs)) is None
+        ):
             return inputs
         return self._batch_token_ids(rows, is_ids_alone)
 
     def _batch_token_ids(self, rows: list[np.ndarray], is_ids_alone: bool) -> Any:
         if is_ids_alone and len(set(map(len, rows))) == 1:
             return {"input_ids": rows}
-        return dict(zip(("input_ids", "attention_mask"), padded_rows(rows, 0, pad_left=False), strict=True))
+        return dict(zip(("input_ids", "attention_mask"), pad_rows(rows, 0, pad_left=False), strict=True))

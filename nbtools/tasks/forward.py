@@ -14,7 +14,7 @@ from nbtools.bundle.specs import FixedShapes, ModelSpec
 from nbtools.data.dummy_inputs import draw_dummy_inputs
 from nbtools.graph.renames import original_names
 from nbtools.graph.values import dims_of, name_of
-from nbtools.parity.checking import Samples
+from nbtools.parity.checker import Samples
 from nbtools.parity.sensitivity.evaluation_set import EvaluationSet, TaskPass
 from nbtools.runtime.engine import Engine, EngineCache, restore_names
 from nbtools.runtime.forward_pass import batch_axes, masked_axes

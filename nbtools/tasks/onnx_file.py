@@ -13,7 +13,7 @@ from nbtools.data.dummy_inputs import collect_arrays, make_dummy_feeds
 from nbtools.graph.provenance import EXTRACTED
 from nbtools.parity import files
 from nbtools.parity.cases.files import build_file_cases, find_table_sizes
-from nbtools.parity.checking import Checking, Samples
+from nbtools.parity.checker import ParityChecker, Samples
 from nbtools.parity.result import Parity
 from nbtools.parity.sensitivity.evaluation_set import EvaluationSet, FilePass
 from nbtools.runtime.engine import Engine, EngineCache
@@ -66,7 +66,7 @@ class OnnxFileTask(Task):
             baseline=baseline,
             vocab_sizes=list(find_table_sizes(model.graph).values()),
         )
-        return Checking(context.log, engine, steps, samples).conclude()
+        return ParityChecker(context.log, engine, steps, samples).conclude()
 
     def _build_evaluation_sets(self, engine: Engine, inputs: Any, is_held_out: bool) -> Sequence[EvaluationSet]:
         given = [inputs or {}] if isinstance(inputs, Mapping | None) else inputs

@@ -15,7 +15,7 @@ from nbtools.base.errors import Error
 from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import ModelSpec
-from nbtools.data.text import is_several
+from nbtools.data.text import is_batch
 from nbtools.graph.values import dims_of, required_inputs
 from nbtools.parity.history import StepLog, StepRecord
 from nbtools.parity.result import Parity
@@ -184,7 +184,7 @@ class Task(ABC):
 
     def _split_off_held_out(self, inputs: Any) -> tuple[Any, Any]:
         """Built-in text can check a repair. Built-in tones and drawings cannot, so some of a user's are set aside."""
-        if not is_several(inputs) or len(inputs) == 1 or self.input_kind == "text":
+        if not is_batch(inputs) or len(inputs) == 1 or self.input_kind == "text":
             return inputs, None
         count = max(1, len(inputs) // 4)
         return list(inputs[:-count]), list(inputs[-count:])

@@ -18,7 +18,7 @@ from nbtools.data.samples import CALIBRATION_TEXTS
 from nbtools.data.text import tokenize
 from nbtools.parity.case import ParityCase
 from nbtools.parity.cases.targets import Targets
-from nbtools.parity.checking import Samples
+from nbtools.parity.checker import Samples
 from nbtools.parity.result import Parity
 from nbtools.parity.sensitivity.evaluation_set import EvaluationSet
 from nbtools.parity.verdict import DEFAULT_MAX_KL, judge_traces
@@ -101,7 +101,7 @@ class TextGenerationTask(ExportedTask):
         parity = super().parity(context, bundle, before, inputs, reference, keywords)
         from nbtools.parity.text import in_graph
 
-        return in_graph.attributed(parity, bundle, keywords)
+        return in_graph.attribute_difference(parity, bundle, keywords)
 
     def _compare_samples(
         self,
@@ -117,7 +117,9 @@ class TextGenerationTask(ExportedTask):
         from nbtools.parity.cases.text import TextCases
         from nbtools.parity.text import comparison, in_graph
 
-        request = comparison.parity_request(generator, bundle, inputs, in_graph.without_chance(bundle, keywords))
+        request = comparison.build_parity_request(
+            generator, bundle, inputs, in_graph.disable_sampling(bundle, keywords)
+        )
         check_size(generator.comparable(request), bundle, context.engines.runtime_options, is_compared=True)
         engine, model = context.engines.get(bundle), context.load_reference(reference)
         measured = comparison.measure(generator, engine, model, request)
@@ -152,10 +154,10 @@ class TextGenerationTask(ExportedTask):
     def _build_evaluation_sets(self, engine: Engine, inputs: Any, is_held_out: bool) -> Sequence[EvaluationSet]:
         """One in a single pass and one through the KV cache. Dynamic quantization makes them differ."""
         preload("nbtools.parity.sensitivity.text_evaluation")
-        from nbtools.parity.sensitivity.text_evaluation import evidence, forcings
+        from nbtools.parity.sensitivity.text_evaluation import build_evaluation_set, build_teacher_forcings
 
-        passes = forcings(self.generator, engine, inputs, is_held_out)
-        return [evidence(passes, engine, is_cached) for is_cached in (False, True)]
+        passes = build_teacher_forcings(self.generator, engine, inputs, is_held_out)
+        return [build_evaluation_set(passes, engine, is_cached) for is_cached in (False, True)]
 
     def build_work(self, workload: Workload, engine: Engine) -> Work:
         bundle = engine.bundle

@@ -10,8 +10,8 @@ from string import Template
 from typing import Any
 
 from nbtools.graph.view import Viewer
-from nbtools.graph.view.details import Memo, details_of
-from nbtools.graph.view.viewer import Spot
+from nbtools.graph.view.details import Memo, describe_node
+from nbtools.graph.view.viewer import ViewPosition
 from nbtools.render import to_html
 from nbtools.render.page import printable
 from nbtools.widgets.netron.assets import join_modules, netron_bundle, pack_json, read_asset
@@ -82,7 +82,7 @@ class _PrerenderedViewer:
                 boxes += self._record(spot)
                 waiting += self._find_linked_spots(spot)
 
-    def _record(self, spot: Spot) -> int:
+    def _record(self, spot: ViewPosition) -> int:
         """Store the screen at `spot` with its cards, and return how many boxes it has."""
         address = self._serializer.address(spot)
         self._screens[address] = self._serializer.screen(spot)
@@ -91,11 +91,11 @@ class _PrerenderedViewer:
             for box in scene.boxes if (scene := self._viewer.scene(spot, pane)) else []:
                 if (key := (pane, box.content)) not in self._html_indices:  # A node is on many screens.
                     self._html_indices[key] = len(self._html)
-                    self._html.append(to_html(details_of(box, self._memo)))
+                    self._html.append(to_html(describe_node(box, self._memo)))
                 cards.append(self._serializer.card(spot, pane, box) | {"html": self._html_indices[key]})
         return len(cards)
 
-    def _find_linked_spots(self, spot: Spot) -> Iterable[Spot]:
+    def _find_linked_spots(self, spot: ViewPosition) -> Iterable[ViewPosition]:
         """Yield the targets of all links on a screen, except those to a node's neighbours, which are too many."""
         viewer = self._viewer
         yield from (link.spot for link in viewer.instance_links(spot))

@@ -101,6 +101,6 @@ def test_an_interrupt_leaves_no_thread_drawing(monkeypatch):
 
 def test_a_listener_hears_a_summary_as_often_as_the_details():
     heard = []
-    with progress.listening(heard.append), progress.summed_up("module 3"):
+    with progress.listening(heard.append), progress.combine_progress("module 3"):
         progress.report("token 1")
     assert heard == ["module 3"] * 2

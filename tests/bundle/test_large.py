@@ -20,7 +20,7 @@ import nbtools as nb
 from nbtools import surgery as S
 from nbtools.graph.io import writing
 from nbtools.graph.view.excerpt import excerpt
-from nbtools.models.common.tiny import byte_tokenizer, small_config
+from nbtools.models.common.tiny import build_byte_tokenizer, build_tiny_config
 from nbtools.session.workspace import Workspace
 from tests.models import exported
 from tests.surgery.applicability import BUILT_IN, Outcome, get_outcome
@@ -69,14 +69,14 @@ def _small_protobufs():
 @pytest.fixture(scope="module")
 def large(_small_protobufs):
     sizes = {"hidden_size": WIDTH, "intermediate_size": 3 * WIDTH, "num_hidden_layers": LAYERS}
-    config = small_config(
+    config = build_tiny_config(
         "llama", **sizes, num_attention_heads=16, num_key_value_heads=8, initializer_range=WIDTH**-0.5
     )
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config).eval()
         logits, tokens = model(**PROMPT).logits.numpy(), model.generate(**PROMPT, max_new_tokens=3).tolist()
-    session = nb.export(model, processor=byte_tokenizer())
+    session = nb.export(model, processor=build_byte_tokenizer())
     assert session.sizes().total_bytes > LIMIT * 2**31 / 2e9
     return SimpleNamespace(bundle=session.bundle, logits=logits, tokens=tokens)
 

@@ -12,7 +12,7 @@ import transformers
 import nbtools as nb
 from nbtools.base import imports
 from nbtools.conversion.loading import adapters
-from nbtools.models.common.tiny import built, byte_tokenizer, small_config
+from nbtools.models.common.tiny import build_byte_tokenizer, build_seeded, build_tiny_config
 from tests.checkpoints import pytorch_model
 from tests.models import assert_close, batch, fingerprint, logits_of
 
@@ -59,8 +59,8 @@ def with_added_adapter():
 
 
 def classifier(**settings):
-    config = small_config("bert", num_hidden_layers=1, **settings)
-    return built(lambda: transformers.BertForSequenceClassification(config), None)
+    config = build_tiny_config("bert", num_hidden_layers=1, **settings)
+    return build_seeded(lambda: transformers.BertForSequenceClassification(config), None)
 
 
 LIVE = {
@@ -95,7 +95,7 @@ def test_a_live_adapter_is_merged_into_a_copy(kind):
 
 def test_lora_over_gpt2_generates_pytorchs_tokens_and_is_its_own_reference(tmp_path):
     nb.tiny("gpt2", n_layer=1).save_pretrained(tmp_path / "base")
-    byte_tokenizer().save_pretrained(tmp_path / "base")
+    build_byte_tokenizer().save_pretrained(tmp_path / "base")
     base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     model = lora(base, task_type="CAUSAL_LM", fan_in_fan_out=True)
     model.save_pretrained(tmp_path / "adapter")
@@ -112,7 +112,7 @@ def test_lora_over_gpt2_generates_pytorchs_tokens_and_is_its_own_reference(tmp_p
 
 def on_disk(model, folder, **settings):
     model.save_pretrained(folder / "base")
-    byte_tokenizer().save_pretrained(folder / "base")
+    build_byte_tokenizer().save_pretrained(folder / "base")
     return settings.pop("kind", type(model)).from_pretrained(folder / "base", **settings)
 
 
@@ -133,7 +133,7 @@ def test_an_adapter_folder_with_no_head_gets_no_random_one(tmp_path):
 
 
 def test_an_adapter_folder_brings_its_added_tokens(tmp_path):
-    base, tokenizer = on_disk(nb.tiny("llama"), tmp_path), byte_tokenizer()
+    base, tokenizer = on_disk(nb.tiny("llama"), tmp_path), build_byte_tokenizer()
     tokenizer.add_tokens(["<tool>"])
     base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     model = lora(base, task_type="CAUSAL_LM")

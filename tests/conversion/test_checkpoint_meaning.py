@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import nbtools as nb
 from nbtools.conversion.options import Options
-from nbtools.models.common.tiny import built, byte_tokenizer, small_config
+from nbtools.models.common.tiny import build_byte_tokenizer, build_seeded, build_tiny_config
 from nbtools.models.registry import load_families
 from tests.models import altered, fingerprint
 
@@ -23,7 +23,7 @@ def loaded(source, **options):
 
 def tiny(class_name, **settings):
     kind = getattr(transformers, class_name)
-    return built(lambda: kind(small_config(kind.config_class.model_type, **settings)), None)
+    return build_seeded(lambda: kind(build_tiny_config(kind.config_class.model_type, **settings)), None)
 
 
 def edit(file, **changes):
@@ -94,7 +94,7 @@ def test_two_heads_with_the_same_weights_ask_for_the_task(tmp_path):
 def save_version(folder, scale, token):
     altered(nb.tiny("gpt2"), "transformer.h.0.attn.c_attn.bias", lambda weight: weight * scale).save_pretrained(folder)
     if token:
-        tokenizer = byte_tokenizer()
+        tokenizer = build_byte_tokenizer()
         tokenizer.add_tokens([token])
         tokenizer.save_pretrained(folder)
 
@@ -141,14 +141,14 @@ def test_a_trusted_tokenizer_runs_in_its_session_and_in_no_other(tmp_path, monke
     monkeypatch.setattr(sys, "path", [*sys.path])
     folder, witness, model = tmp_path / "checkpoint", tmp_path / "ran", nb.tiny("llama", num_hidden_layers=1)
     model.save_pretrained(folder)
-    byte_tokenizer().save_pretrained(folder)
+    build_byte_tokenizer().save_pretrained(folder)
     (folder / "own.py").write_text(f"open({str(witness)!r}, 'w').close()\n{_SHOUTING}")
     edit(
         folder / "tokenizer_config.json", tokenizer_class="Shouting", auto_map={"AutoTokenizer": [None, "own.Shouting"]}
     )
     try:
         session = nb.export(folder, trust_remote_code=True)
-        ids = byte_tokenizer()("HELLO")["input_ids"]
+        ids = build_byte_tokenizer()("HELLO")["input_ids"]
         assert session.generate("hello", max_new_tokens=2).sequences[0, :5].tolist() == ids
         assert session.parity("hello", max_new_tokens=2).ok
         assert "Shouting is custom code" in " ".join(session.record.notes)
@@ -180,8 +180,8 @@ def test_tokens_beyond_the_embedding_are_named(name):
 
 
 def tiny_gemma3():
-    text = small_config("gemma3_text", num_key_value_heads=4)
-    vision = small_config("siglip_vision_model", image_size=32)
+    text = build_tiny_config("gemma3_text", num_key_value_heads=4)
+    vision = build_tiny_config("siglip_vision_model", image_size=32)
     config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
     return transformers.Gemma3ForConditionalGeneration(config)
 
@@ -192,7 +192,7 @@ def test_outputs_and_towers_that_are_left_out_are_named():
             logits = super().forward(input_ids, **options).logits
             return {"logits": logits, "value": logits.mean(-1)}
 
-    assert "leaves out the model's value" in loaded(WithValue(small_config("gpt2"))).notes[0]
+    assert "leaves out the model's value" in loaded(WithValue(build_tiny_config("gpt2"))).notes[0]
     for name in ("gpt2", "t5", "sentence-transformers"):
         assert "output_hidden_states=True" in loaded(nb.tiny(name, output_hidden_states=True)).notes[0]
     assert "the vision tower (model.vision_tower)" in loaded(tiny_gemma3()).notes[0]
@@ -209,22 +209,22 @@ def test_attentions_are_exported_or_named(tmp_path):
 
 def test_a_decoder_with_a_vision_tower_needs_only_its_tokenizer(tmp_path):
     tiny_gemma3().save_pretrained(tmp_path)
-    byte_tokenizer().save_pretrained(tmp_path)
+    build_byte_tokenizer().save_pretrained(tmp_path)
     result = loaded(tmp_path)
-    assert result.processor("Hi")["input_ids"] == byte_tokenizer()("Hi")["input_ids"]
+    assert result.processor("Hi")["input_ids"] == build_byte_tokenizer()("Hi")["input_ids"]
     assert "the vision tower (model.vision_tower)" in result.notes[0]
     assert result.family.plan(result.model, Options()).parts[0].stacks == ("model.language_model.layers",)
 
 
 def test_a_cross_encoders_activation_is_named(tmp_path):
     tiny("BertForSequenceClassification", num_labels=1).save_pretrained(tmp_path / "base")
-    byte_tokenizer().save_pretrained(tmp_path / "base")
+    build_byte_tokenizer().save_pretrained(tmp_path / "base")
     sentence_transformers.CrossEncoder(str(tmp_path / "base")).save(str(tmp_path / "ranker"))
     assert "the activation on a cross-encoder's logits" in loaded(tmp_path / "ranker").notes[0]
 
 
 def test_an_added_pad_token_does_not_stop_a_batch_of_texts():
-    tokenizer = byte_tokenizer()
+    tokenizer = build_byte_tokenizer()
     tokenizer.add_special_tokens({"pad_token": "<added>"})
     session, texts = nb.export(nb.tiny("gpt2", n_layer=1), processor=tokenizer), ["a", "bcd"]
     together = session.generate(texts, max_new_tokens=3).sequences[:, -3:].tolist()

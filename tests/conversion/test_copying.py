@@ -5,7 +5,7 @@ import torch
 import nbtools as nb
 from nbtools.base import progress
 from nbtools.graph.provenance import module_of, source_of
-from nbtools.models.common.tiny import small_decoder
+from nbtools.models.common.tiny import build_tiny_decoder
 from tests.models import assert_close, batch, exported, logits_of
 
 
@@ -35,7 +35,7 @@ def test_module_paths_and_weight_names_are_the_users_own():
 
 
 def test_weights_that_happen_to_be_equal_or_zero_in_the_traced_blocks_stay_apart():
-    model = small_decoder("gpt2", num_hidden_layers=4)
+    model = build_tiny_decoder("gpt2", num_hidden_layers=4)
     with torch.no_grad():
         for block in model.transformer.h[:2]:
             block.ln_1.weight.fill_(1)
@@ -46,7 +46,7 @@ def test_weights_that_happen_to_be_equal_or_zero_in_the_traced_blocks_stay_apart
 
 
 def test_blocks_that_visibly_differ_take_the_plain_trace_and_say_why():
-    model = small_decoder("gpt2", scale_attn_by_inverse_layer_idx=True)
+    model = build_tiny_decoder("gpt2", scale_attn_by_inverse_layer_idx=True)
     session = nb.export(model)
     assert "transformer.h.2 differs from transformer.h.1 in attn.scaling" in session.record.notes[0]
     assert_matches(session, model)
@@ -61,7 +61,7 @@ def test_verification_catches_blocks_that_differ_only_in_what_they_do():
         def forward(self, x):
             return x * (2 + self.layer_idx)
 
-    model = small_decoder("gpt2")
+    model = build_tiny_decoder("gpt2")
     for index, block in enumerate(model.transformer.h):
         block.mlp.act = ByIndex(index)
     session = nb.export(model)
@@ -75,7 +75,7 @@ def test_verification_catches_blocks_that_differ_only_in_what_they_do():
     ids=["wrong", "untranslatable"],
 )
 def test_a_fault_of_the_traced_blocks_is_not_tried_again_at_full_depth(function, message):
-    model, reports = small_decoder("gpt2"), []
+    model, reports = build_tiny_decoder("gpt2"), []
     for block in model.transformer.h:
         del block.mlp.act
         block.mlp.act = function

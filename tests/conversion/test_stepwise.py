@@ -8,7 +8,7 @@ from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 import nbtools as nb
 from nbtools.base import progress
 from nbtools.conversion.tracing import lowering
-from nbtools.models.common.tiny import small_decoder
+from nbtools.models.common.tiny import build_tiny_decoder
 from tests.models import exported, fingerprint, finished, op_types
 
 STAGES = ["load", "plan", "patch", "capture", "translate", "clean up", "verify"]
@@ -24,7 +24,7 @@ class Activation(torch.nn.Module):
 
 
 def gpt2_with(function):
-    model = small_decoder("gpt2", num_hidden_layers=1)
+    model = build_tiny_decoder("gpt2", num_hidden_layers=1)
     model.transformer.h[0].mlp.act = Activation(function).eval()
     return model
 
@@ -132,7 +132,7 @@ def test_a_fault_is_named_with_its_module_and_line(function, stage, message):
 
 
 def test_a_rotary_model_is_verified_past_its_declared_length_and_says_what_is_too_large():
-    model = small_decoder("llama", num_hidden_layers=1, max_position_embeddings=32)
+    model = build_tiny_decoder("llama", num_hidden_layers=1, max_position_embeddings=32)
     model.model.layers[0].mlp.act_fn = Activation(branch_on_length)
     with pytest.raises(nb.Error, match="assumed sequence_length <= 100"):
         nb.export(model)
@@ -145,7 +145,7 @@ def test_a_patch_that_changes_the_result_cannot_pass():
     original = GPT2MLP.forward
     wrong = nb.Patch((GPT2MLP, "forward"), lambda self, x: original(self, x) * 1.01, "Slightly off.")
     with pytest.raises(nb.Error, match="does not match PyTorch"):
-        nb.export(small_decoder("gpt2", num_hidden_layers=1), patches=[wrong])
+        nb.export(build_tiny_decoder("gpt2", num_hidden_layers=1), patches=[wrong])
     assert GPT2MLP.forward is original
 
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import nbtools as nb
-from nbtools.models.common.tiny import built, small_config
+from nbtools.models.common.tiny import build_seeded, build_tiny_config
 from tests.checkpoints import real
 from tests.models import assert_close, batch
 
@@ -53,7 +53,7 @@ IDS = {"input_ids": torch.ones(2, 5, dtype=torch.long)}
 
 
 def test_a_patch_that_skips_a_rare_expert_is_caught():
-    model = built(Routed, None)
+    model = build_seeded(Routed, None)
     common = model.table.weight[:, 0].argmax().expand(2, 3)
     skip = nb.Patch((model, "route"), lambda self, states: torch.ones_like(states).long(), "Skips expert 0.")
     with pytest.raises(nb.Error, match="does not match PyTorch"):
@@ -68,13 +68,13 @@ def test_a_patch_that_skips_a_rare_expert_is_caught():
     ],
 )
 def test_a_fault_under_left_padding_or_in_a_long_text_is_caught(fault, case):
-    model = built(Pooled, None)
+    model = build_seeded(Pooled, None)
     with pytest.raises(nb.Error, match=case):
         nb.export(model, sample=IDS, patches=[nb.Patch((model, "adjust"), fault, "A fault.")])
 
 
 def test_inputs_limits_and_outputs_are_found_by_trying():
-    model, inputs = built(Pooled, None), batch(3, 9, padded=True)
+    model, inputs = build_seeded(Pooled, None), batch(3, 9, padded=True)
     inputs["input_ids"] %= 50
     session = nb.export(model, sample=IDS)
     actual = session.run(**inputs, token_type_ids=inputs["attention_mask"])["embedding"]
@@ -89,8 +89,8 @@ def test_inputs_limits_and_outputs_are_found_by_trying():
 
 
 def test_distilbert_ignores_token_types_and_gives_the_hidden_states_of_its_config():
-    config = small_config("distilbert", n_layers=1, hidden_dim=8, output_hidden_states=True)
-    model, inputs = built(lambda: transformers.DistilBertForSequenceClassification(config), None), batch(2, 5)
+    config = build_tiny_config("distilbert", n_layers=1, hidden_dim=8, output_hidden_states=True)
+    model, inputs = build_seeded(lambda: transformers.DistilBertForSequenceClassification(config), None), batch(2, 5)
     inputs |= {"token_type_ids": inputs["input_ids"] % 2, "output_hidden_states": True}
     actual, expected = nb.export(model).run(**inputs), model(**inputs)
     assert_close(actual["logits"], expected.logits.detach().numpy())
@@ -111,6 +111,6 @@ def test_a_subclass_that_hides_its_inputs_in_kwargs_gets_them_all():
         def forward(self, *args, **kwargs):
             return super().forward(*args, **kwargs)
 
-    export = nb.stepwise(built(lambda: Hiding(small_config("bert")), None))
+    export = nb.stepwise(build_seeded(lambda: Hiding(build_tiny_config("bert")), None))
     export.next(), export.next()
     assert list(export.plan.spec.inputs) == ["input_ids", "attention_mask", "token_type_ids"]

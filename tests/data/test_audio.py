@@ -4,8 +4,8 @@ import soundfile
 import transformers
 
 import nbtools as nb
-from nbtools.data.audio import recordings
-from nbtools.data.processors import audio_features
+from nbtools.data.audio import load_recordings
+from nbtools.data.processors import compute_audio_features
 
 pytestmark = pytest.mark.quick
 
@@ -15,7 +15,7 @@ def tone(rate, loudness=0.5):
 
 
 def assert_is_the_tone(given, rate=None):
-    (heard,) = recordings(given, rate, 16000)
+    (heard,) = load_recordings(given, rate, 16000)
     assert heard.dtype == np.float32
     np.testing.assert_allclose(heard[200:-200], tone(16000)[200:-200], atol=1e-2)
 
@@ -62,12 +62,12 @@ def test_a_stereo_file_at_44_khz(name, tmp_path):
 )
 def test_what_is_unclear_or_wrong_is_named(given, rate, message):
     with pytest.raises(nb.Error, match=message):
-        recordings(given, rate, 16000)
+        load_recordings(given, rate, 16000)
 
 
 @pytest.mark.parametrize(("kind", "seconds"), [("Whisper", 30), ("AST", 10)])
 def test_a_recording_that_the_extractor_would_cut_is_refused(kind, seconds):
     extractor = getattr(transformers, f"{kind}FeatureExtractor")()
-    assert audio_features(np.zeros(16_000 * seconds, np.float32), None, extractor)
+    assert compute_audio_features(np.zeros(16_000 * seconds, np.float32), None, extractor)
     with pytest.raises(nb.Error, match=f"hears only {seconds}"):
-        audio_features(np.zeros(16_000 * (seconds + 1), np.float32), None, extractor)
+        compute_audio_features(np.zeros(16_000 * (seconds + 1), np.float32), None, extractor)

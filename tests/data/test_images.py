@@ -4,9 +4,9 @@ import torch
 from PIL import Image
 
 import nbtools as nb
-from nbtools.data.images import image_features
+from nbtools.data.images import compute_image_features
 from nbtools.generation.configs import Configs
-from nbtools.models.common.tiny import byte_tokenizer
+from nbtools.models.common.tiny import build_byte_tokenizer
 from tests.models import exported
 
 GREY = np.random.default_rng(0).integers(0, 256, (12, 20), np.uint8)
@@ -16,7 +16,9 @@ INK = np.stack([0 * GREY] * 3 + [255 - GREY], axis=-1)
 
 
 def seen(given):
-    return np.asarray(image_features(given, lambda images, **_: {"images": images}, "pixel_values")["images"][0])
+    return np.asarray(
+        compute_image_features(given, lambda images, **_: {"images": images}, "pixel_values")["images"][0]
+    )
 
 
 @pytest.mark.parametrize(
@@ -76,7 +78,7 @@ def test_an_image_in_gives_the_text_of_transformers(name):
 def test_a_checkpoint_that_names_no_processor_class_still_takes_images(tmp_path):
     model = nb.tiny("trocr")
     model.save_pretrained(tmp_path)
-    for half in (model.nbtools_processor.image_processor, byte_tokenizer()):
+    for half in (model.nbtools_processor.image_processor, build_byte_tokenizer()):
         half.save_pretrained(tmp_path)
     export = nb.stepwise(tmp_path)
     configs = Configs(export.next().result.assets)

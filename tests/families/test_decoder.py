@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import nbtools as nb
-from nbtools.models.common.tiny import small_decoder
+from nbtools.models.common.tiny import build_tiny_decoder
 from tests.models import assert_close, batch, exported, logits_of, size_of
 
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -50,7 +50,7 @@ def test_ports_and_axes_have_the_usual_names():
     ],
 )
 def test_an_architecture_that_it_has_never_heard_of(model_type, settings, note):
-    model = small_decoder(model_type, **settings)
+    model = build_tiny_decoder(model_type, **settings)
     session = nb.export(model)
     inputs = batch(2, 12)
     assert note in " ".join(session.record.notes)

@@ -7,7 +7,7 @@ import transformers
 
 import nbtools as nb
 from nbtools.graph.values import dims_of
-from nbtools.models.common.tiny import built, small_config
+from nbtools.models.common.tiny import build_seeded, build_tiny_config
 from nbtools.models.general.axes import find_axes
 from tests.models import assert_close, batch, exported, op_types
 
@@ -22,7 +22,7 @@ def plain(forward, **modules):
         model.linear = torch.nn.Linear(6, 12)
         return model
 
-    return built(build, None)
+    return build_seeded(build, None)
 
 
 def test_the_axes_that_vary_are_found():
@@ -126,8 +126,8 @@ def test_a_family_of_its_own_takes_no_sample():
 
 
 def test_a_folder_keeps_its_head_and_robertas_table_ends_two_short(tmp_path):
-    config = small_config("roberta", num_hidden_layers=1, num_labels=1, pad_token_id=1, max_position_embeddings=40)
-    model = built(lambda: transformers.RobertaForSequenceClassification(config), None)
+    config = build_tiny_config("roberta", num_hidden_layers=1, num_labels=1, pad_token_id=1, max_position_embeddings=40)
+    model = build_seeded(lambda: transformers.RobertaForSequenceClassification(config), None)
     model.save_pretrained(tmp_path)
     session, ids = nb.export(tmp_path), torch.full((1, 39), 7)
     assert session.bundle.origin.task == "text-classification"

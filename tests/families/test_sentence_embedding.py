@@ -6,7 +6,7 @@ import pytest
 import nbtools as nb
 from nbtools.base import imports
 from nbtools.conversion.verification.checks import FOR_A_FEW_RUNS
-from nbtools.data.samples import scenes
+from nbtools.data.samples import sample_images
 from nbtools.models.sentence_embedding.verification import verify_encode
 from nbtools.runtime.engine import Engine
 from tests.models import assert_close, exported, fingerprint
@@ -52,12 +52,12 @@ def test_features_that_the_model_has_seen_can_be_passed_on():
 
 def test_a_clip_model_embeds_texts_or_images():
     model, session = exported("sentence-transformers-clip")
-    for inputs in (TEXTS, scenes()):
+    for inputs in (TEXTS, sample_images()):
         assert_close(session.run(**model.preprocess(inputs))["sentence_embedding"], model.encode(inputs))
-    assert session.parity([*TEXTS, *scenes()]).exhibit.rows[2:] == ["image 0", "image 1"]
-    assert session.parity([scenes()[0], *TEXTS]).exhibit.rows == ["image 0", *TEXTS]
+    assert session.parity([*TEXTS, *sample_images()]).exhibit.rows[2:] == ["image 0", "image 1"]
+    assert session.parity([sample_images()[0], *TEXTS]).exhibit.rows == ["image 0", *TEXTS]
     with pytest.raises(nb.Error, match="one or the other"):
-        session.run(**{**model.preprocess(TEXTS), **model.preprocess(scenes())})
+        session.run(**{**model.preprocess(TEXTS), **model.preprocess(sample_images())})
 
 
 @pytest.fixture(scope="module")

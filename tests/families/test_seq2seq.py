@@ -1,14 +1,14 @@
 import pytest
 
 import nbtools as nb
-from nbtools.models.common.tiny import small_seq2seq
+from nbtools.models.common.tiny import build_tiny_seq2seq
 from nbtools.runtime.runner import Runner
 from tests.models import assert_close, batch, exported, logits_of, source_for
 
 
 @pytest.mark.parametrize("model_type", ["marian", "m2m_100"])
 def test_an_architecture_that_it_has_never_heard_of(model_type):
-    session = nb.export(small_seq2seq(model_type, decoder_start_token_id=2))
+    session = nb.export(build_tiny_seq2seq(model_type, decoder_start_token_id=2))
     assert session.bundle.origin.family == "seq2seq"
     assert session.parity(num_beams=2).finding == "rounding"
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import nbtools as nb
-from nbtools.data.samples import scenes
+from nbtools.data.samples import sample_images
 from tests.forward import inputs_for, outputs_of
 from tests.models import altered, assert_close, exported
 
@@ -25,7 +25,7 @@ def test_each_tower_of_clip_runs_alone():
 
 
 def test_clip_is_compared_on_images_and_captions():
-    exhibit = exported("clip")[1].parity(scenes()[0], text=["a ball", "a block", "a cat"]).exhibit
+    exhibit = exported("clip")[1].parity(sample_images()[0], text=["a ball", "a block", "a cat"]).exhibit
     assert (exhibit.rows, exhibit.columns) == (["a ball", "a block", "a cat"], ["image 0"])
     assert exhibit.actual.sum() == pytest.approx(1)
 
@@ -41,7 +41,7 @@ def test_sam_takes_boxes_with_or_without_points(options, kinds):
 
 def test_sam_embeds_once_and_segments_from_that():
     model, session = exported("sam", layout="split")
-    inputs = dict(session.processor(scenes()[0], input_points=[[[[95, 135]]]], return_tensors="pt"))
+    inputs = dict(session.processor(sample_images()[0], input_points=[[[[95, 135]]]], return_tensors="pt"))
     expected = outputs_of(model, inputs)
     embedded = session.run(pixel_values=inputs.pop("pixel_values"))
     assert list(embedded) == ["image_embeddings"]
@@ -57,7 +57,7 @@ def test_sam_embeds_once_and_segments_from_that():
 def test_a_broken_sam_shows_in_its_masks():
     model, session = exported("sam")
     other = altered(model, "mask_decoder.upscale_conv2.weight", lambda weight: weight.flip(0))
-    parity = session.parity(scenes()[0], input_boxes=[[[40, 80, 150, 190]]], reference=other)
+    parity = session.parity(sample_images()[0], input_boxes=[[[40, 80, 150, 190]]], reference=other)
     assert parity.exhibit.harm > 0.1
     assert parity.exhibit.boxes.tolist() == [[8, 16, 30, 38]]
     assert "ONNX, with the differences in red" in [axes.get_title() for axes in parity.plot().axes]
@@ -67,7 +67,7 @@ def test_vitpose_takes_an_expert_for_each_row():
     session, inputs = exported("vitpose")[1], inputs_for("vitpose", 1, 1)
     first, last = (session.run(**{**inputs, "dataset_index": [index]})["heatmaps"] for index in (0, 2))
     assert np.abs(first - last).max() > 0.01
-    assert session.parity(scenes()[0], boxes=[[[10, 10, 99, 99], [150, 40, 90, 160]]], dataset_index=1).ok
+    assert session.parity(sample_images()[0], boxes=[[[10, 10, 99, 99], [150, 40, 90, 160]]], dataset_index=1).ok
     with pytest.raises(nb.Error, match="knows 0 to 2"):
         session.run(**{**inputs, "dataset_index": [3]})
     with pytest.raises(nb.Error, match="needs dataset_index"):

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import nbtools as nb
-from nbtools.conversion.loading.assets import assets_of
+from nbtools.conversion.loading.assets import collect_assets
 from nbtools.generation.configs import read_generation_config, write_generation_config
 from nbtools.models.registry import load_families
 from nbtools.session.workspace import Workspace
@@ -52,7 +52,7 @@ def opened_with(fields):
     model, session = exported("llama")
     model = copy.deepcopy(model)
     vars(model.generation_config).update(fields)
-    assets = assets_of(model, None, load_families()["decoder"])
+    assets = collect_assets(model, None, load_families()["decoder"])
     bundle = replace(session.bundle, assets={**session.bundle.assets, **assets})
     return model, nb.Session(bundle, Workspace(bundle, model))
 

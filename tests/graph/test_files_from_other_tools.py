@@ -4,7 +4,7 @@ import onnxruntime as ort
 import pytest
 from huggingface_hub import hf_hub_download
 
-from nbtools.graph.analysis.sizes import size_account
+from nbtools.graph.analysis.sizes import account_sizes
 from nbtools.graph.diff import compare
 from nbtools.graph.io.reading import read_model
 
@@ -46,5 +46,5 @@ def test_two_voices_differ_only_in_their_weights():
 
 
 def test_the_largest_weight_of_an_encoder_is_its_vocabulary():
-    largest = size_account({"model": read_model(minilm())}).largest[0]
+    largest = account_sizes({"model": read_model(minilm())}).largest[0]
     assert (largest.module, largest.type) == ("embeddings.word_embeddings", "float32[30522, 384]")

@@ -10,7 +10,7 @@ from matplotlib.text import Text
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.models.common.tiny import byte_tokenizer
+from nbtools.models.common.tiny import build_byte_tokenizer
 from tests.models import altered, batch, exported, logits_of
 
 
@@ -137,7 +137,7 @@ def test_beam_scores_that_differ_on_the_same_tokens_are_a_different_search():
 
 @pytest.mark.parametrize("name", ["gpt2", "bert"])
 def test_a_pad_token_beyond_the_embedding_does_not_stop_texts_of_unequal_length(name):
-    tokenizer = byte_tokenizer()
+    tokenizer = build_byte_tokenizer()
     tokenizer.add_special_tokens({"pad_token": "<added>"})
     model = nb.tiny(name, num_hidden_layers=1) if name == "bert" else nb.tiny(name, n_layer=1)
     assert tokenizer.pad_token_id >= model.config.vocab_size

@@ -7,7 +7,7 @@ import pytest
 import soundfile
 from matplotlib.text import Text
 
-from nbtools.data.samples import scenes
+from nbtools.data.samples import sample_images
 from nbtools.parity.forward.general import GeneralCase
 from nbtools.render import to_html, to_text
 from tests.models import exported
@@ -91,7 +91,7 @@ def test_files_are_named_by_their_paths(name, tmp_path, monkeypatch):
         if name == "wavlm":
             soundfile.write(file, np.sin(np.arange(4000 + 500 * row) / (row + 2)), 16000)
         else:
-            scenes(row)[0].save(file)
+            sample_images(row)[0].save(file)
     parity = exported(name)[1].parity(files, **({"text": ["a ball", "a cat"]} if name == "clip" else {}))
     assert_in_order(files, to_text(parity))
     if name in ("sam", "vitpose"):

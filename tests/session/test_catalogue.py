@@ -2,7 +2,7 @@ import pytest
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.session.catalogue import definitions, try_out
+from nbtools.session.catalogue import dry_run, list_surgeries
 from tests.widgets.files import silu_file
 
 pytestmark = pytest.mark.quick
@@ -14,7 +14,7 @@ def session(tmp_path):
 
 
 def entries(session):
-    tried = (try_out(definition, session.bundle) for definition in definitions())
+    tried = (dry_run(definition, session.bundle) for definition in list_surgeries())
     return {entry.definition.name: (entry.fits, entry.remark) for entry in tried}
 
 

@@ -4,7 +4,7 @@ import onnx_ir as ir
 import pytest
 
 from nbtools.graph.provenance import MODULE, PURPOSE, module_of
-from nbtools.surgery.attention.nodes import Nodes
+from nbtools.surgery.attention.nodes import AttentionBuilder
 from nbtools.surgery.builder import FLOAT, branch, building, graph_input, graph_output, op, section
 from nbtools.surgery.draft import Draft
 
@@ -24,7 +24,7 @@ def test_the_builders_of_a_draft_share_names_and_place_nodes_alike(draft):
     added = [
         draft.add("Relu", [x], beside=first),
         draft.builder.op("Relu", x, at=first).producer(),
-        Nodes(draft).op("Relu", x, at=first).producer(),
+        AttentionBuilder(draft).op("Relu", x, at=first).producer(),
     ]
     assert [node.name for node in added] == ["mlp/Relu", "mlp/Relu_1", "mlp/Relu_2"]
     assert {module_of(node) for node in added} == {"mlp"}
@@ -32,7 +32,7 @@ def test_the_builders_of_a_draft_share_names_and_place_nodes_alike(draft):
 
 
 def test_equal_constants_are_stored_once_and_only_the_attention_builder_reuses_nodes(draft):
-    x, attention = draft.graph.inputs[0], Nodes(draft)
+    x, attention = draft.graph.inputs[0], AttentionBuilder(draft)
     one, other = (draft.builder.op("Unsqueeze", x, [0]).producer() for _ in range(2))
     assert one is not other
     assert one.inputs[1] is other.inputs[1]

@@ -4,7 +4,7 @@ from transformers.activations import ACT2FN
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.models.common.tiny import small_decoder
+from nbtools.models.common.tiny import build_tiny_decoder
 from tests.models import assert_close, batch, exported, logits_of, op_types
 
 
@@ -15,7 +15,7 @@ def test_gelu_is_one_group_by_module():
 
 def test_every_spelling_of_an_activation_is_recognised_and_others_are_left():
     names = ["gelu", "gelu_fast", "gelu_pytorch_tanh", "quick_gelu", "silu", "tanh"]
-    model = small_decoder("gpt2", num_hidden_layers=len(names))
+    model = build_tiny_decoder("gpt2", num_hidden_layers=len(names))
     for block, name in zip(model.transformer.h, names, strict=True):
         block.mlp.act = ACT2FN[name]
     session = nb.export(model, opset=18)

@@ -7,7 +7,7 @@ import torch
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.graph.analysis.last_token import find_last_token_gather
+from nbtools.graph.analysis.generation_nodes import find_last_token_gather
 from tests.models import assert_close, batch, exported, logits_of, source_for
 
 MASK = torch.tensor([[1, 1, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0], [0, 1, 0, 1, 1, 0], [0, 0, 1, 1, 1, 1]])

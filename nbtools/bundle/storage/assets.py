@@ -10,7 +10,7 @@ from typing import Any
 from nbtools.base.errors import Error
 from nbtools.bundle.documents import parse_json
 from nbtools.bundle.storage.manifest import COPY_AGAIN
-from nbtools.graph.io.external import check_is_no_pointer
+from nbtools.graph.io.external import refuse_lfs_pointer
 
 # A file with none of these keys is some other file under that name.
 _REQUIRED_KEYS = {
@@ -40,7 +40,7 @@ def _is_portable(field: tuple[str, Any]) -> bool:
 
 def read_asset(file: Path) -> bytes:
     """Read one file, and refuse a JSON file that is not what its name says."""
-    check_is_no_pointer(file)
+    refuse_lfs_pointer(file)
     content = file.read_bytes()
     if file.suffix == ".json":
         fields, keys = parse_json(content, file), _REQUIRED_KEYS.get(file.name)

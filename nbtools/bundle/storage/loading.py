@@ -31,7 +31,7 @@ from nbtools.bundle.storage.manifest import (
 )
 from nbtools.bundle.storage.migration import infer_audio_roles, infer_cache
 from nbtools.bundle.storage.skeletons import read_skeleton
-from nbtools.bundle.storage.transaction import is_unfinished, locked, saved_file
+from nbtools.bundle.storage.transaction import is_unfinished, locked, resolve_saved_file
 from nbtools.bundle.thresholds import complete_saved_thresholds
 from nbtools.graph.io.external import DataFiles, lies_within
 from nbtools.graph.io.reading import as_model, read_model
@@ -61,12 +61,12 @@ def load_bundle(folder: Path) -> LoadedFolder:
         saved = _read_complete_manifest(folder)
         # First, so that an edit made during the load counts as one that was not loaded.
         digests = {
-            name: hash_saved_file(saved_file(folder, name))
+            name: hash_saved_file(resolve_saved_file(folder, name))
             for name in (*saved.files, MANIFEST)
             if name not in saved.data
         }
-        assets = {name: read_asset(saved_file(folder, name)) for name in saved.assets}
-        recipe = Recipe.load(saved_file(folder, RECIPE))
+        assets = {name: read_asset(resolve_saved_file(folder, name)) for name in saved.assets}
+        recipe = Recipe.load(resolve_saved_file(folder, RECIPE))
         parts = read_graphs(folder, saved)
         ports = _validate_ports(saved.parts, parts, folder)
         spec = complete_saved_thresholds(saved.text, assets) or saved.forward or ModelSpec()
@@ -118,7 +118,7 @@ def _read_complete_manifest(folder: Path) -> Manifest:
     saved = read_manifest(folder)
     # A graph that was saved again by another tool may need none of our data, and says so itself if it does.
     needed = sorted(saved.files - set(saved.data))
-    if missing := [name for name in needed if not saved_file(folder, name).is_file()]:
+    if missing := [name for name in needed if not resolve_saved_file(folder, name).is_file()]:
         raise Error(f"{folder} lacks {', '.join(missing)}. {COPY_AGAIN}")
     # The next save would carry a copy of whatever such a link leads to.
     if links := [name for name in saved.assets if not lies_within(name, folder, folder / MANIFEST)]:
@@ -129,7 +129,9 @@ def _read_complete_manifest(folder: Path) -> Manifest:
 def read_graphs(folder: Path, saved: Manifest) -> dict[str, ir.Model]:
     """Read the graphs that `saved` lists, and verify the checksums of their weights."""
     data = DataFiles()
-    parts = {name: read_model(saved_file(folder, part.file), folder, data) for name, part in saved.parts.items()}
+    parts = {
+        name: read_model(resolve_saved_file(folder, part.file), folder, data) for name, part in saved.parts.items()
+    }
     for name, checksum in saved.checksums.items():
         if folder / name in data.bytes_read and checksum_file(folder / name) != checksum:
             raise Error(f"{folder / name} is damaged: it differs from what was saved. {COPY_AGAIN} {_LOAD_BY_PATH}")
@@ -140,7 +142,9 @@ def read_graphs(folder: Path, saved: Manifest) -> dict[str, ir.Model]:
 
 def _add_inner_graphs(bundle: Bundle, saved: Manifest, folder: Path) -> Bundle:
     """Restore the graphs inside a single file from their skeletons and its weights."""
-    parts = {name: read_skeleton(saved_file(folder, part.file), bundle[MODEL]) for name, part in saved.inner.items()}
+    parts = {
+        name: read_skeleton(resolve_saved_file(folder, part.file), bundle[MODEL]) for name, part in saved.inner.items()
+    }
     inner = replace(bundle, parts=parts, ports=_validate_ports(saved.inner, parts, folder))
     return replace(bundle, search=saved.search, inner=_add_cache(inner, saved, folder))
 

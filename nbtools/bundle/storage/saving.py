@@ -24,11 +24,11 @@ from nbtools.bundle.storage.identity import Lineage
 from nbtools.bundle.storage.leftovers import find_retained_data
 from nbtools.bundle.storage.manifest import MANIFEST, FailedParity, Manifest, SavedPart, find_manifest, hash_manifest
 from nbtools.bundle.storage.overwriting import PlannedSave, check_nothing_is_lost
-from nbtools.bundle.storage.skeletons import skeleton_file, skeletons
+from nbtools.bundle.storage.skeletons import build_skeletons, name_skeleton_file
 from nbtools.bundle.storage.stamps import DATA_KEY, STAMP_KEY
 from nbtools.bundle.storage.transaction import replacing
 from nbtools.graph.io.local_paths import remove_local_paths
-from nbtools.graph.io.writing import fits_a_protobuf, move_weights, serialized
+from nbtools.graph.io.writing import fits_a_protobuf, move_weights, serialize_model
 from nbtools.graph.snapshot import snapshot
 
 
@@ -74,7 +74,7 @@ def _check_is_folder(folder: Path) -> None:
 def _serialize_small_files(bundle: Bundle, steps: Recipe) -> dict[str, bytes]:
     inner = {part: _strip_local_metadata(model) for part, model in (bundle.inner or {}).items()}
     return {
-        **(skeletons(inner, bundle[MODEL]) if inner else {}),
+        **(build_skeletons(inner, bundle[MODEL]) if inner else {}),
         **{name: without_local_paths(name, content) for name, content in bundle.assets.items()},
         RECIPE: to_json(steps, recipe.FORMAT),
     }
@@ -100,7 +100,7 @@ def _write_files(save: PlannedSave, folder: Path) -> Manifest:
         lossy=bundle.lossy,
         forward=bundle.spec if isinstance(bundle.spec, ForwardSpec) else None,
         search=bundle.search,
-        inner={part: SavedPart(skeleton_file(part), dict(bundle.inside.ports[part])) for part in inner},
+        inner={part: SavedPart(name_skeleton_file(part), dict(bundle.inside.ports[part])) for part in inner},
         cache=bundle.inside.cache,
         checksums=checksums,
         fingerprint=save.lineage.fingerprint,
@@ -119,7 +119,7 @@ def _write_graphs(bundle: Bundle, names: Mapping[str, str], data: Path) -> dict[
     graphs = {names[part]: _strip_local_metadata(model) for part, model in bundle.items()}
     checksum = None if embeds_weights(bundle) else move_weights(graphs.values(), data)
     for name, model in graphs.items():
-        data.with_name(name).write_bytes(serialized(model))
+        data.with_name(name).write_bytes(serialize_model(model))
     return {} if checksum is None else {data.name: checksum}
 
 

@@ -15,21 +15,21 @@ import onnx_ir as ir
 
 from nbtools.base.errors import Error, explain_errors
 from nbtools.bundle.storage.manifest import COPY_AGAIN
-from nbtools.graph.io.external import check_is_no_pointer
+from nbtools.graph.io.external import refuse_lfs_pointer
 from nbtools.graph.io.reading import LARGEST_PROTOBUF, as_model, deserialize
-from nbtools.graph.io.writing import serialized
+from nbtools.graph.io.writing import serialize_model
 from nbtools.graph.values import is_large, large_weights, name_of
 from nbtools.graph.weights import Contents, stored_tensors
 
 _BLOCK = 1 << 20
 
 
-def skeleton_file(part: str) -> str:
+def name_skeleton_file(part: str) -> str:
     """Name a skeleton's file. It does not end in `.onnx`, since no other tool can run it."""
     return f"{part}.skeleton.gz"
 
 
-def skeletons(inner: Mapping[str, ir.Model], outer: ir.Model) -> dict[str, bytes]:
+def build_skeletons(inner: Mapping[str, ir.Model], outer: ir.Model) -> dict[str, bytes]:
     """Serialize each graph, by file name. This edits `inner`: a weight that `outer` holds becomes a reference to it."""
     contents = Contents()
     holders = {contents.number(tensor): name for name, tensor in _weights_by_name(outer).items()}
@@ -41,13 +41,13 @@ def skeletons(inner: Mapping[str, ir.Model], outer: ir.Model) -> dict[str, bytes
                 value.const_value = ir.ExternalTensor(
                     holder, None, None, tensor.dtype, shape=shape, name=name_of(value)
                 )
-        files[skeleton_file(part)] = gzip.compress(serialized(light), compresslevel=6, mtime=0)
+        files[name_skeleton_file(part)] = gzip.compress(serialize_model(light), compresslevel=6, mtime=0)
     return files
 
 
 def read_skeleton(file: Path, outer: ir.Model) -> ir.Model:
     """Read the graph in `file`, and give it the weights of `outer`."""
-    check_is_no_pointer(file)
+    refuse_lfs_pointer(file)
     with explain_errors(f"{file} is damaged", COPY_AGAIN), gzip.open(file) as stream:
         # In blocks, since a read sets aside all that it may return.
         content = b"".join(islice(iter(partial(stream.read, _BLOCK), b""), LARGEST_PROTOBUF // _BLOCK))

@@ -22,7 +22,7 @@ _NEW = f"{_WORK}/new"
 _OLD = f"{_WORK}/old"
 
 
-def saved_file(folder: Path, name: str) -> Path:
+def resolve_saved_file(folder: Path, name: str) -> Path:
     """Return the path of a file of the latest complete save, even if a later save was killed half-way."""
     displaced = folder / _OLD / name
     if not (is_unfinished(folder) and os.path.lexists(displaced)):

@@ -15,7 +15,7 @@ import onnxruntime as ort
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.storage.standalone import StandaloneFile
-from nbtools.cli.convert_generation.settings import idle, is_cpu_buffer, settings_for
+from nbtools.cli.convert_generation.settings import build_surgery_settings, is_cpu_buffer, list_unused_flags
 from nbtools.cli.outputs import validate_output_file
 from nbtools.cli.verdict import check_parity, is_acceptable
 from nbtools.session.session import Session
@@ -37,9 +37,9 @@ _TOKEN_IDS = ("eos_token_id", "pad_token_id", "bos_token_id", "decoder_start_tok
 def run(**options: Any) -> bool:
     """Run the command with the parsed flags, and tell whether the file passed its tests."""
     flags = Namespace(**options)
-    settings = settings_for(flags)
+    settings = build_surgery_settings(flags)
     file = _validate_output(flags)
-    for flag in idle(flags):
+    for flag in list_unused_flags(flags):
         print(f"{flag} does nothing with these flags.")
     if is_cpu_buffer(flags) and not flags.use_decoder_masked_attention:
         print("On a CPU a shared buffer needs the weights inside the subgraph, so one decoder serves every step.")

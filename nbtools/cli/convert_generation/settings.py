@@ -21,7 +21,7 @@ _WITH_PRESENCE = ("presence_mask", "presence_penalty")
 _UNLESS_DEFAULT = ("vocab_size", "eos_token_id", "pad_token_id")
 
 
-def settings_for(flags: Namespace) -> dict[str, Any]:
+def build_surgery_settings(flags: Namespace) -> dict[str, Any]:
     """Build the keywords of `generation_op`, refusing what can be refused without the model before a long export."""
     _validate_flags(flags)
     is_decoder = flags.model_type == "gpt2"
@@ -60,7 +60,7 @@ def settings_for(flags: Namespace) -> dict[str, Any]:
     return settings
 
 
-def idle(flags: Namespace) -> list[str]:
+def list_unused_flags(flags: Namespace) -> list[str]:
     """List the given flags that have no effect in this combination, as in ONNX Runtime's convert_generation."""
     is_decoder = flags.model_type == "gpt2"
     is_fp16 = flags.precision == "fp16"

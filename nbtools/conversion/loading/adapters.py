@@ -21,8 +21,8 @@ from nbtools.conversion.loading.checkpoints import find_file, find_weights
 from nbtools.conversion.loading.dummy_inputs import make_dummy_inputs, try_forward
 from nbtools.conversion.loading.unwrapping import copy_modules, is_peft_model, replace_modules
 from nbtools.conversion.options import Options
-from nbtools.conversion.precision import in_float64, is_in_doubt, measured_rounding
-from nbtools.data.inputs import random_features
+from nbtools.conversion.precision import in_float64, measure_rounding_error, needs_float64_check
+from nbtools.data.inputs import draw_random_features
 from nbtools.data.metrics import absolute_errors, compute_tolerance, is_narrow
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -255,7 +255,7 @@ def _check_merge(model: torch.nn.Module, merged: torch.nn.Module, sample: Any) -
         if isinstance(base, torch.nn.Linear | transformers.Conv1D) and path in dict(merged.named_modules()):
             width = base.nx if isinstance(base, transformers.Conv1D) else base.in_features
             pair = torch.nn.Sequential(layer), torch.nn.Sequential(merged.get_submodule(path))
-            _compare(*pair, {"input": random_features([2, 7, width], random)}, path)
+            _compare(*pair, {"input": draw_random_features([2, 7, width], random)}, path)
 
 
 def _compare(unmerged: torch.nn.Module, merged: torch.nn.Module, inputs: Mapping[str, Any], where: str) -> bool:
@@ -267,9 +267,9 @@ def _compare(unmerged: torch.nn.Module, merged: torch.nn.Module, inputs: Mapping
     # A few scores near zero hide the size of the sums behind them, so their tolerance assumes a scale of at least 1.
     scales = {name: np.append(each, [-1, 1]) if is_narrow(each) else each for name, each in expected.items()}
     tolerances = {name: compute_tolerance(scales[name]) for name in shared}
-    if any(is_in_doubt(errors[name], tolerances[name]) for name in shared):
+    if any(needs_float64_check(errors[name], tolerances[name]) for name in shared):
         precise = {**inputs, **in_float64({key: each for key, each in inputs.items() if isinstance(each, np.ndarray)})}
-        own = measured_rounding(merged, lambda model: try_forward(model, precise) or actual, actual)
+        own = measure_rounding_error(merged, lambda model: try_forward(model, precise) or actual, actual)
         tolerances = {name: max(each, own.get(name, 0)) for name, each in tolerances.items()}
     if name := next((name for name in shared if not errors[name] <= tolerances[name]), None):
         raise Error(

@@ -14,7 +14,7 @@ import transformers
 from nbtools.base.errors import Error, explain_errors
 from nbtools.compat.transformers_models import find_checkpoint_file
 from nbtools.conversion.family import Family
-from nbtools.conversion.loading.checkpoints import explain_load_errors, find_source_folders, wants_trust
+from nbtools.conversion.loading.checkpoints import explain_load_errors, find_source_folders, needs_remote_code
 from nbtools.conversion.options import Options
 from nbtools.data.sentence_processor import SentenceProcessor
 from nbtools.generation.configs import CUSTOM_PROCESSOR, LiveAssets, write_generation_config
@@ -24,7 +24,7 @@ OWN_PROCESSOR = "nbtools_processor"
 _PROCESSOR_PARTS = ("tokenizer", "image_processor", "feature_extractor")
 
 
-def config_of(model: torch.nn.Module) -> transformers.PreTrainedConfig:
+def get_config(model: torch.nn.Module) -> transformers.PreTrainedConfig:
     """Return the model's config. A plain `torch.nn.Module` gets an empty one, so that callers need no special case."""
     config = getattr(model, "config", None)
     return config if isinstance(config, transformers.PreTrainedConfig) else transformers.PreTrainedConfig()
@@ -36,7 +36,7 @@ def load_given_processor(source: Any, family: Family, options: Options) -> Any:
     if isinstance(given, str | os.PathLike):
         with explain_load_errors(f"the processor {os.fspath(given)!r}"):
             found = family.load_processor(str(Path(given).expanduser()), **{**options.hub, "revision": None})
-        if is_made_up(found):
+        if is_placeholder_tokenizer(found):
             raise Error(f"processor={os.fspath(given)!r} holds no tokenizer or processor. Give one that was saved.")
         return found
     if given is not None and not (callable(given) and hasattr(given, "save_pretrained")):
@@ -50,12 +50,12 @@ def load_saved_processor(name: str, family: Family, options: Options) -> Any:
         try:
             found = family.load_processor(name, **options.hub)
         except (OSError, ValueError) as error:
-            if wants_trust(error) or find_checkpoint_file(
+            if needs_remote_code(error) or find_checkpoint_file(
                 name, "tokenizer_config.json", local_files_only=True, **options.hub
             ):
                 raise
             return None
-    return None if is_made_up(found) else found
+    return None if is_placeholder_tokenizer(found) else found
 
 
 def find_live_processor(model: torch.nn.Module, family: Family, options: Options) -> tuple[Any, list[str]]:
@@ -68,12 +68,12 @@ def find_live_processor(model: torch.nn.Module, family: Family, options: Options
     try:
         found = load_saved_processor(str(folders[0]), family, options) if folders else None
     except Error as error:
-        cause = "is custom code, which needs trust_remote_code=True" if wants_trust(error) else "cannot be loaded"
+        cause = "is custom code, which needs trust_remote_code=True" if needs_remote_code(error) else "cannot be loaded"
         return None, [f"The tokenizer or processor of the model's checkpoint {cause}. {advice}"]
     return found, [f"No tokenizer or processor was found with the model's checkpoint. {advice}"] * (found is None)
 
 
-def is_made_up(tokenizer: Any) -> bool:
+def is_placeholder_tokenizer(tokenizer: Any) -> bool:
     """Check for the tokenizer, with only special tokens, that transformers builds for a checkpoint that has none."""
     return hasattr(tokenizer, "get_vocab") and len(tokenizer) <= len(tokenizer.all_special_tokens) + 1
 
@@ -90,11 +90,11 @@ def find_custom_class(processor: Any) -> str | None:
     return next((kind.__name__ for kind in kinds if not kind.__module__.startswith("transformers.")), None)
 
 
-def assets_of(model: torch.nn.Module, processor: Any, family: Family) -> dict[str, bytes]:
+def collect_assets(model: torch.nn.Module, processor: Any, family: Family) -> dict[str, bytes]:
     """Serialize the configs, the processor and the family's own files. Return their contents by file name."""
     with TemporaryDirectory() as name, explain_errors("The model's configs cannot be saved", "Check their values."):
         folder = Path(name)
-        if (config := config_of(model)).model_type:
+        if (config := get_config(model)).model_type:
             config.to_json_file(folder / "config.json")
         if settings := getattr(model, "generation_config", None):
             (folder / "generation_config.json").write_bytes(write_generation_config(settings))

@@ -26,7 +26,7 @@ from nbtools.compat.transformers_models import CHECKPOINT_NAME_FIELD, find_check
 from nbtools.conversion.options import Options
 from nbtools.conversion.quiet import hide_harmless_warnings
 from nbtools.conversion.source_location import list_causes
-from nbtools.graph.io.external import check_is_no_pointer
+from nbtools.graph.io.external import refuse_lfs_pointer
 
 _SETTINGS = ("*config.json", "tokenizer.json", "vocab.json", "special_tokens_map.json", "modules.json", "*.index.json")
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
@@ -98,7 +98,7 @@ def _check_folder(folder: Path) -> None:
 
 def _check_file(file: Path) -> None:
     try:
-        check_is_no_pointer(file)
+        refuse_lfs_pointer(file)
         if file.suffix == ".json":
             json.loads(file.read_text("utf-8"))
     except (OSError, ValueError) as error:
@@ -125,7 +125,7 @@ def list_weight_names(file: Path) -> set[str]:
         return set(weights.keys())
 
 
-def wants_trust(error: BaseException) -> bool:
+def needs_remote_code(error: BaseException) -> bool:
     """Check whether transformers raised `error` because the checkpoint needs `trust_remote_code=True`."""
     return any("trust_remote_code" in str(cause) for cause in list_causes(error) if isinstance(cause, ValueError))
 
@@ -143,7 +143,7 @@ def explain_load_errors(what: str) -> Iterator[None]:
         known = (text for kind, text in _EXPLANATIONS if any(isinstance(cause, kind) for cause in causes))
         other = (
             _NEEDS_REMOTE_CODE
-            if wants_trust(error)
+            if needs_remote_code(error)
             else f"{summarize_error(error)} Check its name, and that all its files are there."
         )
         raise Error(f"Cannot load {what}: {next(known, other)}") from error

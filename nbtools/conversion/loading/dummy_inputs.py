@@ -10,9 +10,9 @@ import numpy as np
 import torch
 import transformers
 
-from nbtools.conversion.loading.assets import config_of
-from nbtools.conversion.outputs import whole_pass
-from nbtools.data.inputs import random_features
+from nbtools.conversion.loading.assets import get_config
+from nbtools.conversion.outputs import call_forward
+from nbtools.data.inputs import draw_random_features
 from nbtools.patching import apply_patches
 from nbtools.patching.inference import inference_mode
 
@@ -34,7 +34,7 @@ def list_keywords(model: torch.nn.Module) -> set[str]:
 
 def make_dummy_inputs(model: torch.nn.Module) -> dict[str, np.ndarray]:
     """Build a small batch of text, images or audio, whichever the config and the signature of `forward` call for."""
-    config = config_of(model)
+    config = get_config(model)
     keywords = list_keywords(model)
     random = np.random.default_rng(0)
     inputs: dict[str, np.ndarray] = {}
@@ -49,20 +49,20 @@ def make_dummy_inputs(model: torch.nn.Module) -> dict[str, np.ndarray]:
         vision = getattr(config, "vision_config", None) or encoder
         size = getattr(vision, "image_size", _DEFAULT_IMAGE_SIZE)
         sides = size if isinstance(size, Sequence) else (size, size)
-        inputs["pixel_values"] = random_features([_ROWS, getattr(vision, "num_channels", 3), *sides], random)
+        inputs["pixel_values"] = draw_random_features([_ROWS, getattr(vision, "num_channels", 3), *sides], random)
     if bins := getattr(config, "num_mel_bins", None):
         if frames := getattr(config, "max_source_positions", None):
-            inputs["input_features"] = random_features([_ROWS, bins, 2 * frames], random)
+            inputs["input_features"] = draw_random_features([_ROWS, bins, 2 * frames], random)
         elif frames := getattr(config, "max_length", None):
-            inputs["input_values"] = random_features([_ROWS, frames, bins], random)
+            inputs["input_values"] = draw_random_features([_ROWS, frames, bins], random)
     elif hasattr(encoder, "conv_stride"):
-        inputs["input_values"] = random_features([_ROWS, _AUDIO_SAMPLES], random)
+        inputs["input_values"] = draw_random_features([_ROWS, _AUDIO_SAMPLES], random)
     return add_decoder_inputs(model, {name: array for name, array in inputs.items() if name in keywords})
 
 
 def add_decoder_inputs(model: torch.nn.Module, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Add `decoder_input_ids` if the model is an encoder-decoder that takes them."""
-    config = config_of(model)
+    config = get_config(model)
     vocab_size = getattr(config.get_text_config(), "vocab_size", None)
     if not (config.is_encoder_decoder and inputs and vocab_size and "decoder_input_ids" in list_keywords(model)):
         return inputs
@@ -71,7 +71,7 @@ def add_decoder_inputs(model: torch.nn.Module, inputs: dict[str, np.ndarray]) ->
 
 def is_decoder(model: torch.nn.Module) -> bool:
     """Check whether the model generates, and has no encoder."""
-    return bool(getattr(model, "can_generate", bool)()) and not config_of(model).is_encoder_decoder
+    return bool(getattr(model, "can_generate", bool)()) and not get_config(model).is_encoder_decoder
 
 
 def try_forward(model: torch.nn.Module, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -80,6 +80,6 @@ def try_forward(model: torch.nn.Module, inputs: Mapping[str, Any]) -> dict[str, 
     try:
         with apply_patches(inference_mode(model)), torch.no_grad(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            return {name: each.numpy() for name, each in whole_pass(model, **tensors).items()} if inputs else {}
+            return {name: each.numpy() for name, each in call_forward(model, **tensors).items()} if inputs else {}
     except (RuntimeError, ValueError, IndexError, TypeError, AssertionError, AttributeError):
         return {}

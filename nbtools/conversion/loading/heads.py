@@ -13,7 +13,7 @@ import transformers
 
 from nbtools.base.errors import Error
 from nbtools.conversion.loading.checkpoints import find_weights, list_weight_names
-from nbtools.conversion.loading.memory import outline
+from nbtools.conversion.loading.memory import build_on_meta_device
 from nbtools.conversion.options import Options
 from nbtools.conversion.quiet import quiet
 
@@ -69,7 +69,7 @@ def _count_misfits(model_class: Any, config: transformers.PreTrainedConfig, save
     """
     # Several classes log that the config is not meant for them.
     with quiet("transformers"):
-        model = outline(partial(model_class, copy.deepcopy(config)))
+        model = build_on_meta_device(partial(model_class, copy.deepcopy(config)))
     if not isinstance(model, model_class) or not hasattr(model, "all_tied_weights_keys"):
         return None
 

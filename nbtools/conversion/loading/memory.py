@@ -20,14 +20,14 @@ _FLOAT32_BYTES = 4
 _SHARED_MEMORY = ("/dev/", "/memfd:", "/SYSV")
 
 
-def check_room(model: torch.nn.Module, copies: int, doing: str) -> None:
+def check_memory_for_model(model: torch.nn.Module, copies: int, doing: str) -> None:
     """Raise unless `copies` float32 copies of the model's weights fit in free memory. `doing` starts the message."""
     count = sum(weight.numel() for weight in model.parameters())
     what = f"{doing} this {type(model).__name__} of {count:,} parameters"
     check_memory(copies * count * _FLOAT32_BYTES, what, "Free some, or use a smaller model or a larger machine.")
 
 
-def outline(build: Callable[[], torch.nn.Module]) -> torch.nn.Module:
+def build_on_meta_device(build: Callable[[], torch.nn.Module]) -> torch.nn.Module:
     """Call `build` on the meta device, for a model with shapes and no weights. Return an empty module if that fails."""
     with suppress(Exception), torch.device("meta"):
         return build()

@@ -18,23 +18,23 @@ from nbtools.bundle.bundle import Origin
 from nbtools.conversion.family import ANY_HEAD, Family, find_family, list_families
 from nbtools.conversion.loading.adapters import ADAPTER_CONFIG, SavedAdapter, find_saved_adapter, merge_adapters
 from nbtools.conversion.loading.assets import (
-    assets_of,
-    config_of,
+    collect_assets,
     find_live_processor,
+    get_config,
     load_given_processor,
     load_saved_processor,
 )
 from nbtools.conversion.loading.checkpoints import explain_load_errors, resolve_checkpoint
 from nbtools.conversion.loading.heads import infer_head
 from nbtools.conversion.loading.load_report import check_loaded_weights
-from nbtools.conversion.loading.memory import check_room, outline, unmap_weights
+from nbtools.conversion.loading.memory import build_on_meta_device, check_memory_for_model, unmap_weights
 from nbtools.conversion.loading.omissions import list_omissions, note_sentence_modules
 from nbtools.conversion.loading.unwrapping import unwrap
 from nbtools.conversion.options import Options
 
 
 @dataclass(frozen=True, repr=False)
-class Loaded(Displayable):
+class LoadedModel(Displayable):
     """The result of the load stage."""
 
     model: torch.nn.Module
@@ -71,17 +71,17 @@ def check_source(source: object, options: Options) -> None:
         raise Error("revision= applies to a hub id, and this model is loaded already. Leave it out.")
 
 
-def load(source: Any, options: Options, families: Collection[Family]) -> Loaded:
+def load(source: Any, options: Options, families: Collection[Family]) -> LoadedModel:
     """Load everything that an export needs: the model, its processor, the files to save, and notes for the record."""
     # One copy of the weights is PyTorch's, and the other the graphs'.
     found = load_model(source, options, families, copies=2)
     model, family = found.model, found.family
-    check_room(model, 1, "Exporting")
+    check_memory_for_model(model, 1, "Exporting")
     processor, processor_notes = _load_processor(source, found, options)
     origin = Origin(family.name, family.task_of(model), type(model).__name__, found.hub_id, found.revision)
     notes = (*found.notes, *processor_notes, *list_omissions(model, family, processor))
-    assets = assets_of(model, processor, family)
-    return Loaded(family.completed(model, options), family, origin, assets, processor, notes)
+    assets = collect_assets(model, processor, family)
+    return LoadedModel(family.completed(model, options), family, origin, assets, processor, notes)
 
 
 def load_model(source: Any, options: Options, families: Collection[Family], copies: int = 1) -> SourceModel:
@@ -125,7 +125,7 @@ def _prepare_live_model(source: torch.nn.Module, options: Options, families: Col
     in_float32 = _to_float32(plain)
     model, notes = merge_adapters(in_float32, options.sample)
     family = next((each for each in candidates if each.claims(model, options)), None) or find_family(
-        families, config_of(model), _list_class_names(model), options.task
+        families, get_config(model), _list_class_names(model), options.task
     )
     family.validate_options(options, families)
     return SourceModel(model, family, (*(() if in_float32 is plain else _note_copy(plain)), *notes))
@@ -143,7 +143,7 @@ def _read_checkpoint(
     family = claiming_family or find_family(families, config, classes, options.task)
     family.validate_options(options, families)
     if config is not None:
-        check_room(outline(lambda: family.from_config(config, options)), copies, "Loading")
+        check_memory_for_model(build_on_meta_device(lambda: family.from_config(config, options)), copies, "Loading")
     # The load report is checked below, where a wrong shape is accepted only in a weight that the adapter replaces.
     overrides = {"config": config, "ignore_mismatched_sizes": True} if adapter else {}
     with check_loaded_weights(name, adapter.weight_names if adapter else ()) as weight_notes:
@@ -198,7 +198,7 @@ def _to_float32(model: torch.nn.Module) -> torch.nn.Module:
         raise Error("The model has weights on the meta device. Load it whole, without device_map or offloading.")
     if all(each.is_cpu and (each.dtype == torch.float32 or not each.is_floating_point()) for each in tensors):
         return model
-    check_room(model, 1, "Copying")
+    check_memory_for_model(model, 1, "Copying")
     with explain_errors("The model cannot be copied to float32", "Load it unquantized, with dtype=torch.float32."):
         return copy.deepcopy(model).to("cpu", torch.float32)
 

@@ -11,7 +11,7 @@ import transformers
 
 from nbtools.compat.transformers_models import get_attention_implementation
 from nbtools.conversion.family import ANY_HEAD, Family
-from nbtools.conversion.loading.assets import config_of, find_custom_class
+from nbtools.conversion.loading.assets import find_custom_class, get_config
 from nbtools.conversion.loading.checkpoints import find_file
 from nbtools.conversion.loading.dummy_inputs import is_decoder, make_dummy_inputs, try_forward
 from nbtools.conversion.options import Options
@@ -24,7 +24,7 @@ _MOST_NAMED = 5
 
 def list_omissions(model: torch.nn.Module, family: Family, processor: Any) -> Iterator[str]:
     """Yield a note for each output, tower, token or piece of custom code that the export leaves out."""
-    config = config_of(model)
+    config = get_config(model)
     if not family.exports_every_output:
         yield from _note_outputs(model)
         yield from _note_towers(model)
@@ -59,7 +59,7 @@ def note_dropped_outputs(names: Iterable[str], advice: str = "") -> list[str]:
 
 def _note_outputs(model: torch.nn.Module) -> Iterator[str]:
     """Note the optional outputs that the config asks for, and those of a second head."""
-    config = config_of(model)
+    config = get_config(model)
     advice = f"task={ANY_HEAD!r} exports one forward pass with every output."
     configs = [
         config,
@@ -88,7 +88,7 @@ def _note_towers(model: torch.nn.Module) -> Iterator[str]:
     """Note the vision or audio tower of a multimodal decoder, which is exported for text only."""
     if is_decoder(model):
         for name, tower in _TOWERS.items():
-            if (config := getattr(config_of(model), name, None)) is not None:
+            if (config := getattr(get_config(model), name, None)) is not None:
                 paths = (path for path, each in model.named_modules() if type(vars(each).get("config")) is type(config))
                 where = f" ({path})" if (path := next(paths, None)) else ""
                 yield f"The export leaves out the {tower}{where}, and so takes only text."

@@ -10,7 +10,7 @@ import torch
 
 from nbtools.compat.torch_modules import list_forward_hooks
 from nbtools.compat.transformers_models import is_output_hook
-from nbtools.conversion.loading.assets import config_of
+from nbtools.conversion.loading.assets import get_config
 from nbtools.patching import Patch
 
 TRACED_BLOCKS = 2
@@ -73,7 +73,7 @@ def decide_on_copying(model: torch.nn.Module, path: str, fault: str | None) -> C
 def _find_difference(model: torch.nn.Module, stack: BlockStack) -> str | None:
     """Describe the first way in which a later block differs from the template. Verification catches any other."""
     template, *later = range(TRACED_BLOCKS - 1, stack.depth)
-    for name, value in vars(config_of(model).get_text_config(decoder=True)).items():
+    for name, value in vars(get_config(model).get_text_config(decoder=True)).items():
         per_block = isinstance(value, list | tuple) and len(value) == stack.depth and _INDEX_NAME.search(name)
         if per_block and any(value[index] != value[template] for index in later):
             return f"the config's {name} is not the same for every block"

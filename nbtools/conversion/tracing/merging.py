@@ -21,7 +21,7 @@ _LENGTH_AXIS = 2
 _UNCHECKED_LENGTHS = {Role.PAST: "past_decoder_sequence_length", Role.CROSS: "past_encoder_sequence_length"}
 
 
-def merged(bundle: Bundle) -> Bundle:
+def merge_decoder(bundle: Bundle) -> Bundle:
     """Merge the cross-attention projections into the decoder.
 
     Only the choice of caches is inside the `If`. The blocks follow it once, in the main graph, where surgeries can

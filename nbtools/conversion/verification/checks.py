@@ -13,7 +13,7 @@ from nbtools.base import progress
 from nbtools.base.display import Displayable
 from nbtools.base.errors import Error
 from nbtools.conversion.plan import TOTAL, Case, PartPlan, PortPlan, drop_padding
-from nbtools.conversion.precision import is_in_doubt
+from nbtools.conversion.precision import needs_float64_check
 from nbtools.conversion.source_location import format_location
 from nbtools.conversion.tracing.assumptions import find_breaking_cases
 from nbtools.conversion.tracing.capture import PATCH_ADVICE, Captured
@@ -128,7 +128,7 @@ def verify_graph(
         except Error as error:
             raise _explain_mismatch(captured, case, str(error)) from error
         checks = [_compare_output(part, reference, each, actual[each.name], min_tolerances) for each in part.outputs]
-        if any(is_in_doubt(check.error, check.allowed) for check in checks):
+        if any(needs_float64_check(check.error, check.allowed) for check in checks):
             real = {each.name: drop_padding(expected[each.name], each, part, case) for each in part.outputs}
             own = oracle.measure_rounding(part, case, inputs, real)
             checks = [
@@ -151,7 +151,7 @@ def compute_pooled_tolerances(references: Iterable[ReferenceRun]) -> dict[str, f
     return {name: compute_tolerance(np.concatenate(pool)) for name, pool in pools.items()}
 
 
-def is_wrong_at(case: Case, oracle: Oracle, runner: Runner, captured: Captured) -> bool:
+def fails_at(case: Case, oracle: Oracle, runner: Runner, captured: Captured) -> bool:
     """Check whether the graph differs from PyTorch at one test case."""
     try:
         references = list(run_references(oracle, captured.part, [*list_test_cases(captured, has_table=True)[0], case]))

@@ -17,7 +17,7 @@ from nbtools.base.errors import Error, explain_errors, summarize_error
 from nbtools.bundle.roles import Role
 from nbtools.bundle.specs import TextSpec
 from nbtools.conversion.plan import BATCH, LARGEST_TRIED, LENGTH, PAST, SOURCE_LENGTH, Case, PartPlan, build_inputs
-from nbtools.conversion.precision import is_in_doubt
+from nbtools.conversion.precision import needs_float64_check
 from nbtools.conversion.quiet import quiet
 from nbtools.conversion.tracing.capture import PATCH_ADVICE
 from nbtools.conversion.verification import cost
@@ -34,7 +34,7 @@ from nbtools.conversion.verification.lockstep import (
 )
 from nbtools.conversion.verification.oracle import Oracle
 from nbtools.data.cases import LONG_TEXT, build_mask
-from nbtools.data.inputs import positions_from
+from nbtools.data.inputs import compute_position_ids
 from nbtools.data.metrics import compute_tolerance
 from nbtools.generation.generator import GeneratorFactory
 from nbtools.generation.settings import find_refused_settings, without_tuning
@@ -193,7 +193,7 @@ class _GenerateComparison:
         bundle = self._engine.bundle
         one_pass = {"input_ids": step.token_ids, "attention_mask": mask}
         if bundle.named(bundle.decoder, Role.POSITIONS) and self._text.generate_positions == "mask":
-            one_pass["position_ids"] = positions_from(mask)
+            one_pass["position_ids"] = compute_position_ids(mask)
         return one_pass
 
     def _explain_divergence(
@@ -270,7 +270,7 @@ def compare_searches(
             return follower.error, follower.tolerance
         except Divergence as divergence:
             # Some models amplify rounding errors. Widen the tolerance by what a float64 pass shows, and try again.
-            if measure_rounding is None or not is_in_doubt(divergence.error, follower.tolerance):
+            if measure_rounding is None or not needs_float64_check(divergence.error, follower.tolerance):
                 raise
             if (measured := measure_rounding(steps[divergence.step])) < divergence.error:
                 raise

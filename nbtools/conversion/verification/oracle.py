@@ -22,7 +22,7 @@ from nbtools.conversion.plan import (
     build_inputs,
     drop_padding,
 )
-from nbtools.conversion.precision import Arrays, in_float64, measured_rounding
+from nbtools.conversion.precision import Arrays, in_float64, measure_rounding_error
 from nbtools.conversion.source_location import track_modules
 from nbtools.conversion.tracing.wrapper import FlatModel
 from nbtools.data.metrics import absolute_errors, compute_tolerance
@@ -75,7 +75,7 @@ class Oracle:
             return {each.name: drop_padding(outputs[each.name], each, part, case) for each in part.outputs}
 
         with apply_patches(inference_mode(self.model)):
-            return measured_rounding(self.model, run, expected)
+            return measure_rounding_error(self.model, run, expected)
 
     def compute_logits(self, **inputs: np.ndarray) -> np.ndarray:
         """Run one forward pass without a KV cache, and return its logits."""
@@ -89,7 +89,9 @@ class Oracle:
         def run(model: torch.nn.Module) -> Arrays:
             return {"logits": Oracle(model, self._plan).compute_logits(**in_float64(inputs))[:, -1]}
 
-        return measured_rounding(self.model, run, {"logits": self.compute_logits(**inputs)[:, -1]}).get("logits", 0.0)
+        return measure_rounding_error(self.model, run, {"logits": self.compute_logits(**inputs)[:, -1]}).get(
+            "logits", 0.0
+        )
 
     @contextmanager
     def _enter_inference(self, advice: str) -> Iterator[None]:

@@ -19,7 +19,7 @@ PRODUCTS = (
 _MAX_VISITED_NODES = 200
 
 
-def operands_of(node: ir.Node) -> Operands | None:
+def find_attention_operands(node: ir.Node) -> Operands | None:
     """Find the queries, keys and values, if `node` is an attention kernel or the softmax of an unfused attention."""
     if node.domain and node.op_type in _KERNELS_WITH_PROJECTION:
         return node.inputs[0], None, None
@@ -28,14 +28,14 @@ def operands_of(node: ir.Node) -> Operands | None:
         return query, key, value
     if node.op_type != "Softmax":
         return None
-    scores = [each for each in products_before(node.inputs[0]) if _multiplies_activations(each)]
+    scores = [each for each in find_products_before(node.inputs[0]) if _multiplies_activations(each)]
     weighted_sums = [
         each for each in _find_nearest_matmuls(node.successors(), ir.Node.successors) if _multiplies_activations(each)
     ]
     return (scores[0].inputs[0], scores[0].inputs[1], weighted_sums[0].inputs[1]) if scores and weighted_sums else None
 
 
-def products_before(value: ir.Value | None) -> list[ir.Node]:
+def find_products_before(value: ir.Value | None) -> list[ir.Node]:
     """Find the matrix products whose outputs reach `value` without passing through another, nearest first."""
     producer = value.producer() if value else None
     return _find_nearest_matmuls([producer] if producer else [], ir.Node.predecessors)

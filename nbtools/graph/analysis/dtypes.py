@@ -13,7 +13,7 @@ from nbtools.graph.weights import bodies_of
 _DTYPES_BY_NAME = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
 
 
-def schema_of(node: ir.Node, model: ir.Model) -> OperatorSchema:
+def get_schema(node: ir.Node, model: ir.Model) -> OperatorSchema:
     """Return the node's schema, or `None` if ONNX Runtime has none, as for a call of one of the model's functions."""
     opset = model.opset_imports.get(node.domain, 1)
     return next(
@@ -21,12 +21,12 @@ def schema_of(node: ir.Node, model: ir.Model) -> OperatorSchema:
     )
 
 
-def operator_names() -> set[str]:
+def list_operator_names() -> set[str]:
     """Return the names of all operators that ONNX Runtime knows."""
     return {name for _, name in _load_schemas()}
 
 
-def formal(parameters: list[Any], index: int) -> Any:
+def get_formal_parameter(parameters: list[Any], index: int) -> Any:
     """Get a schema's formal parameter for input or output `index`. The last one may be variadic."""
     return parameters[min(index, len(parameters) - 1)]
 
@@ -48,14 +48,14 @@ def _fill_in_graph(graph: ir.Graph, model: ir.Model) -> None:
             if value.type is None and bodies:
                 # A loop's body gives its condition first, so the two lists line up from the end.
                 value.type = bodies[0].outputs[index - len(node.outputs)].type
-            elif value.type is None and (dtype := _infer_dtype(node, index, schema_of(node, model))):
+            elif value.type is None and (dtype := _infer_dtype(node, index, get_schema(node, model))):
                 value.type = ir.TensorType(dtype)
 
 
 def _infer_dtype(node: ir.Node, index: int, schema: OperatorSchema) -> ir.DataType | None:
     if schema is None:
         return None
-    output = formal(schema.outputs, index)
+    output = get_formal_parameter(schema.outputs, index)
     if len(output.types) == 1:
         return _DTYPES_BY_NAME.get(next(iter(output.types)))
     if stated := node.attributes.get_int("to") or node.attributes.get_int("dtype"):
@@ -63,7 +63,9 @@ def _infer_dtype(node: ir.Node, index: int, schema: OperatorSchema) -> ir.DataTy
     if node.op_type in ("Constant", "ConstantOfShape"):
         tensor = node.attributes.get_tensor("value") or ir.convenience.get_const_tensor(node.outputs[0])
         return ir.DataType.FLOAT if tensor is None else tensor.dtype
-    typed = [(formal(schema.inputs, at), value) for at, value in enumerate(node.inputs) if value and value.type]
+    typed = [
+        (get_formal_parameter(schema.inputs, at), value) for at, value in enumerate(node.inputs) if value and value.type
+    ]
     alike = [value for each, value in typed if each.typeStr == output.typeStr]
     possible = [value for _, value in typed if f"tensor({str(value.dtype).lower()})" in output.types]
     return next((value.dtype for value in alike + possible if isinstance(value.type, ir.TensorType)), None)

@@ -11,14 +11,14 @@ from nbtools.graph.values import constant_of
 from nbtools.graph.weights import bodies_of
 
 
-def modules_of(graph: ir.Graph) -> set[str]:
+def list_modules(graph: ir.Graph) -> set[str]:
     """Collect the path of every module that computes something in `graph`, and of its ancestors."""
     nodes = list(graph.all_nodes())
     paths = {*map(module_of, nodes), *(home_of(value) for node in nodes for value in node.outputs)}
     return {".".join(path.split(".")[:depth]) for path in paths if path for depth in range(1, path.count(".") + 2)}
 
 
-def size_values(graph: ir.Graph) -> set[ir.Value]:
+def find_shape_values(graph: ir.Graph) -> set[ir.Value]:
     """Find the integer values that are computed from shapes and constants alone."""
     sizes: set[ir.Value] = set()
     for node in graph:
@@ -28,13 +28,13 @@ def size_values(graph: ir.Graph) -> set[ir.Value]:
     return sizes
 
 
-def results_of(graph: ir.Graph, module: str) -> list[ir.Value]:
+def find_outputs(graph: ir.Graph, module: str) -> list[ir.Value]:
     """Find the values that `module` returns, in the graph's order.
 
     The export computes equal values once, so later blocks also read the first block's shapes and rotary tables. Those
     are not its outputs, and are recognised by not depending on its weights.
     """
-    sizes = size_values(graph)
+    sizes = find_shape_values(graph)
     weighted: set[ir.Value] = set()
     results = []
     for node in graph:
@@ -56,7 +56,7 @@ def _list_reads(node: ir.Node) -> Iterator[ir.Value]:
         yield from (value for each in inner for value in _list_reads(each) if value.graph is not inner)
 
 
-def needs_of(results: Iterable[ir.Value], module: str) -> list[ir.Value]:
+def find_inputs(results: Iterable[ir.Value], module: str) -> list[ir.Value]:
     """Find the values from outside `module` that `results` are computed from."""
     reached, inputs = list(results), []
     seen = set(reached)

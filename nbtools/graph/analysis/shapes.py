@@ -19,7 +19,7 @@ from nbtools.base import progress
 from nbtools.graph.analysis.shape_rules import LIKE_FIRST_INPUT, SHAPE_RULES, Sizes
 from nbtools.graph.analysis.shape_tensors import MAX_SHAPE_ELEMENTS, evaluate_node, numbers_in, to_expressions
 from nbtools.graph.provenance import module_of
-from nbtools.graph.values import constant_of, dims_of, is_open, name_of
+from nbtools.graph.values import constant_of, dims_of, is_unnamed_dim, name_of
 from nbtools.graph.weights import bodies_of
 
 _MAX_NAME_LENGTH = 80
@@ -27,7 +27,7 @@ _MAX_NAME_LENGTH = 80
 _TypeAndShape = tuple[ir.TypeProtocol | None, Sizes | None]
 
 
-class Inference:
+class ShapeInference:
     """Fills in the types and shapes that `model` lacks, in place. Its inputs and its named sizes are kept.
 
     Attributes:
@@ -52,7 +52,9 @@ class Inference:
             dims = dims_of(value) if tensor is None else list(tensor.shape.numpy())
             if dims is None:
                 return None
-            self._sizes[value] = [self._new_symbol() if is_open(size) else self._to_expression(size) for size in dims]
+            self._sizes[value] = [
+                self._new_symbol() if is_unnamed_dim(size) else self._to_expression(size) for size in dims
+            ]
         return None if value is None else self._sizes[value]
 
     def _visit(self, graph: ir.Graph) -> None:
@@ -131,7 +133,7 @@ class Inference:
             return None, None
         shape = ir.serde.deserialize_type_proto_for_shape(proto)
         dims = None if shape is None else [size if isinstance(size, int) else size.value for size in shape]
-        sizes = None if dims is None else [None if is_open(size) else self._to_expression(size) for size in dims]
+        sizes = None if dims is None else [None if is_unnamed_dim(size) else self._to_expression(size) for size in dims]
         return ir.serde.deserialize_type_proto_for_type(proto), sizes
 
     def _record(self, value: ir.Value, value_type: ir.TypeProtocol | None, sizes: Sizes | None) -> None:
@@ -143,7 +145,7 @@ class Inference:
             self._sizes[value] = chosen = [self._choose_size(name, size) for name, size in pairs]
             if declared is None or not value.is_graph_output():
                 value.shape = ir.Shape(
-                    name if isinstance(name, str) and not is_open(name) else self._to_dim(size)
+                    name if isinstance(name, str) and not is_unnamed_dim(name) else self._to_dim(size)
                     for (name, _), size in zip(pairs, chosen, strict=True)
                 )
         if (value.type, dims_of(value)) != before:
@@ -153,7 +155,7 @@ class Inference:
         """Choose between the size that the file declares for an axis and the inferred one."""
         if inferred is not None and len(str(inferred)) > _MAX_NAME_LENGTH:
             inferred = None
-        if is_open(declared):
+        if is_unnamed_dim(declared):
             return self._new_symbol() if inferred is None else inferred
         # Where someone has made a file's inputs dynamic by hand, its inner values still claim the old numbers.
         is_stale = isinstance(declared, int) and inferred is not None and inferred.is_Symbol

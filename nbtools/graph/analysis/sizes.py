@@ -18,7 +18,7 @@ _MIN_DUPLICATE_BYTES = 1024
 
 
 @dataclass(frozen=True, eq=False)
-class Weight:
+class WeightSize:
     """One stored tensor: an initializer or a `Constant`. `module` is that of the first node that reads it."""
 
     part: str
@@ -39,8 +39,8 @@ class Weight:
 class Duplicate:
     """Weights with the same data. Those in `transposed` hold the transpose of the first."""
 
-    copies: Sequence[Weight]
-    transposed: Sequence[Weight]
+    copies: Sequence[WeightSize]
+    transposed: Sequence[WeightSize]
 
     @property
     def wasted_bytes(self) -> int:
@@ -61,7 +61,7 @@ class SizeAccount(Displayable):
         bytes_by_dtype: The bytes of each dtype.
     """
 
-    weights: Sequence[Weight]
+    weights: Sequence[WeightSize]
     duplicates: Sequence[Duplicate]
 
     @property
@@ -73,7 +73,7 @@ class SizeAccount(Displayable):
         return sum(duplicate.wasted_bytes for duplicate in self.duplicates)
 
     @property
-    def largest(self) -> Sequence[Weight]:
+    def largest(self) -> Sequence[WeightSize]:
         return self.weights[:10]
 
     @property
@@ -85,10 +85,10 @@ class SizeAccount(Displayable):
         return _sum_by_name([(dtype_name(weight.tensor.dtype), weight.nbytes) for weight in self.weights])
 
 
-def size_account(parts: Mapping[str, ir.Model]) -> SizeAccount:
+def account_sizes(parts: Mapping[str, ir.Model]) -> SizeAccount:
     """Measure the weights of all graphs, and find the duplicates among them."""
     weights = [
-        Weight(part, value.name or "", next(filter(None, map(module_of, value.consumers())), ""), tensor)
+        WeightSize(part, value.name or "", next(filter(None, map(module_of, value.consumers())), ""), tensor)
         for part, value, tensor in tensors_by_part(parts)
     ]
     weights.sort(key=lambda weight: -weight.nbytes)
@@ -96,10 +96,10 @@ def size_account(parts: Mapping[str, ir.Model]) -> SizeAccount:
     return SizeAccount(weights, sorted(duplicates, key=lambda duplicate: -duplicate.wasted_bytes))
 
 
-def _find_duplicates(weights: Sequence[Weight]) -> Iterator[Duplicate]:
+def _find_duplicates(weights: Sequence[WeightSize]) -> Iterator[Duplicate]:
     contents = Contents()
     numbers = {weight: contents.number(weight.tensor) for weight in weights}
-    copies: dict[Hashable, list[Weight]] = {}
+    copies: dict[Hashable, list[WeightSize]] = {}
     for weight, number in numbers.items():
         either_way = frozenset((number, contents.number(_transpose(weight.tensor))))
         copies.setdefault(either_way, []).append(weight)

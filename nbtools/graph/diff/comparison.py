@@ -10,7 +10,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from nbtools.base.wording import format_count
-from nbtools.graph.analysis.last_token import SEARCH_OPERATORS
+from nbtools.graph.analysis.generation_nodes import SEARCH_OPERATORS
 from nbtools.graph.diff.edits import (
     describe_edits,
     describe_interface_changes,
@@ -21,7 +21,7 @@ from nbtools.graph.diff.flat_graph import FlatGraph, Interner
 from nbtools.graph.diff.node_matching import match_nodes
 from nbtools.graph.diff.rewrites import describe_rewrites
 from nbtools.graph.diff.story import Change, ChangeKind, Diff
-from nbtools.graph.provenance import EXTRACTED, inferred_count
+from nbtools.graph.provenance import EXTRACTED, count_inferred_modules
 from nbtools.graph.values import dims_of, name_of, required_inputs
 
 Graphs = Mapping[str, ir.Model]
@@ -79,7 +79,7 @@ def _compare_models(before: ir.Model, after: ir.Model) -> Iterator[Change]:
     yield from (change for _, change in by_depth)
     yield from describe_interface_changes(old.outputs, new.outputs)
     yield from describe_storage_changes(old, new)
-    if (described := inferred_count(after) - inferred_count(before)) > 0:
+    if (described := count_inferred_modules(after) - count_inferred_modules(before)) > 0:
         yield Change("note", f"type and shape inferred for {format_count(described, 'value')}")
 
 

@@ -133,7 +133,7 @@ class Diff(Displayable):
     def groups(self) -> list[Group]:
         """The listed entries. Shape computations and notes are among them only if nothing else differs."""
         listed = [change for change in self.changes if change.kind not in ("plumbing", "note")]
-        return fold(listed or self.changes)
+        return group_changes(listed or self.changes)
 
     @cached_property
     def unlisted(self) -> list[Change]:
@@ -166,7 +166,7 @@ class Diff(Displayable):
         return present("comparison", self)
 
 
-def fold(changes: Sequence[Change]) -> list[Group]:
+def group_changes(changes: Sequence[Change]) -> list[Group]:
     """Group the changes that differ only in the index of their block."""
     groups = group_by(changes, lambda change: (_build_grouping_key(change), without_indices(change.module)))
     if len(groups) > _MAX_GROUPS_BY_MODULE:

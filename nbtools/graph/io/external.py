@@ -44,7 +44,7 @@ class DataFiles:
     def _read(self, file: Path, tensor: ir.ExternalTensor) -> bytes:
         progress.report(tensor.name or "")
         start, size = tensor.offset or 0, file.stat().st_size
-        check_is_no_pointer(file)
+        refuse_lfs_pointer(file)
         self.bytes_read[file] = self.bytes_read.get(file, 0) + tensor.nbytes
         if start + tensor.nbytes > size:
             raise Error(
@@ -58,7 +58,7 @@ class DataFiles:
             return stream.read(tensor.nbytes)
 
 
-def check_is_no_pointer(file: Path) -> None:
+def refuse_lfs_pointer(file: Path) -> None:
     """Raise if `file` is a Git LFS pointer."""
     with file.open("rb") as stream:
         if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:

@@ -1,3 +1,5 @@
+"""Keep the paths of the author's machine out of saved graphs."""
+
 from __future__ import annotations
 
 import re

@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 from nbtools.base.errors import Error, explain_errors
 from nbtools.base.paths import as_path
 from nbtools.graph.io import limits
-from nbtools.graph.io.external import DataFiles, check_is_no_pointer
+from nbtools.graph.io.external import DataFiles, refuse_lfs_pointer
 from nbtools.graph.io.limits import build_nesting_error
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.weights import graphs_of, stored_tensors
@@ -68,7 +68,7 @@ _OTHER_FORMATS = (
 def _parse_file(file: Path) -> onnx.ModelProto:
     with explain_errors(f"{file} cannot be read", "Check the path and its permissions."):
         _check_is_file(file)
-        check_is_no_pointer(file)
+        refuse_lfs_pointer(file)
         if file.stat().st_size > LARGEST_PROTOBUF:
             raise _explain_unreadable(file)
         try:

@@ -29,7 +29,7 @@ def fits_a_protobuf(model: ir.Model) -> bool:
     return sum(tensor.nbytes for tensor in embedded if tensor.dtype != ir.DataType.STRING) < MOST_EMBEDDED_BYTES
 
 
-def serialized(model: ir.Model) -> bytes:
+def serialize_model(model: ir.Model) -> bytes:
     """Serialize the model as an ONNX protobuf."""
     with explain_errors(
         "The graph cannot be written as ONNX", "If a surgery made it, undo that; else export it again."
@@ -62,10 +62,10 @@ def move_weights(models: Collection[ir.Model], file: Path) -> int | None:
 
 
 @contextmanager
-def loadable(model: ir.Model) -> Iterator[bytes | Path]:
+def prepare_for_loading(model: ir.Model) -> Iterator[bytes | Path]:
     """Yield a snapshot in a form that ONNX Runtime opens: its protobuf if that fits, and else a temporary file."""
     if fits_a_protobuf(model):
-        yield serialized(model)
+        yield serialize_model(model)
         return
     with TemporaryDirectory(prefix="nbtools-", ignore_cleanup_errors=True) as folder:
         file = Path(folder, "model.onnx")
@@ -73,7 +73,7 @@ def loadable(model: ir.Model) -> Iterator[bytes | Path]:
             f"Weights past 2 GB cannot be written to {folder}", "Set TMPDIR to a folder with more free space."
         ):
             move_weights([model], file.with_suffix(".data"))
-            file.write_bytes(serialized(model))
+            file.write_bytes(serialize_model(model))
         yield file
 
 

@@ -14,7 +14,7 @@ from nbtools.graph.diff import Change, Diff, Group
 from nbtools.graph.provenance import common_module
 from nbtools.graph.view.index import GraphIndex, GraphRegion, list_module_ancestors
 from nbtools.graph.view.scene import Mark
-from nbtools.graph.view.viewer import Link, Side, Spot, Viewer
+from nbtools.graph.view.viewer import Link, Side, Viewer, ViewPosition
 
 BEFORE, AFTER = 0, 1
 
@@ -55,13 +55,13 @@ class Comparison(Viewer):
             raise Error(f"There is no repeat {instance!r}: entry {entry} has {repeats}, numbered from 0.")
         self.go(self._build_entry_state(int(entry), int(instance)))
 
-    def entry_links(self, spot: Spot) -> list[Link]:
+    def entry_links(self, spot: ViewPosition) -> list[Link]:
         return [
             Link(group.summary, self._build_entry_state(index, 0), index == spot.entry, self._format_location(group))
             for index, group in enumerate(self.diff.groups)
         ]
 
-    def instance_links(self, spot: Spot) -> list[Link]:
+    def instance_links(self, spot: ViewPosition) -> list[Link]:
         """Build links to the previous, the shown and the next repeat of the picked entry."""
         if spot.entry is None or (repeats := len(self.diff.groups[spot.entry].changes)) < 2:
             return []
@@ -71,15 +71,15 @@ class Comparison(Viewer):
         shown = Link(f"{spot.instance + 1:,} of {format_count(repeats, 'place')}", spot, current=True)
         return [Link("Previous", previous), shown, Link("Next", following)]
 
-    def spot_of(self, pane: int, region: GraphRegion) -> Spot:
+    def spot_of(self, pane: int, region: GraphRegion) -> ViewPosition:
         other = self.sides[1 - pane]
         here = self.sides[pane].get_index(region.part)
         there = (
             _find_matching_region(region, here, other.get_index(region.part)) if region.part in other.parts else None
         )
-        return Spot((region, there) if pane == BEFORE else (there, region))
+        return ViewPosition((region, there) if pane == BEFORE else (there, region))
 
-    def remarks(self, spot: Spot) -> list[str]:
+    def remarks(self, spot: ViewPosition) -> list[str]:
         """Return the details of the picked change, and a note on marks that no entry explains."""
         details = () if spot.entry is None else self.diff.groups[spot.entry].changes[spot.instance].details
         if unlisted := sum(map(_has_nodes, self.diff.unlisted)):
@@ -90,17 +90,17 @@ class Comparison(Viewer):
         part = f"({group.part})" if len(self.parts) > 1 else ""
         return " ".join(filter(None, [group.place, part, f"x{group.count:,}" if group.count > 1 else ""]))
 
-    def _build_initial_state(self) -> Spot:
+    def _build_initial_state(self) -> ViewPosition:
         if not self.diff.groups:
             return self.whole(self.parts[0])
         drawable = (index for index, group in enumerate(self.diff.groups) if _has_nodes(group.changes[0]))
         return self._build_entry_state(next(drawable, 0), 0)
 
-    def _build_entry_state(self, entry: int, instance: int) -> Spot:
+    def _build_entry_state(self, entry: int, instance: int) -> ViewPosition:
         spot = self._build_change_state(self.diff.groups[entry].changes[instance])
         return replace(spot, entry=entry, instance=instance)
 
-    def _build_change_state(self, change: Change) -> Spot:
+    def _build_change_state(self, change: Change) -> ViewPosition:
         if change.kind == "part":
             return self.whole(change.part)
         regions = {
@@ -109,7 +109,7 @@ class Comparison(Viewer):
             if (nodes := _list_nodes(change, pane))
         }
         if len(regions) == 2:
-            return Spot((regions[BEFORE], regions[AFTER]))
+            return ViewPosition((regions[BEFORE], regions[AFTER]))
         return self.spot_of(*regions.popitem()) if regions else self.whole(change.part)
 
 

@@ -20,7 +20,7 @@ _CHUNK = 1 << 16  # elements widened to float64 at a time
 
 
 @dataclass(frozen=True)
-class Port:
+class PortDetails:
     """A value that a node reads or writes. An unknown rank is `None`, and an unknown size `"?"`."""
 
     name: str
@@ -41,7 +41,7 @@ class WeightStatistics:
 
 
 @dataclass(frozen=True)
-class Weight(Port):
+class WeightDetails(PortDetails):
     """A weight that a node reads, with its statistics."""
 
     size: int
@@ -76,15 +76,15 @@ class NodeDetails(Displayable):
     op_type: str
     module: str
     nodes: Sequence[ir.Node]
-    inputs: Sequence[Port]
-    outputs: Sequence[Port]
+    inputs: Sequence[PortDetails]
+    outputs: Sequence[PortDetails]
     weight_bytes: int
     mark: Mark | None
     node: ir.Node | None = None
     module_class: str = ""
     source: str = ""
     step: str = ""
-    weights: Sequence[Weight] = ()
+    weights: Sequence[WeightDetails] = ()
     attributes: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -92,7 +92,7 @@ class NodeDetails(Displayable):
 Memo = dict[object, tuple[np.ndarray, WeightStatistics]]
 
 
-def details_of(box: Box, cache: Memo | None = None) -> NodeDetails:
+def describe_node(box: Box, cache: Memo | None = None) -> NodeDetails:
     """Collect the details of a box. With a `cache`, a weight that several snapshots share is read only once."""
     weights = _collect_weights(box.nodes)
     inputs = [_describe_edge(edge) for edge in box.inputs if edge and get_weight(edge.value) is None]
@@ -124,23 +124,23 @@ def _count_bytes(tensor: ir.TensorProtocol) -> int:
     return 0 if tensor.dtype == ir.DataType.STRING else tensor.nbytes
 
 
-def _describe_edge(edge: Edge) -> Port:
+def _describe_edge(edge: Edge) -> PortDetails:
     dtype, shape = edge.value.dtype, edge.value.shape
     sizes = None if shape is None else tuple(size if isinstance(size, int) else size.value or "?" for size in shape)
-    return Port(edge.label, "" if dtype is None else dtype_name(dtype), sizes)
+    return PortDetails(edge.label, "" if dtype is None else dtype_name(dtype), sizes)
 
 
-def _describe_weight(name: str, tensor: ir.TensorProtocol, cache: Memo) -> Weight:
+def _describe_weight(name: str, tensor: ir.TensorProtocol, cache: Memo) -> WeightDetails:
     known = (name, dtype_name(tensor.dtype), tuple(tensor.shape.numpy()), tensor.size, _count_bytes(tensor))
     if tensor.dtype in (ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128):
-        return Weight(*known)
+        return WeightDetails(*known)
     try:
         elements = tensor.numpy().ravel(order="K")
     except (OSError, ValueError) as error:
-        return Weight(*known, problem=f"Its data cannot be read: {summarize_error(error)}")
+        return WeightDetails(*known, problem=f"Its data cannot be read: {summarize_error(error)}")
     if (key := (elements.ctypes.data, elements.size, tensor.dtype)) not in cache:
         cache[key] = (elements, _compute_statistics(elements))
-    return Weight(*known, cache[key][1], tensor.numpy().tolist() if elements.size <= MAX_ELEMENTS else None)
+    return WeightDetails(*known, cache[key][1], tensor.numpy().tolist() if elements.size <= MAX_ELEMENTS else None)
 
 
 def _compute_statistics(elements: np.ndarray) -> WeightStatistics:

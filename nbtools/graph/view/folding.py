@@ -21,7 +21,7 @@ MIN_PREPARATION_NODES = 10
 
 
 @dataclass(frozen=True, eq=False)
-class Fold:
+class FoldedModule:
     """Nodes that are drawn as one box."""
 
     title: str
@@ -31,9 +31,9 @@ class Fold:
     blocks: Sequence[tuple[str, GraphRegion]] = ()  # For repeated blocks, the number and region of each.
 
 
-def choose_folds(index: GraphIndex, region: GraphRegion, nodes: Sequence[ir.Node]) -> list[Fold]:
+def choose_folds(index: GraphIndex, region: GraphRegion, nodes: Sequence[ir.Node]) -> list[FoldedModule]:
     """Choose folds that leave at most `MAX_BOXES` boxes of `nodes`."""
-    folds: list[Fold] = []
+    folds: list[FoldedModule] = []
     if not region.around and region.span is None:
         children = _group_by_child_module(index, region.module, nodes)
         folds = _fold_repeats(index, region, children)
@@ -45,7 +45,7 @@ def choose_folds(index: GraphIndex, region: GraphRegion, nodes: Sequence[ir.Node
     return folds if _count_boxes(nodes, folds) <= MAX_BOXES else _fold_sections(region, nodes)
 
 
-def _count_boxes(nodes: Sequence[ir.Node], folds: Sequence[Fold]) -> int:
+def _count_boxes(nodes: Sequence[ir.Node], folds: Sequence[FoldedModule]) -> int:
     folded = {node for fold in folds for node in fold.nodes}
     rows = {node for node in nodes if node.op_type == "Constant" and node.successors()}
     return len(folds) + len(set(nodes) - folded - rows)
@@ -61,14 +61,14 @@ def _group_by_child_module(index: GraphIndex, module: str, nodes: Sequence[ir.No
     return children
 
 
-def _fold_repeats(index: GraphIndex, region: GraphRegion, children: dict[str, list[ir.Node]]) -> list[Fold]:
+def _fold_repeats(index: GraphIndex, region: GraphRegion, children: dict[str, list[ir.Node]]) -> list[FoldedModule]:
     """Fold each list of repeated blocks into one box. Within such a list, fold each block into one."""
     if blocks := _find_repeated_blocks(children):
         return [_fold_module(region, path, nodes) for path, nodes in blocks.items()]
     return _fold_block_lists(index, region, children)
 
 
-def _fold_block_lists(index: GraphIndex, region: GraphRegion, modules: dict[str, list[ir.Node]]) -> list[Fold]:
+def _fold_block_lists(index: GraphIndex, region: GraphRegion, modules: dict[str, list[ir.Node]]) -> list[FoldedModule]:
     folds, waiting = [], list(reversed(modules.items()))
     while waiting:
         path, nodes = waiting.pop()
@@ -98,31 +98,33 @@ def _parse_block_number(path: str) -> int | None:
     return int(number[1]) if number else None
 
 
-def _fold_block_list(region: GraphRegion, path: str, blocks: dict[str, list[ir.Node]]) -> Fold:
+def _fold_block_list(region: GraphRegion, path: str, blocks: dict[str, list[ir.Node]]) -> FoldedModule:
     regions = [(str(_parse_block_number(block)), replace(region, module=block)) for block in blocks]
     nodes = [node for block in blocks.values() for node in block]
-    return Fold(f"{len(blocks)} blocks", f"{path}.*", nodes, regions[0][1], regions)
+    return FoldedModule(f"{len(blocks)} blocks", f"{path}.*", nodes, regions[0][1], regions)
 
 
-def _fold_module(region: GraphRegion, path: str, nodes: list[ir.Node]) -> Fold:
+def _fold_module(region: GraphRegion, path: str, nodes: list[ir.Node]) -> FoldedModule:
     number = _parse_block_number(path)
     title = path.rpartition(".")[2] if number is None else f"Block {number}"
-    return Fold(title, path, nodes, replace(region, module=path))
+    return FoldedModule(title, path, nodes, replace(region, module=path))
 
 
-def _fold_search_stages(region: GraphRegion, nodes: Sequence[ir.Node]) -> list[Fold]:
+def _fold_search_stages(region: GraphRegion, nodes: Sequence[ir.Node]) -> list[FoldedModule]:
     """Fold each stage of a search that a surgery built. A graph that is all one stage stays open."""
     stages = defaultdict(list)
     for node in nodes:
         stages[node.metadata_props.get(PURPOSE, "")].append(node)
     return [
-        Fold(name.replace("_", " ").capitalize(), name, members, replace(region, around=tuple(members)))
+        FoldedModule(name.replace("_", " ").capitalize(), name, members, replace(region, around=tuple(members)))
         for name, members in stages.items()
         if name and MIN_FOLDED_NODES <= len(members) < len(nodes) - 1
     ]
 
 
-def _fold_input_preparation(region: GraphRegion, nodes: Sequence[ir.Node], folds: Sequence[Fold]) -> list[Fold]:
+def _fold_input_preparation(
+    region: GraphRegion, nodes: Sequence[ir.Node], folds: Sequence[FoldedModule]
+) -> list[FoldedModule]:
     """Fold the masks, positions and shapes that come before any weight matrix, and would crowd out the model."""
     folded = {node for fold in folds for node in fold.nodes}
     unfolded = [node for node in nodes if node not in folded and node.op_type != "Constant"]
@@ -131,7 +133,7 @@ def _fold_input_preparation(region: GraphRegion, nodes: Sequence[ir.Node], folds
         if later.isdisjoint(node.predecessors()) and not any(map(_is_matrix, node.inputs)):
             later.remove(node)
     early = tuple(node for node in unfolded if node not in later)
-    fold = Fold("Input preparation", "from the inputs alone", early, replace(region, module="", around=early))
+    fold = FoldedModule("Input preparation", "from the inputs alone", early, replace(region, module="", around=early))
     return [fold] if len(early) >= MIN_PREPARATION_NODES else []
 
 
@@ -140,7 +142,7 @@ def _is_matrix(value: ir.Value | None) -> bool:
     return tensor is not None and sum(size > 1 for size in tensor.shape.numpy()) > 1
 
 
-def _fold_child_modules(index: GraphIndex, region: GraphRegion, nodes: Sequence[ir.Node]) -> list[Fold]:
+def _fold_child_modules(index: GraphIndex, region: GraphRegion, nodes: Sequence[ir.Node]) -> list[FoldedModule]:
     """Fold the modules below `region`, looking through a wrapper that holds nearly everything."""
     children = _group_by_child_module(index, region.module, nodes)
     while wrapper := next((path for path, members in children.items() if len(members) > 0.9 * len(nodes)), None):
@@ -150,7 +152,7 @@ def _fold_child_modules(index: GraphIndex, region: GraphRegion, nodes: Sequence[
     ]
 
 
-def _fold_sections(region: GraphRegion, nodes: Sequence[ir.Node]) -> list[Fold]:
+def _fold_sections(region: GraphRegion, nodes: Sequence[ir.Node]) -> list[FoldedModule]:
     """Cut nodes that no module divides into sections, in the graph's own order."""
     size = max(SECTION_SIZE, -(-len(nodes) // MAX_SECTIONS))
     offset = region.span.start if region.span else 0
@@ -158,5 +160,5 @@ def _fold_sections(region: GraphRegion, nodes: Sequence[ir.Node]) -> list[Fold]:
     for number, start in enumerate(range(0, len(nodes), size), 1):
         members = nodes[start : start + size]
         span = range(offset + start, offset + start + len(members))
-        folds.append(Fold(f"Section {number}", format_span(span), members, replace(region, span=span)))
+        folds.append(FoldedModule(f"Section {number}", format_span(span), members, replace(region, span=span)))
     return folds

@@ -11,7 +11,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from nbtools.base.wording import format_count
-from nbtools.graph.view.folding import Fold, choose_folds
+from nbtools.graph.view.folding import FoldedModule, choose_folds
 from nbtools.graph.view.index import MAX_FANOUT, GraphIndex, GraphRegion, list_values_read
 
 Mark = Literal["removed", "added", "changed"]
@@ -43,7 +43,7 @@ class Box:
 
     name: str
     title: str
-    content: ir.Node | Fold
+    content: ir.Node | FoldedModule
     mark: Mark | None
     buttons: Sequence[OpenButton]
     inputs: list[Edge | None] = field(default_factory=list)
@@ -51,12 +51,12 @@ class Box:
 
     @property
     def nodes(self) -> Sequence[ir.Node]:
-        return self.content.nodes if isinstance(self.content, Fold) else [self.content]
+        return self.content.nodes if isinstance(self.content, FoldedModule) else [self.content]
 
     @property
     def insides(self) -> list[GraphRegion]:
         """The regions that can be opened from this box."""
-        blocks = self.content.blocks if isinstance(self.content, Fold) else ()
+        blocks = self.content.blocks if isinstance(self.content, FoldedModule) else ()
         return [region for _, region in blocks] or [button.region for button in self.buttons]
 
 
@@ -79,7 +79,7 @@ class Scene:
         if self.region.around:
             return list(dict.fromkeys(self._box_of[node] for node in self.region.around if node in self._box_of))
         marked = [box for box in self.boxes if box.mark]
-        folds = [box for box in self.boxes if isinstance(box.content, Fold)]
+        folds = [box for box in self.boxes if isinstance(box.content, FoldedModule)]
         return marked or sorted(folds, key=lambda box: -len(box.nodes))[:1]
 
     def _make_boxes(self) -> dict[ir.Node, Box]:
@@ -110,7 +110,7 @@ class Scene:
         inner = (inner_node for _, graph in self.index.list_inner_graphs(node) for inner_node in graph.all_nodes())
         return "changed" if any(inner_node in self._marks for inner_node in inner) else None
 
-    def _build_fold_box(self, fold: Fold) -> Box:
+    def _build_fold_box(self, fold: FoldedModule) -> Box:
         """Build the box of a fold. For repeated blocks, its button opens the first one that holds a marked node."""
         marked = next((node for node in fold.nodes if self._find_mark(node)), None)
         text = f"Open {format_count(len(fold.nodes), 'node')}"
@@ -129,7 +129,7 @@ class Scene:
         for box in self.boxes:
             self._add_outputs(box, readers)
         for box, values in reads.items():
-            is_fold = isinstance(box.content, Fold)
+            is_fold = isinstance(box.content, FoldedModule)
             named = _merge_numbered(values, ir.Value.is_graph_input) if is_fold else [(None, value) for value in values]
             box.inputs = [self._add_input_edge(value, label, readers[value] > MAX_FANOUT) for label, value in named]
         if self.region == GraphRegion(self.region.part, self.region.graph):
@@ -151,7 +151,7 @@ class Scene:
     def _add_outputs(self, box: Box, readers: Mapping[ir.Value | None, int]) -> None:
         values = [value for node in box.nodes for value in node.outputs]
         leaving = [value for value in values if self._leaves_region(value)]
-        if isinstance(box.content, Fold):
+        if isinstance(box.content, FoldedModule):
             merged = _merge_numbered(leaving, ir.Value.is_graph_output)
             box.outputs = [Edge(label or value.name or "", value) for label, value in merged if value]
             self.outputs += box.outputs

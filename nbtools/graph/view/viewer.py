@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from nbtools.base.display import Interactive
 from nbtools.base.errors import Error, unknown_name_error
-from nbtools.graph.view.details import NodeDetails, details_of
+from nbtools.graph.view.details import NodeDetails, describe_node
 from nbtools.graph.view.index import GraphIndex, GraphRegion
 from nbtools.graph.view.scene import Box, Mark, Scene
 
@@ -19,7 +19,7 @@ Event = Literal["moved", "selected"]
 
 
 @dataclass(frozen=True)
-class Spot:
+class ViewPosition:
     """What a viewer shows.
 
     Attributes:
@@ -38,7 +38,7 @@ class Link:
     """A label that moves the viewer to another state when it is clicked."""
 
     label: str
-    spot: Spot
+    spot: ViewPosition
     current: bool = False
     note: str = ""
 
@@ -66,7 +66,7 @@ class Viewer(Interactive):
     A widget only draws the current state, and reports clicks through `go`, `back` and `select`.
     """
 
-    spot: Spot
+    spot: ViewPosition
 
     def __init__(self, sides: Sequence[Side]) -> None:
         self.sides = sides
@@ -75,7 +75,7 @@ class Viewer(Interactive):
             raise Error("There is no graph to view. Pass at least one, such as {'model': model}.")
         self.selection: NodeDetails | None = None
         self.selected: tuple[int, Box] | None = None  # The pane and the box.
-        self.visited: list[Spot] = []
+        self.visited: list[ViewPosition] = []
         self._observers: list[Callable[[Event], None]] = []
         self._scene = lru_cache(maxsize=8)(self._make_scene)
 
@@ -84,7 +84,7 @@ class Viewer(Interactive):
         self._observers.append(observer)
         return lambda: self._observers.remove(observer)
 
-    def go(self, spot: Spot) -> None:
+    def go(self, spot: ViewPosition) -> None:
         """Move the panes, and remember where they were for `back`."""
         if spot != self.spot:
             self.visited.append(self.spot)
@@ -98,48 +98,48 @@ class Viewer(Interactive):
     def select(self, name: str | None, pane: int = 0) -> None:
         """Select a box on screen, as a click does. `None` clears the selection."""
         box = None if name is None else self._find_box(pane, name)
-        self.selection = None if box is None else details_of(box)
+        self.selection = None if box is None else describe_node(box)
         self.selected = None if box is None else (pane, box)
         self._notify("selected")
 
-    def scene(self, spot: Spot, pane: int) -> Scene | None:
+    def scene(self, spot: ViewPosition, pane: int) -> Scene | None:
         """Get the boxes and edges that `pane` draws in a state; `None` if it is empty."""
         region = spot.regions[pane]
         return None if region is None else self._scene(pane, region)
 
-    def spot_of(self, pane: int, region: GraphRegion) -> Spot:
+    def spot_of(self, pane: int, region: GraphRegion) -> ViewPosition:
         """Build the state that shows `region` in one pane, and the corresponding region in any other."""
-        return Spot((region,))
+        return ViewPosition((region,))
 
-    def whole(self, part: str) -> Spot:
+    def whole(self, part: str) -> ViewPosition:
         """Build the state that shows the whole graph `part` in every pane."""
-        return Spot(tuple(side.get_index(part).root if part in side.parts else None for side in self.sides))
+        return ViewPosition(tuple(side.get_index(part).root if part in side.parts else None for side in self.sides))
 
-    def trail(self, spot: Spot, pane: int) -> list[Link]:
+    def trail(self, spot: ViewPosition, pane: int) -> list[Link]:
         """Build the breadcrumb links from the whole graph down to what the pane shows."""
         if (region := spot.regions[pane]) is None:
             return []
         steps = self.sides[pane].get_index(region.part).trail(region)
         return [Link(label, spot if to == region else self.spot_of(pane, to), to == region) for label, to in steps]
 
-    def part_links(self, spot: Spot) -> list[Link]:
+    def part_links(self, spot: ViewPosition) -> list[Link]:
         """Build a link to each graph, if there are several."""
         shown = {region.part for region in spot.regions if region}
         return [Link(part, self.whole(part), part in shown) for part in self.parts] if len(self.parts) > 1 else []
 
-    def entry_links(self, spot: Spot) -> list[Link]:
+    def entry_links(self, spot: ViewPosition) -> list[Link]:
         """Build a link to each entry of the diff, if this shows one."""
         return []
 
-    def instance_links(self, spot: Spot) -> list[Link]:
+    def instance_links(self, spot: ViewPosition) -> list[Link]:
         """Build the links that step through the repeats of the picked entry."""
         return []
 
-    def remarks(self, spot: Spot) -> list[str]:
+    def remarks(self, spot: ViewPosition) -> list[str]:
         """Return the lines to show below the entries."""
         return []
 
-    def box_links(self, spot: Spot, pane: int, box: Box) -> list[Link]:
+    def box_links(self, spot: ViewPosition, pane: int, box: Box) -> list[Link]:
         """Build the links that a selected box offers."""
         region = spot.regions[pane]
         assert region is not None
@@ -166,7 +166,7 @@ class Viewer(Interactive):
     def _make_scene(self, pane: int, region: GraphRegion) -> Scene:
         return Scene(self.sides[pane].get_index(region.part), region, self.sides[pane].marks)
 
-    def _move_to(self, spot: Spot) -> None:
+    def _move_to(self, spot: ViewPosition) -> None:
         self.spot = spot
         self.selection = self.selected = None
         self._notify("moved")
@@ -195,7 +195,7 @@ class View(Viewer):
         part: str | None = None,
     ) -> None:
         super().__init__([Side("", dict(parts))])
-        self.spot = Spot((self._locate(module, node, part),))
+        self.spot = ViewPosition((self._locate(module, node, part),))
 
     def show(self, module: str | None = None, *, node: str | None = None, part: str | None = None) -> None:
         """Move the pane. With no arguments, show the whole first graph.
@@ -208,7 +208,7 @@ class View(Viewer):
         Raises:
             Error: If a name is unknown. The message offers the nearest ones.
         """
-        self.go(Spot((self._locate(module, node, part),)))
+        self.go(ViewPosition((self._locate(module, node, part),)))
 
     def find(self, name: str) -> None:
         """Move the pane to the module or else the node called `name`, looking in the graph on screen first."""

@@ -17,8 +17,8 @@ from nbtools.conversion.kv_cache import unpack_cache
 from nbtools.conversion.plan import BATCH, LENGTH, PAST, SOURCE_LENGTH, TOTAL, Case, PartPlan, Plan, PortPlan
 from nbtools.conversion.tracing.blocks import find_stack
 from nbtools.data.dummy_inputs import draw_dummy_inputs
-from nbtools.models.common.forward_plan import ROWS, USUAL_SETTINGS, Signature
-from nbtools.models.common.plans import cache_ports, sized_part
+from nbtools.models.common.forward_plan import BATCH_AXIS, DEFAULT_SETTINGS, Signature
+from nbtools.models.common.plans import plan_cache_ports, plan_text_graph
 
 FRAMES = "num_frames"
 ENCODED = "encoder_last_hidden_state"
@@ -57,7 +57,7 @@ class TextToAudioPlanner:
             *self._plan_cache("past_key_values.{}.encoder.{}", Role.CROSS, SOURCE_LENGTH),
         ]
         spec = {each.name: known.get(each.name, InputSpec("values", each.shape or (), span=(-1, 1))) for each in ports}
-        return sized_part(
+        return plan_text_graph(
             DECODER,
             ports,
             [*map(PortPlan, outputs), *self._plan_cache("present.{}.decoder.{}", Role.PRESENT, TOTAL)],
@@ -69,7 +69,7 @@ class TextToAudioPlanner:
 
     def plan_postprocessor(self, name: str, inputs: dict[str, InputSpec], output: str, call: Call) -> PartPlan:
         """Plan a graph that runs once over all the decoder's frames, such as a vocoder or a codec."""
-        return Signature(inputs, {BATCH: ROWS, FRAMES: Axis(9)}).part(name, inputs, [output], call)
+        return Signature(inputs, {BATCH: BATCH_AXIS, FRAMES: Axis(9)}).part(name, inputs, [output], call)
 
     def plan(
         self,
@@ -84,7 +84,7 @@ class TextToAudioPlanner:
         signature = Signature({**self._text, **inputs, **_MASKS}, {**self._axes, **more_axes})
         sizes = Case({name: axis.typical for name, axis in signature.axes.items()}, padded=True)
         whole = replace(signature.part(MODEL, signature.inputs, [output, ENCODED], call), traced=sizes)
-        plan = signature.plan(parts, whole=whole, audio=audio, settings=USUAL_SETTINGS)
+        plan = signature.plan(parts, whole=whole, audio=audio, settings=DEFAULT_SETTINGS)
         return replace(plan, assemble=self._assign_roles)
 
     def _assign_roles(self, bundle: Bundle) -> Bundle:
@@ -112,13 +112,13 @@ class TextToAudioPlanner:
     @property
     def _axes(self) -> dict[str, Axis]:
         text, steps = Axis(7, longest=self.max_text_length), Axis(6, longest=self.positions)
-        return {BATCH: ROWS, SOURCE_LENGTH: text, LENGTH: steps, TOTAL: steps}
+        return {BATCH: BATCH_AXIS, SOURCE_LENGTH: text, LENGTH: steps, TOTAL: steps}
 
     def _plan_cache(self, name: str, role: Role, length: str) -> list[PortPlan]:
         attention = self.layers[0].self_attn
         like = torch.empty(0, attention.num_heads, 0, attention.head_dim)
         entries = {Port(role, layer, entry): like for layer in range(len(self.layers)) for entry in _ENTRIES}
-        return cache_ports(entries, name, role, length)
+        return plan_cache_ports(entries, name, role, length)
 
 
 def compute_cross_cache(layers: Any, states: torch.Tensor) -> dict[str, torch.Tensor]:

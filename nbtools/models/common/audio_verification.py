@@ -9,7 +9,7 @@ import numpy as np
 
 from nbtools.bundle.bundle import Bundle
 from nbtools.conversion.plan import BATCH, SOURCE_LENGTH, Case
-from nbtools.conversion.precision import is_in_doubt, measured_rounding
+from nbtools.conversion.precision import measure_rounding_error, needs_float64_check
 from nbtools.conversion.quiet import quiet
 from nbtools.conversion.verification.checks import FOR_A_FEW_RUNS, Verification
 from nbtools.conversion.verification.generation import NEW_TOKENS, CannotCompare, blame_own_generate
@@ -57,8 +57,8 @@ def compare_output(
     `run` computes `expected` from a model. In a close call it runs again, to measure PyTorch's own rounding error.
     """
     error, tolerance = largest_error(actual, expected[name]), compute_tolerance(expected[name])
-    if is_in_doubt(error, tolerance):
-        tolerance = max(tolerance, measured_rounding(model, run, expected).get(name, 0))
+    if needs_float64_check(error, tolerance):
+        tolerance = max(tolerance, measure_rounding_error(model, run, expected).get(name, 0))
     if not error <= tolerance:
         raise Divergence(f"the {name} is off by {error:.2g}, with a tolerance of {tolerance:.2g}")
     return error, tolerance

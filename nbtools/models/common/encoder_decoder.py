@@ -1,7 +1,7 @@
-"""The plan for any encoder-decoder, whatever it reads. Its families only say what their source looks like.
+"""Plan the graphs of any encoder-decoder. A family only describes the encoder's input.
 
-By default the encoder's graph also gives every layer's cross-attention keys and values. One decoder then serves the
-first step and all later ones: it takes those as inputs, and does not return them.
+By default the encoder's graph also outputs every layer's cross-attention keys and values. One decoder graph then
+serves the first step and all later ones: it takes those as inputs, and does not return them.
 """
 
 from __future__ import annotations
@@ -18,14 +18,14 @@ from nbtools.base.errors import Error
 from nbtools.bundle.bundle import DECODER, ENCODER, MODEL
 from nbtools.bundle.roles import Port, Role
 from nbtools.bundle.specs import EncoderInputSpec, TextSpec
-from nbtools.bundle.thresholds import with_thresholds
+from nbtools.bundle.thresholds import add_thresholds
 from nbtools.compat import transformers_caches
 from nbtools.conversion.kv_cache import pack_cache, unpack_cache
 from nbtools.conversion.plan import BATCH, LENGTH, PAST, SOURCE_LENGTH, TOTAL, PartPlan, Plan, PortPlan
 from nbtools.conversion.tracing.blocks import find_stack
-from nbtools.conversion.tracing.merging import CROSS, merged
+from nbtools.conversion.tracing.merging import CROSS, merge_decoder
 from nbtools.conversion.verification.cost import count_affordable_tokens
-from nbtools.models.common.plans import cache_ports, declared_positions, sized_part
+from nbtools.models.common.plans import get_declared_positions, plan_cache_ports, plan_text_graph
 from nbtools.models.common.probing import InputProbe
 
 _PROBE_LENGTH = 3
@@ -34,12 +34,20 @@ _SOURCE_MASK = PortPlan("attention_mask", Port(Role.ENCODER_MASK), (BATCH, SOURC
 
 @dataclass
 class EncoderDecoder:
-    model: Any
+    """Plans an encoder-decoder.
+
+    Attributes:
+        model: The PyTorch model.
+        source: What the encoder takes.
+        shape: The shape of the encoder's input, without the batch axis.
+    """
+
+    model: torch.nn.Module
     source: EncoderInputSpec
     shape: Sequence[int | str]
-    """Of one row of the source."""
 
     def plan(self, layout: str | None) -> Plan:
+        """Plan an encoder and a decoder, a merged decoder, or with `"monolith"` one graph without a KV cache."""
         spec = self._spec
         if layout == "monolith":
             return Plan((self._monolith(),), spec)
@@ -47,7 +55,7 @@ class EncoderDecoder:
             raise Error(f"{type(self.model).__name__} keeps no plain key-value cache. Use layout='monolith'.")
         if layout == "merged":
             parts = self._encoder(with_cross=False), self._projections(), self._decoder(with_mask=False)
-            return Plan(parts, spec, assemble=merged)
+            return Plan(parts, spec, assemble=merge_decoder)
         return Plan((self._encoder(with_cross=True), self._decoder(with_mask=True)), spec)
 
     def _encoder(self, with_cross: bool) -> PartPlan:
@@ -66,10 +74,10 @@ class EncoderDecoder:
             *[PortPlan("decoder_attention_mask", Port(Role.MASK), (BATCH, TOTAL))] * with_mask,
             *self._positions * with_mask,
             *[replace(_SOURCE_MASK, name="encoder_attention_mask", keyword="attention_mask")] * self.source.is_masked,
-            *cache_ports(entries, "past_key_values.{}.decoder.{}", Role.PAST, PAST),
+            *plan_cache_ports(entries, "past_key_values.{}.decoder.{}", Role.PAST, PAST),
             *self._cross("past_key_values"),
         ]
-        outputs = [self._logits, *cache_ports(entries, "present.{}.decoder.{}", Role.PRESENT, TOTAL)]
+        outputs = [self._logits, *plan_cache_ports(entries, "present.{}.decoder.{}", Role.PRESENT, TOTAL)]
         overrides = {"width": self._probe.encoder_last_hidden_state.shape[-1]}
         return self._part(DECODER, inputs, outputs, stacks=self._stack("decoder"), call=_decode, overrides=overrides)
 
@@ -83,7 +91,7 @@ class EncoderDecoder:
     def _part(self, name: str, inputs: Sequence[PortPlan], outputs: Sequence[PortPlan], **more: Any) -> PartPlan:
         longest = {TOTAL: self._longest_target, SOURCE_LENGTH: self.source.longest}
         thresholds, tokens = self._spec.thresholds, count_affordable_tokens(self.model, self._spec.vocab_size)
-        return sized_part(
+        return plan_text_graph(
             name, inputs, outputs, longest=longest, thresholds=thresholds, affordable_tokens=tokens, **more
         )
 
@@ -92,7 +100,7 @@ class EncoderDecoder:
         spec = TextSpec(self._probe.logits.shape[-1], self._longest_target, encoder_input=self.source)
         if self.source.kind == "text":
             spec = InputProbe(self.model, self._dummy_inputs).add_unused_inputs(spec)
-        return with_thresholds(spec, self.model.get_decoder().config.to_dict())
+        return add_thresholds(spec, self.model.get_decoder().config.to_dict())
 
     @property
     def _dummy_inputs(self) -> dict[str, torch.Tensor]:
@@ -102,14 +110,14 @@ class EncoderDecoder:
 
     @cached_property
     def _probe(self) -> Any:
-        """One real pass, which shows the shapes of the outputs and of the cache."""
+        """The output of one forward pass, which shows the shapes of the outputs and of the KV cache."""
         cache = {transformers_caches.ARGUMENT: pack_cache({}, with_cross=True)}
         with torch.no_grad():
             return self.model(**self._dummy_inputs, **cache, use_cache=True, return_dict=True)
 
     @property
     def _longest_target(self) -> int | None:
-        return declared_positions(self.model.get_decoder().config)
+        return get_declared_positions(self.model.get_decoder().config)
 
     @property
     def _source_ports(self) -> list[PortPlan]:
@@ -120,7 +128,7 @@ class EncoderDecoder:
 
     @cached_property
     def _positions(self) -> list[PortPlan]:
-        """An input only if the model reads them and counts from 0 by default, as the runtime does for it."""
+        """The decoder's position ids, if the model reads them and counts from 0 by default, as the runtime does."""
         name = "decoder_position_ids"
         encoded = BaseModelOutput(last_hidden_state=self._probe.encoder_last_hidden_state)
         probe = InputProbe(self.model, {"encoder_outputs": encoded, "decoder_input_ids": torch.tensor([[3, 4, 5]])})
@@ -145,18 +153,18 @@ class EncoderDecoder:
 
     def _cross(self, prefix: str) -> list[PortPlan]:
         entries, length = unpack_cache(self._probe[transformers_caches.ARGUMENT]), self._encoded_length
-        return cache_ports(entries, prefix + ".{}.encoder.{}", Role.CROSS, length)
+        return plan_cache_ports(entries, prefix + ".{}.encoder.{}", Role.CROSS, length)
 
     def _stack(self, side: str) -> tuple[str, ...]:
         return find_stack(self.model, getattr(self.model, f"get_{side}")())
 
 
-def _encode(model: Any, cache: Any = None, **source: Any) -> Mapping[str, Any]:
+def _encode(model: torch.nn.Module, cache: Any = None, **source: Any) -> Mapping[str, Any]:
     encoded = model.get_encoder()(**source, return_dict=True).last_hidden_state
     return {"last_hidden_state": encoded, **({} if cache is None else _project(model, encoded, cache))}
 
 
-def _project(model: Any, encoder_hidden_states: Any, cache: Any) -> Mapping[str, Any]:
+def _project(model: torch.nn.Module, encoder_hidden_states: torch.Tensor, cache: Any) -> Mapping[str, Any]:
     """The decoder fills its cross cache on its first pass. The rest of that pass is dead code, and is dropped."""
     start = torch.ones(encoder_hidden_states.shape[0], 2, dtype=torch.long)
     encoded = BaseModelOutput(last_hidden_state=encoder_hidden_states)
@@ -164,7 +172,7 @@ def _project(model: Any, encoder_hidden_states: Any, cache: Any) -> Mapping[str,
     return {transformers_caches.ARGUMENT: cache}
 
 
-def _decode(model: Any, cache: Any, width: int, **inputs: Any) -> Mapping[str, Any]:
+def _decode(model: torch.nn.Module, cache: Any, width: int, **inputs: Any) -> Mapping[str, Any]:
     """With its cross cache filled, the decoder reads only the shape of the encoder's states."""
     rows, _, length, _ = unpack_cache(cache)[Port(Role.CROSS, 0, "key")].shape
     encoded = BaseModelOutput(last_hidden_state=torch.zeros(rows, length, width))

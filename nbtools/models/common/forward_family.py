@@ -1,24 +1,21 @@
-"""What the families share whose models make one forward pass, with a choice of heads."""
+"""The family of models that make one forward pass, and the choice of their head."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import transformers
 
 from nbtools.base.errors import Error
 from nbtools.compat.transformers_models import list_model_classes
 from nbtools.conversion.family import ANY_HEAD, Family
-from nbtools.conversion.loading.assets import config_of, is_made_up
-from nbtools.conversion.loading.checkpoints import wants_trust
+from nbtools.conversion.loading.assets import get_config, is_placeholder_tokenizer
+from nbtools.conversion.loading.checkpoints import needs_remote_code
 from nbtools.parity.forward.case import ForwardCase
 from nbtools.parity.forward.general import GeneralCase
 from nbtools.patching import Patch
-
-if TYPE_CHECKING:
-    pass
 
 HEADS = {
     "feature-extraction": "AutoModel",
@@ -37,22 +34,23 @@ HEADS = {
 }
 
 
-def any_processor(name: str, **options: Any) -> Any:
-    """Many checkpoints have only one half of the processor that their model type names."""
+def load_any_processor(name: str, **options: Any) -> Any:
+    """Load a processor, or else whichever of feature extractor, image processor and tokenizer is there."""
     kinds = transformers.AutoProcessor, transformers.AutoFeatureExtractor, transformers.AutoImageProcessor
     for kind in kinds:
         try:
             found = kind.from_pretrained(name, **options)
         except (OSError, ValueError, TypeError) as error:
-            if wants_trust(error):
+            if needs_remote_code(error):
                 raise
         else:
-            if not is_made_up(getattr(found, "tokenizer", found)):
+            if not is_placeholder_tokenizer(getattr(found, "tokenizer", found)):
                 return found
     return transformers.AutoTokenizer.from_pretrained(name, **options)
 
 
-def only(model_type: str, *class_names: str) -> Callable[[Any, Sequence[str]], bool]:
+def match_classes(model_type: str, *class_names: str) -> Callable[[Any, Sequence[str]], bool]:
+    """Return a `Family.matches` for checkpoints of `model_type` that name one of these classes, or no class."""
     return lambda config, classes: (
         config.model_type == model_type and bool({*class_names} & {*(classes or class_names)})
     )
@@ -60,20 +58,24 @@ def only(model_type: str, *class_names: str) -> Callable[[Any, Sequence[str]], b
 
 @dataclass(frozen=True, kw_only=True)
 class ForwardFamily(Family):
-    """With a `class_name` it has one head. Without, its tasks are among `HEADS`."""
+    """A family of models that make one forward pass.
+
+    Attributes:
+        class_name: The transformers class of a family with one head. Without it, the tasks are keys of `HEADS`. It is
+            a name because importing every model class would slow down each export.
+        test_case: How parity compares the model with PyTorch.
+    """
 
     class_name: str | None = None
-    """By name, since importing every model's class would slow each export down."""
     test_case: type[ForwardCase] = GeneralCase
-    """How parity compares it with PyTorch."""
     patches: Callable[[Any], Sequence[Patch]] = lambda model: []
-    load_processor: Callable[..., Any] = any_processor
+    load_processor: Callable[..., Any] = load_any_processor
     layouts: Sequence[str] = ()
 
-    def task_of(self, model: Any) -> str:
-        return self.tasks[0] if self.class_name else self._task_for(config_of(model), type(model).__name__)
+    def task_of(self, model: transformers.PreTrainedModel) -> str:
+        return self.tasks[0] if self.class_name else self._task_for(get_config(model), type(model).__name__)
 
-    def model_class(self, config: Any, task: str | None) -> Any:
+    def model_class(self, config: transformers.PreTrainedConfig, task: str | None) -> Any:
         if self.class_name:
             return getattr(transformers, self.class_name)
         stated = next(iter(config.architectures or []), "")
@@ -89,9 +91,9 @@ class ForwardFamily(Family):
                 )
         return getattr(transformers, HEADS.get(str(task), "AutoModel"))
 
-    def _task_for(self, config: Any, class_name: str) -> str:
+    def _task_for(self, config: transformers.PreTrainedConfig, class_name: str) -> str:
         return next((task for task in self.tasks if class_name in _classes_for(task, config)), self.tasks[0])
 
 
-def _classes_for(task: str, config: Any) -> list[str]:
+def _classes_for(task: str, config: transformers.PreTrainedConfig) -> list[str]:
     return [kind.__name__ for kind in list_model_classes(HEADS[task], config)] if task in HEADS else []

@@ -1,4 +1,4 @@
-"""What the families' plans share: sizes from a config, cache ports, and the sizes to trace and to verify at."""
+"""Shared parts of text plans: sizes from a config, KV cache inputs, and the sizes to trace and verify at."""
 
 from __future__ import annotations
 
@@ -15,23 +15,24 @@ _PADDED_STEP = CaseShape(rows=3, length=1, past=9, source_length=17, padding="le
 # So many tokens that a router picks each of its experts, even in a model with few positions.
 _MANY_TOKENS = CaseShape(rows=32, length=32, source_length=32)
 _LONGEST_SHORT = max(case.length for case in SHORT_CASES)
-_FEWEST_IN_LONG_CASE = 16
-_MOST_ROWS_IN_SMALL_CASE = 5
+_MIN_TOKENS_IN_LONG_CASE = 16
+_MAX_ROWS_IN_SMALL_CASE = 5
 # An encoder of fixed input size is costly to run, and only its batch can vary.
 _FIXED_SIZE_BATCHES = (1, 3)
 
 
-def declared_positions(config: Any) -> int | None:
+def get_declared_positions(config: Any) -> int | None:
+    """Return the context length that a config states, if any."""
     sizes = (getattr(config, name, None) for name in ("max_position_embeddings", "max_target_positions", "max_seq_len"))
     return next((size for size in sizes if isinstance(size, int) and size > 0), None)
 
 
-def sides_of(image_size: int | Sequence[int]) -> Sequence[int]:
+def get_height_and_width(image_size: int | Sequence[int]) -> Sequence[int]:
     return image_size if isinstance(image_size, Sequence) else (image_size, image_size)
 
 
-def cache_ports(entries: Mapping[Port, Any], name: str, role: Role, length: int | str) -> list[PortPlan]:
-    """Ports shaped like the cache `entries`. `name` has a place for the layer and one for "key" or "value"."""
+def plan_cache_ports(entries: Mapping[Port, Any], name: str, role: Role, length: int | str) -> list[PortPlan]:
+    """Plan inputs or outputs shaped like the cache `entries`. `name` takes the layer and "key" or "value"."""
     return [
         PortPlan(
             name.format(port.layer, port.entry),
@@ -43,7 +44,7 @@ def cache_ports(entries: Mapping[Port, Any], name: str, role: Role, length: int 
     ]
 
 
-def sized_part(
+def plan_text_graph(
     name: str,
     inputs: Sequence[PortPlan],
     outputs: Sequence[PortPlan],
@@ -53,10 +54,10 @@ def sized_part(
     affordable_tokens: int = 0,
     **more: Any,
 ) -> PartPlan:
-    """A part with sizes for the axes that it has.
+    """Plan a graph, with test cases for the axes that it has.
 
-    Its checks are the shared test cases, one across each of `thresholds`, and a long text. The model is quick enough
-    for `affordable_tokens` in one pass; the rest of a long text is in the KV cache already, which costs little.
+    It is verified on the shared test cases, on one across each of `thresholds`, and on a long text. Up to
+    `affordable_tokens` of the long text run in one pass; the rest is put in the KV cache, which costs little.
     """
     axes = {axis for each in inputs for axis in each.dynamic_axes.values()}
     limits = {axis: size for axis, size in longest.items() if size and (LENGTH if axis == TOTAL else axis) in axes}
@@ -74,15 +75,17 @@ def sized_part(
     in_one_pass = min(max(affordable_tokens, _LONGEST_SHORT), LONG_TEXT)
     if PAST in axes:
         beyond = [reaching(size + 3, 2, size + 2) for size in thresholds]
-        long = reaching(LONG_TEXT, LONG_TEXT if affordable_tokens >= LONG_TEXT else _FEWEST_IN_LONG_CASE, in_one_pass)
+        long = reaching(
+            LONG_TEXT, LONG_TEXT if affordable_tokens >= LONG_TEXT else _MIN_TOKENS_IN_LONG_CASE, in_one_pass
+        )
     else:
         beyond = [reaching(size + 2, size + 2, size + 2) for size in thresholds]
         long = reaching(in_one_pass, in_one_pass, in_one_pass)
     many = [_MANY_TOKENS] * (affordable_tokens >= _MANY_TOKENS.rows * _MANY_TOKENS.length)
     # The smallest first, so that a failure is reported at the simplest sizes that show it.
     short = sorted((*SHORT_CASES, _PADDED_STEP), key=lambda case: case.rows * (case.length + case.past))
-    checks = [fit(case) for case in (*short, *beyond) if case.rows <= _MOST_ROWS_IN_SMALL_CASE]
-    large = [fit(case) for case in (*(case for case in short if case.rows > _MOST_ROWS_IN_SMALL_CASE), long, *many)]
+    checks = [fit(case) for case in (*short, *beyond) if case.rows <= _MAX_ROWS_IN_SMALL_CASE]
+    large = [fit(case) for case in (*(case for case in short if case.rows > _MAX_ROWS_IN_SMALL_CASE), long, *many)]
     if axes == {BATCH}:
         checks, large = [Case({BATCH: batch}) for batch in _FIXED_SIZE_BATCHES], []
     distinct = tuple({str(check): check for check in checks}.values())

@@ -27,12 +27,12 @@ _COUNTED, _FROM_MASK, _SPREAD = [[0, 1, 2]], [[0, 0, 1]], [[0, 1, 3]]
 class InputProbe:
     """Compares the last logits of a short forward pass with and without further inputs."""
 
-    def __init__(self, model: Any, inputs: Mapping[str, Any]) -> None:
+    def __init__(self, model: transformers.PreTrainedModel, inputs: Mapping[str, Any]) -> None:
         self._model, self._inputs = model, inputs
         self._default = self._compute_logits({})
 
     @classmethod
-    def for_decoder(cls, model: Any) -> InputProbe:
+    def for_decoder(cls, model: transformers.PreTrainedModel) -> InputProbe:
         return cls(model, {"input_ids": torch.tensor(_TOKENS), "attention_mask": torch.tensor(_MASK)})
 
     def try_inputs(self, **more: Any) -> Literal["same", "changed", "refused"]:
@@ -62,7 +62,7 @@ class InputProbe:
         return logits[:, -1]
 
 
-def probe_positions(model: Any, probe: InputProbe, text: TextSpec) -> tuple[TextSpec, bool]:
+def probe_positions(model: transformers.PreTrainedModel, probe: InputProbe, text: TextSpec) -> tuple[TextSpec, bool]:
     """Record what a decoder does about `position_ids`, and say whether its graph is to take them."""
     effect, passed = probe.try_inputs(position_ids=_SPREAD), _find_positions_in_generate(model)
     if effect == "refused":
@@ -83,21 +83,21 @@ def probe_positions(model: Any, probe: InputProbe, text: TextSpec) -> tuple[Text
     return replace(text, default_positions=default, generate_positions="count" if counts else "mask"), True
 
 
-class _Seen(BaseException):
+class _StopGenerate(BaseException):
     """Ends `generate` before its first forward pass. No `except Exception` on the way can swallow it."""
 
 
-def _find_positions_in_generate(model: Any) -> list[list[int]] | None:
+def _find_positions_in_generate(model: transformers.PreTrainedModel) -> list[list[int]] | None:
     """The position ids that the model's own `generate` passes for a prompt with padding, if it passes any."""
     found: list[Any] = []
 
     def note(module: Any, args: Any, keywords: Mapping[str, Any]) -> None:
         found.append(keywords.get("position_ids"))
-        raise _Seen
+        raise _StopGenerate
 
     # A wrapper's `generate` may go straight to a model inside it.
     models = [each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)]
-    with ExitStack() as hooks, suppress(_Seen, Exception):
+    with ExitStack() as hooks, suppress(_StopGenerate, Exception):
         for each in models:
             hooks.enter_context(each.register_forward_pre_hook(note, with_kwargs=True))
         inputs = {"input_ids": torch.tensor(_TOKENS), "attention_mask": torch.tensor(_MASK)}
@@ -106,7 +106,7 @@ def _find_positions_in_generate(model: Any) -> list[list[int]] | None:
     return _FROM_MASK if not found else None if found[0] is None else found[0][:1].tolist()
 
 
-def find_cache_rebuild(model: Any, thresholds: tuple[int, ...]) -> int | None:
+def find_cache_rebuild(model: transformers.PreTrainedModel, thresholds: tuple[int, ...]) -> int | None:
     """Ask `prepare_inputs_for_generation` at each threshold whether it wants the whole sequence again."""
     for length in thresholds:
         held = torch.zeros(1, 1, length, 1)

@@ -18,6 +18,7 @@ _REASON = (
 
 
 def list_rope_patches(model: torch.nn.Module) -> list[Patch]:
+    """List a patch for each class of rotary embedding in the model that updates its frequencies as it runs."""
     classes = dict.fromkeys(type(module) for module in find_stateful_rope_modules(model))
     # A forward without transformers' decorator updates its frequencies in a way that is not known here.
     return [_patch_forward(kind) for kind in classes if _has_update_decorator(kind.forward)]

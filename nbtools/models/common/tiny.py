@@ -1,4 +1,4 @@
-"""What the tiny models share: their sizes, their tokenizer, and weights under which a wrong graph shows."""
+"""Shared parts of the tiny models: their sizes, their tokenizer, and weights large enough to expose a wrong graph."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import transformers
 
 from nbtools.base.errors import unknown_name_error
 from nbtools.conversion.loading.assets import OWN_PROCESSOR
-from nbtools.conversion.loading.memory import check_room, outline
+from nbtools.conversion.loading.memory import build_on_meta_device, check_memory_for_model
 
 _SPECIAL = ("<pad>", "<s>", "</s>")
 _CHAT_TEMPLATE = (
@@ -34,8 +34,8 @@ SIZES = {
 }
 
 
-def small_config(model_type: str, **settings: Any) -> Any:
-    """A config with those of the small sizes that it knows, and then `settings`."""
+def build_tiny_config(model_type: str, **settings: Any) -> transformers.PreTrainedConfig:
+    """Build a config with the tiny sizes that apply to `model_type`, overridden by `settings`."""
     defaults = transformers.AutoConfig.for_model(model_type)
     if stray := [name for name in settings if not hasattr(defaults, name) and name not in _ANY_CONFIG]:
         raise unknown_name_error(f"{model_type} setting", stray[0], defaults.to_dict())
@@ -45,20 +45,20 @@ def small_config(model_type: str, **settings: Any) -> Any:
     return transformers.AutoConfig.for_model(model_type, **chosen)
 
 
-def small_decoder(model_type: str, **settings: Any) -> Any:
-    config = small_config(model_type, **settings)
-    return built(lambda: transformers.AutoModelForCausalLM.from_config(config), byte_tokenizer())
+def build_tiny_decoder(model_type: str, **settings: Any) -> transformers.PreTrainedModel:
+    config = build_tiny_config(model_type, **settings)
+    return build_seeded(lambda: transformers.AutoModelForCausalLM.from_config(config), build_byte_tokenizer())
 
 
-def small_seq2seq(model_type: str, **settings: Any) -> Any:
-    config = small_config(model_type, **settings)
-    return built(lambda: transformers.AutoModelForSeq2SeqLM.from_config(config), byte_tokenizer())
+def build_tiny_seq2seq(model_type: str, **settings: Any) -> transformers.PreTrainedModel:
+    config = build_tiny_config(model_type, **settings)
+    return build_seeded(lambda: transformers.AutoModelForSeq2SeqLM.from_config(config), build_byte_tokenizer())
 
 
-def built(build: Callable[[], Any], processor: Any) -> Any:
-    """The same model on every call. Its weights are redrawn, since the usual ones are too small to show a fault."""
+def build_seeded(build: Callable[[], Any], processor: Any) -> Any:
+    """Build a model with the same weights on every call. They are larger than usual, so that faults show."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        check_room(outline(build), 1, "Building")
+        check_memory_for_model(build_on_meta_device(build), 1, "Building")
         torch.manual_seed(0)
         model = build()
         for name, weight in model.named_parameters():
@@ -68,8 +68,8 @@ def built(build: Callable[[], Any], processor: Any) -> Any:
     return model.eval()
 
 
-def byte_tokenizer() -> Any:
-    """One token for each byte, so that it takes any text."""
+def build_byte_tokenizer() -> Any:
+    """Build a tokenizer with one token for each byte, so that it takes any text."""
     symbols = [*_SPECIAL, *BYTES]
     core = tokenizers.Tokenizer(tokenizers.models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -1,4 +1,4 @@
-"""Which sizes of a sample may vary, and which of them together, found by running the model at other ones."""
+"""Find the dynamic axes of a sample, and which are tied together, by running the model at other sizes."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import numpy as np
 from nbtools.conversion.plan import BATCH, LENGTH, SAMPLES
 from nbtools.data.inputs import Arrays
 
-Place = tuple[str, int]
+InputAxis = tuple[str, int]
 """An input's name, and one of its axes."""
 
-_MOST_TRIES = 16
+_MAX_TRIES = 16
 _INSTEAD_OF_ONE = 5
 _USUAL_NAMES = {
     ("input_ids", 1): LENGTH,
@@ -26,62 +26,70 @@ _USUAL_NAMES = {
 
 
 @dataclass(frozen=True)
-class Found:
-    places: tuple[Place, ...]
+class DynamicAxis:
+    """Input axes that change size together.
+
+    Attributes:
+        places: The axes.
+        size: Their size in the sample.
+        other: A second size at which the model ran.
+    """
+
+    places: tuple[InputAxis, ...]
     size: int
     other: int
-    """A second size at which the model ran."""
 
 
 def is_mask(name: str, array: np.ndarray) -> bool:
+    """Tell whether an input is a mask, by its name and values."""
     return "mask" in name and array.ndim > 1 and bool(np.isin(array, (0, 1)).all())
 
 
-def find_axes(sample: Arrays, runs: Callable[[Arrays], bool]) -> dict[str, Found]:
-    """The smallest groups of equal sizes that the model lets change. A mask always goes with what it masks."""
-    followers = _mask_places(sample)
+def find_axes(sample: Arrays, runs: Callable[[Arrays], bool]) -> dict[str, DynamicAxis]:
+    """Find the smallest groups of equal-sized axes that the model lets change. A mask follows what it masks."""
+    followers = _find_masked_axes(sample)
     free = [(name, at) for name, array in sample.items() if not is_mask(name, array) for at in range(array.ndim)]
-    found: dict[str, Found] = {}
+    found: dict[str, DynamicAxis] = {}
     while free:
         first = free.pop(0)
         size = _size(sample, first)
         alike = [place for place in free if _size(sample, place) == size and (place[1] == 0) == (first[1] == 0)]
-        for group, other in itertools.product(_groups(first, alike, size), _other_sizes(size)):
+        for group, other in itertools.product(_list_axis_groups(first, alike, size), _other_sizes(size)):
             places = (*group, *(follower for follower, leader in followers.items() if leader in group))
-            if runs(resized(sample, dict.fromkeys(places, other))):
-                found[_name(first, found)] = Found(places, size, other)
+            if runs(resize_inputs(sample, dict.fromkeys(places, other))):
+                found[_name_axis(first, found)] = DynamicAxis(places, size, other)
                 free = [place for place in free if place not in group]
                 break
     return found
 
 
-def resized(sample: Arrays, sizes: Mapping[Place, int]) -> Arrays:
-    """By cutting or repeating, which keeps each value one that the model accepts."""
+def resize_inputs(sample: Arrays, sizes: Mapping[InputAxis, int]) -> Arrays:
+    """Resize inputs by cutting or repeating them, which keeps every value one that the model accepts."""
     arrays = dict(sample)
     for (name, at), size in sizes.items():
         arrays[name] = arrays[name].take(np.arange(size), at, mode="wrap")
     return arrays
 
 
-def _size(sample: Arrays, place: Place) -> int:
+def _size(sample: Arrays, place: InputAxis) -> int:
     return int(sample[place[0]].shape[place[1]])
 
 
-def _groups(first: Place, alike: list[Place], size: int) -> Iterator[tuple[Place, ...]]:
-    """A size of 1 is broadcast in silence, so there the largest groups go first."""
+def _list_axis_groups(first: InputAxis, alike: list[InputAxis], size: int) -> Iterator[tuple[InputAxis, ...]]:
+    """Yield the groups to try. An axis of size 1 broadcasts silently, so there the largest groups go first."""
     counts = range(len(alike), -1, -1) if size == 1 else range(len(alike) + 1)
     groups = ((first, *others) for count in counts for others in itertools.combinations(alike, count))
-    yield from itertools.islice(groups, _MOST_TRIES)
-    if 2 ** len(alike) > _MOST_TRIES:
+    yield from itertools.islice(groups, _MAX_TRIES)
+    if 2 ** len(alike) > _MAX_TRIES:
         yield (first, *alike)
 
 
 def _other_sizes(size: int) -> list[int]:
-    """Halves and doubles keep a multiple of a patch or a stride one, and the half is the cheaper to run."""
+    """List sizes to try. Halving and doubling keep a multiple of a patch size or stride, and the half is cheaper."""
     return [_INSTEAD_OF_ONE] if size == 1 else [size // 2] * (size >= 16) + [size * 2]
 
 
-def _mask_places(sample: Arrays) -> dict[Place, Place]:
+def _find_masked_axes(sample: Arrays) -> dict[InputAxis, InputAxis]:
     masks = {name: array for name, array in sample.items() if is_mask(name, array)}
     others = {name: array for name, array in sample.items() if name not in masks}
     leaders = {}
@@ -103,7 +111,7 @@ def _mask_places(sample: Arrays) -> dict[Place, Place]:
     return leaders
 
 
-def _name(place: Place, taken: Mapping[str, Found]) -> str:
+def _name_axis(place: InputAxis, taken: Mapping[str, DynamicAxis]) -> str:
     name, at = place
     usual = BATCH if at == 0 else _USUAL_NAMES.get(place)
     return usual if usual and usual not in taken else f"{name}_{usual or f'axis_{at}'}"

@@ -16,67 +16,73 @@ from nbtools.base.errors import Error
 from nbtools.bundle.bundle import MODEL
 from nbtools.bundle.specs import Axis, InputSpec, Plain
 from nbtools.conversion.family import ANY_HEAD
-from nbtools.conversion.loading.assets import config_of
+from nbtools.conversion.loading.assets import get_config
 from nbtools.conversion.loading.dummy_inputs import list_keywords
 from nbtools.conversion.loading.omissions import note_dropped_outputs
 from nbtools.conversion.options import Options
-from nbtools.conversion.outputs import flatten_outputs, named_outputs
+from nbtools.conversion.outputs import flatten_outputs, name_tensor_outputs
 from nbtools.conversion.plan import BATCH, LENGTH, Plan
 from nbtools.conversion.tracing.blocks import find_stack
 from nbtools.data.cases import LONG_TEXT
 from nbtools.data.dummy_inputs import as_sentences
 from nbtools.data.inputs import Arrays
 from nbtools.models.common.forward_family import HEADS, ForwardFamily
-from nbtools.models.common.forward_plan import ROWS, Signature, list_settings, text_axis
-from nbtools.models.common.tiny import built, byte_tokenizer, small_config
-from nbtools.models.general.axes import Found, find_axes, is_mask, resized
-from nbtools.models.general.first_sample import ADVICE, first_sample
+from nbtools.models.common.forward_plan import BATCH_AXIS, Signature, list_settings, text_axis
+from nbtools.models.common.tiny import build_byte_tokenizer, build_seeded, build_tiny_config
+from nbtools.models.general.axes import DynamicAxis, find_axes, is_mask, resize_inputs
+from nbtools.models.general.sample import ADVICE, prepare_sample
 
 _USUAL_DEFAULTS = {"attention_mask": 1, "decoder_attention_mask": 1, "pixel_mask": 1, "token_type_ids": 0}
-_OWN_ROWS = 16
-_MOST_NUMBERS_TRIED = 1_000_000
+_ROWS_FROM_SAMPLE = 16
+_MAX_PROBED_ELEMENTS = 1_000_000
 
 
-class _Lookup(NamedTuple):
+class _EmbeddingLookup(NamedTuple):
+    """An input that indexes an embedding table of `rows` rows. `is_whole` is false if only a slice of it does."""
+
     name: str
     rows: int
     is_whole: bool
-    """Whether all of the input is looked up, and not just a slice of it."""
 
 
 @dataclass
 class _Probe:
-    model: Any
+    """Plans a model by running it on variations of one sample."""
+
+    model: torch.nn.Module
     sample: Arrays
     settings: dict[str, Plain]
 
     def plan(self) -> Plan:
         if not self._outputs:
             raise Error(f"{type(self.model).__name__} returns no tensor. Return one, or a tuple or dict of them.")
-        found = find_axes(self.sample, lambda arrays: self._tried(arrays) is not None)
+        found = find_axes(self.sample, lambda arrays: self._try_run(arrays) is not None)
         needed = {name: each for name, each in found.items() if each.places[0][1] == 0 or name.endswith(LENGTH)}
         if needed == found:
             return self._plan(found)
         fixed = ", ".join(f"{name}={each.size}" for name, each in found.items() if name not in needed)
-        humbler = self._plan(needed)
-        if "pixel_values" in self.sample and getattr(config_of(self.model), "window_size", None):
+        fixed_plan = self._plan(needed)
+        if "pixel_values" in self.sample and getattr(get_config(self.model), "window_size", None):
             # Swin pads and shifts its windows in every block. With open sides, two tiny blocks take minutes.
             return replace(
-                humbler, notes=(*humbler.notes, f"The graph takes only {fixed}, since its attention is in windows.")
+                fixed_plan,
+                notes=(*fixed_plan.notes, f"The graph takes only {fixed}, since its attention is in windows."),
             )
-        humbler = replace(
-            humbler, notes=(*humbler.notes, f"The graph takes only {fixed}, since other sizes did not work.")
+        fixed_plan = replace(
+            fixed_plan, notes=(*fixed_plan.notes, f"The graph takes only {fixed}, since other sizes did not work.")
         )
-        return replace(self._plan(found), fallback=humbler)
+        return replace(self._plan(found), fallback=fixed_plan)
 
-    def _plan(self, found: Mapping[str, Found]) -> Plan:
+    def _plan(self, found: Mapping[str, DynamicAxis]) -> Plan:
         names = {place: name for name, each in found.items() for place in each.places}
         inputs = {name: self._spec(name, names) for name in self.sample}
         axes = {name: self._axis(name, each) for name, each in found.items()}
         lengths = {
-            name: _sizes(axes[name], each, nth) for nth, (name, each) in enumerate(found.items()) if each.places[0][1]
+            name: _list_test_sizes(axes[name], each, nth)
+            for nth, (name, each) in enumerate(found.items())
+            if each.places[0][1]
         }
-        signature = Signature(inputs, axes, lengths, partial(self._adjusted, inputs))
+        signature = Signature(inputs, axes, lengths, partial(self._keep_sample_integers, inputs))
         is_known = isinstance(self.model, transformers.PreTrainedModel)
         stacks = find_stack(self.model, self.model) if is_known else ()
         part = signature.part(MODEL, inputs, self._outputs, overrides=self.settings, stacks=stacks, is_guessed=True)
@@ -87,7 +93,7 @@ class _Probe:
         return replace(signature.plan([part], settings=honoured), notes=tuple(notes))
 
     def _spec(self, name: str, names: Mapping[tuple[str, int], str]) -> InputSpec:
-        array, text = self.sample[name], config_of(self.model).get_text_config()
+        array, text = self.sample[name], get_config(self.model).get_text_config()
         shape = tuple(names.get((name, at), size) for at, size in enumerate(array.shape))
         spec = InputSpec("values", shape, array.dtype.name, default=self._defaults.get(name))
         if is_mask(name, array):
@@ -96,44 +102,44 @@ class _Probe:
         lookups = [each for each in self._lookups if each.name == name]
         if size := getattr(text, table, None) or min((each.rows for each in lookups if each.is_whole), default=0):
             return replace(spec, kind="ids", span=(0, size - 1))
-        if lookups and self._tried(
+        if lookups and self._try_run(
             {**self.sample, name: np.full_like(array, last := min(each.rows for each in lookups) - 1)}
         ):
             return replace(spec, span=(0, last))
         is_blank = array.dtype.kind == "f" and array.min() == array.max()
         return spec if is_blank else replace(spec, span=(float(array.min()), float(array.max())))
 
-    def _axis(self, name: str, found: Found) -> Axis:
+    def _axis(self, name: str, found: DynamicAxis) -> Axis:
         typical = found.size if found.size > 1 else found.other
         if found.places[0][1] == 0:
-            return ROWS
-        config = config_of(self.model).get_text_config()
+            return BATCH_AXIS
+        config = get_config(self.model).get_text_config()
         if name.endswith(LENGTH) and config.model_type:
             return text_axis(self.model, config, typical)
         return Axis(typical, longest=None if config.model_type else self._find_limit(found))
 
-    def _find_limit(self, found: Found) -> int | None:
-        """The rows of a position table, if the model runs at that size and at none beyond."""
+    def _find_limit(self, found: DynamicAxis) -> int | None:
+        """Find the length of a position table: a size at which the model runs, and beyond which it does not."""
 
         def runs(size: int) -> bool:
-            return self._tried(resized(self.sample, dict.fromkeys(found.places, size))) is not None
+            return self._try_run(resize_inputs(self.sample, dict.fromkeys(found.places, size))) is not None
 
         per_step = sum(self.sample[name].size for name, _ in found.places) // found.size
-        if per_step * LONG_TEXT > _MOST_NUMBERS_TRIED or runs(LONG_TEXT):
+        if per_step * LONG_TEXT > _MAX_PROBED_ELEMENTS or runs(LONG_TEXT):
             return None
         dims = {dim for tensor in (*self.model.parameters(), *self.model.buffers()) for dim in tensor.shape}
         sizes = sorted((dim for dim in dims if max(found.size, found.other) <= dim < LONG_TEXT), reverse=True)
         return next((size for size in sizes if runs(size) and not runs(size + 1) and not runs(2 * size)), None)
 
-    def _adjusted(self, inputs: Mapping[str, InputSpec], arrays: Arrays) -> Arrays:
-        """Integers of unknown meaning keep the sample's own values, since others may be out of order or of range."""
+    def _keep_sample_integers(self, inputs: Mapping[str, InputSpec], arrays: Arrays) -> Arrays:
+        """Keep the sample's values for integers of unknown meaning, since random ones may be out of order or range."""
         kept = [name for name, each in inputs.items() if each.kind == "values" and arrays[name].dtype.kind != "f"]
         sizes = {(name, at): size for name in kept for at, size in enumerate(arrays[name].shape)}
-        own = resized({name: self.sample[name] for name in kept}, sizes)
+        own = resize_inputs({name: self.sample[name] for name in kept}, sizes)
         for name in (name for name in kept if own[name].ndim and inputs[name].shape[0] == BATCH):
             # Beyond the first rows of a large batch they are random, or all the rows would take the same branch.
-            own[name][_OWN_ROWS:] = arrays[name][_OWN_ROWS:]
-        return as_sentences(config_of(self.model).get_text_config())(arrays) | own
+            own[name][_ROWS_FROM_SAMPLE:] = arrays[name][_ROWS_FROM_SAMPLE:]
+        return as_sentences(get_config(self.model).get_text_config())(arrays) | own
 
     @cached_property
     def _returned(self) -> dict[str, Any]:
@@ -141,19 +147,19 @@ class _Probe:
 
     @cached_property
     def _outputs(self) -> dict[str, Any]:
-        return named_outputs(self._returned)
+        return name_tensor_outputs(self._returned)
 
     @cached_property
-    def _lookups(self) -> list[_Lookup]:
-        """Where a plain module looks its inputs up in an embedding. Any row of that makes a valid dummy input."""
-        tensors, found = {name: torch.tensor(each) for name, each in self.sample.items()}, list[_Lookup]()
+    def _lookups(self) -> list[_EmbeddingLookup]:
+        """The inputs that a plain `nn.Module` looks up in an embedding. Any row index is a valid dummy value."""
+        tensors, found = {name: torch.tensor(each) for name, each in self.sample.items()}, list[_EmbeddingLookup]()
 
         def watch(module: Any, arguments: tuple[Any, ...]) -> None:
             if isinstance(module, torch.nn.Embedding) and arguments:
                 ids = arguments[0]
                 for name, tensor in tensors.items():
                     if tensor.untyped_storage().data_ptr() == ids.untyped_storage().data_ptr():
-                        found.append(_Lookup(name, module.num_embeddings, ids.numel() == tensor.numel()))
+                        found.append(_EmbeddingLookup(name, module.num_embeddings, ids.numel() == tensor.numel()))
 
         if not isinstance(self.model, transformers.PreTrainedModel):
             with torch.nn.modules.module.register_module_forward_pre_hook(watch), torch.no_grad():
@@ -162,11 +168,11 @@ class _Probe:
 
     @cached_property
     def _defaults(self) -> dict[str, int]:
-        """The usual ones, where leaving the input out really gives the same."""
+        """The usual default values of masks and token types, where omitting the input really gives the same output."""
         defaults = {}
         for name in self.sample.keys() & _USUAL_DEFAULTS.keys():
-            filled = self._tried({**self.sample, name: np.full_like(self.sample[name], _USUAL_DEFAULTS[name])})
-            without = self._tried({other: array for other, array in self.sample.items() if other != name})
+            filled = self._try_run({**self.sample, name: np.full_like(self.sample[name], _USUAL_DEFAULTS[name])})
+            without = self._try_run({other: array for other, array in self.sample.items() if other != name})
             if filled and without and all(torch.allclose(filled[key], without[key], atol=1e-4) for key in filled):
                 defaults[name] = _USUAL_DEFAULTS[name]
         return defaults
@@ -176,27 +182,27 @@ class _Probe:
             tensors = {name: torch.tensor(each) for name, each in arrays.items()}
             return flatten_outputs(self.model(**tensors, **self.settings))
 
-    def _tried(self, arrays: Arrays) -> dict[str, Any] | None:
+    def _try_run(self, arrays: Arrays) -> dict[str, Any] | None:
         try:
-            outputs = named_outputs(self._run(arrays))
+            outputs = name_tensor_outputs(self._run(arrays))
         except (RuntimeError, ValueError, IndexError, TypeError, AssertionError, AttributeError):
             return None
         return outputs if outputs.keys() == self._outputs.keys() else None
 
 
-def _sizes(axis: Axis, found: Found, nth: int) -> list[int]:
-    """The first two are known to run, and the model may refuse the others. `nth` sets one axis apart from the next."""
+def _list_test_sizes(axis: Axis, found: DynamicAxis, nth: int) -> list[int]:
+    """List the sizes to trace and verify at. The first two are known to run. `nth` makes each axis differ."""
     part, odd = max(1, axis.typical * (1 + nth % 2) // 4), max(66, axis.typical + 37) + nth
     return [min(size, axis.longest or size) for size in (axis.typical, found.other, 1, part, odd)]
 
 
-def plan(model: Any, options: Options) -> Plan:
+def plan(model: torch.nn.Module, options: Options) -> Plan:
     if options.sample is None and options.task is None and getattr(model, "can_generate", bool)():
         raise Error(
             f"{type(model).__name__} generates in a way that no family covers. To export one forward pass of it, "
             f"pass task={ANY_HEAD!r}."
         )
-    sample, settings = first_sample(model, options.sample, options.processor)
+    sample, settings = prepare_sample(model, options.sample, options.processor)
     parameters = inspect.signature(model.forward).parameters
     if required := [
         name
@@ -204,19 +210,19 @@ def plan(model: Any, options: Options) -> Plan:
         if each.default is each.empty and each.kind < each.VAR_POSITIONAL and name not in {**sample, **settings}
     ]:
         raise Error(f"{type(model).__name__} also needs {', '.join(required)}. {ADVICE}")
-    if "use_cache" in parameters or ("use_cache" in list_keywords(model) and config_of(model).model_type):
+    if "use_cache" in parameters or ("use_cache" in list_keywords(model) and get_config(model).model_type):
         settings.setdefault("use_cache", False)
     if isinstance(model, transformers.PreTrainedModel) and not model.config.return_dict:
         settings.setdefault("return_dict", True)
     return _Probe(model, sample, settings).plan()
 
 
-def small(model_type: str, head: str, processor: Any, **settings: Any) -> Any:
-    config = small_config(model_type, **settings)
-    return built(lambda: getattr(transformers, head).from_config(config), processor())
+def build_tiny(model_type: str, head: str, processor: Any, **settings: Any) -> transformers.PreTrainedModel:
+    config = build_tiny_config(model_type, **settings)
+    return build_seeded(lambda: getattr(transformers, head).from_config(config), processor())
 
 
-def _small_pictures() -> Any:
+def _build_tiny_image_processor() -> Any:
     return transformers.ViTImageProcessorPil(size={"height": 32, "width": 32})
 
 
@@ -230,13 +236,15 @@ FAMILY = ForwardFamily(
     exports_every_output=True,
     own_options={"sample": "a model with a plain forward pass; task='forward' exports any model that way"},
     tiny={
-        "bert": partial(small, "bert", "AutoModel", byte_tokenizer),
-        "vit": partial(small, "vit", _CLASSIFIER, _small_pictures, image_size=32, patch_size=8, num_labels=10),
+        "bert": partial(build_tiny, "bert", "AutoModel", build_byte_tokenizer),
+        "vit": partial(
+            build_tiny, "vit", _CLASSIFIER, _build_tiny_image_processor, image_size=32, patch_size=8, num_labels=10
+        ),
         "resnet": partial(
-            small,
+            build_tiny,
             "resnet",
             _CLASSIFIER,
-            _small_pictures,
+            _build_tiny_image_processor,
             embedding_size=8,
             hidden_sizes=[16, 32],
             depths=[1, 1],

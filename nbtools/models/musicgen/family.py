@@ -23,9 +23,9 @@ from nbtools.models.common.audio_plan import (
     build_decoder_keywords,
     compute_cross_cache,
 )
-from nbtools.models.common.forward_family import ForwardFamily, only
-from nbtools.models.common.forward_plan import ROWS
-from nbtools.models.common.tiny import built, byte_tokenizer, small_config
+from nbtools.models.common.forward_family import ForwardFamily, match_classes
+from nbtools.models.common.forward_plan import BATCH_AXIS
+from nbtools.models.common.tiny import build_byte_tokenizer, build_seeded, build_tiny_config
 from nbtools.models.musicgen import encodec
 from nbtools.models.musicgen.forward import CODEC
 from nbtools.models.musicgen.parity import MusicCase
@@ -62,7 +62,7 @@ def plan(model: PreTrainedModel, options: Options) -> Plan:
         planner.plan_postprocessor(CODEC, {"audio_codes": channel}, "audio_values", _run_codec),
     ]
     audio = AudioSpec("music", model.config.audio_encoder.sampling_rate, codebooks)
-    inputs, rows = {"decoder_input_ids": codes("codebook_rows", LENGTH)}, Axis(ROWS.typical * codebooks)
+    inputs, rows = {"decoder_input_ids": codes("codebook_rows", LENGTH)}, Axis(BATCH_AXIS.typical * codebooks)
     return planner.plan(parts, inputs, "logits", _run_whole_model, audio, codebook_rows=rows)
 
 
@@ -102,9 +102,9 @@ def build_tiny(**settings: Any) -> PreTrainedModel:
     codes, channels = settings.get("vocab_size", _CODES), settings.get("audio_channels", 1)
     ids = {"vocab_size": codes, "pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
     config = transformers.MusicgenConfig(
-        text_encoder=small_config("t5", **_SMALL_TEXT).to_dict(),
+        text_encoder=build_tiny_config("t5", **_SMALL_TEXT).to_dict(),
         audio_encoder=transformers.EncodecConfig(**_SMALL_CODEC, codebook_size=codes).to_dict(),
-        decoder=small_config(
+        decoder=build_tiny_config(
             "musicgen_decoder", **{**ids, "num_codebooks": _CODEBOOKS * channels, **settings}
         ).to_dict(),
     )
@@ -118,7 +118,7 @@ def build_tiny(**settings: Any) -> PreTrainedModel:
             torch.nn.init.normal_(layer.codebook.embed)
         return model
 
-    model = built(build, byte_tokenizer())
+    model = build_seeded(build, build_byte_tokenizer())
     for name, weight in model.audio_encoder.named_parameters():
         # The magnitudes of weight-normalized convolutions. With small ones, the audio would be the biases alone.
         if name.endswith("original0"):
@@ -131,7 +131,7 @@ FAMILY = ForwardFamily(
     name="musicgen",
     tasks=("text-to-audio",),
     class_name="MusicgenForConditionalGeneration",
-    matches=only("musicgen", "MusicgenForConditionalGeneration"),
+    matches=match_classes("musicgen", "MusicgenForConditionalGeneration"),
     plan=plan,
     patches=encodec.patches,
     test_case=MusicCase,

@@ -33,8 +33,8 @@ from nbtools.data.inputs import Arrays
 from nbtools.data.sentence_processor import PROMPT_LENGTH, SENTENCE_CONFIG, SIZE_OPTIONS, TOKENIZER_SETTINGS
 from nbtools.models import clip
 from nbtools.models.common.forward_family import ForwardFamily
-from nbtools.models.common.forward_plan import ROWS, Signature, text_axis, text_inputs
-from nbtools.models.common.tiny import built
+from nbtools.models.common.forward_plan import BATCH_AXIS, Signature, text_axis, text_inputs
+from nbtools.models.common.tiny import build_seeded
 from nbtools.models.general import family as general
 from nbtools.models.sentence_embedding.verification import verify_encode
 from nbtools.parity.forward.embeddings import EMBEDDING, SentenceCase, embed
@@ -48,7 +48,7 @@ _LONGEST_DUMMY_PROMPT = 2
 @dataclass(frozen=True, kw_only=True)
 class _Family(ForwardFamily):
     def claims(self, source: Any, options: Options) -> bool:
-        """Cross-encoders and sparse encoders list modules too, and are something else."""
+        """Tell whether the source is a `SentenceTransformer`. Cross-encoders and sparse encoders list modules too."""
         if not isinstance(source, str):
             return any(kind.__name__ == _KIND for kind in type(source).__mro__)
         find = partial(
@@ -61,13 +61,15 @@ class _Family(ForwardFamily):
 
     def read(self, name: str, config: Any, options: Options, /, **overrides: Any) -> Any:
         where = {"cache_folder" if key == "cache_dir" else key: value for key, value in options.hub.items()}
-        return _library().SentenceTransformer(name, device="cpu", model_kwargs={"dtype": "float32"}, **where)
+        return _import_sentence_transformers().SentenceTransformer(
+            name, device="cpu", model_kwargs={"dtype": "float32"}, **where
+        )
 
-    def processor_of(self, model: Any) -> Any:
+    def processor_of(self, model: torch.nn.Module) -> Any:
         processor = getattr(model[0], "processor", None)
         return processor if hasattr(processor, "save_pretrained") else None
 
-    def collect_assets(self, model: Any, processor: Any) -> dict[str, bytes]:
+    def collect_assets(self, model: torch.nn.Module, processor: Any) -> dict[str, bytes]:
         config = {
             "model_type": _KIND,
             "prompts": model.prompts,
@@ -79,8 +81,8 @@ class _Family(ForwardFamily):
         return files if hasattr(getattr(processor, "tokenizer", processor), "model_max_length") else {}
 
 
-def _read_tokenization(model: Any) -> dict[str, Any]:
-    """What `SentenceProcessor` needs to make the tokens that `encode` makes."""
+def _read_tokenization(model: torch.nn.Module) -> dict[str, Any]:
+    """Collect the settings that `SentenceProcessor` needs to tokenize as `encode` does."""
     first, tokenizer = model[0], getattr(model[0], "tokenizer", None)
     given = getattr(first, "processing_kwargs", {})
     template = dict(given.get("chat_template", {}))
@@ -98,7 +100,7 @@ def _read_tokenization(model: Any) -> dict[str, Any]:
     }
 
 
-def _find_promptless_poolings(model: Any) -> list[Any]:
+def _find_promptless_poolings(model: torch.nn.Module) -> list[Any]:
     return [each for each in model if not getattr(each, "include_prompt", True)]
 
 
@@ -111,11 +113,11 @@ def _pool(self: Any, features: dict[str, Any], **_: Any) -> dict[str, Any]:
     return features
 
 
-def _mask_prompt(mask: Any, lengths: list[Any]) -> Any:
+def _mask_prompt(mask: torch.Tensor, lengths: list[Any]) -> Any:
     return mask * (mask.cumsum(dim=1) > lengths[0])
 
 
-def patches(model: Any) -> list[Patch]:
+def patches(model: torch.nn.Module) -> list[Patch]:
     reason = "The pooling reads the prompt's length as a Python number, which would fix it in the graph."
     return [
         patch
@@ -127,14 +129,14 @@ def patches(model: Any) -> list[Patch]:
     ]
 
 
-def _library() -> Any:
+def _import_sentence_transformers() -> Any:
     require("sentence-transformers", "sentence-transformers", "A checkpoint with modules.json")
     import sentence_transformers
 
     return sentence_transformers
 
 
-def plan(model: Any, options: Options) -> Plan:
+def plan(model: torch.nn.Module, options: Options) -> Plan:
     inner = getattr(model[0], "model", None)
     if not isinstance(inner, transformers.PreTrainedModel):
         raise Error(
@@ -145,7 +147,7 @@ def plan(model: Any, options: Options) -> Plan:
     skips_prompt = bool(_find_promptless_poolings(model))
     ignored = [*_OUTPUTS, *[PROMPT_LENGTH] * (not skips_prompt)]
     if inner.config.model_type == "clip":
-        signature = clip.signature_of(inner)
+        signature = clip.build_signature(inner)
         towers = {"text": ["input_ids", "attention_mask"], "vision": ["pixel_values"]}
         parts = [
             signature.part(name, inputs, [EMBEDDING], embed, stacks=find_stack(model, getattr(inner, f"{name}_model")))
@@ -161,7 +163,7 @@ def plan(model: Any, options: Options) -> Plan:
     if skips_prompt:
         inputs[PROMPT_LENGTH] = InputSpec("values", (), "int64", (0, _LONGEST_DUMMY_PROMPT), default=0)
     adjust = as_sentences(config)
-    axes = {BATCH: ROWS, LENGTH: text_axis(inner, config)}
+    axes = {BATCH: BATCH_AXIS, LENGTH: text_axis(inner, config)}
     signature = Signature(inputs, axes, adjust=lambda arrays: _fit_prompt(adjust(arrays)))
     with torch.no_grad():
         made = embed(model, input_ids=torch.ones(1, 2, dtype=torch.long), attention_mask=torch.ones(1, 2).long())
@@ -176,19 +178,19 @@ def plan(model: Any, options: Options) -> Plan:
 
 
 def _fit_prompt(arrays: Arrays) -> Arrays:
-    """The longest dummy prompt that leaves a token of each row to pool."""
+    """Set the dummy prompt length so that each row keeps a token to pool."""
     if PROMPT_LENGTH not in arrays:
         return arrays
     shortest = arrays["attention_mask"].sum(axis=1).min()
     return {**arrays, PROMPT_LENGTH: np.array(min(_LONGEST_DUMMY_PROMPT, shortest - 1), np.int64)}
 
 
-def _end_with_encode(model: Any, planned: Plan) -> Plan:
+def _end_with_encode(model: torch.nn.Module, planned: Plan) -> Plan:
     return EntryPointPlan(**vars(planned), verify_entry_point=partial(verify_encode, model))
 
 
-def _small(inner: Callable[[], Any], pooling: str | list[str] | None) -> Any:
-    library, model = _library(), inner()
+def _build_tiny(inner: Callable[[], Any], pooling: str | list[str] | None) -> Any:
+    library, model = _import_sentence_transformers(), inner()
     modules = library.sentence_transformer.modules
     with TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]), apply_patches([NO_BARS]):
         model.save_pretrained(folder)
@@ -198,16 +200,16 @@ def _small(inner: Callable[[], Any], pooling: str | list[str] | None) -> Any:
     if pooling:
         chain.append(modules.Pooling(width, pooling_mode=pooling))
         width *= 1 if isinstance(pooling, str) else len(pooling)
-    dense = built(lambda: modules.Dense(width, 24), None)
+    dense = build_seeded(lambda: modules.Dense(width, 24), None)
     return library.SentenceTransformer(modules=[*chain, dense, modules.Normalize()], device="cpu").eval()
 
 
-def small_text(pooling: str | list[str] = "mean", **settings: Any) -> Any:
-    return _small(partial(general.FAMILY.tiny["bert"], **settings), pooling)
+def build_tiny_text_model(pooling: str | list[str] = "mean", **settings: Any) -> Any:
+    return _build_tiny(partial(general.FAMILY.tiny["bert"], **settings), pooling)
 
 
-def small_clip(**settings: Any) -> Any:
-    return _small(partial(clip.small, **settings), None)
+def build_tiny_clip_model(**settings: Any) -> Any:
+    return _build_tiny(partial(clip.build_tiny_clip, **settings), None)
 
 
 FAMILY = _Family(
@@ -218,5 +220,5 @@ FAMILY = _Family(
     plan=plan,
     patches=patches,
     test_case=SentenceCase,
-    tiny={"sentence-transformers": small_text, "sentence-transformers-clip": small_clip},
+    tiny={"sentence-transformers": build_tiny_text_model, "sentence-transformers-clip": build_tiny_clip_model},
 )

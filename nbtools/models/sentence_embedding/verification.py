@@ -10,7 +10,7 @@ import numpy as np
 from nbtools.base import progress
 from nbtools.base.errors import Error
 from nbtools.conversion.plan import BATCH, LENGTH, Case
-from nbtools.conversion.precision import is_in_doubt, measured_rounding
+from nbtools.conversion.precision import measure_rounding_error, needs_float64_check
 from nbtools.conversion.verification.checks import Check
 from nbtools.data.metrics import absolute_errors, compute_tolerance
 from nbtools.data.sentence_processor import SentenceProcessor
@@ -43,8 +43,10 @@ def _compare(model: Any, texts: list[str], prompt: str | None, ids: np.ndarray, 
     expected = encode(model, texts, prompt)
     error = float(absolute_errors(actual, expected).max()) if actual.shape == expected.shape else np.inf
     allowed = compute_tolerance(expected)
-    if is_in_doubt(error, allowed):
-        own = measured_rounding(model, lambda each: {EMBEDDING: encode(each, texts, prompt)}, {EMBEDDING: expected})
+    if needs_float64_check(error, allowed):
+        own = measure_rounding_error(
+            model, lambda each: {EMBEDDING: encode(each, texts, prompt)}, {EMBEDDING: expected}
+        )
         allowed = max(allowed, own.get(EMBEDDING, 0))
     if not error <= allowed:
         raise Error(

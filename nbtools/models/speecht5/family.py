@@ -24,8 +24,8 @@ from nbtools.models.common.audio_plan import (
     build_decoder_keywords,
     compute_cross_cache,
 )
-from nbtools.models.common.forward_family import ForwardFamily, only
-from nbtools.models.common.tiny import built, byte_tokenizer, small_config
+from nbtools.models.common.forward_family import ForwardFamily, match_classes
+from nbtools.models.common.tiny import build_byte_tokenizer, build_seeded, build_tiny_config
 from nbtools.models.speecht5.forward import POSTNET, VOCODER
 from nbtools.models.speecht5.parity import SpeechCase
 from nbtools.models.speecht5.prenet import patch_dropout
@@ -133,8 +133,8 @@ def _run_whole_model(model: Any, prenet_mask: torch.Tensor, **inputs: Any) -> Ma
 
 def build_tiny(**settings: Any) -> PreTrainedModel:
     """Build a tiny SpeechT5 that rarely stops. Its vocoder is the attribute `.vocoder`, and not a submodule."""
-    config = small_config("speecht5", **{**_SMALL, **settings})
-    model = built(lambda: transformers.SpeechT5ForTextToSpeech(config), byte_tokenizer())
+    config = build_tiny_config("speecht5", **{**_SMALL, **settings})
+    model = build_seeded(lambda: transformers.SpeechT5ForTextToSpeech(config), build_byte_tokenizer())
     model.speech_decoder_postnet.prob_out.bias.data.fill_(_RARE_STOP)
     # Otherwise attention would make all positions alike, and the speech one constant frame.
     model.speecht5.decoder.prenet.encode_positions.alpha.data.fill_(3)
@@ -142,7 +142,7 @@ def build_tiny(**settings: Any) -> PreTrainedModel:
         for attention in (layer.self_attn, layer.encoder_attn):
             attention.out_proj.weight.data.mul_(0.3)
     vocoder_config = transformers.SpeechT5HifiGanConfig(model_in_dim=config.num_mel_bins, **_SMALL_VOCODER)
-    vars(model)["vocoder"] = built(lambda: transformers.SpeechT5HifiGan(vocoder_config), None)
+    vars(model)["vocoder"] = build_seeded(lambda: transformers.SpeechT5HifiGan(vocoder_config), None)
     return model
 
 
@@ -158,7 +158,7 @@ FAMILY = _SpeechFamily(
     name="speecht5",
     tasks=("text-to-speech", "text-to-audio"),
     class_name="SpeechT5ForTextToSpeech",
-    matches=only("speecht5", "SpeechT5ForTextToSpeech"),
+    matches=match_classes("speecht5", "SpeechT5ForTextToSpeech"),
     plan=plan,
     own_options={"vocoder": "SpeechT5"},
     test_case=SpeechCase,

@@ -15,7 +15,7 @@ from nbtools.conversion.family import Family, has_head
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import Plan
 from nbtools.models.common.encoder_decoder import EncoderDecoder
-from nbtools.models.common.tiny import BYTES, built, small_config
+from nbtools.models.common.tiny import BYTES, build_seeded, build_tiny_config
 
 _LANGUAGES = ("<|en|>", "<|zh|>", "<|de|>")
 # In Whisper's own order, since its code finds some of them by their distance from others.
@@ -51,11 +51,11 @@ def build_tiny_whisper(**settings: Any) -> transformers.PreTrainedModel:
     tokens = {"pad_token_id": end, "bos_token_id": end, "eos_token_id": end, "decoder_start_token_id": end + 1}
     sizes = {"num_mel_bins": 8, "max_source_positions": _POSITIONS_PER_SECOND, "max_target_positions": 128}
     vocabulary = {"vocab_size": len(ids) + _POSITIONS_PER_SECOND + 1, "begin_suppress_tokens": None}
-    config = small_config("whisper", **{**tokens, **sizes, **vocabulary, **settings})
+    config = build_tiny_config("whisper", **{**tokens, **sizes, **vocabulary, **settings})
     tokenizer = transformers.WhisperTokenizer(vocab=ids, merges=[], extra_special_tokens=list(_SPECIAL[1:]))
     extractor = transformers.WhisperFeatureExtractor(feature_size=config.num_mel_bins, chunk_length=1)
     processor = transformers.WhisperProcessor(extractor, tokenizer)
-    model = built(lambda: transformers.WhisperForConditionalGeneration(config), processor)
+    model = build_seeded(lambda: transformers.WhisperForConditionalGeneration(config), processor)
     model.generation_config = transformers.GenerationConfig(
         **tokens,
         max_length=24,

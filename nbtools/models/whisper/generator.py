@@ -18,7 +18,7 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.compat.transformers_generation import SpeechGenerationHooks
 from nbtools.data import inputs as checks
-from nbtools.data.audio import recordings
+from nbtools.data.audio import load_recordings
 from nbtools.data.generation_settings import FLAG, NUMBER, GenerationSetting, ValueRule, define_settings, number_rule
 from nbtools.generation.adapter import Seq2SeqAdapter, to_numpy
 from nbtools.generation.request import Request
@@ -60,7 +60,7 @@ class WhisperAdapter(SpeechGenerationHooks, WhisperGenerationMixin, Seq2SeqAdapt
     def prepare_inputs_for_generation(self, input_ids: torch.Tensor, **kwargs: Any) -> dict[str, Any]:
         """Count positions from the mask as Whisper does, since it pads a batch's earlier text on the left."""
         if (mask := kwargs.get("decoder_attention_mask")) is not None:
-            kwargs["decoder_position_ids"] = torch.from_numpy(checks.positions_from(mask.numpy()))
+            kwargs["decoder_position_ids"] = torch.from_numpy(checks.compute_position_ids(mask.numpy()))
         return super().prepare_inputs_for_generation(input_ids, **kwargs)
 
     def detect_language(self, input_features: torch.Tensor, generation_config: GenerationConfig, **kwargs: Any) -> Any:
@@ -156,7 +156,7 @@ class WhisperGenerator(Seq2SeqGenerator):
 
     def _extract_features(self, inputs: Any, rate: Any) -> dict[str, Any]:
         extractor = getattr(self._require_processor(), "feature_extractor", self._require_processor())
-        audio = recordings(inputs, rate, extractor.sampling_rate, padded_to=extractor.n_samples)
+        audio = load_recordings(inputs, rate, extractor.sampling_rate, padded_to=extractor.n_samples)
         # By default the extractor silently cuts off everything after the first window.
         padding = "longest" if max(map(len, audio)) > extractor.n_samples else "max_length"
         return dict(
@@ -172,14 +172,14 @@ class WhisperGenerator(Seq2SeqGenerator):
 
     def _prepare_encoder_inputs(self, inputs: Any, tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Validate the features and their mask, from which Whisper's loop reads where each recording ends."""
-        features, _ = checks.source(self.encoder_input, tensors[_FEATURES], None)
+        features, _ = checks.validate_encoder_input(self.encoder_input, tensors[_FEATURES], None)
         if features.ndim != 3 or features.shape[1] != (bins := self.configs.model.num_mel_bins):
             raise Error(f"{_FEATURES} has the shape {features.shape}. It needs (batch, {bins}, frames).")
         if features.shape[2] < self._window:
             raise Error(f"{_FEATURES} has {features.shape[2]} frames. Pad it to {self._window}, as the processor does.")
         if "attention_mask" not in tensors:
             return {_FEATURES: features}
-        mask = checks.attention_mask("attention_mask", tensors["attention_mask"], features[:, 0].shape)
+        mask = checks.validate_attention_mask("attention_mask", tensors["attention_mask"], features[:, 0].shape)
         return {_FEATURES: features, "attention_mask": mask}
 
     def _check_length(self, width: int, longest: int, settings: Mapping[str, Any]) -> None:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from nbtools.bundle.bundle import Bundle
 from nbtools.data.cases import LONG_TEXT, CaseShape, build_mask
 from nbtools.data.dummy_inputs import make_dummy_feeds
-from nbtools.graph.analysis.last_token import SEARCH_OPERATORS
+from nbtools.graph.analysis.generation_nodes import SEARCH_OPERATORS
 from nbtools.graph.values import constant_of, dims_of, name_of, required_inputs
 from nbtools.parity.cases.choosing import NUMBERS_PER_POSITION, choose_cases, describe_case
 from nbtools.parity.cases.targets import Targets

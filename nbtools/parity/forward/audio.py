@@ -24,7 +24,7 @@ from nbtools.data.cases import LONG_TEXT, build_mask
 from nbtools.data.dummy_inputs import draw_dummy_inputs
 from nbtools.data.inputs import Arrays
 from nbtools.data.metrics import magnitudes
-from nbtools.data.samples import sentences
+from nbtools.data.samples import sample_sentences
 from nbtools.data.text import tokenize
 from nbtools.generation.result import Sound
 from nbtools.generation.text_to_audio import merge_inputs
@@ -193,7 +193,7 @@ class AudioCase(ForwardCase):
         if self.configs.tokenizer is None:
             sizes = {name: axis.typical for name, axis in axes.items()}
             return draw_dummy_inputs(spec, axes, sizes, True, self.variant)
-        made = tokenize(sentences(self.variant)[-_SAMPLE_ROWS:], self.configs.tokenizer, pad_left=False)
+        made = tokenize(sample_sentences(self.variant)[-_SAMPLE_ROWS:], self.configs.tokenizer, pad_left=False)
         return {name: array[:, : axes[SOURCE_LENGTH].longest] for name, array in zip(spec, made, strict=True)}
 
 

@@ -14,13 +14,13 @@ import torch
 from nbtools.base.errors import Error, explain_errors
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import InputSpec
-from nbtools.conversion.outputs import whole_pass
-from nbtools.conversion.precision import in_float64, measured_rounding
+from nbtools.conversion.outputs import call_forward
+from nbtools.conversion.precision import in_float64, measure_rounding_error
 from nbtools.data.dummy_inputs import draw_dummy_inputs
-from nbtools.data.images import image_features
+from nbtools.data.images import compute_image_features
 from nbtools.data.inputs import Arrays
-from nbtools.data.processors import audio_features, extractor_in, image_processor_in
-from nbtools.data.samples import scenes, sentences, sweeps
+from nbtools.data.processors import compute_audio_features, find_feature_extractor, find_image_processor
+from nbtools.data.samples import sample_audio, sample_images, sample_sentences
 from nbtools.data.text import is_text, tokenize
 from nbtools.generation.configs import Configs
 from nbtools.parity.case import Pair, ParityCase, select_real_tokens
@@ -106,10 +106,10 @@ class ForwardCase:
             vocab_size = int(self.spec.inputs["input_ids"].span[1]) + 1
             ids, mask = tokenize(inputs, self.configs.tokenizer, pad_left=False, vocab_size=vocab_size)
             prepared = {"input_ids": ids, "attention_mask": mask}
-        elif "pixel_values" in names and image_processor_in(processor):
+        elif "pixel_values" in names and find_image_processor(processor):
             prepared = self.prepare_images(inputs)
-        elif extractor := extractor_in(processor):
-            prepared = audio_features(inputs, given.pop("sampling_rate", None), extractor)
+        elif extractor := find_feature_extractor(processor):
+            prepared = compute_audio_features(inputs, given.pop("sampling_rate", None), extractor)
         elif self.configs.tokenizer is not None:
             raise Error(f"This model takes a text or a list of texts, not {inputs!r:.40}. Pass ids as input_ids=.")
         else:
@@ -117,9 +117,9 @@ class ForwardCase:
         return {**{name: each for name, each in prepared.items() if name in names}, **given}
 
     def prepare_images(self, images: Any) -> dict[str, Any]:
-        if not (processor := image_processor_in(self.configs.processor)):
+        if not (processor := find_image_processor(self.configs.processor)):
             raise Error("This model came with no image processor. Pass pixel_values=.")
-        return dict(image_features(images, processor, "pixel_values"))
+        return dict(compute_image_features(images, processor, "pixel_values"))
 
     def prepare_samples(self) -> dict[str, Any]:
         """Prepare the built-in samples if the processor can make every required input, and else dummy inputs."""
@@ -127,16 +127,16 @@ class ForwardCase:
         names = self.spec.inputs
         prepared: dict[str, Any] = {}
         if "input_ids" in names and self.configs.tokenizer is not None:
-            prepared |= self.preprocess(sentences(self.variant), {})
-        if "pixel_values" in names and image_processor_in(processor):
+            prepared |= self.preprocess(sample_sentences(self.variant), {})
+        if "pixel_values" in names and find_image_processor(processor):
             prepared |= self.preprocess(self.draw_sample_images(), {})
-        if extractor := extractor_in(processor):
-            prepared |= self.preprocess(sweeps(extractor.sampling_rate, self.variant), {})
+        if extractor := find_feature_extractor(processor):
+            prepared |= self.preprocess(sample_audio(extractor.sampling_rate, self.variant), {})
         is_complete = all(name in prepared or each.default is not None for name, each in self._caller_inputs.items())
         return prepared if is_complete and self._accepts(prepared) else self.draw_dummies()
 
     def draw_sample_images(self) -> list[Image]:
-        return scenes(self.variant)
+        return sample_images(self.variant)
 
     def draw_dummies(self) -> Arrays:
         sizes = {name: axis.typical for name, axis in self.spec.axes.items()}
@@ -144,7 +144,7 @@ class ForwardCase:
 
     def call_model(self, tensors: Mapping[str, torch.Tensor]) -> Mapping[str, Any]:
         """Call the PyTorch model, and return its outputs under the graph's names."""
-        return whole_pass(self.model, **tensors, **self.spec.passed)
+        return call_forward(self.model, **tensors, **self.spec.passed)
 
     def expected(self) -> Arrays:
         """Run the reference. With fixed shapes, built-in inputs get the same padding as in the graphs."""
@@ -187,7 +187,7 @@ class ForwardCase:
             precise.feeds = list(map(in_float64, self.feeds))
             return precise.expected()
 
-        return measured_rounding(self.model, run, expected)
+        return measure_rounding_error(self.model, run, expected)
 
     def exhibit(self, expected: Arrays, actual: Arrays) -> Exhibit:
         """Compare the results in the task's own terms. Both sides have the same outputs, in the same shapes."""

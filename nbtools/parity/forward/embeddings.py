@@ -12,7 +12,7 @@ from nbtools.base.errors import Error, explain_errors
 from nbtools.base.wording import format_count
 from nbtools.data.inputs import Arrays
 from nbtools.data.metrics import cosine_distance, normalize_rows
-from nbtools.data.processors import image_processor_in
+from nbtools.data.processors import find_image_processor
 from nbtools.data.sentence_processor import PROMPT_LENGTH, SentenceProcessor
 from nbtools.data.text import is_text
 from nbtools.parity.forward.case import ForwardCase
@@ -74,7 +74,7 @@ class SentenceCase(ForwardCase):
         self._texts: list[str] = []
         self._text_ids = np.zeros(0)
         self._order: list[int] = []
-        if isinstance(inputs, list | tuple) and image_processor_in(self.configs.processor):
+        if isinstance(inputs, list | tuple) and find_image_processor(self.configs.processor):
             groups = [[each for each in inputs if isinstance(each, str) == is_text] for is_text in (True, False)]
             # The texts run first, and this restores the user's order.
             self._order = np.argsort(np.argsort([not isinstance(each, str) for each in inputs], stable=True)).tolist()

@@ -10,10 +10,10 @@ import numpy as np
 
 from nbtools.base.errors import Error, explain_errors
 from nbtools.base.wording import format_count
-from nbtools.data.images import opened_images
+from nbtools.data.images import load_images
 from nbtools.data.inputs import Arrays
 from nbtools.data.metrics import cosine_distance
-from nbtools.data.processors import image_processor_in
+from nbtools.data.processors import find_image_processor
 from nbtools.parity.forward.case import ForwardCase
 from nbtools.parity.forward.naming import name_inputs
 from nbtools.parity.measurements import COSINE, Exhibit
@@ -53,9 +53,9 @@ class KeypointCase(ForwardCase):
 
     def preprocess(self, inputs: Any, given: dict[str, Any]) -> dict[str, Any]:
         """Crop the images to `boxes=`, as the processor does. By default each whole image is one person."""
-        if not (processor := image_processor_in(self.configs.processor)):
+        if not (processor := find_image_processor(self.configs.processor)):
             raise Error("This model came with no processor. Pass pixel_values=.")
-        images = opened_images(inputs)
+        images = load_images(inputs)
         boxes = given.pop("boxes", [[[0, 0, *image.size]] for image in images])
         with explain_errors(
             "The images cannot be cropped", "Give boxes= a list of [x, y, width, height] for each image."
@@ -66,7 +66,7 @@ class KeypointCase(ForwardCase):
     def prepare_samples(self) -> dict[str, Any]:
         return (
             self.preprocess(self.draw_sample_images(), {})
-            if image_processor_in(self.configs.processor)
+            if find_image_processor(self.configs.processor)
             else self.draw_dummies()
         )
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from nbtools.base.errors import Error, explain_errors
 from nbtools.base.wording import format_count
-from nbtools.data.images import opened_images
+from nbtools.data.images import load_images
 from nbtools.data.inputs import Arrays
 from nbtools.data.samples import SCENE_POINTS
 from nbtools.parity.forward.case import ForwardCase
@@ -46,7 +46,7 @@ class MaskCase(ForwardCase):
         """Prepare images with their points and boxes, given in each image's own pixels. The default is the centre."""
         if not hasattr(self.configs.processor, "image_processor"):
             raise Error("This model came with no processor. Pass pixel_values= and input_points=.")
-        images = opened_images(inputs)
+        images = load_images(inputs)
         prompts = {name: given.pop(name) for name in _PROMPTS if name in given}
         if not prompts:
             prompts = {"input_points": [[[[image.width / 2, image.height / 2]]] for image in images]}

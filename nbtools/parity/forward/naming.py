@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from nbtools.data.text import is_several
+from nbtools.data.text import is_batch
 
 if TYPE_CHECKING:
     from nbtools.data.inputs import Arrays
@@ -23,7 +23,7 @@ def name_inputs(test_case: ForwardCase, rows: int, noun: str | None = None) -> l
     else:
         noun = noun or next((_NOUNS[name] for name in first if name in _NOUNS), "input")
         fallbacks = [f"{noun} {row}" for row in range(rows)]
-    given = list(test_case.inputs) if is_several(test_case.inputs) else [test_case.inputs]
+    given = list(test_case.inputs) if is_batch(test_case.inputs) else [test_case.inputs]
     if len(given) != rows:
         return list(fallbacks)
     return [

@@ -14,9 +14,9 @@ import torch
 from nbtools.base.wording import format_count
 from nbtools.data.inputs import Arrays
 from nbtools.data.metrics import kl_divergence
-from nbtools.data.processors import extractor_in
-from nbtools.data.samples import render_text, sentences
-from nbtools.data.text import is_several
+from nbtools.data.processors import find_feature_extractor
+from nbtools.data.samples import render_text, sample_sentences
+from nbtools.data.text import is_batch
 from nbtools.parity.forward.case import ForwardCase
 from nbtools.parity.forward.general import GeneralCase
 from nbtools.parity.forward.naming import name_inputs
@@ -52,9 +52,9 @@ class WaveformCase(GeneralCase):
 
     def passes(self, inputs: Any, given: dict[str, Any]) -> Sequence[Mapping[str, Any]]:
         """Run recordings one by one if the checkpoint has no attention mask, since padding would change its result."""
-        extractor = extractor_in(self.configs.processor)
+        extractor = find_feature_extractor(self.configs.processor)
         has_tensors = bool(given.keys() & self.spec.inputs.keys())
-        if is_several(inputs) and not has_tensors and not getattr(extractor, "return_attention_mask", True):
+        if is_batch(inputs) and not has_tensors and not getattr(extractor, "return_attention_mask", True):
             return [self.preprocess([each], dict(given)) for each in inputs]
         return super().passes(inputs, given)
 
@@ -71,7 +71,7 @@ class WaveformCase(GeneralCase):
             list(map(self._decode, ours)),
             sources=waveforms,
             inputs=name_inputs(self, len(theirs)),
-            sampling_rate=getattr(extractor_in(self.configs.processor), "sampling_rate", None),
+            sampling_rate=getattr(find_feature_extractor(self.configs.processor), "sampling_rate", None),
         )
 
     def _decode(self, logits: np.ndarray) -> str:
@@ -91,10 +91,10 @@ class SceneTextCase(ForwardCase):
     """The test case of a model that reads a word in an image, with a character, a BPE and a WordPiece head."""
 
     def draw_sample_images(self) -> list[Image]:
-        return [render_text(sentence.split()[1]) for sentence in sentences(self.variant)]
+        return [render_text(sentence.split()[1]) for sentence in sample_sentences(self.variant)]
 
     def call_model(self, tensors: Mapping[str, torch.Tensor]) -> Mapping[str, Any]:
-        return named_logits(self.model, **tensors)
+        return run_with_named_logits(self.model, **tensors)
 
     def exhibit(self, expected: Arrays, actual: Arrays) -> Exhibit:
         kl = np.stack([kl_divergence(expected[head], actual[head]) for head in SCENE_TEXT_HEADS])
@@ -113,6 +113,6 @@ class SceneTextCase(ForwardCase):
         return ["".join(_CHARACTERS[index] for index in row).partition("\n")[0] for row in best]
 
 
-def named_logits(model: torch.nn.Module, /, **inputs: Any) -> dict[str, Any]:
+def run_with_named_logits(model: torch.nn.Module, /, **inputs: Any) -> dict[str, Any]:
     """Run a scene text model, and name the logits of its three heads."""
     return dict(zip(SCENE_TEXT_HEADS, model(**inputs, return_dict=True).logits, strict=True))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from nbtools.base.errors import Error
-from nbtools.conversion.precision import is_in_doubt
+from nbtools.conversion.precision import needs_float64_check
 from nbtools.parity.case import Pair
 from nbtools.parity.files import measure_gap
 from nbtools.parity.measurements import Exhibit, OutputGap
@@ -31,7 +31,7 @@ def compare(test_case: ForwardCase, engine: Engine, budget: float | None = None)
         [measure_gap(pair.name, pair.actual, pair.expected) for pair in pairs], test_case.spec.tolerances
     )
     is_exact = budget is None and not engine.bundle.lossy
-    if is_exact and any(is_in_doubt(gap.error, gap.allowed) for gap in gaps):
+    if is_exact and any(needs_float64_check(gap.error, gap.allowed) for gap in gaps):
         gaps = _raise_tolerances(gaps, test_case.rounding(expected))
     unloaded = Engine(engine.bundle, engine.runtime_options)
     parity = replace(judge_outputs(gaps, False, "PyTorch"), test_case=test_case, engine=unloaded)

@@ -16,7 +16,7 @@ from nbtools.graph.analysis.dtypes import fill_in_dtypes
 from nbtools.graph.provenance import home_of, is_inside, module_of, step_of
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import is_large, name_of
-from nbtools.surgery.quantization.selection import enclosing
+from nbtools.surgery.quantization.selection import list_enclosing_modules
 
 # A weight that these have rearranged is no module's output, and capturing it would copy the weight on every run.
 _REARRANGING = ("Constant", "Transpose", "Reshape", "Cast", "Identity")
@@ -82,7 +82,7 @@ class Dataflow:
         name = name_of(value)
         home = home_of(value)
         touching = {module_of(each) for each in (node, *value.consumers())}
-        for module in enclosing(home) if home else ():
+        for module in list_enclosing_modules(home) if home else ():
             if value.is_graph_output() or not all(is_inside(each, module) for each in touching):
                 self.leaving[module].add(name)
         if value.is_graph_output():

@@ -163,7 +163,7 @@ def blame(
     baseline = evaluation_set.run(switchable.engine({}))
 
     def measure(choice: Mapping[str, int], activity: str) -> float:
-        with progress.summed_up(activity):
+        with progress.combine_progress(activity):
             return evaluation_set.measure_error(baseline, switchable.engine(choice))
 
     if not measure({}, "the model before the step") <= _MAX_REPEAT_ERROR:

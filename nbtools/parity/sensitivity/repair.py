@@ -24,7 +24,7 @@ from nbtools.runtime.engine import Engine
 from nbtools.runtime.runner import RuntimeOptions
 from nbtools.surgery.definition import Surgery
 from nbtools.surgery.perform import perform
-from nbtools.surgery.quantization.selection import as_list, label_of
+from nbtools.surgery.quantization.selection import as_list, get_module_label
 
 BEFORE, AFTER, HIGHER = range(3)
 """The forms that a module can have: as it was, as the step made it, and at the surgery's higher precision."""
@@ -121,7 +121,7 @@ class Repairer:
     def find_node_output(self, label: str) -> str:
         """Name the first output of the node that the ranking calls `label`."""
         nodes = (node for model in self.before.values() for node in model.graph.all_nodes())
-        return next((name_of(node.outputs[0]) for node in nodes if label_of(node) == label), label)
+        return next((name_of(node.outputs[0]) for node in nodes if get_module_label(node) == label), label)
 
     def repair(self, curve: Sequence[tuple[float, float]], max_kl: float, held_out: Any) -> Repair:
         """Try mixtures from the cheapest on, aiming lower after each miss, until one meets `max_kl` on `held_out`.

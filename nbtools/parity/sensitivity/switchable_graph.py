@@ -25,7 +25,7 @@ from nbtools.graph.values import large_weights, name_of
 from nbtools.graph.weights import Contents, bodies_of
 from nbtools.runtime.probe import SwitchableEngine
 from nbtools.runtime.runner import RuntimeOptions
-from nbtools.surgery.quantization.selection import label_of
+from nbtools.surgery.quantization.selection import get_module_label
 
 SWITCHES = "nbtools_switches"
 
@@ -211,7 +211,7 @@ class SwitchableGraph:
         if len({computation.signature for computation in computations}) == 1:
             self._common_weights |= computations[0].weights
             return None
-        module = label_of(computations[0].nodes[-1])
+        module = get_module_label(computations[0].nodes[-1])
         for weights, computation in zip(
             self.weights.setdefault(module, [{} for _ in computations]), computations, strict=True
         ):

@@ -10,12 +10,12 @@ import numpy as np
 
 from nbtools.base.errors import Error
 from nbtools.bundle.roles import Role
-from nbtools.data.inputs import as_array, token_ids
+from nbtools.data.inputs import as_array, validate_token_id_array
 from nbtools.data.samples import HELD_OUT_TEXTS, RANKING_TEXTS
-from nbtools.data.text import is_several, is_text, tokenize
+from nbtools.data.text import is_batch, is_text, tokenize
 from nbtools.generation.generator import Generator
 from nbtools.parity.sensitivity.evaluation_set import EvaluationSet
-from nbtools.parity.text.comparison import parity_request
+from nbtools.parity.text.comparison import build_parity_request
 from nbtools.parity.text.samples import build_default_inputs
 from nbtools.parity.text.teacher_forcing import TeacherForcing
 from nbtools.runtime.engine import Engine
@@ -27,7 +27,9 @@ _MAX_WINDOW = 256
 _SAMPLE_LENGTH = 64
 
 
-def forcings(generator: Generator, engine: Engine, inputs: Any, is_held_out: bool) -> list[TeacherForcing]:
+def build_teacher_forcings(
+    generator: Generator, engine: Engine, inputs: Any, is_held_out: bool
+) -> list[TeacherForcing]:
     """Build the passes. A decoder is fed the texts in windows, and an encoder-decoder what it generates from them."""
     longest = min(_MAX_WINDOW, get_capacity(engine.bundle).longest(generator.spec.declared_positions) or _MAX_WINDOW)
     if generator.spec.encoder_input:
@@ -42,7 +44,7 @@ def forcings(generator: Generator, engine: Engine, inputs: Any, is_held_out: boo
     return [TeacherForcing(tokens, np.ones_like(tokens), {}, (tokens.shape[1] + 1) // 2) for tokens in windows]
 
 
-def evidence(passes: Sequence[TeacherForcing], engine: Engine, is_cached: bool) -> EvaluationSet:
+def build_evaluation_set(passes: Sequence[TeacherForcing], engine: Engine, is_cached: bool) -> EvaluationSet:
     """Collect `passes` into a set that runs each through the KV cache if `is_cached`, and else in one prefill.
 
     A graph with last-token logits gives one position for each run, so it always goes through the KV cache.
@@ -73,7 +75,7 @@ def _tokenize_built_in(generator: Generator, is_held_out: bool) -> list[np.ndarr
 def _tokenize_given(generator: Generator, engine: Engine, inputs: Any) -> list[np.ndarray]:
     if is_text(inputs):
         ids, mask = tokenize(inputs, generator.configs.tokenizer, vocab_size=generator.spec.vocab_size)
-        token_ids("The text", ids, generator.spec.vocab_size)
+        validate_token_id_array("The text", ids, generator.spec.vocab_size)
     else:
         ids, mask = generator.request(engine.bundle, inputs, {"max_new_tokens": 1}).inputs.values()
     return [row[is_real == 1] for row, is_real in zip(ids, mask, strict=True)]
@@ -94,13 +96,13 @@ def _split_batch(inputs: Any) -> Iterator[Any]:
         arrays = {name: as_array(name, each) for name, each in inputs.items()}
         if all(each.ndim > 1 for each in arrays.values()) and (rows := len(next(iter(arrays.values())))):
             return ({name: each[row : row + 1] for name, each in arrays.items()} for row in range(rows))
-    return iter(inputs if is_several(inputs) else [inputs])
+    return iter(inputs if is_batch(inputs) else [inputs])
 
 
 def _generate_pass(generator: Generator, engine: Engine, encoder_input: Any) -> TeacherForcing:
     """Generate from one encoder input, and return the pass that is teacher-forced on the result."""
     # As for a lossy graph's parity, since a mean KL needs many positions.
-    request = parity_request(generator, replace(engine.bundle, lossy=True), encoder_input, {"num_beams": 1})
+    request = build_parity_request(generator, replace(engine.bundle, lossy=True), encoder_input, {"num_beams": 1})
     request = generator.comparable(request)
     return TeacherForcing.from_generation(
         generator.run(generator.adapter(engine), request).sequences, request, engine.bundle

@@ -24,7 +24,7 @@ from nbtools.generation.request import Request
 from nbtools.generation.result import Generation
 from nbtools.graph.upcasting import find_rounding
 from nbtools.parity.measurements import GenerationComparison, TextDivergence, Trace
-from nbtools.parity.text.in_graph import most_new_tokens
+from nbtools.parity.text.in_graph import get_max_new_tokens
 from nbtools.parity.text.samples import NEW_TOKENS, build_default_inputs, fit_new_tokens
 from nbtools.parity.text.teacher_forcing import TeacherForcing
 from nbtools.patching import apply_patches
@@ -59,7 +59,7 @@ def _read_settings(config: GenerationConfig | None) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if not name.startswith(_NON_SEARCH_SETTINGS)}
 
 
-def parity_request(generator: Generator, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> Request:
+def build_parity_request(generator: Generator, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> Request:
     """Build a request as `generate` does, but short and without sampling unless the caller says otherwise."""
     given = dict(keywords)
     whole, bundle = bundle, bundle.inside
@@ -75,7 +75,7 @@ def parity_request(generator: Generator, bundle: Bundle, inputs: Any, keywords: 
     request = generator.request(bundle, inputs, {**given, "max_new_tokens": 1})
     wanted = _NEW_TOKENS_WHEN_LOSSY if bundle.lossy else NEW_TOKENS
     if request.prompt is not None:
-        wanted = max(1, min(wanted, most_new_tokens(whole, request.prompt.shape[1]) or wanted))
+        wanted = max(1, min(wanted, get_max_new_tokens(whole, request.prompt.shape[1]) or wanted))
     length = {"max_new_tokens": fit_new_tokens(wanted, request, generator, bundle)}
     return replace(request, given={**request.given, **length}, settings={**request.settings, **length})
 

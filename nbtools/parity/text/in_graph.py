@@ -17,7 +17,7 @@ from nbtools.surgery.in_graph.search_op.plan import OperatorPlan
 from nbtools.surgery.in_graph.search_op.running import is_mask_derivable
 
 
-def without_chance(bundle: Bundle, keywords: Mapping[str, Any]) -> dict[str, Any]:
+def disable_sampling(bundle: Bundle, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Switch sampling off in the keywords of `generate`, since no graph draws the same random numbers as PyTorch."""
     if bundle.search is None:
         return dict(keywords)
@@ -28,7 +28,7 @@ def without_chance(bundle: Bundle, keywords: Mapping[str, Any]) -> dict[str, Any
     return {**{name: value for name, value in keywords.items() if name not in dropped}, "do_sample": False}
 
 
-def attributed(parity: Parity, bundle: Bundle, keywords: Mapping[str, Any]) -> Parity:
+def attribute_difference(parity: Parity, bundle: Bundle, keywords: Mapping[str, Any]) -> Parity:
     """Add to the verdict how a single file was compared, and the known differences of its search operator."""
     if bundle.search is None:
         return parity
@@ -42,7 +42,7 @@ def attributed(parity: Parity, bundle: Bundle, keywords: Mapping[str, Any]) -> P
     return replace(parity, verdict=" ".join([parity.verdict, *remarks]))
 
 
-def most_new_tokens(bundle: Bundle, prompt_length: int) -> int | None:
+def get_max_new_tokens(bundle: Bundle, prompt_length: int) -> int | None:
     """Find how many tokens a search operator can add to a prompt. Return `None` for a bundle without one."""
     plan = _find_operator_plan(bundle)
     return None if plan is None else plan.find_max_length(prompt_length) - prompt_length

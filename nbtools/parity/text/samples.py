@@ -8,7 +8,7 @@ import numpy as np
 
 from nbtools.bundle.bundle import Bundle
 from nbtools.data.dummy_inputs import draw_encoder_input
-from nbtools.data.samples import PARITY_PROMPTS, render_text, sweeps
+from nbtools.data.samples import PARITY_PROMPTS, render_text, sample_audio
 from nbtools.data.text import tokenize
 from nbtools.generation.generator import Generator
 from nbtools.generation.request import Request
@@ -37,7 +37,7 @@ def build_default_inputs(generator: Generator, bundle: Bundle) -> Any:
     if encoder_input.kind == "image" and hasattr(processor, "image_processor"):
         return list(map(render_text, PARITY_PROMPTS))
     if encoder_input.kind == "audio" and hasattr(processor, "feature_extractor"):
-        return sweeps(processor.feature_extractor.sampling_rate)
+        return sample_audio(processor.feature_extractor.sampling_rate)
     return {encoder_input.name: draw_encoder_input(bundle, 2, _RANDOM_LENGTH)}
 
 

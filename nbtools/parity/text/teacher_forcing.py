@@ -16,8 +16,8 @@ from nbtools.base.wording import format_count
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Port, Role
 from nbtools.compat import transformers_caches
-from nbtools.conversion.precision import in_float64, measured_rounding
-from nbtools.data.inputs import positions_from
+from nbtools.conversion.precision import in_float64, measure_rounding_error
+from nbtools.data.inputs import compute_position_ids
 from nbtools.generation.request import Request
 from nbtools.parity.case import Outputs, Pair
 from nbtools.parity.measurements import KL
@@ -104,7 +104,7 @@ class TeacherForcing:
         rows = len(self.tokens)
         context = encode(engine, *self.encoder_inputs.values()) if self.encoder_inputs else None
         decoder = Decoder(engine, context, copies=rows if self.as_beams else 1, last_only=self.last_logits_only)
-        positions = positions_from(self.mask)
+        positions = compute_position_ids(self.mask)
         pieces = []
         others = Outputs()
         order = np.arange(rows)[::-1] if self.as_beams else np.arange(rows)
@@ -145,7 +145,7 @@ class TeacherForcing:
         def run(model: torch.nn.Module) -> Outputs:
             return at_real_tokens(replace(self, model=model, encoder_inputs=in_float64(self.encoder_inputs)).expected())
 
-        return measured_rounding(self.model, run, at_real_tokens(expected))
+        return measure_rounding_error(self.model, run, at_real_tokens(expected))
 
     def compute_error(self, expected: Outputs, actual: Outputs) -> float:
         """Compute the mean KL divergence. This uses torch for its speed, since blame calls it for every module."""
@@ -202,6 +202,6 @@ class TeacherForcing:
         prefix = "decoder_" if self.encoder_inputs else ""
         inputs = {f"{prefix}input_ids": self.tokens[:, start:end], f"{prefix}attention_mask": self.mask[:, :end]}
         if self.bundle and self.bundle.named(self.bundle.decoder, Role.POSITIONS):
-            inputs[f"{prefix}position_ids"] = positions_from(self.mask)[:, start:end]
+            inputs[f"{prefix}position_ids"] = compute_position_ids(self.mask)[:, start:end]
         tensors = {name: torch.tensor(array) for name, array in (self.encoder_inputs | inputs).items()}
         return self.model(**tensors, **more, return_dict=True)

@@ -17,7 +17,7 @@ _FIGURES = {
 }
 
 
-def figure_of(result: Any, *options: Any) -> Plot:
+def draw_figure(result: Any, *options: Any) -> Plot:
     """Plot `result` with the function for its class or the nearest base class."""
     name = next(kind.__name__ for kind in type(result).__mro__ if kind.__name__ in _FIGURES)
     figure: Plot = pkgutil.resolve_name(f"{__name__}.{_FIGURES[name]}")(result, *options)

@@ -11,7 +11,7 @@ from nbtools.render.results.session import tabulate_io
 
 if TYPE_CHECKING:
     from nbtools.bundle.bundle import ExportRecord
-    from nbtools.conversion.loading.model import Loaded
+    from nbtools.conversion.loading.model import LoadedModel
     from nbtools.conversion.plan import Plan
     from nbtools.conversion.stages import Stage, Stages
     from nbtools.conversion.tracing.capture import Captured
@@ -51,7 +51,7 @@ def _format_status(stage: Stage) -> str:
 
 
 @describes("Loaded")
-def _describe_loaded(loaded: Loaded) -> Page:
+def _describe_loaded(loaded: LoadedModel) -> Page:
     origin = loaded.origin
     rows = [
         ("Family", f"{origin.family} ({origin.task})"),

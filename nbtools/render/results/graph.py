@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from nbtools.base.wording import format_bytes, format_count
-from nbtools.graph.analysis.sizes import Duplicate, SizeAccount, Weight
+from nbtools.graph.analysis.sizes import Duplicate, SizeAccount, WeightSize
 from nbtools.graph.diff import Change, Diff, Group
-from nbtools.graph.diff.story import fold
+from nbtools.graph.diff.story import group_changes
 from nbtools.graph.view import Comparison, NodeDetails, View, Viewer
 from nbtools.graph.view import details as node_details
-from nbtools.graph.view.folding import Fold
+from nbtools.graph.view.folding import FoldedModule
 from nbtools.graph.view.scene import Scene
 from nbtools.render.page import Block, Collapsible, Page, Picture, Table, Text, describe, describes
 from nbtools.render.results.sketch import sketch
@@ -78,7 +78,7 @@ def _describe_minor_changes(changes: Sequence[Change], several_graphs: bool) -> 
         words = ", ".join(f"{format_count(count, 'node')} {verb}" for verb, count in counts.items() if count)
         yield Collapsible(
             f"Shape plumbing: {words}",
-            _collapse_overflow([_describe_group(group, several_graphs) for group in fold(plumbing)]),
+            _collapse_overflow([_describe_group(group, several_graphs) for group in group_changes(plumbing)]),
         )
     if notes := dict.fromkeys(change.summary for change in changes if change.kind == "note"):
         yield Text(f"Also: {'; '.join(notes)}", "quiet")
@@ -146,7 +146,7 @@ def _format_copies(duplicate: Duplicate, several_graphs: bool) -> str:
     return ", ".join(names) + (f" and {rest:,} more" if rest else "")
 
 
-def _weight_label(weight: Weight, several_graphs: bool) -> str:
+def _weight_label(weight: WeightSize, several_graphs: bool) -> str:
     return f"{weight.part}: {weight.name}" if several_graphs else weight.name
 
 
@@ -170,7 +170,7 @@ def _summarize_scene(scene: Scene) -> Iterator[Block]:
     if len(operators) > _MAX_OPERATORS:
         listed.append(format_count(len(operators) - _MAX_OPERATORS, "other operator"))
     yield Text(", ".join(listed))
-    if folds := [box.content.name for box in scene.boxes if isinstance(box.content, Fold)]:
+    if folds := [box.content.name for box in scene.boxes if isinstance(box.content, FoldedModule)]:
         yield Text(f"Folded: {', '.join(folds[:3])}{f' and {len(folds) - 3} more' if folds[3:] else ''}", "quiet")
 
 
@@ -201,12 +201,12 @@ def _describe_node(details: NodeDetails) -> Page:
     return Page(title, [Table(("", ""), rows)])
 
 
-def _format_value(port: node_details.Port) -> str:
+def _format_value(port: node_details.PortDetails) -> str:
     shape = "" if port.shape is None else f"[{', '.join(map(str, port.shape))}]"
     return f"{port.name}: {port.dtype}{shape}" if port.dtype or shape else port.name
 
 
-def _format_weight(weight: node_details.Weight) -> str:
+def _format_weight(weight: node_details.WeightDetails) -> str:
     if weight.values is not None:
         return (
             f"{_format_value(weight)} = {weight.values if weight.size > 1 or weight.shape else f'{weight.values:.7g}'}"

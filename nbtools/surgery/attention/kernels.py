@@ -9,12 +9,12 @@ from typing import Any
 import onnx_ir as ir
 
 from nbtools.bundle.roles import Role
-from nbtools.graph.values import constant_of, dims_of, only_user
+from nbtools.graph.values import constant_of, dims_of, get_only_consumer
 from nbtools.surgery.attention.lengths import LENGTH_AXIS, Lengths
-from nbtools.surgery.attention.masks import whole_bias
-from nbtools.surgery.attention.nodes import Nodes, shaped
+from nbtools.surgery.attention.masks import build_full_bias
+from nbtools.surgery.attention.nodes import AttentionBuilder, shaped
 from nbtools.surgery.attention.operands import BHSD, BSHD, Operand
-from nbtools.surgery.attention.site import MASKED, MULTI_HEAD, Cache, Site, Unfit
+from nbtools.surgery.attention.site import MASKED, MULTI_HEAD, Site, SiteCache, UnsupportedAttention
 from nbtools.surgery.draft import MICROSOFT
 
 
@@ -32,7 +32,7 @@ def install(site: Site, op_type: str, inputs: Sequence[ir.Value | None], nodes: 
         nodes.draft.replace(old, new)
 
 
-def replace_result(site: Site, output: ir.Value, nodes: Nodes) -> None:
+def replace_result(site: Site, output: ir.Value, nodes: AttentionBuilder) -> None:
     """Replace the site's result with `output`, which has the shape (batch, sequence, heads x head size)."""
     old = site.result
     new = replace(old, value=shaped(output, old.value, old.flat_dims), layout=BSHD)
@@ -47,13 +47,13 @@ def replace_result(site: Site, output: ir.Value, nodes: Nodes) -> None:
 def write_multi_head(site: Site, nodes: Lengths, op_type: str = MULTI_HEAD) -> None:
     """Write the site as a multi-head kernel, for the KV cache that the graph has: dynamic, shared or indirect."""
     if site.softcap:
-        raise Unfit("it caps its scores, which only GroupQueryAttention and static_cache() can do")
+        raise UnsupportedAttention("it caps its scores, which only GroupQueryAttention and static_cache() can do")
     site = site.rotated(nodes)
     at, heads = site.node, site.query.heads
     attributes = {"num_heads": heads, "scale": site.scale}
     past_length, beam_width, indirection = map(nodes.draft.port, (Role.PAST_LENGTH, Role.BEAM_WIDTH, Role.INDIRECTION))
     if cache := site.cache:
-        site = replace(site, bias=whole_bias(site, nodes), is_causal=False, window=None)
+        site = replace(site, bias=build_full_bias(site, nodes), is_causal=False, window=None)
         site = _repeat_kv_heads(site, cache, nodes) if past_length else _keep_grouped_cache_outside(site)
     query = site.query.flat(nodes, at)
     if site.cache is None:
@@ -87,7 +87,7 @@ def bias_by_prompt(bias: ir.Value | None, heads: int, nodes: Lengths) -> ir.Valu
     return nodes.op("Gather", nodes.op("Expand", bias, [1, heads, 1, 1]), nodes.op("Mod", first_beams, rows), axis=0)
 
 
-def set_heads(cache: Cache, heads: int) -> None:
+def set_heads(cache: SiteCache, heads: int) -> None:
     """Change the number of heads in the declared shapes of a KV cache."""
     for entry in (*cache.past, *cache.present):
         dims = dims_of(entry) or []
@@ -104,7 +104,7 @@ def _keep_grouped_cache_outside(site: Site) -> Site:
     return replace(site, key=key, value=value, cache=None)
 
 
-def _repeat_kv_heads(site: Site, cache: Cache, nodes: Nodes) -> Site:
+def _repeat_kv_heads(site: Site, cache: SiteCache, nodes: AttentionBuilder) -> Site:
     """Give each query head its own key and value. The kernel writes a shared buffer itself, so that holds copies."""
     heads = site.query.heads
     set_heads(cache, heads)
@@ -114,6 +114,6 @@ def _repeat_kv_heads(site: Site, cache: Cache, nodes: Nodes) -> Site:
 
 def _find_flattening_reshape(result: Operand) -> ir.Node | None:
     """Find a reshape to 2-D for a following `Gemm`, which can read the kernel's 3-D output just as well."""
-    user = only_user(result.value)
+    user = get_only_consumer(result.value)
     shape = constant_of(user.inputs[1]) if user and user.op_type == "Reshape" and result.layout == BSHD else None
     return user if shape is not None and 0 not in shape.numpy() else None

@@ -7,14 +7,14 @@ import onnx_ir as ir
 
 from nbtools.bundle.roles import Role
 from nbtools.graph.values import dims_of
-from nbtools.surgery.attention.nodes import Nodes
+from nbtools.surgery.attention.nodes import AttentionBuilder
 from nbtools.surgery.draft import Draft
 
 LENGTH_AXIS = 2
 
 
-class Lengths(Nodes):
-    """A `Nodes` that can also compute the batch size and the past, new and total sequence lengths."""
+class Lengths(AttentionBuilder):
+    """A `AttentionBuilder` that can also compute the batch size and the past, new and total sequence lengths."""
 
     def __init__(self, draft: Draft) -> None:
         super().__init__(draft)
@@ -56,7 +56,7 @@ class Lengths(Nodes):
             node.outputs[0].replace_all_uses_with(shape)
 
 
-def measured_by(node: ir.Node) -> list[int | str | None]:
+def list_measured_dims(node: ir.Node) -> list[int | str | None]:
     """Return the dimensions that a `Shape` node outputs, or `[None]` for any other node or an unknown shape."""
     dims = dims_of(node.inputs[0]) if node.op_type == "Shape" and node.inputs[0] else None
     return [None] if dims is None else dims[_get_axis_range(node)]

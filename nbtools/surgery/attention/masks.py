@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from nbtools.graph.values import dims_of, scalar_of
 from nbtools.surgery.attention.lengths import Lengths
-from nbtools.surgery.attention.nodes import Nodes, made_by, shaped
+from nbtools.surgery.attention.nodes import AttentionBuilder, get_producer, shaped
 from nbtools.surgery.attention.site import Site
 
 
@@ -18,40 +18,44 @@ def get_mask_value(dtype: ir.DataType) -> np.ndarray:
     return np.array(dtype.min, dtype.numpy())
 
 
-def hides(numbers: np.ndarray | float, dtype: ir.DataType) -> Any:
+def is_masking_value(numbers: np.ndarray | float, dtype: ir.DataType) -> Any:
     """Test which `numbers` are low enough to mask a key. Some models scale the lowest number before they add it."""
     return numbers <= dtype.min / (4 if dtype.itemsize < 4 else 1e4)
 
 
-def to_additive_mask(mask: ir.Value, dtype: ir.DataType, nodes: Nodes) -> ir.Value:
+def to_additive_mask(mask: ir.Value, dtype: ir.DataType, nodes: AttentionBuilder) -> ir.Value:
     """Convert a boolean mask or a bias to a finite bias. Layers that shared a mask still share the result."""
-    where = made_by(mask, "Where")
-    if where and (fill := scalar_of(where.inputs[2])) is not None and hides(fill, dtype):
+    where = get_producer(mask, "Where")
+    if where and (fill := scalar_of(where.inputs[2])) is not None and is_masking_value(fill, dtype):
         visible, bias = where.inputs[0], None if scalar_of(where.inputs[1]) == 0 else where.inputs[1]
-        result = where_visible(visible, bias, dtype, nodes, where if bias or not visible else visible.producer())
+        result = select_bias(visible, bias, dtype, nodes, where if bias or not visible else visible.producer())
     elif mask.dtype == ir.DataType.BOOL:
-        result = where_visible(mask, None, dtype, nodes, mask.producer())
+        result = select_bias(mask, None, dtype, nodes, mask.producer())
     else:
         result = nodes.op("Max", mask, get_mask_value(dtype), at=mask.producer())
     result.type, result.shape = ir.TensorType(dtype), mask.shape
     return result
 
 
-def where_visible(
-    visible: ir.Value | None, bias: ir.Value | None, dtype: ir.DataType, nodes: Nodes, at: ir.Node | None = None
+def select_bias(
+    visible: ir.Value | None,
+    bias: ir.Value | None,
+    dtype: ir.DataType,
+    nodes: AttentionBuilder,
+    at: ir.Node | None = None,
 ) -> ir.Value:
     """Compute `bias`, or 0, where `visible` is true, and the mask value elsewhere."""
     return nodes.op("Where", visible, bias or np.zeros((), dtype.numpy()), get_mask_value(dtype), at=at)
 
 
-def padding_bias(mask: ir.Value, dtype: ir.DataType, nodes: Lengths) -> ir.Value:
+def build_padding_bias(mask: ir.Value, dtype: ir.DataType, nodes: Lengths) -> ir.Value:
     """Compute a bias that masks only the padding, for a kernel that applies the causal mask itself."""
     is_real = nodes.op("Unsqueeze", nodes.op("Cast", mask, to=ir.DataType.BOOL), [1, 2])
     shape = nodes.op("Concat", [1, 1], nodes.new, [1], axis=0)
-    return nodes.op("Expand", where_visible(is_real, None, dtype, nodes), shape)
+    return nodes.op("Expand", select_bias(is_real, None, dtype, nodes), shape)
 
 
-def whole_bias(site: Site, nodes: Lengths) -> ir.Value | None:
+def build_full_bias(site: Site, nodes: Lengths) -> ir.Value | None:
     """Compute the full bias of a site with a KV cache, including any causal mask and window that its kernel applied."""
     if not site.is_causal:
         return site.bias
@@ -60,7 +64,7 @@ def whole_bias(site: Site, nodes: Lengths) -> ir.Value | None:
     visible = nodes.op("GreaterOrEqual", distances, 0)
     if site.window:
         visible = nodes.op("And", visible, nodes.op("Less", distances, site.window))
-    return where_visible(visible, site.bias, site.dtype, nodes)
+    return select_bias(visible, site.bias, site.dtype, nodes)
 
 
 def expand_bias(bias: ir.Value, site: Site, key_length: int | str | None, nodes: Lengths) -> ir.Value:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from nbtools.surgery.attention.kernels import write_multi_head
 from nbtools.surgery.attention.lengths import Lengths
-from nbtools.surgery.attention.reading import attentions
-from nbtools.surgery.attention.site import Site, Unfit
+from nbtools.surgery.attention.reading import find_attention_sites
+from nbtools.surgery.attention.site import Site, UnsupportedAttention
 from nbtools.surgery.definition import define
 from nbtools.surgery.draft import Draft
 
@@ -19,19 +19,19 @@ def multi_head_attention(draft: Draft) -> None:
     grouped heads: where several query heads share a key, the keys are copied, and `group_query_attention` does better.
     """
     nodes = Lengths(draft)
-    for node, site in attentions(nodes):
+    for node, site in find_attention_sites(nodes):
         try:
             _rewrite(site, nodes)
-        except Unfit as error:
+        except UnsupportedAttention as error:
             draft.skip(node, str(error))
     if not draft.matched and not draft.skipped:
         draft.skip(None, "it has no attention")
 
 
-def _rewrite(site: Site | Unfit, nodes: Lengths) -> None:
-    if isinstance(site, Unfit):
+def _rewrite(site: Site | UnsupportedAttention, nodes: Lengths) -> None:
+    if isinstance(site, UnsupportedAttention):
         raise site
     if site.is_fused:
-        raise Unfit(f"it is {site.node.op_type} already")
+        raise UnsupportedAttention(f"it is {site.node.op_type} already")
     write_multi_head(site, nodes)
     nodes.draft.done()

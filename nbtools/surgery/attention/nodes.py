@@ -15,7 +15,7 @@ from nbtools.surgery.builder import Dims, NodeBuilder, annotate_value
 from nbtools.surgery.draft import Draft
 
 
-class Nodes(NodeBuilder):
+class AttentionBuilder(NodeBuilder):
     """A `NodeBuilder` for a draft that reuses its earlier node when it is asked for an equal one."""
 
     def __init__(self, draft: Draft) -> None:
@@ -61,7 +61,7 @@ def input_of(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
 
-def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+def get_producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     """Return the producer of `value`, if it is a standard operator of one of these types."""
     node = value.producer() if value else None
     return node if node and node.op_type in op_types and not node.domain else None

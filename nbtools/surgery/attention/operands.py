@@ -8,8 +8,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from nbtools.graph.values import constant_of, dims_of, only_user, scalar_of
-from nbtools.surgery.attention.nodes import Nodes, input_of, made_by, shaped
+from nbtools.graph.values import constant_of, dims_of, get_only_consumer, scalar_of
+from nbtools.surgery.attention.nodes import AttentionBuilder, get_producer, input_of, shaped
 
 # A layout names the axes in their memory order: b(atch), h(eads), s(equence) and the head's own d(imension).
 BHSD = "bhsd"
@@ -43,14 +43,14 @@ class Operand:
         """Whether it is (batch, sequence, heads x head size), as a projection gives it and the kernels take it."""
         return len(dims_of(self.value) or []) == 3
 
-    def flat(self, nodes: Nodes, at: ir.Node) -> ir.Value:
+    def flat(self, nodes: AttentionBuilder, at: ir.Node) -> ir.Value:
         """Return the value as (batch, sequence, heads x head size), adding nodes if needed."""
         if self.is_flat:
             return self.value
         merged = nodes.op("Reshape", self.to_layout(BSHD, nodes, at), [0, 0, -1], at=at)
         return shaped(merged, self.value, self.flat_dims)
 
-    def to_layout(self, layout: str, nodes: Nodes, at: ir.Node) -> ir.Value:
+    def to_layout(self, layout: str, nodes: AttentionBuilder, at: ir.Node) -> ir.Value:
         """Return the value with four axes in `layout`, adding nodes if needed."""
         value = self.value
         if self.is_flat:
@@ -59,7 +59,7 @@ class Operand:
             return value
         return self._annotate(nodes.op("Transpose", value, at=at, perm=list(map(self.layout.index, layout))), layout)
 
-    def repeat_heads(self, heads: int, layout: str, nodes: Nodes, at: ir.Node) -> Operand:
+    def repeat_heads(self, heads: int, layout: str, nodes: AttentionBuilder, at: ir.Node) -> Operand:
         """Repeat each key or value head once for every query head that shares it."""
         if heads == self.heads:
             return self
@@ -92,7 +92,7 @@ def trace_back(value: ir.Value | None, layout: str, through_scale: bool = False)
             found = replace(current, scale=scale)
         if layout == BHSD and (shared := trace_back(_skip_head_repeat(value), layout)):
             return replace(shared, scale=scale)
-        if transpose := made_by(value, "Transpose"):
+        if transpose := get_producer(value, "Transpose"):
             is_traceable = not found or current or _has_heads_folded_into_batch(value, layout, found)
             if not is_traceable or not (layout := _permute_layout(layout, transpose, backwards=True)):
                 break
@@ -108,7 +108,7 @@ def trace_forward(value: ir.Value, sizes: Mapping[str, Any]) -> Operand | None:
     """Find the last value with the same contents as an attention's result, which has the layout BHSD."""
     layout, first = BHSD, Operand(value, BHSD, sizes)
     found = _match_operand(value, layout, first)
-    while (user := only_user(value)) and user.op_type in ("Reshape", "Transpose") and user.inputs[0] is value:
+    while (user := get_only_consumer(value)) and user.op_type in ("Reshape", "Transpose") and user.inputs[0] is value:
         if user.op_type == "Transpose":
             if not found or found.value is not value or found.is_flat:
                 break
@@ -122,7 +122,7 @@ def trace_forward(value: ir.Value, sizes: Mapping[str, Any]) -> Operand | None:
 
 def strip_scale(value: ir.Value) -> tuple[ir.Value, float] | None:
     """If `value` is another value times a positive scalar, return that value and the scalar."""
-    if (node := made_by(value, "Mul", "Div")) is None:
+    if (node := get_producer(value, "Mul", "Div")) is None:
         return None
     for varying, number in (node.inputs, node.inputs[::-1])[: 2 if node.op_type == "Mul" else 1]:
         if varying and (factor := scalar_of(number)) and factor > 0:
@@ -132,7 +132,7 @@ def strip_scale(value: ir.Value) -> tuple[ir.Value, float] | None:
 
 def skip_reshape(value: ir.Value) -> ir.Value | None:
     """Return the input of a `Reshape`, `Identity` or no-op `Cast` that produces `value`."""
-    node = made_by(value, "Reshape", "Identity", "Cast")
+    node = get_producer(value, "Reshape", "Identity", "Cast")
     source = node.inputs[0] if node else None
     return source if source and source.dtype == value.dtype else None
 
@@ -165,13 +165,13 @@ def _permute_layout(layout: str, transpose: ir.Node, backwards: bool) -> str:
 
 def _skip_head_repeat(value: ir.Value) -> ir.Value | None:
     """Return the value before its heads were repeated, by transformers' `repeat_kv` or by `Operand.repeat_heads`."""
-    if (gather := made_by(value, "Gather")) and gather.attributes.get_int("axis") == 1:
+    if (gather := get_producer(value, "Gather")) and gather.attributes.get_int("axis") == 1:
         indices, heads = constant_of(gather.inputs[1]), (dims_of(gather.inputs[0] or value) or [0, 0])[1]
         if indices is None or not isinstance(heads, int):
             return None
         is_repeat = indices.numpy().tolist() == [each * heads // indices.size for each in range(indices.size)]
         return gather.inputs[0] if is_repeat else None
-    reshape = made_by(value, "Reshape")
-    expand = made_by(reshape.inputs[0], "Expand") if reshape else None
-    unsqueeze = made_by(expand.inputs[0], "Unsqueeze") if expand else None
+    reshape = get_producer(value, "Reshape")
+    expand = get_producer(reshape.inputs[0], "Expand") if reshape else None
+    unsqueeze = get_producer(expand.inputs[0], "Unsqueeze") if expand else None
     return unsqueeze.inputs[0] if unsqueeze and scalar_of(input_of(unsqueeze, 1)) == 2 else None

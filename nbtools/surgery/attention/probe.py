@@ -10,15 +10,15 @@ import onnx_ir as ir
 
 from nbtools.bundle.roles import Role
 from nbtools.graph.values import dims_of, name_of
-from nbtools.surgery.attention.lengths import LENGTH_AXIS, measured_by
-from nbtools.surgery.attention.site import Unfit
+from nbtools.surgery.attention.lengths import LENGTH_AXIS, list_measured_dims
+from nbtools.surgery.attention.site import UnsupportedAttention
 from nbtools.surgery.builder import INT64, NodeBuilder
 from nbtools.surgery.draft import Draft
 
 _FED_ROLES = (Role.MASK, Role.PAST_LENGTH)
 
 
-class Probe:
+class MaskProbe:
     """The nodes that compute one value of a decoder, copied into a small model. Each `Shape` becomes an input."""
 
     def __init__(self, draft: Draft, value: ir.Value, past: ir.Value) -> None:
@@ -63,7 +63,7 @@ class Probe:
         elif node is None and value.const_value is not None:
             self._copies[value] = self._builder.add_initializer("constant", copy.copy(value.const_value))
         elif node is None or any(each.type == ir.AttributeType.GRAPH for each in node.attributes.values()):
-            raise Unfit("its mask or its positions depend on more than the lengths and the padding")
+            raise UnsupportedAttention("its mask or its positions depend on more than the lengths and the padding")
         elif (shape := self._resolve_shape(node)) is not None:
             self._add_input(value, shape, INT64)
         else:
@@ -79,7 +79,7 @@ class Probe:
 
     def _resolve_shape(self, node: ir.Node) -> ir.Shape | None:
         """Return the output of a `Shape` node, if the step's sizes determine it."""
-        dims = measured_by(node)
+        dims = list_measured_dims(node)
         shape = ir.Shape(dims)
         return shape if None not in dims and shape.free_symbols() <= self._axis_meanings.keys() else None
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from nbtools.graph.values import dims_of, scalar_of
-from nbtools.surgery.attention.nodes import Nodes, input_of, made_by, shaped
+from nbtools.surgery.attention.nodes import AttentionBuilder, get_producer, input_of, shaped
 from nbtools.surgery.attention.operands import BHSD, BSHD, Operand, trace_back
 
 
@@ -23,7 +23,7 @@ class Rotary:
     width: int
     """How many dimensions of each head are rotated."""
 
-    def apply(self, operand: Operand, nodes: Nodes, at: ir.Node) -> Operand:
+    def apply(self, operand: Operand, nodes: AttentionBuilder, at: ir.Node) -> Operand:
         """Add a `RotaryEmbedding` node for `operand`, and return the rotated operand."""
         inputs = [operand.flat(nodes, at), self.cos, self.sin, *([] if self.positions is None else [self.positions])]
         partial = {"rotary_embedding_dim": self.width} if self.width < operand.head_size else {}
@@ -43,7 +43,7 @@ def strip_rotary(query: Operand, key: Operand) -> tuple[Operand, Operand, Rotary
 def _match_rotary(operand: Operand) -> tuple[Operand, Rotary] | None:
     if operand.layout != BHSD and not operand.is_flat:
         return None
-    node = made_by(operand.value, "RotaryEmbedding")
+    node = get_producer(operand.value, "RotaryEmbedding")
     source, width = (node.inputs[0], operand.head_size) if node else (None, 0)
     if partial := _match_partial_rotary(operand):
         node, source, width = partial
@@ -60,11 +60,11 @@ def _match_partial_rotary(operand: Operand) -> tuple[ir.Node, ir.Value, int] | N
 
     Returns the rotation node, the value before slicing, and the rotated width.
     """
-    concat = made_by(operand.value, "Concat")
+    concat = get_producer(operand.value, "Concat")
     if operand.is_flat or concat is None or len(concat.inputs) != 2 or concat.attributes.get_int("axis") not in (-1, 3):
         return None
-    rotation, rest = made_by(concat.inputs[0], "RotaryEmbedding"), made_by(concat.inputs[1], "Slice")
-    front = made_by(rotation.inputs[0], "Slice") if rotation else None
+    rotation, rest = get_producer(concat.inputs[0], "RotaryEmbedding"), get_producer(concat.inputs[1], "Slice")
+    front = get_producer(rotation.inputs[0], "Slice") if rotation else None
     if not (rotation and front and rest) or (whole := front.inputs[0]) is None or whole is not rest.inputs[0]:
         return None
     width = (dims_of(front.outputs[0]) or [None])[-1]

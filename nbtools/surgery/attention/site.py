@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from nbtools.surgery.attention.nodes import Nodes
+from nbtools.surgery.attention.nodes import AttentionBuilder
 from nbtools.surgery.attention.operands import Operand
 from nbtools.surgery.attention.rotary import Rotary
 
@@ -16,12 +16,12 @@ MASKED = "DecoderMaskedMultiHeadAttention"
 MASKED_SELF = "DecoderMaskedSelfAttention"
 
 
-class Unfit(Exception):
+class UnsupportedAttention(Exception):
     """An attention cannot be read or rewritten. The message is the reason, worded for a `Skip`."""
 
 
 @dataclass(frozen=True)
-class Cache:
+class SiteCache:
     """One layer's KV cache in the graph: the past inputs and the present outputs, each as (key, value)."""
 
     past: tuple[ir.Value, ir.Value]
@@ -50,7 +50,7 @@ class Site:
     """The size of the sliding window that the kernel applies by itself."""
     rotary: Rotary | None = None
     """A rotary embedding that has yet to be applied to `query` and `key`."""
-    cache: Cache | None = None
+    cache: SiteCache | None = None
     softcap: float = 0.0
     """If set, the scores become `softcap * tanh(scores / softcap)` before the bias is added."""
 
@@ -68,7 +68,7 @@ class Site:
         """The scale and the soft cap as node attributes, which have the same names in all kernels."""
         return {"scale": self.scale, **({"softcap": self.softcap} if self.softcap else {})}
 
-    def rotated(self, nodes: Nodes) -> Site:
+    def rotated(self, nodes: AttentionBuilder) -> Site:
         """Apply the rotary embedding in separate nodes, for a kernel that cannot do it, and return the new site."""
         if self.rotary is None:
             return self

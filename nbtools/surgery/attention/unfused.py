@@ -11,12 +11,12 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
-from nbtools.graph.analysis.attention import products_before
-from nbtools.graph.values import dims_of, only_user, scalar_of
-from nbtools.surgery.attention.masks import get_mask_value, hides
-from nbtools.surgery.attention.nodes import Nodes, made_by
+from nbtools.graph.analysis.attention import find_products_before
+from nbtools.graph.values import dims_of, get_only_consumer, scalar_of
+from nbtools.surgery.attention.masks import get_mask_value, is_masking_value
+from nbtools.surgery.attention.nodes import AttentionBuilder, get_producer
 from nbtools.surgery.attention.operands import skip_reshape, strip_scale
-from nbtools.surgery.attention.site import Unfit
+from nbtools.surgery.attention.site import UnsupportedAttention
 
 
 @dataclass(frozen=True)
@@ -32,28 +32,28 @@ class UnfusedAttention:
     terms: list[tuple[ir.Value, float]]
     """What is added to the scores, each with its factor."""
 
-    def build_bias(self, heads: int, nodes: Nodes) -> ir.Value | None:
+    def build_bias(self, heads: int, nodes: AttentionBuilder) -> ir.Value | None:
         """Sum the terms into one bias, or return `None` if there are none."""
         biases = [_convert_to_bias(term, factor, heads, nodes) for term, factor in self.terms]
         return reduce(lambda a, b: nodes.op("Add", a, b, at=a.producer()), biases) if biases else None
 
 
-def match_unfused_attention(softmax: ir.Node, nodes: Nodes) -> UnfusedAttention:
+def match_unfused_attention(softmax: ir.Node, nodes: AttentionBuilder) -> UnfusedAttention:
     """Walk back from `softmax` to the product of queries and keys, collecting scales, masks and a soft cap."""
     value = softmax.inputs[0]
     if value is None or softmax.attributes.get_int("axis", -1) not in (-1, len(dims_of(value) or []) - 1):
-        raise Unfit("its softmax does not run over the keys")
-    products = products_before(value)
+        raise UnsupportedAttention("its softmax does not run over the keys")
+    products = find_products_before(value)
     scale, softcap = 1.0, 0.0
     terms = []
-    while not (scores := made_by(value, "MatMul")):
+    while not (scores := get_producer(value, "MatMul")):
         if scaled := strip_scale(value):
             value, scale = scaled[0], scale * scaled[1]
         elif earlier := skip_reshape(value) or _skip_clamp(value):
             value = earlier
         elif softcap:
-            raise Unfit("it changes its scores before it caps them")
-        elif (cap := made_by(value, "Tanh")) and cap.inputs[0]:
+            raise UnsupportedAttention("it changes its scores before it caps them")
+        elif (cap := get_producer(value, "Tanh")) and cap.inputs[0]:
             value, softcap = cap.inputs[0], scale
         else:
             value, term = _split_off_bias(value, products, nodes)
@@ -61,47 +61,53 @@ def match_unfused_attention(softmax: ir.Node, nodes: Nodes) -> UnfusedAttention:
     return UnfusedAttention(scores, _find_value_product(softmax.outputs[0]), scale, softcap, terms)
 
 
-def _split_off_bias(value: ir.Value, products: list[ir.Node], nodes: Nodes) -> tuple[ir.Value, ir.Value]:
+def _split_off_bias(value: ir.Value, products: list[ir.Node], nodes: AttentionBuilder) -> tuple[ir.Value, ir.Value]:
     """Split `value` into the scores and the bias or mask that is added to them."""
     dtype = value.dtype or ir.DataType.FLOAT
-    if node := made_by(value, "Add"):
+    if node := get_producer(value, "Add"):
         for scores, term in (node.inputs, node.inputs[::-1]):
             if scores and term and _depends_on_scores(scores, products) and not _depends_on_scores(term, products):
                 return scores, term
-    if node := made_by(value, "Where"):
-        fills = [(fill := scalar_of(each)) is not None and hides(fill, dtype) for each in node.inputs[1:]]
+    if node := get_producer(value, "Where"):
+        fills = [(fill := scalar_of(each)) is not None and is_masking_value(fill, dtype) for each in node.inputs[1:]]
         if sum(fills) == 1 and (scores := node.inputs[1 + fills.index(False)]) and (condition := node.inputs[0]):
             choices = [get_mask_value(dtype) if is_fill else np.zeros((), dtype.numpy()) for is_fill in fills]
             term = nodes.op("Where", condition, *choices, at=node)
             term.type, term.shape = value.type, condition.shape
             return scores, term
     producer = value.producer()
-    raise Unfit(
+    raise UnsupportedAttention(
         f"its scores pass through {producer.op_type if producer else 'an input'}, which the fused kernels cannot do"
     )
 
 
 def _depends_on_scores(value: ir.Value, products: list[ir.Node]) -> bool:
     """Test whether `value` comes from a product of queries and keys. A learned bias may come from one with a weight."""
-    found = [node for node in products_before(value) if node in products]
+    found = [node for node in find_products_before(value) if node in products]
     return any(all(each and not each.is_initializer() for each in node.inputs) for node in found)
 
 
 def _skip_clamp(value: ir.Value) -> ir.Value | None:
     """Return the input of a `Max` that only keeps masked scores finite."""
-    node = made_by(value, "Max")
+    node = get_producer(value, "Max")
     floor = scalar_of(node.inputs[-1]) if node and len(node.inputs) == 2 else None
-    return node.inputs[0] if node and floor is not None and hides(floor, value.dtype or ir.DataType.FLOAT) else None
+    return (
+        node.inputs[0]
+        if node and floor is not None and is_masking_value(floor, value.dtype or ir.DataType.FLOAT)
+        else None
+    )
 
 
 def _find_value_product(weights: ir.Value) -> ir.Node:
     """Find the product of the attention weights and the values."""
     while True:
-        user = only_user(weights) or _find_nan_guard(weights)
+        user = get_only_consumer(weights) or _find_nan_guard(weights)
         if user and user.op_type == "MatMul" and user.inputs[0] is weights:
             return user
         if user is None or not (user is _find_nan_guard(weights) or skip_reshape(user.outputs[0]) is weights):
-            raise Unfit("its attention weights are an output, or are changed before they meet the values")
+            raise UnsupportedAttention(
+                "its attention weights are an output, or are changed before they meet the values"
+            )
         weights = user.outputs[0]
 
 
@@ -114,10 +120,10 @@ def _find_nan_guard(weights: ir.Value) -> ir.Node | None:
     return users["Where"] if condition is users["IsNaN"].outputs[0] and scalar_of(zero) == 0 else None
 
 
-def _convert_to_bias(term: ir.Value, factor: float, heads: int, nodes: Nodes) -> ir.Value:
+def _convert_to_bias(term: ir.Value, factor: float, heads: int, nodes: AttentionBuilder) -> ir.Value:
     at, dims = term.producer(), dims_of(term)
     if dims is None:
-        raise Unfit("the shape of its mask is unknown; apply infer_shapes() first")
+        raise UnsupportedAttention("the shape of its mask is unknown; apply infer_shapes() first")
     if factor != 1:
         term = nodes.op("Mul", term, np.array(factor, (term.dtype or ir.DataType.FLOAT).numpy()), at=at)
     if len(dims) == 3 and dims[0] != 1:

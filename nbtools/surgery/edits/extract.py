@@ -16,7 +16,7 @@ import onnx_ir as ir
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import MODEL, Bundle, ExtractedModule, Origin
 from nbtools.bundle.roles import Role
-from nbtools.graph.analysis.module_boundary import needs_of, size_values
+from nbtools.graph.analysis.module_boundary import find_inputs, find_shape_values
 from nbtools.graph.provenance import EXTRACTED, is_inside, module_of, step_of
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.tidy import tidy
@@ -30,7 +30,7 @@ from nbtools.surgery.shaping import run_shape_inference
 if TYPE_CHECKING:
     import sympy
 
-    from nbtools.graph.analysis.shapes import Inference
+    from nbtools.graph.analysis.shapes import ShapeInference
 
 
 # For each symbolic size, a value that has it, and on which axis.
@@ -99,9 +99,9 @@ def _cut_out(draft: Draft, module: str, results: list[ir.Value]) -> dict[str, st
                 f"Extract {module_of(producer)}, or undo that."
             )
     graph = draft.graph
-    sizes = size_values(graph)
+    sizes = find_shape_values(graph)
     order = {value: index for index, node in enumerate(graph) for value in node.outputs}
-    needs = needs_of(results, module)
+    needs = find_inputs(results, module)
     data = sorted((value for value in needs if value not in sizes), key=lambda value: -order.get(value, -1))
     if wanted := [value for value in needs if value in sizes]:
         data += _recompute_sizes(draft, wanted, data)
@@ -164,7 +164,7 @@ def _recompute_sizes(draft: Draft, sizes: Sequence[ir.Value], sources: Sequence[
     return [value for value, found_values in to_recompute.items() if found_values is None]
 
 
-def _find_values_to_recompute(value: ir.Value, inference: Inference, axes: SizeSources) -> list[ir.Value] | None:
+def _find_values_to_recompute(value: ir.Value, inference: ShapeInference, axes: SizeSources) -> list[ir.Value] | None:
     """Return `value` if `axes` determine it, or else the values that it is computed from, such as a range's ends.
 
     Returns `None` if one of those cannot be derived either.

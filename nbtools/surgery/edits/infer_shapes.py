@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nbtools.graph.provenance import INFERRED, inferred_count
+from nbtools.graph.provenance import INFERRED, count_inferred_modules
 from nbtools.graph.values import is_described
 from nbtools.surgery.definition import define
 from nbtools.surgery.draft import Draft
@@ -27,6 +27,6 @@ def infer_shapes(draft: Draft) -> None:
         elif improved.intersection(results):
             draft.done()
     if draft.matched:
-        draft.model.metadata_props[INFERRED] = str(inferred_count(draft.model) + len(improved))
+        draft.model.metadata_props[INFERRED] = str(count_inferred_modules(draft.model) + len(improved))
     if not draft.matched and not draft.skipped:
         draft.skip(None, "each of its values has a type and a shape already")

@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Port, Role
-from nbtools.graph.analysis.attention import PRODUCTS, products_before
-from nbtools.graph.analysis.last_token import LAST_REAL_TOKEN, find_last_token_gather
+from nbtools.graph.analysis.attention import PRODUCTS, find_products_before
+from nbtools.graph.analysis.generation_nodes import LAST_REAL_TOKEN, find_last_token_gather
 from nbtools.graph.values import constant_of, dims_of, name_of
 from nbtools.surgery.builder import INT64, annotate_value
 from nbtools.surgery.definition import define
@@ -39,7 +39,7 @@ class _LMHead:
 
 def _find_lm_head(logits: ir.Value) -> _LMHead | str:
     """Return the head that computes `logits`, or the reason why it cannot be isolated."""
-    product = next(iter(products_before(logits)), None)
+    product = next(iter(find_products_before(logits)), None)
     hidden = None if product is None else _find_hidden_state(product)
     last = logits.producer()
     if product is None or hidden is None or last is None:

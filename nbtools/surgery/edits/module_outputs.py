@@ -6,10 +6,10 @@ import onnx_ir as ir
 
 from nbtools.base.errors import Error, unknown_name_error
 from nbtools.bundle.bundle import Bundle
-from nbtools.graph.analysis.module_boundary import modules_of, results_of
+from nbtools.graph.analysis.module_boundary import find_outputs, list_modules
 from nbtools.graph.provenance import ABSORBED, MODULE, MODULE_CLASS, home_of, is_inside, module_of, step_of
 from nbtools.graph.tidy import tidy
-from nbtools.graph.values import only_user
+from nbtools.graph.values import get_only_consumer
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.shaping import fill_in_shapes
 
@@ -26,7 +26,7 @@ def find_graphs_with_module(
 
     If none has, the error calls the name a `kind`, and suggests from the modules and `other_names`.
     """
-    modules = {part: modules_of(model.graph) for part, model in bundle.items()}
+    modules = {part: list_modules(model.graph) for part, model in bundle.items()}
     if not any(module in known for known in modules.values()):
         if not other_names and not any(modules.values()):
             raise Error("This file does not say which module each node came from, so no module can be named in it.")
@@ -43,7 +43,7 @@ def find_module_outputs(draft: Draft, module: str) -> list[ir.Value]:
         if add_module is not None and is_inside(add_module, module) != is_inside(module_of(node), module):
             _unfuse_add_and_norm(draft, node, add_module)
     tidy(draft.model)
-    results = results_of(draft.graph, module)
+    results = find_outputs(draft.graph, module)
     for value in results:
         if not is_inside(home := home_of(value), module) and (producer := value.producer()):
             raise Error(
@@ -67,7 +67,7 @@ def _unfuse_add_and_norm(draft: Draft, fused: ir.Node, add_module: str) -> None:
     if len(fused.outputs) > 3:
         draft.replace(fused.outputs[3], total)
     # The fusion moved OPT's reshape from before the norm to after it.
-    if (moved := only_user(y)) and moved.op_type == "Reshape" and step_of(moved) == step_of(fused):
+    if (moved := get_only_consumer(y)) and moved.op_type == "Reshape" and step_of(moved) == step_of(fused):
         y, shape = moved.outputs[0], moved.inputs[1]
         kept = [node for node in total.consumers() if node.op_type == "Reshape" and node.inputs[1] is shape]
         reshape = kept[0] if kept else draft.add("Reshape", [total, shape], beside=fused)

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from pydantic import Field
 
 from nbtools.bundle.roles import Role
-from nbtools.graph.analysis.attention import products_before
-from nbtools.graph.analysis.linear_layers import Linear, array_of, linear_at, readers_of
+from nbtools.graph.analysis.attention import find_products_before
+from nbtools.graph.analysis.linear_layers import Linear, get_array, list_readers, match_linear
 from nbtools.graph.values import dims_of, name_of
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft
@@ -48,14 +48,14 @@ def _pad_logits(draft: Draft, multiple: int, padded: PaddedWeights) -> None:
     logits = draft.port(Role.LOGITS) or draft.port(Role.LAST_LOGITS)
     assert logits is not None
     products = _find_head_products(logits)
-    linears = [linear for product in products if (linear := linear_at(product))]
+    linears = [linear for product in products if (linear := match_linear(product))]
     if not products or len(linears) < len(products) or not all(each.weight.is_initializer() for each in linears):
         reason = "its logits come from no plain matrix product with a weight; pad before quantizing"
         draft.skip(products[0] if products else logits.producer(), reason)
         return
     first = linears[0]
     size, extra = first.width, -first.width % multiple
-    others = {node for linear in linears for node in readers_of(linear.weight)} - set(products)
+    others = {node for linear in linears for node in list_readers(linear.weight)} - set(products)
     if not extra:
         draft.skip(first.product, f"its vocabulary of {size:,} is a multiple of {multiple} already")
     elif not all(first.is_transposed and _is_lookup(node, first.weight) for node in others):
@@ -72,7 +72,7 @@ def _find_head_products(logits: ir.Value) -> list[ir.Node]:
     """Find the matrix product that computes the logits. A merged decoder has one in each branch."""
     producer = logits.producer()
     if producer is None or producer.op_type != "If":
-        return products_before(logits)[:1]
+        return find_products_before(logits)[:1]
     branches = [attribute.as_graph() for attribute in producer.attributes.values()]
     return [product for branch in branches for product in _find_head_products(branch.outputs[logits.index() or 0])]
 
@@ -85,7 +85,7 @@ def _pad_weight(weight: ir.Value, axis: int, extra: int, padded: PaddedWeights) 
     assert weight.const_value is not None
     storage = weight.const_value.raw
     if id(storage) not in padded:
-        array = np.ascontiguousarray(np.pad(array_of(weight), [(0, extra * (each == axis)) for each in (0, 1)]))
+        array = np.ascontiguousarray(np.pad(get_array(weight), [(0, extra * (each == axis)) for each in (0, 1)]))
         padded[id(storage)] = storage, ir.Tensor(array)
     _set_tensor(weight, padded[id(storage)][1])
 
@@ -100,7 +100,7 @@ def _slice_off_padding(draft: Draft, linear: Linear, size: int, extra: int) -> N
     """Replace the product with one of the padded width, followed by a `Slice` to the real vocabulary."""
     product = linear.product
     if linear.bias is not None and linear.bias in product.inputs:
-        bias = np.pad(array_of(linear.bias).ravel(), (0, extra))
+        bias = np.pad(get_array(linear.bias).ravel(), (0, extra))
         product.replace_input_with(2, draft.constant(f"{name_of(linear.bias)}_padded", bias))
     attributes: dict[str, Any] = dict(product.attributes)
     wide = draft.builder.op(product.op_type, *product.inputs, at=product, **attributes)
@@ -114,6 +114,6 @@ def _share_padded_embedding(draft: Draft, padded: PaddedWeights) -> None:
     """Give an encoder the padded tied embedding too, so that it is stored once. It never reads the new rows."""
     for weight in draft.graph.initializers.values():
         found = padded.get(id(weight.const_value.raw)) if weight.const_value is not None else None
-        has_more_rows = found is not None and found[1].shape[1] == array_of(weight).shape[1]
+        has_more_rows = found is not None and found[1].shape[1] == get_array(weight).shape[1]
         if found and has_more_rows and all(_is_lookup(node, weight) for node in weight.consumers()):
             _set_tensor(weight, found[1])

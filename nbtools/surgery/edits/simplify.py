@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 
-from nbtools.graph.analysis.linear_layers import readers_of, stored_matrix
+from nbtools.graph.analysis.linear_layers import get_stored_matrix, list_readers
 from nbtools.graph.provenance import EQUAL_AXES
-from nbtools.graph.values import dims_of, is_open
+from nbtools.graph.values import dims_of, is_unnamed_dim
 from nbtools.surgery.definition import define
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.shaping import fold_graph
@@ -26,7 +26,7 @@ def simplify(draft: Draft) -> None:
     if draft.matched:
         _record_equal_axes(draft)
     for node in draft.nodes("Transpose"):
-        if (stored := stored_matrix(node.outputs[0])) and readers_of(stored[0]) - set(node.successors()):
+        if (stored := get_stored_matrix(node.outputs[0])) and list_readers(stored[0]) - set(node.successors()):
             draft.skip(node, f"folding its Transpose would store {stored[0].name} twice")
     if not draft.matched and not draft.skipped:
         draft.skip(None, "each of its nodes has work to do")
@@ -37,7 +37,7 @@ def _record_equal_axes(draft: Draft) -> None:
     if draft.bundle.spec.is_exported or draft.bundle.extracted:
         return
     counts = Counter(dim for value in draft.graph.inputs for dim in dims_of(value) or [] if isinstance(dim, str))
-    if repeated := [name for name, count in counts.items() if count > 1 and not is_open(name)]:
+    if repeated := [name for name, count in counts.items() if count > 1 and not is_unnamed_dim(name)]:
         draft.model.metadata_props[EQUAL_AXES] = "\n".join(repeated)
 
 

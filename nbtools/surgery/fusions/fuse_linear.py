@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from nbtools.graph.analysis.linear_layers import Linear, linear_at, stored_matrix
-from nbtools.graph.values import constant_of, dims_of, only_user
+from nbtools.graph.analysis.linear_layers import Linear, get_stored_matrix, match_linear
+from nbtools.graph.values import constant_of, dims_of, get_only_consumer
 from nbtools.surgery.definition import define
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.linear_nodes import LinearWriter
@@ -30,7 +30,7 @@ def fuse_linear(draft: Draft) -> None:
     fill_in_shapes(draft)
     writer = LinearWriter(draft)
     for product in _find_weight_products(draft):
-        linear = linear_at(product)
+        linear = match_linear(product)
         if reason := _explain_unsupported(product) if linear is None else _try_fuse(draft, writer, linear):
             draft.skip(product, reason)
         else:
@@ -41,7 +41,7 @@ def fuse_linear(draft: Draft) -> None:
 
 def _find_weight_products(draft: Draft) -> Iterator[ir.Node]:
     for node in draft.nodes("MatMul", "Gemm", "FusedGemm", *_QUANTIZED):
-        if node.op_type in _QUANTIZED or stored_matrix(node.inputs[1]):
+        if node.op_type in _QUANTIZED or get_stored_matrix(node.inputs[1]):
             yield node
 
 
@@ -54,7 +54,7 @@ def _explain_unsupported(product: ir.Node) -> str:
 def _try_fuse(draft: Draft, writer: LinearWriter, linear: Linear) -> str | None:
     """Rewrite one linear layer as a `Gemm`, or return the reason why it cannot be."""
     addend, y = (linear.bias, linear.y) if linear.bias else _match_residual_add(linear)
-    user = only_user(y)
+    user = get_only_consumer(y)
     dtype = linear.weight.dtype or linear.x.dtype
     relu = user if user and user.op_type == "Relu" and dtype == ir.DataType.FLOAT else None
     if relu is None and addend is None:
@@ -75,7 +75,7 @@ def _try_fuse(draft: Draft, writer: LinearWriter, linear: Linear) -> str | None:
 
 def _match_residual_add(linear: Linear) -> tuple[ir.Value | None, ir.Value]:
     """Return the residual that is added to the layer's output and their sum, or else `None` and the output."""
-    add, shape = only_user(linear.y), dims_of(linear.y)
+    add, shape = get_only_consumer(linear.y), dims_of(linear.y)
     if add is None or add.op_type != "Add" or shape is None or None in shape:
         return None, linear.y
     (other,) = (each for each in add.inputs if each and each is not linear.y)

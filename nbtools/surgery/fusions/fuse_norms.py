@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from nbtools.base.imports import preload
 from nbtools.graph.provenance import ABSORBED, module_of
-from nbtools.graph.values import dims_of, is_open
+from nbtools.graph.values import dims_of, is_unnamed_dim
 from nbtools.surgery.definition import define
 from nbtools.surgery.draft import MICROSOFT, Draft
 from nbtools.surgery.shaping import fill_in_shapes
@@ -85,7 +85,7 @@ def _explain_unfusable(norm: ir.Node) -> str | None:
     if x is None or scale is None or add is None:
         return _NO_ADD
     shape, other = (dims_of(value) for value in add.inputs if value)
-    if shape is None or other is None or any(map(is_open, shape + other)):
+    if shape is None or other is None or any(map(is_unnamed_dim, shape + other)):
         return "the shapes around its add are not known"
     if other != shape:
         return "the add before it may broadcast, so it is no residual"

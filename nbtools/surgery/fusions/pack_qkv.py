@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from nbtools.graph.analysis.attention import Operands, operands_of, products_before
-from nbtools.graph.analysis.linear_layers import Linear, array_of, linear_at, readers_of, stored_matrix
+from nbtools.graph.analysis.attention import Operands, find_attention_operands, find_products_before
+from nbtools.graph.analysis.linear_layers import Linear, get_array, get_stored_matrix, list_readers, match_linear
 from nbtools.graph.provenance import MODULE, MODULE_CLASS, SOURCE, common_module, module_of, source_of
 from nbtools.graph.values import name_of
 from nbtools.surgery.definition import define
@@ -28,7 +28,7 @@ def pack_qkv(draft: Draft) -> None:
     """
     attentions: dict[tuple[ir.Value, ...], list[tuple[ir.Node, list[Linear]]]] = {}
     for node in draft.nodes():
-        if (operands := operands_of(node)) is None:
+        if (operands := find_attention_operands(node)) is None:
             continue
         if isinstance(found := _find_projections(operands), str):
             draft.skip(node, found)
@@ -46,14 +46,14 @@ def _find_projections(operands: Operands) -> list[Linear] | str:
     """Return the query, key and value projections, or the reason why they cannot be packed."""
     if operands[1] is None:
         return _PACKED
-    query, key, value = (next(filter(_has_weight, products_before(each)), None) for each in operands)
+    query, key, value = (next(filter(_has_weight, find_products_before(each)), None) for each in operands)
     if query is None:
         return "its queries come from no linear layer"
     if key is None or value is None:
         return "its keys and values are computed in advance, from another sequence"
     if len({query, key, value}) < 3:
         return _PACKED if query is key is value else "two of its three projections are one already"
-    linears = [linear for product in (query, key, value) if (linear := linear_at(product))]
+    linears = [linear for product in (query, key, value) if (linear := match_linear(product))]
     if len(linears) < 3:
         return "its projections are quantized, or no plain matrix products; pack before quantizing"
     if len({linear.x for linear in linears}) > 1:
@@ -65,13 +65,13 @@ def _find_projections(operands: Operands) -> list[Linear] | str:
 
 def _has_weight(product: ir.Node) -> bool:
     """Tell a projection from the product of positions and frequencies behind a rotary embedding."""
-    return product.op_type != "MatMul" or stored_matrix(product.inputs[1]) is not None
+    return product.op_type != "MatMul" or get_stored_matrix(product.inputs[1]) is not None
 
 
 def _pack(draft: Draft, writer: LinearWriter, attentions: Sequence[tuple[ir.Node, list[Linear]]]) -> None:
     """Pack the projections of attentions that share their weights, as in ALBERT or a merged decoder's branches."""
     products = {linear.product for _, linears in attentions for linear in linears}
-    if any(readers_of(linear.weight) - products for linear in attentions[0][1]):
+    if any(list_readers(linear.weight) - products for linear in attentions[0][1]):
         for node, _ in attentions:
             draft.skip(node, "another layer shares one of its weights, which would then be stored twice")
         return
@@ -107,5 +107,5 @@ def _concatenate_weights(draft: Draft, linears: Sequence[Linear]) -> tuple[ir.Va
     if all(linear.bias is None for linear in linears):
         return weight, None
     # In some models the keys have no bias, though the queries and values do.
-    biases = [array_of(each.bias).ravel() if each.bias else np.zeros(each.width, matrix.dtype) for each in linears]
+    biases = [get_array(each.bias).ravel() if each.bias else np.zeros(each.width, matrix.dtype) for each in linears]
     return weight, draft.constant(f"{name}.bias", np.concatenate(biases))

@@ -18,7 +18,7 @@ from nbtools.data.generation_settings import (
     is_switched_on,
     validate_token_ids,
 )
-from nbtools.surgery.parameters import in_words, refusal
+from nbtools.surgery.parameters import build_parameter_error, describe_schema
 
 
 def list_token_ids(ids: Any) -> list[int]:
@@ -62,8 +62,8 @@ class SurgerySettings(BaseModel):
             return cls(**values)
         except ValidationError as error:
             name = str(error.errors()[0]["loc"][0])
-            accepted = in_words(cls.model_json_schema()["properties"][name])
-            raise refusal(cls.surgery, name, values[name], accepted, error) from error
+            accepted = describe_schema(cls.model_json_schema()["properties"][name])
+            raise build_parameter_error(cls.surgery, name, values[name], accepted, error) from error
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any], passed: Collection[str] | None) -> Self:
@@ -88,7 +88,7 @@ def _to_plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def without_idle(passed: Mapping[str, Any], samples: bool, has_beams: bool) -> tuple[dict[str, Any], list[str]]:
+def drop_unused_settings(passed: Mapping[str, Any], samples: bool, has_beams: bool) -> tuple[dict[str, Any], list[str]]:
     """Drop the user's settings that this kind of search ignores. Returns the others, and a note on each dropped one."""
     ignored = {**({} if samples else _SAMPLING_ONLY), **({} if has_beams else _BEAMS_ONLY)}
     notes = []
@@ -104,7 +104,7 @@ def check_tokens(passed: Mapping[str, Any], vocab_size: int) -> None:
     validate_token_ids({name: value for name, value in passed.items() if name not in OUTSIDE_THE_SEARCH}, vocab_size)
 
 
-def start_token(*candidates: int | None) -> int:
+def get_start_token(*candidates: int | None) -> int:
     """Return the first of `candidates` that is set, as the token from which the decoder starts."""
     for token in candidates:
         if token is not None and token >= 0:

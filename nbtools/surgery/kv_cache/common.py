@@ -18,9 +18,9 @@ from nbtools.data.inputs import LONGEST_WITHOUT_TABLE
 from nbtools.graph.provenance import module_of
 from nbtools.graph.values import dims_of, name_of
 from nbtools.surgery.attention.lengths import Lengths
-from nbtools.surgery.attention.nodes import Nodes
-from nbtools.surgery.attention.reading import attentions
-from nbtools.surgery.attention.site import Site, Unfit
+from nbtools.surgery.attention.nodes import AttentionBuilder
+from nbtools.surgery.attention.reading import find_attention_sites
+from nbtools.surgery.attention.site import Site, UnsupportedAttention
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.perform import BundleEditor
 from nbtools.surgery.task_hooks import find_task
@@ -102,11 +102,11 @@ def find_values(draft: Draft, *roles: Role) -> Iterator[ir.Value]:
 
 def find_cached_sites(nodes: Lengths, surgery: str) -> list[Site]:
     """Find the self-attention of each layer. All layers have to get the same layout, so none may be missing."""
-    found = list(attentions(nodes))
+    found = list(find_attention_sites(nodes))
     sites = [site for _, site in found if isinstance(site, Site) and site.cache]
     if 2 * len(sites) == len(list(find_values(nodes.draft, Role.PAST))):
         return sites
-    unread = next(((node, site) for node, site in found if isinstance(site, Unfit)), None)
+    unread = next(((node, site) for node, site in found if isinstance(site, UnsupportedAttention)), None)
     if unread:
         raise cannot_rewrite_error(surgery, f"{module_of(unread[0])}: {unread[1]}")
     cause = "its cache does not go straight to its attention, as when to_float16() has put casts between them"
@@ -122,7 +122,7 @@ def refuse_if_unsupported(surgery: str, place: str) -> Iterator[None]:
     """Turn an attention that cannot be rewritten into an error for the whole surgery."""
     try:
         yield
-    except Unfit as unfit:
+    except UnsupportedAttention as unfit:
         raise cannot_rewrite_error(surgery, f"{place}: {unfit}") from None
 
 
@@ -149,7 +149,7 @@ def add_past_length(nodes: Lengths) -> None:
             nodes.stop_measuring(entry, length)
 
 
-def drop_input(nodes: Nodes, role: Role, stand_in: ir.Value | None = None) -> None:
+def drop_input(nodes: AttentionBuilder, role: Role, stand_in: ir.Value | None = None) -> None:
     """Remove the input that has `role`, if there is one. Its readers get `stand_in`, or else 0."""
     if (value := nodes.draft.port(role)) is not None:
         value.replace_all_uses_with(stand_in or nodes.constant(0))

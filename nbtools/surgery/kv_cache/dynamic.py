@@ -16,7 +16,7 @@ from nbtools.surgery.kv_cache import common
 from nbtools.surgery.perform import BundleEditor
 
 
-def growing(editor: BundleEditor) -> None:
+def make_cache_dynamic(editor: BundleEditor) -> None:
     """Leave one decoder, which takes any number of tokens and has a dynamic KV cache. Fused attention stays fused."""
     bundle = editor.bundle
     common.refuse_static(bundle, editor.surgery.name)

@@ -9,16 +9,16 @@ import onnx_ir as ir
 from nbtools.base.errors import Error
 from nbtools.bundle.roles import Role
 from nbtools.bundle.state import CacheLayout
-from nbtools.graph.analysis.attention import products_before
-from nbtools.graph.analysis.linear_layers import linear_at
+from nbtools.graph.analysis.attention import find_products_before
+from nbtools.graph.analysis.linear_layers import match_linear
 from nbtools.graph.provenance import module_of
 from nbtools.surgery.attention.kernels import install, set_heads
 from nbtools.surgery.attention.lengths import Lengths
-from nbtools.surgery.attention.masks import padding_bias
-from nbtools.surgery.attention.nodes import made_by, shaped
-from nbtools.surgery.attention.reading import attentions
+from nbtools.surgery.attention.masks import build_padding_bias
+from nbtools.surgery.attention.nodes import get_producer, shaped
+from nbtools.surgery.attention.reading import find_attention_sites
 from nbtools.surgery.attention.rotary import Rotary
-from nbtools.surgery.attention.site import GROUP_QUERY, Cache, Site, Unfit
+from nbtools.surgery.attention.site import GROUP_QUERY, Site, SiteCache, UnsupportedAttention
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.fusions.pack_qkv import pack_qkv
@@ -60,26 +60,26 @@ def _rewrite_all(draft: Draft, world_size: int) -> list[str]:
     """Rewrite each self-attention that has a cache. Return the warnings for the user."""
     nodes, warnings = Lengths(draft), []
     analyzer = MaskAnalyzer(nodes)
-    for node, site in attentions(nodes):
+    for node, site in find_attention_sites(nodes):
         try:
-            if isinstance(site, Unfit):
+            if isinstance(site, UnsupportedAttention):
                 raise site
             if site.cache:
                 is_unsharded = world_size > 1 and _holds_all_heads(site)
                 _rewrite(site, site.cache, analyzer, nodes, world_size)
                 if is_unsharded:
                     warnings.append(f"The weights still hold all {site.query.heads} heads. It runs only once sharded.")
-        except Unfit as unfit:
+        except UnsupportedAttention as unfit:
             draft.skip(node, str(unfit))
     if not draft.matched and not draft.skipped:
         draft.skip(None, "none of its attentions reads its cache straight from a Concat of past and new entries")
     return warnings
 
 
-def _rewrite(site: Site, cache: Cache, analyzer: MaskAnalyzer, nodes: Lengths, world_size: int) -> None:
+def _rewrite(site: Site, cache: SiteCache, analyzer: MaskAnalyzer, nodes: Lengths, world_size: int) -> None:
     _check_supported(site)
     seen, mask = analyzer.analyze(site), nodes.draft.port(Role.MASK)
-    bias = (mask and padding_bias(mask, site.dtype, nodes)) if seen.is_plain else site.bias
+    bias = (mask and build_padding_bias(mask, site.dtype, nodes)) if seen.is_plain else site.bias
     if world_size > 1:
         site = _shard_heads(site, cache, world_size)
     if site.rotary and (site.rotary.width % _ROTARY_MULTIPLE or site.query.head_size % _ROTARY_MULTIPLE):
@@ -100,20 +100,22 @@ def _rewrite(site: Site, cache: Cache, analyzer: MaskAnalyzer, nodes: Lengths, w
 
 def _check_supported(site: Site) -> None:
     if site.node.op_type == GROUP_QUERY:
-        raise Unfit(f"it is {GROUP_QUERY} already")
+        raise UnsupportedAttention(f"it is {GROUP_QUERY} already")
     if (size := site.query.head_size) % _HEAD_MULTIPLE:
-        raise Unfit(
+        raise UnsupportedAttention(
             f"its head size is {size}, and ONNX Runtime needs a multiple of {_HEAD_MULTIPLE}. "
             "multi_head_attention() and static_cache() have no such limit"
         )
     if site.value.head_size != size:
-        raise Unfit("its keys and values differ in size, which multi_head_attention() and static_cache() allow")
+        raise UnsupportedAttention(
+            "its keys and values differ in size, which multi_head_attention() and static_cache() allow"
+        )
 
 
 def _find_qkv_inputs(site: Site, nodes: Lengths) -> list[ir.Value | None]:
     """Return the queries, keys and values, or the one packed value that they were split from."""
     pieces = [each.flat(nodes, site.node) for each in (site.query, site.key, site.value)]
-    split = made_by(pieces[0], "Split")
+    split = get_producer(pieces[0], "Split")
     is_packed = split and list(split.outputs) == pieces and split.attributes.get_int("axis", 0) in (-1, 2)
     return [split.inputs[0], None, None] if split and is_packed else [*pieces]
 
@@ -138,12 +140,12 @@ def _build_rotary_tables(rotary: Rotary, nodes: Lengths) -> list[ir.Value | None
 
 def _holds_all_heads(site: Site) -> bool:
     """Whether the value projection is still as wide as the unsharded model's."""
-    widths = [linear.width for node in products_before(site.value.value) if (linear := linear_at(node))]
+    widths = [linear.width for node in find_products_before(site.value.value) if (linear := match_linear(node))]
     alone, packed = site.key.heads, site.query.heads + 2 * site.key.heads
     return widths[:1] in ([alone * site.value.head_size], [packed * site.value.head_size])
 
 
-def _shard_heads(site: Site, cache: Cache, world_size: int) -> Site:
+def _shard_heads(site: Site, cache: SiteCache, world_size: int) -> Site:
     """Return the site with the head counts of one shard, and declare them on the cache's inputs and outputs."""
     heads, kv_heads = site.query.heads, site.key.heads
     if kv_heads % world_size:

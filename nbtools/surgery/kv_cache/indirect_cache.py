@@ -15,16 +15,16 @@ import onnx_ir as ir
 from nbtools.base.errors import Error
 from nbtools.bundle.roles import Port, Role
 from nbtools.bundle.state import CacheLayout
-from nbtools.graph.analysis.attention import products_before
-from nbtools.graph.analysis.linear_layers import array_of, linear_at
+from nbtools.graph.analysis.attention import find_products_before
+from nbtools.graph.analysis.linear_layers import get_array, match_linear
 from nbtools.graph.provenance import module_of
 from nbtools.graph.values import dims_of, name_of
 from nbtools.surgery.attention.kernels import bias_by_prompt, replace_result, write_multi_head
 from nbtools.surgery.attention.lengths import Lengths
-from nbtools.surgery.attention.masks import whole_bias
-from nbtools.surgery.attention.nodes import made_by
+from nbtools.surgery.attention.masks import build_full_bias
+from nbtools.surgery.attention.nodes import get_producer
 from nbtools.surgery.attention.operands import Operand
-from nbtools.surgery.attention.site import MASKED_SELF, MULTI_HEAD, Site, Unfit
+from nbtools.surgery.attention.site import MASKED_SELF, MULTI_HEAD, Site, UnsupportedAttention
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import MICROSOFT, Draft
 from nbtools.surgery.fusions.pack_qkv import pack_qkv
@@ -52,18 +52,18 @@ def _write_masked_self(site: Site, nodes: Lengths) -> None:
     """Replace an attention and its three projections with one `DecoderMaskedSelfAttention`."""
     assert site.cache is not None
     if site.rotary:
-        raise Unfit("it has a rotary embedding, for which that kernel has angles of its own")
+        raise UnsupportedAttention("it has a rotary embedding, for which that kernel has angles of its own")
     if site.softcap:
-        raise Unfit("it caps its scores")
+        raise UnsupportedAttention("it caps its scores")
     if site.key.heads != site.query.heads or site.value.head_size != site.query.head_size:
-        raise Unfit("its queries, keys and values differ in size")
+        raise UnsupportedAttention("its queries, keys and values differ in size")
     draft, projections = nodes.draft, [_read_projection(each) for each in (site.query, site.key, site.value)]
     if len({each.hidden for each in projections}) > 1:
-        raise Unfit("its three projections do not read the same value")
+        raise UnsupportedAttention("its three projections do not read the same value")
     name = module_of(site.node)
     weight = draft.constant(f"{name}.qkv.weight", np.concatenate([each.matrix for each in projections], axis=1))
     offset = draft.constant(f"{name}.qkv.bias", np.concatenate([each.bias for each in projections]))
-    bias = bias_by_prompt(whole_bias(site, nodes), site.query.heads, nodes)
+    bias = bias_by_prompt(build_full_bias(site, nodes), site.query.heads, nodes)
     past = ir.Value()
     tables = map(draft.port, (Role.PAST_LENGTH, Role.BEAM_WIDTH, Role.INDIRECTION))
     settings = {"num_heads": site.query.heads, "scale": site.scale, "past_present_share_buffer": 1}
@@ -79,13 +79,13 @@ def _write_masked_self(site: Site, nodes: Lengths) -> None:
 def _read_projection(operand: Operand) -> _Projection:
     """Read the weights of a whole linear layer, or of the columns that a `Split` cuts out of it."""
     value, start = operand.value, 0
-    if split := made_by(value, "Split"):
+    if split := get_producer(value, "Split"):
         earlier = split.outputs[: value.index()]
         start, value = sum((dims_of(each) or [0])[-1] for each in earlier), split.inputs[0] or value  # type: ignore[misc]
-    linear = next(filter(None, map(linear_at, products_before(value))), None)
+    linear = next(filter(None, map(match_linear, find_products_before(value))), None)
     if linear is None or linear.y is not value or not operand.is_flat:
-        raise Unfit("its queries, keys and values do not come straight from linear layers")
-    bias = array_of(linear.bias).ravel() if linear.bias else np.zeros(linear.width, linear.matrix.dtype)
+        raise UnsupportedAttention("its queries, keys and values do not come straight from linear layers")
+    bias = get_array(linear.bias).ravel() if linear.bias else np.zeros(linear.width, linear.matrix.dtype)
     columns = slice(start, start + operand.flat_dims[-1])
     return _Projection(linear.x, linear.matrix[:, columns], bias[columns])
 

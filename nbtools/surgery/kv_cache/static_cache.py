@@ -14,7 +14,7 @@ from nbtools.graph.values import dims_of, name_of
 from nbtools.runtime.layout import Capacity, get_capacity
 from nbtools.surgery.attention.kernels import install, replace_result
 from nbtools.surgery.attention.lengths import LENGTH_AXIS, Lengths
-from nbtools.surgery.attention.nodes import Nodes, shaped
+from nbtools.surgery.attention.nodes import AttentionBuilder, shaped
 from nbtools.surgery.attention.site import GROUP_QUERY, Site
 from nbtools.surgery.attention.sizes import axis_name, fix_sizes
 from nbtools.surgery.definition import define_whole
@@ -22,7 +22,7 @@ from nbtools.surgery.draft import Draft
 from nbtools.surgery.kv_cache import common
 from nbtools.surgery.kv_cache.causal_mask import MaskAnalyzer
 from nbtools.surgery.kv_cache.common import Size
-from nbtools.surgery.kv_cache.dynamic import growing
+from nbtools.surgery.kv_cache.dynamic import make_cache_dynamic
 from nbtools.surgery.kv_cache.per_row import PerRowBuilder
 from nbtools.surgery.kv_cache.split_prefill import PREFILL
 from nbtools.surgery.perform import BundleEditor
@@ -62,7 +62,7 @@ def static_cache(
     if capacity == get_capacity(editor.bundle):
         editor.skip("its cache is static already")
         return
-    growing(editor)
+    make_cache_dynamic(editor)
     bundle = editor.bundle
     if bundle.named(bundle.decoder, Role.CROSS):
         with editor.editing(bundle.part_with(Role.ENCODER_INPUT)) as draft:
@@ -136,7 +136,7 @@ def _add_largest_position(draft: Draft) -> None:
     if not maxima:
         return
     # An initializer that is also an input is that input's default.
-    nodes, largest = Nodes(draft), draft.constant("largest_position", np.zeros(1, np.int64))
+    nodes, largest = AttentionBuilder(draft), draft.constant("largest_position", np.zeros(1, np.int64))
     draft.graph.inputs.append(largest)
     draft.ports[name_of(largest)] = Port(Role.LARGEST_POSITION)
     for node in maxima:
@@ -145,7 +145,7 @@ def _add_largest_position(draft: Draft) -> None:
 
 def _make_encoder_write_to_slot(draft: Draft, capacity: Capacity) -> None:
     """Let the encoder take one input, and scatter its cross-attention cache into one row of the buffers."""
-    nodes, source, bundle = Nodes(draft), draft.port(Role.ENCODER_INPUT), draft.bundle
+    nodes, source, bundle = AttentionBuilder(draft), draft.port(Role.ENCODER_INPUT), draft.bundle
     sizes = {axis_name(source, 0): 1} | (
         {axis_name(source, 1): capacity.source_length} if capacity.source_length else {}
     )
@@ -189,7 +189,7 @@ def _write_group_query(site: Site, cache_positions: ir.Value, bias: ir.Value, le
 
 
 def _write_scatter_and_attention(
-    site: Site, cache_positions: ir.Value, bias: ir.Value, is_plain: bool, nodes: Nodes
+    site: Site, cache_positions: ir.Value, bias: ir.Value, is_plain: bool, nodes: AttentionBuilder
 ) -> None:
     """Replace an attention with `TensorScatter` and `Attention`. With `is_plain`, all heads have the same `bias`."""
     assert site.cache is not None
@@ -213,5 +213,5 @@ def _write_scatter_and_attention(
         nodes.draft.replace(present, buffer)
 
 
-def _group_bias(bias: ir.Value, heads: int, group: int, nodes: Nodes) -> ir.Value:
+def _group_bias(bias: ir.Value, heads: int, group: int, nodes: AttentionBuilder) -> ir.Value:
     return nodes.op("Reshape", nodes.op("Expand", bias, [1, heads * group, 1, 1]), [0, heads, group, -1])

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from nbtools.base import progress
 from nbtools.compat.onnxruntime_tools import import_ort_tool
-from nbtools.graph.analysis.dtypes import formal, schema_of
+from nbtools.graph.analysis.dtypes import get_formal_parameter, get_schema
 from nbtools.graph.values import constant_of, name_of
 from nbtools.graph.weights import bodies_of, chunks, literal_of
 from nbtools.surgery.builder import FLOAT
@@ -43,7 +43,7 @@ def is_float(value: ir.Value | None) -> bool:
 
 def supports_float16(node: ir.Node, model: ir.Model) -> bool:
     """Test whether the operator accepts float16 for each input and output that is float32."""
-    schema = schema_of(node, model)
+    schema = get_schema(node, model)
     if schema is None or bodies_of(node):
         return False
     if node.op_type in (*import_ort_tool("transformers.float16").DEFAULT_OP_BLOCK_LIST, *_RANDOM):
@@ -56,7 +56,11 @@ def supports_float16(node: ir.Node, model: ir.Model) -> bool:
 def _list_allowed_types(node: ir.Node, schema: OpSchema) -> Iterator[tuple[ir.Value, Collection[str]]]:
     """Yield each input and output of `node` with the types that its schema allows there."""
     for values, parameters in ((node.inputs, list(schema.inputs)), (node.outputs, list(schema.outputs))):
-        yield from ((value, formal(parameters, at).types) for at, value in enumerate(values) if value and value.name)
+        yield from (
+            (value, get_formal_parameter(parameters, at).types)
+            for at, value in enumerate(values)
+            if value and value.name
+        )
 
 
 def convert_to_float16(

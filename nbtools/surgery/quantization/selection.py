@@ -14,7 +14,7 @@ from nbtools.graph.provenance import module_of
 Paths = list[str] | str | None
 
 
-def label_of(node: ir.Node) -> str:
+def get_module_label(node: ir.Node) -> str:
     """Return the name by which a user can select `node`: its module or, if it is in none, its own name."""
     return module_of(node) or node.name or next((value.name for value in node.outputs if value.name), node.op_type)
 
@@ -24,7 +24,7 @@ def as_list(paths: Paths) -> list[str]:
     return [paths] if isinstance(paths, str) else list(paths or ())
 
 
-def enclosing(path: str) -> Iterator[str]:
+def list_enclosing_modules(path: str) -> Iterator[str]:
     """Yield `a`, `a.b` and `a.b.c` for the path `a.b.c`."""
     return accumulate(path.split("."), "{}.{}".format)
 
@@ -42,7 +42,7 @@ class Selection:
 
 
 def _list_names(node: ir.Node) -> list[str]:
-    return [*enclosing(label_of(node)), *filter(None, [node.name])]
+    return [*list_enclosing_modules(get_module_label(node)), *filter(None, [node.name])]
 
 
 def _resolve_path(parameter: str, path: str, known: Iterable[str]) -> list[str]:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from nbtools.base.errors import Error, unknown_name_error
 from nbtools.bundle.roles import Role
-from nbtools.graph.analysis.dtypes import fill_in_dtypes, operator_names
+from nbtools.graph.analysis.dtypes import fill_in_dtypes, list_operator_names
 from nbtools.graph.provenance import without_indices
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import is_large, name_of
@@ -28,7 +28,7 @@ from nbtools.surgery.quantization.float16_conversion import (
     is_float,
     supports_float16,
 )
-from nbtools.surgery.quantization.selection import Paths, Selection, as_list, label_of
+from nbtools.surgery.quantization.selection import Paths, Selection, as_list, get_module_label
 
 # If a graph overflows on the samples, a value within this factor of the limit may do so on other inputs.
 _HEADROOM = 8
@@ -62,8 +62,8 @@ def to_float16(
     """
     excluded, blocked = Selection("exclude", exclude, editor.bundle), as_list(op_block_list)
     present = {node.op_type for model in editor.bundle.values() for node in model.graph.all_nodes()}
-    if unknown := [op_type for op_type in blocked if op_type not in present | operator_names()]:
-        raise unknown_name_error("operator", unknown[0], present | operator_names())
+    if unknown := [op_type for op_type in blocked if op_type not in present | list_operator_names()]:
+        raise unknown_name_error("operator", unknown[0], present | list_operator_names())
     if absent := [op_type for op_type in blocked if op_type not in present]:
         editor.notes.append(f"These graphs have no {' or '.join(absent)}, so blocking that changes nothing.")
     if any(value.dtype == FLOAT16 for model in editor.bundle.values() for value in model.graph.initializers.values()):
@@ -118,10 +118,10 @@ def _convert(draft: Draft, kept: Mapping[ir.Node, str], cache_names: Mapping[str
     if not any(map(_reads_a_weight, float_nodes)):
         draft.skip(None, "it has no float32 weight")
         return
-    skipped = {label_of(node): node for node in float_nodes if node in kept}
+    skipped = {get_module_label(node): node for node in float_nodes if node in kept}
     for node in skipped.values():
         draft.skip(node, kept[node])
-    draft.matched += len(set(map(label_of, nodes)) - skipped.keys())
+    draft.matched += len(set(map(get_module_label, nodes)) - skipped.keys())
     convert_to_float16(draft, nodes, cache_names, ranges.masks)
 
 
@@ -175,7 +175,7 @@ def _describe_overflow(draft: Draft, ranges: ValueRanges, is_kept: bool) -> Iter
     """Yield a note if the graph's values exceed the float16 range, or come close to it."""
     peaks: dict[str, float] = defaultdict(float)
     for node in draft.graph.all_nodes():
-        peaks[label_of(node)] = max(peaks[label_of(node)], _get_abs_max(node, ranges))
+        peaks[get_module_label(node)] = max(peaks[get_module_label(node)], _get_abs_max(node, ranges))
     worst = max(peaks, key=peaks.__getitem__, default="")
     finding = f"{worst} reaches {peaks[worst]:,.0f}, and float16 ends at {FLOAT16_MAX:,.0f}"
     if over := [label for label, peak in peaks.items() if peak > FLOAT16_MAX]:

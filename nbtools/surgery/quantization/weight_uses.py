@@ -9,12 +9,12 @@ from typing import Protocol
 import numpy as np
 import onnx_ir as ir
 
-from nbtools.graph.analysis.linear_layers import array_of, stored_matrix
+from nbtools.graph.analysis.linear_layers import get_array, get_stored_matrix
 from nbtools.graph.values import constant_of, name_of
 from nbtools.graph.weights import Contents
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.perform import BundleEditor
-from nbtools.surgery.quantization.selection import Selection, label_of
+from nbtools.surgery.quantization.selection import Selection, get_module_label
 
 _PRODUCTS = ("MatMul", "Gemm", "FusedGemm")
 _UNSUPPORTED = ("Conv", "ConvTranspose", "FusedConv", "FusedMatMul", "GemmFastGelu", "LSTM", "GRU", "Attention")
@@ -41,7 +41,7 @@ class WeightUse:
 
     @property
     def array(self) -> np.ndarray:
-        return array_of(self.weight)
+        return get_array(self.weight)
 
     @property
     def operand(self) -> ir.Value | None:
@@ -84,7 +84,7 @@ def quantize_bundle(
                 # An embedding follows the product that it is tied to, or the file would hold the weight twice.
                 leader = tied.get(identify(use), use.node) if use.is_lookup else use.node
                 if leader in excluded:
-                    draft.skip(use.node, f"it shares its weight with {label_of(leader)}, which is excluded")
+                    draft.skip(use.node, f"it shares its weight with {get_module_label(leader)}, which is excluded")
                     continue
                 weight_format = choose_format(leader)
                 key = identify(use), use.is_transposed, weight_format
@@ -102,7 +102,7 @@ def quantize_bundle(
 
 def _match_weight_use(node: ir.Node) -> WeightUse | None:
     is_lookup = node.op_type == "Gather" and node.attributes.get_int("axis", 0) == 0
-    found = stored_matrix(node.inputs[0 if is_lookup else 1]) if is_lookup or node.op_type in _PRODUCTS else None
+    found = get_stored_matrix(node.inputs[0 if is_lookup else 1]) if is_lookup or node.op_type in _PRODUCTS else None
     if found is None or (tensor := constant_of(found[0])) is None or tensor.dtype not in _FLOATS or not tensor.size:
         return None
     weight, is_transposed = found

@@ -14,7 +14,7 @@ import traitlets
 from PIL import Image
 
 from nbtools.base.errors import Error, explain_errors
-from nbtools.data.images import opened_images
+from nbtools.data.images import load_images
 from nbtools.data.inputs import as_array
 from nbtools.widgets.display import display_with_fallback
 
@@ -78,7 +78,7 @@ def pointer(image: Any, segment: Callable[..., Any]) -> Pointer:
     """
     if not callable(segment):
         raise Error(f"segment must be a function of points, labels and box, not {type(segment).__name__}.")
-    return Pointer(opened_images([image])[0], segment)
+    return Pointer(load_images([image])[0], segment)
 
 
 def _to_data_url(image: Image.Image) -> str:

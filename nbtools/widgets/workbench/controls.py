@@ -16,7 +16,7 @@ from nbtools.base.errors import Error
 from nbtools.graph.view import Viewer
 from nbtools.render import to_html
 from nbtools.render.page import Block, Code, Page, Table, Text, describe, describes
-from nbtools.session.catalogue import definitions
+from nbtools.session.catalogue import list_surgeries
 from nbtools.session.session import Session
 from nbtools.widgets.display import display_with_fallback
 from nbtools.widgets.workbench.dom.elements import Child, Element, box, button, element, hint, span
@@ -334,7 +334,7 @@ class SurgeryPicker(_SessionControl):
         return self._panel.viewer
 
     def _describe_contents(self) -> list[Block]:
-        rows = [(each.name, str(each.__doc__).partition("\n")[0]) for each in definitions()]
+        rows = [(each.name, str(each.__doc__).partition("\n")[0]) for each in list_surgeries()]
         return [Table(("", ""), rows), describe(self._session.history)]
 
 

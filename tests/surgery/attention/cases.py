@@ -5,23 +5,23 @@ from functools import cache
 import numpy as np
 
 import nbtools as nb
-from nbtools.models.common.tiny import small_decoder
+from nbtools.models.common.tiny import build_tiny_decoder
 from nbtools.session.workspace import Workspace
 from tests.models import assert_close, batch, exported, logits_of, prompts_for, source_for
 
 # What the tiny models lack. The fused rotary embedding needs a head size of 16.
 _EXTRA_MODELS = {
     "wide": lambda: nb.tiny("mistral", head_dim=16, num_hidden_layers=2),
-    "partial": lambda: small_decoder(
+    "partial": lambda: build_tiny_decoder(
         "gpt_neox", num_attention_heads=1, num_hidden_layers=2, rope_parameters={"partial_rotary_factor": 0.5}
     ),
     # Twelve heads give slopes that bfloat16 rounds, and a head size of 4.
     "alibi": lambda: nb.tiny(
         "falcon", alibi=True, multi_query=False, hidden_size=48, num_attention_heads=12, num_hidden_layers=2
     ),
-    "bloom": lambda: small_decoder("bloom", num_hidden_layers=2),
+    "bloom": lambda: build_tiny_decoder("bloom", num_hidden_layers=2),
     # Capped scores, low enough to matter, and a window in every other layer.
-    "capped": lambda: small_decoder(
+    "capped": lambda: build_tiny_decoder(
         "gemma2", num_hidden_layers=2, num_key_value_heads=2, head_dim=16, sliding_window=8, attn_logit_softcapping=0.5
     ),
 }

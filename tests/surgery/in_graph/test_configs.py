@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nbtools as nb
-from nbtools.parity.text.in_graph import attributed
+from nbtools.parity.text.in_graph import attribute_difference
 from nbtools.surgery import generation_loop, generation_op
 from tests.models import exported, prompts_for
 from tests.surgery.in_graph.configured import run_snippet, with_config
@@ -68,7 +68,7 @@ def test_parity_cites_only_the_differences_that_can_apply_to_the_call():
     differing = replace(session.parity(), finding="different search", verdict="The search differs.")
 
     def verdict(**settings):
-        return attributed(differing, session.bundle, settings).verdict
+        return attribute_difference(differing, session.bundle, settings).verdict
 
     assert "known difference" not in verdict()
     assert "temperature" not in verdict()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nbtools as nb
-from nbtools.parity.text.in_graph import most_new_tokens
+from nbtools.parity.text.in_graph import get_max_new_tokens
 from nbtools.surgery import generation_loop, generation_op
 from tests.models import batch, exported
 from tests.rope import BUILDERS, THRESHOLD, exported_rope
@@ -30,7 +30,7 @@ def test_the_operator_refuses_exactly_the_calls_that_would_rebuild_it(search):
     model, session = BUILDERS["longrope"](), exported_rope("longrope")
     session.apply(generation_op(**SEARCHES[search]))
     short, long = batch(2, 12, padded=True), batch(2, THRESHOLD + 1, padded=True)
-    assert most_new_tokens(session.bundle, 12) == 5
+    assert get_max_new_tokens(session.bundle, 12) == 5
     for prompts, new in (short, 5), (long, 8):
         expected = model.generate(**prompts, **SEARCHES[search], max_new_tokens=new)
         np.testing.assert_array_equal(session.generate(**prompts, max_new_tokens=new).sequences, expected)

@@ -12,23 +12,23 @@ from nbtools.base.errors import Error
 from nbtools.bundle.bundle import MODEL
 from nbtools.graph.values import name_of
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.in_graph_search import SearchCall, SearchOutput, run_file, runs
+from nbtools.runtime.in_graph_search import SearchCall, SearchOutput, register_caller, run_file
 from nbtools.surgery.builder import INT64
 from nbtools.surgery.in_graph.assembly import choose_default_length
 from nbtools.surgery.in_graph.hooks import PLACEHOLDER, SingleFileHooks
 from nbtools.surgery.in_graph.loop.inputs import encode_settings, list_model_inputs
-from nbtools.surgery.in_graph.loop.settings import Settings, settings_of
+from nbtools.surgery.in_graph.loop.settings import LoopSettings, read_loop_settings
 
 _EXAMPLE_IDS = [11, 12, 13]
 
 
-@runs("generation_loop")
+@register_caller("generation_loop")
 def run_loop(engine: Engine, call: SearchCall) -> SearchOutput:
     """Run one call of `generate` on the file in `engine`."""
     input_names = set(map(name_of, engine.bundle[MODEL].graph.inputs))
     given = {**call.settings, "seed": call.seed, "max_new_tokens": call.max_new_tokens}
     # The prompt already holds the start token, and the setting may be a list with one for each row.
-    settings = settings_of({**given, "decoder_start_token_id": None})
+    settings = read_loop_settings({**given, "decoder_start_token_id": None})
     _check_search_kind(settings, input_names)
     feeds = encode_settings(settings, "num_beams" in input_names, "do_sample" in input_names)
     feeds["max_new_tokens"] = np.array(settings.max_new_tokens, np.int64)
@@ -58,7 +58,7 @@ def detect_language(engine: Engine, features: np.ndarray, start: int) -> np.ndar
     return run_file(engine, feeds)["prefixed_sequences"][:, 1]
 
 
-def _check_search_kind(settings: Settings, input_names: set[str]) -> None:
+def _check_search_kind(settings: LoopSettings, input_names: set[str]) -> None:
     """Refuse settings that ask for another kind of search than the file holds."""
     if (settings.num_beams > 1) != ("num_beams" in input_names):
         setting = f"num_beams={settings.num_beams}"

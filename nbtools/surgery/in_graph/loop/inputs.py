@@ -16,7 +16,7 @@ from nbtools.surgery.builder import BOOL, FLOAT, INT64, Dims, Symbol, constant, 
 from nbtools.surgery.in_graph import guards
 from nbtools.surgery.in_graph.guards import Rule, Rules
 from nbtools.surgery.in_graph.hooks import LoopInputs, SettingInputs
-from nbtools.surgery.in_graph.loop.settings import MOST_ROWS, Settings
+from nbtools.surgery.in_graph.loop.settings import MOST_ROWS, LoopSettings
 from nbtools.surgery.in_graph.tensors import size
 
 EARLY_STOPPING = {False: 0, True: 1, "never": 2}
@@ -48,7 +48,7 @@ _SAMPLING_INPUTS = {
 _LENGTH_CAP = 2**40
 
 
-def encode_settings(settings: Settings, has_beams: bool, do_sample: bool) -> dict[str, np.ndarray]:
+def encode_settings(settings: LoopSettings, has_beams: bool, do_sample: bool) -> dict[str, np.ndarray]:
     """Convert `settings` into an array for each optional input that a file with this kind of search has."""
     types = {**_COMMON_INPUTS, **(_BEAM_INPUTS if has_beams else {}), **(_SAMPLING_INPUTS if do_sample else {})}
     values = {**dict(settings), "early_stopping": EARLY_STOPPING[settings.early_stopping]}
@@ -68,7 +68,7 @@ def list_model_inputs(bundle: Bundle) -> dict[str, tuple[ir.DataType, Dims]]:
 
 
 @section("decoder_prompt")
-def declare_inputs(bundle: Bundle, settings: Settings, decoder_prompt: list[int] | None) -> LoopInputs:
+def declare_inputs(bundle: Bundle, settings: LoopSettings, decoder_prompt: list[int] | None) -> LoopInputs:
     """Add the file's inputs. `decoder_prompt` is the default of an encoder-decoder's `decoder_input_ids`."""
     main, *masks = (graph_input(name, dtype, dims) for name, (dtype, dims) in list_model_inputs(bundle).items())
     setting_inputs = {"max_new_tokens": graph_input("max_new_tokens", INT64, [])}

@@ -28,7 +28,7 @@ _Int64 = Annotated[int, Field(ge=0, lt=2**63)]
 _ACCEPTED_AND_IGNORED = ("use_cache", "return_dict_in_generate")
 
 
-class Settings(SurgerySettings):
+class LoopSettings(SurgerySettings):
     """The settings that the loop honours. Except for the length, each default is the value that does nothing."""
 
     surgery = "generation_loop"
@@ -59,26 +59,26 @@ class Settings(SurgerySettings):
     seed: _Int64 = UNSET
 
 
-def settings_of(effective: Mapping[str, Any]) -> Settings:
+def read_loop_settings(effective: Mapping[str, Any]) -> LoopSettings:
     """Validate the effective settings of one `generate` call on a file that holds the loop."""
-    return Settings.parse(effective, passed=None)
+    return LoopSettings.parse(effective, passed=None)
 
 
-def checked(saved: Mapping[str, Any], passed: Mapping[str, Any], vocab_size: int) -> Settings:
+def validate_loop_settings(saved: Mapping[str, Any], passed: Mapping[str, Any], vocab_size: int) -> LoopSettings:
     """Merge the surgery's arguments over the model's generation config (`saved`), and validate the result."""
     if passed.get("max_length") is not None:
         raise Error("generation_loop cannot honour max_length: the file counts new tokens. Pass max_new_tokens.")
-    known = {*Settings.model_fields, *SEARCH_SETTINGS, *OUTSIDE_THE_SEARCH, *_ACCEPTED_AND_IGNORED, "max_length"}
+    known = {*LoopSettings.model_fields, *SEARCH_SETTINGS, *OUTSIDE_THE_SEARCH, *_ACCEPTED_AND_IGNORED, "max_length"}
     if unknown := [name for name in passed if name not in known]:
-        raise unknown_name_error("generation_loop setting", unknown[0], Settings.model_fields)
-    refuse_outside_settings(Settings.surgery, saved, passed)
-    settings = Settings.parse({**SAMPLING_DEFAULTS, **saved, **passed}, passed)
+        raise unknown_name_error("generation_loop setting", unknown[0], LoopSettings.model_fields)
+    refuse_outside_settings(LoopSettings.surgery, saved, passed)
+    settings = LoopSettings.parse({**SAMPLING_DEFAULTS, **saved, **passed}, passed)
     check_tokens(passed, vocab_size)
     _validate_combination(settings)
     return settings
 
 
-def _validate_combination(settings: Settings) -> None:
+def _validate_combination(settings: LoopSettings) -> None:
     returned, beams = settings.num_return_sequences, settings.num_beams
     if returned > beams and (beams > 1 or not settings.do_sample):
         raise Error(f"num_return_sequences={returned} needs as many beams, or sampling. Raise num_beams from {beams}.")

@@ -20,9 +20,9 @@ from nbtools.surgery.in_graph.inlining import GraphInliner, install_single_file,
 from nbtools.surgery.in_graph.loop.calling import write_snippet
 from nbtools.surgery.in_graph.loop.inputs import declare_inputs, validate_inputs
 from nbtools.surgery.in_graph.loop.search import BeamSearchBuilder, build_greedy_search
-from nbtools.surgery.in_graph.loop.settings import Settings, checked
-from nbtools.surgery.in_graph.settings import start_token, without_idle
-from nbtools.surgery.kv_cache.dynamic import growing
+from nbtools.surgery.in_graph.loop.settings import LoopSettings, validate_loop_settings
+from nbtools.surgery.in_graph.settings import drop_unused_settings, get_start_token
+from nbtools.surgery.kv_cache.dynamic import make_cache_dynamic
 from nbtools.surgery.perform import BundleEditor
 
 _OUTPUT_SHAPES: dict[str, Dims] = {
@@ -54,21 +54,21 @@ def generation_loop(editor: BundleEditor, **settings: Any) -> None:
     hooks = find_hooks(inner)
     saved, settings = hooks.normalize_loop_settings(read_generation_config(inner), settings)
     search_settings = {name: value for name, value in settings.items() if name not in hooks.prompt_settings}
-    resolved = checked(saved, search_settings, inner.text_spec.vocab_size)
+    resolved = validate_loop_settings(saved, search_settings, inner.text_spec.vocab_size)
     check_use_cache(inner, settings)
     prompt = None
     if inner.text_spec.encoder_input:
-        start = start_token(resolved.decoder_start_token_id, resolved.bos_token_id)
+        start = get_start_token(resolved.decoder_start_token_id, resolved.bos_token_id)
         prompt = hooks.build_decoder_prompt(start, settings)
     model = _build_model(cut_to_last_position(inner), hooks, resolved, prompt, is_cache_enabled(inner, settings))
-    used, notes = without_idle(settings, resolved.do_sample, resolved.num_beams > 1)
+    used, notes = drop_unused_settings(settings, resolved.do_sample, resolved.num_beams > 1)
     snippet = write_snippet(hooks, {**saved, **used, "do_sample": resolved.do_sample}, prompt)
     install_single_file(editor, model, inner=inner, settings=resolved.for_generate(used), snippet=snippet, notes=notes)
 
 
 def _switch_to_dynamic_cache(editor: BundleEditor) -> Bundle:
     before = editor.bundle
-    growing(editor)
+    make_cache_dynamic(editor)
     if editor.bundle is not before:
         editor.notes.append(
             "The loop has one decoder, with a dynamic KV cache: writing into a buffer in place takes IO binding, which "
@@ -80,7 +80,7 @@ def _switch_to_dynamic_cache(editor: BundleEditor) -> Bundle:
 
 
 def _build_model(
-    bundle: Bundle, hooks: SingleFileHooks, settings: Settings, decoder_prompt: list[int] | None, use_cache: bool
+    bundle: Bundle, hooks: SingleFileHooks, settings: LoopSettings, decoder_prompt: list[int] | None, use_cache: bool
 ) -> ir.Model:
     """Build the file. `decoder_prompt` is an encoder-decoder's default prompt, and `None` for a decoder-only model."""
     inliner = GraphInliner(bundle)

@@ -14,8 +14,8 @@ from nbtools.bundle.specs import TextSpec
 from nbtools.surgery.in_graph.assembly import read_generation_config
 from nbtools.surgery.in_graph.hooks import PLACEHOLDER, OperatorModelType, SingleFileHooks, find_hooks
 from nbtools.surgery.in_graph.search_op.contract import USE_THE_LOOP, ModelContracts, derive_contracts
-from nbtools.surgery.in_graph.search_op.settings import KEYWORDS, Settings, Variant, validate_settings
-from nbtools.surgery.in_graph.settings import check_tokens, refuse_outside_settings, start_token
+from nbtools.surgery.in_graph.search_op.settings import KEYWORDS, OperatorSettings, Variant, validate_settings
+from nbtools.surgery.in_graph.settings import check_tokens, get_start_token, refuse_outside_settings
 
 Operator = Literal["BeamSearch", "GreedySearch", "Sampling"]
 
@@ -39,7 +39,7 @@ class OperatorPlan:
         decoder_prompt: The default prompt of an encoder-decoder's decoder. Empty for a decoder-only model.
     """
 
-    settings: Settings
+    settings: OperatorSettings
     variant: Variant
     contracts: ModelContracts
     hooks: SingleFileHooks
@@ -53,7 +53,7 @@ class OperatorPlan:
             raise unknown_name_error("generation_op setting", unknown[0], KEYWORDS)
         saved = read_generation_config(bundle)
         variant = Variant.of(given)
-        refuse_outside_settings(Settings.surgery, saved, given)
+        refuse_outside_settings(OperatorSettings.surgery, saved, given)
         settings = validate_settings({**saved, **given}, saved)
         hooks = find_hooks(bundle)
         plan = cls(settings, variant, derive_contracts(bundle, _require_model_type(hooks), variant), hooks, saved)
@@ -106,7 +106,7 @@ class OperatorPlan:
 
     @property
     def start_token_id(self) -> int:
-        return start_token(self.settings.decoder_start_token_id, self.settings.bos_token_id)
+        return get_start_token(self.settings.decoder_start_token_id, self.settings.bos_token_id)
 
     @property
     def top_k(self) -> int | None:

@@ -16,10 +16,10 @@ from nbtools.data.inputs import cast_safely
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import name_of, required_inputs
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.in_graph_search import SearchCall, SearchOutput, run_file, runs
+from nbtools.runtime.in_graph_search import SearchCall, SearchOutput, register_caller, run_file
 from nbtools.surgery.in_graph.search_op.inputs import SEED_MODULUS
 from nbtools.surgery.in_graph.search_op.plan import OperatorPlan
-from nbtools.surgery.in_graph.search_op.settings import Settings, validate_settings
+from nbtools.surgery.in_graph.search_op.settings import OperatorSettings, validate_settings
 
 MASK_INPUTS = ("vocab_mask", "prefix_vocab_mask", "presence_mask")
 
@@ -28,7 +28,7 @@ _GREEDY_INPUT_COUNT = 7
 _GREEDY_ATTRIBUTES = ("decoder", "init_decoder", "model_type", "eos_token_id", "pad_token_id", "no_repeat_ngram_size")
 
 
-@runs("generation_op", keywords=MASK_INPUTS)
+@register_caller("generation_op", keywords=MASK_INPUTS)
 def run_operator(engine: Engine, call: SearchCall) -> SearchOutput:
     """Run one call of `generate` on the file in `engine`."""
     plan = OperatorPlan.from_single_file(engine.bundle)
@@ -78,7 +78,7 @@ def build_feeds(bundle: Bundle, call: SearchCall) -> dict[str, np.ndarray]:
     return {name: cast_safely(name, values[name], value.dtype.numpy()) for name, value in inputs.items() if value.dtype}
 
 
-def _check_fixed_settings(plan: OperatorPlan, requested: Settings, call: SearchCall) -> None:
+def _check_fixed_settings(plan: OperatorPlan, requested: OperatorSettings, call: SearchCall) -> None:
     """Refuse a call that changes a setting which is an attribute of the operator, or which chose the operator."""
     fixed = ["eos_token_id", "no_repeat_ngram_size"]
     fixed += ["do_sample", "temperature", "top_k", "top_p"] * requested.do_sample
@@ -93,7 +93,7 @@ def _check_fixed_settings(plan: OperatorPlan, requested: Settings, call: SearchC
         raise Error("output_scores needs BeamSearch's third output. Apply generation_op(output_token_scores=True).")
 
 
-def _check_size(plan: OperatorPlan, requested: Settings, call: SearchCall) -> None:
+def _check_size(plan: OperatorPlan, requested: OperatorSettings, call: SearchCall) -> None:
     """Refuse lengths that the operator cannot run, or for which it would allocate too much memory."""
     rows, prompt_length = call.prompt.shape
     length = prompt_length + call.max_new_tokens
@@ -148,13 +148,13 @@ def is_mask_derivable(plan: OperatorPlan, ids: np.ndarray, mask: np.ndarray) -> 
     return np.array_equal(mask, ids != plan.pad_token_id) and not (plan.pads_with_end_token and is_padded_after_text)
 
 
-def _build_setting_feeds(requested: Settings, call: SearchCall) -> dict[str, Any]:
+def _build_setting_feeds(requested: OperatorSettings, call: SearchCall) -> dict[str, Any]:
     derived = {"max_length": call.prompt.shape[1] + call.max_new_tokens, "seed": call.seed % SEED_MODULUS}
     return {name: [value] for name, value in {**requested.model_dump(), **derived}.items()}
 
 
 def _build_mask_feeds(
-    plan: OperatorPlan, requested: Settings, call: SearchCall, inputs: Mapping[str, ir.Value]
+    plan: OperatorPlan, requested: OperatorSettings, call: SearchCall, inputs: Mapping[str, ir.Value]
 ) -> dict[str, np.ndarray]:
     """Build the three masks from those that the call gives, and add the tokens that it suppresses."""
     per_row = (len(call.prompt), plan.vocab_size)
@@ -198,7 +198,7 @@ def _build_greedy_engine(engine: Engine) -> Engine:
 
 
 def _convert_outputs(
-    plan: OperatorPlan, requested: Settings, call: SearchCall, outputs: Mapping[str, np.ndarray]
+    plan: OperatorPlan, requested: OperatorSettings, call: SearchCall, outputs: Mapping[str, np.ndarray]
 ) -> SearchOutput:
     """Pad and cut the outputs as transformers does. The file fills its rows up to `max_length`, not to the longest."""
     prompt_length = call.prompt.shape[1]

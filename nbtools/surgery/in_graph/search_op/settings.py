@@ -17,7 +17,7 @@ _Int32 = Annotated[int, Field(ge=0, lt=2**31)]
 _PositiveInt32 = Annotated[int, Field(ge=1, lt=2**31)]
 
 
-class Settings(SurgerySettings):
+class OperatorSettings(SurgerySettings):
     """The settings that ONNX Runtime's search operators honour, with transformers' defaults."""
 
     surgery = "generation_op"
@@ -82,10 +82,10 @@ class Variant(SurgerySettings):
     external_data: bool = False
 
 
-def validate_settings(settings: Mapping[str, Any], saved: Mapping[str, Any]) -> Settings:
+def validate_settings(settings: Mapping[str, Any], saved: Mapping[str, Any]) -> OperatorSettings:
     """Validate the effective `settings` for the operators. `saved` is the model's `generation_config`."""
     passed = [name for name in SEARCH_SETTINGS if name not in saved or _differ(settings.get(name), saved[name])]
-    result = Settings.parse(settings, passed)
+    result = OperatorSettings.parse(settings, passed)
     if any(len(word) != 1 for word in result.bad_words_ids):
         raise Error("ONNX Runtime's search operators ban single tokens only, so give each of bad_words_ids one id.")
     if result.num_return_sequences > result.num_beams:
@@ -103,5 +103,5 @@ def _differ(value: Any, saved: Any) -> bool:
     return bool((value.tolist() if hasattr(value, "tolist") else value) != saved)
 
 
-KEYWORDS = {*Settings.model_fields, *Variant.model_fields, *SEARCH_SETTINGS, *OUTSIDE_THE_SEARCH, "use_cache"}
+KEYWORDS = {*OperatorSettings.model_fields, *Variant.model_fields, *SEARCH_SETTINGS, *OUTSIDE_THE_SEARCH, "use_cache"}
 """Every keyword that `generation_op` takes."""

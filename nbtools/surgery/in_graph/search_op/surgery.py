@@ -20,8 +20,8 @@ from nbtools.surgery.in_graph.search_op.notes import write_notes, write_snippet
 from nbtools.surgery.in_graph.search_op.plan import OperatorPlan
 from nbtools.surgery.in_graph.search_op.settings import Variant
 from nbtools.surgery.in_graph.search_op.subgraphs import DECODE, ENCODER, PREFILL
-from nbtools.surgery.in_graph.settings import without_idle
-from nbtools.surgery.kv_cache.dynamic import growing
+from nbtools.surgery.in_graph.settings import drop_unused_settings
+from nbtools.surgery.kv_cache.dynamic import make_cache_dynamic
 from nbtools.surgery.kv_cache.indirect_cache import indirect_cache
 from nbtools.surgery.perform import BundleEditor, perform
 
@@ -45,7 +45,7 @@ def generation_op(editor: BundleEditor, **settings: Any) -> None:
         return
     plan = OperatorPlan.create(editor.bundle, settings)
     check_use_cache(editor.bundle, settings)
-    growing(editor)
+    make_cache_dynamic(editor)
     if plan.variant.pad_vocab:
         editor.require(pad_vocab())
     model, subgraphs = build_operator_model(*_prepare_graphs(plan, editor.bundle))
@@ -68,7 +68,7 @@ def generation_op(editor: BundleEditor, **settings: Any) -> None:
 def _choose_generate_defaults(plan: OperatorPlan, given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """Choose the settings that `generate` on the file starts from, and write notes on those that have no effect."""
     search_settings = {name: value for name, value in given.items() if name not in Variant.model_fields}
-    used, notes = without_idle(search_settings, plan.settings.do_sample, plan.has_beams)
+    used, notes = drop_unused_settings(search_settings, plan.settings.do_sample, plan.has_beams)
     seed = {"seed": plan.variant.seed} if type(plan.variant.seed) is int else {}
     return plan.settings.for_generate(used) | seed, notes
 

@@ -16,7 +16,7 @@ from nbtools.graph.view import Viewer
 from nbtools.render.page import Page, plot_picture
 from nbtools.render.results.parity import tone_of
 from nbtools.render.results.session import split_docstring
-from nbtools.session.catalogue import Entry, definitions, try_out
+from nbtools.session.catalogue import CatalogueEntry, dry_run, list_surgeries
 from nbtools.session.session import Session
 from nbtools.session.step import Step
 from nbtools.surgery.definition import Definition
@@ -87,7 +87,7 @@ class SurgeryPanel:
         welcome = box("stack", "Pick a surgery on the left to preview what it would change.", hint(_OPTIMIZE_HELP))
         return box("columns", left, self._draw_detail(picked[0]) if picked else welcome)
 
-    def _draw_item(self, definition: Definition, entry: Entry | None) -> Element:
+    def _draw_item(self, definition: Definition, entry: CatalogueEntry | None) -> Element:
         """Draw a list item. A surgery that does not fit can still be picked, since other parameters may fit."""
         remark = entry.remark if entry else "Checking…"
         label = box("", heading(definition.name), hint(remark), data_fits=entry and entry.fits)
@@ -187,20 +187,22 @@ class BackgroundCatalogue:
     def __init__(self, state: WorkbenchState, session: Session) -> None:
         self._state, self._session = state, session
         self._bundle: Bundle | None = None
-        self._entries: dict[Definition, Entry | None] = {}
+        self._entries: dict[Definition, CatalogueEntry | None] = {}
 
-    def entries(self) -> list[tuple[Definition, Entry | None]]:
+    def entries(self) -> list[tuple[Definition, CatalogueEntry | None]]:
         """Return each surgery with its entry for the current graphs. A pending entry is `None`, and redraws later."""
         if (bundle := self._session.bundle) is not self._bundle:
             self._bundle, self._entries = bundle, {}
-        known = definitions()
+        known = list_surgeries()
         if new := [each for each in known if each not in self._entries]:
             self._entries.update(dict.fromkeys(new))
             # Start after a delay, so as not to compete with the undo that caused this, or with the next one.
             threading.Timer(_START_DELAY_SECONDS, self._fill_entries, (new, bundle, self._entries)).start()
         return [(each, self._entries[each]) for each in known]
 
-    def _fill_entries(self, waiting: list[Definition], bundle: Bundle, entries: dict[Definition, Entry | None]) -> None:
+    def _fill_entries(
+        self, waiting: list[Definition], bundle: Bundle, entries: dict[Definition, CatalogueEntry | None]
+    ) -> None:
         while waiting and self._is_wanted(entries):
             # A dry run yields to a cell or a job, and is retried afterwards.
             with suppress(Cancelled):
@@ -209,7 +211,9 @@ class BackgroundCatalogue:
                 self._state.redraw()
             time.sleep(_PAUSE_SECONDS)
 
-    def _run_dry(self, definition: Definition, bundle: Bundle, entries: dict[Definition, Entry | None]) -> Entry:
+    def _run_dry(
+        self, definition: Definition, bundle: Bundle, entries: dict[Definition, CatalogueEntry | None]
+    ) -> CatalogueEntry:
         def cancel_if_busy(_activity: str = "") -> None:
             if self._state.job or KERNEL_LOCK.is_cell_waiting or not self._is_wanted(entries):
                 raise Cancelled
@@ -217,11 +221,11 @@ class BackgroundCatalogue:
         cancel_if_busy()
         with KERNEL_LOCK.hold(cancel_if_busy, cancel=lambda: None), progress.listening(cancel_if_busy):
             try:
-                return try_out(definition, bundle)
+                return dry_run(definition, bundle)
             except Exception as error:
-                return Entry(definition, False, format_error(error))
+                return CatalogueEntry(definition, False, format_error(error))
 
-    def _is_wanted(self, entries: dict[Definition, Entry | None]) -> bool:
+    def _is_wanted(self, entries: dict[Definition, CatalogueEntry | None]) -> bool:
         """Tell whether `entries` is still for the graphs on display, and the interpreter is not shutting down."""
         is_current = entries is self._entries and self._state.session is self._session
         return is_current and threading.main_thread().is_alive()

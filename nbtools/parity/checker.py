@@ -40,7 +40,7 @@ class Samples:
     """Compares another state on the same samples."""
 
 
-class Checking:
+class ParityChecker:
     """Takes a verdict on the samples to the final one."""
 
     def __init__(self, log: StepLog, engine: Engine, steps: Sequence[StepRecord], samples: Samples) -> None:
