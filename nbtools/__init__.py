@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _display.install(
     text="nbtools.render:to_text",
     html="nbtools.render:to_html",
-    figure="nbtools.render.plots:figure_of",
+    figure="nbtools.render.plots:draw_figure",
     widget="nbtools.widgets.netron.widget:NetronWidget",
     document="nbtools.widgets.offline:document",
 )

@@ -249,7 +249,7 @@ class Session(Displayable):
         """Generate on ONNX Runtime, as transformers' `generate` does.
 
         Args:
-            inputs: A text, a chat, audio or an image, or a list of them. Leave it out to pass `input_ids=` and the like.
+            inputs: A text, a chat, audio or an image, or a list of them. Leave it out to pass `input_ids=` instead.
             **kwargs: transformers' generation settings, such as `max_new_tokens` and `num_beams`. Each is honoured,
                 or refused by name.
 

@@ -42,7 +42,7 @@ def _shared_exports(monkeypatch):
             return export(model, **options)
 
     monkeypatch.setattr(exporting, "export", shared_export)
-    monkeypatch.setattr("nbtools.models.tiny", remembered_tiny)
+    monkeypatch.setattr("nbtools.models.registry.tiny", remembered_tiny)
 
 
 def run_python(block, names):

@@ -114,9 +114,11 @@ def test_every_layout_has_a_cache():
     assert set(CACHES) == set(CacheLayout)
 
 
-@pytest.mark.parametrize("name", ["shared_cache", "static_cache", "indirect_cache"])
-def test_the_layout_of_a_release_folder_is_inferred(name):
-    assert f"{kept(name).bundle.cache.layout}_cache" == name
+@pytest.mark.parametrize(
+    ("name", "layout"), [("decoder", "dynamic"), ("static_cache", "static"), ("indirect_cache", "indirect")]
+)
+def test_the_layout_of_a_release_folder_is_inferred(name, layout):
+    assert kept(name).bundle.cache.layout == layout
 
 
 @pytest.mark.parametrize(
