@@ -29,10 +29,9 @@ from nbtools.generation.request import Request
 from nbtools.generation.result import Generation
 from nbtools.generation.settings import effective_settings, without_tuning
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.layout import check_verified_limits, get_capacity
+from nbtools.runtime.layout import check_verified_limits, find_window_unsafe_to_pad, get_capacity
 
 # For a query whose keys are all masked, PyTorch's attention gives zeros, and these give the mean of the values.
-_AVERAGE_WHEN_ALL_IS_MASKED = ("Softmax", "MultiHeadAttention", "DecoderMaskedMultiHeadAttention")
 _IMAGE_KEYWORDS = ("pixel_values", "images", "image")
 
 
@@ -147,10 +146,9 @@ class Generator:
 
     def _check_right_padding(self, mask: np.ndarray, bundle: Bundle) -> None:
         """Refuse right padding that fills an attention window, since the last position would then see no token."""
-        window = min(set(self.spec.thresholds) - {self.spec.rope_changes_after}, default=None)
-        if window is None or (sees_a_token := mask[:, -window:].any(axis=1)).all():
+        if mask[:, -1].all() or (window := find_window_unsafe_to_pad(bundle)) is None:
             return
-        if any(node.op_type in _AVERAGE_WHEN_ALL_IS_MASKED for graph in bundle.values() for node in graph.graph):
+        if not (sees_a_token := mask[:, -window:].any(axis=1)).all():
             raise Error(
                 f"Row {sees_a_token.argmin()} ends in at least {window} tokens of padding, which fill the model's "
                 "attention window. This graph's attention differs from PyTorch's there. Pad on the left."
