@@ -197,3 +197,8 @@ class ForwardSpec(ModelSpec):
     @property
     def min_tolerances(self) -> Mapping[str, float]:
         return self.tolerances
+
+    @property
+    def typical_sizes(self) -> dict[str, int]:
+        """The size of each axis in a dummy input."""
+        return {name: axis.typical for name, axis in self.axes.items()} | (self.fixed.sizes if self.fixed else {})

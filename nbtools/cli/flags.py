@@ -50,6 +50,8 @@ def _add_export_flags(command: ArgumentParser) -> None:
     command.add_argument("model", metavar="MODEL", help="a hub id, or a checkpoint's folder")
     command.add_argument("-o", "--output", metavar="DIR", required=True, help="the folder to save to")
     command.add_argument("--recipe", metavar="FILE", help="a recipe.json, or a saved folder that holds one")
+    help_text = "the program to save for: onnxruntime (the default), genai, transformers.js or optimum"
+    command.add_argument("--target", metavar="NAME", default="onnxruntime", help=help_text)
     command.add_argument("--task", help="the task, where the checkpoint does not tell it")
     command.add_argument("--revision", help="a branch, tag or commit of the hub id")
     _add_overwrite_flag(command, "DIR")

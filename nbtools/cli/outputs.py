@@ -16,6 +16,12 @@ def validate_output_folder(given: str) -> Path:
     return folder
 
 
+def validate_output(given: str) -> Path:
+    """Return `given` as a path for `Session.save`: a folder, or one `.onnx` file."""
+    is_file = given.endswith(".onnx") and not Path(given).is_dir()
+    return validate_output_file(given, "model.onnx") if is_file else validate_output_folder(given)
+
+
 def validate_output_file(given: str, example: str) -> Path:
     """Return `given` as the path of a file to write. `example` is the file name to suggest if it is a folder."""
     file = as_path(given, "file")

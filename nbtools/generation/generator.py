@@ -31,7 +31,6 @@ from nbtools.generation.settings import effective_settings, without_tuning
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.layout import check_verified_limits, find_window_unsafe_to_pad, get_capacity
 
-# For a query whose keys are all masked, PyTorch's attention gives zeros, and these give the mean of the values.
 _IMAGE_KEYWORDS = ("pixel_values", "images", "image")
 
 

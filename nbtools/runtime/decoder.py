@@ -263,7 +263,29 @@ class Decoder:
         rows, total = feeds[MASK].shape
         check_verified_limits(self._spec, rows=rows, length=total)
         switches = {_BRANCH: np.array([self.length > 0]), LOGITS_TO_KEEP: np.array([int(last_only)])}
+        if self._spec.length_rules.rope_changes_after and self._cache.runs_row_by_row(rows, total):
+            return self._run_rows_with_common_rope(feeds | switches)
         return self._cache.run(self._with_largest_position(feeds) | switches)
+
+    def _run_rows_with_common_rope(self, feeds: ArraysByPort) -> GraphOutputs:
+        """Run rows one by one, each with the RoPE frequencies of the whole batch, which its largest position sets.
+
+        Each row's last token carries that position, as no earlier token sees it. Then all rows run it again, together.
+        """
+        positions, is_real = feeds[POSITIONS].copy(), feeds[MASK][:, -1] != 0
+        last_positions, largest = positions[:, -1:].copy(), positions.max()
+        positions[:, -1] = largest
+        outputs = self._cache.run({**feeds, POSITIONS: positions})
+        self._cache.roll_back(1)
+        if last_positions.max() < largest:
+            last_positions[~is_real] = largest
+        last = self._cache.run({**feeds, TOKENS: feeds[TOKENS][:, -1:], POSITIONS: last_positions})
+        redone = is_real if find_last_token_gather(self._prefill_graph) else slice(None)
+        outputs.logits[redone, -1] = last.logits[redone, -1]
+        for name, array in last.others.items():
+            if array.ndim == 3 and array.shape[:2] == (len(positions), 1):
+                outputs.others[name][:, -1] = array[:, 0]
+        return outputs
 
     def _with_largest_position(self, feeds: ArraysByPort) -> ArraysByPort:
         if Role.LARGEST_POSITION not in self._roles:

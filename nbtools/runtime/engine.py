@@ -76,7 +76,12 @@ class EngineCache:
 
 def restore_names(bundle: Bundle) -> Bundle:
     """Undo the renaming of inputs and outputs in a copy. Graphs that are fed only by their roles do not need this."""
-    if not bundle.spec.is_fed_by_name or not any(map(original_names, bundle.values())):
+    return with_exported_names(bundle) if bundle.spec.is_fed_by_name else bundle
+
+
+def with_exported_names(bundle: Bundle) -> Bundle:
+    """Return a copy whose inputs and outputs have the names that they were exported with, or else `bundle` itself."""
+    if not any(map(original_names, bundle.values())):
         return bundle
     parts, ports = {}, {}
     for part, model in bundle.items():

@@ -14,6 +14,7 @@ import onnxruntime as ort
 
 from nbtools.base import progress
 from nbtools.base.errors import Error, summarize_error
+from nbtools.graph.analysis.runtime_version import find_lowest_runtime
 from nbtools.graph.io.writing import prepare_for_loading
 from nbtools.graph.provenance import module_of, source_of
 from nbtools.graph.snapshot import snapshot
@@ -87,6 +88,7 @@ class Runner:
 
     def __init__(self, model: ir.Model, runtime_options: RuntimeOptions, part: str) -> None:
         progress.report(f"loading the {part} into ONNX Runtime")
+        _check_installed_runtime(model, part)
         self.model = model
         self._part = part
         self._device = runtime_options.device
@@ -156,8 +158,18 @@ class Runner:
             ) from error
 
 
+def _check_installed_runtime(model: ir.Model, part: str) -> None:
+    """Refuse a graph that this ONNX Runtime is too old for. On some, it would crash the process."""
+    lowest = find_lowest_runtime([model])
+    if tuple(map(int, ort.__version__.split(".")[:2])) < lowest.release:
+        raise Error(
+            f"The {part} needs {lowest}, and {ort.__version__} is installed. "
+            "Upgrade onnxruntime, or undo the step that raised the lowest runtime."
+        )
+
+
 def _extract_defaults(stripped: ir.Model) -> dict[str, np.ndarray]:
-    """Remove and return the defaults of inputs such as `logits_to_keep`. IO binding refuses an input that has one."""
+    """Remove and return the defaults of inputs such as `largest_position`. IO binding refuses an input that has one."""
     defaults = {}
     for value in stripped.graph.inputs if stripped.ir_version >= _FIRST_IR_WITH_DEFAULTS else ():
         if (tensor := value.const_value) is not None and tensor.size == 1 and tensor.dtype == ir.DataType.INT64:
@@ -170,7 +182,7 @@ def _extract_weights(stripped: ir.Model) -> dict[str, np.ndarray]:
     """Turn each large weight into external data in memory, which is read in place and has no 2 GB limit."""
     weights: dict[str, np.ndarray] = {}
     for value, tensor in large_weights(stripped.graph):
-        # Only numpy's own types lie in memory as they would in a file, so int4 and the like are left to `loadable`.
+        # Only numpy's own types lie in memory as they would in a file, so int4 and the like are left in the graph.
         if tensor.dtype.numpy().isbuiltin == 1:
             name, file = name_of(value), f"weight-{len(weights)}"
             weights[file] = np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8)

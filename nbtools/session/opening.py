@@ -16,6 +16,7 @@ from nbtools.bundle.storage.manifest import FailedParity, find_manifest
 from nbtools.graph.diff import Diff, compare
 from nbtools.graph.view import View
 from nbtools.session.session import Session
+from nbtools.session.verdicts import mark_outdated
 from nbtools.session.workspace import Workspace
 
 
@@ -32,8 +33,15 @@ def load(path: str | os.PathLike[str]) -> Session:
     if location.is_dir():
         return _open_folder(location)
     bundle = load_file(location)
-    saved = find_manifest(location.parent)
-    return Session(bundle, _make_workspace(bundle, saved.failures if saved and location.name in saved.files else ()))
+    return Session(bundle, _make_workspace(bundle, _find_recorded_failures(location)))
+
+
+def _find_recorded_failures(file: Path) -> tuple[FailedParity, ...]:
+    """Find the failed parity checks of the saved folder that `file` belongs to, perhaps in its `onnx/`."""
+    for folder in file.absolute().parents[:2]:
+        if (saved := find_manifest(folder)) and file.absolute().relative_to(folder).as_posix() in saved.files:
+            return saved.failures
+    return ()
 
 
 def _open_folder(folder: Path) -> Session:
@@ -45,6 +53,10 @@ def _open_folder(folder: Path) -> Session:
             replace(each, inherited=each.inherited or each.state != hash_state(bundle)) for each in failures
         )
     workspace = _make_workspace(bundle, failures)
+    if loaded.parity:
+        workspace.verdicts.add_measurement(
+            bundle, mark_outdated(loaded.parity) if loaded.lineage.edits else loaded.parity
+        )
     workspace.log.earlier_steps = tuple(step.surgery for step in loaded.recipe.steps)
     return Session(bundle, workspace, loaded.recipe, loaded.lineage)
 

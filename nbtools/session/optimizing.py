@@ -11,7 +11,7 @@ from nbtools.bundle.state import CacheLayout
 from nbtools.session.step import Step
 from nbtools.surgery import Surgery, fuse_activations, fuse_norms, last_token_logits, pack_qkv
 from nbtools.surgery.attention.multi_head_attention import multi_head_attention
-from nbtools.surgery.kv_cache.common import Refusal, is_fused
+from nbtools.surgery.kv_cache.common import Refusal, has_group_query_cache, is_fused
 from nbtools.surgery.kv_cache.group_query_attention import group_query_attention
 from nbtools.surgery.kv_cache.shared_buffer import shared_buffer
 from nbtools.tasks.task import Task
@@ -69,5 +69,11 @@ def _has_unfused_dynamic_cache(bundle: Bundle) -> bool:
 
 
 def _can_share(bundle: Bundle) -> bool:
-    """A merged decoder is made for other programs, which drive its cache in their own way."""
-    return _has_dynamic_cache(bundle) and not bundle.named(bundle.decoder, Role.BRANCH)
+    """Whether a shared buffer keeps the model portable.
+
+    Only `GroupQueryAttention` shares one in older ONNX Runtimes. A merged decoder is made for other programs, which
+    drive its cache in their own way.
+    """
+    if not _has_dynamic_cache(bundle) or bundle.named(bundle.decoder, Role.BRANCH):
+        return False
+    return has_group_query_cache(bundle.inside)

@@ -18,6 +18,7 @@ from nbtools.bundle.recipe import Recipe
 from nbtools.bundle.storage.identity import Lineage
 from nbtools.bundle.storage.manifest import FailedParity
 from nbtools.generation.result import Generation, Generations
+from nbtools.graph.analysis.runtime_version import find_lowest_runtime
 from nbtools.graph.analysis.sizes import SizeAccount, account_sizes
 from nbtools.graph.diff import Diff, compare
 from nbtools.graph.view import View
@@ -31,6 +32,7 @@ from nbtools.session.saving import save_session, warn_of_failures
 from nbtools.session.step import History, Step
 from nbtools.session.workspace import Workspace
 from nbtools.surgery.definition import Definition, Surgery, from_recipe
+from nbtools.targets import get_target
 from nbtools.tasks.task import Task
 
 _NO_STEPS = Recipe(())
@@ -45,6 +47,7 @@ class Session(Displayable):
         undone: The steps that `redo` would apply again.
         recipe: All surgeries since the export, to save or to replay.
         record: The patches and notes of the export.
+        lowest_runtime: The oldest release of ONNX Runtime that runs the current graphs.
         processor: The model's tokenizer or processor.
     """
 
@@ -94,6 +97,11 @@ class Session(Displayable):
     def record(self) -> ExportRecord:
         """The record of the export: its patches, how blocks were traced, and what was left out."""
         return self._start.record
+
+    @property
+    def lowest_runtime(self) -> str:
+        """The oldest release of ONNX Runtime that runs the current graphs, such as `"1.23"`."""
+        return find_lowest_runtime(self.bundle.values()).version
 
     @property
     def processor(self) -> Any:
@@ -328,13 +336,16 @@ class Session(Displayable):
         """
         return profile(self._workspace, self.bundle, inputs, kwargs)
 
-    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
-        """Write the graphs, weights, configs and recipe to a folder, all or nothing.
+    def save(self, folder: str | os.PathLike[str], *, target: str = "onnxruntime", overwrite: bool = False) -> Path:
+        """Write the graphs, weights, configs, recipe and a model card to a folder, all or nothing.
 
         If parity has failed on this model, a warning says so and the folder keeps the verdict.
 
         Args:
-            folder: Where to save. It is created if need be.
+            folder: Where to save. It is created if need be. A name that ends in `.onnx` gets one self-contained file.
+            target: The program that is to load the folder: `"onnxruntime"`, `"genai"`, `"transformers.js"` or
+                `"optimum"`. Its interface edits are made on a copy, checked against the session, and listed in the
+                model card.
             overwrite: Replace whatever is there. Without it, only an unedited save of the same model with the same
                 graphs is replaced.
 
@@ -342,7 +353,7 @@ class Session(Displayable):
             The folder's path, which `nb.load` opens.
         """
         path = as_path(folder, "folder")
-        if failures := save_session(self, self._workspace.verdicts, path, validate_overwrite(overwrite)):
+        if failures := save_session(self, self._workspace, path, get_target(target), validate_overwrite(overwrite)):
             warn_of_failures(path, failures)
         return path
 

@@ -12,6 +12,7 @@ from nbtools.graph.diff import Diff
 from nbtools.graph.view import View
 from nbtools.parity.result import Parity
 from nbtools.session.step import History
+from nbtools.tasks.task import Task
 
 
 class SessionState(Protocol):
@@ -31,6 +32,9 @@ class SessionState(Protocol):
 
     @property
     def failures(self) -> list[FailedParity]: ...
+
+    @property
+    def task(self) -> Task: ...
 
     def parity(self, *, reference: Any) -> Parity: ...
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from nbtools.base.display import Displayable
 from nbtools.bundle.bundle import Bundle
+from nbtools.graph.analysis.runtime_version import find_lowest_runtime
 from nbtools.graph.diff import Diff, compare
 from nbtools.graph.view import Comparison
 from nbtools.parity.history import StepRecord
@@ -38,6 +39,8 @@ class Step(StepRecord, Displayable):
         self.matched = outcome.matched
         self.skipped: list[Skip] = list(outcome.skipped)
         self.notes: list[str] = list(outcome.notes)
+        if (lowest := find_lowest_runtime(after.values())).release > find_lowest_runtime(before.values()).release:
+            self.notes.append(f"This step raises the lowest runtime: the model now needs {lowest}.")
         self._workspace = workspace
 
     @cached_property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +16,8 @@ from nbtools.bundle.storage.manifest import FailedParity
 from nbtools.parity.result import Parity
 
 _DEFAULT_TEST = "default"
+_OUTDATED = "Not measured since the graphs last changed. Before that:"
+_PRIVATE_INPUTS = "inputs or settings that were passed in and are not recorded"
 _NO_BUDGET_EXCUSES = ("broken", "different search")
 _OWN_REFERENCE, _UNKNOWN_REFERENCE = "<own>", "<unknown>"
 
@@ -57,6 +60,19 @@ class VerdictLog:
     def __init__(self) -> None:
         self._failures: list[_Failure] = []
         self._passes: set[tuple[str, str, ParityCall]] = set()
+        self._measurements: dict[int, tuple[weakref.ref[Bundle], str]] = {}
+
+    def add_measurement(self, bundle: Bundle, description: str) -> None:
+        """Keep the latest parity of a state, for as long as the state exists."""
+        self._measurements[id(bundle)] = weakref.ref(bundle), description
+
+    def describe_last_parity(self, history: Sequence[Bundle]) -> str | None:
+        """Describe the parity of the latest state of `history` that has had one, and say if steps have followed."""
+        for later_steps, bundle in enumerate(reversed(history)):
+            state, description = self._measurements.get(id(bundle), (None, ""))
+            if state is not None and state() is bundle:
+                return mark_outdated(description) if later_steps else description
+        return None
 
     def add_failure(self, bundle: Bundle, parity: Parity, call: ParityCall) -> None:
         # A folder holds no path of this machine.
@@ -132,10 +148,27 @@ def _hash_arguments(inputs: Any, keywords: Mapping[str, Any]) -> str | None:
         return None
 
 
+def describe_measurement(parity: Parity, call: ParityCall, has_pytorch_model: bool) -> str:
+    """Describe a parity for the model card, which may be published."""
+    own = "PyTorch" if has_pytorch_model else "the graph before the steps"
+    reference = own if call.reference == _OWN_REFERENCE else "a reference that was passed in"
+    inputs = _PRIVATE_INPUTS if call.is_private else "the built-in samples"
+    return _add_figures(
+        f"{'Passed' if parity.ok else 'Failed'} ({parity.finding}) against {reference}, on {inputs}", parity
+    )
+
+
+def mark_outdated(description: str) -> str:
+    return description if description.startswith(_OUTDATED) else f"{_OUTDATED} {description}"
+
+
 def _summarize(parity: Parity) -> str:
     """Give the verdict's figures without its text, which quotes the user's tokens."""
+    return _add_figures(f"{parity.finding.capitalize()}, on {_PRIVATE_INPUTS}", parity)
+
+
+def _add_figures(finding: str, parity: Parity) -> str:
     figures = [f"the largest error is {parity.max_error:.2g}"] if parity.traces or parity.outputs else []
     if parity.kl is not None:
         figures.append(f"the KL is {parity.kl:.2g}")
-    where = f"{parity.finding.capitalize()}, on inputs or settings that were passed in and are not recorded"
-    return f"{where}: {' and '.join(figures)}." if figures else f"{where}."
+    return f"{finding}: {' and '.join(figures)}." if figures else f"{finding}."

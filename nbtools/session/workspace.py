@@ -12,7 +12,7 @@ from nbtools.models.registry import create_task
 from nbtools.parity.history import StepLog
 from nbtools.parity.result import Parity
 from nbtools.runtime.engine import EngineCache
-from nbtools.session.verdicts import ParityCall, VerdictLog
+from nbtools.session.verdicts import ParityCall, VerdictLog, describe_measurement
 from nbtools.tasks import find_task_type
 from nbtools.tasks.task import ParityContext, Task
 
@@ -37,10 +37,13 @@ class Workspace:
         if hasattr(inputs, "named_parameters"):
             raise Error("The first argument of parity() is what to compare on. Pass the model as reference=.")
         context = ParityContext(self.engines, self.log, self.load_reference, self.task_of)
+        task = self.task_of(bundle)
         with progress.task("Parity"):
-            parity = self.task_of(bundle).parity(context, bundle, before, inputs, reference, dict(keywords))
+            parity = task.parity(context, bundle, before, inputs, reference, dict(keywords))
+        call = self.describe_call(inputs, reference, keywords)
+        self.verdicts.add_measurement(bundle, describe_measurement(parity, call, task.has_pytorch_model))
         if not parity.ok:
-            self.verdicts.add_failure(bundle, parity, self.describe_call(inputs, reference, keywords))
+            self.verdicts.add_failure(bundle, parity, call)
         return parity
 
     def describe_call(self, inputs: Any, reference: Any, keywords: Mapping[str, Any]) -> ParityCall:

@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
+
 from nbtools.base.errors import Error
 from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
 
 class ForwardTask(ExportedTask):
     """A model that is run once for each input, and compared in its own task's metric."""
+
+    is_single_pass = True
 
     @property
     def input_kind(self) -> InputKind:
@@ -129,10 +133,14 @@ class ForwardTask(ExportedTask):
         run = test_case.expected if engine is None else partial(test_case.actual, engine)
         return Work.without_tokens(describe_passes(test_case.feeds), run)
 
+    def run_test_batch(self, engine: Engine, all_logits: bool) -> dict[str, np.ndarray]:
+        spec = engine.bundle.forward_spec
+        arrays = draw_dummy_inputs(spec.inputs, spec.axes, spec.typical_sizes, padded=True)
+        return self._run_graphs(engine.with_original_names(), arrays)
+
     def _run_dummy_inputs(self, engine: Engine) -> None:
         spec = engine.bundle.forward_spec
-        sizes = {name: axis.typical for name, axis in spec.axes.items()} | (spec.fixed.sizes if spec.fixed else {})
-        arrays = draw_dummy_inputs(spec.inputs, spec.axes, sizes, padded=False)
+        arrays = draw_dummy_inputs(spec.inputs, spec.axes, spec.typical_sizes, padded=False)
         for names in _list_tower_inputs(restore_names(engine.bundle)) or [set(arrays)]:
             self.run(engine, {name: array for name, array in arrays.items() if name in names})
 

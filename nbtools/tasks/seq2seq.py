@@ -45,8 +45,10 @@ class Seq2SeqTask(TextGenerationTask):
     def _batch_token_ids(self, rows: list[np.ndarray], is_ids_alone: bool) -> Any:
         return [{"input_ids": row[None]} for row in rows]
 
-    def _encode_for_calibration(self, engine: Engine, token_ids: np.ndarray) -> EncoderState:
-        features = token_ids if self.input_kind == "text" else draw_encoder_input(engine.bundle, 1, DUMMY_LENGTH)
+    def _encode_dummy(self, engine: Engine, token_ids: np.ndarray, mask: np.ndarray) -> EncoderState:
+        if self.input_kind == "text":
+            return encode(engine, token_ids, mask)
+        features = draw_encoder_input(engine.bundle, len(token_ids), DUMMY_LENGTH)
         return encode(
             engine, features, np.ones(features.shape[:2], np.int64) if self._encoder_input.is_masked else None
         )

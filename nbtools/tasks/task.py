@@ -86,6 +86,8 @@ class Task(ABC):
     can_generate: ClassVar[bool] = False
     generates_text: ClassVar[bool] = False
     has_encoder: ClassVar[bool] = False
+    is_single_pass: ClassVar[bool] = False
+    """Whether it is an export that runs once for each input."""
 
     def __init__(self, start: Bundle, load_families: Callable[[], Mapping[str, Family]]) -> None:
         """`load_families` imports torch, so it is called only when a PyTorch model is needed."""
@@ -194,6 +196,13 @@ class Task(ABC):
         if texts is not None:
             raise Error("This model takes no text as samples. Pass a dict of what run() takes, in lists.")
         self._run_dummy_inputs(engine)
+
+    def run_test_batch(self, engine: Engine, all_logits: bool) -> dict[str, np.ndarray]:
+        """Run a small padded batch, the same on every call, so that two forms of one model can be compared.
+
+        Without `all_logits`, a decoder computes only those of each step's last position.
+        """
+        raise NotImplementedError
 
     def _run_dummy_inputs(self, engine: Engine) -> None:
         raise NotImplementedError

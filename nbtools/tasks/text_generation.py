@@ -14,6 +14,7 @@ from nbtools.base.imports import preload
 from nbtools.base.wording import format_count
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import TextSpec
+from nbtools.data.cases import build_mask
 from nbtools.data.samples import CALIBRATION_TEXTS
 from nbtools.data.text import tokenize
 from nbtools.parity.case import ParityCase
@@ -200,17 +201,32 @@ class TextGenerationTask(ExportedTask):
         prompt = f"{format_count(shape[0], 'row')} of {' x '.join(map(str, shape[1:]))}{' tokens' * (len(shape) == 2)}"
         return Work(f"{prompt}, {format_count(length, 'new token')}{beams}", bind(whole), bind(prefill))
 
+    def run_test_batch(self, engine: Engine, all_logits: bool) -> dict[str, np.ndarray]:
+        rows, length, steps = 3, 4, 2
+        token_ids = np.random.default_rng(0).integers(0, min(self._list_vocab_sizes()), (rows, length + steps))
+        # An encoder-decoder's own tokens are never padded by other programs. Its encoder's are.
+        mask = build_mask(rows, length + steps, "none" if self.has_encoder else "left", shortest=steps + 1)
+        counted = mask if engine.bundle.text_spec.generate_positions == "mask" else np.ones_like(mask)
+        positions = (counted.cumsum(axis=1) - 1) * counted
+        context = self._encode_dummy(engine, token_ids, build_mask(rows, length + steps, "right"))
+        decoder, logits = Decoder(engine, context, last_only=not all_logits), []
+        for end in range(length, length + steps + 1):
+            new = slice(decoder.length, end)
+            logits.append(decoder.step(token_ids[:, new], mask[:, :end], positions[:, new])[:, -1])
+        return {"the logits": np.stack(logits)}
+
     def run_calibration(self, engine: Engine, texts: Sequence[str] | None) -> None:
         if texts is not None and self.input_kind != "text":
             raise Error("This model reads no text. Pass samples as a dict of what run() takes, in lists.")
         for token_ids in self._tokenize_for_calibration(engine.bundle, texts):
-            decoder = Decoder(engine, self._encode_for_calibration(engine, token_ids))
+            decoder = Decoder(engine, self._encode_dummy(engine, token_ids, np.ones_like(token_ids)))
             # The last token takes a step of its own, for the models that have a graph for that.
             for chunk in (token_ids[:, :-1], token_ids[:, -1:]):
                 if chunk.size:
                     decoder.step(chunk)
 
-    def _encode_for_calibration(self, engine: Engine, token_ids: np.ndarray) -> EncoderState | None:
+    def _encode_dummy(self, engine: Engine, token_ids: np.ndarray, mask: np.ndarray) -> EncoderState | None:
+        """Run the encoder, if there is one, on these tokens or else on as many rows of random features."""
         return None
 
     def _tokenize_for_calibration(self, bundle: Bundle, texts: Sequence[str] | None) -> list[np.ndarray]:

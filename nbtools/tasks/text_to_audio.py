@@ -24,6 +24,7 @@ class TextToAudioTask(ForwardTask):
 
     can_generate = True
     has_encoder = True
+    is_single_pass = False
 
     def _run_graphs(self, engine: Engine, inputs: Keywords) -> dict[str, Any]:
         self._refuse_unknown_family()

@@ -58,7 +58,7 @@ def test_token_types_that_pytorch_reads_are_refused():
 
 
 def test_token_types_that_equal_the_default_pass():
-    text = decoder.plan(build_tiny_decoder("bert", is_decoder=True), Options()).text
+    text = decoder.plan(build_tiny_decoder("bert", is_decoder=True), Options()).spec
     assert drop_unused_inputs(text, {"input_ids": 1, "token_type_ids": [[0, 0]]}) == {"input_ids": 1}
     with pytest.raises(nb.Error, match="reads token_type_ids"):
         drop_unused_inputs(text, {"token_type_ids": [[0, 1]]})

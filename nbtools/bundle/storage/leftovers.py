@@ -26,9 +26,9 @@ def find_checkpoint(folder: Path) -> str | None:
     return next((name for name in _CHECKPOINT_FILES if (folder / name).exists()), None)
 
 
-def find_retained_data(folder: Path, earlier: Manifest, files: Collection[str]) -> set[str]:
-    """Find the data files of earlier saves that some graph will still read after `files` are saved."""
-    replaced = {*files, *_find_stale_files(folder, earlier, files, has_assets=False)}
+def find_retained_data(folder: Path, earlier: Manifest, files: Collection[str], kept: Collection[str]) -> set[str]:
+    """Find the data files of earlier saves that some graph will still read after `files` are saved beside `kept`."""
+    replaced = {*files, *_find_stale_files(folder, earlier, {*files, *kept}, has_assets=False)}
     return find_data_in_use(folder, {*earlier.data, *earlier.retained}, replaced)
 
 
@@ -36,15 +36,15 @@ def remove_leftovers(folder: Path, earlier: Manifest, current: Manifest) -> None
     """Delete the files of `earlier` that `current` does not list, unless they are edited or still in use."""
     # The save has succeeded, so it can no longer be cancelled, nor fail on a file that cannot be read.
     with progress.listening(lambda _: None), suppress(OSError):
-        _remove(folder, _find_stale_files(folder, earlier, current.files, bool(current.assets)))
-        data = {*earlier.data, *earlier.retained} - {*current.files, *current.retained}
+        _remove(folder, _find_stale_files(folder, earlier, current.owned_files, bool(current.assets)))
+        data = {*earlier.data, *earlier.retained} - {*current.owned_files, *current.retained}
         # Checked again, since this may be finishing a save that was killed long ago.
         _remove(folder, data - find_data_in_use(folder, data, current.files))
 
 
 def _find_stale_files(folder: Path, earlier: Manifest, files: Collection[str], has_assets: bool) -> set[str]:
     """Find the earlier graphs and configs, which other tools would take for those of the new model."""
-    stale = {name for name in earlier.files - {*earlier.data, *files} if (folder / name).is_file()}
+    stale = {name for name in earlier.owned_files - {*earlier.data, *files} if (folder / name).is_file()}
     if find_checkpoint(folder):
         stale -= set(earlier.assets)
     # An edited file stays, unless it is a config that transformers would read together with the new ones.

@@ -18,6 +18,7 @@ from nbtools.bundle.recipe import RECIPE, Recipe
 from nbtools.bundle.roles import Port, Role
 from nbtools.bundle.specs import ModelSpec
 from nbtools.bundle.storage.assets import read_asset
+from nbtools.bundle.storage.folder_plan import name_data_file
 from nbtools.bundle.storage.identity import Lineage
 from nbtools.bundle.storage.manifest import (
     COPY_AGAIN,
@@ -49,6 +50,8 @@ class LoadedFolder:
     recipe: Recipe
     lineage: Lineage
     failures: tuple[FailedParity, ...]
+    parity: str | None
+    """The last measured parity, in words."""
 
 
 def load_bundle(folder: Path) -> LoadedFolder:
@@ -62,7 +65,7 @@ def load_bundle(folder: Path) -> LoadedFolder:
         # First, so that an edit made during the load counts as one that was not loaded.
         digests = {
             name: hash_saved_file(resolve_saved_file(folder, name))
-            for name in (*saved.files, MANIFEST)
+            for name in (*saved.model_files, MANIFEST)
             if name not in saved.data
         }
         assets = {name: read_asset(resolve_saved_file(folder, name)) for name in saved.assets}
@@ -72,7 +75,7 @@ def load_bundle(folder: Path) -> LoadedFolder:
         spec = complete_saved_thresholds(saved.text, assets) or saved.forward or ModelSpec()
         bundle = Bundle(parts, ports, saved.origin, spec, saved.record, assets, saved.lossy)
         bundle = _add_inner_graphs(bundle, saved, folder) if saved.search else _add_cache(bundle, saved, folder)
-        return LoadedFolder(bundle, recipe, _trace_lineage(bundle, saved, digests), saved.failures)
+        return LoadedFolder(bundle, recipe, _trace_lineage(bundle, saved, digests), saved.failures, saved.parity)
 
 
 def open_graphs(source: object) -> Mapping[str, ir.Model]:
@@ -117,7 +120,7 @@ def _read_complete_manifest(folder: Path) -> Manifest:
         raise Error(f"{folder} was not saved by nbtools: it has no {MANIFEST}. {advice}")
     saved = read_manifest(folder)
     # A graph that was saved again by another tool may need none of our data, and says so itself if it does.
-    needed = sorted(saved.files - set(saved.data))
+    needed = sorted(saved.model_files - set(saved.data))
     if missing := [name for name in needed if not resolve_saved_file(folder, name).is_file()]:
         raise Error(f"{folder} lacks {', '.join(missing)}. {COPY_AGAIN}")
     # The next save would carry a copy of whatever such a link leads to.
@@ -128,12 +131,13 @@ def _read_complete_manifest(folder: Path) -> Manifest:
 
 def read_graphs(folder: Path, saved: Manifest) -> dict[str, ir.Model]:
     """Read the graphs that `saved` lists, and verify the checksums of their weights."""
-    data = DataFiles()
-    parts = {
-        name: read_model(resolve_saved_file(folder, part.file), folder, data) for name, part in saved.parts.items()
-    }
+    data, parts = DataFiles(), {}
+    for name, part in saved.parts.items():
+        # A data file of a fixed name is displaced like its graph, if a later save was killed half-way.
+        data_folder = resolve_saved_file(folder, name_data_file(part.file)).parent
+        parts[name] = read_model(resolve_saved_file(folder, part.file), data_folder, data)
     for name, checksum in saved.checksums.items():
-        if folder / name in data.bytes_read and checksum_file(folder / name) != checksum:
+        if (file := resolve_saved_file(folder, name)) in data.bytes_read and checksum_file(file) != checksum:
             raise Error(f"{folder / name} is damaged: it differs from what was saved. {COPY_AGAIN} {_LOAD_BY_PATH}")
     # A single file holds a copy for each subgraph that was asked to have its own.
     share_storage(parts.values())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -57,6 +58,28 @@ class FailedParity:
 
 
 @dataclass(frozen=True)
+class SavedTarget:
+    """The program that a folder was saved for."""
+
+    name: str = "onnxruntime"
+    edits: tuple[str, ...] = ()
+    """What was changed for it, in words."""
+    files: tuple[str, ...] = ()
+    """The files that only this program reads."""
+
+
+@dataclass(frozen=True)
+class SavedPrecision:
+    """One of the precisions that a folder holds side by side, with what the model card says of it."""
+
+    graphs: tuple[str, ...]
+    data: tuple[str, ...]
+    steps: tuple[str, ...]
+    parity: str | None
+    lowest_runtime: str
+
+
+@dataclass(frozen=True)
 class Manifest:
     """The content of `nbtools.json`. docs/formats.md describes each key."""
 
@@ -83,12 +106,33 @@ class Manifest:
     failures: tuple[FailedParity, ...] = ()
     cache: CacheSpec | None = None
     """The decoder's state; for a single file, that of the graphs inside. `migration.py` infers it if it is missing."""
+    target: SavedTarget = SavedTarget()
+    card: str | None = None
+    lowest_runtime: str | None = None
+    parity: str | None = None
+    """The last measured parity, in words."""
+    precisions: dict[str, SavedPrecision] = field(default_factory=dict)
+    """All that the folder holds, oldest first. The rest of the manifest describes the one that was saved last."""
 
     @property
     def files(self) -> set[str]:
         """The names of all files that the save wrote, except the manifest itself."""
+        return {*self.model_files, *self.target.files, *filter(None, [self.card])}
+
+    @property
+    def model_files(self) -> set[str]:
+        """Those that `nb.load` reads."""
         graphs = (*self.parts.values(), *self.inner.values())
         return {*(part.file for part in graphs), *self.data, *self.assets, RECIPE}
+
+    @property
+    def owned_files(self) -> set[str]:
+        """`files`, and those of the other precisions, which the save left in place."""
+        return self.files | list_precision_files(self.precisions.values())
+
+
+def list_precision_files(precisions: Iterable[SavedPrecision]) -> set[str]:
+    return {name for each in precisions for name in (*each.graphs, *each.data)}
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -141,7 +185,7 @@ def hash_manifest(content: bytes) -> str:
 def _find_fault(manifest: Manifest) -> str | None:
     """Describe what makes the manifest unsafe or inconsistent, if anything does."""
     # A later save removes the files named here, so none may lie elsewhere.
-    if unsafe := sorted(name for name in (*manifest.files, *manifest.retained) if not _is_safe_path(name)):
+    if unsafe := sorted(name for name in (*manifest.owned_files, *manifest.retained) if not _is_safe_path(name)):
         return f"names {unsafe[0]!r}, which is outside its folder, or no file of a save"
     if not manifest.parts:
         return "lists no graph"

@@ -16,8 +16,17 @@ from nbtools.bundle.recipe import RECIPE, Recipe
 from nbtools.bundle.storage.identity import Lineage, describe_config
 from nbtools.bundle.storage.leftovers import find_checkpoint
 from nbtools.bundle.storage.loading import read_graphs
-from nbtools.bundle.storage.manifest import MANIFEST, Manifest, hash_saved_file, is_edited, read_manifest
+from nbtools.bundle.storage.manifest import (
+    MANIFEST,
+    Manifest,
+    SavedPrecision,
+    hash_saved_file,
+    is_edited,
+    list_precision_files,
+    read_manifest,
+)
 from nbtools.graph.diff import compare
+from nbtools.graph.io.data_usage import find_data_in_use
 
 
 @dataclass(frozen=True)
@@ -32,10 +41,27 @@ class PlannedSave:
     """The other files by name, except for the weights and the manifest."""
     states: Sequence[tuple[Recipe, Bundle]]
     """Every state that the session can reach by undo and redo, with its recipe."""
+    card: str
+    """The name of the model card among `contents`."""
+    data: Collection[str]
+    """The data files whose names are fixed."""
+    precisions: Mapping[str, SavedPrecision]
+    """All that the folder will hold, this one included."""
 
     @property
     def files(self) -> set[str]:
-        return {*self.graphs, *self.contents}
+        return {*self.graphs, *self.contents, *self.data}
+
+    @property
+    def kept(self) -> set[str]:
+        """The files of the other precisions, which stay as they are."""
+        return list_precision_files(self.precisions.values()) - self.files
+
+
+def is_same_model(earlier: Manifest, bundle: Bundle, lineage: Lineage) -> bool:
+    """Whether nothing shows that the folder holds another model. An extracted module keeps the whole's fingerprint."""
+    is_same_kind = (earlier.origin.model_class, earlier.origin.task) == (bundle.origin.model_class, bundle.origin.task)
+    return is_same_kind and earlier.fingerprint in (None, lineage.fingerprint)
 
 
 def check_nothing_is_lost(folder: Path, save: PlannedSave) -> None:
@@ -51,12 +77,15 @@ def check_nothing_is_lost(folder: Path, save: PlannedSave) -> None:
 
 def _find_losses(folder: Path, earlier: Manifest | None, save: PlannedSave) -> Iterator[str]:
     """Yield each loss as a phrase that follows "Saving would"."""
-    listed = {*earlier.files, MANIFEST} if earlier else set()
+    # The earlier card is either replaced unedited or left alone.
+    listed = {*earlier.owned_files, MANIFEST} - save.kept - ({earlier.card} - {save.card}) if earlier else set()
     present = {name for name in (*listed, *save.files) if os.path.lexists(folder / name)}
     if unrelated := present - listed:
         yield f"overwrite {_join(unrelated)}, which nbtools did not write"
     if links := {name for name in present & listed if (folder / name).is_symlink()}:
         yield f"replace the link{'s' * (len(links) > 1)} {_join(links)}"
+    if in_use := save.data and find_data_in_use(folder, save.data, {*save.files, *listed}):
+        yield f"replace {_join(in_use)}, which another graph in the folder reads"
     changed = {name for name in save.bundle.assets if not _is_known(folder, name, save)}
     if (checkpoint := find_checkpoint(folder)) and (earlier is None or changed):
         yield f"change how the checkpoint in {checkpoint} loads" + (f", by writing {_join(changed)}" if changed else "")
@@ -72,9 +101,10 @@ def _find_losses_of_save(folder: Path, earlier: Manifest, files: set[str], save:
     name = earlier.origin.hub_id or earlier.origin.model_class or "an ONNX file"
     if not effect:
         return
-    if not _is_same_kind(earlier, save.bundle) or earlier.fingerprint not in (None, save.lineage.fingerprint):
+    graphs = {part.file for part in earlier.parts.values()} - save.kept
+    if not is_same_model(earlier, save.bundle, save.lineage):
         yield f"{effect}. These belong to another model ({name}), with other weights, graphs or another config"
-    elif deleted or {part.file for part in earlier.parts.values()} != set(save.graphs):
+    elif deleted or (graphs and graphs != set(save.graphs)):
         yield f"{effect}. The earlier save has other graphs or files than this one"
     elif earlier.fingerprint is None:
         if unknown := _find_unknown_files(folder, earlier, files, save):
@@ -86,13 +116,8 @@ def _find_losses_of_save(folder: Path, earlier: Manifest, files: set[str], save:
         yield f"discard edits to {_join(edited)}, which this session has not loaded. To keep them, nb.load the folder"
 
 
-def _is_same_kind(earlier: Manifest, bundle: Bundle) -> bool:
-    """Tell an extracted module from the whole model, whose fingerprint it keeps."""
-    return (earlier.origin.model_class, earlier.origin.task) == (bundle.origin.model_class, bundle.origin.task)
-
-
 def _holds_unknown_edit(folder: Path, name: str, earlier: Manifest, save: PlannedSave) -> bool:
-    if name in earlier.data:
+    if name in earlier.checksums:
         return is_edited(folder, name, earlier)
     # An edit that a session has loaded and saved back is in the record, and still no export would bring it back.
     is_inherited = name in earlier.edits and (name, earlier.edits[name]) not in save.lineage.loaded

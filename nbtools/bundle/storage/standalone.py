@@ -16,7 +16,7 @@ from nbtools.base.errors import Error, explain_errors
 from nbtools.base.paths import OverwriteError
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.storage.manifest import checksum_file
-from nbtools.bundle.storage.saving import embeds_weights, write_single_file
+from nbtools.bundle.storage.saving import can_embed_weights, write_single_file
 from nbtools.bundle.storage.stamps import DATA_KEY, MODEL_STAMP, encode_metadata
 from nbtools.graph.io.data_usage import find_data_in_use
 
@@ -56,7 +56,7 @@ class StandaloneFile:
             draft = Path(work.name, "new", self.path.name)
             with progress.task("Saving"), self._explain_write_errors():
                 draft.parent.mkdir()
-                if embeds_weights(bundle):
+                if can_embed_weights(bundle):
                     write_single_file(bundle, draft)
                 elif (checksum := write_single_file(bundle, draft, data := self._choose_data_name())) is not None:
                     with draft.open("ab") as stream:

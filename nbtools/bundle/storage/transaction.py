@@ -12,10 +12,13 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from nbtools.base.errors import Error
 from nbtools.bundle.storage.leftovers import remove_leftovers
 from nbtools.bundle.storage.manifest import MANIFEST, find_manifest
+
+Plan = TypeVar("Plan")
 
 _WORK = ".nbtools-saving"
 _NEW = f"{_WORK}/new"
@@ -32,10 +35,11 @@ def resolve_saved_file(folder: Path, name: str) -> Path:
 
 
 @contextmanager
-def replacing(folder: Path, check: Callable[[], None]) -> Iterator[Path]:
+def replacing(folder: Path, prepare: Callable[[], Plan]) -> Iterator[tuple[Path, Plan]]:
     """Yield an empty folder in which to write a whole save, which then takes the place of the one in `folder`.
 
-    `check` is called first, when no other save can change the folder. It raises to keep what is there.
+    `prepare` is called first, when no other save can change the folder, and its result is yielded too. It raises to
+    keep what is there.
     """
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
@@ -43,10 +47,10 @@ def replacing(folder: Path, check: Callable[[], None]) -> Iterator[Path]:
         with locked(folder, exclusive=True):
             _check_earlier(folder)
             _recover(folder)
-            check()
+            plan = prepare()
             try:
                 (folder / _NEW).mkdir(parents=True)
-                yield folder / _NEW
+                yield folder / _NEW, plan
                 _swap(folder)
             finally:
                 _recover(folder)
@@ -81,7 +85,7 @@ def _check_earlier(folder: Path) -> None:
         | (_list_saved_files(folder / _NEW) if is_unfinished(folder) else set())
     )
     for manifest in filter(None, map(find_manifest, (folder, folder / _OLD))):
-        names.update(manifest.retained)
+        names.update(manifest.retained, manifest.owned_files)
     _refuse_links(folder, {f"{place}{name}" for name in (*names, MANIFEST) for place in ("", f"{_OLD}/", f"{_NEW}/")})
 
 
@@ -126,7 +130,7 @@ def _recover(folder: Path) -> None:
 
 def _roll_back(folder: Path) -> None:
     """Reverse each move in turn, so that the rollback can itself be interrupted and run again."""
-    earlier = _list_saved_files(folder)
+    earlier = manifest.owned_files if (manifest := find_manifest(folder)) else set()
     for name in _list_saved_files(folder / _NEW):
         placed, displaced, staged = folder / name, folder / _OLD / name, folder / _NEW / name
         if not staged.exists() and placed.exists() and (os.path.lexists(displaced) or name not in earlier):

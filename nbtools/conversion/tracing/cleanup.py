@@ -97,6 +97,7 @@ def clean_up(raw: ir.Model, captured: Captured, store: WeightStore) -> ir.Model:
     _expand_rotary_tables(model.graph)
     for stack in captured.stacks:
         copy_blocks(model.graph, captured.part, stack)
+    _make_masks_additive(model.graph)
     bind_weights(model.graph, captured.part, captured.weights, store)
     tidy(model)
     _assign_names(model, captured)
@@ -125,6 +126,30 @@ def _expand_rotary_tables(graph: ir.Graph) -> None:
         for added in tape.nodes:
             inherit(added, node)
         graph.insert_before(node, tape.nodes)
+
+
+def _make_masks_additive(graph: ir.Graph) -> None:
+    """Give each `Attention` a finite bias in place of a boolean mask.
+
+    A padding token on the left may see no key at all. Older ONNX Runtimes then return NaN under a boolean mask, which
+    reaches the real tokens through the next layer's values.
+    """
+    biases: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
+    for node in [node for node in graph if node.op_type == "Attention" and not node.domain and len(node.inputs) > 3]:
+        query, mask = node.inputs[0], node.inputs[3]
+        if query is None or mask is None or mask.dtype != ir.DataType.BOOL:
+            continue
+        dtype = query.dtype or ir.DataType.FLOAT
+        if (mask, dtype) not in biases:
+            tape = ir.tape.Tape()
+            fills = (ir.tensor(np.array(fill, dtype.numpy())) for fill in (0, dtype.min))
+            bias = tape.op("Where", [mask, *(tape.op("Constant", [], {"value": fill}) for fill in fills)])
+            bias.type, bias.shape = ir.TensorType(dtype), mask.shape
+            for added in tape.nodes:
+                inherit(added, mask.producer() or node)
+            graph.insert_before(node, tape.nodes)
+            biases[mask, dtype] = bias
+        node.replace_input_with(3, biases[mask, dtype])
 
 
 def _assign_names(model: ir.Model, captured: Captured) -> None:

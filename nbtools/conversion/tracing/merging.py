@@ -30,6 +30,7 @@ def merge_decoder(bundle: Bundle) -> Bundle:
     model = snapshot(bundle[DECODER])
     graph = model.graph
     cross = snapshot(bundle[CROSS]).graph
+    graph.opset_imports.update(cross.opset_imports)
     ports = dict(bundle.ports[DECODER])
     # Callers fill these in by position: self key, self value, cross key, cross value, layer by layer.
     caches = sorted(

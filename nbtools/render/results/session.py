@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from nbtools.base.wording import format_bytes, format_count
+from nbtools.graph.analysis.runtime_version import find_lowest_runtime
 from nbtools.graph.provenance import without_indices
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.graph.weights import stored_tensors
@@ -41,6 +42,7 @@ def _describe_session(session: Session) -> Page:
     origin = session.bundle.origin
     blocks: list[Block] = [
         *_describe_bundle(session.bundle).blocks,
+        Text(f"Needs {find_lowest_runtime(session.bundle.values())}.", "quiet"),
         *(Text(note, "quiet") for note in session.record.notes),
     ]
     blocks += [Text(str(failure), "bad") for failure in session.failures]

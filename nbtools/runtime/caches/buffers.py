@@ -49,13 +49,13 @@ class Buffers:
                 block = np.zeros((len(ports), *shape), dtype)
             self._blocks.append((self._states[ports[0]], block))
             self._locations |= {port: (block, index) for index, port in enumerate(ports)}
-        self._bindings: dict[tuple[RoleRunner, int], Binding] = {}
+        self._bindings: dict[tuple[RoleRunner, int, int | None], Binding] = {}
         self._on_device: list[tuple[np.ndarray, ort.OrtValue]] = []
         self._has_chunked_keys = False
 
     def run(self, graph: RoleRunner, feeds: Feeds, rows: slice = slice(0, None)) -> GraphOutputs:
         """Run `graph` with its state inputs and outputs bound to `rows` of the buffers."""
-        key = graph, rows.start
+        key = graph, rows.start, rows.stop
         if key not in self._bindings:
             self._bindings[key] = self._bind(graph, rows)
         return graph.run(feeds, self._bindings[key], self._roles)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,6 +57,12 @@ class Cache(ABC):
     def accepts_many_tokens(self) -> bool:
         """Whether the next run may have more than one token per row."""
         return self._has_prefill_graph
+
+    def runs_row_by_row(self, rows: int, total: int) -> bool:
+        """Whether a step up to `total` positions has to run each row alone, as `GroupQueryAttention` demands."""
+        if rows == 1 or not self.length or total == self.length + 1:
+            return False
+        return any(node.op_type == "GroupQueryAttention" for node in self._prefill.graph)
 
     def run(self, feeds: Feeds) -> GraphOutputs:
         """Run one step and keep the new state. The mask in `feeds` covers the cached positions and the new ones."""
@@ -116,8 +123,22 @@ class Cache(ABC):
     @abstractmethod
     def _fork(self, copies: int) -> None: ...
 
+    def _run_each_row(self, feeds: Feeds, run: Callable[[Feeds, slice], GraphOutputs]) -> GraphOutputs:
+        """Call `run` with the feeds of each row and its slice of the batch, and join the outputs."""
+        runs = []
+        for row in (slice(index, index + 1) for index in range(len(feeds[MASK]))):
+            # Switches and lengths have one axis, and hold for all rows.
+            runs.append(run({key: array[row] if array.ndim > 1 else array for key, array in feeds.items()}, row))
+        ports = {port: np.concatenate([each.ports[port] for each in runs]) for port in runs[0].ports}
+        return GraphOutputs(ports, {name: _join_rows([each.others[name] for each in runs]) for name in runs[0].others})
+
     def _choose_graph(self, total: int) -> RoleRunner:
         return self._step if self.length and total == self.length + 1 else self._prefill
+
+
+def _join_rows(arrays: list[np.ndarray]) -> np.ndarray:
+    """Join an exposed value's rows. One that has no batch axis is the same for all."""
+    return np.concatenate(arrays) if arrays[0].shape[:1] == (1,) else arrays[0]
 
 
 def _repeat_heads(array: np.ndarray, dims: list[int | str | None]) -> np.ndarray:

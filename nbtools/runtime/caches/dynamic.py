@@ -21,7 +21,11 @@ class DynamicStateCache(Cache):
         self._arrays = {port: array[self._states[port].index(positions=kept)] for port, array in self._arrays.items()}
 
     def _run(self, feeds: Feeds, rows: int, total: int) -> GraphOutputs:
-        outputs = self._choose_graph(total).run({**feeds, **self._arrays}, new_positions=total - self.length)
+        graph, feeds = self._choose_graph(total), {**feeds, **self._arrays}
+        if self.runs_row_by_row(rows, total):
+            outputs = self._run_each_row(feeds, lambda row_feeds, _: graph.run(row_feeds))
+        else:
+            outputs = graph.run(feeds, new_positions=total - self.length)
         presents = [port for port in outputs.ports if port.role == Role.PRESENT]
         self._arrays = {as_past(port): outputs.ports.pop(port) for port in presents}
         return outputs

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from nbtools.bundle.roles import Port, Role
@@ -29,7 +31,8 @@ class SharedKVCache(Cache):
     def _run(self, feeds: Feeds, rows: int, total: int) -> GraphOutputs:
         self._reserve(rows, total)
         feeds = {**feeds, _PAST_LENGTH: np.array([self.length], np.int32), **self._build_beam_inputs()}
-        return self._buffers.run(self._choose_graph(total), feeds)
+        run = partial(self._buffers.run, self._choose_graph(total))
+        return self._run_each_row(feeds, run) if self.runs_row_by_row(rows, total) else run(feeds)
 
     def _reorder(self, rows: np.ndarray, moves: Moves) -> None:
         self._buffers.move(moves)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from nbtools.bundle.roles import Role
@@ -15,6 +16,7 @@ from nbtools.surgery.attention.masks import build_full_bias
 from nbtools.surgery.attention.nodes import AttentionBuilder, shaped
 from nbtools.surgery.attention.operands import BHSD, BSHD, Operand
 from nbtools.surgery.attention.site import MASKED, MULTI_HEAD, Site, SiteCache, UnsupportedAttention
+from nbtools.surgery.builder import annotate_value
 from nbtools.surgery.draft import MICROSOFT
 
 
@@ -69,8 +71,20 @@ def write_multi_head(site: Site, nodes: Lengths, op_type: str = MULTI_HEAD) -> N
         inputs = [query, key, value, None, bias, *site.cache.past, past_length, beam_width, indirection]
         install(site, MASKED, inputs, nodes, past_present_share_buffer=1, **attributes)
     else:
-        inputs = [query, key, value, None, None, bias, *site.cache.past, past_length, indirection]
-        install(site, MULTI_HEAD, inputs, nodes, **attributes)
+        inputs = [query, key, value, None, None, bias, *site.cache.past]
+        shared = [past_length and _bar_older_runtimes(past_length, nodes), indirection]
+        install(site, MULTI_HEAD, [*inputs, *shared], nodes, **attributes)
+
+
+def _bar_older_runtimes(past_length: ir.Value, nodes: AttentionBuilder) -> ir.Value:
+    """Add a zero to `past_length` that only ONNX Runtime 1.31 and later can compute, and that they fold on loading.
+
+    Up to 1.30, `MultiHeadAttention` accepts a shared buffer and then computes wrong numbers or overwrites memory. Its
+    schema did not change with the fix, so an operator that is new in 1.31 makes those releases refuse the file.
+    """
+    zero = nodes.op("ScaledSiLU", np.zeros(1, np.float32), domain=MICROSOFT)
+    annotate_value(zero, ir.DataType.FLOAT, [1])
+    return shaped(nodes.op("Add", past_length, nodes.int32(zero)), past_length, [1])
 
 
 def bias_by_prompt(bias: ir.Value | None, heads: int, nodes: Lengths) -> ir.Value | None:

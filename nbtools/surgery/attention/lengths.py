@@ -14,7 +14,7 @@ LENGTH_AXIS = 2
 
 
 class Lengths(AttentionBuilder):
-    """A `AttentionBuilder` that can also compute the batch size and the past, new and total sequence lengths."""
+    """An `AttentionBuilder` that can also compute the batch size and the past, new and total sequence lengths."""
 
     def __init__(self, draft: Draft) -> None:
         super().__init__(draft)

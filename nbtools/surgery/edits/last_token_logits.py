@@ -96,8 +96,7 @@ def last_token_logits(draft: Draft, optional: bool = False) -> None:
 
     Args:
         optional: Let the caller choose, through a new input `logits_to_keep`. It counts positions from the end as in
-            transformers, padding included. Its default of 0 means all, so `run` returns every position, while
-            generation sets it to 1.
+            transformers, padding included, and 0 means all. `run` feeds 0, and generation feeds 1.
     """
     logits, logits_to_keep = draft.port(Role.LOGITS), draft.port(Role.LOGITS_TO_KEEP)
     if logits is None:
@@ -190,8 +189,8 @@ def _slice_before_head(draft: Draft, head: _LMHead, optional: bool) -> None:
 
 def _add_logits_to_keep_input(draft: Draft, beside: ir.Node) -> ir.Value:
     """Add the input `logits_to_keep`, and return the start of the slice that it selects."""
-    # An initializer that is also an input is that input's default.
-    logits_to_keep = draft.constant("logits_to_keep", np.zeros(1, np.int64))
+    # It has no default: ONNX Runtime would warn of one on loading, hide the input, and refuse to bind it.
+    logits_to_keep = ir.val(draft.builder.fresh("logits_to_keep"), INT64, [1])
     draft.graph.inputs.append(logits_to_keep)
     draft.ports[name_of(logits_to_keep)] = Port(Role.LOGITS_TO_KEEP)
     return annotate_value(draft.builder.op("Neg", logits_to_keep, at=beside), INT64, [1])
@@ -203,6 +202,7 @@ def _remove_logits_to_keep_input(draft: Draft, logits_to_keep: ir.Value) -> None
         for sliced in negation.outputs[0].consumers():
             assert sliced.inputs[0] is not None
             draft.replace(sliced.outputs[0], _take_last_token(draft, sliced.inputs[0], sliced))
+    logits_to_keep.replace_all_uses_with(_add_last_index(draft))
     draft.graph.inputs.remove(logits_to_keep)
     for value in (output for node in draft.graph for output in node.outputs):
         if _KEPT_AXIS in (dims := dims_of(value) or []):

@@ -23,8 +23,8 @@ def pack_qkv(draft: Draft) -> None:
     """Compute an attention's queries, keys and values with one matrix product in place of three.
 
     All three read the same hidden state, so their weights are concatenated, and a `Split` divides the result. One
-    wide product keeps the threads busier than three narrow ones, and `GroupQueryAttention` reads it with no split at
-    all. The new weight is named after the three, as in `self_attn.q_proj+k_proj+v_proj.weight`.
+    wide product keeps the threads busier than three narrow ones. The new weight is named after the three, as in
+    `self_attn.q_proj+k_proj+v_proj.weight`.
     """
     attentions: dict[tuple[ir.Value, ...], list[tuple[ir.Node, list[Linear]]]] = {}
     for node in draft.nodes():

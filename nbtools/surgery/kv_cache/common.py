@@ -20,7 +20,7 @@ from nbtools.graph.values import dims_of, name_of
 from nbtools.surgery.attention.lengths import Lengths
 from nbtools.surgery.attention.nodes import AttentionBuilder
 from nbtools.surgery.attention.reading import find_attention_sites
-from nbtools.surgery.attention.site import Site, UnsupportedAttention
+from nbtools.surgery.attention.site import GROUP_QUERY, Site, UnsupportedAttention
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.perform import BundleEditor
 from nbtools.surgery.task_hooks import find_task
@@ -81,6 +81,13 @@ def is_fused(bundle: Bundle, part: str) -> bool:
     return all((node := value.producer()) and node.domain for value in presents)
 
 
+def has_group_query_cache(bundle: Bundle) -> bool:
+    """Whether `GroupQueryAttention` appends to the decoder's cache in every layer."""
+    names = bundle.named(bundle.decoder, Role.PRESENT)
+    producers = [value.producer() for value in bundle[bundle.decoder].graph.outputs if value.name in names]
+    return bool(producers) and all(node and node.op_type == GROUP_QUERY for node in producers)
+
+
 def get_max_positions(bundle: Bundle) -> int:
     """Return how many positions `generate` allows."""
     spec = bundle.text_spec
@@ -122,8 +129,8 @@ def refuse_if_unsupported(surgery: str, place: str) -> Iterator[None]:
     """Turn an attention that cannot be rewritten into an error for the whole surgery."""
     try:
         yield
-    except UnsupportedAttention as unfit:
-        raise cannot_rewrite_error(surgery, f"{place}: {unfit}") from None
+    except UnsupportedAttention as unsupported:
+        raise cannot_rewrite_error(surgery, f"{place}: {unsupported}") from None
 
 
 def set_length(draft: Draft, role: Role, length: int | str) -> None:

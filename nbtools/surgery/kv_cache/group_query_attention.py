@@ -14,10 +14,9 @@ from nbtools.graph.analysis.linear_layers import match_linear
 from nbtools.graph.provenance import module_of
 from nbtools.surgery.attention.kernels import install, set_heads
 from nbtools.surgery.attention.lengths import Lengths
-from nbtools.surgery.attention.masks import build_padding_bias
-from nbtools.surgery.attention.nodes import get_producer, shaped
+from nbtools.surgery.attention.masks import build_full_bias, build_padding_bias
+from nbtools.surgery.attention.nodes import get_producer
 from nbtools.surgery.attention.reading import find_attention_sites
-from nbtools.surgery.attention.rotary import Rotary
 from nbtools.surgery.attention.site import GROUP_QUERY, Site, SiteCache, UnsupportedAttention
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft
@@ -27,17 +26,17 @@ from nbtools.surgery.kv_cache.common import Size, has_text_cache
 from nbtools.surgery.perform import BundleEditor
 
 _HEAD_MULTIPLE = 8
-_ROTARY_MULTIPLE = 16
 
 
 @define_whole("exact")
 def group_query_attention(editor: BundleEditor, world_size: Size = 1) -> None:
     """Replace a decoder's self-attention with ONNX Runtime's `GroupQueryAttention`.
 
-    Query heads that share a key read it in place, and the kernel appends to the cache, hides later tokens and applies
-    a sliding window by itself. Only the padding, or a position bias such as alibi or T5's, is left of the mask. The
-    three projections are packed first. The kernel also takes over the rotary embedding, if the head size and the
-    rotated part are multiples of 16; it then reads the packed result as it is. Any head size must be a multiple of 8.
+    Query heads that share a key read it in place, and the kernel appends to the cache, and hides later tokens by
+    itself. Only the padding, a sliding window, or a position bias such as alibi or T5's is left of the mask. The
+    three projections are packed first. The head size must be a multiple of 8.
+
+    The kernel does not take several rows of several tokens on a filled cache. nbtools runs such a step row by row.
 
     Args:
         world_size: Divides the head counts, for a graph whose weights are one of this many shards.
@@ -69,8 +68,8 @@ def _rewrite_all(draft: Draft, world_size: int) -> list[str]:
                 _rewrite(site, site.cache, analyzer, nodes, world_size)
                 if is_unsharded:
                     warnings.append(f"The weights still hold all {site.query.heads} heads. It runs only once sharded.")
-        except UnsupportedAttention as unfit:
-            draft.skip(node, str(unfit))
+        except UnsupportedAttention as unsupported:
+            draft.skip(node, str(unsupported))
     if not draft.matched and not draft.skipped:
         draft.skip(None, "none of its attentions reads its cache straight from a Concat of past and new entries")
     return warnings
@@ -80,21 +79,20 @@ def _rewrite(site: Site, cache: SiteCache, analyzer: MaskAnalyzer, nodes: Length
     _check_supported(site)
     seen, mask = analyzer.analyze(site), nodes.draft.port(Role.MASK)
     bias = (mask and build_padding_bias(mask, site.dtype, nodes)) if seen.is_plain else site.bias
+    if seen.window:
+        # The kernel of ONNX Runtime 1.23 takes the window to be one token longer, so the bias has it too.
+        bias = build_full_bias(site, nodes)
     if world_size > 1:
         site = _shard_heads(site, cache, world_size)
-    if site.rotary and (site.rotary.width % _ROTARY_MULTIPLE or site.query.head_size % _ROTARY_MULTIPLE):
-        site = site.rotated(nodes)
+    # Before ONNX Runtime 1.32, the kernel's own rotation gives every row of a prompt the positions of the first row.
+    site = site.rotated(nodes)
     settings = {**site.scaling, **({"local_window_size": seen.window} if seen.window else {})}
-    if site.rotary:
-        settings |= {"do_rotary": 1, "rotary_interleaved": site.rotary.interleaved}
-    tables = _build_rotary_tables(site.rotary, nodes) if site.rotary else [None] * 3
     total = nodes.int32(nodes.total)
     last_positions = nodes.op("Expand", nodes.int32(nodes.op("Sub", nodes.total, 1)), nodes.rows)
-    # Without these counts the kernel reads only a prompt's first position, and takes no batch of longer steps.
-    counts = nodes.op("Expand", nodes.int32(nodes.new), nodes.rows)
-    inputs = [*_find_qkv_inputs(site, nodes), *cache.past, last_positions, nodes.op("Squeeze", total), *tables, bias]
+    no_rotary = [None] * 3
+    inputs = [*_find_qkv_inputs(site, nodes), *cache.past, last_positions, nodes.op("Squeeze", total), *no_rotary, bias]
     settings |= {"num_heads": site.query.heads, "kv_num_heads": site.key.heads}
-    install(site, GROUP_QUERY, [*inputs, *[None] * 5, counts], nodes, **settings)
+    install(site, GROUP_QUERY, inputs, nodes, **settings)
     nodes.draft.done()
 
 
@@ -118,24 +116,6 @@ def _find_qkv_inputs(site: Site, nodes: Lengths) -> list[ir.Value | None]:
     split = get_producer(pieces[0], "Split")
     is_packed = split and list(split.outputs) == pieces and split.attributes.get_int("axis", 0) in (-1, 2)
     return [split.inputs[0], None, None] if split and is_packed else [*pieces]
-
-
-def _build_rotary_tables(rotary: Rotary, nodes: Lengths) -> list[ir.Value | None]:
-    """Build the cos and sin tables in which the kernel looks up its angles, from the model's own for this step.
-
-    So the kernel sets no limit to the length, and stays right where the frequencies depend on the length.
-    """
-    if rotary.positions:
-        return [rotary.cos, rotary.sin, rotary.positions]
-    at, half = rotary.cos.producer(), rotary.width // 2
-    shape = nodes.op("Concat", nodes.rows, nodes.new, at=at, axis=0)
-    places = nodes.op("Reshape", nodes.count(nodes.op("Mul", nodes.rows, nodes.new)), shape, at=at)
-    # The kernel wants a row for each cached token too, though it reads none of them.
-    spare = nodes.op("Concat", [0, 0], nodes.past, [0], at=at, axis=0)
-    tables = [
-        nodes.op("Pad", nodes.op("Reshape", each, [-1, half], at=at), spare, at=at) for each in (rotary.cos, rotary.sin)
-    ]
-    return [*(shaped(table, rotary.cos, [None, half]) for table in tables), places]
 
 
 def _holds_all_heads(site: Site) -> bool:

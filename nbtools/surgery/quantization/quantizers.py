@@ -147,10 +147,17 @@ class BlockFormat:
 
     def write_lookup(self, draft: Draft, use: WeightUse, initializers: Initializers) -> ir.Value:
         op = partial(draft.builder.op, at=use.node)
-        blocks, *scaling = initializers.values()
+        blocks, scales, zero_points = initializers.values()
+        width = use.array.shape[1]
+        count = -(-width // self.block_size)
+        if self.bits == 4 and count % 2:
+            # Two zero points share a byte. Before 1.27, ONNX Runtime misreads rows that end in half of one.
+            count += 1
+            blocks = op("Pad", blocks, draft.constant("one_more_block", [0, 0, 0, 0, 1, 0]))
+            scales = op("Pad", scales, draft.constant("one_more_scale", [0, 0, 0, 1]))
         table = op("Reshape", blocks, draft.constant("whole_rows", [0, -1]))
-        rows = op("GatherBlockQuantized", table, use.operand, *scaling, **self._attributes)
-        if (width := use.array.shape[1]) % self.block_size == 0:
+        rows = op("GatherBlockQuantized", table, use.operand, scales, zero_points, **self._attributes)
+        if width == count * self.block_size:
             return rows
         bounds = [draft.constant("unpadded", [bound]) for bound in (0, width, -1)]
         return op("Slice", rows, *bounds)

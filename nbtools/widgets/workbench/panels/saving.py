@@ -6,13 +6,15 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from nbtools.base.errors import Error
 from nbtools.base.paths import OverwriteError
-from nbtools.render.page import printable
-from nbtools.session.saving import FailedParityWarning, suggest_name
+from nbtools.render.page import Page, Table, Text, printable
+from nbtools.session.saving import FailedParityWarning, find_target_obstacles, list_target_edits, suggest_name
 from nbtools.session.session import Session
-from nbtools.widgets.workbench.dom.elements import Element, box, button, heading, hint
+from nbtools.targets import DEFAULT_TARGET, TARGETS
+from nbtools.widgets.workbench.dom.elements import Element, box, button, heading, hint, result_html
 from nbtools.widgets.workbench.panels.fields import read_reference
 from nbtools.widgets.workbench.state import WorkbenchState
 
@@ -33,23 +35,30 @@ class SavePanel:
         if not self._has_names:
             # Wait until the tab is opened, because suggesting a name may hash all the weights.
             name = f"{_PARENT}/{suggest_name(self._session, Path(_PARENT))}"
-            state.fields |= {"folder": name, "report": f"{name}.html"}
+            state.fields |= {"folder": name, "report": f"{name}.html", "target": DEFAULT_TARGET}
             self._has_names = True
         folder = state.field("folder", "Folder", wide=True, data_enter="Save")
+        target = state.field("target", "Target", choices=list(TARGETS))
+        save = state.job_action("Saving", self._write, "folder", self._save)
         report = state.field("report", "File", wide=True, data_enter="Write report")
         return box(
             "stack",
             heading("Save the model"),
-            hint("The current graphs, with everything that is needed to run them."),
-            box(
-                "row", folder, button("Save", state.job_action("Saving", self._write, "folder", self._save), "primary")
-            ),
+            hint("The current graphs, a model card, and everything else that the target needs to run them."),
+            box("row", folder, target, button("Save", save, "primary")),
             self._draw_overwrite("folder", "Saving", self._save),
+            self._draw_targets(),
             heading("Write a report"),
             hint("One HTML file that needs no kernel or network: the history, its diffs, parity and Netron panes."),
             box("row", report, button("Write report", state.job_action("Report", self._write, "report", self._report))),
             self._draw_overwrite("report", "Report", self._report),
         )
+
+    def _draw_targets(self) -> Element:
+        """Say which targets can take the current graphs, and why the others cannot."""
+        rows = [(name, "No" if why else "Yes", why or "") for name, why in find_target_obstacles(self._session).items()]
+        lowest = Text(f"The graphs need ONNX Runtime {self._session.lowest_runtime} or later.", "quiet")
+        return result_html(Page("", [Table(("Target", "Fits", "Why not"), rows), lowest]))
 
     def _draw_overwrite(self, field: str, title: str, write: Callable[..., None]) -> Element | None:
         """Draw Overwrite while the refusal is shown. It writes to the refused path, whatever was typed since."""
@@ -69,11 +78,14 @@ class SavePanel:
             self._refused = field, path, error.advise("click Overwrite")
             raise Error(self._refused[2]) from error
 
-    def _save(self, folder: str, **options: bool) -> None:
+    def _save(self, folder: str, **options: Any) -> None:
+        if (target := self._state.text("target")) != DEFAULT_TARGET:
+            options = {"target": target, **options}
         # A warning from a callback would only reach the log, so the failures go in the notice instead.
         with warnings.catch_warnings(action="ignore", category=FailedParityWarning):
             path = self._state.recorder.call("s.save", self._session.save, folder, **options)
-        self._state.notice = " ".join([f"Saved in {path}.", *(printable(str(each)) for each in self._session.failures)])
+        notes = (*list_target_edits(path), *map(str, self._session.failures))
+        self._state.notice = " ".join([f"Saved in {path}.", *map(printable, notes)])
 
     def _report(self, file: str, **options: bool) -> None:
         state = self._state

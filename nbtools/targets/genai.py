@@ -1,0 +1,183 @@
+"""onnxruntime-genai, which runs a decoder as its `genai_config.json` describes it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.roles import Role
+from nbtools.bundle.state import CacheLayout
+from nbtools.bundle.storage.folder_plan import Precisions
+from nbtools.graph.values import dims_of
+from nbtools.surgery import last_token_logits
+from nbtools.surgery.attention.lengths import Lengths
+from nbtools.surgery.kv_cache.common import find_values, get_max_positions, has_group_query_cache
+from nbtools.surgery.perform import BundleEditor
+from nbtools.targets import interface
+from nbtools.targets.target import (
+    EXAMPLE_IDS,
+    EXAMPLE_NEW_TOKENS,
+    EXAMPLE_TEXT,
+    Target,
+    has_chat_template,
+    list_end_tokens,
+    read_config,
+    write_config,
+)
+from nbtools.tasks.task import Task
+
+_INPUTS = {Role.TOKENS: "input_ids", Role.MASK: "attention_mask", Role.POSITIONS: "position_ids"}
+# The settings that genai has too, with transformers' defaults, which are not all genai's.
+_SEARCH_DEFAULTS = {
+    "do_sample": False,
+    "temperature": 1.0,
+    "top_k": 50,
+    "top_p": 1.0,
+    "repetition_penalty": 1.0,
+    "min_length": 0,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "length_penalty": 1.0,
+}
+_LACKING_SETTINGS = (
+    *("no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"),
+    *("forced_bos_token_id", "forced_eos_token_id", "min_new_tokens", "min_p", "typical_p", "stop_strings"),
+)
+
+
+class GenAI(Target):
+    """It takes a causal language model whose layers all have the same KV cache."""
+
+    name = "genai"
+    library = "onnxruntime-genai"
+
+    def check(self, bundle: Bundle, task: Task) -> None:
+        if not task.generates_text or task.has_encoder:
+            raise self.refuse("it is no causal language model", "Choose another target.")
+        interface.check_text_graphs(self, bundle)
+        layers = {state.layer for state in bundle.cache.states}
+        if len(interface.list_cache_shapes(bundle)) > 1 or layers != set(range(len(layers))):
+            raise self.refuse("the keys and values of its layers are not all alike", "Choose another target.")
+
+    def edit(self, editor: BundleEditor, task: Task) -> None:
+        interface.prepare_decoder(editor)
+        decoder = editor.bundle.decoder
+        if editor.bundle.named(decoder, Role.LOGITS_TO_KEEP):
+            editor.require(last_token_logits())
+            editor.notes.append("The decoder no longer takes logits_to_keep, and returns the last real token's logits.")
+        if _can_share_buffer(editor.bundle):
+            with editor.editing(decoder) as draft:
+                nodes = Lengths(draft)
+                total = nodes.op("Shape", draft.port(Role.MASK), start=1, end=2)
+                for role, length in ((Role.PAST, nodes.op("Sub", total, nodes.new)), (Role.PRESENT, total)):
+                    for entry in list(find_values(draft, role)):
+                        nodes.stop_measuring(entry, length)
+            editor.notes.append("The cache's length is read from the mask, so that past and present share a buffer.")
+
+    def as_it_runs(self, bundle: Bundle) -> Bundle:
+        return interface.with_layout(bundle, CacheLayout.SHARED) if _can_share_buffer(bundle) else bundle
+
+    def write_files(self, bundle: Bundle, task: Task, precisions: Precisions) -> Mapping[str, bytes]:
+        generation = read_config(bundle, "generation_config.json")
+        given = {name: value for name in _SEARCH_DEFAULTS if (value := generation.get(name)) is not None}
+        search = {
+            **_SEARCH_DEFAULTS,
+            **given,
+            "max_length": _choose_context_length(bundle),
+            "past_present_share_buffer": _can_share_buffer(bundle),
+        }
+        return {"genai_config.json": write_config({"model": _describe_model(bundle, generation), "search": search})}
+
+    def list_limits(self, bundle: Bundle, task: Task) -> list[str]:
+        generation = read_config(bundle, "generation_config.json")
+        limits = ["genai masks every token of a prompt that equals `pad_token_id`, so pad with that token."]
+        if lacking := [name for name in _LACKING_SETTINGS if generation.get(name)]:
+            limits.append(f"genai does not apply these settings of generation_config.json: {', '.join(lacking)}.")
+        if length := bundle.text_spec.rebuilds_cache_after:
+            limits.append(f"The context ends at {length} tokens, where the model would need a new prefill.")
+        return limits
+
+    def write_program(self, bundle: Bundle, task: Task) -> str:
+        has_tokenizer = "tokenizer.json" in bundle.assets
+        lines = ["import json", ""] if has_tokenizer and has_chat_template(bundle) else []
+        lines += ["import onnxruntime_genai as og", "", 'model = og.Model(".")']
+        if not has_tokenizer:
+            lines += [f"tokens = {EXAMPLE_IDS}  # the model came with no tokenizer"]
+        elif has_chat_template(bundle):
+            lines += [
+                "tokenizer = og.Tokenizer(model)",
+                'messages = [{"role": "user", "content": "What is the capital of France?"}]',
+                "prompt = tokenizer.apply_chat_template(json.dumps(messages), add_generation_prompt=True)",
+                "tokens = tokenizer.encode(prompt)",
+            ]
+        else:
+            lines += ["tokenizer = og.Tokenizer(model)", f'tokens = tokenizer.encode("{EXAMPLE_TEXT}")']
+        answer = "generator.get_sequence(0)[len(tokens) :]"
+        longest = f"min(len(tokens) + {EXAMPLE_NEW_TOKENS}, {_choose_context_length(bundle)})"
+        lines += [
+            "params = og.GeneratorParams(model)",
+            f"params.set_search_options(max_length={longest}, do_sample=False)",
+            "generator = og.Generator(model, params)",
+            "generator.append_tokens(tokens)",
+            "while not generator.is_done():",
+            "    generator.generate_next_token()",
+            f"print(tokenizer.decode({answer}))" if has_tokenizer else f"print({answer})",
+        ]
+        return "\n".join(lines)
+
+
+def _can_share_buffer(bundle: Bundle) -> bool:
+    """Only `GroupQueryAttention` writes in place without being told the past's length."""
+    graph, names = bundle[bundle.decoder].graph, bundle.named(bundle.decoder, Role.PAST, Role.PRESENT)
+    entries = (value for value in (*graph.inputs, *graph.outputs) if value.name in names)
+    readers = {node.op_type for entry in entries for node in entry.consumers()}
+    has_mask = bool(bundle.named(bundle.decoder, Role.MASK))
+    return has_mask and has_group_query_cache(bundle) and readers <= {"GroupQueryAttention", "Shape"}
+
+
+def _choose_context_length(bundle: Bundle) -> int:
+    spec = bundle.text_spec
+    limits = spec.declared_positions, spec.rebuilds_cache_after, spec.verified_limits.get("length")
+    return min(filter(None, limits), default=get_max_positions(bundle))
+
+
+def _describe_model(bundle: Bundle, generation: Mapping[str, Any]) -> dict[str, Any]:
+    decoder, config = bundle.decoder, read_config(bundle, "config.json")
+    config = config.get("text_config") or config
+    ((kv_heads, head_size),) = interface.list_cache_shapes(bundle)
+    assert isinstance(kv_heads, int) and isinstance(head_size, int)
+    (logits,) = (
+        v for v in bundle[decoder].graph.outputs if v.name in bundle.named(decoder, Role.LOGITS, Role.LAST_LOGITS)
+    )
+    vocab_size = (dims_of(logits) or [None])[-1]
+    heads = config.get("num_attention_heads") or kv_heads
+    end_tokens = list_end_tokens(bundle)
+    pad_token = generation.get("pad_token_id")
+    return {
+        "type": "decoder",
+        "vocab_size": vocab_size,
+        "context_length": _choose_context_length(bundle),
+        "bos_token_id": generation.get("bos_token_id") or 0,
+        "eos_token_id": end_tokens,
+        "pad_token_id": next(iter(end_tokens), 0) if pad_token is None else pad_token,
+        "decoder": {
+            "filename": "model.onnx",
+            "session_options": {"provider_options": []},
+            "hidden_size": config.get("hidden_size") or heads * head_size,
+            "head_size": head_size,
+            "num_attention_heads": heads,
+            "num_key_value_heads": kv_heads,
+            "num_hidden_layers": len({state.layer for state in bundle.cache.states}),
+            "inputs": {
+                **{_INPUTS[port.role]: name for name, port in bundle.named(decoder, *_INPUTS).items()},
+                "past_key_names": "past_key_values.%d.key",
+                "past_value_names": "past_key_values.%d.value",
+            },
+            "outputs": {
+                "logits": logits.name,
+                "present_key_names": "present.%d.key",
+                "present_value_names": "present.%d.value",
+            },
+        },
+    }

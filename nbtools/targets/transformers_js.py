@@ -1,0 +1,210 @@
+"""transformers.js, in Node.js and in browsers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+import onnx_ir as ir
+
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.roles import Role
+from nbtools.bundle.storage.folder_plan import Precisions, choose_file_name, name_data_file
+from nbtools.graph.values import is_large
+from nbtools.graph.weights import stored_tensors
+from nbtools.surgery.draft import Draft
+from nbtools.surgery.perform import BundleEditor
+from nbtools.targets import interface
+from nbtools.targets.merged_decoder import use_merged_decoder
+from nbtools.targets.target import (
+    EXAMPLE_IDS,
+    EXAMPLE_NEW_TOKENS,
+    EXAMPLE_TEXT,
+    Target,
+    has_chat_template,
+    read_config,
+    write_config,
+)
+from nbtools.tasks.task import Task
+
+_SUFFIXES = {"fp32": "", "fp16": "_fp16", "q8": "_quantized", "q4": "_q4", "q4f16": "_q4f16"}
+
+# The model types for which transformers.js 4.3 keeps a plain KV cache. The tests compare these with its source.
+CAUSAL_TYPES = frozenset(
+    """afmoe apertus arcee bloom codegen cohere cohere2 deepseek_v3 ernie4_5 falcon gemma gemma2 gemma3_text glm
+    glm_moe_dsa gpt2 gpt_bigcode gpt_neo gpt_neox gpt_oss gptj granite helium hunyuan_v1_dense llama llama4_text
+    ministral ministral3 mistral mistral4 modernbert-decoder mpt nanochat olmo olmo2 olmo3 opt phi phi3 qwen2 qwen2_moe
+    qwen3 qwen3_moe smollm3 solar_open stablelm starcoder2 vaultgemma youtu""".split()  # noqa: SIM905
+)
+SEQ2SEQ_TYPES = frozenset(
+    ("bart", "blenderbot", "blenderbot-small", "longt5", "m2m_100", "marian", "mbart", "mt5", "t5", "whisper")
+)
+
+# What its tokenizers and processors give.
+_FED_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "pixel_values", "input_values", "input_features"}
+_EXAMPLES = {
+    "text": f'"{EXAMPLE_TEXT}"',
+    "audio": "new Float32Array(16000) /* a second of silence, at 16 kHz */",
+    "image": "new RawImage(new Uint8ClampedArray(224 * 224 * 3), 224, 224, 3) /* a black picture */",
+}
+_PIPELINES = ("text-classification", "token-classification", "image-classification", "audio-classification")
+_IMPORT = 'import {{ {} }} from "@huggingface/transformers";'
+_LOCATION = """
+// A model is named by its folder, or by its id on the hub.
+const folder = process.cwd();"""
+
+
+class TransformersJs(Target):
+    """It takes the text generators that it knows, Whisper, and models of one pass with the usual inputs."""
+
+    name = "transformers.js"
+    library = "transformers.js"
+    language = "js"
+    downloads_by_name = True
+
+    def check(self, bundle: Bundle, task: Task) -> None:
+        if task.generates_text:
+            model_type = read_config(bundle, "config.json").get("model_type")
+            if model_type not in (SEQ2SEQ_TYPES if task.has_encoder else CAUSAL_TYPES):
+                raise self.refuse(f"it cannot generate with the model type {model_type!r}", "Choose another target.")
+            interface.check_text_graphs(self, bundle)
+        elif task.is_single_pass and "config.json" in bundle.assets:
+            interface.check_forward_graph(self, bundle)
+            if unknown := sorted(bundle.forward_spec.inputs.keys() - _FED_INPUTS):
+                raise self.refuse(f"it does not feed the input {unknown[0]!r}", "Choose another target.")
+        else:
+            cause = "it takes only a transformers model that generates text or runs one pass"
+            raise self.refuse(cause, "Save it for the default target.")
+        if "tokenizer_config.json" in bundle.assets and "tokenizer.json" not in bundle.assets:
+            raise self.refuse("its tokenizer cannot be saved as a tokenizer.json", "Choose another target.")
+
+    def edit(self, editor: BundleEditor, task: Task) -> None:
+        if not task.generates_text:
+            interface.restore_exported_names(editor)
+            return
+        interface.prepare_decoder(editor)
+        if "logits_to_keep" in editor.bundle.named(editor.bundle.decoder, Role.LOGITS_TO_KEEP):
+            with editor.editing(editor.bundle.decoder) as draft:
+                _take_num_logits_to_keep(draft)
+            editor.notes.append("logits_to_keep has become the scalar num_logits_to_keep.")
+        if task.has_encoder:
+            use_merged_decoder(editor)
+
+    def name_precision(self, bundle: Bundle) -> str:
+        nodes = [node for model in bundle.values() for node in model.graph.all_nodes()]
+        weights = {tensor.dtype for model in bundle.values() for _, tensor in stored_tensors(model) if is_large(tensor)}
+        bits = [node.attributes.get_int("bits", 4) for node in nodes if node.op_type == "MatMulNBits"]
+        is_half = ir.DataType.FLOAT16 in weights
+        if min(bits, default=8) < 8:
+            return "q4f16" if is_half else "q4"
+        if bits or any(node.op_type in ("MatMulInteger", "DynamicQuantizeLinear") for node in nodes):
+            return "q8"
+        return "fp16" if is_half else "fp32"
+
+    def name_graph_file(self, part: str, bundle: Bundle) -> str:
+        stem = choose_file_name(part, bundle).removesuffix(".onnx")
+        return f"onnx/{stem}{_SUFFIXES[self.name_precision(bundle)]}.onnx"
+
+    def write_files(self, bundle: Bundle, task: Task, precisions: Precisions) -> Mapping[str, bytes]:
+        config = read_config(bundle, "config.json")
+        graphs = (file for each in precisions.values() for file in each.graphs if name_data_file(file) in each.data)
+        # Without a `dtype`, Node.js looks for fp32 and a browser for q8, whichever of them the folder has.
+        config["transformers.js_config"] = {
+            "dtype": next(iter(precisions)),
+            "use_external_data_format": {PurePosixPath(file).name: True for file in graphs},
+        }
+        files = {"config.json": write_config(config)}
+        if "tokenizer_config.json" in bundle.assets:
+            files["tokenizer_config.json"] = write_config(_complete_tokenizer_config(bundle, task))
+        return files | _split_processor_config(bundle)
+
+    def list_limits(self, bundle: Bundle, task: Task) -> list[str]:
+        if not task.generates_text:
+            return []
+        search = "transformers.js has greedy search and sampling. Its beams are not those of transformers."
+        return [search, *interface.limit_to_rebuild(bundle)]
+
+    def write_program(self, bundle: Bundle, task: Task) -> str:
+        options = f'{{ dtype: "{self.name_precision(bundle)}" }}'
+        kind = task.input_kind or "text"
+        has_processor = bool(
+            bundle.assets.keys() & {"tokenizer.json", "preprocessor_config.json", "processor_config.json"}
+        )
+        if not has_processor:
+            return _write_bare_program(task, options)
+        example, names = _EXAMPLES[kind], ["RawImage"] if kind == "image" else []
+        if task.generates_text:
+            pipeline = "text2text-generation" if task.has_encoder else "text-generation"
+            pipeline = "automatic-speech-recognition" if kind == "audio" else pipeline
+            if not task.has_encoder and has_chat_template(bundle):
+                example = '[{ role: "user", content: "What is the capital of France?" }]'
+            example += f", {{ max_new_tokens: {EXAMPLE_NEW_TOKENS}, do_sample: false }}"
+        elif (pipeline := str(bundle.origin.task)) not in _PIPELINES:
+            processor = "AutoTokenizer" if kind == "text" else "AutoProcessor"
+            lines = [
+                _IMPORT.format(", ".join(["AutoModel", processor, *names])),
+                _LOCATION,
+                f"const model = await AutoModel.from_pretrained(folder, {options});",
+                f"const processor = await {processor}.from_pretrained(folder);",
+                f"console.log(await model(await processor({example})));",
+            ]
+            return "\n".join(lines)
+        lines = [
+            _IMPORT.format(", ".join(["pipeline", *names])),
+            _LOCATION,
+            f'const run = await pipeline("{pipeline}", folder, {options});',
+            f"console.log(JSON.stringify(await run({example})));",
+        ]
+        return "\n".join(lines)
+
+
+def _write_bare_program(task: Task, options: str) -> str:
+    """Write the program for a model that came with no tokenizer or processor."""
+    if not task.generates_text or task.input_kind != "text":
+        load = f"const model = await AutoModel.from_pretrained(folder, {options});"
+        return "\n".join([_IMPORT.format("AutoModel"), _LOCATION, load, "console.log(model.sessions);"])
+    model_class = "AutoModelForSeq2SeqLM" if task.has_encoder else "AutoModelForCausalLM"
+    lines = [
+        _IMPORT.format(f"{model_class}, Tensor, ones_like"),
+        _LOCATION,
+        f"const model = await {model_class}.from_pretrained(folder, {options});",
+        f'const input_ids = new Tensor("int64", {EXAMPLE_IDS}.map(BigInt), [1, {len(EXAMPLE_IDS)}]);',
+        f"const inputs = {{ input_ids, attention_mask: ones_like(input_ids), max_new_tokens: {EXAMPLE_NEW_TOKENS} }};",
+        "console.log((await model.generate(inputs)).tolist());",
+    ]
+    return "\n".join(lines)
+
+
+def _take_num_logits_to_keep(draft: Draft) -> None:
+    count = draft.port(Role.LOGITS_TO_KEEP)
+    assert count is not None
+    for negation in list(count.consumers()):
+        # The product also gives the scalar the one axis that `Slice` wants.
+        draft.replace(negation.outputs[0], draft.builder.op("Mul", count, [-1], at=negation))
+    count.name, count.shape = "num_logits_to_keep", ir.Shape([])
+
+
+def _complete_tokenizer_config(bundle: Bundle, task: Task) -> dict[str, Any]:
+    """Add what transformers 5 keeps elsewhere, or no longer writes."""
+    config = read_config(bundle, "tokenizer_config.json")
+    if config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if "chat_template.jinja" in bundle.assets:
+        config["chat_template"] = bundle.assets["chat_template.jinja"].decode()
+    tokenizer = task.configs.tokenizer
+    if task.generates_text and not task.has_encoder and tokenizer is not None:
+        # Its text-generation pipeline adds no special token to a prompt unless one of these keys is set.
+        plain, full = (tokenizer.encode("a", add_special_tokens=adds) for adds in (False, True))
+        if plain != full:
+            config |= {"add_bos_token": full[0] != plain[0], "add_eos_token": full[-1] != plain[-1]}
+    return config
+
+
+def _split_processor_config(bundle: Bundle) -> dict[str, bytes]:
+    """transformers 5 nests a processor's feature extractor in `processor_config.json`, where it is not looked for."""
+    nested = read_config(bundle, "processor_config.json")
+    inner = nested.get("feature_extractor") or nested.get("image_processor")
+    if "preprocessor_config.json" in bundle.assets or not isinstance(inner, dict):
+        return {}
+    return {"preprocessor_config.json": write_config({**inner, "processor_class": nested.get("processor_class")})}

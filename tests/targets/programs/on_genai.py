@@ -1,0 +1,28 @@
+"""Greedy search for a padded batch in onnxruntime-genai."""
+
+import json
+import sys
+
+import numpy as np
+import onnxruntime_genai as og
+
+
+def generate(folder, inputs, new, start):
+    model, prompts = og.Model(folder), np.array(inputs["input_ids"], np.int32)
+    params = og.GeneratorParams(model)
+    params.set_search_options(max_length=prompts.shape[1] + new, batch_size=len(prompts))
+    generator = og.Generator(model, params)
+    generator.append_tokens(prompts)
+    while not generator.is_done():
+        generator.generate_next_token()
+    return [generator.get_sequence(row)[prompts.shape[1] :].tolist() for row in range(len(prompts))]
+
+
+def attempt(job):
+    try:
+        return generate(**job)
+    except Exception as error:
+        return repr(error)
+
+
+print(json.dumps([attempt(job) for job in json.load(sys.stdin)]))

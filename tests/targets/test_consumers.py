@@ -1,0 +1,113 @@
+"""The real programs on tiny models, with padded batches, against PyTorch's tokens."""
+
+import json
+import re
+import shutil
+from functools import cache
+
+import pytest
+
+import nbtools as nb
+from nbtools.targets.transformers_js import CAUSAL_TYPES, SEQ2SEQ_TYPES
+from tests.targets import consumers
+from tests.targets.consumers import GENAI, OPTIMUM, TRANSFORMERS_JS, ask, output_of
+from tests.targets.saves import NEW_TOKENS, make_job, make_jobs, prepare, read_program, up_to_the_end
+
+pytestmark = pytest.mark.hub
+
+DECODERS = [
+    *("llama", "llama, optimize", "llama, optimize, 8 bits", "llama, optimize, float16", "llama, last token"),
+    *("llama, shared 32", "llama, masked", "gpt2, optimize", "gpt2, multi-head, shared", "mistral, optimize"),
+    *("opt, optimize", "falcon, optimize"),
+]
+ENCODER_DECODERS = [
+    *("t5", "t5, optimize", "t5, optimize, 8 bits", "t5, float16", "t5, indirect", "t5@merged, optimize"),
+    *("mt5, optimize", "bart, optimize"),
+]
+CONSUMERS = {
+    "genai": ("on_genai.py", GENAI, DECODERS),
+    "optimum": ("on_optimum.py", OPTIMUM, DECODERS + ENCODER_DECODERS),
+    "transformers.js": ("on_transformers.mjs", TRANSFORMERS_JS, DECODERS + ENCODER_DECODERS),
+}
+CASES = [(target, case) for target, (*_, cases) in CONSUMERS.items() for case in cases]
+OPTIMUM_DOWNLOADS = re.compile(r"(model|encoder_model|decoder_model_merged)\.onnx(_data)?|(generation_)?config\.json")
+
+
+@pytest.fixture(scope="module")
+def run_all(tmp_path_factory):
+    """Start each program once, for all of its cases."""
+
+    @cache
+    def run(target):
+        script, packages, cases = CONSUMERS[target]
+        jobs, expected = make_jobs(cases, tmp_path_factory.mktemp("saves"), target)
+        sent = [{**job, "folder": download(job["folder"])} for job in jobs] if target == "optimum" else jobs
+        found = ask(script, sent, packages, forbid=["nbtools"])
+        return dict(zip(cases, zip(jobs, expected, found, strict=True), strict=True))
+
+    def download(folder):
+        skip = lambda _, names: [name for name in names if not OPTIMUM_DOWNLOADS.fullmatch(name)]  # noqa: E731
+        return shutil.copytree(folder, f"{folder}-downloaded", ignore=skip)
+
+    return run
+
+
+@pytest.mark.parametrize(("target", "case"), CASES)
+def test_the_program_and_nb_load_find_the_right_tokens(run_all, target, case):
+    job, expected, found = run_all(target)[case]
+    assert up_to_the_end(found) == up_to_the_end(expected)
+    loaded = nb.load(job["folder"]).generate(**job["inputs"], max_new_tokens=NEW_TOKENS)
+    assert loaded.sequences[:, -NEW_TOKENS:].tolist() == expected
+
+
+@pytest.mark.parametrize(("case", "shares"), [("llama", False), ("llama, optimize", True), ("llama, masked", False)])
+def test_genai_shares_a_buffer_where_the_attention_can(run_all, case, shares):
+    with open(f"{run_all('genai')[case][0]['folder']}/genai_config.json") as file:  # noqa: PTH123
+        assert json.load(file)["search"]["past_present_share_buffer"] is shares
+
+
+def test_genai_continues_a_right_padded_row_from_its_last_real_token(tmp_path):
+    model, session = prepare("llama, optimize")
+    job, expected = make_job(model, session, session.save(tmp_path, target="genai"))
+    job["inputs"]["input_ids"] = [sorted(row, key=lambda token: token == 0) for row in job["inputs"]["input_ids"]]
+    assert up_to_the_end(*ask("on_genai.py", [job], GENAI)) == up_to_the_end(expected)
+
+
+def test_transformers_js_picks_each_precision_by_its_dtype(tmp_path):
+    pairs = {}
+    for dtype, case in {"q8": "t5, optimize, 8 bits", "fp32": "t5, optimize", "q4": "t5, 4 bits"}.items():
+        model, session = prepare(case)
+        job, expected = make_job(model, session, session.save(tmp_path, target="transformers.js"))
+        pairs[dtype] = {**job, "dtype": dtype}, expected
+    assert pairs["q4"][1] != pairs["fp32"][1]
+    jobs, expected = zip(*pairs.values(), strict=True)
+    assert list(map(up_to_the_end, ask("on_transformers.mjs", jobs, TRANSFORMERS_JS))) == list(
+        map(up_to_the_end, expected)
+    )
+
+
+@pytest.mark.parametrize(
+    ("target", "case"),
+    [
+        ("genai", "llama, optimize"),
+        *(("optimum", case) for case in ("llama, optimize", "t5", "bert")),
+        *(("transformers.js", case) for case in ("llama, optimize", "t5", "whisper, optimize", "bert", "vit")),
+        ("transformers.js", "sentence-transformers"),
+    ],
+)
+def test_the_cards_program_runs_as_printed(tmp_path, target, case):
+    _, session = prepare(case)
+    program = read_program(session.save(tmp_path, target=target))
+    if target == "transformers.js":
+        process = consumers.start_node(program, tmp_path)
+    else:
+        forbid = ["nbtools", *(["torch", "transformers"] if target == "genai" else [])]
+        process = consumers.start_python(program, tmp_path, CONSUMERS[target][1], forbid=forbid)
+    assert output_of(process).strip()
+
+
+def test_the_model_types_are_those_that_transformers_js_knows():
+    source = consumers.install(TRANSFORMERS_JS) / "node_modules/@huggingface/transformers/src"
+    with_a_cache = set(re.findall(r"case '([\w-]+)':", (source / "configs.js").read_text()))
+    with_a_class = set(re.findall(r"\['([\w-]+)',", (source / "models/registry.js").read_text()))
+    assert with_a_cache & with_a_class >= CAUSAL_TYPES | SEQ2SEQ_TYPES
