@@ -91,7 +91,9 @@ class GenAI(Target):
 
     def list_limits(self, bundle: Bundle, task: Task) -> list[str]:
         generation = read_config(bundle, "generation_config.json")
-        limits = ["genai masks every token of a prompt that equals `pad_token_id`, so pad with that token."]
+        limits = ["Pad a batch on the right, as genai's own tokenizer does. It does not mask padding on the left."]
+        if windows := set(bundle.text_spec.thresholds) - {bundle.text_spec.rope_changes_after}:
+            limits.append(f"That padding stays in the cache, and takes up room in a window of {min(windows)} tokens.")
         if lacking := [name for name in _LACKING_SETTINGS if generation.get(name)]:
             limits.append(f"genai does not apply these settings of generation_config.json: {', '.join(lacking)}.")
         if length := bundle.text_spec.rebuilds_cache_after:

@@ -65,8 +65,10 @@ class TransformersJs(Target):
 
     def check(self, bundle: Bundle, task: Task) -> None:
         if task.generates_text:
-            model_type = read_config(bundle, "config.json").get("model_type")
-            if model_type not in (SEQ2SEQ_TYPES if task.has_encoder else CAUSAL_TYPES):
+            config = read_config(bundle, "config.json")
+            if config.get("multi_query"):
+                raise self.refuse("with multi_query, it expects keys and values in one array", "Choose another target.")
+            if (model_type := config.get("model_type")) not in (SEQ2SEQ_TYPES if task.has_encoder else CAUSAL_TYPES):
                 raise self.refuse(f"it cannot generate with the model type {model_type!r}", "Choose another target.")
             interface.check_text_graphs(self, bundle)
         elif task.is_single_pass and "config.json" in bundle.assets:

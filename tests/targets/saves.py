@@ -60,9 +60,9 @@ def make_jobs(cases, parent, target):
 
 
 def up_to_the_end(rows, end=2):
-    """Cut each row before its end token, since programs differ in what they put there and after it."""
+    """Cut each row before its end token, or else its last. Programs differ in whether they force one, and keep it."""
     assert isinstance(rows, list), rows
-    return [row[: row.index(end)] if end in row else row for row in rows]
+    return [row[: row.index(end) if end in row else NEW_TOKENS - 1] for row in rows]
 
 
 def read_program(folder):

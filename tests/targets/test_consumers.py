@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -17,17 +18,16 @@ pytestmark = pytest.mark.hub
 
 DECODERS = [
     *("llama", "llama, optimize", "llama, optimize, 8 bits", "llama, optimize, float16", "llama, last token"),
-    *("llama, shared 32", "llama, masked", "gpt2, optimize", "gpt2, multi-head, shared", "mistral, optimize"),
-    *("opt, optimize", "falcon, optimize"),
+    *("llama, shared 32", "llama, masked", "gpt2, optimize", "gpt2, multi-head, shared", "opt, optimize"),
 ]
 ENCODER_DECODERS = [
     *("t5", "t5, optimize", "t5, optimize, 8 bits", "t5, float16", "t5, indirect", "t5@merged, optimize"),
     *("mt5, optimize", "bart, optimize"),
 ]
 CONSUMERS = {
-    "genai": ("on_genai.py", GENAI, DECODERS),
-    "optimum": ("on_optimum.py", OPTIMUM, DECODERS + ENCODER_DECODERS),
-    "transformers.js": ("on_transformers.mjs", TRANSFORMERS_JS, DECODERS + ENCODER_DECODERS),
+    "genai": ("on_genai.py", GENAI, [*DECODERS, "falcon, optimize"]),
+    "optimum": ("on_optimum.py", OPTIMUM, [*DECODERS, "mistral, optimize", "falcon, optimize", *ENCODER_DECODERS]),
+    "transformers.js": ("on_transformers.mjs", TRANSFORMERS_JS, [*DECODERS, "mistral, optimize", *ENCODER_DECODERS]),
 }
 CASES = [(target, case) for target, (*_, cases) in CONSUMERS.items() for case in cases]
 OPTIMUM_DOWNLOADS = re.compile(r"(model|encoder_model|decoder_model_merged)\.onnx(_data)?|(generation_)?config\.json")
@@ -46,8 +46,8 @@ def run_all(tmp_path_factory):
         return dict(zip(cases, zip(jobs, expected, found, strict=True), strict=True))
 
     def download(folder):
-        skip = lambda _, names: [name for name in names if not OPTIMUM_DOWNLOADS.fullmatch(name)]  # noqa: E731
-        return shutil.copytree(folder, f"{folder}-downloaded", ignore=skip)
+        others = [file.name for file in Path(folder).iterdir() if not OPTIMUM_DOWNLOADS.fullmatch(file.name)]
+        return shutil.copytree(folder, f"{folder}-downloaded", ignore=shutil.ignore_patterns(*others))
 
     return run
 
@@ -62,15 +62,8 @@ def test_the_program_and_nb_load_find_the_right_tokens(run_all, target, case):
 
 @pytest.mark.parametrize(("case", "shares"), [("llama", False), ("llama, optimize", True), ("llama, masked", False)])
 def test_genai_shares_a_buffer_where_the_attention_can(run_all, case, shares):
-    with open(f"{run_all('genai')[case][0]['folder']}/genai_config.json") as file:  # noqa: PTH123
-        assert json.load(file)["search"]["past_present_share_buffer"] is shares
-
-
-def test_genai_continues_a_right_padded_row_from_its_last_real_token(tmp_path):
-    model, session = prepare("llama, optimize")
-    job, expected = make_job(model, session, session.save(tmp_path, target="genai"))
-    job["inputs"]["input_ids"] = [sorted(row, key=lambda token: token == 0) for row in job["inputs"]["input_ids"]]
-    assert up_to_the_end(*ask("on_genai.py", [job], GENAI)) == up_to_the_end(expected)
+    config = Path(run_all("genai")[case][0]["folder"], "genai_config.json")
+    assert json.loads(config.read_text())["search"]["past_present_share_buffer"] is shares
 
 
 def test_transformers_js_picks_each_precision_by_its_dtype(tmp_path):

@@ -42,7 +42,9 @@ def test_a_padded_batch_gets_the_right_tokens_with_no_warning(jobs, runtime):
     found = map(up_to_the_end, json.loads(consumers.output_of(process)))
     assert dict(zip(PORTABLE, found, strict=True)) == dict(zip(PORTABLE, map(up_to_the_end, jobs[1]), strict=True))
     # A virtual machine's CPU or devices may draw warnings of their own.
-    assert [line for line in process.stderr.splitlines() if "device_discovery" not in line and "cpuid" not in line] == []
+    assert [
+        line for line in process.stderr.splitlines() if "device_discovery" not in line and "cpuid" not in line
+    ] == []
 
 
 @pytest.mark.quick(case=["llama", "llama, optimize"])
@@ -105,7 +107,7 @@ def test_rows_that_run_one_by_one_share_the_frequencies_of_dynamic_rope():
     first = {"input_ids": ids[:, :5], "attention_mask": mask[:, :5], "position_ids": positions[:, :5]}
     second = {"input_ids": ids[:, 5:], "attention_mask": mask, "position_ids": positions[:, 5:]}
     with torch.no_grad():
-        expected = model(**second, past_key_values=model(**first, use_cache=True).past_key_values)
+        expected = model(**second, cache=(cache := model(**first, use_cache=True).cache))
     found = session.run(**second, cache=session.run(**first, use_cache=True)["cache"])
     assert_close(found["logits"], expected.logits.numpy())
-    np.testing.assert_allclose(found["cache"][0][0], expected.past_key_values.layers[0].keys, atol=5e-5)
+    np.testing.assert_allclose(found["cache"][0][0], cache.layers[0].keys, atol=5e-5)

@@ -65,6 +65,10 @@ class _GenerationProgram:
     def _list_inputs(self, part: str) -> dict[Port, ir.Value]:
         return {self.bundle.ports[part][name_of(value)]: value for value in required_inputs(self.bundle[part].graph)}
 
+    def _list_outputs(self, part: str) -> dict[Port, str]:
+        ports = self.bundle.ports[part]
+        return {ports[name]: name for name in map(name_of, self.bundle[part].graph.outputs) if name in ports}
+
     def _write_prompt(self, longest: int | None) -> str:
         prompt = f'tokenizer.encode("{EXAMPLE_TEXT}").ids' if self.has_tokenizer else str(EXAMPLE_IDS)
         return f"{prompt}[:{max(1, longest // 2)}]" if longest and longest < _SHORT_CONTEXT else prompt
@@ -75,7 +79,7 @@ class _GenerationProgram:
         inputs = self._list_inputs(part)
         lines = self._write_source(inputs[Port(Role.ENCODER_INPUT)])
         constants = {Role.ENCODER_INPUT: "source", Role.ENCODER_MASK: "source_mask", Role.SLOT: "np.array([0])"}
-        encoded = {port: name for name, port in bundle.named(part, Role.ENCODED, Role.CROSS).items()}
+        encoded = self._list_outputs(part)
         if part != self.part:
             feeds = {value: constants[port.role] for port, value in inputs.items() if port.role in constants}
             lines += [f"encoder = ort.InferenceSession({quote(choose_file_name(part, bundle))})"]
@@ -119,9 +123,8 @@ class _GenerationProgram:
     def _write_cache(self) -> list[str]:
         if not self.has_cache:
             return []
-        outputs = self.bundle.named(self.part, Role.PRESENT, Role.CROSS)
-        produced = set(map(name_of, self.bundle[self.part].graph.outputs))
-        pairs = {name_of(self.inputs[as_past(port)]): name for name, port in outputs.items() if name in produced}
+        outputs = {as_past(port): name for port, name in self._list_outputs(self.part).items()}
+        pairs = {name_of(value): outputs[port] for port, value in self.inputs.items() if port in outputs}
         length = (self.bundle.cache.max_length or "max_length") if self.has_buffers else 0
         dtype = _write_dtype(next(value for port, value in self.inputs.items() if port.role == Role.PAST))
         lines = [

@@ -8,7 +8,11 @@ import onnxruntime_genai as og
 
 
 def generate(folder, inputs, new, start):
-    model, prompts = og.Model(folder), np.array(inputs["input_ids"], np.int32)
+    # genai wants the padding on the right.
+    rows = [
+        np.roll(ids, -mask.count(0)) for ids, mask in zip(inputs["input_ids"], inputs["attention_mask"], strict=True)
+    ]
+    model, prompts = og.Model(folder), np.array(rows, np.int32)
     params = og.GeneratorParams(model)
     params.set_search_options(max_length=prompts.shape[1] + new, batch_size=len(prompts))
     generator = og.Generator(model, params)
