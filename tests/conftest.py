@@ -45,6 +45,16 @@ def _rank(item):
     return _ORDER.index(max(starts, key=len, default=""))
 
 
+@pytest.fixture(scope="session")
+def browser():
+    from tests.browser.lab import chromium, find_chromium
+
+    if find_chromium() is None:
+        (pytest.fail if "CI" in os.environ else pytest.skip)("The browser tests need chromium on PATH.")
+    with chromium() as launched:
+        yield launched
+
+
 @pytest.fixture(autouse=True)
 def _forget_own_surgeries():
     """A surgery that one test defines must not show in the registry of the next."""

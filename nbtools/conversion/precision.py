@@ -16,12 +16,6 @@ Arrays = Mapping[str, np.ndarray]
 
 # Two float32 passes each have an error of their own, and the largest of many is noisy. docs/parity.md has the figures.
 _SAFETY_FACTOR = 8
-_MAX_TOLERANCE_FACTOR = 100
-
-
-def needs_float64_check(error: float, tolerance: float) -> bool:
-    """Check whether an error exceeds the tolerance, but by so little that the model's own rounding may explain it."""
-    return tolerance < error <= _MAX_TOLERANCE_FACTOR * tolerance
 
 
 def measure_rounding_error(

@@ -11,6 +11,7 @@ import numpy as np
 # docs/parity.md gives the measurements behind these two.
 _TOLERANCE_PER_SPREAD = 1e-4
 _TOLERANCE_PER_MAGNITUDE = 1e-5
+_MAX_TOLERANCE_FACTOR = 100
 _MIN_WIDE_ROW = 8
 # Logits can be huge, and a KL divergence takes several copies of them in float64, so both work in chunks.
 _ERROR_CHUNK_SIZE = 2**16
@@ -38,6 +39,11 @@ def compute_tolerance(expected: np.ndarray) -> float:
     spread = max((highest - means).max(), (means - lowest).max())
     magnitude = float(max(highest.max(), -lowest.min()))
     return float(_TOLERANCE_PER_SPREAD * spread + _TOLERANCE_PER_MAGNITUDE * magnitude)
+
+
+def needs_float64_check(error: float, tolerance: float) -> bool:
+    """Check whether an error exceeds the tolerance, but by so little that the model's own rounding may explain it."""
+    return tolerance < error <= _MAX_TOLERANCE_FACTOR * tolerance
 
 
 def is_narrow(array: np.ndarray) -> bool:

@@ -11,8 +11,14 @@ import numpy as np
 from nbtools.base import progress
 from nbtools.base.errors import Error
 from nbtools.base.memory import NotEnoughMemory
-from nbtools.conversion.precision import needs_float64_check
-from nbtools.data.metrics import compute_tolerance, is_narrow, kl_divergence, max_error, root_mean_square
+from nbtools.data.metrics import (
+    compute_tolerance,
+    is_narrow,
+    kl_divergence,
+    max_error,
+    needs_float64_check,
+    root_mean_square,
+)
 from nbtools.graph.upcasting import Rounding, find_rounding, widen
 from nbtools.parity.case import Outputs, Pair, ParityCase
 from nbtools.parity.measurements import BUDGETS, KL, CaseResult

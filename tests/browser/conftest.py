@@ -1,18 +1,8 @@
 """Fixtures for tests that drive Chromium. One browser and one JupyterLab serve the whole run."""
 
-import os
-
 import pytest
 
-from tests.browser.lab import Lab, Notebook, Tab, chromium, find_chromium
-
-
-@pytest.fixture(scope="session")
-def browser():
-    if find_chromium() is None:
-        (pytest.fail if "CI" in os.environ else pytest.skip)("The browser tests need chromium on PATH.")
-    with chromium() as launched:
-        yield launched
+from tests.browser.lab import Lab, Notebook, Tab
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ import pytest
 import nbtools as nb
 from nbtools import cli
 from nbtools import surgery as S
+from nbtools.cli.flags import build_parser
 from nbtools.session import exporting
 from tests.checkpoints import real_session
 from tests.docs.manual import PAGES, README, Block, blocks_of, commands_of, prose_of
@@ -83,7 +84,7 @@ def test_a_block_that_is_not_run_parses_and_is_reported(block):
     else:
         for program, *arguments in commands_of(block):
             if program == "nbtools":
-                cli._parser().parse_args(arguments)
+                build_parser().parse_args(arguments)
     pytest.skip(f"{block} is not run: {block.excuse}")
 
 

@@ -143,7 +143,7 @@ def test_parity_says_when_the_reference_has_no_vocoder(tmp_path):
     without, whole = (session.parity("Hi", reference=tmp_path, **more) for more in ({}, {"vocoder": model.vocoder}))
     assert "the waveform was not compared: pass vocoder=" in without.verdict
     assert [[gap.name for gap in each.outputs][-1] for each in (without, whole)] == ["stop_logits", "waveform"]
-    assert without.ok and whole.ok
+    assert (without.finding, whole.ok) == ("incomplete", True)
 
 
 @cache

@@ -161,7 +161,7 @@ def test_past_2_gb_each_graph_has_the_data_file_that_is_downloaded(tmp_path, mon
     assert len(list_graphs(tmp_path)) == 6
     session.undo()
     (tmp_path / "onnx/copy.onnx").write_bytes((tmp_path / "onnx/encoder_model.onnx").read_bytes())
-    with pytest.raises(nb.Error, match="encoder_model.onnx_data, which another graph in the folder reads"):
+    with pytest.raises(nb.Error, match=r"encoder_model\.onnx_data, which another graph in the folder reads"):
         session.save(tmp_path, **WEB)
     with pytest.raises(nb.Error, match="past 2 GB"):
         prepare("llama")[1].save(tmp_path / "one.onnx")

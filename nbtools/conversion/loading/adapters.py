@@ -21,9 +21,9 @@ from nbtools.conversion.loading.checkpoints import find_file, find_weights
 from nbtools.conversion.loading.dummy_inputs import make_dummy_inputs, try_forward
 from nbtools.conversion.loading.unwrapping import copy_modules, is_peft_model, replace_modules
 from nbtools.conversion.options import Options
-from nbtools.conversion.precision import in_float64, measure_rounding_error, needs_float64_check
+from nbtools.conversion.precision import in_float64, measure_rounding_error
 from nbtools.data.inputs import draw_random_features
-from nbtools.data.metrics import absolute_errors, compute_tolerance, is_narrow
+from nbtools.data.metrics import absolute_errors, compute_tolerance, is_narrow, needs_float64_check
 
 ADAPTER_CONFIG = "adapter_config.json"
 

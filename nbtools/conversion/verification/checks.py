@@ -13,12 +13,11 @@ from nbtools.base import progress
 from nbtools.base.display import Displayable
 from nbtools.base.errors import Error
 from nbtools.conversion.plan import TOTAL, Case, PartPlan, PortPlan, drop_padding
-from nbtools.conversion.precision import needs_float64_check
 from nbtools.conversion.source_location import format_location
 from nbtools.conversion.tracing.assumptions import find_breaking_cases
 from nbtools.conversion.tracing.capture import PATCH_ADVICE, Captured
 from nbtools.conversion.verification.oracle import Oracle
-from nbtools.data.metrics import absolute_errors, compute_tolerance, is_narrow
+from nbtools.data.metrics import absolute_errors, compute_tolerance, is_narrow, needs_float64_check
 from nbtools.graph.provenance import module_of, source_of
 from nbtools.runtime.runner import Runner, RuntimeOptions
 

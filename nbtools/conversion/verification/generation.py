@@ -17,7 +17,6 @@ from nbtools.base.errors import Error, explain_errors, summarize_error
 from nbtools.bundle.roles import Role
 from nbtools.bundle.specs import TextSpec
 from nbtools.conversion.plan import BATCH, LARGEST_TRIED, LENGTH, PAST, SOURCE_LENGTH, Case, PartPlan, build_inputs
-from nbtools.conversion.precision import needs_float64_check
 from nbtools.conversion.quiet import quiet
 from nbtools.conversion.tracing.capture import PATCH_ADVICE
 from nbtools.conversion.verification import cost
@@ -35,7 +34,7 @@ from nbtools.conversion.verification.lockstep import (
 from nbtools.conversion.verification.oracle import Oracle
 from nbtools.data.cases import LONG_TEXT, build_mask
 from nbtools.data.inputs import compute_position_ids
-from nbtools.data.metrics import compute_tolerance
+from nbtools.data.metrics import compute_tolerance, needs_float64_check
 from nbtools.generation.generator import GeneratorFactory
 from nbtools.generation.settings import find_refused_settings, without_tuning
 from nbtools.runtime.engine import Engine

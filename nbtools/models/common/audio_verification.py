@@ -9,14 +9,14 @@ import numpy as np
 
 from nbtools.bundle.bundle import Bundle
 from nbtools.conversion.plan import BATCH, SOURCE_LENGTH, Case
-from nbtools.conversion.precision import measure_rounding_error, needs_float64_check
+from nbtools.conversion.precision import measure_rounding_error
 from nbtools.conversion.quiet import quiet
 from nbtools.conversion.verification.checks import FOR_A_FEW_RUNS, Verification
 from nbtools.conversion.verification.generation import NEW_TOKENS, CannotCompare, blame_own_generate
 from nbtools.conversion.verification.lockstep import Divergence, largest_error
 from nbtools.data.cases import build_mask
 from nbtools.data.inputs import Arrays
-from nbtools.data.metrics import compute_tolerance
+from nbtools.data.metrics import compute_tolerance, needs_float64_check
 from nbtools.generation.configs import Configs
 from nbtools.runtime.audio import get_max_positions
 from nbtools.runtime.engine import Engine

@@ -10,9 +10,9 @@ import numpy as np
 from nbtools.base import progress
 from nbtools.base.errors import Error
 from nbtools.conversion.plan import BATCH, LENGTH, Case
-from nbtools.conversion.precision import measure_rounding_error, needs_float64_check
+from nbtools.conversion.precision import measure_rounding_error
 from nbtools.conversion.verification.checks import Check
-from nbtools.data.metrics import absolute_errors, compute_tolerance
+from nbtools.data.metrics import absolute_errors, compute_tolerance, needs_float64_check
 from nbtools.data.sentence_processor import SentenceProcessor
 from nbtools.generation.configs import Configs
 from nbtools.parity.forward.embeddings import EMBEDDING, encode

@@ -130,6 +130,9 @@ class TextCases:
     def _draw_tokens(self, mask: np.ndarray, vocab_size: int, token: int | None) -> np.ndarray:
         """Draw token ids in the shape of `mask`: ending in `token` if it is given, else real text, else random."""
         tokens = self._rng.integers(0, vocab_size, mask.shape)
+        # M2M-100 skips pad tokens when it counts positions, but not those in its cache, so PyTorch has two answers.
+        if isinstance(pad := getattr(getattr(self._model, "config", None), "pad_token_id", None), int):
+            tokens[tokens == pad] = (pad + 1) % vocab_size
         if token is not None and token < vocab_size:
             tokens[:, -2:] = token
         elif self._passages and max(passage.max() for passage in self._passages) < vocab_size:

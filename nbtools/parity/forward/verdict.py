@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from nbtools.base.errors import Error
-from nbtools.conversion.precision import needs_float64_check
+from nbtools.data.metrics import needs_float64_check
 from nbtools.parity.case import Pair
 from nbtools.parity.files import measure_gap
 from nbtools.parity.measurements import Exhibit, OutputGap
