@@ -29,8 +29,8 @@ TEXT_CASES = ((1, 32, 64), (4, 32, 32), (4, 256, 32))
 # genai's builder knows neither of these two.
 _LEFT_OUT = {MODELS["gpt2"]: "genai", MODELS["t5-small"]: "genai"}
 # These two take part in the greedy cases only.
-_READING, _UNGUESSED = "reading", "unguessed"
-TOOLS = {OURS: Tool("nbtools"), _UNGUESSED: Tool("nbtools", _UNGUESSED), **PEERS, **SINGLE_FILES}
+_READING, _NO_LOOKUP = "reading", "no lookup"
+TOOLS = {OURS: Tool("nbtools"), _NO_LOOKUP: Tool("nbtools", _NO_LOOKUP), **PEERS, **SINGLE_FILES}
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Case:
     """The tools whose tokens are not PyTorch's."""
 
     def lead(self, name: str = OURS) -> Spread:
-        """The fastest peer's time over that of `name`. Beam search makes no guesses in any case."""
+        """The fastest peer's time over that of `name`. Beam search never uses prompt lookup."""
         times = self.milliseconds
         fastest = min((times[peer] for peer in PEERS if peer in times), key=lambda each: each.median)
         return fastest / times.get(name, times[OURS])
@@ -58,31 +58,31 @@ def run(rounds: int) -> None:
         tasks = [Task(prompt(model, length), new, beams) for beams, length, new in TEXT_CASES]
         texts += measure(name, model, TOOLS, tasks, rounds)
     speech = measure("whisper-tiny", WHISPER, TOOLS, [Task(features(WHISPER), 32, beams) for beams in (1, 4)], rounds)
-    shown = [name for name in TOOLS if name != _UNGUESSED]
+    shown = [name for name in TOOLS if name != _NO_LOOKUP]
     print_table(
         ["Case: prompt, new tokens", *shown, "Fastest peer / nbtools"],
         ([case.label, *map(case.cell, shown), case.lead()] for case in texts + speech),
     )
-    with_guesses, without = (_mean([case.lead(name) for case in texts]) for name in (OURS, _UNGUESSED))
+    with_lookup, without = (_mean([case.lead(name) for case in texts]) for name in (OURS, _NO_LOOKUP))
     print("Milliseconds a call. A * marks tokens other than PyTorch's.")
-    print(f"Geometric mean of the nine text cases: {with_guesses}, and without guesses {without}.\n")
+    print(f"Geometric mean of the nine text cases: {with_lookup}, and without prompt lookup {without}.\n")
     print_table(
         [
             "Greedy case",
-            "Without guesses",
+            "Without lookup",
             "Fastest peer / that",
             "Reading",
-            "Without guesses / reading",
-            "With guesses",
+            "Without lookup / reading",
+            "With lookup",
         ],
-        (_greedy_row(case) for case in texts + speech if _UNGUESSED in case.milliseconds),
+        (_greedy_row(case) for case in texts + speech if _NO_LOOKUP in case.milliseconds),
     )
 
 
 def _greedy_row(case: Case) -> list[object]:
     times = case.milliseconds
-    ratios = [times[each] / times[_READING] if _READING in times else "" for each in (_UNGUESSED, OURS)]
-    return [case.label, case.cell(_UNGUESSED), case.lead(_UNGUESSED), case.cell(_READING), *ratios]
+    ratios = [times[each] / times[_READING] if _READING in times else "" for each in (_NO_LOOKUP, OURS)]
+    return [case.label, case.cell(_NO_LOOKUP), case.lead(_NO_LOOKUP), case.cell(_READING), *ratios]
 
 
 def _mean(ratios: Sequence[Spread]) -> Spread:
@@ -94,14 +94,14 @@ def measure(name: str, model: str, tools: Mapping[str, Tool], tasks: Sequence[Ta
         workers = {each: Worker(tool, model) for each, tool in tools.items() if each != _LEFT_OUT.get(model)}
         for worker in workers.values():
             stack.callback(worker.close)
-        if _UNGUESSED in tools and model != WHISPER:
+        if _NO_LOOKUP in tools and model != WHISPER:
             workers[_READING] = Reader(model)
         return [_case(name, workers, task, rounds) for task in tasks]
 
 
 def _case(name: str, workers: Mapping[str, Worker | Reader], task: Task, rounds: int) -> Case:
     workers = {
-        each: worker for each, worker in workers.items() if each not in (_READING, _UNGUESSED) or task.beams == 1
+        each: worker for each, worker in workers.items() if each not in (_READING, _NO_LOOKUP) or task.beams == 1
     }
     for worker in workers.values():
         # Not timed: it loads the graphs, and lets each tool make its buffers.

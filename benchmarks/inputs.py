@@ -28,7 +28,7 @@ def prompt(model: str, length: int, start: int = 0) -> np.ndarray:
 
 
 def features(model: str) -> np.ndarray:
-    """One window of noise, in which Whisper hears the same word again and again. That flatters the guesses."""
+    """One window of noise, in which Whisper hears the same word again and again. That flatters prompt lookup."""
     extractor = transformers.AutoFeatureExtractor.from_pretrained(model)
     noise = np.random.default_rng(0).normal(0, 0.1, extractor.n_samples)
     return np.ascontiguousarray(extractor(noise, sampling_rate=extractor.sampling_rate).input_features, np.float32)

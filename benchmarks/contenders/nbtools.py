@@ -11,7 +11,7 @@ from nbtools.generation.search import prompt_lookup
 # The surgeries that follow optimize(), for a number of beams.
 VARIANTS: dict[str, Callable[[int], list[S.Surgery]]] = {
     "": lambda beams: [],
-    "unguessed": lambda beams: [],
+    "no lookup": lambda beams: [],
     "int8": lambda beams: [S.quantize_weights(bits=8)],
     "loop": lambda beams: [S.generation_loop(num_beams=beams)],
     "op": lambda beams: [S.generation_op(num_beams=beams)],
@@ -40,8 +40,8 @@ def convert(model: str, folder: Path, variant: str) -> None:
 
 
 def load(model: str, folder: Path, variant: str) -> Generate:
-    if variant == "unguessed":
-        prompt_lookup.GUESSES = ()
+    if variant == "no lookup":
+        prompt_lookup.DRAFT_LENGTHS = ()
 
     session = cache(lambda beams: optimized(model, *VARIANTS[variant](beams)))
 

@@ -87,7 +87,11 @@ class GenAI(Target):
             "max_length": _choose_context_length(bundle),
             "past_present_share_buffer": _can_share_buffer(bundle),
         }
-        return {"genai_config.json": write_config({"model": _describe_model(bundle, generation), "search": search})}
+        files = {"genai_config.json": write_config({"model": _describe_model(bundle, generation), "search": search})}
+        # Its tokenizer fails on a template that is null.
+        if (tokenizer_config := read_config(bundle, "tokenizer_config.json")).pop("chat_template", "") is None:
+            files["tokenizer_config.json"] = write_config(tokenizer_config)
+        return files
 
     def list_limits(self, bundle: Bundle, task: Task) -> list[str]:
         generation = read_config(bundle, "generation_config.json")
@@ -114,7 +118,11 @@ class GenAI(Target):
                 "tokens = tokenizer.encode(prompt)",
             ]
         else:
-            lines += ["tokenizer = og.Tokenizer(model)", f'tokens = tokenizer.encode("{EXAMPLE_TEXT}")']
+            lines += [
+                "tokenizer = og.Tokenizer(model)",
+                'tokenizer.update_options(add_special_tokens="true")',
+                f'tokens = tokenizer.encode("{EXAMPLE_TEXT}")',
+            ]
         answer = "generator.get_sequence(0)[len(tokens) :]"
         longest = f"min(len(tokens) + {EXAMPLE_NEW_TOKENS}, {_choose_context_length(bundle)})"
         lines += [

@@ -93,4 +93,6 @@ def list_end_tokens(bundle: Bundle) -> list[int]:
 
 
 def has_chat_template(bundle: Bundle) -> bool:
-    return "chat_template.jinja" in bundle.assets or "chat_template" in read_config(bundle, "tokenizer_config.json")
+    return "chat_template.jinja" in bundle.assets or bool(
+        read_config(bundle, "tokenizer_config.json").get("chat_template")
+    )

@@ -55,7 +55,8 @@ def test_a_transposed_weight_is_called_broken_with_where_the_text_departs():
     assert f"departs at new token {index + 1}" in parity.verdict
     assert parity.traces[0].divergence.margin == pytest.approx(best - second, abs=1e-4)
     assert any(
-        f"part at new token {index + 1}" in text and f"{best - second:.2g}" in text for text in texts_of(parity.plot())
+        f"diverge at new token {index + 1}" in text and f"{best - second:.2g}" in text
+        for text in texts_of(parity.plot())
     )
 
 

@@ -7,8 +7,11 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from tokenizers.processors import TemplateProcessing
 
 import nbtools as nb
+from nbtools.models.common.tiny import build_byte_tokenizer
+from nbtools.targets.target import EXAMPLE_TEXT
 from nbtools.targets.transformers_js import CAUSAL_TYPES, SEQ2SEQ_TYPES
 from tests.targets import consumers
 from tests.targets.consumers import GENAI, OPTIMUM, TRANSFORMERS_JS, ask, output_of
@@ -90,13 +93,31 @@ def test_transformers_js_picks_each_precision_by_its_dtype(tmp_path):
 )
 def test_the_cards_program_runs_as_printed(tmp_path, target, case):
     _, session = prepare(case)
-    program = read_program(session.save(tmp_path, target=target))
+    assert run_card(session.save(tmp_path, target=target), target).strip()
+
+
+def run_card(folder, target, then=""):
+    program = read_program(folder) + then
     if target == "transformers.js":
-        process = consumers.start_node(program, tmp_path)
-    else:
-        forbid = ["nbtools", *(["torch", "transformers"] if target == "genai" else [])]
-        process = consumers.start_python(program, tmp_path, CONSUMERS[target][1], forbid=forbid)
-    assert output_of(process).strip()
+        return output_of(consumers.start_node(program, folder))
+    forbid = ["nbtools", *(["torch", "transformers"] if target == "genai" else [])]
+    return output_of(consumers.start_python(program, folder, CONSUMERS[target][1], forbid=forbid))
+
+
+def test_each_programs_prompt_starts_with_the_tokenizers_start_token(tmp_path):
+    tokenizer = build_byte_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.chat_template = None
+    session = nb.export(nb.tiny("llama", num_hidden_layers=1), processor=tokenizer)
+    spy = "run.model.generate = ({ input_ids }) => { console.log(input_ids.tolist()[0].join()); process.exit(); };"
+    endings = {
+        "genai": "print(); print(*tokens, sep=',')",
+        "optimum": "print(); print(*inputs['input_ids'][0].tolist(), sep=',')",
+        "transformers.js": f'{spy} await run("{EXAMPLE_TEXT}");',
+    }
+    for target, ending in endings.items():
+        printed = run_card(session.save(tmp_path / target, target=target), target, ending).splitlines()[-1]
+        assert json.loads(f"[{printed}]") == tokenizer.encode(EXAMPLE_TEXT)
 
 
 def test_the_model_types_are_those_that_transformers_js_knows():

@@ -10,7 +10,7 @@ import numpy as np
 
 from nbtools.runtime.decoder import Decoder
 
-GUESSES = (1, 3, 5)
+DRAFT_LENGTHS = (1, 3, 5)
 """How many tokens to draft after a match of one, two or three tokens. On a CPU, five make a step a fifth longer."""
 
 
@@ -41,7 +41,7 @@ def find_draft_tokens(token_ids: np.ndarray) -> np.ndarray:
     # The positions that directly follow a match, narrowed down as the match grows.
     candidates = np.arange(1, len(token_ids))
     count = 0
-    for match_length, draft_length in enumerate(GUESSES[: len(token_ids) - 1], 1):
+    for match_length, draft_length in enumerate(DRAFT_LENGTHS[: len(token_ids) - 1], 1):
         far_enough = candidates[candidates >= match_length]
         matching = far_enough[token_ids[far_enough - match_length] == token_ids[-match_length]]
         if not matching.size:
