@@ -54,7 +54,7 @@ def test_the_snippet_generates_what_transformers_does(surgery, name, length, tmp
     inputs = prompts_for(model, 2)
     integers = np.int32 if surgery is generation_op else np.int64
     arrays = {key: each.numpy().astype("f4" if each.is_floating_point() else integers) for key, each in inputs.items()}
-    found = run_snippet(session, tmp_path, monkeypatch, **arrays, encoder_input=arrays.get("input_features"))
+    found = run_snippet(session, tmp_path, monkeypatch, **arrays, source=arrays.get("input_features"))
     expected = model.generate(**inputs).numpy()
     assert expected.shape[1] > 21
     # The operator's file keeps Whisper's prompt.

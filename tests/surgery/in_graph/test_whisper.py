@@ -71,7 +71,7 @@ def test_long_audio_is_an_error_on_every_path(surgery, tmp_path, monkeypatch):
             with pytest.raises(nb.Error, match="one window"):
                 call(input_features=features, **settings)
     with pytest.raises(Exception, match="invalid dimensions"):
-        run_snippet(session, tmp_path, monkeypatch, input_features=features.numpy(), encoder_input=features.numpy())
+        run_snippet(session, tmp_path, monkeypatch, input_features=features.numpy(), source=features.numpy())
 
 
 @pytest.mark.parametrize("surgery", [generation_op, generation_loop], ids=["op", "loop"])
