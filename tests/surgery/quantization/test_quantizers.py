@@ -169,7 +169,9 @@ import logging, sys
 import nbtools as nb
 from nbtools import surgery as S
 session = nb.load({str(folder)!r})
-assert all(session.preview(each()).matched for each in (S.to_float16, S.quantize_dynamic, S.quantize_weights))
-assert not logging.root.handlers and not {{"torch", "transformers"}} & sys.modules.keys()
+assert all(session.preview(each()).matched for each in (S.quantize_dynamic, S.quantize_weights))
+assert not {{"torch", "transformers"}} & sys.modules.keys()
+# This one calibrates on text, and so loads the model's tokenizer.
+assert session.preview(S.to_float16()).matched and not logging.root.handlers
 """
     subprocess.run([sys.executable, "-c", code], check=True)
