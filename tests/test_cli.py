@@ -61,7 +61,7 @@ def test_the_module_writes_a_page_with_panes_and_imports_no_torch(tmp_path):
         ("export ./absent -o out", "absent"),
         ("export a.onnx -o out", "a.onnx"),
         ("export fused -o out", "fused"),
-        ("export ./absent -o a.onnx", "a.onnx is not a folder"),
+        ("export ./absent -o a.onnx/out", "a.onnx is not a folder"),
         ("export ./absent -o out --recipe absent.json", "absent.json"),
         ("export ./absent -o out --recipe a.onnx", "a.onnx"),
         ("convert-generation -m ./absent --output out/a.onnx", "absent"),
