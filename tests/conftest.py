@@ -1,7 +1,10 @@
 import os
+from importlib.metadata import version
 from tempfile import TemporaryDirectory
 
 import pytest
+
+from nbtools import Error
 
 # The families come early, since they make the exports that the others share.
 _SLOW = ("test_notebooks", "families/", "test_wheel", "surgery/test_registry", "browser/", "docs/")
@@ -29,6 +32,17 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=[item for item in items if not _is_quick(item)])
         items[:] = filter(_is_quick, items)
     items.sort(key=_rank)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """`make test-lowest` has an ONNX Runtime that is too old for a few surgeries, whose graphs a session refuses."""
+    try:
+        return (yield)
+    except Error as error:
+        if "undo the step that raised the lowest runtime" in str(error) and version("onnxruntime") < "1.31":
+            pytest.skip(str(error))
+        raise
 
 
 def _is_quick(item):

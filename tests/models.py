@@ -12,8 +12,10 @@ from filelock import FileLock
 import nbtools as nb
 from nbtools.bundle.storage.manifest import MANIFEST
 from nbtools.models.common.forward_family import ForwardFamily
+from nbtools.models.common.tiny import build_tiny_decoder
 from nbtools.models.registry import MODEL_TASKS, load_families
 from nbtools.session.workspace import Workspace
+from tests.architectures import SETTINGS
 
 _OTHERS = [family for family in load_families().values() if isinstance(family, ForwardFamily)]
 FORWARD = [name for family in _OTHERS for name in family.tiny]
@@ -44,11 +46,15 @@ def _shared(name, **options):
     with FileLock(f"{folder}.lock"):
         if not (folder / MANIFEST).exists():
             _export_and_check_that_the_model_is_as_found(name, options).save(folder)
-    return nb.tiny(name), nb.load(folder).bundle
+    return build_tiny(name), nb.load(folder).bundle
+
+
+def build_tiny(name):
+    return build_tiny_decoder(name, **SETTINGS[name]) if name in SETTINGS else nb.tiny(name)
 
 
 def _export_and_check_that_the_model_is_as_found(name, options):
-    model = nb.tiny(name).train()
+    model = build_tiny(name).train()
     before, generator = fingerprint(model), torch.get_rng_state()
     session = nb.export(model, **options)
     session.parity()

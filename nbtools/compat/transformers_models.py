@@ -15,8 +15,8 @@ PROGRESS_BARS_FLAG = "transformers.utils.logging._tqdm_active"
 LOAD_REPORT_LOGGER = "transformers.modeling_utils.log_state_dict_report"
 """The patch target that `from_pretrained` calls with the keywords `model` and `loading_info`."""
 
-EXPERTS_IMPLEMENTATION = "_experts_implementation_internal"
-"""The attribute of a config that selects how a mixture of experts is computed. Setting it runs no validation."""
+CHOOSE_EXPERTS = "transformers.integrations.moe.ExpertsInterface.get_interface"
+"""The patch target that returns the function with which a module of experts is computed."""
 
 CHECKPOINT_NAME_FIELD = "_name_or_path"
 """The field of a config that records where it was loaded from."""
@@ -31,6 +31,22 @@ PEFT_ATTRIBUTES = ("peft_config", "_hf_peft_config_loaded")
 def is_output_hook(hook: object) -> bool:
     """Check whether a forward hook is one with which transformers collects hidden states or attentions."""
     return getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
+
+
+def is_experts(module: Any) -> bool:
+    """Check whether a module holds stacked experts, and is computed by the function that `CHOOSE_EXPERTS` returns."""
+    return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
+
+
+def activate_experts(experts: Any, inner: Any) -> Any:
+    """Apply what lies between the two products of each expert: its gate, or else its activation."""
+    return experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
+
+
+def normalize_experts(experts: Any, results: Any, expert_ids: Any) -> Any:
+    """Apply the norm that a few models have after each expert."""
+    has_norm = getattr(experts, "has_post_expert_norm", False)
+    return experts._apply_post_expert_norm(results, expert_ids) if has_norm else results
 
 
 def get_attention_implementation(config: Any) -> str | None:

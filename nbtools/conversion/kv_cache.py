@@ -1,4 +1,4 @@
-"""Convert between a graph's KV cache tensors and the cache object that a transformers model takes and returns."""
+"""Convert between a graph's state tensors and the cache object that a transformers model takes and returns."""
 
 from __future__ import annotations
 
@@ -8,24 +8,25 @@ import torch
 from transformers import Cache
 
 from nbtools.bundle.roles import Port, Role
-from nbtools.compat.transformers_caches import KeysAndValues, build_cache, read_cache
+from nbtools.compat.transformers_caches import Layers, build_cache, read_cache
 
 
 def pack_cache(entries: Mapping[Port, torch.Tensor], with_cross: bool) -> Cache:
-    """Build a cache object from the past keys and values and, if `with_cross`, the cross-attention ones."""
+    """Build a cache object from the past states and, if `with_cross`, the cross-attention keys and values."""
 
-    def list_pairs(role: Role) -> KeysAndValues:
-        ordered = [entries[port] for port in sorted(entries, key=lambda port: port.slot) if port.role == role]
-        return list(zip(ordered[::2], ordered[1::2], strict=True))
+    def list_layers(role: Role) -> Layers:
+        ports = [port for port in entries if port.role == role]
+        depth = max((port.slot[0] + 1 for port in ports), default=0)
+        return [{port.entry: entries[port] for port in ports if port.layer == layer} for layer in range(depth)]
 
-    return build_cache(list_pairs(Role.PAST), list_pairs(Role.CROSS) if with_cross else None)
+    return build_cache(list_layers(Role.PAST), list_layers(Role.CROSS) if with_cross else None)
 
 
 def unpack_cache(cache: Cache) -> dict[Port, torch.Tensor]:
     """Return each tensor of a cache object under the graph output that it becomes."""
     return {
-        port: tensor
-        for role, pairs in zip((Role.PRESENT, Role.CROSS), read_cache(cache), strict=True)
-        for layer, (keys, values) in enumerate(pairs)
-        for port, tensor in ((Port(role, layer, "key"), keys), (Port(role, layer, "value"), values))
+        Port(role, number, entry): tensor
+        for role, layers in zip((Role.PRESENT, Role.CROSS), read_cache(cache), strict=True)
+        for number, layer in enumerate(layers)
+        for entry, tensor in layer.items()
     }

@@ -105,6 +105,9 @@ class PartPlan:
     """The largest batch that is quick enough to try."""
     large_checks: tuple[Case, ...] = ()
     """Test cases that run last. An assumption that only these break still gets a case of its own, at its boundary."""
+    forgets_state_in_a_prompt: bool = False
+    """Whether PyTorch starts a pass of several tokens from an empty recurrent state, whatever it is given. Only such
+    passes can be verified then. Parity covers the others, against one pass over the whole text."""
 
     def fits(self, case: Case) -> bool:
         """Check that the model accepts these sizes."""
@@ -154,6 +157,8 @@ def build_inputs(part: PartPlan, case: Case) -> dict[str, np.ndarray]:
         if each.vocab_size:
             return random.integers(0, each.vocab_size, shape, np.int64)
         match each.role:
+            case Role.PAST if PAST not in (each.shape or ()):
+                return np.zeros(shape, np.float32)
             case Role.MASK:
                 return _build_case_mask(part, case, TOTAL)
             case Role.ENCODER_MASK:

@@ -17,10 +17,9 @@ from typing import Any
 import transformers
 
 from nbtools.base.errors import Error, explain_errors
+from nbtools.bundle.storage.assets import CUSTOM_PROCESSOR
 from nbtools.data.sentence_processor import SENTENCE_CONFIG, SentenceProcessor
 
-CUSTOM_PROCESSOR = "custom_processor.json"
-"""The file that marks a processor whose class transformers does not have."""
 _GENERATION = "generation_config.json"
 _MODEL_FILES = {"config.json", _GENERATION, SENTENCE_CONFIG}
 _PROCESSOR_SUFFIXES = ("Processor", "ProcessorWithLM", "FeatureExtractor", "Tokenizer", "TokenizerFast", "Backend")

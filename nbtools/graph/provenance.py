@@ -19,6 +19,8 @@ STEP = "nbtools.step"
 PURPOSE = "nbtools.purpose"
 # On a fused norm: the module of the residual add that it absorbed.
 ABSORBED = "nbtools.absorbed"
+# On a `Scan`: the rule of the recurrence that it computes.
+RECURRENCE = "nbtools.recurrence"
 # On a model: the module that `extract` has cut it down to.
 EXTRACTED = "nbtools.extracted"
 # On a model: how many of its values `infer_shapes` gave a type or a shape.

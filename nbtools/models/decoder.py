@@ -16,20 +16,21 @@ from nbtools.bundle.roles import Port, Role
 from nbtools.bundle.specs import TextSpec
 from nbtools.bundle.thresholds import add_thresholds
 from nbtools.compat import transformers_caches
-from nbtools.compat.transformers_models import EXPERTS_IMPLEMENTATION
 from nbtools.conversion.family import Family, has_head
 from nbtools.conversion.kv_cache import unpack_cache
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import BATCH, LENGTH, PAST, TOTAL, Plan, PortPlan
 from nbtools.conversion.tracing.blocks import find_stack
 from nbtools.conversion.verification.cost import count_affordable_tokens
+from nbtools.models.common.experts import list_expert_patches
 from nbtools.models.common.plans import get_declared_positions, plan_cache_ports, plan_text_graph
 from nbtools.models.common.probing import InputProbe, find_cache_rebuild, probe_positions
+from nbtools.models.common.recurrence import forgets_state_in_a_prompt, list_recurrence_patches
 from nbtools.models.common.rope import list_rope_patches
 from nbtools.models.common.tiny import build_tiny_decoder
 from nbtools.patching import Patch
 
-_NO_CACHE = "This model keeps no plain key-value cache, so its graph has none and each token costs a whole pass."
+_NO_CACHE = "This model keeps no cache that the export knows, so its graph has none and each token costs a whole pass."
 
 
 def matches(config: transformers.PreTrainedConfig, classes: Sequence[str]) -> bool:
@@ -51,7 +52,7 @@ def plan(model: transformers.PreTrainedModel, options: Options) -> Plan:
     with torch.no_grad():
         probe = model(input_ids=torch.full((1, 1), 3), use_cache=True, return_dict=True)
     cache = probe.get(transformers_caches.ARGUMENT)
-    entries = unpack_cache(cache) if layout is None and transformers_caches.holds_keys_and_values(cache) else {}
+    entries = unpack_cache(cache) if layout is None and transformers_caches.holds_known_state(cache) else {}
     spec = TextSpec(model.get_input_embeddings().weight.shape[0], get_declared_positions(config))
     input_probe = InputProbe.for_decoder(model)
     spec, takes_positions = probe_positions(model, input_probe, spec)
@@ -76,15 +77,23 @@ def plan(model: transformers.PreTrainedModel, options: Options) -> Plan:
         longest={TOTAL: None if spec.has_dynamic_rope else spec.declared_positions},
         affordable_tokens=count_affordable_tokens(model, spec.vocab_size),
         thresholds=spec.thresholds,
+        forgets_state_in_a_prompt=forgets_state_in_a_prompt(model),
         overrides={"use_cache": bool(entries), "return_dict": True},
         # The blocks of a vision tower may be the larger, and do not run.
         stacks=find_stack(model, model.get_decoder() if hasattr(model.config, "vision_config") else model),
     )
+    if entries and not any(port.entry == "key" for port in entries):
+        part = replace(part, call=_call_with_new_mask)
     return Plan((part,), spec, () if entries or layout else (_NO_CACHE,))
 
 
+def _call_with_new_mask(model: torch.nn.Module, attention_mask: torch.Tensor, **arguments: Any) -> Any:
+    """A model with no attention takes a mask of the new tokens alone. The graph's covers the past, as in any other."""
+    return model(**arguments, attention_mask=attention_mask[:, -arguments["input_ids"].shape[1] :])
+
+
 def patches(model: transformers.PreTrainedModel) -> list[Patch]:
-    """List the patches for grouped-query attention, mixture-of-experts layers and length-dependent RoPE."""
+    """List the patches for grouped-query attention, experts, recurrences and length-dependent RoPE."""
     found = [
         Patch(
             "transformers.integrations.sdpa_attention.use_gqa_in_sdpa",
@@ -94,11 +103,7 @@ def patches(model: transformers.PreTrainedModel) -> list[Patch]:
             name="grouped_heads",
         )
     ]
-    config = model.config.get_text_config(decoder=True)
-    if any(path.endswith(".experts") for path, _ in model.named_modules()):
-        reason = "The usual expert layers loop over whichever experts were chosen, and a trace cannot follow that."
-        found.append(Patch((config, EXPERTS_IMPLEMENTATION), "batched_mm", reason, name="batched_experts"))
-    return [*found, *list_rope_patches(model)]
+    return [*found, *list_expert_patches(model), *list_recurrence_patches(model), *list_rope_patches(model)]
 
 
 def load_processor(name: str, **options: Any) -> Any:

@@ -15,6 +15,7 @@ from nbtools.surgery.edits.simplify import simplify
 from nbtools.surgery.fusions.fuse_activations import fuse_activations
 from nbtools.surgery.fusions.fuse_linear import fuse_linear
 from nbtools.surgery.fusions.fuse_norms import fuse_norms
+from nbtools.surgery.fusions.fuse_recurrence import fuse_recurrence
 from nbtools.surgery.fusions.pack_qkv import pack_qkv
 from nbtools.surgery.in_graph.loop import generation_loop
 from nbtools.surgery.in_graph.search_op import generation_op
@@ -36,6 +37,7 @@ __all__ = [
     "fuse_activations",
     "fuse_linear",
     "fuse_norms",
+    "fuse_recurrence",
     "generation_loop",
     "generation_op",
     "group_query_attention",

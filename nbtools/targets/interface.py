@@ -9,6 +9,7 @@ import onnx_ir as ir
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.bundle.state import CacheLayout
+from nbtools.bundle.storage.assets import CUSTOM_PROCESSOR
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.runtime.engine import with_exported_names
 from nbtools.runtime.layout import find_prefill_graph
@@ -21,8 +22,15 @@ from nbtools.surgery.perform import BundleEditor
 from nbtools.targets.target import Target
 
 
+def check_processor(target: Target, bundle: Bundle) -> None:
+    """Refuse a processor that is custom code. From its files alone, another program would make other tokens."""
+    if CUSTOM_PROCESSOR in bundle.assets:
+        raise target.refuse("its processor is custom code", "Export it with a processor= of transformers' own.")
+
+
 def check_text_graphs(target: Target, bundle: Bundle) -> None:
     """Refuse a model that generates text, unless another program can drive its KV cache."""
+    check_processor(target, bundle)
     if bundle.search is not None:
         raise target.refuse("it is a single file with a search of its own", f"Undo {bundle.search.step.surgery}.")
     if bundle.cache.layout == CacheLayout.STATIC:
@@ -40,6 +48,7 @@ def check_text_graphs(target: Target, bundle: Bundle) -> None:
 
 def check_forward_graph(target: Target, bundle: Bundle) -> None:
     """Refuse a model of one pass, unless it is one graph that takes what its processor gives."""
+    check_processor(target, bundle)
     spec = bundle.forward_spec
     if len(bundle) > 1:
         raise target.refuse(f"it has {len(bundle)} graphs, and not one", "Save it for the default target.")

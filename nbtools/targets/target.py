@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from nbtools.base.errors import Error, explain_errors
 from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.storage.assets import CUSTOM_PROCESSOR
 from nbtools.bundle.storage.folder_plan import Precisions, choose_file_name
 from nbtools.surgery.perform import BundleEditor
 from nbtools.tasks.task import Task
@@ -90,6 +91,11 @@ def write_config(fields: Mapping[str, Any]) -> bytes:
 def list_end_tokens(bundle: Bundle) -> list[int]:
     end_tokens = read_config(bundle, "generation_config.json").get("eos_token_id")
     return [int(token) for token in (end_tokens if isinstance(end_tokens, list) else [end_tokens]) if token is not None]
+
+
+def has_plain_tokenizer(bundle: Bundle) -> bool:
+    """Whether `tokenizer.json` alone makes the model's tokens."""
+    return "tokenizer.json" in bundle.assets and CUSTOM_PROCESSOR not in bundle.assets
 
 
 def has_chat_template(bundle: Bundle) -> bool:

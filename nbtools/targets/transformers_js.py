@@ -133,7 +133,8 @@ class TransformersJs(Target):
         has_processor = bool(
             bundle.assets.keys() & {"tokenizer.json", "preprocessor_config.json", "processor_config.json"}
         )
-        if not has_processor:
+        has_two_kinds = task.is_single_pass and {"input_ids", "pixel_values"} <= bundle.forward_spec.inputs.keys()
+        if not has_processor or has_two_kinds:
             return _write_bare_program(task, options)
         example, names = _EXAMPLES[kind], ["RawImage"] if kind == "image" else []
         if task.generates_text:
@@ -162,7 +163,7 @@ class TransformersJs(Target):
 
 
 def _write_bare_program(task: Task, options: str) -> str:
-    """Write the program for a model that came with no tokenizer or processor."""
+    """Write the program for a model that came with no processor, or that reads both text and images."""
     if not task.generates_text or task.input_kind != "text":
         load = f"const model = await AutoModel.from_pretrained(folder, {options});"
         return "\n".join([_IMPORT.format("AutoModel"), _LOCATION, load, "console.log(model.sessions);"])

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import nbtools as nb
+from nbtools.graph.io import writing
 
 
 def die_at(moment):
@@ -24,17 +25,18 @@ def die_at(moment):
     sys.addaudithook(listen)
 
 
-def main(start, later, copies):
+def main(start, later, copies, target="onnxruntime", most_embedded_bytes=writing.MOST_EMBEDDED_BYTES):
+    writing.MOST_EMBEDDED_BYTES = int(most_embedded_bytes)
     session = nb.load(later)
     for moment in itertools.count():
-        folder = shutil.copytree(start, copies / f"{moment:03}")
+        folder = shutil.copytree(start, Path(copies, f"{moment:03}"))
         if not (child := os.fork()):
             die_at(moment)
-            session.save(folder, overwrite=True)
+            session.save(folder, target=target, overwrite=True)
             os._exit(0)
         if (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) != -signal.SIGKILL:
             sys.exit(status)
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(*sys.argv[1:])

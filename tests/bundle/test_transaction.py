@@ -8,11 +8,14 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 
 import nbtools as nb
+from nbtools import surgery as S
 from nbtools.bundle.storage import transaction
+from nbtools.graph.io import writing
 from tests.bundle.folders import FORMAT_1, contents, copy_of, folder_of, kept
 from tests.models import exported
 
@@ -50,6 +53,38 @@ def test_a_kill_at_any_moment_leaves_one_whole_save(tmp_path):
             assert names_in(small.save(moment, overwrite=True)) == sorted(
                 [*names_in(folder_of("forward")), "notes.txt"]
             )
+
+
+def test_a_kill_leaves_one_whole_save_where_data_files_have_fixed_names_and_other_precisions_stay(
+    tmp_path, monkeypatch
+):
+    limit, session = (
+        20_000,
+        nb.Session(replace(bundle := exported("vit")[1].bundle, assets={"config.json": bundle.assets["config.json"]})),
+    )
+    monkeypatch.setattr(writing, "MOST_EMBEDDED_BYTES", limit)
+    session.apply(S.to_float16())
+    half = (session.save(tmp_path / "start", target="transformers.js") / "onnx/model_fp16.onnx_data").read_bytes()
+    session.undo()
+    session.save(tmp_path / "start", target="transformers.js")
+    assert session.apply(S.fuse_linear()).matched
+    arguments = [
+        tmp_path / "start",
+        session.save(tmp_path / "later"),
+        tmp_path / "killed",
+        "transformers.js",
+        str(limit),
+    ]
+    subprocess.run([sys.executable, "-m", "tests.bundle.killing", *arguments], check=True, cwd=FORMAT_1.parents[2])
+    moments = sorted((tmp_path / "killed").iterdir())
+    sessions = list(map(nb.load, moments))
+    found = [len(each.recipe.steps) for each in sessions]
+    assert found == sorted(found) and set(found) == {0, 1}
+    assert all(bool(nb.diff(each, session)) != bool(steps) for each, steps in zip(sessions, found, strict=True))
+    for moment in moments:
+        session.save(moment, target="transformers.js")
+        assert (moment / "onnx/model_fp16.onnx_data").read_bytes() == half
+        assert len(list((moment / "onnx").iterdir())) == 4
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import transformers
 from nbtools.compat import transformers_caches
 from nbtools.compat import transformers_models as compat
 from nbtools.compat.torch_modules import list_forward_hooks
+from nbtools.models.common.tiny import build_tiny_decoder
 from nbtools.patching import Patch, apply_patches
 
 SIZES = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -45,9 +46,18 @@ def test_a_missing_file_is_none(tmp_path):
 
 
 def test_a_config_holds_its_implementations():
-    config = transformers.MixtralConfig(attn_implementation="eager", experts_implementation="batched_mm")
+    config = transformers.MixtralConfig(attn_implementation="eager")
     assert compat.get_attention_implementation(config) == "eager"
-    assert vars(config)[compat.EXPERTS_IMPLEMENTATION] == "batched_mm"
+
+
+def test_experts_are_recognized_and_computed_by_the_chosen_function():
+    model = build_tiny_decoder("mixtral", num_key_value_heads=2, num_local_experts=2, num_hidden_layers=1)
+    (experts,) = filter(compat.is_experts, model.modules())
+    with apply_patches([Patch(compat.CHOOSE_EXPERTS, lambda *_: lambda module: module, "To see it called.")]):
+        assert experts() is experts
+    ones = torch.ones(1, 4)
+    assert torch.equal(compat.activate_experts(experts, ones), torch.nn.functional.silu(ones[:, :2]))
+    assert compat.normalize_experts(experts, ones, None) is ones
 
 
 def test_an_auto_class_lists_its_models():
@@ -81,9 +91,10 @@ def test_disabled_adapters_are_recognized(model):
 
 def test_a_model_extends_a_built_cache(model):
     past = torch.randn(1, 2, 3, 4)
-    given = {transformers_caches.ARGUMENT: transformers_caches.build_cache([(past, -past)])}
+    given = {transformers_caches.ARGUMENT: transformers_caches.build_cache([{"key": past, "value": -past}])}
     cache = model(torch.ones(1, 2, dtype=torch.long), **given, use_cache=True)[transformers_caches.ARGUMENT]
-    ((keys, values),), cross = transformers_caches.read_cache(cache)
+    (layer,), cross = transformers_caches.read_cache(cache)
+    keys, values = layer.values()
     assert transformers_caches.holds_keys_and_values(cache)
     assert (keys.shape, cross) == ((1, 2, 5, 4), [])
     assert torch.equal(values[:, :, :3], -past)
@@ -91,6 +102,6 @@ def test_a_model_extends_a_built_cache(model):
 
 def test_an_encoder_decoder_cache_keeps_its_halves_apart():
     own, cross = torch.zeros(1, 1, 2, 1), torch.zeros(1, 1, 3, 1)
-    cache = transformers_caches.build_cache([(own, own)], [(cross, cross)])
-    assert [pairs[0][0].shape[2] for pairs in transformers_caches.read_cache(cache)] == [2, 3]
+    cache = transformers_caches.build_cache(*([{"key": each, "value": each}] for each in (own, cross)))
+    assert [layers[0]["key"].shape[2] for layers in transformers_caches.read_cache(cache)] == [2, 3]
     assert not transformers_caches.holds_keys_and_values(None)

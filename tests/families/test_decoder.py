@@ -46,7 +46,7 @@ def test_ports_and_axes_have_the_usual_names():
         ("mpt", {"max_seq_len": 64}, "copies"),
         ("mixtral", {"num_key_value_heads": 2, "num_local_experts": 4}, "copies"),
         ("gemma2", {"num_key_value_heads": 2, "head_dim": 8, "sliding_window": 8}, "layer_types"),
-        ("openai-gpt", {}, "no plain key-value cache"),
+        ("openai-gpt", {}, "its graph has none"),
     ],
 )
 def test_an_architecture_that_it_has_never_heard_of(model_type, settings, note):

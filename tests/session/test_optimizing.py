@@ -14,7 +14,9 @@ def names(steps):
 @pytest.mark.parametrize("name", MODELS)
 def test_keeps_pytorchs_tokens_and_all_the_logits_of_run(name):
     model, session = opened(name)
-    assert names(session.optimize())[-2:] == ["shared_buffer", "last_token_logits"]
+    steps = names(session.optimize())
+    # That model's head size rules out GroupQueryAttention.
+    assert (steps[-1], "shared_buffer" in steps) == ("last_token_logits", name != "alibi")
     assert_runs_the_same(model, session)
     assert_generates_the_same(model, session)
 

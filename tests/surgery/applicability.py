@@ -15,32 +15,33 @@ from nbtools.surgery.definition import SURGERIES
 from tests.models import exported
 
 TABLE = """
-surgery                 gpt2  llama  llama@18  opt  falcon  t5   t5@merged  whisper  bert  resnet  speecht5  musicgen
-expose                  yes   yes    yes       yes  yes     yes  yes        yes      yes   yes     yes       yes
-extract                 yes   yes    yes       yes  yes     yes  yes        yes      yes   yes     yes       yes
-fix_shapes              -     -      -         -    -       -    -          -        yes   yes     -         -
-fuse_activations        yes   yes    yes       -    -       -    -          -        -     -       -         -
-fuse_linear             -     yes    yes       yes  yes     yes  yes        yes      yes   -       yes       yes
-fuse_norms              yes   yes    yes       yes  yes     yes  yes        yes      yes   -       yes       yes
-generation_loop         yes   yes    yes       yes  yes     yes  yes        yes      -     -       -         -
-generation_op           yes   yes    yes       yes  yes     yes  refused    yes      -     -       -         -
-group_query_attention   yes   yes    yes       yes  yes     yes  yes        yes      -     -       -         -
-hoist_weights           -     -      -         -    -       -    -          -        -     -       -         -
-indirect_cache          yes   yes    yes       yes  yes     yes  refused    yes      -     -       -         -
-infer_shapes            yes   yes    yes       yes  yes     yes  yes        yes      yes   -       yes       yes
-last_token_logits       yes   yes    yes       yes  yes     yes  yes        yes      -     -       -         -
-multi_head_attention    yes   yes    yes       yes  yes     yes  yes        yes      yes   -       yes       yes
-output_cross_attention  -     -      -         -    -       yes  yes        yes      -     -       -         -
-pack_qkv                -     yes    yes       yes  -       yes  yes        yes      yes   -       yes       yes
-pad_vocab               yes   yes    yes       yes  yes     yes  yes        yes      -     -       -         -
-quantize_dynamic        yes   yes    yes       yes  yes     yes  yes        yes      yes   yes     yes       yes
-quantize_weights        yes   yes    yes       yes  yes     yes  yes        yes      yes   yes     yes       yes
-share_weights           -     -      -         -    -       -    -          -        -     -       -         -
-shared_buffer           yes   yes    yes       yes  yes     yes  refused    yes      -     -       -         -
-simplify                yes   yes    yes       yes  yes     yes  yes        yes      -     -       yes       yes
-split_prefill           yes   yes    yes       yes  yes     yes  yes        yes      -     -       -         -
-static_cache            yes   yes    yes       yes  yes     yes  refused    yes      -     -       -         -
-to_float16              yes   yes    yes       yes  yes     yes  yes        yes      yes   yes     yes       yes
+surgery                gpt2 llama llama@18 opt falcon t5  t5@merged whisper bert resnet speecht5 musicgen qwen3_next
+expose                 yes  yes   yes      yes yes    yes yes       yes     yes  yes    yes      yes      yes
+extract                yes  yes   yes      yes yes    yes yes       yes     yes  yes    yes      yes      yes
+fix_shapes             -    -     -        -   -      -   -         -       yes  yes    -        -        -
+fuse_activations       yes  yes   yes      -   -      -   -         -       -    -      -        -        yes
+fuse_linear            -    yes   yes      yes yes    yes yes       yes     yes  -      yes      yes      yes
+fuse_norms             yes  yes   yes      yes yes    yes yes       yes     yes  -      yes      yes      yes
+fuse_recurrence        -    -     -        -   -      -   -         -       -    -      -        -        yes
+generation_loop        yes  yes   yes      yes yes    yes yes       yes     -    -      -        -        yes
+generation_op          yes  yes   yes      yes yes    yes refused   yes     -    -      -        -        refused
+group_query_attention  yes  yes   yes      yes yes    yes yes       yes     -    -      -        -        yes
+hoist_weights          -    -     -        -   -      -   -         -       -    -      -        -        -
+indirect_cache         yes  yes   yes      yes yes    yes refused   yes     -    -      -        -        refused
+infer_shapes           yes  yes   yes      yes yes    yes yes       yes     yes  -      yes      yes      yes
+last_token_logits      yes  yes   yes      yes yes    yes yes       yes     -    -      -        -        yes
+multi_head_attention   yes  yes   yes      yes yes    yes yes       yes     yes  -      yes      yes      yes
+output_cross_attention -    -     -        -   -      yes yes       yes     -    -      -        -        -
+pack_qkv               -    yes   yes      yes -      yes yes       yes     yes  -      yes      yes      yes
+pad_vocab              yes  yes   yes      yes yes    yes yes       yes     -    -      -        -        yes
+quantize_dynamic       yes  yes   yes      yes yes    yes yes       yes     yes  yes    yes      yes      yes
+quantize_weights       yes  yes   yes      yes yes    yes yes       yes     yes  yes    yes      yes      yes
+share_weights          -    -     -        -   -      -   -         -       -    -      -        -        -
+shared_buffer          yes  yes   yes      yes yes    yes refused   yes     -    -      -        -        refused
+simplify               yes  yes   yes      yes yes    yes yes       yes     -    -      yes      yes      yes
+split_prefill          yes  yes   yes      yes yes    yes yes       yes     -    -      -        -        refused
+static_cache           yes  yes   yes      yes yes    yes refused   yes     -    -      -        -        refused
+to_float16             yes  yes   yes      yes yes    yes yes       yes     yes  yes    yes      yes      yes
 """
 NOTHING_TO_OPTIMIZE = ("resnet", "sam")
 """The tiny models in which `optimize()` finds nothing. It has to change every other one."""

@@ -21,6 +21,7 @@ STEPS = {
     "masked": S.indirect_cache("DecoderMaskedMultiHeadAttention"),
     "static": S.static_cache(slots=3, max_length=48),
     "last token": S.last_token_logits(),
+    "recurrence": S.fuse_recurrence(),
     "loop": S.generation_loop(),
     "operator": S.generation_op(),
     "fixed": S.fix_shapes(batch_size=2, max_length=8),

@@ -30,6 +30,7 @@ def run_card(folder, then=""):
         *("llama", "llama, optimize", "llama, optimize, float16", "llama, last token", "llama@monolith", "opt"),
         *("gpt2, indirect", "gpt2, masked", "llama, static", "llama, optimize, static"),
         *("t5", "t5, optimize", "t5@merged", "t5@monolith", "t5, static", "t5, masked"),
+        *("mamba", "qwen3_next, optimize"),
     ],
 )
 def test_the_program_finds_the_sessions_tokens(tmp_path, case):

@@ -87,7 +87,7 @@ def test_transformers_js_picks_each_precision_by_its_dtype(tmp_path):
     [
         ("genai", "llama, optimize"),
         *(("optimum", case) for case in ("llama, optimize", "t5", "bert")),
-        *(("transformers.js", case) for case in ("llama, optimize", "t5", "whisper, optimize", "bert", "vit")),
+        *(("transformers.js", case) for case in ("llama, optimize", "t5", "whisper, optimize", "bert", "vit", "clip")),
         ("transformers.js", "sentence-transformers"),
     ],
 )

@@ -16,10 +16,12 @@ PORTABLE = [
     *(f"{name}{steps}" for name in ("llama", "gpt2", "mistral", "falcon", "opt", "t5") for steps in ("", ", optimize")),
     *("llama@18, optimize", "bart, optimize", "t5@merged, optimize", "llama, multi-head"),
     *("llama, optimize, 8 bits", "llama, optimize, 4 bits", "t5, 4 bits"),
+    *("mamba", "mamba2", "qwen3_next", "mixtral, optimize"),
 ]
 RAISED = {
     "llama, static": "1.25",
     "llama, optimize, static": "1.24",
+    "mamba2, recurrence": "1.25",
     "gpt2, operator": "1.27",
     "gpt2, multi-head, shared": "1.31",
     "llama, indirect": "1.31",

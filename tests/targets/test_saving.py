@@ -1,6 +1,7 @@
 """What a save for a target refuses, keeps and leaves alone."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -61,6 +62,7 @@ def test_a_loaded_folder_can_be_optimized_and_saved_for_any_target(tmp_path, fir
         *((target, "llama, loop", "Undo generation_loop") for target in OTHERS),
         *((target, "llama@monolith", "no KV cache. Export it without layout=") for target in OTHERS),
         *((target, "speecht5", "cannot take this model") for target in OTHERS),
+        *((target, "lfm2", "cannot take this model") for target in OTHERS),
         ("genai", "t5", "no causal language model"),
         ("genai", "bert", "no causal language model"),
         ("optimum", "whisper", "only models that read text"),
@@ -83,6 +85,14 @@ def test_a_plain_file_is_refused(tmp_path, target):
     plain = nb.load(prepare("llama")[1].save(tmp_path / "llama.onnx"))
     with pytest.raises(nb.Error, match="cannot take this model"):
         plain.save(tmp_path / "out", target=target)
+
+
+@pytest.mark.parametrize("target", OTHERS)
+def test_a_custom_processor_is_refused(tmp_path, target):
+    bundle = prepare("llama")[1].bundle
+    session = nb.Session(replace(bundle, assets={**bundle.assets, "custom_processor.json": b'{"class": "Mine"}'}))
+    with pytest.raises(nb.Error, match="custom code"):
+        session.save(tmp_path, target=target)
 
 
 def test_a_wrong_edit_is_caught_before_anything_is_written(tmp_path, monkeypatch):

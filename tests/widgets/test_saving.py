@@ -4,8 +4,10 @@ import onnx
 import pytest
 
 import nbtools as nb
+from nbtools import surgery as S
 from tests.bundle.folders import contents
 from tests.graph.specimens import parsed
+from tests.models import exported
 from tests.widgets.files import define_scale, silu_file
 from tests.widgets.mouse import Mouse
 
@@ -54,3 +56,19 @@ def test_it_tells_of_a_failed_parity(save_tab, tmp_path):
     assert not session.parity()
     (mouse := save_tab(session)).click("Save")
     assert "Parity failed on this model (broken)" in mouse.status
+
+
+def test_it_shows_which_targets_fit_and_saves_for_the_chosen_one(save_tab, tmp_path):
+    _, session = exported("llama")
+    session.optimize()
+    mouse = save_tab(session)
+    mouse.type("folder", "out")
+    mouse.type("target", "genai")
+    mouse.click("Save")
+    assert "share a buffer" in mouse.status
+    assert mouse.control.code.endswith("s.save('out', target='genai')")
+    assert (tmp_path / "out/genai_config.json").exists()
+    assert "Undo static_cache" not in mouse.text
+    session.apply(S.static_cache())
+    assert mouse.text.count("Its shapes are fixed. Undo static_cache.") == 3
+    assert "ONNX Runtime 1.24 or later" in mouse.text

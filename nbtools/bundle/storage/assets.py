@@ -12,6 +12,9 @@ from nbtools.bundle.documents import parse_json
 from nbtools.bundle.storage.manifest import COPY_AGAIN
 from nbtools.graph.io.external import refuse_lfs_pointer
 
+CUSTOM_PROCESSOR = "custom_processor.json"
+"""The file that marks a processor whose class transformers does not have."""
+
 # A file with none of these keys is some other file under that name.
 _REQUIRED_KEYS = {
     "config.json": {"model_type"},

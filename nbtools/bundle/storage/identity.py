@@ -19,7 +19,7 @@ from nbtools.graph.weights import stored_tensors
 _CONFIG = "config.json"
 # These depend on how and when the model was loaded.
 _INCIDENTAL_KEYS = ("transformers_version", "architectures", "dtype", "torch_dtype")
-_EXPORTERS_NAME = re.compile(r"val_\d+(_\d+)*")
+_EXPORTERS_NAME = re.compile(r"(val|mask_fill)_\d+(_\d+)*")
 _LONGEST_SHAPE = 8
 
 

@@ -12,12 +12,13 @@ import torch
 import transformers
 
 from nbtools.base.errors import Error, explain_errors
+from nbtools.bundle.storage.assets import CUSTOM_PROCESSOR
 from nbtools.compat.transformers_models import find_checkpoint_file
 from nbtools.conversion.family import Family
 from nbtools.conversion.loading.checkpoints import explain_load_errors, find_source_folders, needs_remote_code
 from nbtools.conversion.options import Options
 from nbtools.data.sentence_processor import SentenceProcessor
-from nbtools.generation.configs import CUSTOM_PROCESSOR, LiveAssets, write_generation_config
+from nbtools.generation.configs import LiveAssets, write_generation_config
 
 OWN_PROCESSOR = "nbtools_processor"
 """The attribute under which a tiny model carries its processor."""

@@ -19,7 +19,9 @@ from nbtools.base import progress
 from nbtools.conversion.plan import PartPlan
 from nbtools.conversion.tracing.capture import Captured
 from nbtools.conversion.tracing.copying import copy_blocks
-from nbtools.graph.provenance import MODULE, MODULE_CLASS, SOURCE, module_of
+from nbtools.conversion.tracing.experts import expand_grouped_products
+from nbtools.conversion.tracing.recurrence import expand_recurrences
+from nbtools.graph.provenance import MODULE, MODULE_CLASS, RECURRENCE, SOURCE, module_of
 from nbtools.graph.snapshot import snapshot, values_of
 from nbtools.graph.tidy import inherit, tidy, tracking_new_nodes
 from nbtools.graph.values import name_of
@@ -97,8 +99,10 @@ def clean_up(raw: ir.Model, captured: Captured, store: WeightStore) -> ir.Model:
     _expand_rotary_tables(model.graph)
     for stack in captured.stacks:
         copy_blocks(model.graph, captured.part, stack)
-    _make_masks_additive(model.graph)
     bind_weights(model.graph, captured.part, captured.weights, store)
+    _make_masks_additive(model.graph)
+    expand_recurrences(model.graph)
+    expand_grouped_products(model.graph)
     tidy(model)
     _assign_names(model, captured)
     return model
@@ -141,14 +145,14 @@ def _make_masks_additive(graph: ir.Graph) -> None:
             continue
         dtype = query.dtype or ir.DataType.FLOAT
         if (mask, dtype) not in biases:
-            tape = ir.tape.Tape()
-            fills = (ir.tensor(np.array(fill, dtype.numpy())) for fill in (0, dtype.min))
-            bias = tape.op("Where", [mask, *(tape.op("Constant", [], {"value": fill}) for fill in fills)])
+            tape = ir.tape.Tape(graph)
+            fills = [
+                tape.initializer(ir.tensor(np.array(fill, dtype.numpy()), name=f"mask_fill_{len(biases)}_{index}"))
+                for index, fill in enumerate((0, dtype.min))
+            ]
+            bias = biases[mask, dtype] = tape.op("Where", [mask, *fills])
             bias.type, bias.shape = ir.TensorType(dtype), mask.shape
-            for added in tape.nodes:
-                inherit(added, mask.producer() or node)
-            graph.insert_before(node, tape.nodes)
-            biases[mask, dtype] = bias
+            inherit(tape.nodes[0], mask.producer() or node)
         node.replace_input_with(3, biases[mask, dtype])
 
 
@@ -164,7 +168,7 @@ def _assign_names(model: ir.Model, captured: Captured) -> None:
         for index, value in enumerate(node.outputs):
             if value.name and not value.is_graph_output():
                 value.name = f"{node.name}_output_{index}"
-        for key in node.metadata_props.keys() - {MODULE, MODULE_CLASS, SOURCE}:
+        for key in node.metadata_props.keys() - {MODULE, MODULE_CLASS, SOURCE, RECURRENCE}:
             del node.metadata_props[key]
     for value in values_of(model):
         value.metadata_props.clear()

@@ -109,12 +109,16 @@ class Oracle:
             if port.role in (Role.ENCODED, Role.CROSS):
                 inputs[each.name] = _tile(self._encode(case)[port], case.size(BATCH), 0)
             elif port.role == Role.PAST and past:
+                if port.entry == "recurrent" and part.forgets_state_in_a_prompt and case.size(LENGTH) > 1:
+                    continue
                 entry = self._prefill(part, case)[Port(Role.PRESENT, port.layer, port.entry)]
-                inputs[each.name] = _tile(_tile(entry, case.size(BATCH), 0), past, 2)
+                for index, axis in each.dynamic_axes.items():
+                    entry = _tile(entry, case.size(axis), index)
+                inputs[each.name] = entry
         return inputs
 
     def _prefill(self, part: PartPlan, case: Case) -> dict[Port, np.ndarray]:
-        """Return the keys and values of one short prefill, from which the KV cache of every test case is tiled."""
+        """Return the state after one short prefill, from which the cache of every test case is tiled."""
         if part.name not in self._prefills:
             length = min(_PREFILL_LENGTH, part.longest.get(TOTAL, _PREFILL_LENGTH))
             self._prefills[part.name] = self._compute_outputs(

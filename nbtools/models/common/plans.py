@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nbtools.bundle.roles import Port, Role
+from nbtools.bundle.roles import Entry, Port, Role
 from nbtools.conversion.plan import BATCH, LENGTH, PAST, SOURCE_LENGTH, TOTAL, Case, PartPlan, PortPlan
 from nbtools.data.cases import LONG_TEXT, SHORT_CASES, CaseShape
 
@@ -19,6 +19,8 @@ _MIN_TOKENS_IN_LONG_CASE = 16
 _MAX_ROWS_IN_SMALL_CASE = 5
 # An encoder of fixed input size is costly to run, and only its batch can vary.
 _FIXED_SIZE_BATCHES = (1, 3)
+# As onnxruntime-genai names the states that have no sequence axis.
+_STATE_NAMES: dict[Entry | None, str] = {"convolution": "conv_state", "recurrent": "recurrent_state"}
 
 
 def get_declared_positions(config: Any) -> int | None:
@@ -32,12 +34,12 @@ def get_height_and_width(image_size: int | Sequence[int]) -> Sequence[int]:
 
 
 def plan_cache_ports(entries: Mapping[Port, Any], name: str, role: Role, length: int | str) -> list[PortPlan]:
-    """Plan inputs or outputs shaped like the cache `entries`. `name` takes the layer and "key" or "value"."""
+    """Plan inputs or outputs shaped like the cache `entries`. `name` takes the layer and the entry's name."""
     return [
         PortPlan(
-            name.format(port.layer, port.entry),
+            name.format(port.layer, _STATE_NAMES.get(port.entry, port.entry)),
             Port(role, port.layer, port.entry),
-            (BATCH, tensor.shape[1], length, tensor.shape[3]),
+            (BATCH, *(tensor.shape[1:] if port.entry in _STATE_NAMES else (tensor.shape[1], length, tensor.shape[3]))),
         )
         for port, tensor in entries.items()
         if (port.role == Role.CROSS) == (role == Role.CROSS)
@@ -60,6 +62,8 @@ def plan_text_graph(
     `affordable_tokens` of the long text run in one pass; the rest is put in the KV cache, which costs little.
     """
     axes = {axis for each in inputs for axis in each.dynamic_axes.values()}
+    # A decoder with only recurrent state has a past too, which shows in the length of its mask.
+    axes |= {PAST} if TOTAL in axes else set()
     limits = {axis: size for axis, size in longest.items() if size and (LENGTH if axis == TOTAL else axis) in axes}
 
     def fit(case: CaseShape) -> Case:

@@ -34,7 +34,7 @@ class Refusal(Error):
     """The model's attention is such that its cache cannot take the layout that was asked for."""
 
 
-def has_text_cache(editor: BundleEditor, surgery: str, advice: str = "") -> bool:
+def has_text_cache(editor: BundleEditor, advice: str = "") -> bool:
     """Whether the bundle is a text decoder with a KV cache. If it is not, the step is skipped with the reason."""
     bundle = editor.bundle
     if not any(bundle.named(part, Role.PAST) for part in bundle):
@@ -43,18 +43,23 @@ def has_text_cache(editor: BundleEditor, surgery: str, advice: str = "") -> bool
     if not find_task(bundle).generates_text:
         editor.skip(f"its decoder generates audio, and only a text decoder's cache can take another layout{advice}")
         return False
+    return True
+
+
+def refuse_other_state(bundle: Bundle, surgery: str) -> None:
+    """Raise a `Refusal` if the decoder has any state beside its KV cache."""
     if not bundle.cache.is_attention_only:
         raise Refusal(
             f"{surgery} cannot rewrite a decoder with convolution or recurrent state. Keep its dynamic cache."
         )
-    return True
 
 
 def find_cached_graphs(editor: BundleEditor, surgery: str) -> list[str]:
     """List the decoder graphs whose KV cache can take another layout. If there is none, the step says why."""
-    if not has_text_cache(editor, surgery):
+    if not has_text_cache(editor):
         return []
     bundle = editor.bundle
+    refuse_other_state(bundle, surgery)
     parts = [part for part in bundle if bundle.named(part, Role.PAST)]
     if bundle.named(parts[0], Role.BRANCH):
         raise Error(
@@ -76,7 +81,7 @@ def refuse_static(bundle: Bundle, surgery: str) -> None:
 
 def is_fused(bundle: Bundle, part: str) -> bool:
     """Whether a fused kernel appends to the cache in every layer."""
-    names = bundle.named(part, Role.PRESENT)
+    names = {name for name, port in bundle.named(part, Role.PRESENT).items() if port.entry in ("key", "value", None)}
     presents = (value for value in bundle[part].graph.outputs if value.name in names)
     return all((node := value.producer()) and node.domain for value in presents)
 

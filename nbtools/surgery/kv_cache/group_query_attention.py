@@ -42,7 +42,7 @@ def group_query_attention(editor: BundleEditor, world_size: Size = 1) -> None:
         world_size: Divides the head counts, for a graph whose weights are one of this many shards.
     """
     start = editor.bundle
-    if not has_text_cache(editor, "group_query_attention", "; multi_head_attention() fuses any attention"):
+    if not has_text_cache(editor, "; multi_head_attention() fuses any attention"):
         return
     if start.cache.layout in (CacheLayout.INDIRECT, CacheLayout.STATIC):
         raise Error("group_query_attention cannot follow indirect_cache or static_cache. Undo that step first.")

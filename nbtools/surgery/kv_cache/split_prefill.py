@@ -6,7 +6,7 @@ from nbtools.bundle.roles import Role
 from nbtools.runtime.layout import takes_one_token
 from nbtools.surgery.attention.sizes import axis_name, fix_sizes
 from nbtools.surgery.definition import define_whole
-from nbtools.surgery.kv_cache.common import has_text_cache
+from nbtools.surgery.kv_cache.common import has_text_cache, refuse_other_state
 from nbtools.surgery.perform import BundleEditor
 
 PREFILL = "prefill"
@@ -21,8 +21,9 @@ def split_prefill(editor: BundleEditor) -> None:
     graph on its own, so running takes more memory.
     """
     bundle = editor.bundle
-    if not has_text_cache(editor, "split_prefill"):
+    if not has_text_cache(editor):
         return
+    refuse_other_state(editor.bundle, "split_prefill")
     if takes_one_token(bundle, bundle.decoder):
         editor.skip("its decoder takes one token at a time already")
     else:

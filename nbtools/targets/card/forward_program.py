@@ -9,7 +9,7 @@ from nbtools.bundle.specs import ForwardSpec, InputSpec
 from nbtools.bundle.storage.folder_plan import choose_file_name
 from nbtools.graph.renames import original_names
 from nbtools.graph.values import name_of, required_inputs
-from nbtools.targets.target import EXAMPLE_TEXT
+from nbtools.targets.target import EXAMPLE_TEXT, has_plain_tokenizer
 
 IMPORTS = ("import numpy as np", "import onnxruntime as ort")
 TOKENIZER = ("from tokenizers import Tokenizer", "", 'tokenizer = Tokenizer.from_file("tokenizer.json")')
@@ -34,7 +34,7 @@ def write_forward_program(bundle: Bundle) -> str | None:
         computed |= set(map(name_of, model.graph.outputs))
     if not set(inputs.values()) <= spec.inputs.keys():
         return None
-    is_text = "tokenizer.json" in bundle.assets and not spec.fixed and set(inputs.values()) <= _FROM_ENCODING.keys()
+    is_text = has_plain_tokenizer(bundle) and not spec.fixed and set(inputs.values()) <= _FROM_ENCODING.keys()
     if is_text:
         head = [*TOKENIZER, f'encoding = tokenizer.encode("{EXAMPLE_TEXT}")']
         values = {

@@ -15,7 +15,14 @@ from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.runtime.layout import find_prefill_graph, get_capacity, takes_one_token
 from nbtools.runtime.role_runner import LOGITS, as_past, is_stacked
 from nbtools.targets.card.forward_program import IMPORTS, TOKENIZER, quote
-from nbtools.targets.target import EXAMPLE_IDS, EXAMPLE_NEW_TOKENS, EXAMPLE_TEXT, list_end_tokens, read_config
+from nbtools.targets.target import (
+    EXAMPLE_IDS,
+    EXAMPLE_NEW_TOKENS,
+    EXAMPLE_TEXT,
+    has_plain_tokenizer,
+    list_end_tokens,
+    read_config,
+)
 
 # A prompt may need shortening only in a model with fewer positions than this.
 _SHORT_CONTEXT = 64
@@ -26,7 +33,7 @@ def can_write_generation_program(bundle: Bundle) -> bool:
     """Whether every input has a role. A user's own surgery may have added one that has none, or taken the logits."""
     ports = [bundle.ports.get(part, {}).get(name_of(v)) for part in bundle for v in required_inputs(bundle[part].graph)]
     has_logits = any(bundle.named(part, *LOGITS) for part in bundle)
-    return has_logits and bundle.cache.is_attention_only and all(port and not is_stacked(port) for port in ports)
+    return has_logits and all(port and not is_stacked(port) for port in ports)
 
 
 def write_generation_program(bundle: Bundle) -> str:
@@ -44,7 +51,7 @@ class _GenerationProgram:
         self.rows = bundle.cache.slots or 1
         self.has_cache = any(port.role == Role.PAST for port in self.inputs)
         self.has_buffers = bundle.cache.layout != CacheLayout.DYNAMIC
-        self.has_tokenizer = "tokenizer.json" in bundle.assets
+        self.has_tokenizer = has_plain_tokenizer(bundle)
         self.source = bundle.text_spec.encoder_input
         self.longest = get_capacity(bundle).longest(bundle.text_spec.declared_positions)
 
@@ -127,12 +134,18 @@ class _GenerationProgram:
         pairs = {name_of(value): outputs[port] for port, value in self.inputs.items() if port in outputs}
         length = (self.bundle.cache.max_length or "max_length") if self.has_buffers else 0
         dtype = _write_dtype(next(value for port, value in self.inputs.items() if port.role == Role.PAST))
+        is_plain = self.bundle.cache.is_attention_only
+        sizes = (
+            f"each.shape[1], {length}, each.shape[3]"
+            if is_plain
+            else "*(n if isinstance(n, int) else 0 for n in each.shape[1:])"
+        )
         lines = [
             "",
-            "# The KV cache: each input, and the output that updates it",
+            f"# The {'KV cache' if is_plain else 'state'}: each input, and the output that updates it",
             *_write_pairs("updates", pairs, "decoder"),
             "cache = {",
-            f"    each.name: np.zeros(({self.rows}, each.shape[1], {length}, each.shape[3]), {dtype})",
+            f"    each.name: np.zeros(({self.rows}, {sizes}), {dtype})",
             "    for each in decoder.get_inputs()",
             "    if each.name in updates",
             "}",

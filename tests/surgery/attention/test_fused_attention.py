@@ -6,7 +6,6 @@ import torch
 import nbtools as nb
 from nbtools import surgery as S
 from nbtools.graph.provenance import module_of
-from nbtools.graph.values import dims_of
 from tests.models import altered, assert_close, batch, exported, logits_of, op_types
 from tests.surgery.attention.cases import nodes_of, opened
 
@@ -31,25 +30,25 @@ def test_the_kernel_replaces_the_plumbing_and_stays_in_its_module():
     assert [module_of(node) for node in nodes_of(session, "Transpose")] == ["lm_head"]
 
 
-def test_group_query_attention_takes_the_packing_the_rotation_and_the_window():
+def test_group_query_attention_takes_the_heads_and_the_window_and_leaves_the_rotation():
     _, session = opened("wide", S.group_query_attention())
     for node in nodes_of(session, GQA):
-        assert node.inputs[1:3] == (None, None)
-        assert (
-            settings_of(node).items()
-            >= {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "local_window_size": 8}.items()
-        )
-    assert op_types(session).count(GQA) == 2
-    assert {"RotaryEmbedding", "Split", "GatherND"}.isdisjoint(op_types(session))
+        assert settings_of(node).items() >= {"num_heads": 4, "kv_num_heads": 2, "local_window_size": 8}.items()
+        assert "do_rotary" not in settings_of(node)
+    assert [op_types(session).count(op_type) for op_type in (GQA, "RotaryEmbedding")] == [2, 4]
 
 
-def test_a_partial_rotation_is_fused_too():
+def test_without_a_rotation_it_reads_the_packed_projections():
+    _, session = opened("opt", S.group_query_attention())
+    assert [node.inputs[1:3] for node in nodes_of(session, GQA)] == [(None, None)] * 3
+
+
+def test_a_partial_rotation_becomes_one_node():
     _, session = opened("partial", S.group_query_attention())
-    assert [dims_of(node.inputs[7])[1] for node in nodes_of(session, GQA)] == [8, 8]
-    assert "RotaryEmbedding" not in op_types(session)
+    assert [settings_of(node)["rotary_embedding_dim"] for node in nodes_of(session, "RotaryEmbedding")] == [16] * 4
 
 
-def test_the_fused_rotation_follows_any_positions_beyond_the_declared_ones():
+def test_the_rotation_follows_any_positions_beyond_the_declared_ones():
     model, session = opened("wide", S.group_query_attention())
     inputs = {**batch(2, 4), "position_ids": batch(2, 4, seed=1)["input_ids"] + 100}
     assert_close(session.run(**inputs)["logits"], logits_of(model, **inputs))

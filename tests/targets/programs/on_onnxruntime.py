@@ -33,7 +33,8 @@ def generate(folder, inputs, new, start):
     is_shared = any(each.name == "past_sequence_length" for each in decoder.get_inputs())
     for each in decoder.get_inputs():
         if each.name.startswith("past_key_values") and each.name not in values:
-            values[each.name] = np.zeros((len(mask), each.shape[1], is_shared * (mask.shape[1] + new), each.shape[3]))
+            length = is_shared * (mask.shape[1] + new)
+            values[each.name] = np.zeros([len(mask), *(n if isinstance(n, int) else length for n in each.shape[1:])])
     found = []
     for step in range(new):
         values |= {"input_ids": tokens, "attention_mask": mask, "decoder_attention_mask": mask}

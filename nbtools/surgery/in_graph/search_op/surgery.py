@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.runtime.layout import find_prefill_graph
@@ -43,6 +44,8 @@ def generation_op(editor: BundleEditor, **settings: Any) -> None:
     """
     if not require_text_generation(editor):
         return
+    if not editor.bundle.cache.is_attention_only:
+        raise Error("The search operators keep only a KV cache, and this model has other state. Use generation_loop.")
     plan = OperatorPlan.create(editor.bundle, settings)
     check_use_cache(editor.bundle, settings)
     make_cache_dynamic(editor)
