@@ -285,6 +285,7 @@ def test_a_report_replaces_only_an_unedited_one_on_the_same_model(tmp_path):
 
 @pytest.mark.parametrize("moment", range(4))
 def test_an_interrupt_leaves_a_standalone_file_with_its_weights(moment, tmp_path, monkeypatch):
+    monkeypatch.setattr("nbtools.graph.io.writing.MOST_EMBEDDED_BYTES", 1000)
     file = StandaloneFile(tmp_path / "a.onnx", "0" * 64)
     file.write(fresh_graph := nb.load(copy_of("decoder", tmp_path) / "model.onnx").bundle)
     before, calls, move = contents(tmp_path), itertools.count(), Path.replace

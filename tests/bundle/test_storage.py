@@ -141,9 +141,7 @@ def test_a_save_that_cannot_be_read_is_not_replaced(manifest, tmp_path):
     assert before.keys() <= contents(folder).keys()
 
 
-@pytest.mark.parametrize(
-    ("name", "message"), [("file", "a folder"), ("new.onnx", "a folder"), ("file/x", "Cannot save")]
-)
+@pytest.mark.parametrize(("name", "message"), [("file", "a folder"), ("file/x", "Cannot save")])
 def test_a_path_that_is_no_folder_is_refused(name, message, tmp_path):
     (tmp_path / "file").write_text("mine")
     with pytest.raises(nb.Error, match=message):

@@ -51,7 +51,7 @@ def test_a_kill_at_any_moment_leaves_one_whole_save(tmp_path):
         start = shutil.copytree(moments[found.index(1) - 1], tmp_path / f"{attempt} cut short")
         for moment in moments if attempt == "first" else moments[:12]:
             assert names_in(small.save(moment, overwrite=True)) == sorted(
-                [*names_in(folder_of("forward")), "notes.txt"]
+                [*names_in(folder_of("forward")), "README.md", "notes.txt"]
             )
 
 

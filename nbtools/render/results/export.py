@@ -50,7 +50,7 @@ def _format_status(stage: Stage) -> str:
     return f"done in {stage.seconds:.1f} s" if stage.status == "done" else stage.status
 
 
-@describes("Loaded")
+@describes("LoadedModel")
 def _describe_loaded(loaded: LoadedModel) -> Page:
     origin = loaded.origin
     rows = [
