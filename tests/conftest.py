@@ -1,4 +1,5 @@
 import os
+import signal
 from importlib.metadata import version
 from tempfile import TemporaryDirectory
 
@@ -20,6 +21,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """The workers inherit the variable, and so share their exports."""
+    # A shell ignores Ctrl-C for a background job and its children, and the tests of interrupts would wait for ever.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if "NBTOOLS_TEST_EXPORTS" not in os.environ:
         folder = TemporaryDirectory(prefix="nbtools-exports-")
         config.add_cleanup(folder.cleanup)
