@@ -130,7 +130,7 @@ class TextGenerationTask(ExportedTask):
         is_default = inputs is None and generator.input_names[0] not in keywords
 
         def build_cases(targets: Targets, is_real_text: bool) -> Iterable[ParityCase]:
-            return TextCases(bundle.inside, model, self.configs.tokenizer if is_real_text else None).build(targets)
+            return TextCases(bundle.inside, model, self.configs.tokenizer, is_real_text).build(targets)
 
         def rerun(state: Bundle) -> Parity:
             return self._compare_samples(context, state, inputs, model, keywords, budget).parity

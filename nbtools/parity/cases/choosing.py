@@ -49,7 +49,7 @@ def choose_cases(
             yield ChosenCase(case)
     one_row = CaseShape(rows=1, length=2)
     rows = int(min(MOST_ROWS, _MAX_LARGE_BATCH_WORK / estimate_work(one_row), LONG_TEXT / positions_per_row(one_row)))
-    if rows > max(case.rows for case in SHORT_CASES):
+    if rows >= 2 * max(case.rows for case in SHORT_CASES):
         yield ChosenCase(replace(one_row, rows=rows))
     yield from (ChosenCase(CaseShape(rows=1, length=3, source_length=3), token) for token in targets.tokens)
     # Both sides of each size that a step compares with: as a text's length, as a KV cache's, and as a batch size.

@@ -11,7 +11,7 @@ import numpy as np
 from nbtools.base.wording import format_count
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
-from nbtools.data.cases import CaseShape, build_mask
+from nbtools.data.cases import LONG_TEXT, CaseShape, build_mask
 from nbtools.data.dummy_inputs import draw_encoder_input
 from nbtools.data.samples import HELD_OUT_TEXTS, RANKING_TEXTS
 from nbtools.data.text import tokenize
@@ -32,9 +32,10 @@ class TextCases:
     """Builds the teacher-forced test cases for one bundle."""
 
     def __init__(
-        self, bundle: Bundle, model: torch.nn.Module, tokenizer: PreTrainedTokenizerBase | None = None
+        self, bundle: Bundle, model: torch.nn.Module, tokenizer: PreTrainedTokenizerBase | None, is_real_text: bool
     ) -> None:
-        """With a `tokenizer` the cases hold real text, as a lossy graph needs, and otherwise random tokens."""
+        """With `is_real_text` all cases hold real text, as a lossy graph needs, if there is a `tokenizer`."""
+        self._is_real_text = is_real_text
         self._bundle = bundle
         self._spec = bundle.text_spec
         self._model = model
@@ -127,6 +128,14 @@ class TextCases:
             inputs = {encoder_input.name: draw_encoder_input(self._bundle, rows, length)}
         return {**inputs, "attention_mask": mask} if encoder_input.is_masked else inputs
 
+    def _needs_text(self, mask: np.ndarray, vocab_size: int) -> bool:
+        """Whether a case gets real text.
+
+        A long run of random tokens has outliers whose rounding only a slow pass in float64 can judge. That is worth it
+        only for a vocabulary so small that those tokens cover it.
+        """
+        return bool(self._passages) and (self._is_real_text or LONG_TEXT <= mask.shape[1] < vocab_size)
+
     def _draw_tokens(self, mask: np.ndarray, vocab_size: int, token: int | None) -> np.ndarray:
         """Draw token ids in the shape of `mask`: ending in `token` if it is given, else real text, else random."""
         tokens = self._rng.integers(0, vocab_size, mask.shape)
@@ -135,7 +144,7 @@ class TextCases:
             tokens[tokens == pad] = (pad + 1) % vocab_size
         if token is not None and token < vocab_size:
             tokens[:, -2:] = token
-        elif self._passages and max(passage.max() for passage in self._passages) < vocab_size:
+        elif self._needs_text(mask, vocab_size) and max(passage.max() for passage in self._passages) < vocab_size:
             for row, is_real in enumerate(mask == 1):
                 first = int(self._rng.integers(len(self._passages)))
                 text = np.concatenate(self._passages[first:] + self._passages[:first])
