@@ -84,6 +84,7 @@ class GenAI(Target):
         search = {
             **_SEARCH_DEFAULTS,
             **given,
+            "early_stopping": generation.get("early_stopping") is True,
             "max_length": _choose_context_length(bundle),
             "past_present_share_buffer": _can_share_buffer(bundle),
         }

@@ -32,13 +32,16 @@ def prepare_for_target(
         editor = BundleEditor(Definition(save, "interface", edits_bundle=True)(), bundle)
         target.edit(editor, task)
         edited = editor.bundle
+        lowest = find_lowest_runtime(edited.values())
+        if target.own_runtime and lowest.release > target.own_runtime:
+            remedy = "Undo the step behind that. If the model was loaded, export it again and replay its recipe."
+            raise target.refuse(f"it needs {lowest}, and the program brings an older one", remedy)
         if edited is not bundle:
             _check_against_session(target, edited, bundle, task, replace(runtime_options, packs_weights=False))
     graph_files = {part: target.name_graph_file(part, edited) for part in edited}
     data_files = {part: name_data_file(file) for part, file in graph_files.items() if not fits_a_protobuf(edited[part])}
     steps = tuple(map(describe_step, recipe.steps))
-    lowest = find_lowest_runtime(edited.values()).version
-    record = SavedPrecision(tuple(graph_files.values()), tuple(data_files.values()), steps, parity, lowest)
+    record = SavedPrecision(tuple(graph_files.values()), tuple(data_files.values()), steps, parity, lowest.version)
     precision = target.name_precision(edited)
     card = ModelCard(target, edited, task, graph_files, tuple(editor.notes), record)
     return edited, FolderPlan(

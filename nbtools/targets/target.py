@@ -11,6 +11,7 @@ from nbtools.base.errors import Error, explain_errors
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.storage.assets import CUSTOM_PROCESSOR
 from nbtools.bundle.storage.folder_plan import Precisions, choose_file_name
+from nbtools.graph.analysis.runtime_version import Release
 from nbtools.surgery.perform import BundleEditor
 from nbtools.tasks.task import Task
 
@@ -40,6 +41,8 @@ class Target(ABC):
     language: ClassVar[str] = "python"
     downloads_by_name: ClassVar[bool] = False
     """Whether it fetches only files of fixed names, so that the graphs cannot share a data file."""
+    own_runtime: ClassVar[Release | None] = None
+    """The release of ONNX Runtime that comes with it, if its users cannot choose one."""
     reads_all_logits: ClassVar[bool] = False
     """Whether it gets the logits of every position of a prompt."""
 

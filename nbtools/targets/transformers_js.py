@@ -11,7 +11,7 @@ import onnx_ir as ir
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.bundle.storage.folder_plan import Precisions, choose_file_name, name_data_file
-from nbtools.graph.values import is_large
+from nbtools.graph.values import is_large, name_of
 from nbtools.graph.weights import stored_tensors
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.perform import BundleEditor
@@ -56,12 +56,13 @@ const folder = process.cwd();"""
 
 
 class TransformersJs(Target):
-    """It takes the text generators that it knows, Whisper, and models of one pass with the usual inputs."""
+    """It takes the text generators that it knows, and models of one pass with the usual inputs."""
 
     name = "transformers.js"
     library = "transformers.js"
     language = "js"
     downloads_by_name = True
+    own_runtime = (1, 30)
 
     def check(self, bundle: Bundle, task: Task) -> None:
         if task.generates_text:
@@ -185,6 +186,9 @@ def _take_num_logits_to_keep(draft: Draft) -> None:
     for negation in list(count.consumers()):
         # The product also gives the scalar the one axis that `Slice` wants.
         draft.replace(negation.outputs[0], draft.builder.op("Mul", count, [-1], at=negation))
+    # In a folder of the first release it has a default.
+    draft.graph.initializers.pop(name_of(count), None)
+    count.const_value = None
     count.name, count.shape = "num_logits_to_keep", ir.Shape([])
 
 

@@ -13,6 +13,7 @@ from nbtools import surgery as S
 from nbtools.cli import main
 from nbtools.graph.io import writing
 from nbtools.targets import TARGETS, interface
+from tests.bundle.folders import kept
 from tests.models import assert_close, batch, logits_of
 from tests.targets.saves import STEPS, prepare, read_manifest
 
@@ -93,6 +94,19 @@ def test_a_custom_processor_is_refused(tmp_path, target):
     session = nb.Session(replace(bundle, assets={**bundle.assets, "custom_processor.json": b'{"class": "Mine"}'}))
     with pytest.raises(nb.Error, match="custom code"):
         session.save(tmp_path, target=target)
+
+
+@pytest.mark.parametrize("target", OTHERS)
+def test_folders_of_the_first_release_can_be_shipped(tmp_path, target):
+    inputs = {"input_ids": [[5, 6, 7]], "max_new_tokens": 4}
+    for name in ("decoder", "shared_cache", *(["merged_decoder", "indirect_cache"] if target != "genai" else [])):
+        session = kept(name)
+        if target == "transformers.js" and session.lowest_runtime == "1.32":
+            with pytest.raises(nb.Error, match="17 inputs, and the program brings an older one"):
+                session.save(tmp_path / name, target=target)
+        else:
+            shipped = nb.load(session.save(tmp_path / name, target=target))
+            np.testing.assert_array_equal(shipped.generate(**inputs).sequences, session.generate(**inputs).sequences)
 
 
 def test_a_wrong_edit_is_caught_before_anything_is_written(tmp_path, monkeypatch):

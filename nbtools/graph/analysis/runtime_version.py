@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from nbtools.graph.analysis.generation_nodes import SEARCH_OPERATORS
 from nbtools.graph.values import dims_of
 from nbtools.graph.weights import bodies_of
 
@@ -59,7 +60,7 @@ def _find_need(node: ir.Node) -> LowestRuntime | None:
             return LowestRuntime((1, 25), "LinearAttention")
         case "MultiHeadAttention", [_, _, _, _, _, _, _, _, ir.Value(), *_]:
             return LowestRuntime((1, 31), "MultiHeadAttention on a shared buffer")
-        case "BeamSearch" | "GreedySearch" | "Sampling" | "WhisperBeamSearch", _ if _reads_outer_weights(node):
+        case op_type, _ if op_type in SEARCH_OPERATORS and _reads_outer_weights(node):
             return LowestRuntime((1, 27), f"{node.op_type} with its weights in the main graph")
         # No export or surgery writes the last three forms, but saved folders and other tools' files have them.
         case "GroupQueryAttention", inputs if len(inputs) in _BY_GROUP_QUERY_INPUTS:
