@@ -25,7 +25,7 @@ def photograph(notebook: Notebook) -> None:
     for index in range(2):
         pane(output, index)
     notebook.page.mouse.move(0, 0)
-    output.locator(".nbw-surface").screenshot(path=PICTURE)
+    output.locator(".nbw-root").screenshot(path=PICTURE)
 
 
 def main() -> None:

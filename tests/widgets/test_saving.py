@@ -65,10 +65,11 @@ def test_it_shows_which_targets_fit_and_saves_for_the_chosen_one(save_tab, tmp_p
     mouse.type("folder", "out")
     mouse.type("target", "genai")
     mouse.click("Save")
-    assert "share a buffer" in mouse.status
+    assert "share a buffer" in mouse.text
     assert mouse.control.code.endswith("s.save('out', target='genai')")
     assert (tmp_path / "out/genai_config.json").exists()
     assert "Undo static_cache" not in mouse.text
     session.apply(S.static_cache())
+    assert "share a buffer" not in mouse.text
     assert mouse.text.count("Its shapes are fixed. Undo static_cache.") == 3
     assert "ONNX Runtime 1.24 or later" in mouse.text

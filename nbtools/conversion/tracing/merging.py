@@ -82,8 +82,11 @@ def _build_first_step(graph: ir.Graph, cross: ir.Graph, results: list[ir.Value])
     cross.outputs.clear()
     cross.initializers.clear()
     cross.remove(nodes)
+    # A subgraph may not reuse any name of the graph around it, and the two were named apart.
+    taken = {*graph.initializers, *(value.name for node in graph for value in node.outputs)}
+    for value in (*weights, zero, axis, *(value for node in nodes for value in node.outputs)):
+        value.name = f"first_step/{value.name}" if value.name in taken else value.name
     for value in (*weights, zero, axis):
-        value.name = f"first_step/{value.name}" if value.name in graph.initializers else value.name
         graph.register_initializer(value)
     last = [value.producer() or ir.node("Slice", [value, zero, zero, axis]) for value in results]
     return _build_branch("first_step", last, [node for node in nodes if node not in last])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,8 @@ class SavePanel:
         self._state, self._session = state, session
         self._refused: tuple[str, str, str] | None = None
         """The field, the path in it and the message of the latest write, if it was refused."""
+        self._edits: tuple[str, Sequence[str]] = "", ()
+        """The notice of the latest save, and the edits of its target, which are shown for as long as that notice is."""
         self._has_names = False
 
     def draw(self) -> Element:
@@ -47,6 +49,7 @@ class SavePanel:
             hint("The current graphs, a model card, and everything else that the target needs to run them."),
             box("row", folder, target, button("Save", save, "primary")),
             self._draw_overwrite("folder", "Saving", self._save),
+            *(hint(printable(edit)) for edit in self._edits[1] if self._edits[0] == state.notice),
             self._draw_targets(),
             heading("Write a report"),
             hint("One HTML file that needs no kernel or network: the history, its diffs, parity and Netron panes."),
@@ -84,8 +87,8 @@ class SavePanel:
         # A warning from a callback would only reach the log, so the failures go in the notice instead.
         with warnings.catch_warnings(action="ignore", category=FailedParityWarning):
             path = self._state.recorder.call("s.save", self._session.save, folder, **options)
-        notes = (*list_target_edits(path), *map(str, self._session.failures))
-        self._state.notice = " ".join([f"Saved in {path}.", *map(printable, notes)])
+        self._state.notice = " ".join([f"Saved in {path}.", *(printable(str(each)) for each in self._session.failures)])
+        self._edits = self._state.notice, list_target_edits(path)
 
     def _report(self, file: str, **options: bool) -> None:
         state = self._state
