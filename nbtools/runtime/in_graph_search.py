@@ -12,43 +12,6 @@ from nbtools.base.registry import Registry
 from nbtools.bundle.bundle import MODEL
 from nbtools.runtime.engine import Engine
 
-# Each of transformers' settings that can change the tokens of a search, with the value at which it does not.
-_NEUTRAL: dict[str, Any] = {
-    "do_sample": False,
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "num_beam_groups": 1,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "repetition_penalty": 1,
-    "encoder_repetition_penalty": 1,
-    "no_repeat_ngram_size": 0,
-    "encoder_no_repeat_ngram_size": 0,
-    "guidance_scale": 1,
-    "penalty_alpha": 0,
-    "diversity_penalty": 0,
-    **dict.fromkeys(("renormalize_logits", "remove_invalid_values", "token_healing", "low_memory", "use_mtp"), False),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens")),
-    **dict.fromkeys(("bad_words_ids", "sequence_bias", "exponential_decay_length_penalty", "watermarking_config")),
-    **dict.fromkeys(("dola_layers", "constraints", "force_words_ids", "prompt_lookup_num_tokens")),
-    "assistant_early_exit": None,
-}
-_NEUTRAL_WITH_BEAMS = {"length_penalty": 1, "early_stopping": False}
-_NEUTRAL_WITH_SAMPLING = {
-    **dict.fromkeys(("temperature", "top_p", "typical_p"), 1),
-    **dict.fromkeys(("top_k", "min_p", "epsilon_cutoff", "eta_cutoff"), 0),
-    "top_h": None,
-}
-
-NEEDS_THE_HOST = (
-    *("streamer", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "stop_strings", "max_time"),
-    *("negative_prompt_ids", "output_logits", "return_timestamps", "return_token_timestamps"),
-    *("logprob_threshold", "no_speech_threshold", "compression_ratio_threshold"),
-)
-"""Settings that need Python code between two decode steps, which a single file cannot run."""
-
-SEARCH_SETTINGS = (*_NEUTRAL, *_NEUTRAL_WITH_BEAMS, *_NEUTRAL_WITH_SAMPLING)
-
 
 @dataclass(frozen=True)
 class SearchCall:
@@ -100,22 +63,6 @@ def register_caller(surgery: str, keywords: tuple[str, ...] = ()) -> Callable[[R
         return run
 
     return register
-
-
-def get_active_search(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the settings that make a search differ from plain greedy search."""
-    neutral = {
-        **_NEUTRAL,
-        **(_NEUTRAL_WITH_BEAMS if (settings.get("num_beams") or 1) > 1 else {}),
-        **(_NEUTRAL_WITH_SAMPLING if settings.get("do_sample") else {}),
-    }
-    return {name: settings[name] for name, value in neutral.items() if not _is_neutral(settings.get(name), value)}
-
-
-def _is_neutral(value: Any, neutral: Any) -> bool:
-    if isinstance(value, list | tuple | dict | np.ndarray):
-        return len(value) == 0
-    return value is None or bool(value == neutral)
 
 
 def run_file(engine: Engine, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

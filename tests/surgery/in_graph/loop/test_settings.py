@@ -9,8 +9,8 @@ from transformers import GenerationConfig
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 import nbtools as nb
+from nbtools.data.generation_settings import PYTHON_SETTINGS, SEARCH_SETTINGS
 from nbtools.models.whisper.prompt import LANGUAGE_CODES
-from nbtools.runtime.in_graph_search import NEEDS_THE_HOST, SEARCH_SETTINGS
 from nbtools.session.workspace import Workspace
 from nbtools.surgery import generation_loop
 from nbtools.surgery.in_graph.loop.settings import LoopSettings
@@ -90,7 +90,7 @@ def test_every_setting_of_transformers_has_been_thought_of():
         "return_dict_in_generate compile_config disable_compile continuous_batching_config prefill_chunk_size "
         "transformers_version is_assistant max_matching_ngram_size target_lookbehind speculation_type"
     )
-    known = {*LoopSettings.model_fields, *SEARCH_SETTINGS, *NEEDS_THE_HOST, *harmless.split()}
+    known = {*LoopSettings.model_fields, *SEARCH_SETTINGS, *PYTHON_SETTINGS, *harmless.split()}
     fields = {name for name in vars(GenerationConfig()) if not name.startswith(("_", "assistant_", "num_assistant"))}
     assert fields <= known
 
