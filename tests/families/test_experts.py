@@ -36,7 +36,7 @@ def test_lossy_surgeries_shrink_every_expert(name, surgery):
     weights = session.bundle["decoder"].graph.initializers
     matrices = [each for key, each in weights.items() if "_proj." in key and ".experts." in key and "scales" not in key]
     assert matrices and all(each.dtype.itemsize < 4 for each in matrices)
-    assert session.parity(max_kl=1).finding == "within budget"
+    assert session.parity(max_kl=0.2).finding == "within budget"
 
 
 def test_parity_finds_a_fault_in_one_expert():

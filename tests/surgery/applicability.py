@@ -15,7 +15,7 @@ from nbtools.surgery.definition import SURGERIES
 from tests.models import exported
 
 TABLE = """
-surgery                gpt2 llama llama@18 opt falcon t5  t5@merged whisper bert resnet speecht5 musicgen qwen3_next
+surgery                gpt2 llama llama@18 opt falcon t5  t5@merged whisper bert resnet speecht5 musicgen mamba2
 expose                 yes  yes   yes      yes yes    yes yes       yes     yes  yes    yes      yes      yes
 extract                yes  yes   yes      yes yes    yes yes       yes     yes  yes    yes      yes      yes
 fix_shapes             -    -     -        -   -      -   -         -       yes  yes    -        -        -
@@ -25,14 +25,14 @@ fuse_norms             yes  yes   yes      yes yes    yes yes       yes     yes 
 fuse_recurrence        -    -     -        -   -      -   -         -       -    -      -        -        yes
 generation_loop        yes  yes   yes      yes yes    yes yes       yes     -    -      -        -        yes
 generation_op          yes  yes   yes      yes yes    yes refused   yes     -    -      -        -        refused
-group_query_attention  yes  yes   yes      yes yes    yes yes       yes     -    -      -        -        yes
+group_query_attention  yes  yes   yes      yes yes    yes yes       yes     -    -      -        -        -
 hoist_weights          -    -     -        -   -      -   -         -       -    -      -        -        -
 indirect_cache         yes  yes   yes      yes yes    yes refused   yes     -    -      -        -        refused
 infer_shapes           yes  yes   yes      yes yes    yes yes       yes     yes  -      yes      yes      yes
 last_token_logits      yes  yes   yes      yes yes    yes yes       yes     -    -      -        -        yes
-multi_head_attention   yes  yes   yes      yes yes    yes yes       yes     yes  -      yes      yes      yes
+multi_head_attention   yes  yes   yes      yes yes    yes yes       yes     yes  -      yes      yes      -
 output_cross_attention -    -     -        -   -      yes yes       yes     -    -      -        -        -
-pack_qkv               -    yes   yes      yes -      yes yes       yes     yes  -      yes      yes      yes
+pack_qkv               -    yes   yes      yes -      yes yes       yes     yes  -      yes      yes      -
 pad_vocab              yes  yes   yes      yes yes    yes yes       yes     -    -      -        -        yes
 quantize_dynamic       yes  yes   yes      yes yes    yes yes       yes     yes  yes    yes      yes      yes
 quantize_weights       yes  yes   yes      yes yes    yes yes       yes     yes  yes    yes      yes      yes

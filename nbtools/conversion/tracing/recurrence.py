@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from nbtools.conversion.tracing.placeholders import find_placeholders
@@ -51,14 +50,11 @@ def _build_body(
 ) -> ir.Graph:
     tape = ir.tape.Tape()
 
-    def op(op_type: str, *operands: ir.Value | list[int], **attributes: int) -> ir.Value:
-        inputs = [each if isinstance(each, ir.Value) else constant(each) for each in operands]
+    def op(op_type: str, *operands: ir.Value | list[int], **attributes: list[int]) -> ir.Value:
+        inputs = [each if isinstance(each, ir.Value) else op("Constant", value_ints=each) for each in operands]
         result = tape.op(op_type, inputs, attributes)
         result.name = f"{module}/step/{op_type}_{len(tape.nodes)}"
         return result
-
-    def constant(numbers: list[int]) -> ir.Value:
-        return op("Constant", value=ir.tensor(np.array(numbers, np.int64)))  # type: ignore[arg-type]
 
     inputs = [ir.Value(name=f"{module}/step/input_{index}", type=state.type) for index in range(1 + len(per_token))]
     outputs = (_step_selective if rule == Rule.SELECTIVE else _step_gated)(op, *inputs, *constants)
