@@ -1,5 +1,7 @@
 """The CUDA-only form, run by a reference implementation of its operator's specification. No GPU is involved."""
 
+from importlib.metadata import version
+
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -72,6 +74,7 @@ def test_by_its_specification_it_generates_as_pytorch_does(name, monkeypatch, tm
     assert loaded.parity(reference=model, max_new_tokens=3).finding == "rounding"
 
 
+@pytest.mark.skipif(version("onnxruntime") < "1.31", reason="an older ONNX Runtime refuses the graph for its version")
 def test_it_can_be_previewed_and_running_it_says_why_not():
     _, session = opened("gpt2")
     step = session.apply(S.indirect_cache(OPERATOR))
