@@ -105,7 +105,7 @@ class PartPlan:
     """The largest batch that is quick enough to try."""
     large_checks: tuple[Case, ...] = ()
     """Test cases that run last. An assumption that only these break still gets a case of its own, at its boundary."""
-    forgets_state_in_a_prompt: bool = False
+    prefill_ignores_state: bool = False
     """Whether PyTorch starts a pass of several tokens from an empty recurrent state, whatever it is given. Only such
     passes can be verified then. Parity covers the others, against one pass over the whole text."""
 

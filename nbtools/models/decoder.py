@@ -25,7 +25,7 @@ from nbtools.conversion.verification.cost import count_affordable_tokens
 from nbtools.models.common.experts import list_expert_patches
 from nbtools.models.common.plans import get_declared_positions, plan_cache_ports, plan_text_graph
 from nbtools.models.common.probing import InputProbe, find_cache_rebuild, probe_positions
-from nbtools.models.common.recurrence import forgets_state_in_a_prompt, list_recurrence_patches
+from nbtools.models.common.recurrence import list_recurrence_patches, prefill_ignores_state
 from nbtools.models.common.rope import list_rope_patches
 from nbtools.models.common.tiny import build_tiny_decoder
 from nbtools.patching import Patch
@@ -77,7 +77,7 @@ def plan(model: transformers.PreTrainedModel, options: Options) -> Plan:
         longest={TOTAL: None if spec.has_dynamic_rope else spec.declared_positions},
         affordable_tokens=count_affordable_tokens(model, spec.vocab_size),
         thresholds=spec.thresholds,
-        forgets_state_in_a_prompt=forgets_state_in_a_prompt(model),
+        prefill_ignores_state=prefill_ignores_state(model),
         overrides={"use_cache": bool(entries), "return_dict": True},
         # The blocks of a vision tower may be the larger, and do not run.
         stacks=find_stack(model, model.get_decoder() if hasattr(model.config, "vision_config") else model),

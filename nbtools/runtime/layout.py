@@ -94,10 +94,15 @@ def supports_speculation(bundle: Bundle) -> bool:
     return not bundle.lossy and all(node.op_type not in _ACROSS_TOKENS for node in bundle[decoder].graph)
 
 
+def find_attention_window(bundle: Bundle) -> int | None:
+    """Return the shortest sliding window or attention chunk of a model that generates text."""
+    return min(set(bundle.text_spec.thresholds) - {bundle.text_spec.rope_changes_after}, default=None)
+
+
 def find_window_unsafe_to_pad(bundle: Bundle) -> int | None:
     """Return a decoder's attention window, if its graphs differ from PyTorch where all of it is padding."""
     if bundle.text_spec.encoder_input:
         return None
-    window = min(set(bundle.text_spec.thresholds) - {bundle.text_spec.rope_changes_after}, default=None)
+    window = find_attention_window(bundle)
     op_types = (node.op_type for model in bundle.values() for node in model.graph)
     return window if window and any(each in _AVERAGE_WHEN_ALL_IS_MASKED for each in op_types) else None

@@ -10,8 +10,11 @@ from nbtools.bundle.roles import Role
 from nbtools.bundle.state import CacheLayout
 from nbtools.bundle.storage.folder_plan import Precisions
 from nbtools.graph.values import dims_of
+from nbtools.runtime.layout import find_attention_window
+from nbtools.runtime.role_runner import LOGITS
 from nbtools.surgery import last_token_logits
 from nbtools.surgery.attention.lengths import Lengths
+from nbtools.surgery.attention.site import GROUP_QUERY
 from nbtools.surgery.kv_cache.common import find_values, get_max_positions, has_group_query_cache
 from nbtools.surgery.perform import BundleEditor
 from nbtools.targets import interface
@@ -75,7 +78,7 @@ class GenAI(Target):
                         nodes.stop_measuring(entry, length)
             editor.notes.append("The cache's length is read from the mask, so that past and present share a buffer.")
 
-    def as_it_runs(self, bundle: Bundle) -> Bundle:
+    def with_consumer_cache_layout(self, bundle: Bundle) -> Bundle:
         return interface.with_layout(bundle, CacheLayout.SHARED) if _can_share_buffer(bundle) else bundle
 
     def write_files(self, bundle: Bundle, task: Task, precisions: Precisions) -> Mapping[str, bytes]:
@@ -97,8 +100,8 @@ class GenAI(Target):
     def list_limits(self, bundle: Bundle, task: Task) -> list[str]:
         generation = read_config(bundle, "generation_config.json")
         limits = ["Pad a batch on the right, as genai's own tokenizer does. It does not mask padding on the left."]
-        if windows := set(bundle.text_spec.thresholds) - {bundle.text_spec.rope_changes_after}:
-            limits.append(f"That padding stays in the cache, and takes up room in a window of {min(windows)} tokens.")
+        if window := find_attention_window(bundle):
+            limits.append(f"That padding stays in the cache, and takes up room in a window of {window} tokens.")
         if lacking := [name for name in _LACKING_SETTINGS if generation.get(name)]:
             limits.append(f"genai does not apply these settings of generation_config.json: {', '.join(lacking)}.")
         if length := bundle.text_spec.rebuilds_cache_after:
@@ -144,7 +147,7 @@ def _can_share_buffer(bundle: Bundle) -> bool:
     entries = (value for value in (*graph.inputs, *graph.outputs) if value.name in names)
     readers = {node.op_type for entry in entries for node in entry.consumers()}
     has_mask = bool(bundle.named(bundle.decoder, Role.MASK))
-    return has_mask and has_group_query_cache(bundle) and readers <= {"GroupQueryAttention", "Shape"}
+    return has_mask and has_group_query_cache(bundle) and readers <= {GROUP_QUERY, "Shape"}
 
 
 def _choose_context_length(bundle: Bundle) -> int:
@@ -158,9 +161,7 @@ def _describe_model(bundle: Bundle, generation: Mapping[str, Any]) -> dict[str, 
     config = config.get("text_config") or config
     ((kv_heads, head_size),) = interface.list_cache_shapes(bundle)
     assert isinstance(kv_heads, int) and isinstance(head_size, int)
-    (logits,) = (
-        v for v in bundle[decoder].graph.outputs if v.name in bundle.named(decoder, Role.LOGITS, Role.LAST_LOGITS)
-    )
+    (logits,) = (v for v in bundle[decoder].graph.outputs if v.name in bundle.named(decoder, *LOGITS))
     vocab_size = (dims_of(logits) or [None])[-1]
     heads = config.get("num_attention_heads") or kv_heads
     end_tokens = list_end_tokens(bundle)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -42,20 +43,22 @@ def check_text_graphs(target: Target, bundle: Bundle) -> None:
     if any(map(is_stacked, bundle.ports[bundle.decoder].values())):
         raise target.refuse("its keys and values are stacked", "Undo indirect_cache.")
     for part, model in bundle.items():
-        if unknown := [value.name for value in required_inputs(model.graph) if value.name not in bundle.ports[part]]:
-            raise target.refuse(f"nothing there feeds its input {unknown[0]!r}", "Undo the step that added it.")
+        _check_inputs_are_fed(target, model, bundle.ports[part])
 
 
 def check_forward_graph(target: Target, bundle: Bundle) -> None:
-    """Refuse a model of one pass, unless it is one graph that takes what its processor gives."""
+    """Refuse a single-pass model, unless it is one graph that takes what its processor gives."""
     check_processor(target, bundle)
     spec = bundle.forward_spec
     if len(bundle) > 1:
         raise target.refuse(f"it has {len(bundle)} graphs, and not one", "Save it for the default target.")
     if spec.fixed:
         raise target.refuse("its shapes are fixed", "Undo fix_shapes.")
-    inputs = required_inputs(next(iter(with_exported_names(bundle).values())).graph)
-    if unknown := [value.name for value in inputs if value.name not in spec.inputs]:
+    _check_inputs_are_fed(target, next(iter(with_exported_names(bundle).values())), spec.inputs)
+
+
+def _check_inputs_are_fed(target: Target, model: ir.Model, fed: Container[str]) -> None:
+    if unknown := [value.name for value in required_inputs(model.graph) if value.name not in fed]:
         raise target.refuse(f"nothing there feeds its input {unknown[0]!r}", "Undo the step that added it.")
 
 
@@ -113,7 +116,7 @@ def list_cache_inputs(draft: Draft) -> list[ir.Value]:
     return [value for value in find_values(draft, Role.PAST, Role.CROSS) if value.is_graph_input()]
 
 
-def limit_to_rebuild(bundle: Bundle) -> list[str]:
+def list_cache_rebuild_limit(bundle: Bundle) -> list[str]:
     """Warn of the length at which the model's own `generate` runs a new prefill, which no other program does."""
     if (length := bundle.text_spec.rebuilds_cache_after) is None:
         return []

@@ -82,7 +82,7 @@ class Optimum(Target):
 
     def list_limits(self, bundle: Bundle, task: Task) -> list[str]:
         needs = "optimum-onnx needs transformers 4, which has to know this model type. Give it its own environment."
-        return [needs, *(interface.limit_to_rebuild(bundle) if task.generates_text else [])]
+        return [needs, *(interface.list_cache_rebuild_limit(bundle) if task.generates_text else [])]
 
     def write_program(self, bundle: Bundle, task: Task) -> str:
         generator = "ORTModelForSeq2SeqLM" if task.has_encoder else "ORTModelForCausalLM"

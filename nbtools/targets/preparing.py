@@ -64,7 +64,7 @@ def _check_against_session(target: Target, edited: Bundle, bundle: Bundle, task:
     progress.report("comparing with the session")
     expected, actual = (
         task.run_test_batch(Engine(each, options), target.reads_all_logits)
-        for each in (bundle, target.as_it_runs(edited))
+        for each in (bundle, target.with_consumer_cache_layout(edited))
     )
     for name, array in expected.items():
         has_its_shape = name in actual and actual[name].shape == array.shape

@@ -54,8 +54,8 @@ class Target(ABC):
         """Give `editor.bundle` the inputs and outputs that the program expects, with a note for each edit."""
         return
 
-    def as_it_runs(self, bundle: Bundle) -> Bundle:
-        """Declare the edited graphs as the program drives them, for the check against the session."""
+    def with_consumer_cache_layout(self, bundle: Bundle) -> Bundle:
+        """Give the edited graphs the cache layout that the program uses, for the check against the session."""
         return bundle
 
     def name_precision(self, bundle: Bundle) -> str | None:

@@ -126,7 +126,7 @@ class TransformersJs(Target):
         if not task.generates_text:
             return []
         search = "transformers.js has greedy search and sampling. Its beams are not those of transformers."
-        return [search, *interface.limit_to_rebuild(bundle)]
+        return [search, *interface.list_cache_rebuild_limit(bundle)]
 
     def write_program(self, bundle: Bundle, task: Task) -> str:
         options = f'{{ dtype: "{self.name_precision(bundle)}" }}'

@@ -15,6 +15,7 @@ from nbtools.base.wording import format_count
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import TextSpec
 from nbtools.data.cases import build_mask
+from nbtools.data.inputs import compute_position_ids
 from nbtools.data.samples import CALIBRATION_TEXTS
 from nbtools.data.text import tokenize
 from nbtools.parity.case import ParityCase
@@ -207,7 +208,7 @@ class TextGenerationTask(ExportedTask):
         # An encoder-decoder's own tokens are never padded by other programs. Its encoder's are.
         mask = build_mask(rows, length + steps, "none" if self.has_encoder else "left", shortest=steps + 1)
         counted = mask if engine.bundle.text_spec.generate_positions == "mask" else np.ones_like(mask)
-        positions = (counted.cumsum(axis=1) - 1) * counted
+        positions = compute_position_ids(counted)
         context = self._encode_dummy(engine, token_ids, build_mask(rows, length + steps, "right"))
         decoder, logits = Decoder(engine, context, last_only=not all_logits), []
         for end in range(length, length + steps + 1):

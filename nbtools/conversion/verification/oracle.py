@@ -109,7 +109,7 @@ class Oracle:
             if port.role in (Role.ENCODED, Role.CROSS):
                 inputs[each.name] = _tile(self._encode(case)[port], case.size(BATCH), 0)
             elif port.role == Role.PAST and past:
-                if port.entry == "recurrent" and part.forgets_state_in_a_prompt and case.size(LENGTH) > 1:
+                if port.entry == "recurrent" and part.prefill_ignores_state and case.size(LENGTH) > 1:
                     continue
                 entry = self._prefill(part, case)[Port(Role.PRESENT, port.layer, port.entry)]
                 for index, axis in each.dynamic_axes.items():

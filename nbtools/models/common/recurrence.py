@@ -124,6 +124,6 @@ def list_recurrence_patches(model: torch.nn.Module) -> list[Patch]:
     ]
 
 
-def forgets_state_in_a_prompt(model: torch.nn.Module) -> bool:
+def prefill_ignores_state(model: torch.nn.Module) -> bool:
     """Whether PyTorch starts a pass of several tokens from an empty recurrent state, as its Mamba does."""
     return any(patch.replacement is mamba_scan for patch in list_recurrence_patches(model))

@@ -16,7 +16,7 @@ def fuse_recurrence(draft: Draft) -> None:
     """Replace the `Scan` of each Mamba-2 or Gated DeltaNet layer with ONNX Runtime's `LinearAttention`.
 
     A `Scan` runs a dozen small nodes for every token, and each of them copies the whole state. The kernel updates the
-    state in one pass. The first Mamba's scan stays, since its decay differs for every number of the state.
+    state in one pass. The first Mamba's scan stays, since its decay differs for every element of the state.
     """
     for scan in draft.nodes("Scan"):
         if (rule := get_rule(scan)) == Rule.SELECTIVE:

@@ -42,8 +42,8 @@ def write_forward_program(bundle: Bundle) -> str | None:
             for name, key in inputs.items()
         }
     else:
-        head = ["", "# Stand-ins for what the model's processor makes of your input"]
-        values = {name: _write_stand_in(spec.inputs[key], spec) for name, key in inputs.items()}
+        head = ["", "# Dummy inputs: replace them with the output of the model's processor"]
+        values = {name: _write_dummy_input(spec.inputs[key], spec) for name, key in inputs.items()}
     lines = [
         *IMPORTS,
         *head,
@@ -78,7 +78,7 @@ def _list_files(bundle: Bundle) -> str:
     return f"[{', '.join(quote(choose_file_name(part, bundle)) for part in bundle)}]"
 
 
-def _write_stand_in(each: InputSpec, spec: ForwardSpec) -> str:
+def _write_dummy_input(each: InputSpec, spec: ForwardSpec) -> str:
     shape = tuple(dim if isinstance(dim, int) else spec.typical_sizes.get(dim, 1) for dim in each.shape)
     fill = 1 if each.kind == "mask" else max(0, int(each.span[0]))
     return f"np.full({shape}, {fill}, {quote(each.dtype)})"

@@ -26,7 +26,7 @@ from nbtools.targets.target import (
 
 # A prompt may need shortening only in a model with fewer positions than this.
 _SHORT_CONTEXT = 64
-_STAND_IN_LENGTH = 4
+_DUMMY_LENGTH = 4
 
 
 def can_write_generation_program(bundle: Bundle) -> bool:
@@ -114,8 +114,8 @@ class _GenerationProgram:
         assert self.source is not None
         _, *dims = dims_of(value) or [None, None]
         if self.source.kind != "text":
-            shape = (1, *(dim if isinstance(dim, int) else _STAND_IN_LENGTH for dim in dims))
-            comment = f"a stand-in for what the model's processor makes of your {self.source.kind}"
+            shape = (1, *(dim if isinstance(dim, int) else _DUMMY_LENGTH for dim in dims))
+            comment = f"a dummy input: replace it with your preprocessed {self.source.kind}"
             lines = [f"source = np.zeros({shape}, {_write_dtype(value)})  # {comment}"]
         else:
             length = dims[0] if isinstance(dims[0], int) else None

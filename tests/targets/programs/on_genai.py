@@ -1,10 +1,8 @@
 """Greedy search for a padded batch in onnxruntime-genai."""
 
-import json
-import sys
-
 import numpy as np
 import onnxruntime_genai as og
+from jobs import answer_jobs
 
 
 def generate(folder, inputs, new, start):
@@ -22,11 +20,4 @@ def generate(folder, inputs, new, start):
     return [generator.get_sequence(row)[prompts.shape[1] :].tolist() for row in range(len(prompts))]
 
 
-def attempt(job):
-    try:
-        return generate(**job)
-    except Exception as error:
-        return repr(error)
-
-
-print(json.dumps([attempt(job) for job in json.load(sys.stdin)]))
+answer_jobs(generate)

@@ -1,11 +1,10 @@
 """Greedy search for a padded batch on ONNX Runtime alone, feeding the graphs by the names of their inputs."""
 
-import json
-import sys
 from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
+from jobs import answer_jobs
 
 DTYPES = {"tensor(float)": np.float32, "tensor(int64)": np.int64, "tensor(int32)": np.int32, "tensor(bool)": bool}
 
@@ -48,11 +47,4 @@ def generate(folder, inputs, new, start):
     return np.concatenate(found, axis=1).tolist()
 
 
-def attempt(job):
-    try:
-        return generate(**job)
-    except Exception as error:
-        return repr(error)
-
-
-print(json.dumps([attempt(job) for job in json.load(sys.stdin)]))
+answer_jobs(generate)

@@ -1,9 +1,7 @@
 """Greedy search for a padded batch in optimum-onnx."""
 
-import json
-import sys
-
 import torch
+from jobs import answer_jobs
 from optimum.onnxruntime import ORTModelForCausalLM, ORTModelForSeq2SeqLM
 
 
@@ -13,11 +11,4 @@ def generate(folder, inputs, new, start):
     return model.generate(**tensors, max_new_tokens=new)[:, -new:].tolist()
 
 
-def attempt(job):
-    try:
-        return generate(**job)
-    except Exception as error:
-        return repr(error)
-
-
-print(json.dumps([attempt(job) for job in json.load(sys.stdin)]))
+answer_jobs(generate)
