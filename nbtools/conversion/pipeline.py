@@ -134,7 +134,7 @@ class Pipeline:
     def _may_be_caused_by_copying(self, error: Error) -> bool:
         """Check whether copying the blocks may have caused `error`.
 
-        If the two traced blocks are wrong by themselves, the error would only come again after a much longer trace.
+        If the traced blocks are wrong by themselves, the error would only come again after a much longer trace.
         """
         if isinstance(error, FrozenSize) or self.stages["translate"].status == "failed":
             return False
@@ -144,7 +144,8 @@ class Pipeline:
         stacks = {stack for each in captured.values() for stack in each.stacks}
         oracle = Oracle(self._model, replace(plan, parts=tuple(each.traced_part for each in captured.values())))
         shallow = captured[error.part].shallow
-        with _enter_stage("verify"), apply_patches([stack.create_shortening_patch(self._model) for stack in stacks]):
+        shortening = [patch for stack in stacks for patch in stack.create_shortening_patches(self._model)]
+        with _enter_stage("verify"), apply_patches(shortening):
             graph = clean_up(self.result("translate")[error.part], shallow, WeightStore())
             return not fails_at(error.case, oracle, Runner(graph, FOR_A_FEW_RUNS, error.part), shallow)
 

@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -122,13 +122,11 @@ class PartPlan:
             for axis, size in case.sizes.items()
         )
 
-    def with_layers(self, count: int) -> PartPlan:
-        """Return the plan for only the first `count` blocks."""
-
-        def keep_first_layers(ports: tuple[PortPlan, ...]) -> tuple[PortPlan, ...]:
-            return tuple(each for each in ports if not each.port or (each.port.layer or 0) < count)
-
-        return replace(self, inputs=keep_first_layers(self.inputs), outputs=keep_first_layers(self.outputs))
+    def with_layers(self, layers: Collection[int]) -> PartPlan:
+        """Return the plan for only the blocks `layers`. Those between them keep their inputs, to fill the cache."""
+        inputs = (each for each in self.inputs if not each.port or (each.port.layer or 0) <= max(layers))
+        outputs = (each for each in self.outputs if not each.port or each.port.layer in (None, *layers))
+        return replace(self, inputs=tuple(inputs), outputs=tuple(outputs))
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,6 +6,7 @@ import nbtools as nb
 from nbtools.base import progress
 from nbtools.graph.provenance import module_of, source_of
 from nbtools.models.common.tiny import build_tiny_decoder
+from tests.architectures import SETTINGS
 from tests.models import assert_close, batch, exported, logits_of
 
 
@@ -24,6 +25,26 @@ def test_copies_give_the_same_graph_as_the_plain_trace(name):
     assert (len(copied.record.notes), plain.record.notes) == (1, ())
     assert not nb.diff(plain, copied)
     assert sorted(modules_and_ops(copied)) == sorted(modules_and_ops(plain))
+
+
+PATTERNS = {
+    "gemma3_text": {
+        **{"num_key_value_heads": 2, "head_dim": 8, "sliding_window": 4},
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+    },
+    "lfm2": {**SETTINGS["lfm2"], "layer_types": ["conv", "conv", "conv", "full_attention", "conv", "full_attention"]},
+    "qwen3_moe": {**SETTINGS["qwen3_moe"], "mlp_only_layers": [0, 1, 2]},
+}
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_blocks_in_a_pattern_are_copied_from_one_of_each_kind(name):
+    model = build_tiny_decoder(name, num_hidden_layers=6, **PATTERNS[name])
+    session = nb.export(model)
+    assert "Traced 3 of the 6 blocks of model.layers; the rest are copies." in session.record.notes
+    assert_matches(session, model)
+    inputs = {**batch(2, 7), "max_new_tokens": 6, "do_sample": False}
+    np.testing.assert_array_equal(session.generate(**inputs).sequences, model.generate(**inputs))
 
 
 def test_module_paths_and_weight_names_are_the_users_own():

@@ -1,8 +1,9 @@
-"""Decide whether a model's repeated blocks are alike, so that two can be traced and the second copied for the rest."""
+"""Sort a model's repeated blocks into kinds, so that one of each kind can be traced and then copied for the rest."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,9 @@ from nbtools.compat.transformers_models import is_output_hook
 from nbtools.conversion.loading.assets import get_config
 from nbtools.patching import Patch
 
-TRACED_BLOCKS = 2
-"""How many blocks are traced. The first cannot be the template: it owns shared constants, and T5's position bias."""
-
 _INDEX_NAME = re.compile(r"layer|idx|index|block")
+# Stochastic depth gives each block its own rate, which has no effect at inference.
+_DROP_RATE = re.compile(r"drop_(prob|path_rate)$")
 _PLAIN = (bool, int, float, str, tuple, list, type(None))
 
 
@@ -25,17 +25,45 @@ class BlockStack:
     """A `ModuleList` of repeated blocks, such as `model.layers`."""
 
     path: str
-    depth: int
+    templates: tuple[int, ...]
+    """For each block, the block that it is a copy of, or its own index if it is traced. The first block is never
+    copied: it owns shared constants, and T5's position bias."""
+
+    @property
+    def traced(self) -> list[int]:
+        """The indices of the blocks that are traced."""
+        return sorted(set(self.templates))
 
     def block(self, index: int) -> str:
         """Return the module path of one block."""
         return f"{self.path}.{index}"
 
-    def create_shortening_patch(self, model: torch.nn.Module) -> Patch:
-        """Create a patch that leaves only the traced blocks in the list."""
+    def create_shortening_patches(self, model: torch.nn.Module) -> list[Patch]:
+        """Create patches under which only the traced blocks run.
+
+        The list is cut after the last of them. A block between two of them keeps its place, since the model looks up
+        masks and cache layers by position, and returns what the block before it returned.
+        """
         parent, _, name = self.path.rpartition(".")
-        first = torch.nn.ModuleList(model.get_submodule(self.path)[:TRACED_BLOCKS])
-        return Patch((model.get_submodule(parent), name), first, "Only the first blocks are traced.")
+        kept = torch.nn.ModuleList(model.get_submodule(self.path)[: self.traced[-1] + 1])
+        latest: list[Any] = []
+
+        def remember_result(forward: Callable[..., Any]) -> Callable[..., Any]:
+            def run(_block: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+                latest[:] = [forward(*args, **kwargs)]
+                return latest[0]
+
+            return run
+
+        reason = "Only one block of each kind is traced."
+        patches = [Patch((model.get_submodule(parent), name), kept, reason)]
+        for index, block in enumerate(kept):
+            label = f"skip_{self.block(index)}"
+            if index not in self.traced:
+                patches.append(Patch((block, "forward"), lambda *_, **__: latest[0], reason, name=label))
+            elif index + 1 < len(kept) and index + 1 not in self.traced:
+                patches.append(Patch((block, "forward"), remember_result(block.forward), reason, name=label))
+        return patches
 
 
 @dataclass(frozen=True)
@@ -60,30 +88,42 @@ def find_stack(model: torch.nn.Module, within: torch.nn.Module) -> tuple[str, ..
 
 def decide_on_copying(model: torch.nn.Module, path: str, fault: str | None) -> CopyDecision:
     """Decide whether to copy the blocks at `path`. `fault` is the error of an earlier attempt, if that failed."""
-    stack = BlockStack(path, len(model.get_submodule(path)))
-    if stack.depth <= TRACED_BLOCKS:
+    blocks = model.get_submodule(path)
+    if len(blocks) <= 2:
         return CopyDecision()
-    reason = f"copying them did not work. {fault}" if fault else _find_difference(model, stack)
-    if reason:
-        note = f"Took the plain trace of all {stack.depth} blocks of {path}, because {reason.rstrip('.')}."
-        return CopyDecision(None, (note,))
-    return CopyDecision(stack, (f"Traced {TRACED_BLOCKS} of the {stack.depth} blocks of {path}; the rest are copies.",))
+    kinds = [{**_collect_settings(model, index, len(blocks)), **_collect_traits(b)} for index, b in enumerate(blocks)]
+    templates = [0]
+    for index in range(1, len(blocks)):
+        earlier = sorted(set(templates[1:]))
+        alike = (other for other in earlier if not _find_difference(kinds[other], kinds[index], index - other))
+        templates.append(next(alike, index))
+    stack = BlockStack(path, tuple(templates))
+    if fault:
+        reason = f"copying them did not work. {fault}"
+    elif len(stack.traced) == len(blocks):
+        difference = _find_difference(kinds[1], kinds[2], 1)
+        reason = f"no two after the first are alike: {stack.block(2)} differs from {stack.block(1)} in {difference}"
+    else:
+        note = f"Traced {len(stack.traced)} of the {len(blocks)} blocks of {path}; the rest are copies."
+        return CopyDecision(stack, (note,))
+    note = f"Took the plain trace of all {len(blocks)} blocks of {path}, because {reason.rstrip('.')}."
+    return CopyDecision(None, (note,))
 
 
-def _find_difference(model: torch.nn.Module, stack: BlockStack) -> str | None:
-    """Describe the first way in which a later block differs from the template. Verification catches any other."""
-    template, *later = range(TRACED_BLOCKS - 1, stack.depth)
-    for name, value in vars(get_config(model).get_text_config(decoder=True)).items():
-        per_block = isinstance(value, list | tuple) and len(value) == stack.depth and _INDEX_NAME.search(name)
-        if per_block and any(value[index] != value[template] for index in later):
-            return f"the config's {name} is not the same for every block"
-    expected = _collect_traits(model.get_submodule(stack.block(template)))
-    for index in later:
-        found = _collect_traits(model.get_submodule(stack.block(index)))
-        for name in {**expected, **found}:
-            if not _is_same(name, expected.get(name), found.get(name), index - template):
-                return f"{stack.block(index)} differs from {stack.block(template)} in {name}"
-    return None
+def _find_difference(expected: dict[str, Any], found: dict[str, Any], offset: int) -> str | None:
+    """Name the first trait in which two blocks differ. Verification catches a difference that no trait shows."""
+    names = {**expected, **found}
+    return next((name for name in names if not _is_same(name, expected.get(name), found.get(name), offset)), None)
+
+
+def _collect_settings(model: torch.nn.Module, index: int, depth: int) -> dict[str, Any]:
+    """Collect one block's entries in the config's per-layer lists, such as `layer_types`."""
+    return {
+        # In a tuple, so that a number is not taken for a layer index.
+        f"the config's {name}": (value[index],)
+        for name, value in vars(get_config(model).get_text_config(decoder=True)).items()
+        if isinstance(value, list | tuple) and len(value) == depth and _INDEX_NAME.search(name)
+    }
 
 
 def _collect_traits(block: torch.nn.Module) -> dict[str, Any]:
@@ -95,10 +135,14 @@ def _collect_traits(block: torch.nn.Module) -> dict[str, Any]:
             "class": type(module),
             "hooks": _list_hooks(module),
             **{name: (weight.shape, weight.dtype) for name, weight in weights},
-            **{name: _make_comparable(value) for name, value in vars(module).items() if not name.startswith("_")},
+            **{name: _make_comparable(value) for name, value in vars(module).items() if _may_matter(name)},
         }
         traits.update({f"{path}.{name}".lstrip("."): value for name, value in own.items()})
     return traits
+
+
+def _may_matter(attribute: str) -> bool:
+    return not attribute.startswith("_") and not _DROP_RATE.match(attribute)
 
 
 def _list_hooks(module: torch.nn.Module) -> list[Any]:

@@ -15,7 +15,7 @@ from nbtools.conversion.plan import PartPlan, build_inputs
 from nbtools.conversion.quiet import quiet
 from nbtools.conversion.source_location import track_modules
 from nbtools.conversion.tracing.assumptions import Assumption, convert_guards
-from nbtools.conversion.tracing.blocks import TRACED_BLOCKS, BlockStack, CopyDecision
+from nbtools.conversion.tracing.blocks import BlockStack, CopyDecision
 from nbtools.conversion.tracing.wrapper import FlatModel
 from nbtools.patching import apply_patches
 
@@ -35,7 +35,7 @@ class Captured:
     traced_part: PartPlan
     """`part` without the KV cache inputs and outputs of the blocks that were not traced."""
     stacks: list[BlockStack]
-    """The stacks of which the program holds only the first blocks."""
+    """The stacks of which the program holds only some blocks."""
     assumptions: list[Assumption]
     weights: dict[str, torch.Tensor]
     """Every parameter and buffer of the whole model as it was traced, under each of its names."""
@@ -48,10 +48,10 @@ class Captured:
 
 
 def capture(model: torch.nn.Module, part: PartPlan, decisions: Sequence[CopyDecision]) -> Captured:
-    """Trace `part`, with only the first blocks of each stack that `decisions` says to copy."""
+    """Trace `part`, without the blocks that `decisions` says to copy."""
     stacks = [decision.stack for decision in decisions if decision.stack]
     weights = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
-    traced = part.with_layers(TRACED_BLOCKS) if decisions and decisions[-1].stack else part
+    traced = part.with_layers(stacks[-1].traced) if decisions and decisions[-1].stack else part
     wrapper = FlatModel(model, traced)
     tensors = wrapper.to_tensors(build_inputs(traced, part.traced))
     # AUTO lets a size freeze without an error, so that `_refuse_frozen` can say where it happened.
@@ -59,10 +59,10 @@ def capture(model: torch.nn.Module, part: PartPlan, decisions: Sequence[CopyDeci
     log = _GuardLog()
     with (
         wrapper.register_forward_pre_hook(log.start),
-        apply_patches([stack.create_shortening_patch(model) for stack in stacks]),
+        apply_patches([patch for stack in stacks for patch in stack.create_shortening_patches(model)]),
         track_modules(model, "tracing", PATCH_ADVICE, log.note),
         quiet("torch.fx.experimental.symbolic_shapes"),
-        # With only two blocks the cache is hardly ever hit, and filling it takes two fifths of the time.
+        # With so few blocks the cache is hardly ever hit, and filling it takes two fifths of the time.
         disable_fake_tensor_cache(),
         torch.no_grad(),
     ):
