@@ -28,6 +28,7 @@ class CaseShape:
     padding: Padding = "none"
 
 
+MEDIUM_CASE = CaseShape(rows=1, length=66, source_length=66)
 # The most revealing come first, because an expensive model runs only the first few.
 SHORT_CASES = (
     CaseShape(rows=1, length=6, past=9, source_length=2),
@@ -36,7 +37,7 @@ SHORT_CASES = (
     CaseShape(rows=4, length=9, source_length=11, padding="right"),
     CaseShape(rows=5, length=2, past=1, source_length=3),
     CaseShape(rows=2, length=3, past=8, source_length=8, padding="left"),
-    CaseShape(rows=1, length=66, source_length=66),
+    MEDIUM_CASE,
     CaseShape(rows=8, length=1, source_length=4),
 )
 LONG_CASE = CaseShape(rows=1, length=LONG_TEXT, source_length=LONG_TEXT)

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from nbtools.base.wording import format_count
 from nbtools.bundle.bundle import Bundle
-from nbtools.data.cases import LONG_CASE, LONG_TEXT, MOST_ROWS, SHORT_CASES, CaseShape
+from nbtools.data.cases import LONG_CASE, LONG_TEXT, MEDIUM_CASE, MOST_ROWS, SHORT_CASES, CaseShape
 from nbtools.graph.weights import tensors_by_part
 from nbtools.parity.cases.targets import Targets
 
 # Work is parameters times positions. On two cores the first takes a few seconds, and the second well under one.
 _MAX_WORK = 2e11
 _MAX_LARGE_BATCH_WORK = 4e9
+_MANY_PARAMETERS = 1e8
 _MIN_CASES = 2
 _MAX_TARGET_LENGTH = 4200
 # An encoder of images or audio turns about this many input values into one position.
@@ -34,16 +35,19 @@ def choose_cases(
 ) -> Iterator[ChosenCase]:
     """Yield the test cases, cheapest first.
 
-    A model that `reads_text` gets all the short ones, and a model of images or audio as many as the budget allows.
+    A model that `reads_text` gets the short ones, and a model of images or audio as many as the budget allows.
     `positions_per_row` estimates how many positions the model computes for one row of a case.
     """
-    parameters = max(1, sum(tensor.size for _, _, tensor in tensors_by_part(bundle)))
+    parameters = _count_parameters(bundle)
 
     def estimate_work(case: CaseShape) -> float:
         return parameters * case.rows * positions_per_row(case)
 
     spent = 0.0
     for number, case in enumerate(SHORT_CASES):
+        # The long text is this case again, only longer.
+        if case == MEDIUM_CASE and reads_text and is_large(bundle):
+            continue
         if reads_text or number < _MIN_CASES or spent + estimate_work(case) <= _MAX_WORK:
             spent += estimate_work(case)
             yield ChosenCase(case)
@@ -71,6 +75,15 @@ def choose_cases(
         case = CaseShape(rows=1, length=3, past=max(1, length - 1))
         if is_needed and length < _MAX_TARGET_LENGTH and estimate_work(case) <= 2 * _MAX_WORK:
             yield ChosenCase(case)
+
+
+def is_large(bundle: Bundle) -> bool:
+    """Whether each pass of the model takes so long that parity should run none that it can do without."""
+    return _count_parameters(bundle) > _MANY_PARAMETERS
+
+
+def _count_parameters(bundle: Bundle) -> int:
+    return max(1, sum(tensor.size for _, _, tensor in tensors_by_part(bundle)))
 
 
 def describe_case(rows: int, sizes: list[str], padding: str, token: int | None = None) -> str:

@@ -23,6 +23,7 @@ from nbtools.generation.generator import Generator
 from nbtools.generation.request import Request
 from nbtools.generation.result import Generation
 from nbtools.graph.upcasting import find_rounding
+from nbtools.parity.cases.choosing import is_large
 from nbtools.parity.measurements import GenerationComparison, TextDivergence, Trace
 from nbtools.parity.text.in_graph import get_max_new_tokens
 from nbtools.parity.text.samples import NEW_TOKENS, build_default_inputs, fit_new_tokens
@@ -36,6 +37,7 @@ Label = Callable[[int], str]
 
 # One position is enough to expose a fault in an exact graph, but a lossy graph's mean KL needs many.
 _NEW_TOKENS_WHEN_LOSSY = 48
+_NEW_TOKENS_WHEN_LARGE = 8
 # These say what is returned, or how PyTorch runs, and choose no token.
 _NON_SEARCH_SETTINGS = ("transformers_version", "use_cache", "cache_", "output_", "return_dict", "compile_", "_")
 _SAMPLING_SETTINGS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p")
@@ -73,7 +75,7 @@ def build_parity_request(generator: Generator, bundle: Bundle, inputs: Any, keyw
     if any(given.get(name) is not None for name in ("generation_config", "max_new_tokens", "max_length")):
         return generator.request(bundle, inputs, given)
     request = generator.request(bundle, inputs, {**given, "max_new_tokens": 1})
-    wanted = _NEW_TOKENS_WHEN_LOSSY if bundle.lossy else NEW_TOKENS
+    wanted = _NEW_TOKENS_WHEN_LOSSY if bundle.lossy else _NEW_TOKENS_WHEN_LARGE if is_large(bundle) else NEW_TOKENS
     if request.prompt is not None:
         wanted = max(1, min(wanted, get_max_new_tokens(whole, request.prompt.shape[1]) or wanted))
     length = {"max_new_tokens": fit_new_tokens(wanted, request, generator, bundle)}
