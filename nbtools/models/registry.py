@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from nbtools.base.errors import explain_errors, unknown_name_error
@@ -77,13 +78,17 @@ def tiny(name: str, **settings: Any) -> Any:
     """Build a tiny transformers model with random weights. It needs no network, and is the same on every call.
 
     Args:
-        name: transformers' `model_type`, such as `"gpt2"`, `"llama"`, `"t5"` or `"bert"`.
+        name: transformers' `model_type`, such as `"gpt2"`, `"llama"`, `"t5"` or `"bert"`. It may be any causal,
+            seq2seq, masked, image-text or image-classification model.
         **settings: Overrides for its config, as in `nb.tiny("falcon", alibi=True)`.
 
     Returns:
         The PyTorch model. It carries a processor, so its export takes text, audio or images.
     """
-    builders = {model_type: build for family in load_families().values() for model_type, build in family.tiny.items()}
+    own = {model_type: build for family in load_families().values() for model_type, build in family.tiny.items()}
+    from nbtools.models.common.shrunk_models import build_shrunk_model, list_model_types
+
+    builders = {model_type: partial(build_shrunk_model, model_type, None) for model_type in list_model_types()} | own
     if not isinstance(name, str) or name not in builders:
         raise unknown_name_error("tiny model", name, builders)
     with explain_errors(f"A tiny {name} cannot be built with {settings}", "Check them against its config class."):
