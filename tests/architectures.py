@@ -1,4 +1,4 @@
-"""Settings for tiny decoders with recurrent state or experts, each with one of every layer type that it has."""
+"""Settings for tiny decoders with recurrent state, experts or latent attention, with one of each layer type."""
 
 _GROUPED = {"num_key_value_heads": 2}
 _MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_n_groups": 2, "mamba_d_state": 8, "mamba_chunk_size": 16}
@@ -33,4 +33,10 @@ EXPERTS = {
     "qwen3_moe": {**_GROUPED, **_EXPERTS, "moe_intermediate_size": 16},
     "gpt_oss": {**_GROUPED, "head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8},
 }
-SETTINGS = RECURRENT | EXPERTS
+LATENT = {
+    "deepseek_v3": {
+        **{"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "first_k_dense_replace": 3},
+        **{"qk_rope_head_dim": 8, "qk_nope_head_dim": 12, "v_head_dim": 6},
+    },
+}
+SETTINGS = RECURRENT | EXPERTS | LATENT

@@ -23,6 +23,7 @@ from nbtools.conversion.plan import BATCH, LENGTH, PAST, TOTAL, Plan, PortPlan
 from nbtools.conversion.tracing.blocks import find_stack
 from nbtools.conversion.verification.cost import count_affordable_tokens
 from nbtools.models.common.experts import list_expert_patches
+from nbtools.models.common.latent_attention import list_latent_attention_patches
 from nbtools.models.common.plans import get_declared_positions, plan_cache_ports, plan_text_graph
 from nbtools.models.common.probing import InputProbe, find_cache_rebuild, probe_positions
 from nbtools.models.common.recurrence import list_recurrence_patches, prefill_ignores_state
@@ -93,7 +94,7 @@ def _call_with_new_mask(model: torch.nn.Module, attention_mask: torch.Tensor, **
 
 
 def patches(model: transformers.PreTrainedModel) -> list[Patch]:
-    """List the patches for grouped-query attention, experts, recurrences and length-dependent RoPE."""
+    """List the patches for grouped-query and latent attention, experts, recurrences and length-dependent RoPE."""
     found = [
         Patch(
             "transformers.integrations.sdpa_attention.use_gqa_in_sdpa",
@@ -103,6 +104,7 @@ def patches(model: transformers.PreTrainedModel) -> list[Patch]:
             name="grouped_heads",
         )
     ]
+    found += list_latent_attention_patches(model)
     return [*found, *list_expert_patches(model), *list_recurrence_patches(model), *list_rope_patches(model)]
 
 

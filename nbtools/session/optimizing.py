@@ -11,6 +11,7 @@ from nbtools.bundle.state import CacheLayout
 from nbtools.session.step import Step
 from nbtools.surgery import Surgery, fuse_activations, fuse_norms, fuse_recurrence, last_token_logits, pack_qkv
 from nbtools.surgery.attention.multi_head_attention import multi_head_attention
+from nbtools.surgery.kv_cache.absorb_latents import absorb_latents
 from nbtools.surgery.kv_cache.common import Refusal, has_group_query_cache, is_fused
 from nbtools.surgery.kv_cache.group_query_attention import group_query_attention
 from nbtools.surgery.kv_cache.shared_buffer import shared_buffer
@@ -46,6 +47,7 @@ def _build_recipe(task: Task, device: str) -> list[tuple[Surgery, Condition]]:
         (fuse_recurrence(), lambda bundle: not bundle.inside.cache.is_attention_only),
         # In one long pass on the CPU, splitting the packed result costs what the wider product gains.
         (pack_qkv(), lambda bundle: _is_exported(bundle) and (device != "cpu" or task.can_generate)),
+        (absorb_latents(), _has_unfused_dynamic_cache),
         *attention,
         (last_token_logits(optional=True), lambda bundle: task.generates_text and bundle.search is None),
     ]

@@ -19,6 +19,7 @@ from nbtools.surgery.fusions.fuse_recurrence import fuse_recurrence
 from nbtools.surgery.fusions.pack_qkv import pack_qkv
 from nbtools.surgery.in_graph.loop import generation_loop
 from nbtools.surgery.in_graph.search_op import generation_op
+from nbtools.surgery.kv_cache.absorb_latents import absorb_latents
 from nbtools.surgery.kv_cache.group_query_attention import group_query_attention
 from nbtools.surgery.kv_cache.indirect_cache import indirect_cache
 from nbtools.surgery.kv_cache.shared_buffer import shared_buffer
@@ -30,6 +31,7 @@ from nbtools.surgery.quantization.to_float16 import to_float16
 __all__ = [
     "Draft",
     "Surgery",
+    "absorb_latents",
     "define",
     "expose",
     "extract",

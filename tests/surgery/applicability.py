@@ -16,6 +16,7 @@ from tests.models import exported
 
 TABLE = """
 surgery                gpt2 llama llama@18 opt falcon t5  t5@merged whisper bert resnet speecht5 musicgen mamba2
+absorb_latents         -    -     -        -   -      -   -         -       -    -      -        -        -
 expose                 yes  yes   yes      yes yes    yes yes       yes     yes  yes    yes      yes      yes
 extract                yes  yes   yes      yes yes    yes yes       yes     yes  yes    yes      yes      yes
 fix_shapes             -    -     -        -   -      -   -         -       yes  yes    -        -        -

@@ -15,7 +15,7 @@ from nbtools.surgery.attention.lengths import LENGTH_AXIS, Lengths
 from nbtools.surgery.attention.masks import build_full_bias
 from nbtools.surgery.attention.nodes import AttentionBuilder, shaped
 from nbtools.surgery.attention.operands import BHSD, BSHD, Operand
-from nbtools.surgery.attention.site import MASKED, MULTI_HEAD, Site, SiteCache, UnsupportedAttention
+from nbtools.surgery.attention.site import MASKED, MULTI_HEAD, NEEDS_GROUP_QUERY, Site, SiteCache, UnsupportedAttention
 from nbtools.surgery.builder import annotate_value
 from nbtools.surgery.draft import MICROSOFT
 
@@ -50,6 +50,8 @@ def write_multi_head(site: Site, nodes: Lengths, op_type: str = MULTI_HEAD) -> N
     """Write the site as a multi-head kernel, for the KV cache that the graph has: dynamic, shared or indirect."""
     if site.softcap:
         raise UnsupportedAttention("it caps its scores, which only GroupQueryAttention and static_cache() can do")
+    if site.sinks:
+        raise UnsupportedAttention(NEEDS_GROUP_QUERY)
     site = site.rotated(nodes)
     at, heads = site.node, site.query.heads
     attributes = {"num_heads": heads, "scale": site.scale}

@@ -19,8 +19,9 @@ from nbtools.surgery.attention.unfused import match_unfused_attention
 
 # The positions of each kernel's inputs for the bias, the past key and the cache indirection.
 _INPUT_INDICES = {MULTI_HEAD: (5, 6, 9), MASKED: (4, 5, 9), GROUP_QUERY: (10, 3, None)}
-# Inputs that a `Site` cannot express: a projection's bias, a key padding mask, attention sinks and head norms.
-_UNSUPPORTED_INPUTS = {MULTI_HEAD: (3, 4), MASKED: (3, 10), GROUP_QUERY: (11, 12, 13, 14, 15)}
+# Inputs that a `Site` cannot express: a projection's bias, a key padding mask, and head norms.
+_UNSUPPORTED_INPUTS = {MULTI_HEAD: (3, 4), MASKED: (3, 10), GROUP_QUERY: (12, 13, 14, 15)}
+_SINKS_INDEX = 11
 _UNKNOWN_HEADS = "its heads cannot be determined from the reshapes around it; if shapes are missing, try infer_shapes()"
 
 
@@ -66,7 +67,7 @@ def _read_unfused(softmax: ir.Node, nodes: Lengths) -> Site:
     operands = trace_back(query, BHSD, through_scale=True), trace_back(key, "bhds", through_scale=True)
     value = trace_back(unfused.value_product.inputs[1], BHSD)
     site = _create_site(softmax, *operands, value, unfused.value_product.outputs[0])
-    site = replace(site, scale=site.scale * unfused.scale, softcap=unfused.softcap)
+    site = replace(site, scale=site.scale * unfused.scale, softcap=unfused.softcap, sinks=unfused.sinks)
     return _complete_site(site, unfused.build_bias(site.query.heads, nodes), nodes)
 
 
@@ -137,6 +138,7 @@ def _read_fused(node: ir.Node, nodes: Lengths) -> Site:
         window=window if window > 0 else None,
         rotary=_read_fused_rotary(node) if attributes.get_int("do_rotary", 0) else None,
         cache=cache,
+        sinks=input_of(node, _SINKS_INDEX) if is_grouped else None,
     )
     return _detect_cache_and_rotary(site, nodes)
 

@@ -14,6 +14,7 @@ MULTI_HEAD = "MultiHeadAttention"
 GROUP_QUERY = "GroupQueryAttention"
 MASKED = "DecoderMaskedMultiHeadAttention"
 MASKED_SELF = "DecoderMaskedSelfAttention"
+NEEDS_GROUP_QUERY = "it has attention sinks, which only GroupQueryAttention can do"
 
 
 class UnsupportedAttention(Exception):
@@ -53,6 +54,8 @@ class Site:
     cache: SiteCache | None = None
     softcap: float = 0.0
     """If set, the scores become `softcap * tanh(scores / softcap)` before the bias is added."""
+    sinks: ir.Value | None = None
+    """One more score for each head, which takes part in the softmax and has no value, as in gpt-oss."""
 
     @property
     def is_fused(self) -> bool:

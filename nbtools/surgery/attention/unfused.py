@@ -18,6 +18,9 @@ from nbtools.surgery.attention.nodes import AttentionBuilder, get_producer
 from nbtools.surgery.attention.operands import skip_reshape, strip_scale
 from nbtools.surgery.attention.site import UnsupportedAttention
 
+# The start, end, axis and step of a `Slice` that drops the last key.
+_ALL_BUT_THE_LAST = ([0, -1, 3, 1], [0, -1, -1, 1], [0, -1, 3], [0, -1, -1])
+
 
 @dataclass(frozen=True)
 class UnfusedAttention:
@@ -31,6 +34,7 @@ class UnfusedAttention:
     softcap: float
     terms: list[tuple[ir.Value, float]]
     """What is added to the scores, each with its factor."""
+    sinks: ir.Value | None
 
     def build_bias(self, heads: int, nodes: AttentionBuilder) -> ir.Value | None:
         """Sum the terms into one bias, or return `None` if there are none."""
@@ -43,6 +47,7 @@ def match_unfused_attention(softmax: ir.Node, nodes: AttentionBuilder) -> Unfuse
     value = softmax.inputs[0]
     if value is None or softmax.attributes.get_int("axis", -1) not in (-1, len(dims_of(value) or []) - 1):
         raise UnsupportedAttention("its softmax does not run over the keys")
+    value, weights, sinks = _strip_sinks(value, softmax.outputs[0]) or (value, softmax.outputs[0], None)
     products = find_products_before(value)
     scale, softcap = 1.0, 0.0
     terms = []
@@ -58,7 +63,29 @@ def match_unfused_attention(softmax: ir.Node, nodes: AttentionBuilder) -> Unfuse
         else:
             value, term = _split_off_bias(value, products, nodes)
             terms.append((term, scale))
-    return UnfusedAttention(scores, _find_value_product(softmax.outputs[0]), scale, softcap, terms)
+    return UnfusedAttention(scores, _find_value_product(weights), scale, softcap, terms, sinks)
+
+
+def _strip_sinks(logits: ir.Value, weights: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value] | None:
+    """Match `softmax(concat(scores, sinks))[..., :-1]`. Return the scores, the weights that are kept, and the sinks."""
+    shift = get_producer(logits, "Sub")
+    peak = shift and get_producer(shift.inputs[1], "ReduceMax")
+    # A softmax does not change when the same number is subtracted from a whole row.
+    is_shifted = shift and peak and peak.inputs[0] is shift.inputs[0] and (dims_of(peak.outputs[0]) or [])[3:] == [1]
+    concat = get_producer(shift.inputs[0] if shift and is_shifted else logits, "Concat")
+    cut = get_only_consumer(weights)
+    if not concat or len(concat.inputs) != 2 or concat.attributes.get_int("axis", 0) not in (-1, 3):
+        return None
+    if not cut or cut.op_type != "Slice" or [scalar_of(each) for each in cut.inputs[1:]] not in _ALL_BUT_THE_LAST:
+        return None
+    scores, column = concat.inputs
+    repeat = get_producer(column, "Expand")
+    per_head = repeat.inputs[0] if repeat else None
+    if not scores or not column or not per_head or (dims_of(column) or [])[3:] != [1]:
+        return None
+    sinks, heads = skip_reshape(per_head), (dims_of(column) or [])[1]
+    is_per_head = sinks and dims_of(sinks) == [heads] and dims_of(per_head) == [1, heads, 1, 1]
+    return (scores, cut.outputs[0], sinks) if sinks and is_per_head else None
 
 
 def _split_off_bias(value: ir.Value, products: list[ir.Node], nodes: AttentionBuilder) -> tuple[ir.Value, ir.Value]:

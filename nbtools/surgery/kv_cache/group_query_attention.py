@@ -33,8 +33,8 @@ def group_query_attention(editor: BundleEditor, world_size: Size = 1) -> None:
     """Replace a decoder's self-attention with ONNX Runtime's `GroupQueryAttention`.
 
     Query heads that share a key read it in place, and the kernel appends to the cache, and hides later tokens by
-    itself. Only the padding, a sliding window, or a position bias such as alibi or T5's is left of the mask. The
-    three projections are packed first. The head size must be a multiple of 8.
+    itself. Only the padding, a sliding window, or a position bias such as alibi or T5's is left of the mask.
+    Attention sinks go into the kernel. The three projections are packed first. The head size must be a multiple of 8.
 
     The kernel does not take several rows of several tokens on a filled cache. nbtools runs such a step row by row.
 
@@ -91,6 +91,7 @@ def _rewrite(site: Site, cache: SiteCache, analyzer: MaskAnalyzer, nodes: Length
     last_positions = nodes.op("Expand", nodes.int32(nodes.op("Sub", nodes.total, 1)), nodes.rows)
     no_rotary = [None] * 3
     inputs = [*_find_qkv_inputs(site, nodes), *cache.past, last_positions, nodes.op("Squeeze", total), *no_rotary, bias]
+    inputs.append(site.sinks)
     settings |= {"num_heads": site.query.heads, "kv_num_heads": site.key.heads}
     install(site, GROUP_QUERY, inputs, nodes, **settings)
     nodes.draft.done()

@@ -24,7 +24,7 @@ from nbtools.surgery.attention.lengths import Lengths
 from nbtools.surgery.attention.masks import build_full_bias
 from nbtools.surgery.attention.nodes import get_producer
 from nbtools.surgery.attention.operands import Operand
-from nbtools.surgery.attention.site import MASKED_SELF, MULTI_HEAD, Site, UnsupportedAttention
+from nbtools.surgery.attention.site import MASKED_SELF, MULTI_HEAD, NEEDS_GROUP_QUERY, Site, UnsupportedAttention
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import MICROSOFT, Draft
 from nbtools.surgery.fusions.pack_qkv import pack_qkv
@@ -55,6 +55,8 @@ def _write_masked_self(site: Site, nodes: Lengths) -> None:
         raise UnsupportedAttention("it has a rotary embedding, for which that kernel has angles of its own")
     if site.softcap:
         raise UnsupportedAttention("it caps its scores")
+    if site.sinks:
+        raise UnsupportedAttention(NEEDS_GROUP_QUERY)
     if site.key.heads != site.query.heads or site.value.head_size != site.query.head_size:
         raise UnsupportedAttention("its queries, keys and values differ in size")
     draft, projections = nodes.draft, [_read_projection(each) for each in (site.query, site.key, site.value)]

@@ -111,6 +111,8 @@ def _make_step_static(draft: Draft, slots: int, length: int, source_length: int 
         bias = per_row.bias(causal, site.dtype)
         if site.node.op_type == GROUP_QUERY:
             _write_group_query(site.rotated(nodes), cache_positions, bias, length, nodes)
+        elif site.sinks:
+            raise common.Refusal(f"{_NAME} cannot rewrite attention sinks. Apply group_query_attention() first.")
         else:
             _write_scatter_and_attention(site.rotated(nodes), cache_positions, bias, causal.is_plain, nodes)
         draft.done()
@@ -184,6 +186,7 @@ def _write_group_query(site: Site, cache_positions: ir.Value, bias: ir.Value, le
         None,
         None,
         bias,
+        site.sinks,
     ]
     install(site, GROUP_QUERY, inputs, nodes, num_heads=site.query.heads, kv_num_heads=site.key.heads, **site.scaling)
 
