@@ -7,9 +7,9 @@ from typing import Any
 
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
-from nbtools.bundle.state import CacheLayout
+from nbtools.bundle.state import CacheLayout, StateKind
 from nbtools.bundle.storage.folder_plan import Precisions
-from nbtools.graph.values import dims_of
+from nbtools.graph.values import dims_of, name_of
 from nbtools.runtime.layout import find_attention_window
 from nbtools.runtime.role_runner import LOGITS
 from nbtools.surgery import last_token_logits
@@ -31,6 +31,12 @@ from nbtools.targets.target import (
 from nbtools.tasks.task import Task
 
 _INPUTS = {Role.TOKENS: "input_ids", Role.MASK: "attention_mask", Role.POSITIONS: "position_ids"}
+_STATE_NAMES = {
+    "key": ("key", "key"),
+    "value": ("value", "value"),
+    "convolution": ("conv", "conv_state"),
+    "recurrent": ("recurrent", "recurrent_state"),
+}
 # The settings that genai has too, with transformers' defaults, which are not all genai's.
 _SEARCH_DEFAULTS = {
     "do_sample": False,
@@ -50,7 +56,7 @@ _LACKING_SETTINGS = (
 
 
 class GenAI(Target):
-    """It takes a causal language model whose layers all have the same KV cache."""
+    """It takes a causal language model whose KV caches are all alike, and so are its other states."""
 
     name = "genai"
     library = "onnxruntime-genai"
@@ -59,9 +65,11 @@ class GenAI(Target):
         if not task.generates_text or task.has_encoder:
             raise self.refuse("it is no causal language model", "Choose another target.")
         interface.check_text_graphs(self, bundle)
-        layers = {state.layer for state in bundle.cache.states}
-        if len(interface.list_cache_shapes(bundle)) > 1 or layers != set(range(len(layers))):
-            raise self.refuse("the keys and values of its layers are not all alike", "Choose another target.")
+        if len(interface.list_cache_shapes(bundle)) > 1:
+            remedy = "Apply absorb_latents() if it has latent attention, or else choose another target."
+            raise self.refuse("the keys and values of its layers are not all alike", remedy)
+        if cause := _find_unsupported_state(bundle):
+            raise self.refuse(cause, "Choose another target.")
 
     def edit(self, editor: BundleEditor, task: Task) -> None:
         interface.prepare_decoder(editor)
@@ -87,6 +95,7 @@ class GenAI(Target):
         search = {
             **_SEARCH_DEFAULTS,
             **given,
+            **({"num_beams": 1} if interface.list_layers(bundle, StateKind.RECURRENT) else {}),
             "early_stopping": generation.get("early_stopping") is True,
             "max_length": _choose_context_length(bundle),
             "past_present_share_buffer": _can_share_buffer(bundle),
@@ -100,7 +109,11 @@ class GenAI(Target):
     def list_limits(self, bundle: Bundle, task: Task) -> list[str]:
         generation = read_config(bundle, "generation_config.json")
         limits = ["Pad a batch on the right, as genai's own tokenizer does. It does not mask padding on the left."]
-        if window := find_attention_window(bundle):
+        if not bundle.cache.is_attention_only:
+            limits = ["Give a batch only prompts of one length. genai pads on the right, which changes the state."]
+        if interface.list_layers(bundle, StateKind.RECURRENT):
+            limits.append("Leave num_beams at 1. genai does not reorder a recurrent state with its beams.")
+        if bundle.cache.is_attention_only and (window := find_attention_window(bundle)):
             limits.append(f"That padding stays in the cache, and takes up room in a window of {window} tokens.")
         if lacking := [name for name in _LACKING_SETTINGS if generation.get(name)]:
             limits.append(f"genai does not apply these settings of generation_config.json: {', '.join(lacking)}.")
@@ -141,6 +154,23 @@ class GenAI(Target):
         return "\n".join(lines)
 
 
+def _find_unsupported_state(bundle: Bundle) -> str | None:
+    """Say why genai cannot carry the decoder's state. It finds most of it by name, and sizes it by the first layer."""
+    kinds = StateKind.KV, StateKind.CONVOLUTION, StateKind.RECURRENT
+    attention, convolution, recurrent = (interface.list_layers(bundle, kind) for kind in kinds)
+    if not attention:
+        return "it has no attention layer"
+    if recurrent:
+        ports = bundle.named(bundle.decoder, Role.PAST)
+        inputs = (value for value in bundle[bundle.decoder].graph.inputs if value.name in ports)
+        shapes = {(ports[name_of(value)].entry, str(value.shape)) for value in inputs}
+        is_alike = len(shapes) == len({entry for entry, _ in shapes})
+        return None if is_alike and recurrent == convolution else "the states of its layers are not all alike"
+    if sorted([*attention, *convolution]) != list(range(len(attention | convolution))):
+        return "its layers do not each have either a KV cache or a convolution"
+    return None
+
+
 def _can_share_buffer(bundle: Bundle) -> bool:
     """Only `GroupQueryAttention` writes in place without being told the past's length."""
     graph, names = bundle[bundle.decoder].graph, bundle.named(bundle.decoder, Role.PAST, Role.PRESENT)
@@ -156,6 +186,12 @@ def _choose_context_length(bundle: Bundle) -> int:
     return min(filter(None, limits), default=get_max_positions(bundle))
 
 
+def _name_states(bundle: Bundle) -> dict[str, str]:
+    """Map genai's word for each kind of array that the decoder has to the end of its name in the graph."""
+    entries = {state.entry for state in bundle.cache.states}
+    return dict(names for entry, names in _STATE_NAMES.items() if entry in entries)
+
+
 def _describe_model(bundle: Bundle, generation: Mapping[str, Any]) -> dict[str, Any]:
     decoder, config = bundle.decoder, read_config(bundle, "config.json")
     config = config.get("text_config") or config
@@ -166,8 +202,13 @@ def _describe_model(bundle: Bundle, generation: Mapping[str, Any]) -> dict[str, 
     heads = config.get("num_attention_heads") or kv_heads
     end_tokens = list_end_tokens(bundle)
     pad_token = generation.get("pad_token_id")
+    layers = range(max(state.layer or 0 for state in bundle.cache.states) + 1)
+    attention, names = interface.list_layers(bundle, StateKind.KV), _name_states(bundle)
+    # Beside a recurrent state genai finds the convolutions by their names. Without one, it has to be told the layers.
+    is_like_lfm2 = "conv" in names and "recurrent" not in names
+    layer_types = {"layer_types": ["full_attention" if layer in attention else "conv" for layer in layers]}
     return {
-        "type": "decoder",
+        "type": "lfm2" if is_like_lfm2 else "decoder",
         "vocab_size": vocab_size,
         "context_length": _choose_context_length(bundle),
         "bos_token_id": generation.get("bos_token_id") or 0,
@@ -180,16 +221,15 @@ def _describe_model(bundle: Bundle, generation: Mapping[str, Any]) -> dict[str, 
             "head_size": head_size,
             "num_attention_heads": heads,
             "num_key_value_heads": kv_heads,
-            "num_hidden_layers": len({state.layer for state in bundle.cache.states}),
+            "num_hidden_layers": len(layers),
+            **(layer_types if is_like_lfm2 else {}),
             "inputs": {
                 **{_INPUTS[port.role]: name for name, port in bundle.named(decoder, *_INPUTS).items()},
-                "past_key_names": "past_key_values.%d.key",
-                "past_value_names": "past_key_values.%d.value",
+                **{f"past_{kind}_names": f"past_key_values.%d.{name}" for kind, name in names.items()},
             },
             "outputs": {
                 "logits": logits.name,
-                "present_key_names": "present.%d.key",
-                "present_value_names": "present.%d.value",
+                **{f"present_{kind}_names": f"present.%d.{name}" for kind, name in names.items()},
             },
         },
     }

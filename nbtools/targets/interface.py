@@ -8,8 +8,8 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from nbtools.bundle.bundle import Bundle
-from nbtools.bundle.roles import Role
-from nbtools.bundle.state import CacheLayout
+from nbtools.bundle.roles import Port, Role
+from nbtools.bundle.state import CacheLayout, StateKind
 from nbtools.bundle.storage.assets import CUSTOM_PROCESSOR
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.runtime.engine import with_exported_names
@@ -30,7 +30,7 @@ def check_processor(target: Target, bundle: Bundle) -> None:
 
 
 def check_text_graphs(target: Target, bundle: Bundle) -> None:
-    """Refuse a model that generates text, unless another program can drive its KV cache."""
+    """Refuse a model that generates text, unless another program can drive its cache."""
     check_processor(target, bundle)
     if bundle.search is not None:
         raise target.refuse("it is a single file with a search of its own", f"Undo {bundle.search.step.surgery}.")
@@ -38,8 +38,6 @@ def check_text_graphs(target: Target, bundle: Bundle) -> None:
         raise target.refuse("its shapes are fixed", "Undo static_cache.")
     if not bundle.named(bundle.decoder, Role.PAST):
         raise target.refuse("it has no KV cache", "Export it without layout=, if the model has one.")
-    if not bundle.cache.is_attention_only:
-        raise target.refuse("it has state other than a KV cache", "Save it for the default target.")
     if any(map(is_stacked, bundle.ports[bundle.decoder].values())):
         raise target.refuse("its keys and values are stacked", "Undo indirect_cache.")
     for part, model in bundle.items():
@@ -97,19 +95,40 @@ def count_positions(draft: Draft) -> None:
         drop_input(nodes, Role.POSITIONS, stand_in)
 
 
+def count_positions_from_mask(draft: Draft) -> None:
+    """Replace the input for the positions with the number of real tokens before each, as `generate` counts them."""
+    nodes, mask, positions = Lengths(draft), draft.port(Role.MASK), draft.port(Role.POSITIONS)
+    if positions is not None:
+        counted = nodes.op("Mul", nodes.op("CumSum", mask, 1, exclusive=1), mask)
+        stand_in = nodes.op("Slice", counted, nodes.op("Neg", nodes.new), nodes.op("Shape", mask, start=1), [1])
+        stand_in.type, stand_in.shape = positions.type, positions.shape
+        drop_input(nodes, Role.POSITIONS, stand_in)
+
+
 def measure_dynamic_cache(draft: Draft) -> Lengths:
     """Return a builder that reads the lengths from the tokens and the cache."""
-    nodes, tokens, past = Lengths(draft), draft.port(Role.TOKENS), draft.port(Role.PAST)
+    nodes, tokens = Lengths(draft), draft.port(Role.TOKENS)
+    past = next((each for each in find_values(draft, Role.PAST) if is_key_or_value(draft.ports[name_of(each)])), None)
     assert tokens is not None and past is not None
     nodes.set_size_sources(tokens, past)
     return nodes
 
 
 def list_cache_shapes(bundle: Bundle) -> set[tuple[int | str | None, int | str | None]]:
-    """List the distinct pairs of heads and head size among the decoder's cache inputs."""
-    names = bundle.named(bundle.decoder, Role.PAST, Role.CROSS)
+    """List the distinct pairs of heads and head size among the decoder's keys and values."""
+    ports = bundle.named(bundle.decoder, Role.PAST, Role.CROSS)
+    names = {name for name, port in ports.items() if is_key_or_value(port)}
     shapes = (dims_of(value) or [None] * 4 for value in bundle[bundle.decoder].graph.inputs if value.name in names)
     return {(dims[1], dims[LENGTH_AXIS + 1]) for dims in shapes}
+
+
+def is_key_or_value(port: Port) -> bool:
+    return port.entry in ("key", "value")
+
+
+def list_layers(bundle: Bundle, kind: StateKind) -> set[int]:
+    """List the layers that have a state of this kind."""
+    return {state.layer or 0 for state in bundle.cache.states if state.kind == kind}
 
 
 def list_cache_inputs(draft: Draft) -> list[ir.Value]:

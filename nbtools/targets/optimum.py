@@ -45,6 +45,8 @@ class Optimum(Target):
             raise self.refuse(f"it takes only models that read text, for {kinds}", "Choose another target.")
         if task.generates_text:
             interface.check_text_graphs(self, bundle)
+            if not bundle.cache.is_attention_only:
+                raise self.refuse("it has convolution or recurrent state", "Choose another target.")
             return
         if not task.is_single_pass or bundle.forward_spec.inputs.keys() - set(_TEXT_INPUTS):
             raise self.refuse(f"it feeds only {', '.join(_TEXT_INPUTS)}", "Choose another target.")

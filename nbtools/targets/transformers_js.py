@@ -9,11 +9,12 @@ from typing import Any
 import onnx_ir as ir
 
 from nbtools.bundle.bundle import Bundle
-from nbtools.bundle.roles import Role
+from nbtools.bundle.roles import Entry, Role
 from nbtools.bundle.storage.folder_plan import Precisions, choose_file_name, name_data_file
 from nbtools.graph.values import is_large, name_of
 from nbtools.graph.weights import stored_tensors
 from nbtools.surgery.draft import Draft
+from nbtools.surgery.kv_cache.common import find_values
 from nbtools.surgery.perform import BundleEditor
 from nbtools.targets import interface
 from nbtools.targets.merged_decoder import use_merged_decoder
@@ -37,9 +38,17 @@ CAUSAL_TYPES = frozenset(
     ministral ministral3 mistral mistral4 modernbert-decoder mpt nanochat olmo olmo2 olmo3 opt phi phi3 qwen2 qwen2_moe
     qwen3 qwen3_moe smollm3 solar_open stablelm starcoder2 vaultgemma youtu""".split()  # noqa: SIM905
 )
+# The hybrids that it knows, each with its word for their recurrent state.
+HYBRID_TYPES = {
+    **dict.fromkeys(("lfm2", "lfm2_moe"), ""),
+    **dict.fromkeys(("falcon_h1", "granitemoehybrid", "nemotron_h"), "ssm"),
+    **dict.fromkeys(("qwen3_next", "qwen3_5_text"), "recurrent"),
+}
 SEQ2SEQ_TYPES = frozenset(
     ("bart", "blenderbot", "blenderbot-small", "longt5", "m2m_100", "marian", "mbart", "mt5", "t5", "whisper")
 )
+
+_OLDER_LAYER_TYPES = {"linear_attention": "mamba", "full_attention": "attention"}
 
 # What its tokenizers and processors give.
 _FED_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "pixel_values", "input_values", "input_features"}
@@ -69,7 +78,8 @@ class TransformersJs(Target):
             config = read_config(bundle, "config.json")
             if config.get("multi_query"):
                 raise self.refuse("with multi_query, it expects keys and values in one array", "Choose another target.")
-            if (model_type := config.get("model_type")) not in (SEQ2SEQ_TYPES if task.has_encoder else CAUSAL_TYPES):
+            decoders = CAUSAL_TYPES if bundle.cache.is_attention_only else HYBRID_TYPES
+            if (model_type := config.get("model_type")) not in (SEQ2SEQ_TYPES if task.has_encoder else decoders):
                 raise self.refuse(f"it cannot generate with the model type {model_type!r}", "Choose another target.")
             interface.check_text_graphs(self, bundle)
         elif task.is_single_pass and "config.json" in bundle.assets:
@@ -91,6 +101,8 @@ class TransformersJs(Target):
             with editor.editing(editor.bundle.decoder) as draft:
                 _take_num_logits_to_keep(draft)
             editor.notes.append("logits_to_keep has become the scalar num_logits_to_keep.")
+        if not editor.bundle.cache.is_attention_only:
+            _edit_hybrid(editor)
         if task.has_encoder:
             use_merged_decoder(editor)
 
@@ -117,6 +129,8 @@ class TransformersJs(Target):
             "dtype": next(iter(precisions)),
             "use_external_data_format": {PurePosixPath(file).name: True for file in graphs},
         }
+        if HYBRID_TYPES.get(config.get("model_type", "")) == "ssm":
+            _use_older_layer_types(config)
         files = {"config.json": write_config(config)}
         if "tokenizer_config.json" in bundle.assets:
             files["tokenizer_config.json"] = write_config(_complete_tokenizer_config(bundle, task))
@@ -178,6 +192,31 @@ def _write_bare_program(task: Task, options: str) -> str:
         "console.log((await model.generate(inputs)).tolist());",
     ]
     return "\n".join(lines)
+
+
+def _edit_hybrid(editor: BundleEditor) -> None:
+    model_type = read_config(editor.bundle, "config.json")["model_type"]
+    with editor.editing(editor.bundle.decoder) as draft:
+        _rename_states(draft, HYBRID_TYPES[model_type])
+        editor.notes.append("The convolution and recurrent states have its names, such as past_conv.0.")
+        # It would feed three rows of positions, which it computes from the config of a vision tower.
+        if model_type == "qwen3_5_text":
+            interface.count_positions_from_mask(draft)
+            editor.notes.append("The decoder counts its positions from the mask.")
+
+
+def _rename_states(draft: Draft, recurrent: str) -> None:
+    words: dict[Entry | None, str] = {"convolution": "conv", "recurrent": recurrent}
+    for role, prefix in ((Role.PAST, "past"), (Role.PRESENT, "present")):
+        for value in list(find_values(draft, role)):
+            if (port := draft.ports[name_of(value)]).entry in words:
+                value.name = f"{prefix}_{words[port.entry]}.{port.layer}"
+
+
+def _use_older_layer_types(config: dict[str, Any]) -> None:
+    """It knows a Mamba hybrid's layers only by the names that transformers once had for them, and still reads."""
+    for key in config.keys() & {"layer_types", "layers_block_type"}:
+        config[key] = config[key] and [_OLDER_LAYER_TYPES.get(each, each) for each in config[key]]
 
 
 def _take_num_logits_to_keep(draft: Draft) -> None:

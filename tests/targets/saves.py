@@ -6,7 +6,7 @@ import re
 import torch
 
 from nbtools import surgery as S
-from tests.models import prompts_for
+from tests.models import batch, prompts_for
 from tests.surgery.applicability import export_model
 
 NEW_TOKENS = 10
@@ -37,9 +37,9 @@ def prepare(case):
     return model, session
 
 
-def make_job(model, session, folder):
+def make_job(model, session, folder, padded=True):
     """The job for a program of `programs/`, and its right answer: PyTorch's, or for a lossy model the session's."""
-    inputs = prompts_for(model, rows=3)
+    inputs = prompts_for(model, rows=3) if padded else batch(3, 6)
     if session.bundle.lossy:
         sequences = session.generate(**inputs, max_new_tokens=NEW_TOKENS).sequences
     else:
@@ -56,7 +56,9 @@ def make_jobs(cases, parent, target):
     pairs = []
     for number, case in enumerate(cases):
         model, session = prepare(case)
-        pairs.append(make_job(model, session, session.save(parent / str(number), target=target)))
+        # genai pads on the right, where a convolution, a recurrence or a short window would read that padding.
+        padded = target != "genai" or (session.bundle.cache.is_attention_only and "gpt_oss" not in case)
+        pairs.append(make_job(model, session, session.save(parent / str(number), target=target), padded))
     return [job for job, _ in pairs], [tokens for _, tokens in pairs]
 
 

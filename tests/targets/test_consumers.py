@@ -12,7 +12,7 @@ from tokenizers.processors import TemplateProcessing
 import nbtools as nb
 from nbtools.models.common.tiny import build_byte_tokenizer
 from nbtools.targets.target import EXAMPLE_TEXT
-from nbtools.targets.transformers_js import CAUSAL_TYPES, SEQ2SEQ_TYPES
+from nbtools.targets.transformers_js import CAUSAL_TYPES, HYBRID_TYPES, SEQ2SEQ_TYPES
 from tests.targets import consumers
 from tests.targets.consumers import GENAI, OPTIMUM, TRANSFORMERS_JS, ask, output_of
 from tests.targets.saves import NEW_TOKENS, make_job, make_jobs, prepare, read_program, up_to_the_end
@@ -27,10 +27,17 @@ ENCODER_DECODERS = [
     *("t5", "t5, optimize", "t5, optimize, 8 bits", "t5, float16", "t5, indirect", "t5@merged, optimize"),
     *("mt5, optimize", "bart, optimize"),
 ]
+HYBRIDS = ["lfm2, optimize", "qwen3_next, optimize", "qwen3_5_text", "falcon_h1, optimize", "granitemoehybrid"]
+HYBRIDS += ["nemotron_h, optimize"]
+EXPERTS = ["qwen3_moe, optimize, 8 bits", "gpt_oss, optimize", "deepseek_v3, optimize"]
 CONSUMERS = {
-    "genai": ("on_genai.py", GENAI, [*DECODERS, "falcon, optimize"]),
+    "genai": ("on_genai.py", GENAI, [*DECODERS, "falcon, optimize", *HYBRIDS, "jamba", *EXPERTS]),
     "optimum": ("on_optimum.py", OPTIMUM, [*DECODERS, "mistral, optimize", "falcon, optimize", *ENCODER_DECODERS]),
-    "transformers.js": ("on_transformers.mjs", TRANSFORMERS_JS, [*DECODERS, "mistral, optimize", *ENCODER_DECODERS]),
+    "transformers.js": (
+        "on_transformers.mjs",
+        TRANSFORMERS_JS,
+        [*DECODERS, "mistral, optimize", *ENCODER_DECODERS, *HYBRIDS, *EXPERTS],
+    ),
 }
 CASES = [(target, case) for target, (*_, cases) in CONSUMERS.items() for case in cases]
 OPTIMUM_DOWNLOADS = re.compile(r"(model|encoder_model|decoder_model_merged)\.onnx(_data)?|(generation_)?config\.json")
@@ -125,3 +132,4 @@ def test_the_model_types_are_those_that_transformers_js_knows():
     with_a_cache = set(re.findall(r"case '([\w-]+)':", (source / "configs.js").read_text()))
     with_a_class = set(re.findall(r"\['([\w-]+)',", (source / "models/registry.js").read_text()))
     assert with_a_cache & with_a_class >= CAUSAL_TYPES | SEQ2SEQ_TYPES
+    assert with_a_class >= HYBRID_TYPES.keys()
