@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Literal
+from typing import Annotated, Literal
 
-Entry = Literal["key", "value", "convolution", "recurrent"]
-"""Which of a layer's state arrays an input or output carries."""
+from pydantic import StringConstraints
+
+_LabelledEntry = Annotated[str, StringConstraints(pattern=r"^(convolution|recurrent|compressed|tail)\.\w+$")]
+Entry = Literal["key", "value", "convolution", "recurrent"] | _LabelledEntry
+"""Which of a layer's state arrays an input or output carries. A label tells several of one kind apart, as in
+"convolution.1"."""
 
 
 class Role(StrEnum):
@@ -56,6 +60,11 @@ class Port:
     layer: int | None = None
     entry: Entry | None = None
     """`None` for a KV cache that stacks a layer's keys on its values."""
+
+    @property
+    def entry_kind(self) -> str | None:
+        """The entry without its label."""
+        return self.entry and self.entry.partition(".")[0]
 
     @property
     def slot(self) -> tuple[int, str]:

@@ -28,6 +28,10 @@ class StateKind(StrEnum):
     """The last few inputs of a causal convolution."""
     RECURRENT = "recurrent"
     """The hidden state of a recurrent or state-space layer."""
+    COMPRESSED = "compressed"
+    """The keys of a sparse attention's indexer or compressor, each for one token or for a group of tokens."""
+    TAIL = "tail"
+    """The inputs of the tokens whose group is not complete yet."""
 
 
 class CacheLayout(StrEnum):
@@ -112,17 +116,19 @@ class CacheSpec:
         return replace(self, states=tuple(states))
 
 
-# The kind, batch axis and sequence axis for each `Port.entry`.
+# The kind, batch axis and sequence axis for each `Port.entry_kind`.
 _USUAL_STATES: dict[Entry | None, tuple[StateKind, int, int | None]] = {
     "key": (StateKind.KV, 0, 2),  # (batch, heads, positions, head size)
     "value": (StateKind.KV, 0, 2),
     None: (StateKind.KV, 1, 3),  # (2, batch, heads, positions, head size)
     "convolution": (StateKind.CONVOLUTION, 0, None),
     "recurrent": (StateKind.RECURRENT, 0, None),
+    "compressed": (StateKind.COMPRESSED, 0, 2),  # (batch, 1, positions, size)
+    "tail": (StateKind.TAIL, 0, None),
 }
 
 
 def _declare_state(port: Port) -> StateSpec:
-    kind, batch_axis, sequence_axis = _USUAL_STATES[port.entry]
+    kind, batch_axis, sequence_axis = _USUAL_STATES[port.entry_kind]
     kind = StateKind.CROSS if port.role == Role.CROSS else kind
     return StateSpec(kind, port.layer, port.entry, batch_axis, sequence_axis)

@@ -13,11 +13,12 @@ ARGUMENT = "cache"
 """The name of the cache among a model's arguments and outputs."""
 
 Layers = Sequence[Mapping[Any, torch.Tensor]]
-"""Each layer's tensors, under "key", "value", "convolution" and "recurrent". A layer may have any of them, or none."""
+"""Each layer's tensors, by `Port.entry`. A layer may have any kinds of them, or none."""
 
 _STATES = {"convolution": "conv_states", "recurrent": "recurrent_states"}
 _ATTENTION_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 _OTHER_LAYERS = ("LinearAttentionLayer", "DummyLayer")
+_COMPRESSED_LAYERS = ("DynamicCompressedLayer", "DynamicSlidingWindowCompressedLayer")
 _MIXED_LAYERS = ("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer")
 
 
@@ -45,15 +46,19 @@ def holds_keys_and_values(cache: object) -> bool:
 
 
 def holds_known_state(cache: object) -> bool:
-    """Check that each layer of a decoder's cache holds at most keys, values, one convolution and one recurrence."""
-    return _holds_only(cache, (*_ATTENTION_LAYERS, *_OTHER_LAYERS, *_MIXED_LAYERS))
+    """Check that a decoder's cache is made of layers whose state can be read and rebuilt.
+
+    An encoder that also serves as a decoder, such as RemBERT, wraps its cache with an empty one for cross-attention.
+    """
+    own, *cross = _split_cache(cache)
+    is_known = _holds_only(own, (*_ATTENTION_LAYERS, *_OTHER_LAYERS, *_MIXED_LAYERS, *_COMPRESSED_LAYERS))
+    return is_known and not any(_read_layer(layer) for each in cross for layer in each.layers)
 
 
 def _holds_only(cache: Any, layer_types: Sequence[str]) -> bool:
     def is_known(layer: Any) -> bool:
-        if type(layer).__name__ not in layer_types or getattr(layer, "number_of_states", 1) != 1:
-            return False
-        return not isinstance(layer, DynamicLayer) or (layer.keys is not None and layer.keys.ndim == 4)
+        keys = getattr(layer, "keys", None)
+        return type(layer).__name__ in layer_types and (keys is None or keys.ndim == 4)
 
     return type(cache) is DynamicCache and all(map(is_known, cache.layers)) and any(map(_read_layer, cache.layers))
 
@@ -65,8 +70,14 @@ def _split_cache(cache: object) -> list[Cache]:
 
 
 def _read_layer(layer: Any) -> dict[str, torch.Tensor]:
-    tensors = {entry: getattr(layer, name, {}).get(0) for entry, name in _STATES.items()}
+    tensors = {
+        f"{kind}.{index}" if index else kind: state
+        for kind, name in _STATES.items()
+        for index, state in getattr(layer, name, {}).items()
+    }
     tensors |= {"key": getattr(layer, "keys", None), "value": getattr(layer, "values", None)}
+    tensors |= {f"compressed.{name}": each[:, None] for name, each in getattr(layer, "compressed_states", {}).items()}
+    tensors |= {f"tail.{name}": each for name, each in getattr(layer, "compression_tails", {}).items()}
     return {entry: tensor for entry, tensor in tensors.items() if tensor is not None}
 
 
@@ -95,8 +106,42 @@ class _StateAndAttentionLayer(_ReplacingStates, LinearAttentionAndFullAttentionL
     """A layer with such a state and a KV cache."""
 
 
+class _CompressedLayer(getattr(cache_utils, "DynamicCompressedLayer", DynamicLayer)):  # type: ignore[misc]
+    """A layer of sparse attention, whose compressed keys are stored by position, like a KV cache.
+
+    transformers packs them at the start of each row, without the padding. Here a group's key lies at the position of
+    its last token, so that a step only appends, and beam search and a roll back need not know about groups.
+    """
+
+    def update_compressed_states(
+        self,
+        states: torch.Tensor,
+        counts: torch.Tensor,
+        length: int,
+        group_size: int = 1,
+        name: str = "indexer",
+        tail: torch.Tensor | None = None,
+        groups: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Append the new groups' `states`, and return all groups', packed. `counts` is the running count of tokens."""
+        if tail is not None:
+            self.compression_tails[name] = tail
+        first = counts.shape[1] - length
+        new_groups = (counts[:, first:] - 1).clamp_min(0) // group_size - counts[:, first - 1, None] // group_size
+        by_position = torch.cat([self.compressed_states[name], _take_rows(states, new_groups)], dim=1)
+        self.compressed_states[name] = by_position
+        group_ends = (torch.arange((by_position.shape[1] + group_size - 1) // group_size) + 1) * group_size
+        return _take_rows(by_position, torch.searchsorted(counts, group_ends.repeat(counts.shape[0], 1)) - 1)
+
+
+def _take_rows(states: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    """Index the second axis of (batch, entries, size). An index outside it is that of an entry that is never read."""
+    within = indices.clamp(0, states.shape[1] - 1)
+    return states.gather(1, within[..., None].expand(-1, -1, states.shape[2]))
+
+
 class _HybridCache(DynamicCache):
-    """A cache in which some layers have convolution or recurrent state, or nothing at all."""
+    """A cache in which some layers have state other than keys and values, or nothing at all."""
 
     def __init__(self, layers: Layers) -> None:
         Cache.__init__(self, layers=list(map(_build_layer, layers)))
@@ -109,12 +154,16 @@ class _HybridCache(DynamicCache):
 
 def _build_layer(tensors: Mapping[str, torch.Tensor]) -> Any:
     layer: Any
-    if tensors.keys() & _STATES.keys():
-        layer = _StateAndAttentionLayer() if "key" in tensors else _StateLayer()
-        layer.has_previous_state[0] = True
-        for entry in tensors.keys() & _STATES.keys():
-            getattr(layer, _STATES[entry])[0] = tensors[entry]
-            getattr(layer, f"is_{_STATES[entry]}_initialized")[0] = True
+    entries = [(kind, label, tensor) for entry, tensor in tensors.items() for kind, _, label in [entry.partition(".")]]
+    if states := [(_STATES[kind], int(label or 0), tensor) for kind, label, tensor in entries if kind in _STATES]:
+        layer = (_StateAndAttentionLayer if "key" in tensors else _StateLayer)(1 + max(each[1] for each in states))
+        for name, index, tensor in states:
+            getattr(layer, name)[index] = tensor
+            getattr(layer, f"is_{name}_initialized")[index] = layer.has_previous_state[index] = True
+    elif any(kind == "compressed" for kind, _, _ in entries):
+        layer = _CompressedLayer()
+        layer.compressed_states = {label: tensor[:, 0] for kind, label, tensor in entries if kind == "compressed"}
+        layer.compression_tails = {label: tensor for kind, label, tensor in entries if kind == "tail"}
     else:
         layer = DynamicLayer() if tensors else cache_utils.DummyLayer()
     if "key" in tensors:

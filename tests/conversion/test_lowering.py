@@ -47,6 +47,21 @@ def writes_under_a_view(x):
     return column
 
 
+def writes_twice_into_slices(x):
+    y = torch.stack([x, x + 1, x * 3])
+    first = y[0]
+    first[..., 1::2] = y[1, ..., 1::2]
+    kept = first[:, :2].mul_(2)
+    first[..., 0:3:2] = y[2, :1, 0:3:2]
+    return torch.cat([first, kept, y.sum(0)], dim=-1)
+
+
+def writes_into_a_transpose(x):
+    y = x * 2
+    y.transpose(0, 1)[0].add_(1)
+    return y
+
+
 def rounds_in_place(x):
     y = x * 2
     y += x.double()
@@ -71,8 +86,10 @@ def retraced(monkeypatch):
         (adds_in_place, False),
         (reshapes_a_transpose, False),
         (splits, False),
-        (writes_into_a_view, True),
-        (writes_under_a_view, True),
+        (writes_into_a_view, False),
+        (writes_under_a_view, False),
+        (writes_twice_into_slices, False),
+        (writes_into_a_transpose, True),
         (rounds_in_place, True),
     ],
 )

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from nbtools.base.errors import Error, summarize_error
 from nbtools.conversion.quiet import quiet
 from nbtools.conversion.source_location import list_causes
+from nbtools.conversion.tracing.translations import find_translations
 from nbtools.patching import Patch, apply_patches
 
 # What another version of torch raises if it has moved or changed an internal name. `Error` is a missing patch target.
@@ -36,7 +37,8 @@ def export_program(program: ExportedProgram, opset: int, name: str) -> tuple[ir.
 def _run_exporter(program: ExportedProgram, opset: int) -> ir.Model:
     # With gradients on, attention with a learned bias (T5's) gets another memory layout than it was traced with.
     with quiet("torch.onnx"), quiet("onnx_ir"), torch.no_grad():
-        model: ir.Model = torch.onnx.export(program, opset_version=opset, optimize=False, verbose=False).model
+        options = {"custom_translation_table": find_translations(program), "optimize": False, "verbose": False}
+        model: ir.Model = torch.onnx.export(program, opset_version=opset, **options).model
     return model
 
 

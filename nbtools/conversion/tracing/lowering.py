@@ -19,10 +19,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from nbtools.compat import torch_onnx
 
 aten = torch.ops.aten
+_SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
 
 
 class NeedsRetracing(Exception):
-    """The program cannot be lowered node by node, for example because it writes into a view.
+    """The program cannot be lowered node by node, for example because it writes into an input.
 
     The message completes a sentence that ends in "because".
     """
@@ -63,23 +64,59 @@ def _list_calls(graph: Graph) -> list[Node]:
 def _make_functional(graph: Graph) -> None:
     """Replace each in-place operator, so that `x += y` becomes `x + y`.
 
-    In the trace, later readers of `x` already read the result. Readers of a view of `x` do not, so those need a
-    retrace.
+    In the trace, later readers of `x` already read the result. Those of its base or of another view do not, so they
+    get a base that the result is scattered into.
     """
     order = {node: index for index, node in enumerate(graph.nodes)}
     sharers: dict[int, list[Node]] = {}
-    for node in graph.nodes:
+    for node in list(graph.nodes):
+        current = [node]
         if node.target is aten.detach_.default:
             node.target = aten.detach.default
         elif torch_onnx.is_in_place(node.target):
             written = torch_onnx.list_storage_ids(node.all_input_nodes[0])
             aliases = [each for storage in written for each in sharers.pop(storage, [])]
-            is_read_later = any(order[user] > order[node] for each in aliases for user in each.users)
-            if is_read_later or any(each.op == "placeholder" for each in aliases):
-                raise NeedsRetracing(f"{node.target} writes into an input, or into memory that a view shares")
-            node.target = _find_out_of_place(node)
-        for storage in torch_onnx.list_storage_ids(node):
-            sharers.setdefault(storage, []).append(node)
+            if any(each.op == "placeholder" for each in aliases):
+                raise NeedsRetracing(f"{node.target} writes into an input")
+            # A node with no place in the order was added for an earlier write.
+            readers = [user for each in aliases for user in each.users if order.get(user, -1) > order[node]]
+            plain = _find_out_of_place(node)
+            if readers:
+                current = _write_through_views(node, aliases, readers)
+            node.target = plain
+        for each in current:
+            for storage in torch_onnx.list_storage_ids(each):
+                sharers.setdefault(storage, []).append(each)
+
+
+def _write_through_views(write: Node, aliases: list[Node], readers: list[Node]) -> list[Node]:
+    """Make `readers` see the result of `write`. The first of `aliases` is the base, and the others are its views.
+
+    Returns:
+        The new base, and the views of it that are read.
+    """
+    graph, following, written = write.graph, write.next, write.all_input_nodes[0]
+    own_readers, view, result = list(write.users), written, write
+    with graph.inserting_before(following):
+        while view is not aliases[0]:
+            if view.target not in _SCATTERS:
+                raise NeedsRetracing(f"{write.target} writes into a view that {view.target} made")
+            parent = view.all_input_nodes[0]
+            result = graph.call_function(_SCATTERS[view.target], (parent, result, *view.args[1:]), view.kwargs)
+            result.meta, view = {**write.meta, "val": parent.meta["val"]}, parent
+        renewed = {aliases[0]: result}
+
+        def renew(node: Node) -> Node:
+            if node in aliases and node not in renewed:
+                renewed[node] = graph.node_copy(node, renew)
+            return renewed.get(node, node)
+
+        for reader in dict.fromkeys(readers):
+            for each in reader.all_input_nodes:
+                reader.replace_input_with(each, renew(each))
+        for reader in own_readers:
+            reader.replace_input_with(write, renew(written))
+    return list(renewed.values())
 
 
 def _find_out_of_place(node: Node) -> Any:

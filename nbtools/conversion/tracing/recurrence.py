@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from nbtools.conversion.tracing.placeholders import find_placeholders
-from nbtools.graph.analysis.recurrence import Rule
+from nbtools.graph.analysis.recurrence import Rule, decays_by_channel
 from nbtools.graph.provenance import RECURRENCE, module_of
 from nbtools.graph.tidy import inherit
 from nbtools.graph.values import dims_of
@@ -57,7 +57,10 @@ def _build_body(
         return result
 
     inputs = [ir.Value(name=f"{module}/step/input_{index}", type=state.type) for index in range(1 + len(per_token))]
-    outputs = (_step_selective if rule == Rule.SELECTIVE else _step_gated)(op, *inputs, *constants)
+    if rule == Rule.SELECTIVE:
+        outputs = _step_selective(op, *inputs, *constants)
+    else:
+        outputs = _step_gated(op, [3] if decays_by_channel(per_token[3]) else [2, 3], *inputs)
     for output in outputs:
         output.type = state.type
     return ir.Graph(inputs, outputs, nodes=tape.nodes, name=rule.value)
@@ -65,6 +68,7 @@ def _build_body(
 
 def _step_gated(
     op: Op,
+    decay_axes: list[int],
     state: ir.Value,
     query: ir.Value,
     key: ir.Value,
@@ -72,7 +76,7 @@ def _step_gated(
     log_decay: ir.Value,
     beta: ir.Value | None = None,
 ) -> list[ir.Value]:
-    state = op("Mul", state, op("Unsqueeze", op("Exp", log_decay), [2, 3]))
+    state = op("Mul", state, op("Unsqueeze", op("Exp", log_decay), decay_axes))
     written = op("Unsqueeze", value, [2])
     if beta is not None:
         recalled = op("MatMul", op("Unsqueeze", key, [2]), state)

@@ -114,6 +114,9 @@ class Oracle:
                 entry = self._prefill(part, case)[Port(Role.PRESENT, port.layer, port.entry)]
                 for index, axis in each.dynamic_axes.items():
                     entry = _tile(entry, case.size(axis), index)
+                if port.entry_kind == "compressed":
+                    # Copies of one key would tie in an indexer's top k, and then either choice is right.
+                    entry = entry * np.random.default_rng(0).uniform(0.5, 1.5, entry.shape).astype(entry.dtype)
                 inputs[each.name] = entry
         return inputs
 

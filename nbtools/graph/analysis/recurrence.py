@@ -10,6 +10,7 @@ from enum import StrEnum
 import onnx_ir as ir
 
 from nbtools.graph.provenance import RECURRENCE
+from nbtools.graph.values import dims_of
 
 
 class Rule(StrEnum):
@@ -21,6 +22,11 @@ class Rule(StrEnum):
     """Gated DeltaNet: the same, and beta. The value that is written is beta * (v - S^T k), after the decay."""
     SELECTIVE = "selective"
     """Mamba: S of (batch, channels, state size); C, B, x, time step, and A, which is the same for all tokens."""
+
+
+def decays_by_channel(log_decay: ir.Value) -> bool:
+    """Tell whether a gated rule has a decay for each channel of the key, and not only one for each head."""
+    return len(dims_of(log_decay) or ()) == 4
 
 
 def get_rule(node: ir.Node) -> Rule | None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from nbtools.bundle.roles import Entry, Port, Role
+from nbtools.bundle.roles import Port, Role
 from nbtools.conversion.plan import BATCH, LENGTH, PAST, SOURCE_LENGTH, TOTAL, Case, PartPlan, PortPlan
 from nbtools.data.cases import LONG_TEXT, SHORT_CASES, CaseShape
 
@@ -20,7 +21,7 @@ _MAX_ROWS_IN_SMALL_CASE = 5
 # An encoder of fixed input size is costly to run, and only its batch can vary.
 _FIXED_SIZE_BATCHES = (1, 3)
 # As onnxruntime-genai names the states that have no sequence axis.
-_STATE_NAMES: dict[Entry | None, str] = {"convolution": "conv_state", "recurrent": "recurrent_state"}
+_STATE_NAMES = {"convolution": "conv_state", "recurrent": "recurrent_state", "tail": "tail"}
 
 
 def get_declared_positions(config: Any) -> int | None:
@@ -35,15 +36,14 @@ def get_height_and_width(image_size: int | Sequence[int]) -> Sequence[int]:
 
 def plan_cache_ports(entries: Mapping[Port, Any], name: str, role: Role, length: int | str) -> list[PortPlan]:
     """Plan inputs or outputs shaped like the cache `entries`. `name` takes the layer and the entry's name."""
-    return [
-        PortPlan(
-            name.format(port.layer, _STATE_NAMES.get(port.entry, port.entry)),
-            Port(role, port.layer, port.entry),
-            (BATCH, *(tensor.shape[1:] if port.entry in _STATE_NAMES else (tensor.shape[1], length, tensor.shape[3]))),
-        )
-        for port, tensor in entries.items()
-        if (port.role == Role.CROSS) == (role == Role.CROSS)
-    ]
+
+    def plan_port(port: Port, tensor: Any) -> PortPlan:
+        kind, dot, label = str(port.entry).partition(".")
+        shape = tensor.shape[1:] if kind in _STATE_NAMES else (tensor.shape[1], length, tensor.shape[3])
+        entry_name = _STATE_NAMES.get(kind, kind) + dot + label
+        return PortPlan(name.format(port.layer, entry_name), Port(role, port.layer, port.entry), (BATCH, *shape))
+
+    return [plan_port(*each) for each in entries.items() if (each[0].role == Role.CROSS) == (role == Role.CROSS)]
 
 
 def plan_text_graph(
@@ -93,6 +93,9 @@ def plan_text_graph(
     if axes == {BATCH}:
         checks, large = [Case({BATCH: batch}) for batch in _FIXED_SIZE_BATCHES], []
     distinct = tuple({str(check): check for check in checks}.values())
+    # Compressed attention has to be traced with two groups of tokens, since the tracer takes a 1 for a constant.
+    tails = [int(each.shape[1]) for each in inputs if each.shape and each.port and each.port.entry_kind == "tail"]
+    traced = replace(_TRACED, length=_TRACED.length + max(tails, default=0))
     return PartPlan(
-        name, tuple(inputs), tuple(outputs), fit(_TRACED), distinct, longest=limits, large_checks=tuple(large), **more
+        name, tuple(inputs), tuple(outputs), fit(traced), distinct, longest=limits, large_checks=tuple(large), **more
     )

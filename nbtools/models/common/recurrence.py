@@ -37,7 +37,8 @@ def recur(rule: Rule, state: torch.Tensor, *inputs: torch.Tensor) -> tuple[torch
 
 
 def _step_gated(state: Any, query: Any, key: Any, value: Any, log_decay: Any, beta: Any = None) -> tuple[Any, Any]:
-    state = state * log_decay.exp()[..., None, None]
+    decay = log_decay.exp()[..., None]
+    state = state * (decay if decay.ndim == state.ndim else decay[..., None])
     if beta is not None:
         value = beta[..., None] * (value - torch.einsum("bhk,bhkv->bhv", key, state))
     state = state + key[..., None] * value[..., None, :]
@@ -60,7 +61,7 @@ def gated_delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **_: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Gated DeltaNet, as in Qwen3-Next and Qwen3.5."""
+    """Gated DeltaNet, as in Qwen3-Next and Qwen3.5. In Kimi Linear, `g` has a decay for each channel of the key."""
     if use_qk_l2norm_in_kernel:
         query, key = (each * torch.rsqrt((each * each).sum(-1, keepdim=True) + _L2_EPSILON) for each in (query, key))
     rows, _length, heads, value_size = value.shape
@@ -109,6 +110,7 @@ def _repeat_groups(grouped: torch.Tensor, heads: int) -> torch.Tensor:
 
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "torch_chunk_gated_delta_rule": gated_delta_rule,
+    "chunk_kimi_delta_attention": gated_delta_rule,
     "mamba2_scan_forward": mamba2_scan,
     "mamba_scan_forward": mamba_scan,
 }

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from nbtools.models.common.complex_rotation import list_complex_rotation_patches
 from nbtools.patching import Patch
 from nbtools.patching.rope_state import find_stateful_rope_modules
 
@@ -18,10 +19,11 @@ _REASON = (
 
 
 def list_rope_patches(model: torch.nn.Module) -> list[Patch]:
-    """List a patch for each class of rotary embedding in the model that updates its frequencies as it runs."""
+    """List a patch for each class of rotary embedding that updates its frequencies, or uses complex numbers."""
     classes = dict.fromkeys(type(module) for module in find_stateful_rope_modules(model))
     # A forward without transformers' decorator updates its frequencies in a way that is not known here.
-    return [_patch_forward(kind) for kind in classes if _has_update_decorator(kind.forward)]
+    stateless = [_patch_forward(kind) for kind in classes if _has_update_decorator(kind.forward)]
+    return [*stateless, *list_complex_rotation_patches(model)]
 
 
 def _has_update_decorator(forward: Any) -> bool:

@@ -21,6 +21,8 @@ SIZE_RULES = {
     r"\w*head_dim|\w*head_size|d_kv|d_head|\w*dim_head|kv_channels|query_pre_attn_scalar|mamba_(d_head|headdim)": 16,
     r"\w*(key_value|kv|linear_num_key)_heads|num_query_groups|(mamba_)?n_groups|o_groups": 2,
     r"mamba_(n|num)_heads": 8,
+    # An indexer's score is a sum of ReLUs over its heads. With few, many scores tie at 0, and any top k is right.
+    r"index(er)?_n_heads": 32,
     r"\w*_heads|n_head": 4,
     r"num_experts_per_tok(en)?|moe_k|moe_topk|top_k_experts|zero_expert_num": 2,
     r"n_group|topk_group|num_expert_group|first_k_dense_replace|num_dense_layers": 1,
@@ -43,7 +45,7 @@ _EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok":
 _MIXED = {"layer_types": ["linear_attention", "full_attention"]}
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 _IMAGE_TOKENS = {"vocabulary_map": {"<image>": 280, "<|extra_200|>": 281, "<|visual token 000000|>": 282}}
-_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_compress_ratio": 2}
+_INDEXER = {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_compress_ratio": 2}
 _SHARED_KV = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
 _MOLMO = {"adapter_config": {"vision_feature_layer": [1, 0]}}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from nbtools.graph.analysis.recurrence import Rule, get_rule
+from nbtools.graph.analysis.recurrence import Rule, decays_by_channel, get_rule
 from nbtools.graph.values import dims_of
 from nbtools.surgery.builder import annotate_value
 from nbtools.surgery.definition import define
@@ -34,6 +34,8 @@ def _fuse(draft: Draft, scan: ir.Node, rule: Rule) -> None:
         draft.skip(scan, "the shape of its state is not known")
         return
     packed = [draft.builder.op("Reshape", each, [0, 0, -1], at=scan) for each in (query, key, value)]
+    if gates[0] and decays_by_channel(gates[0]):
+        gates[0] = draft.builder.op("Reshape", gates[0], [0, 0, -1], at=scan)
     # The query is scaled already.
     attributes = {"q_num_heads": heads, "kv_num_heads": heads, "update_rule": rule.value, "scale": 1.0}
     inputs = [*packed, state, *gates]
