@@ -20,8 +20,9 @@ from tests.architectures import SETTINGS
 _OTHERS = [family for family in load_families().values() if isinstance(family, ForwardFamily)]
 FORWARD = [name for family in _OTHERS for name in family.tiny]
 ONE_PASS = [name for family in _OTHERS if family.name not in MODEL_TASKS for name in family.tiny]
-TINY = [name for family in load_families().values() for name in family.tiny if name not in FORWARD]
-"""Those that generate text."""
+MULTIMODAL = [name for each in load_families().values() if "audio-text-to-text" in each.tasks for name in each.tiny]
+TINY = [name for family in load_families().values() for name in family.tiny if name not in (*FORWARD, *MULTIMODAL)]
+"""The other models that generate text."""
 DECODERS = [name for family in load_families().values() if "text-generation" in family.tasks for name in family.tiny]
 ENCODER_DECODERS = [name for name in TINY if name not in DECODERS]
 

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
+from inspect import signature
 from typing import Any
 
+import numpy as np
 import torch
 
+from nbtools.bundle.specs import TextSpec
+from nbtools.data.dummy_media import draw_item, draw_prompts
 from nbtools.models.common.tiny import TOKENS
+from nbtools.models.multimodal.encoder import encode_with_model, find_media
 
 # The number of tokens in each row. The first case crosses the tiny models' windows and chunks.
 _LENGTHS = ((21, 13, 6), (7,))
+# As `draw_item` takes them. The export verifies at none of these.
+_IMAGE_SIZES = ((5, 2), (2, 6))
 _IMAGE_BATCHES = (5, 1)
 _FIRST_BYTE = 3
 
@@ -20,9 +29,49 @@ def make_test_cases(mapping: str, model: Any) -> list[dict[str, Any]]:
     if mapping == "image-classification":
         return [_make_images(model, rows, rng) for rows in _IMAGE_BATCHES]
     if mapping == "image-text":
-        raise NotImplementedError("The sweep cannot make an image input for it.")
+        return _make_image_prompts(model, rng)
     pads_left = mapping != "masked-lm" and not model.config.is_encoder_decoder
     return [_make_tokens(lengths, pads_left, rng) for lengths in _LENGTHS]
+
+
+def _make_image_prompts(model: Any, rng: torch.Generator) -> list[dict[str, Any]]:
+    """Make prompts with images, and one of text alone.
+
+    Where the layout of a model's image inputs is unknown, there is only the latter. That shows whether PyTorch runs the
+    model, so that it counts against the export.
+    """
+    if model.main_input_name == "flattened_patches":
+        width = model.config.vision_config.patch_embed_hidden_size + 2
+        return [{"flattened_patches": torch.rand(rows, 11, width, generator=rng) * 4} for rows in _IMAGE_BATCHES]
+    if model.main_input_name == "pixel_values":
+        return [_make_images(model, rows, rng) for rows in _IMAGE_BATCHES]
+    text = _make_tokens(_LENGTHS[0], not model.config.is_encoder_decoder, rng)
+    try:
+        prompts = _draw_image_prompts(model)
+        model(**prompts)
+    except Exception:
+        return [text]
+    return [text, prompts]
+
+
+def _draw_image_prompts(model: Any) -> dict[str, torch.Tensor]:
+    """Draw a batch with two images in one row, and one in the other."""
+    encode = partial(encode_with_model, "image")
+    media = find_media(model, "image", model.config.image_token_id, encode)
+    items = (draw_item(media, size, np.random.default_rng(0)) for size in _IMAGE_SIZES)
+    counts = [len(encode(model, **_to_tensors(item))) for item in items]
+    keywords = signature(model.forward).parameters
+    media = replace(
+        media,
+        dummy_items=tuple((*size, count) for size, count in zip(_IMAGE_SIZES, counts, strict=True)),
+        token_type_inputs=tuple(name for name in ("token_type_ids", "mm_token_type_ids") if name in keywords),
+        reserved_token_ids=(*range(_FIRST_BYTE), media.token_id),
+    )
+    return _to_tensors(draw_prompts(TextSpec(TOKENS["vocab_size"], media=media), [2, 1]))
+
+
+def _to_tensors(arrays: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:
+    return {name: torch.tensor(array) for name, array in arrays.items()}
 
 
 def _make_tokens(lengths: tuple[int, ...], pads_left: bool, rng: torch.Generator) -> dict[str, Any]:

@@ -53,6 +53,8 @@ def judge_architecture(
         return Outcome.CRASHED, _describe(error)
     if fault := next(filter(None, faults), None):
         return Outcome.WRONG, fault
+    if mapping == "image-text" and not any(name.startswith(("pixel", "flattened")) for each in cases for name in each):
+        return Outcome.REFUSED, " ".join(["It was exported for text alone.", *session.record.notes[:2]])
     if generates and _has_cache(expected[0]) and not session.bundle.cache.states:
         return Outcome.NO_CACHE, "PyTorch keeps a cache, and the graph has none."
     return Outcome.EXACT, ""

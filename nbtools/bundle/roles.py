@@ -18,6 +18,7 @@ class Role(StrEnum):
     """The purpose of an input or output. The values are part of the saved format."""
 
     TOKENS = "tokens"
+    """The new tokens: their ids, or in a multimodal decoder their embeddings."""
     MASK = "mask"
     POSITIONS = "positions"
     PAST = "past"
@@ -50,6 +51,20 @@ class Role(StrEnum):
     """For longrope and dynamic RoPE in a static cache: the largest position of a batch that runs in several passes."""
     SLOT = "slot"
     """The row of a static cache into which an encoder writes."""
+    MEDIA = "media"
+    """The pixels or audio features that the encoder of a multimodal decoder reads."""
+    MEDIA_MASK = "media_mask"
+    MEDIA_SIZES = "media_sizes"
+    MEDIA_FEATURES = "media_features"
+    """One embedding for each placeholder token, from that encoder to the embedding graph."""
+    EMBEDDINGS = "embeddings"
+    """What the embedding graph gives the decoder."""
+    LAYER_EMBEDDINGS = "layer_embeddings"
+    """Further embeddings of the images, which Qwen3-VL adds after each of its decoder's first layers."""
+    TOKEN_TYPES = "token_types"
+    """For the cached and the new tokens, 1 where one belongs to an image. An image's tokens may all see each other."""
+    POSITION_AXES = "position_axes"
+    """The positions of multimodal RoPE, as (axis, batch, sequence)."""
 
 
 @dataclass(frozen=True)

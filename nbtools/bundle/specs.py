@@ -69,8 +69,49 @@ class EncoderInputSpec:
 
 
 @dataclass(frozen=True)
+class MediaSpec:
+    """The images or audio that a multimodal decoder's prompt may hold. Inputs go by the PyTorch model's keywords."""
+
+    kind: Literal["image", "audio"]
+    token_id: int
+    """The placeholder token, each of which is replaced by one embedding from the encoder."""
+    values: str
+    layout: Literal["whole", "tiles", "patches", "cropped"]
+    """How `values` holds a batch: items of one size; for each row its tiles, padded with zeros; the patches of all
+    images in one list; or images padded to one size."""
+    shape: tuple[int, ...]
+    """The fixed axes at the end of `values`. For cropped images, those before the height and width."""
+    mask: str | None = None
+    sizes: str | None = None
+    """The input with each image's size, in patches or in pixels."""
+    size_step: int = 1
+    """What those sizes are a multiple of."""
+    feature_size: int = 0
+    dummy_items: tuple[tuple[int, int, int], ...] = ()
+    """Sizes for dummy inputs, as `draw_item` takes them, each followed by its number of placeholder tokens."""
+    reserved_token_ids: tuple[int, ...] = ()
+    """The tokens that mark images, audio or video, and that dummy text therefore avoids."""
+    token_type_inputs: tuple[str, ...] = ()
+    """The inputs that say which tokens are placeholders, for the attention mask or the positions."""
+    position_axes: int = 0
+    """For multimodal RoPE, how many positions each token has."""
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.values, self.mask, self.sizes)))
+
+    def describe_shape(self) -> tuple[int | str, ...]:
+        """Return the shape of `values`, with names for the axes that vary."""
+        if self.layout == "cropped":
+            return ("num_images", *self.shape, "height", "width")
+        whole = "num_images" if self.kind == "image" else "num_recordings"
+        leading = {"whole": (whole,), "tiles": ("batch_size", "num_tiles"), "patches": ("num_patches",)}
+        return (*leading[self.layout], *self.shape)
+
+
+@dataclass(frozen=True)
 class TextSpec(ModelSpec):
-    """A causal language model or an encoder-decoder."""
+    """A causal language model, which may also read images or audio, or an encoder-decoder."""
 
     is_exported: ClassVar[bool] = True
 
@@ -105,9 +146,12 @@ class TextSpec(ModelSpec):
     """Keywords that it reads, and for which all zeros is the same as leaving them out, which is what the graph does."""
     verified_limits: Mapping[Limit, int] = field(default_factory=dict)
     """Where tracing assumed something of a size that was too large to try: the largest size for which it holds."""
+    media: MediaSpec | None = None
 
     @property
     def task_name(self) -> str:
+        if self.media:
+            return "multimodal"
         return "causal_lm" if self.encoder_input is None else "seq2seq"
 
     @property

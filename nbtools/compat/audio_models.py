@@ -1,4 +1,4 @@
-"""The private names of transformers that the text-to-audio models rely on."""
+"""The private names of transformers that the audio models rely on."""
 
 from __future__ import annotations
 
@@ -22,3 +22,9 @@ class GenerateLengthHook:
         generation_config = super()._prepare_generated_length(**arguments)  # type: ignore[misc]
         self.check_max_length(generation_config, len(arguments["inputs_tensor"]))
         return generation_config
+
+
+def count_qwen2_audio_frames(encoder: Any, lengths: Any) -> tuple[Any, Any]:
+    """From the frames of each recording, count those that the encoder's attention sees, and those that it returns."""
+    heard, kept = encoder._get_feat_extract_output_lengths(lengths)
+    return heard, kept

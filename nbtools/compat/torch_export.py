@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._dynamo
+import torch._functorch.config
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 
 def disable_fake_tensor_cache() -> AbstractContextManager[Any]:
     """Return a context in which tracing does not cache the results of operators on fake tensors."""
     context: AbstractContextManager[Any] = torch._dynamo.config.patch(fake_tensor_cache_enabled=False)
     return context
+
+
+@contextmanager
+def propagate_real_tensors() -> Iterator[None]:
+    """Make tracing also compute the real values, and decide by them wherever Python needs one."""
+    # torch would compare each result's shape with the real one, and so fix every size that depends on values.
+    unchecked = mock.patch.object(FakeTensorMode, "_maybe_infer_fake_kernel_from_pytree_out", lambda *_: None)
+    with torch._functorch.config.patch(fake_tensor_propagate_real_tensors=True), unchecked:
+        yield
 
 
 def set_tensor_item(tensor: torch.Tensor, index: Any, value: Any) -> None:

@@ -96,6 +96,12 @@ class SpeechGenerationHooks:
         return super()._prepare_generated_length(generation_config, **lengths)  # type: ignore[misc]
 
 
+def prepare_position_ids(model: GenerationMixin, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """Return the position ids that `generate` starts from. With multimodal RoPE they are (axis, batch, sequence)."""
+    positions: torch.Tensor = model._prepare_position_ids_for_generation(inputs["input_ids"], dict(inputs))
+    return positions
+
+
 def get_eos_token_ids(config: GenerationConfig) -> list[int]:
     """Return the end tokens of a config that `generate` has prepared."""
     return [] if config._eos_token_tensor is None else list(config._eos_token_tensor.tolist())

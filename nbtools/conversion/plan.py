@@ -108,6 +108,9 @@ class PartPlan:
     prefill_ignores_state: bool = False
     """Whether PyTorch starts a pass of several tokens from an empty recurrent state, whatever it is given. Only such
     passes can be verified then. Parity covers the others, against one pass over the whole text."""
+    reads_sizes_from_values: bool = False
+    """Whether the model takes sizes from the values of an input, such as an image's grid. The trace then follows the
+    branches that the dummy inputs take, and only the test cases show whether others exist."""
 
     def fits(self, case: Case) -> bool:
         """Check that the model accepts these sizes."""
@@ -161,6 +164,11 @@ def build_inputs(part: PartPlan, case: Case) -> dict[str, np.ndarray]:
                 return _build_case_mask(part, case, TOTAL)
             case Role.ENCODER_MASK:
                 return _build_case_mask(part, case, SOURCE_LENGTH)
+            case Role.POSITION_AXES:
+                counted = compute_position_ids(_build_case_mask(part, case, TOTAL))[:, -case.size(LENGTH) :]
+                return random.integers(0, counted + 1, shape, np.int64)
+            case Role.TOKEN_TYPES:
+                return random.integers(0, 2, shape, np.int64) * _build_case_mask(part, case, TOTAL)
             case Role.POSITIONS:
                 return np.ascontiguousarray(
                     compute_position_ids(_build_case_mask(part, case, TOTAL))[:, -case.size(LENGTH) :]
@@ -173,7 +181,7 @@ def build_inputs(part: PartPlan, case: Case) -> dict[str, np.ndarray]:
 def drop_padding(array: np.ndarray, output: PortPlan, part: PartPlan, case: Case) -> np.ndarray:
     """Drop the padded positions of an output, whose values mean nothing and differ between attention kernels."""
     for index, axis in output.dynamic_axes.items():
-        if axis != BATCH and output.port:
+        if axis != BATCH and output.port and output.role != Role.MEDIA_FEATURES:
             return np.moveaxis(array, index, 1)[_build_case_mask(part, case, axis)[:, -case.size(axis) :] == 1]
     return array
 

@@ -7,8 +7,12 @@ from typing import Literal
 
 import numpy as np
 
+from nbtools.bundle.bundle import Bundle
+from nbtools.graph.weights import tensors_by_part
+
 Padding = Literal["none", "left", "right"]
 
+_MANY_PARAMETERS = 1e8
 LONG_TEXT = 1024
 """The positions of the long test case, for a model that has as many."""
 
@@ -50,3 +54,12 @@ def build_mask(rows: int, length: int, padding: Padding, shortest: int = 1) -> n
     real = np.linspace(length, length if padding == "none" else min(shortest, length), rows).astype(int)
     mask = (np.arange(length) < real[:, None]).astype(np.int64)
     return mask[:, ::-1].copy() if padding == "left" else mask
+
+
+def is_large(bundle: Bundle) -> bool:
+    """Whether each pass of the model takes so long that parity should run none that it can do without."""
+    return count_parameters(bundle) > _MANY_PARAMETERS
+
+
+def count_parameters(bundle: Bundle) -> int:
+    return max(1, sum(tensor.size for _, _, tensor in tensors_by_part(bundle)))

@@ -163,6 +163,15 @@ def validate_token_id_array(name: str, value: Any, vocab_size: int) -> np.ndarra
     return ids
 
 
+def validate_prompt_ids(name: str, value: Any, spec: TextSpec) -> np.ndarray:
+    """Validate a decoder's token ids. The placeholder of an image may lie beyond the vocabulary."""
+    if spec.media is None:
+        return validate_token_id_array(name, value, spec.vocab_size)
+    ids = _validate_integer_rows(name, value)
+    validate_token_id_array(name, ids * (ids != spec.media.token_id), spec.vocab_size)
+    return ids
+
+
 def validate_attention_mask(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
     """Validate an attention mask of the given shape, and return it as int64. `None` gives all ones."""
     if value is None:

@@ -23,13 +23,13 @@ def find_feature_extractor(processor: Any) -> Any:
 def compute_audio_features(inputs: Any, rate: Any, extractor: Any) -> dict[str, Any]:
     """Turn recordings into model inputs. There is an attention mask only if the checkpoint was trained with one."""
     samples = load_recordings(inputs, rate, extractor.sampling_rate)
-    _refuse_truncation(max(map(len, samples)), extractor)
+    refuse_truncation(max(map(len, samples)), extractor)
     padding = {"padding": True} if "input_values" in extractor.model_input_names else {}
     with explain_errors("The recordings cannot be prepared", "Run the processor yourself and pass what it makes."):
         return dict(extractor(samples, sampling_rate=extractor.sampling_rate, return_tensors="np", **padding))
 
 
-def _refuse_truncation(longest: int, extractor: Any) -> None:
+def refuse_truncation(longest: int, extractor: Any) -> None:
     """Refuse audio longer than the extractor's fixed window, since the extractor would silently truncate it."""
     rate = extractor.sampling_rate
     window = getattr(extractor, "n_samples", None)

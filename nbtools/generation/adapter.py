@@ -52,6 +52,8 @@ class GenerationAdapter(PreTrainedModel, SearchMixin, GenerationMixin):
 
     single_file: Engine | None = None
     """Set when the search runs inside a graph. `engine` then holds the graphs within that one, and is never run."""
+    context: ArraysByPort | None = None
+    """What the decoder gets beside its tokens, if that is known before the search starts."""
 
     def __init__(self, engine: Engine, config: PreTrainedConfig, generation_config: GenerationConfig) -> None:
         super().__init__(config)
@@ -68,7 +70,9 @@ class GenerationAdapter(PreTrainedModel, SearchMixin, GenerationMixin):
         if not config.use_cache:
             return None
         copies = max(config.num_beams, config.num_return_sequences)
-        return AdapterCache(self.engine, copies=copies, expected=config.max_length, last_only=True)
+        return AdapterCache(
+            self.engine, context=self.context, copies=copies, expected=config.max_length, last_only=True
+        )
 
 
 class DecoderAdapter(GenerationAdapter):
@@ -98,7 +102,7 @@ class DecoderAdapter(GenerationAdapter):
         use_cache: bool = True,
         **_: Any,
     ) -> CausalLMOutputWithPast:
-        cache = AdapterCache(self.engine) if cache is None else cache
+        cache = AdapterCache(self.engine, context=self.context) if cache is None else cache
         logits = cache.step(input_ids, attention_mask, None if self._counts_padding else position_ids)
         return CausalLMOutputWithPast(logits=logits, cache=cache if use_cache else None)
 

@@ -28,6 +28,7 @@ from nbtools.generation.configs import Configs
 from nbtools.generation.request import Request
 from nbtools.generation.result import Generation
 from nbtools.generation.settings import effective_settings, without_tuning
+from nbtools.runtime.decoder import EncoderState
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.layout import check_verified_limits, find_window_unsafe_to_pad, get_capacity
 
@@ -62,7 +63,7 @@ class Generator:
         """Validate and preprocess the arguments of `generate`, before any graph runs."""
         if isinstance(inputs, Mapping) and self.input_names[0] in inputs:
             inputs, keywords = None, {**inputs, **keywords}
-        self._refuse_images(keywords)
+        self._refuse_media(keywords)
         given = {name: to_python(value) for name, value in drop_unused_inputs(self.spec, keywords).items()}
         given = without_tuning(self.configs.generation, given)
         tensors = {name: value for name in self.input_names if (value := given.pop(name, None)) is not None}
@@ -79,6 +80,10 @@ class Generator:
     def comparable(self, request: Request) -> Request:
         """Rewrite `request` for parity, which needs sequences that hold every token that the decoder was fed."""
         return replace(request, may_take_turns=True)
+
+    def encode_media(self, engine: Engine, inputs: Mapping[str, np.ndarray]) -> EncoderState:
+        """Encode the images or audio among a request's inputs, for a model whose prompts may hold them."""
+        raise NotImplementedError
 
     def prepare_in_graph_keywords(self, keywords: dict[str, Any]) -> dict[str, Any]:
         """Adjust the keywords of a call whose search runs inside a single file."""
@@ -98,7 +103,7 @@ class Generator:
         reached_limit = [request.has_reached_limit(row, request.prompt_width(sequences)) for row in new_tokens]
         return replace(self._build_result(output, new_tokens, request, keep_scores), reached_limit=reached_limit)
 
-    def _refuse_images(self, keywords: Mapping[str, Any]) -> None:
+    def _refuse_media(self, keywords: Mapping[str, Any]) -> None:
         if self.spec.encoder_input and self.spec.encoder_input.kind == "image":
             return
         for name in _IMAGE_KEYWORDS:
@@ -110,7 +115,7 @@ class Generator:
     ) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
         """Return the model's validated input arrays, and the decoder's prompt."""
         ids, mask = self._tokenize(inputs, tensors, pad_left=True)
-        ids = checks.validate_token_id_array("input_ids", ids, self.spec.vocab_size)
+        ids = checks.validate_prompt_ids("input_ids", ids, self.spec)
         mask = _infer_mask(ids, settings) if mask is None else mask
         mask = checks.validate_attention_mask("attention_mask", mask, ids.shape)
         self._check_length(mask.shape[1], int(mask.sum(axis=1).max()), settings)

@@ -27,6 +27,8 @@ FAMILY_MODULES = (
     "vitpose",
     "speecht5.family",
     "musicgen.family",
+    "qwen2_audio",
+    "multimodal.family",
     "opt",
     "mistral",
     "falcon",

@@ -48,6 +48,8 @@ class Trace:
     """In beam search: PyTorch's score for its sequence, and the graph's for its own."""
     prompt: str = ""
     reached_limit: bool = False
+    picture: np.ndarray | None = None
+    """The prompt's last image as the model saw it, or the spectrogram of its recording."""
 
 
 @dataclass(frozen=True)

@@ -45,9 +45,15 @@ def inference_mode(model: Any) -> list[Patch]:
     """Build patches that act like `model.eval()`, and afterwards restore each module's flag, hooks and RoPE state."""
     reason = "Dropout must be off, or no two runs agree."
     flags = [Patch((module, "training"), False, reason) for module in model.modules() if module.training]
+    offsets = [
+        Patch((module, "rope_deltas"), None, "A model with multimodal RoPE remembers the images of its latest call.")
+        for module in model.modules()
+        if "rope_deltas" in vars(module)
+    ]
     return [
         _RemoveOutputHooks((model, "modules"), None, "The model is to be left as it was found."),
         _SilenceMaskWarning((warnings, "filters"), None, "A notebook would show the warning at every run."),
         ResetRopeState((model, "modules"), None, "A result must not depend on what ran before."),
+        *offsets,
         *flags,
     ]

@@ -13,6 +13,7 @@ from nbtools.graph.analysis.generation_nodes import find_last_token_gather
 from nbtools.runtime.caches import CACHES
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.layout import check_verified_limits, find_prefill_graph, get_capacity
+from nbtools.runtime.media import Embedder, EncodedMedia
 from nbtools.runtime.role_runner import (
     ENCODER_INPUT,
     ENCODER_MASK,
@@ -37,6 +38,8 @@ class EncoderState(ArraysByPort):
 
     outputs: Mapping[str, np.ndarray] = {}
     """Those outputs of the encoder that have no role."""
+    media: EncodedMedia | None = None
+    """The images or audio in a multimodal decoder's prompt."""
 
 
 def encode(engine: Engine, source: np.ndarray, mask: np.ndarray | None = None) -> EncoderState:
@@ -105,6 +108,10 @@ class Decoder:
         self._last_only = last_only or Role.LAST_LOGITS in self._roles
         self._for_search = for_search
         self._encoder_outputs = context.outputs if isinstance(context, EncoderState) else {}
+        media = context.media if isinstance(context, EncoderState) else None
+        self._embedder = (
+            Embedder(engine, media) if any(bundle.named(part, Role.EMBEDDINGS) for part in bundle) else None
+        )
         self._history: ArraysByPort = {}
         """The tokens and positions so far, for as long as a rebuild may need them."""
         self._uncached: ArraysByPort = {}
@@ -265,7 +272,10 @@ class Decoder:
         switches = {_BRANCH: np.array([self.length > 0]), LOGITS_TO_KEEP: np.array([int(last_only)])}
         if self._spec.length_rules.rope_changes_after and self._cache.runs_row_by_row(rows, total):
             return self._run_rows_with_common_rope(feeds | switches)
-        return self._cache.run(self._with_largest_position(feeds) | switches)
+        return self._run_graphs(self._with_largest_position(feeds) | switches)
+
+    def _run_graphs(self, feeds: ArraysByPort) -> GraphOutputs:
+        return self._cache.run(self._embedder.embed(feeds) if self._embedder else feeds)
 
     def _run_rows_with_common_rope(self, feeds: ArraysByPort) -> GraphOutputs:
         """Run rows one by one, each with the RoPE frequencies of the whole batch, which its largest position sets.
@@ -275,11 +285,11 @@ class Decoder:
         positions, is_real = feeds[POSITIONS].copy(), feeds[MASK][:, -1] != 0
         last_positions, largest = positions[:, -1:].copy(), positions.max()
         positions[:, -1] = largest
-        outputs = self._cache.run({**feeds, POSITIONS: positions})
+        outputs = self._run_graphs({**feeds, POSITIONS: positions})
         self._cache.roll_back(1)
         if last_positions.max() < largest:
             last_positions[~is_real] = largest
-        last = self._cache.run({**feeds, TOKENS: feeds[TOKENS][:, -1:], POSITIONS: last_positions})
+        last = self._run_graphs({**feeds, TOKENS: feeds[TOKENS][:, -1:], POSITIONS: last_positions})
         redone = is_real if find_last_token_gather(self._prefill_graph) else slice(None)
         outputs.logits[redone, -1] = last.logits[redone, -1]
         for name, array in last.others.items():

@@ -84,6 +84,9 @@ class RoleRunner:
         for name, port, dtype, value in self._unbound[bound]:
             if (array := given.get(port)) is not None:
                 feeds[name] = np.ascontiguousarray(array, dtype)
+            elif port.role == Role.POSITION_AXES:
+                # Until here the batch comes first, so that the caches can pick rows as from any other input.
+                feeds[name] = np.ascontiguousarray(np.moveaxis(given[POSITIONS], -1, 0), dtype)
             elif not value.is_initializer():
                 feeds[name] = np.zeros(self._initial_shape(value, port, given), dtype)
         for name in self._other_inputs:
@@ -97,9 +100,9 @@ class RoleRunner:
     def _is_short(self, given: Feeds) -> bool:
         """Whether the run is as short as a decode step: a few tokens, and no audio or image."""
         main_input = given[self._main_inputs[0]]
-        if len(self._main_inputs) > 1 or main_input.dtype.kind != "i":
+        if len(self._main_inputs) > 1 or (main_input.dtype.kind != "i" and TOKENS not in self._main_inputs):
             return False
-        rows, tokens = main_input.shape
+        rows, tokens = main_input.shape[:2]
         return bool(rows <= _MAX_ROWS_IN_A_STEP if tokens == 1 else rows == 1 and tokens <= _MAX_TOKENS_OF_ONE_ROW)
 
     def _initial_shape(self, value: ir.Value, port: Port, given: Feeds) -> list[int]:

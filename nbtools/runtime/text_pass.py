@@ -24,8 +24,11 @@ from nbtools.runtime.engine import Engine
 _DEFAULTS = {"return_dict": True, "output_attentions": False, "output_hidden_states": False, "logits_to_keep": 0}
 
 
-def run_text_pass(engine: Engine, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Validate the keywords in `given`, run the encoder and the decoder once, and return the outputs by name."""
+def run_text_pass(engine: Engine, given: Mapping[str, Any], context: ArraysByPort | None = None) -> dict[str, Any]:
+    """Validate the keywords in `given`, run the encoder and the decoder once, and return the outputs by name.
+
+    `context` holds the encoded images or audio of a multimodal prompt.
+    """
     spec = engine.bundle.text_spec
     source = spec.encoder_input
     prefix = "decoder_" if source else ""
@@ -41,7 +44,7 @@ def run_text_pass(engine: Engine, given: Mapping[str, Any]) -> dict[str, Any]:
         raise unknown_name_error("input", unknown[0], known)
     if missing := [name for name in required if name not in given]:
         raise Error(f"run() needs {missing[0]}=. To start from text, audio or an image, use generate().")
-    tokens = inputs.validate_token_id_array(ids, given[ids], spec.vocab_size)
+    tokens = inputs.validate_prompt_ids(ids, given[ids], spec)
     cache, past = read_cache_argument(engine.bundle, given.get("cache", given.get("past_key_values")), len(tokens))
     mask = inputs.validate_attention_mask(mask_name, given.get(mask_name), (len(tokens), past + tokens.shape[1]))
     positions = _choose_positions(engine.bundle, spec, given.get(f"{prefix}position_ids"), mask, past)
@@ -52,7 +55,7 @@ def run_text_pass(engine: Engine, given: Mapping[str, Any]) -> dict[str, Any]:
     if not engine.bundle.named(engine.bundle.decoder, Role.LAST_LOGITS):
         asked = f"Returning the logits of {tokens.size:,} tokens"
         check_memory(4 * tokens.size * spec.vocab_size, asked, "Pass fewer at a time.")
-    decoder = Decoder(engine, _run_encoder(engine, source, given, len(tokens)) if source else None)
+    decoder = Decoder(engine, _run_encoder(engine, source, given, len(tokens)) if source else context)
     decoder.resume(cache, past)
     logits = decoder.step(tokens, mask, positions)
     optional = {
@@ -77,7 +80,7 @@ def _run_encoder(engine: Engine, spec: EncoderInputSpec, given: Mapping[str, Any
 def _choose_positions(bundle: Bundle, spec: TextSpec, given: Any, mask: np.ndarray, past: int) -> np.ndarray:
     """Validate the `given` position ids, or else count them as the PyTorch model does."""
     if given is not None:
-        if not bundle.named(bundle.decoder, Role.POSITIONS):
+        if not bundle.named(bundle.decoder, Role.POSITIONS, Role.POSITION_AXES):
             raise Error("This graph takes no position ids; it counts positions itself. Leave them out.")
         return inputs.validate_position_ids(given, mask[:, past:].shape)
     if spec.default_positions is None:

@@ -258,6 +258,7 @@ class Session(Displayable):
 
         Args:
             inputs: A text, a chat, audio or an image, or a list of them. Leave it out to pass `input_ids=` instead.
+                For a model that reads both, a chat may hold images or audio, and a text takes `images=` or `audio=`.
             **kwargs: transformers' generation settings, such as `max_new_tokens` and `num_beams`. Each is honoured,
                 or refused by name.
 

@@ -7,6 +7,7 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.tasks.causal_lm import CausalLMTask
 from nbtools.tasks.extracted_module import ExtractedModuleTask
 from nbtools.tasks.forward import ForwardTask
+from nbtools.tasks.multimodal import MultimodalTask
 from nbtools.tasks.onnx_file import OnnxFileTask
 from nbtools.tasks.seq2seq import Seq2SeqTask
 from nbtools.tasks.task import Task
@@ -14,6 +15,7 @@ from nbtools.tasks.text_to_audio import TextToAudioTask
 
 TASKS: dict[str, type[Task]] = {
     "causal_lm": CausalLMTask,
+    "multimodal": MultimodalTask,
     "seq2seq": Seq2SeqTask,
     "text_to_audio": TextToAudioTask,
     "forward": ForwardTask,

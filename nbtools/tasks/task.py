@@ -100,6 +100,11 @@ class Task(ABC):
         return None
 
     @property
+    def media_kind(self) -> InputKind | None:
+        """What a prompt may hold beside its text."""
+        return None
+
+    @property
     def speaker_embedding_size(self) -> int:
         """The length of the voice's embedding, for a model that needs one."""
         return 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -116,7 +116,6 @@ class TextGenerationTask(ExportedTask):
     ) -> Samples:
         generator, spec = self._choose_generator(context.engines.get_single_file(bundle)), bundle.text_spec
         from nbtools.generation.limits import check_size
-        from nbtools.parity.cases.text import TextCases
         from nbtools.parity.text import comparison, in_graph
 
         request = comparison.build_parity_request(
@@ -130,22 +129,24 @@ class TextGenerationTask(ExportedTask):
             measured = comparison.compare_searches(generator, self.generator, engine, model, request, measured)
         is_default = inputs is None and generator.input_names[0] not in keywords
 
-        def build_cases(targets: Targets, is_real_text: bool) -> Iterable[ParityCase]:
-            return TextCases(bundle.inside, model, self.configs.tokenizer, is_real_text).build(targets)
-
         def rerun(state: Bundle) -> Parity:
             return self._compare_samples(context, state, inputs, model, keywords, budget).parity
 
         return Samples(
             judge_traces(measured, max_kl),
             measured.pairs,
-            build_cases if is_default else None,
+            partial(self._build_cases, bundle.inside, model) if is_default else None,
             is_lossy=max_kl is not None,
             max_kl=max_kl,
             vocab_sizes=self._list_vocab_sizes(),
             positions=spec.declared_positions,
             rerun=None if measured.differing_settings else rerun,
         )
+
+    def _build_cases(self, bundle: Bundle, model: Any, targets: Targets, is_real_text: bool) -> Iterable[ParityCase]:
+        from nbtools.parity.cases.text import TextCases
+
+        return TextCases(bundle, model, self.configs.tokenizer, is_real_text).build(targets)
 
     def _list_vocab_sizes(self) -> list[int]:
         return [self.start.text_spec.vocab_size]

@@ -27,7 +27,8 @@ def list_omissions(model: torch.nn.Module, family: Family, processor: Any) -> It
     config = get_config(model)
     if not family.exports_every_output:
         yield from _note_outputs(model)
-        yield from _note_towers(model)
+        if "text-generation" in family.tasks:
+            yield from _note_towers(model)
     elif getattr(config, "output_attentions", False) and get_attention_implementation(config) != "eager":
         yield (
             "The config has output_attentions=True, and the export leaves those outputs out, since PyTorch computes "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +11,7 @@ import sympy
 import torch
 
 from nbtools.base.errors import Error
-from nbtools.compat.torch_export import disable_fake_tensor_cache
+from nbtools.compat.torch_export import disable_fake_tensor_cache, propagate_real_tensors
 from nbtools.conversion.plan import PartPlan, build_inputs
 from nbtools.conversion.quiet import quiet
 from nbtools.conversion.source_location import track_modules
@@ -64,6 +65,7 @@ def capture(model: torch.nn.Module, part: PartPlan, decisions: Sequence[CopyDeci
         quiet("torch.fx.experimental.symbolic_shapes"),
         # With so few blocks the cache is hardly ever hit, and filling it takes two fifths of the time.
         disable_fake_tensor_cache(),
+        follow_values(part),
         torch.no_grad(),
     ):
         program = torch.export.export(wrapper, tensors, dynamic_shapes=(dynamic,), strict=False)
@@ -71,6 +73,11 @@ def capture(model: torch.nn.Module, part: PartPlan, decisions: Sequence[CopyDeci
     _refuse_frozen(program, traced, assumptions)
     notes = tuple(note for decision in decisions for note in decision.notes)
     return Captured(part, program, traced, stacks, assumptions, weights, notes)
+
+
+def follow_values(part: PartPlan) -> AbstractContextManager[None]:
+    """Return the context in which a graph that reads sizes from values is traced, and is later traced again."""
+    return propagate_real_tensors() if part.reads_sizes_from_values else nullcontext()
 
 
 class _GuardLog:

@@ -13,7 +13,7 @@ from nbtools.base import progress
 from nbtools.base.errors import Error, summarize_error
 from nbtools.conversion.plan import PartPlan
 from nbtools.conversion.source_location import format_location, format_source_line, list_causes
-from nbtools.conversion.tracing.capture import PATCH_ADVICE, Captured
+from nbtools.conversion.tracing.capture import PATCH_ADVICE, Captured, follow_values
 from nbtools.conversion.tracing.exporter import export_program
 from nbtools.conversion.tracing.wrapper import PREFIX
 from nbtools.graph import exporter_metadata
@@ -28,7 +28,8 @@ def translate(captured: Captured, opset: int) -> tuple[ir.Model, list[str]]:
     """Return the raw ONNX model, and a note for each fallback that the exporter took."""
     progress.report(f"translating the {captured.part.name}")
     try:
-        model, notes = export_program(captured.program, opset, captured.part.name)
+        with follow_values(captured.part):
+            model, notes = export_program(captured.program, opset, captured.part.name)
     except Exception as error:
         raise _explain_translation_error(error) from error
     if model.opset_imports[""] != opset:

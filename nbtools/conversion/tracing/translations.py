@@ -53,7 +53,15 @@ def _searchsorted(
     return op.Cast(op.Reshape(found, op.Shape(self)), to=ir.DataType.INT32 if out_int32 else ir.DataType.INT64)
 
 
-_TRANSLATIONS: dict[Any, Callable[..., Any]] = {aten.cummax.default: _cummax, aten.searchsorted.Tensor: _searchsorted}
+def _bucketize(self: Any, boundaries: Any, out_int32: bool = False, right: bool = False) -> Any:
+    return _searchsorted(boundaries, self, out_int32, right)
+
+
+_TRANSLATIONS: dict[Any, Callable[..., Any]] = {
+    aten.bucketize.Tensor: _bucketize,
+    aten.cummax.default: _cummax,
+    aten.searchsorted.Tensor: _searchsorted,
+}
 
 
 def find_translations(program: ExportedProgram) -> dict[Any, Callable[..., Any]]:

@@ -33,7 +33,9 @@ from nbtools.conversion.verification.lockstep import (
 )
 from nbtools.conversion.verification.oracle import Oracle
 from nbtools.data.cases import LONG_TEXT, build_mask
+from nbtools.data.dummy_media import draw_prompts
 from nbtools.data.inputs import compute_position_ids
+from nbtools.data.media import extend_token_types, replace_generated_placeholders, select_media
 from nbtools.data.metrics import compute_tolerance, needs_float64_check
 from nbtools.generation.generator import GeneratorFactory
 from nbtools.generation.settings import find_refused_settings, without_tuning
@@ -47,6 +49,7 @@ _PROMPT, _FEW_NEW_TOKENS, _MANY_NEW_TOKENS = 9, 3, 16
 # A case for a threshold starts this far below it, and ends as far above.
 _MARGIN = 2
 _SHORTEST_LONG_TEXT = 256
+_MEDIA, _ITEMS_BY_ROW = "images_or_recordings", (2, 0, 1)
 # These settings only end a search early. The first depends on the clock, and the second needs a tokenizer.
 _DISABLED_SETTINGS = ("max_time", "stop_strings")
 
@@ -104,6 +107,9 @@ def _plan_cases(model: torch.nn.Module, text: TextSpec) -> tuple[list[Case], lis
     # An encoder with a fixed input size is expensive for each row, and has no padding to test.
     rows = 3 if is_cheap else 1 if encoder_input and not encoder_input.is_masked else 2
     cases = [make_case(rows, 1 if encoder_input else _PROMPT, _MANY_NEW_TOKENS if is_cheap else _FEW_NEW_TOKENS)]
+    if text.media:
+        sizes = {BATCH: len(_ITEMS_BY_ROW), _MEDIA: sum(_ITEMS_BY_ROW), NEW_TOKENS: _FEW_NEW_TOKENS}
+        cases.append(Case(sizes, padded=True))
     notes = []
     for length in (length for length in text.thresholds if length < (max_positions or np.inf)):
         if length > targeted:
@@ -141,6 +147,9 @@ class _GenerateComparison:
         inputs = self._make_inputs(case)
         new = case.size(NEW_TOKENS)
         settings = {**self._settings, "max_new_tokens": new}
+        if _MEDIA in case.sizes:
+            # `forward` explains a failure, and takes the images of one sequence for each prompt.
+            settings |= {"num_beams": 1, "num_return_sequences": 1}
         check, steps = self._compare(case, inputs, settings)
         # Every row may have ended early. A short case needs one step with the KV cache, and a longer one every step.
         if 0 < steps < (new if new > _FEW_NEW_TOKENS else min(new, 2)):
@@ -148,6 +157,8 @@ class _GenerateComparison:
         return check
 
     def _make_inputs(self, case: Case) -> dict[str, np.ndarray]:
+        if _MEDIA in case.sizes:
+            return draw_prompts(self._text, _ITEMS_BY_ROW)
         encoder_input = self._text.encoder_input
         shape = case.size(BATCH), case.size(LENGTH)
         token_ids = np.random.default_rng(shape).integers(0, self._text.vocab_size, shape)
@@ -184,13 +195,15 @@ class _GenerateComparison:
     def _build_forward_inputs(self, inputs: Mapping[str, np.ndarray], step: SearchStep) -> dict[str, np.ndarray]:
         """Build the inputs with which `forward`, without a KV cache, gives the logits of `step`."""
         rows, length = step.token_ids.shape
-        repeated = {name: array.repeat(rows // len(array), axis=0) for name, array in inputs.items()}
+        media = select_media(self._text, inputs)
+        repeated = {name: each.repeat(rows // len(each), axis=0) for name, each in inputs.items() if name not in media}
         if self._text.encoder_input:
             return {**repeated, "decoder_input_ids": step.token_ids}
         mask = repeated["attention_mask"]
         mask = np.pad(mask, ((0, 0), (0, length - mask.shape[1])), constant_values=1)
         bundle = self._engine.bundle
-        one_pass = {"input_ids": step.token_ids, "attention_mask": mask}
+        token_ids = replace_generated_placeholders(self._text, media, step.token_ids, inputs["input_ids"].shape[1])
+        one_pass = {"input_ids": token_ids, "attention_mask": mask, **extend_token_types(self._text, media, length)}
         if bundle.named(bundle.decoder, Role.POSITIONS) and self._text.generate_positions == "mask":
             one_pass["position_ids"] = compute_position_ids(mask)
         return one_pass

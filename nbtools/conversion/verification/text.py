@@ -47,7 +47,7 @@ def verify_text(export: TracedExport, create_generator: GeneratorFactory) -> tup
         notes += untried
     if finished is not export.traced:
         engine = Engine(finished, FOR_A_FEW_RUNS)
-    if len(finished) > 1:
+    if finished.text_spec.encoder_input and len(finished) > 1:
         checks.append(_verify_together(oracle, engine, plan.parts[0], finished.text_spec))
     text = replace(
         finished.text_spec, has_position_table=has_table, verified_limits=_find_verified_limits(captured, has_table)
@@ -59,7 +59,8 @@ def verify_text(export: TracedExport, create_generator: GeneratorFactory) -> tup
 def _find_verified_limits(captured: Mapping[str, Captured], has_table: bool) -> dict[Limit, int]:
     """Find the sizes beyond which the model may take a branch that was not traced. The runtime refuses those."""
     limits: dict[Limit, int] = {}
-    for each in captured.values():
+    # The limits are on tokens. Of an image's size that was too large to try, there is a note.
+    for each in (each for each in captured.values() if each.part.inputs[0].role != Role.MEDIA):
         for axis, size in find_untried_sizes(each, has_table).items():
             name = _LIMIT_NAMES.get(axis, "length")
             limits[name] = min(size - 1, limits.get(name, size))

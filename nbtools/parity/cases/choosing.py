@@ -8,14 +8,21 @@ from typing import NamedTuple
 
 from nbtools.base.wording import format_count
 from nbtools.bundle.bundle import Bundle
-from nbtools.data.cases import LONG_CASE, LONG_TEXT, MEDIUM_CASE, MOST_ROWS, SHORT_CASES, CaseShape
-from nbtools.graph.weights import tensors_by_part
+from nbtools.data.cases import (
+    LONG_CASE,
+    LONG_TEXT,
+    MEDIUM_CASE,
+    MOST_ROWS,
+    SHORT_CASES,
+    CaseShape,
+    count_parameters,
+    is_large,
+)
 from nbtools.parity.cases.targets import Targets
 
 # Work is parameters times positions. On two cores the first takes a few seconds, and the second well under one.
 _MAX_WORK = 2e11
 _MAX_LARGE_BATCH_WORK = 4e9
-_MANY_PARAMETERS = 1e8
 _MIN_CASES = 2
 _MAX_TARGET_LENGTH = 4200
 # An encoder of images or audio turns about this many input values into one position.
@@ -38,7 +45,7 @@ def choose_cases(
     A model that `reads_text` gets the short ones, and a model of images or audio as many as the budget allows.
     `positions_per_row` estimates how many positions the model computes for one row of a case.
     """
-    parameters = _count_parameters(bundle)
+    parameters = count_parameters(bundle)
 
     def estimate_work(case: CaseShape) -> float:
         return parameters * case.rows * positions_per_row(case)
@@ -75,15 +82,6 @@ def choose_cases(
         case = CaseShape(rows=1, length=3, past=max(1, length - 1))
         if is_needed and length < _MAX_TARGET_LENGTH and estimate_work(case) <= 2 * _MAX_WORK:
             yield ChosenCase(case)
-
-
-def is_large(bundle: Bundle) -> bool:
-    """Whether each pass of the model takes so long that parity should run none that it can do without."""
-    return _count_parameters(bundle) > _MANY_PARAMETERS
-
-
-def _count_parameters(bundle: Bundle) -> int:
-    return max(1, sum(tensor.size for _, _, tensor in tensors_by_part(bundle)))
 
 
 def describe_case(rows: int, sizes: list[str], padding: str, token: int | None = None) -> str:

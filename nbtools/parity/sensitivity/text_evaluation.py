@@ -105,5 +105,5 @@ def _generate_pass(generator: Generator, engine: Engine, encoder_input: Any) -> 
     request = build_parity_request(generator, replace(engine.bundle, lossy=True), encoder_input, {"num_beams": 1})
     request = generator.comparable(request)
     return TeacherForcing.from_generation(
-        generator.run(generator.adapter(engine), request).sequences, request, engine.bundle
+        generator.run(generator.adapter(engine), request).sequences, request, engine.bundle, None, generator
     )

@@ -18,12 +18,13 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from nbtools.base.errors import Error, summarize_error
 from nbtools.bundle.bundle import Bundle
+from nbtools.data.cases import is_large
+from nbtools.data.media_pictures import render_prompts
 from nbtools.data.metrics import absolute_errors, compute_tolerance, kl_divergence
 from nbtools.generation.generator import Generator
 from nbtools.generation.request import Request
 from nbtools.generation.result import Generation
 from nbtools.graph.upcasting import find_rounding
-from nbtools.parity.cases.choosing import is_large
 from nbtools.parity.measurements import GenerationComparison, TextDivergence, Trace
 from nbtools.parity.text.in_graph import get_max_new_tokens
 from nbtools.parity.text.samples import NEW_TOKENS, build_default_inputs, fit_new_tokens
@@ -165,7 +166,7 @@ def _measure_traces(
         actual = replace(
             actual, sequences=actual.sequences[:1].repeat(len(expected.sequences), 0), sequences_scores=None
         )
-    test_case = TeacherForcing.from_generation(expected.sequences, request, engine.bundle, reference)
+    test_case = TeacherForcing.from_generation(expected.sequences, request, engine.bundle, reference, generator)
     tokens, mask = test_case.tokens, test_case.mask
     width = test_case.prefill_length
     sides = test_case.expected(), test_case.actual(engine)
@@ -176,6 +177,7 @@ def _measure_traces(
     # A graph with last-token logits gives none for the earlier tokens of the prompt.
     first = tokens.shape[1] - actual_logits.shape[1]
     traces = []
+    pictures = render_prompts(engine.bundle.text_spec, request.inputs)
     both_texts = zip(request.new_tokens(expected.sequences), request.new_tokens(actual.sequences), strict=True)
     for row, new_ids in enumerate(both_texts):
         positions = first + np.flatnonzero(mask[row, first : width + len(new_ids[0])])
@@ -193,6 +195,7 @@ def _measure_traces(
             scores=_get_beam_scores(expected, actual, row),
             prompt=_describe_prompt(test_case, row, generator.configs.tokenizer),
             reached_limit=any((expected.reached_limit or [])[row : row + 1]),
+            picture=pictures.get(row),
         )
         traces.append(trace)
     settings = find_differing_settings(

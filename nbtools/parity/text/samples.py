@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from nbtools.bundle.bundle import Bundle
+from nbtools.data.chats import build_chats, process_chats
 from nbtools.data.dummy_inputs import draw_encoder_input
+from nbtools.data.dummy_media import draw_prompts
 from nbtools.data.samples import PARITY_PROMPTS, render_text, sample_audio
 from nbtools.data.text import tokenize
 from nbtools.generation.generator import Generator
@@ -15,6 +17,7 @@ from nbtools.generation.request import Request
 from nbtools.runtime.layout import get_capacity
 
 NEW_TOKENS = 16
+MEDIA_QUESTIONS = {"image": "What does the picture say?", "audio": "What do you hear?"}
 _RANDOM_LENGTH = 24
 
 
@@ -23,6 +26,8 @@ def build_default_inputs(generator: Generator, bundle: Bundle) -> Any:
     spec = generator.spec
     processor = generator.configs.processor
     encoder_input = spec.encoder_input
+    if spec.media:
+        return _build_media_prompts(generator, spec.media.kind)
     if encoder_input is None:
         return _build_prompts(
             generator, spec.vocab_size, get_capacity(bundle).longest(spec.declared_positions), pad_left=True
@@ -46,6 +51,20 @@ def fit_new_tokens(wanted: int, request: Request, generator: Generator, bundle: 
     taken = generator.max_prefix_length if request.prompt is None else request.prompt.shape[1]
     longest = get_capacity(bundle.inside).longest(generator.spec.declared_positions) or 2**31
     return max(1, min(wanted, longest - taken))
+
+
+def _build_media_prompts(generator: Generator, kind: str) -> dict[str, Any]:
+    """Build a chat about a picture or a recording, and one of text alone. With no chat template, draw dummy inputs."""
+    processor = generator.configs.processor
+    if not (hasattr(processor, "tokenizer") and processor.chat_template):
+        return draw_prompts(generator.spec, [1, 0])
+    # A wide picture, which a processor cuts into few tiles.
+    media = (
+        render_text(PARITY_PROMPTS[1])
+        if kind == "image"
+        else sample_audio(processor.feature_extractor.sampling_rate)[0]
+    )
+    return process_chats(build_chats([MEDIA_QUESTIONS[kind], PARITY_PROMPTS[0]], [media, None], kind), processor, kind)
 
 
 def _build_prompts(generator: Generator, vocab_size: int, longest: int | None, pad_left: bool) -> dict[str, np.ndarray]:

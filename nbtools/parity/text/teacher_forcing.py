@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -18,12 +19,14 @@ from nbtools.bundle.roles import Port, Role
 from nbtools.compat import transformers_caches
 from nbtools.conversion.precision import in_float64, measure_rounding_error
 from nbtools.data.inputs import compute_position_ids
+from nbtools.data.media import Arrays, extend_token_types, replace_generated_placeholders, select_media
+from nbtools.generation.generator import Generator
 from nbtools.generation.request import Request
 from nbtools.parity.case import Outputs, Pair
 from nbtools.parity.measurements import KL
 from nbtools.patching import apply_patches
 from nbtools.patching.inference import inference_mode
-from nbtools.runtime.decoder import Decoder, encode
+from nbtools.runtime.decoder import Decoder, EncoderState, encode
 from nbtools.runtime.engine import Engine
 
 _ENCODER_OUTPUT = "encoder_last_hidden_state"
@@ -48,12 +51,20 @@ class TeacherForcing:
     """Whether to ask for the last position's logits alone, as generation does."""
     as_beams: bool = False
     """Whether the rows share their prefill, and change places before the last step, as beams do."""
+    media: Arrays = field(default_factory=dict)
+    """The images or audio of a multimodal prompt, with its token types."""
+    encode_media: Callable[[Engine], EncoderState] | None = None
 
     measure = KL
 
     @classmethod
     def from_generation(
-        cls, sequences: np.ndarray, request: Request, bundle: Bundle, model: torch.nn.Module | None = None
+        cls,
+        sequences: np.ndarray,
+        request: Request,
+        bundle: Bundle,
+        model: torch.nn.Module | None,
+        generator: Generator,
     ) -> TeacherForcing:
         """Build the case from the `sequences` that `request` generated.
 
@@ -62,7 +73,8 @@ class TeacherForcing:
         spec = bundle.text_spec
         rows = len(sequences)
         prefill_length = request.prompt_width(sequences)
-        inputs = {name: np.repeat(array, rows // len(array), axis=0) for name, array in request.inputs.items()}
+        media = select_media(spec, request.inputs)
+        inputs = {name: each.repeat(rows // len(each), 0) for name, each in request.inputs.items() if name not in media}
         mask = np.ones_like(sequences)
         if (given := inputs.get("decoder_attention_mask" if spec.encoder_input else "attention_mask")) is not None:
             mask[:, prefill_length - given.shape[1] : prefill_length] = given
@@ -71,7 +83,10 @@ class TeacherForcing:
         }
         # Generation never feeds its last token, which may therefore lie beyond the position table.
         end = -1 if spec.has_position_table and mask.sum(axis=1).max() > (spec.declared_positions or 0) else None
-        return cls(sequences[:, :end], mask[:, :end], encoder_inputs, prefill_length, model, bundle)
+        tokens = replace_generated_placeholders(spec, media, sequences[:, :end], prefill_length)
+        encode_media = partial(generator.encode_media, inputs=request.inputs) if media else None
+        case = cls(tokens, mask[:, :end], encoder_inputs, prefill_length, model, bundle)
+        return replace(case, media=media, encode_media=encode_media)
 
     @property
     def masks(self) -> list[np.ndarray]:
@@ -103,6 +118,7 @@ class TeacherForcing:
         """Run the prefill and then each decode step. With last-token logits, each pass gives one position."""
         rows = len(self.tokens)
         context = encode(engine, *self.encoder_inputs.values()) if self.encoder_inputs else None
+        context = self.encode_media(engine) if self.encode_media else context
         decoder = Decoder(engine, context, copies=rows if self.as_beams else 1, last_only=self.last_logits_only)
         positions = compute_position_ids(self.mask)
         pieces = []
@@ -143,7 +159,8 @@ class TeacherForcing:
             return {**outputs, "logits": outputs["logits"][self.mask == 1]}
 
         def run(model: torch.nn.Module) -> Outputs:
-            return at_real_tokens(replace(self, model=model, encoder_inputs=in_float64(self.encoder_inputs)).expected())
+            inputs, media = in_float64(self.encoder_inputs), in_float64(self.media)
+            return at_real_tokens(replace(self, model=model, encoder_inputs=inputs, media=media).expected())
 
         return measure_rounding_error(self.model, run, at_real_tokens(expected))
 
@@ -201,7 +218,11 @@ class TeacherForcing:
         assert self.model is not None
         prefix = "decoder_" if self.encoder_inputs else ""
         inputs = {f"{prefix}input_ids": self.tokens[:, start:end], f"{prefix}attention_mask": self.mask[:, :end]}
-        if self.bundle and self.bundle.named(self.bundle.decoder, Role.POSITIONS):
+        if self.bundle and self.media and start == 0:
+            inputs |= extend_token_types(self.bundle.text_spec, self.media, end)
+        # With multimodal RoPE, the model works out the positions of a prompt with images by itself.
+        roles = [Role.POSITIONS, *([] if self.media else [Role.POSITION_AXES])]
+        if self.bundle and self.bundle.named(self.bundle.decoder, *roles):
             inputs[f"{prefix}position_ids"] = compute_position_ids(self.mask)[:, start:end]
         tensors = {name: torch.tensor(array) for name, array in (self.encoder_inputs | inputs).items()}
         return self.model(**tensors, **more, return_dict=True)

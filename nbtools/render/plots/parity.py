@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _WIDTH = 11
 _MAX_TOKENS = 56
 _LINE_LENGTH = 112
+_LINE_LENGTH_BESIDE_PICTURE = 84
 _MIN_ERROR = 1e-8
 _MIN_KL = 1e-14
 
@@ -45,7 +46,12 @@ def plot_parity(parity: Parity, row: int | None) -> Plot:
 
 def _draw_trace(figure: Plot, trace: Trace) -> None:
     """Draw the logit error and the KL at each position, and the two texts below them."""
-    error_axes, kl_axes, text_axes = figure.subplots(3, 1, height_ratios=(3, 2, 2.4))
+    grid = figure.add_gridspec(3, 2, height_ratios=(3, 2, 2.4), width_ratios=(1, 4))
+    error_axes, kl_axes = figure.add_subplot(grid[0, :]), figure.add_subplot(grid[1, :])
+    text_axes = figure.add_subplot(grid[2, :] if trace.picture is None else grid[2, 1])
+    if trace.picture is not None:
+        picture_axes = figure.add_subplot(grid[2, 0], xticks=[], yticks=[])
+        picture_axes.imshow(trace.picture)
     shown = _choose_positions(trace)
     colours = [GREY if position < trace.prompt_length else BLUE for position in shown]
     bar_colours = [
@@ -84,9 +90,10 @@ def _draw_texts(axes: Axes, trace: Trace) -> None:
     ]
     start = max(0, divergence.index - 8) if divergence and divergence.index > 12 else 0
     x, line = 0, 0
+    line_length = _LINE_LENGTH if trace.picture is None else _LINE_LENGTH_BESIDE_PICTURE
     for index in range(start, count):
         width = max(map(len, columns[index])) + 1
-        x, line = (0, line + 1) if x + width > _LINE_LENGTH else (x, line)
+        x, line = (0, line + 1) if x + width > line_length else (x, line)
         if line == 2:
             break
         is_first = divergence is not None and index == divergence.index
@@ -105,7 +112,7 @@ def _draw_texts(axes: Axes, trace: Trace) -> None:
             f"the margin between the top two candidates was {divergence.margin:.2g}"
         )
     axes.set_title(caption, loc="left", fontsize=10)
-    axes.set(xlim=(0, _LINE_LENGTH), ylim=(3.9, -0.9))
+    axes.set(xlim=(0, line_length), ylim=(3.9, -0.9))
     axes.axis("off")
 
 

@@ -120,6 +120,11 @@ def require_text_generation(editor: BundleEditor) -> bool:
     """Tell whether the model generates text. If it does not, record why the surgery is skipped."""
     if not (generates_text := find_task(editor.bundle).generates_text):
         editor.skip("it is no export of a model that generates text")
+    elif media := editor.bundle.text_spec.media:
+        raise Error(
+            f"A single file starts from token ids alone, and this model's prompts may hold {media.values}. Keep its "
+            "three graphs, which generate() runs."
+        )
     return generates_text
 
 

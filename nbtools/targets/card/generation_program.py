@@ -33,7 +33,7 @@ def can_write_generation_program(bundle: Bundle) -> bool:
     """Whether every input has a role. A user's own surgery may have added one that has none, or taken the logits."""
     ports = [bundle.ports.get(part, {}).get(name_of(v)) for part in bundle for v in required_inputs(bundle[part].graph)]
     has_logits = any(bundle.named(part, *LOGITS) for part in bundle)
-    return has_logits and all(port and not is_stacked(port) for port in ports)
+    return has_logits and not bundle.text_spec.media and all(port and not is_stacked(port) for port in ports)
 
 
 def write_generation_program(bundle: Bundle) -> str:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from nbtools.base.errors import Error, explain_errors
 from nbtools.base.paths import as_path
+from nbtools.data.chats import MEDIA_KEYWORDS
 from nbtools.session.session import Session
 from nbtools.widgets.workbench.dom.elements import Element
 from nbtools.widgets.workbench.recorder import CodeArgument, format_call
@@ -30,6 +33,24 @@ def read_inputs(state: WorkbenchState, session: Session, name: str) -> list[str]
     kind = session.task.input_kind
     lines = [line for line in state.fields.get(name, "").split("\n") if kind and line.strip()]
     return lines if kind == "text" else [line.strip() for line in lines]
+
+
+def media_field(state: WorkbenchState, session: Session) -> Element | None:
+    """Build the text area for the files that go with each prompt, or return `None` if a prompt is only text."""
+    if not (kind := session.task.media_kind):
+        return None
+    label = f"{INPUT_LABELS[kind]}, one on each line"
+    return state.field("media", label, wide=True, lines=2, placeholder="Each prompt is asked about all of them.")
+
+
+def read_media(state: WorkbenchState, session: Session, prompts: Sequence[str]) -> dict[str, list[Any]]:
+    """Return the paths in the media field as keyword arguments, with all of them for each of `prompts`."""
+    paths = [line.strip() for line in state.text("media").split("\n") if line.strip()]
+    if not (paths and (kind := session.task.media_kind)):
+        return {}
+    if not prompts:
+        raise Error(f"The {kind} needs a question. Fill in {INPUT_LABELS['text']!r} too.")
+    return {MEDIA_KEYWORDS[kind]: [paths] * len(prompts) if prompts[1:] else paths}
 
 
 def reference_field(state: WorkbenchState, session: Session) -> Element:

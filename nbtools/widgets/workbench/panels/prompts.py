@@ -17,8 +17,10 @@ from nbtools.widgets.workbench.dom.elements import Child, Element, box, button, 
 from nbtools.widgets.workbench.panels.fields import (
     INPUT_LABELS,
     inputs_field,
+    media_field,
     parse_count,
     read_inputs,
+    read_media,
     read_reference,
     read_speaker,
     reference_field,
@@ -92,6 +94,7 @@ class PromptPanel:
         )
         return [
             box("row", prompts, *settings, speaker_field(state, self._session)),
+            box("row", media) if (media := media_field(state, self._session)) else None,
             box("row", generate, compare, other),
         ]
 
@@ -124,7 +127,8 @@ class PromptPanel:
         }
         if prompts and self._runs_to_eos and "max_new_tokens" not in settings:
             settings = {"max_new_tokens": choose_token_limit(self._session.bundle), **settings}
-        return [prompts] if prompts[1:] else prompts, {**settings, **read_speaker(self._state, self._session)}
+        extras = {**read_speaker(self._state, self._session), **read_media(self._state, self._session, prompts)}
+        return [prompts] if prompts[1:] else prompts, {**settings, **extras}
 
     def _generate(self) -> None:
         inputs, settings = self._read_arguments()

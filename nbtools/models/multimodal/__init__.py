@@ -1,0 +1,1 @@
+"""Decoders whose prompts may hold images or audio."""

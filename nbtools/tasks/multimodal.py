@@ -1,0 +1,85 @@
+"""A decoder whose prompts may hold images or audio: an encoder, an embedding graph, and a decoder on embeddings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+from nbtools.base.errors import Error
+from nbtools.base.imports import preload
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.specs import MediaSpec, TextSpec
+from nbtools.data import inputs as checks
+from nbtools.data.dummy_media import draw_prompts
+from nbtools.parity.case import ParityCase
+from nbtools.parity.cases.targets import Targets
+from nbtools.runtime.decoder import Decoder, EncoderState
+from nbtools.runtime.engine import Engine
+from nbtools.runtime.media import encode_media
+from nbtools.runtime.text_pass import run_text_pass
+from nbtools.tasks.causal_lm import CausalLMTask
+from nbtools.tasks.task import InputKind, Keywords
+
+if TYPE_CHECKING:
+    from nbtools.generation.multimodal import MultimodalGenerator
+
+
+class MultimodalTask(CausalLMTask):
+    """A causal language model that also reads images or audio."""
+
+    @property
+    def media_kind(self) -> InputKind:
+        return self._media.kind
+
+    @property
+    def _media(self) -> MediaSpec:
+        media = self.start.text_spec.media
+        assert media is not None
+        return media
+
+    @property
+    def _generator(self) -> MultimodalGenerator:
+        return cast("MultimodalGenerator", self.generator)
+
+    def create_generator(self, spec: TextSpec) -> MultimodalGenerator:
+        preload("nbtools.generation.multimodal")
+        from nbtools.generation.multimodal import MultimodalGenerator
+
+        return MultimodalGenerator(spec, self.configs)
+
+    def _run(self, engine: Engine, inputs: Keywords) -> dict[str, Any]:
+        media = self._media
+        own = {name: inputs[name] for name in (*media.input_names, *media.token_type_inputs) if name in inputs}
+        rest = {name: value for name, value in inputs.items() if name not in own}
+        has_cache = bool(rest.keys() & {"cache", "past_key_values"})
+        if has_cache and own:
+            raise Error(f"run() takes {min(own)} only without a cache. Pass the whole prompt at once.")
+        if media.position_axes and has_cache and "position_ids" not in rest:
+            raise Error("An image in the cache shifts this model's later positions. Pass position_ids=.")
+        if media.position_axes and media.values in own and "position_ids" in rest:
+            raise Error(f"With {media.values}, this model's positions are computed for you. Leave position_ids= out.")
+        if not own or "input_ids" not in rest:
+            return run_text_pass(engine, rest)
+        token_ids = checks.validate_prompt_ids("input_ids", rest["input_ids"], engine.bundle.text_spec)
+        mask = checks.validate_attention_mask("attention_mask", rest.get("attention_mask"), token_ids.shape)
+        arrays = {
+            "input_ids": token_ids,
+            "attention_mask": mask,
+            **self._generator.validate_media_inputs(token_ids, own),
+        }
+        return run_text_pass(engine, rest, self._generator.encode_media(engine, arrays))
+
+    def _build_cases(self, bundle: Bundle, model: Any, targets: Targets, is_real_text: bool) -> Iterator[ParityCase]:
+        from nbtools.parity.cases.media import build_media_cases
+
+        # A lossy budget is for real pictures, and noise suffers far more from quantization.
+        if not is_real_text:
+            yield from build_media_cases(bundle, model, self._generator)
+        yield from super()._build_cases(bundle, model, targets, is_real_text)
+
+    def run_calibration(self, engine: Engine, texts: Sequence[str] | None) -> None:
+        super().run_calibration(engine, texts)
+        inputs = draw_prompts(engine.bundle.text_spec, [1])
+        context = EncoderState()
+        context.media = encode_media(engine, inputs, None)
+        Decoder(engine, context).step(inputs["input_ids"])
