@@ -195,7 +195,7 @@ def test_outputs_and_towers_that_are_left_out_are_named():
     assert "leaves out the model's value" in loaded(WithValue(build_tiny_config("gpt2"))).notes[0]
     for name in ("gpt2", "t5", "sentence-transformers"):
         assert "output_hidden_states=True" in loaded(nb.tiny(name, output_hidden_states=True)).notes[0]
-    assert "the vision tower (model.vision_tower)" in loaded(tiny_gemma3()).notes[0]
+    assert "the vision tower (model.vision_tower)" in loaded(tiny_gemma3(), task="text-generation").notes[0]
 
 
 def test_attentions_are_exported_or_named(tmp_path):
@@ -210,7 +210,7 @@ def test_attentions_are_exported_or_named(tmp_path):
 def test_a_decoder_with_a_vision_tower_needs_only_its_tokenizer(tmp_path):
     tiny_gemma3().save_pretrained(tmp_path)
     build_byte_tokenizer().save_pretrained(tmp_path)
-    result = loaded(tmp_path)
+    result = loaded(tmp_path, task="text-generation")
     assert result.processor("Hi")["input_ids"] == build_byte_tokenizer()("Hi")["input_ids"]
     assert "the vision tower (model.vision_tower)" in result.notes[0]
     assert result.family.plan(result.model, Options()).parts[0].stacks == ("model.language_model.layers",)

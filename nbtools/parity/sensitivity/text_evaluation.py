@@ -10,13 +10,14 @@ import numpy as np
 
 from nbtools.base.errors import Error
 from nbtools.bundle.roles import Role
+from nbtools.data.chats import has_media
 from nbtools.data.inputs import as_array, validate_token_id_array
 from nbtools.data.samples import HELD_OUT_TEXTS, RANKING_TEXTS
 from nbtools.data.text import is_batch, is_text, tokenize
 from nbtools.generation.generator import Generator
 from nbtools.parity.sensitivity.evaluation_set import EvaluationSet
 from nbtools.parity.text.comparison import build_parity_request
-from nbtools.parity.text.samples import build_default_inputs
+from nbtools.parity.text.samples import build_default_inputs, build_media_prompts
 from nbtools.parity.text.teacher_forcing import TeacherForcing
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.layout import get_capacity
@@ -37,11 +38,19 @@ def build_teacher_forcings(
             _build_default_encoder_inputs(generator, engine, is_held_out) if inputs is None else _split_batch(inputs)
         )
         return [_generate_pass(generator, engine, encoder_input) for encoder_input in encoder_inputs]
+    media = generator.spec.media
+    if media and isinstance(inputs, Mapping) and media.values in inputs:
+        return [_generate_pass(generator, engine, inputs)]
+    if media and has_media(inputs, generator.configs.processor):
+        return [_generate_pass(generator, engine, chat) for chat in (inputs if is_batch(inputs) else [inputs])]
     rows = _tokenize_built_in(generator, is_held_out) if inputs is None else _tokenize_given(generator, engine, inputs)
     if (count := sum(map(len, rows))) > MAX_POSITIONS:
         raise Error(f"The texts have {count:,} tokens, and the limit is {MAX_POSITIONS:,}. A few hundred are enough.")
     windows = [row[None, start : start + longest] for row in rows for start in range(0, len(row), longest)]
-    return [TeacherForcing(tokens, np.ones_like(tokens), {}, (tokens.shape[1] + 1) // 2) for tokens in windows]
+    passes = [TeacherForcing(tokens, np.ones_like(tokens), {}, (tokens.shape[1] + 1) // 2) for tokens in windows]
+    if media and inputs is None:
+        return [_generate_pass(generator, engine, build_media_prompts(generator, int(is_held_out))), *passes]
+    return passes
 
 
 def build_evaluation_set(passes: Sequence[TeacherForcing], engine: Engine, is_cached: bool) -> EvaluationSet:
@@ -77,7 +86,7 @@ def _tokenize_given(generator: Generator, engine: Engine, inputs: Any) -> list[n
         ids, mask = tokenize(inputs, generator.configs.tokenizer, vocab_size=generator.spec.vocab_size)
         validate_token_id_array("The text", ids, generator.spec.vocab_size)
     else:
-        ids, mask = generator.request(engine.bundle, inputs, {"max_new_tokens": 1}).inputs.values()
+        ids, mask, *_ = generator.request(engine.bundle, inputs, {"max_new_tokens": 1}).inputs.values()
     return [row[is_real == 1] for row, is_real in zip(ids, mask, strict=True)]
 
 

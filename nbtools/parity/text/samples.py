@@ -17,7 +17,7 @@ from nbtools.generation.request import Request
 from nbtools.runtime.layout import get_capacity
 
 NEW_TOKENS = 16
-MEDIA_QUESTIONS = {"image": "What does the picture say?", "audio": "What do you hear?"}
+_MEDIA_QUESTIONS = {"image": "What does the picture say?", "audio": "What do you hear?"}
 _RANDOM_LENGTH = 24
 
 
@@ -27,7 +27,7 @@ def build_default_inputs(generator: Generator, bundle: Bundle) -> Any:
     processor = generator.configs.processor
     encoder_input = spec.encoder_input
     if spec.media:
-        return _build_media_prompts(generator, spec.media.kind)
+        return build_media_prompts(generator, with_text_row=True)
     if encoder_input is None:
         return _build_prompts(
             generator, spec.vocab_size, get_capacity(bundle).longest(spec.declared_positions), pad_left=True
@@ -53,18 +53,20 @@ def fit_new_tokens(wanted: int, request: Request, generator: Generator, bundle: 
     return max(1, min(wanted, longest - taken))
 
 
-def _build_media_prompts(generator: Generator, kind: str) -> dict[str, Any]:
-    """Build a chat about a picture or a recording, and one of text alone. With no chat template, draw dummy inputs."""
-    processor = generator.configs.processor
+def build_media_prompts(generator: Generator, variant: int = 0, with_text_row: bool = False) -> dict[str, Any]:
+    """Build a chat about a picture or a recording. For a model with no chat template, draw dummy inputs."""
+    processor, spec = generator.configs.processor, generator.spec
+    assert spec.media is not None
+    kind = spec.media.kind
     if not (hasattr(processor, "tokenizer") and processor.chat_template):
-        return draw_prompts(generator.spec, [1, 0])
-    # A wide picture, which a processor cuts into few tiles.
-    media = (
-        render_text(PARITY_PROMPTS[1])
-        if kind == "image"
-        else sample_audio(processor.feature_extractor.sampling_rate)[0]
-    )
-    return process_chats(build_chats([MEDIA_QUESTIONS[kind], PARITY_PROMPTS[0]], [media, None], kind), processor, kind)
+        return draw_prompts(spec, [1 + variant, *[0] * with_text_row])
+    if kind == "image":
+        # A wide picture, which a processor cuts into few tiles.
+        media: Any = render_text(PARITY_PROMPTS[1 - variant])
+    else:
+        media = sample_audio(processor.feature_extractor.sampling_rate, variant)[0]
+    chats = build_chats([_MEDIA_QUESTIONS[kind], PARITY_PROMPTS[0]], [media, None], kind)
+    return process_chats(chats[: 1 + with_text_row], processor, kind)
 
 
 def _build_prompts(generator: Generator, vocab_size: int, longest: int | None, pad_left: bool) -> dict[str, np.ndarray]:
