@@ -135,3 +135,9 @@ def has_head(mapping: Any, config: transformers.PreTrainedConfig, classes: Seque
     if not classes:
         return known is not None
     return any(name == getattr(known, "__name__", None) or name.endswith(endings) for name in classes)
+
+
+def is_masked_lm(config: transformers.PreTrainedConfig, classes: Sequence[str]) -> bool:
+    """Check for a masked language model. XLM has one class for this and for generating, and its config decides."""
+    reads_both_ways = not any(getattr(config, name, False) for name in ("causal", "is_decoder", "is_encoder_decoder"))
+    return reads_both_ways and bool(classes) and has_head(transformers.MODEL_FOR_MASKED_LM_MAPPING, config, classes)

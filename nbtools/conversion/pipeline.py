@@ -21,8 +21,10 @@ from nbtools.conversion.plan import Plan, build_inputs
 from nbtools.conversion.source_location import track_modules
 from nbtools.conversion.stages import Stage, Stages
 from nbtools.conversion.tracing import blocks
+from nbtools.conversion.tracing.assumptions import find_pinning_assumption
 from nbtools.conversion.tracing.capture import PATCH_ADVICE, Captured, FrozenSize, capture
 from nbtools.conversion.tracing.cleanup import WeightStore, clean_up
+from nbtools.conversion.tracing.symbolic_len import keep_len_symbolic
 from nbtools.conversion.tracing.translate import translate
 from nbtools.conversion.tracing.wrapper import FlatModel
 from nbtools.conversion.verification.checks import FOR_A_FEW_RUNS, GraphMismatch, Verification, fails_at
@@ -207,12 +209,21 @@ class Pipeline:
     def _capture(self) -> dict[str, Captured]:
         """Trace the patched model with torch.export."""
         captured = {}
-        with apply_patches(inference_mode(self._model)), apply_patches(self.patches.enabled) as hits:
+        with (
+            apply_patches(inference_mode(self._model)),
+            apply_patches(self.patches.enabled) as hits,
+            keep_len_symbolic(self._model),
+        ):
             for part in self.result("plan").parts:
                 paths = part.stacks if self._options.copy_blocks else ()
                 decisions = [blocks.decide_on_copying(self._model, path, self._copy_fault) for path in paths]
                 self._is_copying |= any(decision.stack for decision in decisions)
                 captured[part.name] = capture(self._model, part, decisions)
+                # Verification would come to the fallback too, but only after the costly stages on symbolic sizes.
+                if self.result("plan").fallback and (
+                    pin := find_pinning_assumption(captured[part.name].assumptions, part)
+                ):
+                    raise FrozenSize(f"Tracing assumed {pin}.")
         self.patches.hits = hits
         return captured
 

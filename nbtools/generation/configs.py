@@ -81,7 +81,9 @@ class Configs:
 
     def __init__(self, assets: Mapping[str, bytes], processor_class: str | None = None) -> None:
         self._assets = assets
-        self._processor_class = processor_class or "AutoProcessor"
+        # AutoProcessor goes by the model type, and would look for files that a tokenizer saved alone does not have.
+        is_tokenizer = not any(name.endswith("processor_config.json") for name in assets)
+        self._processor_class = processor_class or ("AutoTokenizer" if is_tokenizer else "AutoProcessor")
 
     @cached_property
     def generation(self) -> transformers.GenerationConfig:

@@ -16,7 +16,7 @@ from nbtools.bundle.roles import Port, Role
 from nbtools.bundle.specs import TextSpec
 from nbtools.bundle.thresholds import add_thresholds
 from nbtools.compat import transformers_caches
-from nbtools.conversion.family import Family, has_head
+from nbtools.conversion.family import Family, has_head, is_masked_lm
 from nbtools.conversion.kv_cache import unpack_cache
 from nbtools.conversion.options import Options
 from nbtools.conversion.plan import BATCH, LENGTH, PAST, TOTAL, Plan, PortPlan
@@ -41,7 +41,7 @@ def matches(config: transformers.PreTrainedConfig, classes: Sequence[str]) -> bo
     if custom and (not classes or str(custom).rpartition(".")[2] in classes):
         return True
     is_causal = has_head(transformers.MODEL_FOR_CAUSAL_LM_MAPPING, config, classes, "ForCausalLM")
-    return is_causal and bool(classes or not config.is_encoder_decoder)
+    return is_causal and bool(classes or not config.is_encoder_decoder) and not is_masked_lm(config, classes)
 
 
 def plan(model: transformers.PreTrainedModel, options: Options) -> Plan:

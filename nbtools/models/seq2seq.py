@@ -15,8 +15,9 @@ from nbtools.conversion.options import Options
 from nbtools.conversion.plan import SOURCE_LENGTH, Plan
 from nbtools.models import decoder
 from nbtools.models.common.encoder_decoder import EncoderDecoder
-from nbtools.models.common.plans import get_declared_positions
+from nbtools.models.common.forward_plan import count_positions
 from nbtools.models.common.tiny import build_tiny_seq2seq
+from nbtools.models.patches import list_architecture_patches
 
 
 def matches(config: transformers.PreTrainedConfig, classes: Sequence[str]) -> bool:
@@ -28,9 +29,16 @@ def matches(config: transformers.PreTrainedConfig, classes: Sequence[str]) -> bo
 
 def plan(model: transformers.PreTrainedModel, options: Options) -> Plan:
     encoder = model.get_encoder()
-    vocab_size = encoder.get_input_embeddings().weight.shape[0]
+    # FSMT's encoder is a plain module, with neither a config nor this method.
+    owner = encoder if isinstance(encoder, transformers.PreTrainedModel) else model
+    vocab_size = owner.get_input_embeddings().weight.shape[0]
     source = EncoderInputSpec(
-        "input_ids", "text", True, vocab_size, get_declared_positions(encoder.config), _find_shift_token(model)
+        "input_ids",
+        "text",
+        True,
+        vocab_size,
+        count_positions(encoder, owner.config, "encoder"),
+        _find_shift_token(model),
     )
     return EncoderDecoder(model, source, [SOURCE_LENGTH]).plan(options.layout)
 
@@ -56,6 +64,6 @@ FAMILY = Family(
     auto_class=transformers.AutoModelForSeq2SeqLM,
     matches=matches,
     plan=plan,
-    patches=decoder.patches,
+    patches=lambda model: [*decoder.patches(model), *list_architecture_patches(model)],
     tiny={"bart": partial(build_tiny_seq2seq, "bart")},
 )

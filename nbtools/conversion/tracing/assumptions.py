@@ -49,6 +49,19 @@ def convert_guards(guards: Sequence[Any], modules: Sequence[str], axes: Mapping[
     return list(found.values())
 
 
+def find_pinning_assumption(assumptions: Sequence[Assumption], part: PartPlan) -> Assumption | None:
+    """Find an assumption that ties one axis to about its traced size, such as `height // 32 == 7`."""
+    for assumption in assumptions:
+        condition = assumption.condition
+        if condition.is_Equality and len(condition.free_symbols) == 1:
+            axis = str(next(iter(condition.free_symbols)))
+            size = part.traced.sizes.get(axis)
+            others = (Case({**part.traced.sizes, axis: each}) for each in (size // 2, 2 * size)) if size else None
+            if others and not any(map(assumption.holds, others)):
+                return assumption
+    return None
+
+
 def find_breaking_cases(assumptions: Sequence[Assumption], part: PartPlan) -> Iterator[tuple[Assumption, Case]]:
     """Find sizes that break an assumption, for each assumption that all of the plan's own test cases satisfy."""
     for assumption in assumptions:

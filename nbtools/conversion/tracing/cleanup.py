@@ -101,6 +101,7 @@ def clean_up(raw: ir.Model, captured: Captured, store: WeightStore) -> ir.Model:
         copy_blocks(model.graph, captured.part, stack)
     bind_weights(model.graph, captured.part, captured.weights, store)
     _make_masks_additive(model.graph)
+    _expand_masks_over_queries(model.graph)
     expand_recurrences(model.graph)
     expand_grouped_products(model.graph)
     tidy(model)
@@ -154,6 +155,24 @@ def _make_masks_additive(graph: ir.Graph) -> None:
             bias.type, bias.shape = ir.TensorType(dtype), mask.shape
             inherit(tape.nodes[0], mask.producer() or node)
         node.replace_input_with(3, biases[mask, dtype])
+
+
+def _expand_masks_over_queries(graph: ir.Graph) -> None:
+    """Repeat a mask of one row for every query of its `Attention`, since ONNX Runtime does not broadcast that axis."""
+    for node in [node for node in graph if node.op_type == "Attention" and not node.domain and len(node.inputs) > 3]:
+        query, mask = node.inputs[0], node.inputs[3]
+        if not (query and mask and query.shape and mask.shape) or mask.shape[-2] != 1 or query.shape[-2] == 1:
+            continue
+        tape = ir.tape.Tape()
+        one, rows = tape.op("Constant", [], {"value_ints": [1]}), tape.op("Shape", [query], {"start": -2, "end": -1})
+        shape = tape.op("Concat", [rows, one], {"axis": 0})
+        wide = tape.op("Expand", [mask, shape])
+        one.type = rows.type = shape.type = ir.TensorType(ir.DataType.INT64)
+        wide.type, wide.shape = mask.type, ir.Shape([*mask.shape[:-2], query.shape[-2], mask.shape[-1]])
+        node.replace_input_with(3, wide)
+        for added in tape.nodes:
+            inherit(added, node)
+        graph.insert_before(node, tape.nodes)
 
 
 def _assign_names(model: ir.Model, captured: Captured) -> None:

@@ -33,6 +33,7 @@ from nbtools.conversion.verification.checks import (
 from nbtools.conversion.verification.oracle import Oracle
 from nbtools.conversion.verification.verifier import TracedExport
 from nbtools.data.cases import LONG_TEXT, MOST_ROWS, SHORT_CASES, Padding, build_mask
+from nbtools.data.detections import align_queries
 from nbtools.data.inputs import Arrays
 from nbtools.data.metrics import absolute_errors, compute_tolerance
 from nbtools.runtime.engine import Engine
@@ -179,7 +180,8 @@ def _list_further_cases(captured: Captured, spec: ForwardSpec, first: ReferenceR
 class _RealTokensOnly:
     """A runner that replaces its outputs at left padding by PyTorch's, so that only real tokens are compared.
 
-    Under a causal mask those positions attend to nothing, and each attention kernel gives other values for them.
+    Under a causal mask those positions attend to nothing, and each attention kernel gives other values for them. A
+    detector's queries are put in PyTorch's order.
     """
 
     def __init__(self, runner: Runner, references: Iterable[ReferenceRun], spec: ForwardSpec) -> None:
@@ -189,7 +191,8 @@ class _RealTokensOnly:
         self._expected = {id(reference.inputs): reference.outputs for reference in references}
 
     def run(self, inputs: Arrays) -> Arrays:
-        outputs, expected = dict(self._runner.run(inputs)), self._expected[id(inputs)]
+        expected = self._expected[id(inputs)]
+        outputs = align_queries(self._runner.run(inputs), expected)
         for mask in (inputs[name] for name in self._masks if name in inputs):
             leading = mask.cumsum(axis=1) == 0
             for name, array in outputs.items():

@@ -8,11 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-from transformers.modeling_outputs import BaseModelOutput
 
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import DECODER, ENCODER, MODEL
@@ -25,7 +24,8 @@ from nbtools.conversion.plan import BATCH, LENGTH, PAST, SOURCE_LENGTH, TOTAL, P
 from nbtools.conversion.tracing.blocks import find_stack
 from nbtools.conversion.tracing.merging import CROSS, merge_decoder
 from nbtools.conversion.verification.cost import count_affordable_tokens
-from nbtools.models.common.plans import get_declared_positions, plan_cache_ports, plan_text_graph
+from nbtools.models.common.forward_plan import count_positions
+from nbtools.models.common.plans import plan_cache_ports, plan_text_graph
 from nbtools.models.common.probing import InputProbe
 
 _PROBE_LENGTH = 3
@@ -65,7 +65,8 @@ class EncoderDecoder:
 
     def _projections(self) -> PartPlan:
         inputs = [self._encoded("encoder_hidden_states")]
-        return self._part(CROSS, inputs, self._cross("present"), stacks=self._stack("decoder"), call=_project)
+        call = partial(_project, output_type=type(self._encoder_output))
+        return self._part(CROSS, inputs, self._cross("present"), stacks=self._stack("decoder"), call=call)
 
     def _decoder(self, with_mask: bool) -> PartPlan:
         entries = unpack_cache(self._probe[transformers_caches.ARGUMENT])
@@ -78,8 +79,8 @@ class EncoderDecoder:
             *self._cross("past_key_values"),
         ]
         outputs = [self._logits, *plan_cache_ports(entries, "present.{}.decoder.{}", Role.PRESENT, TOTAL)]
-        overrides = {"width": self._probe.encoder_last_hidden_state.shape[-1]}
-        return self._part(DECODER, inputs, outputs, stacks=self._stack("decoder"), call=_decode, overrides=overrides)
+        call = partial(_decode, width=self._encoder_output[0].shape[-1], output_type=type(self._encoder_output))
+        return self._part(DECODER, inputs, outputs, stacks=self._stack("decoder"), call=call)
 
     def _monolith(self) -> PartPlan:
         inputs = [*self._source_ports, self._tokens("decoder_input_ids")]
@@ -100,7 +101,7 @@ class EncoderDecoder:
         spec = TextSpec(self._probe.logits.shape[-1], self._longest_target, encoder_input=self.source)
         if self.source.kind == "text":
             spec = InputProbe(self.model, self._dummy_inputs).add_unused_inputs(spec)
-        return add_thresholds(spec, self.model.get_decoder().config.to_dict())
+        return add_thresholds(spec, self._decoder_config.to_dict())
 
     @property
     def _dummy_inputs(self) -> dict[str, torch.Tensor]:
@@ -109,15 +110,29 @@ class EncoderDecoder:
         return {self.source.name: source, "decoder_input_ids": torch.ones(1, 1, dtype=torch.long)}
 
     @cached_property
+    def _encoder_output(self) -> Any:
+        with torch.no_grad():
+            return self.model.get_encoder()(
+                **{self.source.name: self._dummy_inputs[self.source.name]}, return_dict=True
+            )
+
+    @cached_property
     def _probe(self) -> Any:
         """The output of one forward pass, which shows the shapes of the outputs and of the KV cache."""
         cache = {transformers_caches.ARGUMENT: pack_cache({}, with_cross=True)}
         with torch.no_grad():
-            return self.model(**self._dummy_inputs, **cache, use_cache=True, return_dict=True)
+            start = self._dummy_inputs["decoder_input_ids"]
+            return self.model(
+                encoder_outputs=self._encoder_output, decoder_input_ids=start, **cache, use_cache=True, return_dict=True
+            )
+
+    @property
+    def _decoder_config(self) -> Any:
+        return getattr(self.model.get_decoder(), "config", self.model.config)
 
     @property
     def _longest_target(self) -> int | None:
-        return get_declared_positions(self.model.get_decoder().config)
+        return count_positions(self.model.get_decoder(), self._decoder_config, "decoder")
 
     @property
     def _source_ports(self) -> list[PortPlan]:
@@ -130,8 +145,8 @@ class EncoderDecoder:
     def _positions(self) -> list[PortPlan]:
         """The decoder's position ids, if the model reads them and counts from 0 by default, as the runtime does."""
         name = "decoder_position_ids"
-        encoded = BaseModelOutput(last_hidden_state=self._probe.encoder_last_hidden_state)
-        probe = InputProbe(self.model, {"encoder_outputs": encoded, "decoder_input_ids": torch.tensor([[3, 4, 5]])})
+        inputs = {"encoder_outputs": self._encoder_output, "decoder_input_ids": torch.tensor([[3, 4, 5]])}
+        probe = InputProbe(self.model, inputs)
         is_read = probe.try_inputs(**{name: [[0, 1, 3]]}) == "changed"
         is_taken = is_read and probe.try_inputs(**{name: [[0, 1, 2]]}) == "same"
         return [PortPlan(name, Port(Role.POSITIONS), (BATCH, LENGTH))] * is_taken
@@ -160,21 +175,24 @@ class EncoderDecoder:
 
 
 def _encode(model: torch.nn.Module, cache: Any = None, **source: Any) -> Mapping[str, Any]:
-    encoded = model.get_encoder()(**source, return_dict=True).last_hidden_state
-    return {"last_hidden_state": encoded, **({} if cache is None else _project(model, encoded, cache))}
+    output = model.get_encoder()(**source, return_dict=True)
+    encoded = output.last_hidden_state
+    return {"last_hidden_state": encoded, **({} if cache is None else _project(model, encoded, cache, type(output)))}
 
 
-def _project(model: torch.nn.Module, encoder_hidden_states: torch.Tensor, cache: Any) -> Mapping[str, Any]:
+def _project(
+    model: torch.nn.Module, encoder_hidden_states: torch.Tensor, cache: Any, output_type: type
+) -> Mapping[str, Any]:
     """The decoder fills its cross cache on its first pass. The rest of that pass is dead code, and is dropped."""
     start = torch.ones(encoder_hidden_states.shape[0], 2, dtype=torch.long)
-    encoded = BaseModelOutput(last_hidden_state=encoder_hidden_states)
+    encoded = output_type(last_hidden_state=encoder_hidden_states)
     model(encoder_outputs=encoded, decoder_input_ids=start, cache=cache, use_cache=True, return_dict=True)
     return {transformers_caches.ARGUMENT: cache}
 
 
-def _decode(model: torch.nn.Module, cache: Any, width: int, **inputs: Any) -> Mapping[str, Any]:
+def _decode(model: torch.nn.Module, cache: Any, width: int, output_type: type, **inputs: Any) -> Mapping[str, Any]:
     """With its cross cache filled, the decoder reads only the shape of the encoder's states."""
     rows, _, length, _ = unpack_cache(cache)[Port(Role.CROSS, 0, "key")].shape
-    encoded = BaseModelOutput(last_hidden_state=torch.zeros(rows, length, width))
+    encoded = output_type(last_hidden_state=torch.zeros(rows, length, width))
     result: Mapping[str, Any] = model(encoder_outputs=encoded, cache=cache, use_cache=True, return_dict=True, **inputs)
     return result

@@ -134,15 +134,27 @@ def text_inputs(vocab_size: int, token_types: int = 0) -> dict[str, InputSpec]:
 
 
 def text_axis(model: torch.nn.Module, config: Any, typical: int = 7) -> Axis:
-    """Describe the sequence axis, limited by the position table. RoBERTa's starts after its padding entry."""
+    """Describe the sequence axis, limited by the position table if there is one."""
+    if longest := _measure_position_table(model, config):
+        return Axis(min(typical, longest), longest=longest)
+    return Axis(typical, longest=max(get_declared_positions(config) or 0, LONGEST_SOURCE))
+
+
+def count_positions(model: torch.nn.Module, config: Any, side: str) -> int | None:
+    """Count the positions that an encoder or a decoder is made for, which may be fewer than its config declares."""
+    own: int | None = getattr(config, f"max_{side}_position_embeddings", None)
+    return own or _measure_position_table(model, config) or get_declared_positions(config)
+
+
+def _measure_position_table(model: torch.nn.Module, config: Any) -> int | None:
+    """Count the usable rows of the position table. RoBERTa's start after its padding entry."""
     declared = get_declared_positions(config) or 0
     for path, module in model.named_modules():
         is_table = isinstance(module, torch.nn.Embedding) and ("position" in path or path.endswith("wpe"))
         if is_table and declared and module.num_embeddings >= declared:
             offset = 0 if module.padding_idx is None else module.padding_idx + 1
-            longest = min(declared, module.num_embeddings - offset)
-            return Axis(min(typical, longest), longest=longest)
-    return Axis(typical, longest=max(declared, LONGEST_SOURCE))
+            return int(min(declared, module.num_embeddings - offset))
+    return None
 
 
 def image_input(config: Any, batch: str = BATCH) -> InputSpec:

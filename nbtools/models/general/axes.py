@@ -41,8 +41,9 @@ class DynamicAxis:
 
 
 def is_mask(name: str, array: np.ndarray) -> bool:
-    """Tell whether an input is a mask, by its name and values."""
-    return "mask" in name and array.ndim > 1 and bool(np.isin(array, (0, 1)).all())
+    """Tell whether an input masks padding, by its name and values. Longformer's global mask marks tokens instead."""
+    is_named = "mask" in name and not name.startswith("global_")
+    return is_named and array.ndim > 1 and bool(np.isin(array, (0, 1)).all())
 
 
 def find_axes(sample: Arrays, runs: Callable[[Arrays], bool]) -> dict[str, DynamicAxis]:

@@ -15,13 +15,14 @@ import transformers
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import MODEL
 from nbtools.bundle.specs import Axis, InputSpec, Plain
-from nbtools.conversion.family import ANY_HEAD
+from nbtools.conversion.family import ANY_HEAD, is_masked_lm
 from nbtools.conversion.loading.assets import get_config
-from nbtools.conversion.loading.dummy_inputs import list_keywords
+from nbtools.conversion.loading.dummy_inputs import list_keywords, try_forward
 from nbtools.conversion.loading.omissions import note_dropped_outputs
 from nbtools.conversion.options import Options
 from nbtools.conversion.outputs import flatten_outputs, name_tensor_outputs
 from nbtools.conversion.plan import BATCH, LENGTH, Plan
+from nbtools.conversion.source_location import track_modules
 from nbtools.conversion.tracing.blocks import find_stack
 from nbtools.data.cases import LONG_TEXT
 from nbtools.data.dummy_inputs import as_sentences
@@ -31,6 +32,9 @@ from nbtools.models.common.forward_plan import BATCH_AXIS, Signature, list_setti
 from nbtools.models.common.tiny import build_byte_tokenizer, build_seeded, build_tiny_config
 from nbtools.models.general.axes import DynamicAxis, find_axes, is_mask, resize_inputs
 from nbtools.models.general.sample import ADVICE, prepare_sample
+from nbtools.models.patches import list_architecture_patches
+from nbtools.patching import apply_patches
+from nbtools.patching.size_state import restore_sizes
 
 _USUAL_DEFAULTS = {"attention_mask": 1, "decoder_attention_mask": 1, "pixel_mask": 1, "token_type_ids": 0}
 _ROWS_FROM_SAMPLE = 16
@@ -53,9 +57,13 @@ class _Probe:
     sample: Arrays
     settings: dict[str, Plain]
 
-    def plan(self) -> Plan:
+    def check_outputs(self) -> None:
+        """Run the sample, and raise if that gives no tensor."""
         if not self._outputs:
             raise Error(f"{type(self.model).__name__} returns no tensor. Return one, or a tuple or dict of them.")
+
+    def plan(self) -> Plan:
+        self.check_outputs()
         found = find_axes(self.sample, lambda arrays: self._try_run(arrays) is not None)
         needed = {name: each for name, each in found.items() if each.places[0][1] == 0 or name.endswith(LENGTH)}
         if needed == found:
@@ -178,7 +186,7 @@ class _Probe:
         return defaults
 
     def _run(self, arrays: Arrays) -> dict[str, Any]:
-        with torch.no_grad():
+        with torch.no_grad(), apply_patches([restore_sizes(self.model)]):
             tensors = {name: torch.tensor(each) for name, each in arrays.items()}
             return flatten_outputs(self.model(**tensors, **self.settings))
 
@@ -197,7 +205,10 @@ def _list_test_sizes(axis: Axis, found: DynamicAxis, nth: int) -> list[int]:
 
 
 def plan(model: torch.nn.Module, options: Options) -> Plan:
-    if options.sample is None and options.task is None and getattr(model, "can_generate", bool)():
+    is_generator = getattr(model, "can_generate", bool)() and not is_masked_lm(
+        get_config(model), [type(model).__name__]
+    )
+    if options.sample is None and options.task is None and is_generator:
         raise Error(
             f"{type(model).__name__} generates in a way that no family covers. To export one forward pass of it, "
             f"pass task={ANY_HEAD!r}."
@@ -214,7 +225,26 @@ def plan(model: torch.nn.Module, options: Options) -> Plan:
         settings.setdefault("use_cache", False)
     if isinstance(model, transformers.PreTrainedModel) and not model.config.return_dict:
         settings.setdefault("return_dict", True)
-    return _Probe(model, sample, settings).plan()
+    if options.sample is not None:
+        return _Probe(model, sample, settings).plan()
+    return _plan_with_dummy_inputs(model, sample, settings)
+
+
+def _plan_with_dummy_inputs(model: torch.nn.Module, sample: Arrays, settings: dict[str, Plain]) -> Plan:
+    """Plan on inputs that were guessed from the config. If the model refuses them, the guess is at fault."""
+    if "input_ids" in sample and "pixel_values" in sample and not try_forward(model, {**sample, **settings}):
+        text = {name: array for name, array in sample.items() if not name.startswith("pixel_")}
+        if try_forward(model, {**text, **settings}):
+            planned = _Probe(model, text, settings).plan()
+            note = f"The graph takes only text, since the model refused a dummy image. {ADVICE}"
+            fallback = planned.fallback and replace(planned.fallback, notes=(note, *planned.fallback.notes))
+            return replace(planned, notes=(note, *planned.notes), fallback=fallback)
+    probe, shapes = _Probe(model, sample, settings), ", ".join(f"{name} {each.shape}" for name, each in sample.items())
+    with track_modules(
+        model, "running PyTorch", f"It was given dummy inputs, which may not suit it: {shapes}. {ADVICE}"
+    ):
+        probe.check_outputs()
+    return probe.plan()
 
 
 def build_tiny(model_type: str, head: str, processor: Any, **settings: Any) -> transformers.PreTrainedModel:
@@ -233,6 +263,7 @@ FAMILY = ForwardFamily(
     tasks=(ANY_HEAD, *HEADS),
     matches=lambda config, classes: True,
     plan=plan,
+    patches=list_architecture_patches,
     exports_every_output=True,
     own_options={"sample": "a model with a plain forward pass; task='forward' exports any model that way"},
     tiny={

@@ -16,6 +16,7 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import InputSpec
 from nbtools.conversion.outputs import call_forward
 from nbtools.conversion.precision import in_float64, measure_rounding_error
+from nbtools.data.detections import align_queries
 from nbtools.data.dummy_inputs import draw_dummy_inputs
 from nbtools.data.images import compute_image_features
 from nbtools.data.inputs import Arrays
@@ -165,6 +166,7 @@ class ForwardCase:
     def pair_up(self, expected: Arrays, actual: Arrays) -> Iterator[Pair]:
         """Pair the outputs, leaving out left padding, whose values in a causal model depend on the kernel."""
         masks = [mask for mask in self.masks if len(self.feeds) == 1 and mask.ndim == 2 and not mask[:, 0].all()]
+        actual = align_queries(actual, expected)
         pairs = (Pair(name, array, actual[name]) for name, array in expected.items() if name in actual)
         return (select_real_tokens(pair, masks) for pair in pairs)
 
@@ -175,8 +177,8 @@ class ForwardCase:
 
     def both(self, engine: Engine) -> tuple[Arrays, Arrays]:
         """Return the reference's outputs and the graphs'. The graphs run first, since only they validate the inputs."""
-        actual = self.actual(engine)
-        return self.expected(), actual
+        actual, expected = self.actual(engine), self.expected()
+        return expected, align_queries(actual, expected)
 
     def rounding(self, expected: Arrays) -> dict[str, float]:
         """Measure a tolerance for each output from PyTorch's own rounding error on these inputs."""
