@@ -34,6 +34,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--gigabytes", type=float, default=4, help="the cap on the memory that each architecture adds")
     add("--stop-after", type=float, default=float("inf"), metavar="SECONDS", help="start no more after this time")
     add("--build-only", action="store_true", help="only build each model and run it in PyTorch")
+    add("--page", type=Path, metavar="FILE", help="write all results in the folder as the manual's page")
     return parser
 
 
@@ -46,6 +47,7 @@ def main(arguments: list[str] | None = None) -> int:
     os.environ.update(OMP_NUM_THREADS="1", ORT_INTRA_OP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
     os.environ["HF_HUB_OFFLINE"] = "1"
     from benchmarks.sweep.isolation import judge_in_child
+    from benchmarks.sweep.page import write_page
     from nbtools.models.common import shrunk_models
 
     known = [(each, name) for each in options.mapping or MAPPINGS for name in shrunk_models.MAPPINGS[each][1]]
@@ -70,6 +72,8 @@ def main(arguments: list[str] | None = None) -> int:
         result.save(options.results)
         results[key] = result
         print(f"{result.mapping} {result.model_type}: {result.outcome} ({result.seconds} s) {result.cause}", flush=True)
+    if options.page:
+        options.page.write_text(write_page(results.values()))
     return int(any(results[key].outcome in (Outcome.WRONG, Outcome.CRASHED) for key in chosen if key in results))
 
 

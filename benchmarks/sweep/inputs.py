@@ -30,34 +30,45 @@ def make_test_cases(mapping: str, model: Any) -> list[dict[str, Any]]:
         return [_make_images(model, rows, rng) for rows in _IMAGE_BATCHES]
     if mapping == "image-text":
         return _make_image_prompts(model, rng)
+    if find_media_kind(mapping, model) == "audio":
+        return _make_media_prompts(model, "audio", rng)
     pads_left = mapping != "masked-lm" and not model.config.is_encoder_decoder
     return [_make_tokens(lengths, pads_left, rng) for lengths in _LENGTHS]
 
 
-def _make_image_prompts(model: Any, rng: torch.Generator) -> list[dict[str, Any]]:
-    """Make prompts with images, and one of text alone.
+def find_media_kind(mapping: str, model: Any) -> str | None:
+    """Say what a decoder has to read beside text. Those in the seq2seq mapping read audio."""
+    return None if model.config.is_encoder_decoder else {"image-text": "image", "seq2seq": "audio"}.get(mapping)
 
-    Where the layout of a model's image inputs is unknown, there is only the latter. That shows whether PyTorch runs the
-    model, so that it counts against the export.
-    """
+
+def _make_image_prompts(model: Any, rng: torch.Generator) -> list[dict[str, Any]]:
     if model.main_input_name == "flattened_patches":
         width = model.config.vision_config.patch_embed_hidden_size + 2
         return [{"flattened_patches": torch.rand(rows, 11, width, generator=rng) * 4} for rows in _IMAGE_BATCHES]
     if model.main_input_name == "pixel_values":
         return [_make_images(model, rows, rng) for rows in _IMAGE_BATCHES]
+    return _make_media_prompts(model, "image", rng)
+
+
+def _make_media_prompts(model: Any, kind: Any, rng: torch.Generator) -> list[dict[str, Any]]:
+    """Make prompts with images or recordings, and one of text alone.
+
+    Where the layout of those inputs is unknown, there is only the latter. That shows whether PyTorch runs the model, so
+    that it counts against the export.
+    """
     text = _make_tokens(_LENGTHS[0], not model.config.is_encoder_decoder, rng)
     try:
-        prompts = _draw_image_prompts(model)
+        prompts = _draw_media_prompts(model, kind)
         model(**prompts)
     except Exception:
         return [text]
     return [text, prompts]
 
 
-def _draw_image_prompts(model: Any) -> dict[str, torch.Tensor]:
-    """Draw a batch with two images in one row, and one in the other."""
-    encode = partial(encode_with_model, "image")
-    media = find_media(model, "image", model.config.image_token_id, encode)
+def _draw_media_prompts(model: Any, kind: Any) -> dict[str, torch.Tensor]:
+    """Draw a batch with two items in one row, and one in the other."""
+    encode = partial(encode_with_model, kind)
+    media = find_media(model, kind, getattr(model.config, f"{kind}_token_id"), encode)
     items = (draw_item(media, size, np.random.default_rng(0)) for size in _IMAGE_SIZES)
     counts = [len(encode(model, **_to_tensors(item))) for item in items]
     keywords = signature(model.forward).parameters

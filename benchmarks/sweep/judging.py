@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import nbtools as nb
-from benchmarks.sweep.inputs import make_test_cases
+from benchmarks.sweep.inputs import find_media_kind, make_test_cases
 from benchmarks.sweep.results import Outcome
 from nbtools.base.errors import summarize_error
 from nbtools.models.common.shrunk_models import build_shrunk_model
@@ -21,6 +21,7 @@ TOLERANCE = 1e-4
 """The largest error of an exact graph, as a share of PyTorch's largest logit."""
 
 _GENERATE = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False, "num_beams": 1}
+_TEXT_INPUTS = {"input_ids", "attention_mask"}
 _GENERATING = ("causal", "seq2seq", "image-text")
 
 
@@ -55,6 +56,8 @@ def judge_architecture(
         return Outcome.WRONG, fault
     if mapping == "image-text" and not any(name.startswith(("pixel", "flattened")) for each in cases for name in each):
         return Outcome.REFUSED, " ".join(["It was exported for text alone.", *session.record.notes[:2]])
+    if (kind := find_media_kind(mapping, model)) and all(case.keys() <= _TEXT_INPUTS for case in cases):
+        return Outcome.TEXT_ONLY, f"The sweep cannot make an {kind} input for it, and judged only text."
     if generates and _has_cache(expected[0]) and not session.bundle.cache.states:
         return Outcome.NO_CACHE, "PyTorch keeps a cache, and the graph has none."
     return Outcome.EXACT, ""

@@ -13,6 +13,7 @@ class Outcome(StrEnum):
 
     EXACT = "exact"
     NO_CACHE = "no-cache"
+    TEXT_ONLY = "text-only"
     REFUSED = "refused"
     CRASHED = "crashed"
     OVER_LIMIT = "over-limit"

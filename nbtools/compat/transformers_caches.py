@@ -50,6 +50,8 @@ def holds_known_state(cache: object) -> bool:
 
     An encoder that also serves as a decoder, such as RemBERT, wraps its cache with an empty one for cross-attention.
     """
+    if isinstance(cache, _HybridCache):
+        return True
     own, *cross = _split_cache(cache)
     is_known = _holds_only(own, (*_ATTENTION_LAYERS, *_OTHER_LAYERS, *_MIXED_LAYERS, *_COMPRESSED_LAYERS))
     return is_known and not any(_read_layer(layer) for each in cross for layer in each.layers)

@@ -18,6 +18,9 @@ LOAD_REPORT_LOGGER = "transformers.modeling_utils.log_state_dict_report"
 CHOOSE_EXPERTS = "transformers.integrations.moe.ExpertsInterface.get_interface"
 """The patch target that returns the function with which a module of experts is computed."""
 
+RG_LRU_SCAN = "transformers.models.recurrent_gemma.modeling_recurrent_gemma.RecurrentGemmaRglru._rnn_scan"
+"""The patch target that runs RecurrentGemma's recurrence over the tokens."""
+
 CHECKPOINT_NAME_FIELD = "_name_or_path"
 """The field of a config that records where it was loaded from."""
 

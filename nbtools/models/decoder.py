@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,6 +29,7 @@ from nbtools.models.common.probing import InputProbe, find_cache_rebuild, probe_
 from nbtools.models.common.recurrence import list_recurrence_patches, prefill_ignores_state
 from nbtools.models.common.rope import list_rope_patches
 from nbtools.models.common.tiny import build_tiny_decoder
+from nbtools.models.patches import list_architecture_patches
 from nbtools.patching import Patch
 
 _NO_CACHE = "This model keeps no cache that the export knows, so its graph has none and each token costs a whole pass."
@@ -44,14 +45,19 @@ def matches(config: transformers.PreTrainedConfig, classes: Sequence[str]) -> bo
     return is_causal and bool(classes or not config.is_encoder_decoder) and not is_masked_lm(config, classes)
 
 
-def plan(model: transformers.PreTrainedModel, options: Options) -> Plan:
-    """Plan the decoder graph. One forward pass shows the shapes of its KV cache, and probes show its inputs."""
+def plan(model: transformers.PreTrainedModel, options: Options, call: Callable[..., Any] | None = None) -> Plan:
+    """Plan the decoder graph. One forward pass shows the shapes of its KV cache, and probes show its inputs.
+
+    `call` runs a model that keeps its state in its own way, as one that takes and returns a usual cache.
+    """
     layout = options.layout
     if layout == "merged":
         raise Error("layout='merged' is for encoder-decoders. A decoder's one graph serves every step; leave it out.")
     config = model.config.get_text_config(decoder=True)
     with torch.no_grad():
-        probe = model(input_ids=torch.full((1, 1), 3), use_cache=True, return_dict=True)
+        probe = (partial(call, model) if call else model)(
+            input_ids=torch.full((1, 1), 3), use_cache=True, return_dict=True
+        )
     cache = probe.get(transformers_caches.ARGUMENT)
     entries = unpack_cache(cache) if layout is None and transformers_caches.holds_known_state(cache) else {}
     spec = TextSpec(model.get_input_embeddings().weight.shape[0], get_declared_positions(config))
@@ -67,7 +73,7 @@ def plan(model: transformers.PreTrainedModel, options: Options) -> Plan:
         *plan_cache_ports(entries, "past_key_values.{}.{}", Role.PAST, PAST),
     ]
     outputs = [
-        PortPlan("logits", Port(Role.LOGITS), (BATCH, LENGTH, probe.logits.shape[-1])),
+        PortPlan("logits", Port(Role.LOGITS), (BATCH, LENGTH, probe["logits"].shape[-1])),
         *plan_cache_ports(entries, "present.{}.{}", Role.PRESENT, TOTAL),
     ]
     part = plan_text_graph(
@@ -83,7 +89,9 @@ def plan(model: transformers.PreTrainedModel, options: Options) -> Plan:
         # The blocks of a vision tower may be the larger, and do not run.
         stacks=find_stack(model, model.get_decoder() if hasattr(model.config, "vision_config") else model),
     )
-    if entries and not any(port.entry == "key" for port in entries):
+    if call:
+        part = replace(part, call=call)
+    elif entries and not any(port.entry == "key" for port in entries):
         part = replace(part, call=_call_with_new_mask)
     return Plan((part,), spec, () if entries or layout else (_NO_CACHE,))
 
@@ -104,7 +112,7 @@ def patches(model: transformers.PreTrainedModel) -> list[Patch]:
             name="grouped_heads",
         )
     ]
-    found += list_latent_attention_patches(model)
+    found += [*list_latent_attention_patches(model), *list_architecture_patches(model)]
     return [*found, *list_expert_patches(model), *list_recurrence_patches(model), *list_rope_patches(model)]
 
 

@@ -17,7 +17,6 @@ from nbtools.models import decoder
 from nbtools.models.common.encoder_decoder import EncoderDecoder
 from nbtools.models.common.forward_plan import count_positions
 from nbtools.models.common.tiny import build_tiny_seq2seq
-from nbtools.models.patches import list_architecture_patches
 
 
 def matches(config: transformers.PreTrainedConfig, classes: Sequence[str]) -> bool:
@@ -64,6 +63,6 @@ FAMILY = Family(
     auto_class=transformers.AutoModelForSeq2SeqLM,
     matches=matches,
     plan=plan,
-    patches=lambda model: [*decoder.patches(model), *list_architecture_patches(model)],
+    patches=decoder.patches,
     tiny={"bart": partial(build_tiny_seq2seq, "bart")},
 )

@@ -22,7 +22,7 @@ def expand_grouped_products(graph: ir.Graph) -> None:
         rows, counts, stacked = node.inputs
         assert rows is not None and stacked is not None
         if stacked not in matrices:
-            matrices[stacked] = _unstack(graph, stacked)
+            matrices[stacked] = _unstack(graph, stacked, node.attributes.get_int("experts", 0))
         split = ir.node("Split", [rows, counts], {"axis": 0}, num_outputs=len(matrices[stacked]))
         products = [
             ir.node("Gemm", [piece, matrix], {"transB": node.attributes.get_int("transB", 0)})
@@ -38,11 +38,11 @@ def expand_grouped_products(graph: ir.Graph) -> None:
         ir.convenience.replace_nodes_and_values(graph, node, [node], added, node.outputs, concat.outputs)
 
 
-def _unstack(graph: ir.Graph, stacked: ir.Value) -> list[ir.Value]:
-    """Register each expert's matrix under its number. All are views of the one array."""
+def _unstack(graph: ir.Graph, stacked: ir.Value, count: int) -> list[ir.Value]:
+    """Register each expert's matrix under its number. All are views of the one array, which may be flat."""
     assert stacked.const_value is not None
-    matrices = []
-    for number, array in enumerate(stacked.const_value.numpy()):
+    weights, matrices = stacked.const_value.numpy(), []
+    for number, array in enumerate(weights.reshape(count, -1, weights.shape[-1])):
         name = f"{stacked.name}.{number}"
         matrices.append(ir.val(name, stacked.dtype, array.shape, const_value=ir.Tensor(array, name=name)))
         graph.register_initializer(matrices[-1])

@@ -16,7 +16,7 @@ from nbtools.conversion.tracing.placeholders import trace_placeholder
 from nbtools.graph.analysis.recurrence import Rule
 from nbtools.patching import Patch
 
-_REASON = (
+LOOP_REASON = (
     "It loops over tokens or chunks in Python, and a trace would fix their number. The patch leaves one node, which "
     "becomes a Scan over any number of tokens."
 )
@@ -121,7 +121,7 @@ def list_recurrence_patches(model: torch.nn.Module) -> list[Patch]:
     sources = dict.fromkeys(sys.modules.get(type(module).__module__) for module in model.modules())
     found = {name: source for source in sources for name in _REPLACEMENTS if hasattr(source, name)}
     return [
-        Patch((source, name), _REPLACEMENTS[name], _REASON, name=_REPLACEMENTS[name].__name__)
+        Patch((source, name), _REPLACEMENTS[name], LOOP_REASON, name=_REPLACEMENTS[name].__name__)
         for name, source in found.items()
     ]
 

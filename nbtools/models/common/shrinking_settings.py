@@ -82,7 +82,14 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "xmod": {"default_language": "en_XX"},
     # Layer types that no list in the config gives, or that depend on each other.
     "bamba": {"attn_layer_indices": [1]},
-    "dory": {"num_hidden_layers": 3, "n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1},
+    # A scale is stored divided by `initializer_range`, which has to suit the random weights.
+    "dory": {
+        "initializer_range": 0.5,
+        "num_hidden_layers": 3,
+        "n_input_layers": 1,
+        "n_recurrent_layers": 1,
+        "n_output_layers": 1,
+    },
     "gemma3n_text": _SHARED_KV,
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 8},
     "granitemoehybrid": _MIXED,

@@ -38,9 +38,9 @@ def list_model_types() -> list[str]:
 def build_shrunk_model(model_type: str, mapping: str | None = None, /, **settings: Any) -> transformers.PreTrainedModel:
     """Build a tiny model with the head of `mapping`, and with the same weights on every call."""
     mapping = mapping or next(each for each, (_, names) in MAPPINGS.items() if model_type in names)
-    if mapping == "causal" and hasattr(transformers.CONFIG_MAPPING[model_type], "is_decoder"):
-        settings = {"is_decoder": True, **settings}
-    config = shrink_config(model_type, **settings)
+    # An encoder such as BERT is a causal model only with such a flag.
+    flags = [name for name in ("is_decoder", "causal") if hasattr(transformers.CONFIG_MAPPING[model_type], name)]
+    config = shrink_config(model_type, **{**dict.fromkeys(flags if mapping == "causal" else (), True), **settings})
 
     auto_class, class_names = MAPPINGS[mapping]
 
@@ -51,7 +51,7 @@ def build_shrunk_model(model_type: str, mapping: str | None = None, /, **setting
         return getattr(transformers, auto_class).from_config(config, dtype=torch.float32)
 
     count = sum(weight.numel() for weight in build_on_meta_device(build).parameters())
-    if count > _MAX_PARAMETERS and not settings.keys() - {"is_decoder"}:
+    if count > _MAX_PARAMETERS and not settings:
         raise Error(f"A shrunk {model_type} still has {count:,} parameters. Pass smaller sizes for its config.")
     model = build_seeded(build, None)
     _scale_weights(model)

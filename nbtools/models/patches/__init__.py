@@ -12,6 +12,7 @@ import torch
 from nbtools.patching import Patch
 
 PATCH_MODULES = {
+    "dbrx": "dbrx",
     "led": "longformer",
     "longformer": "longformer",
     "switch_transformers": "switch_transformers",

@@ -169,11 +169,16 @@ def drop_input(nodes: AttentionBuilder, role: Role, stand_in: ir.Value | None = 
         nodes.draft.graph.initializers.pop(name_of(value), None)
 
 
-def check_only_attention_reads(bundle: Bundle, part: str, surgery: str) -> None:
-    """Refuse a graph in which another node reads the cache. It would take a buffer's unfilled end for tokens."""
+def check_only_attention_reads(bundle: Bundle, part: str, surgery: str, *, may_share: bool = False) -> None:
+    """Refuse a graph in which another node reads the cache. It would take a buffer's unfilled end for tokens.
+
+    That includes the attention of a later layer that shares the keys and values, unless `may_share`.
+    """
     graph, names = bundle[part].graph, bundle.named(part, Role.PAST, Role.PRESENT)
     for entry in (value for value in (*graph.inputs, *graph.outputs) if value.name in names):
-        if other := next((node for node in entry.consumers() if "Attention" not in node.op_type), None):
+        is_for_attention = may_share or entry.is_graph_input()
+        others = (node for node in entry.consumers() if not (is_for_attention and "Attention" in node.op_type))
+        if other := next(others, None):
             raise cannot_rewrite_error(
                 surgery, f"the {part}: a {other.op_type} in {module_of(other) or 'it'} reads {entry.name} too"
             )

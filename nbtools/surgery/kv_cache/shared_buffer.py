@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from nbtools.bundle.roles import Role
 from nbtools.bundle.state import CacheLayout
 from nbtools.graph.provenance import module_of
 from nbtools.surgery.attention.kernels import write_multi_head
-from nbtools.surgery.attention.lengths import Lengths
+from nbtools.surgery.attention.lengths import LENGTH_AXIS, Lengths
 from nbtools.surgery.attention.site import GROUP_QUERY
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft
@@ -41,7 +42,11 @@ def shared_buffer(editor: BundleEditor, max_length: Size | None = None) -> None:
     for part in parts:
         with editor.editing(part) as draft:
             _share_buffers(draft, max_length)
-        common.check_only_attention_reads(editor.bundle, part, _NAME)
+        common.check_only_attention_reads(editor.bundle, part, _NAME, may_share=True)
+        presents = editor.bundle.named(part, Role.PRESENT)
+        if any(value.uses() for value in editor.bundle[part].graph.outputs if value.name in presents):
+            with editor.editing(part) as draft:
+                _trim_for_later_layers(draft)
     common.declare_layout(editor, CacheLayout.SHARED, max_length=max_length)
 
 
@@ -66,3 +71,12 @@ def _share_buffers(draft: Draft, max_length: int | None) -> None:
                 write_multi_head(site, nodes)
         draft.done()
     common.set_capacity(draft, max_length)
+
+
+def _trim_for_later_layers(draft: Draft) -> None:
+    """Give a layer that shares an earlier one's keys and values, as in Gemma 3n, only the filled part of the buffer."""
+    nodes = Lengths(draft)
+    for present in common.find_values(draft, Role.PRESENT):
+        for node, index in list(present.uses()):
+            node.replace_input_with(index, nodes.op("Slice", present, [0], nodes.total, [LENGTH_AXIS], at=node))
+            draft.done()
