@@ -7,8 +7,9 @@ from typing import Any
 
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
+from nbtools.bundle.specs import MediaSpec
 from nbtools.bundle.state import CacheLayout, StateKind
-from nbtools.bundle.storage.folder_plan import Precisions
+from nbtools.bundle.storage.folder_plan import Precisions, choose_file_name
 from nbtools.graph.values import dims_of, name_of
 from nbtools.runtime.layout import find_attention_window
 from nbtools.runtime.role_runner import LOGITS
@@ -18,6 +19,12 @@ from nbtools.surgery.attention.site import GROUP_QUERY
 from nbtools.surgery.kv_cache.common import find_values, get_max_positions, has_group_query_cache
 from nbtools.surgery.perform import BundleEditor
 from nbtools.targets import interface
+from nbtools.targets.media import (
+    EXAMPLE_QUESTION,
+    check_media_graphs,
+    pass_token_types_in_embeddings,
+    takes_several_items,
+)
 from nbtools.targets.target import (
     EXAMPLE_IDS,
     EXAMPLE_NEW_TOKENS,
@@ -30,7 +37,14 @@ from nbtools.targets.target import (
 )
 from nbtools.tasks.task import Task
 
-_INPUTS = {Role.TOKENS: "input_ids", Role.MASK: "attention_mask", Role.POSITIONS: "position_ids"}
+_INPUTS = {
+    Role.TOKENS: "input_ids",
+    Role.MASK: "attention_mask",
+    Role.POSITIONS: "position_ids",
+    Role.POSITION_AXES: "position_ids",
+}
+# The models with multimodal RoPE whose positions genai's pipeline for Qwen2.5-VL computes.
+_QWEN_TYPES = ("qwen2_vl", "qwen2_5_vl")
 _STATE_NAMES = {
     "key": ("key", "key"),
     "value": ("value", "value"),
@@ -65,6 +79,13 @@ class GenAI(Target):
         if not task.generates_text or task.has_encoder:
             raise self.refuse("it is no causal language model", "Choose another target.")
         interface.check_text_graphs(self, bundle)
+        if media := bundle.text_spec.media:
+            check_media_graphs(self, bundle)
+            if _choose_pipeline(bundle, media) is None:
+                model_type = read_config(bundle, "config.json").get("model_type")
+                raise self.refuse(
+                    f"it has no pipeline for the {media.kind} input of {model_type!r}", "Choose another target."
+                )
         if len(interface.list_cache_shapes(bundle)) > 1:
             remedy = "Apply absorb_latents() if it has latent attention, or else choose another target."
             raise self.refuse("the keys and values of its layers are not all alike", remedy)
@@ -74,6 +95,8 @@ class GenAI(Target):
     def edit(self, editor: BundleEditor, task: Task) -> None:
         interface.prepare_decoder(editor)
         decoder = editor.bundle.decoder
+        if media := editor.bundle.text_spec.media:
+            pass_token_types_in_embeddings(editor, media)
         if editor.bundle.named(decoder, Role.LOGITS_TO_KEEP):
             editor.require(last_token_logits())
             editor.notes.append("The decoder no longer takes logits_to_keep, and returns the last real token's logits.")
@@ -100,7 +123,10 @@ class GenAI(Target):
             "max_length": _choose_context_length(bundle),
             "past_present_share_buffer": _can_share_buffer(bundle),
         }
-        files = {"genai_config.json": write_config({"model": _describe_model(bundle, generation), "search": search})}
+        model = _describe_model(bundle, generation)
+        if media := bundle.text_spec.media:
+            _add_image_graphs(model, bundle, media)
+        files = {"genai_config.json": write_config({"model": model, "search": search})}
         # Its tokenizer fails on a template that is null.
         if (tokenizer_config := read_config(bundle, "tokenizer_config.json")).pop("chat_template", "") is None:
             files["tokenizer_config.json"] = write_config(tokenizer_config)
@@ -115,6 +141,9 @@ class GenAI(Target):
             limits.append("Leave num_beams at 1. genai does not reorder a recurrent state with its beams.")
         if bundle.cache.is_attention_only and (window := find_attention_window(bundle)):
             limits.append(f"That padding stays in the cache, and takes up room in a window of {window} tokens.")
+        if media := bundle.text_spec.media:
+            count = "" if takes_several_items(bundle, media) else ", with at most one image"
+            limits.append(f"Pass one prompt at a time{count}. Prepare it with transformers' processor, not genai's.")
         if lacking := [name for name in _LACKING_SETTINGS if generation.get(name)]:
             limits.append(f"genai does not apply these settings of generation_config.json: {', '.join(lacking)}.")
         if length := bundle.text_spec.rebuilds_cache_after:
@@ -122,6 +151,8 @@ class GenAI(Target):
         return limits
 
     def write_program(self, bundle: Bundle, task: Task) -> str:
+        if media := bundle.text_spec.media:
+            return _write_multimodal_program(bundle, media)
         has_tokenizer = "tokenizer.json" in bundle.assets
         lines = ["import json", ""] if has_tokenizer and has_chat_template(bundle) else []
         lines += ["import onnxruntime_genai as og", "", 'model = og.Model(".")']
@@ -154,10 +185,76 @@ class GenAI(Target):
         return "\n".join(lines)
 
 
+def _choose_pipeline(bundle: Bundle, media: MediaSpec) -> str | None:
+    """Name the model type under which genai runs these three graphs, if there is one."""
+    if media.kind != "image" or not bundle.cache.is_attention_only:
+        return None
+    if media.position_axes:
+        return "qwen2_5_vl" if read_config(bundle, "config.json").get("model_type") in _QWEN_TYPES else None
+    # Nothing in this pipeline is particular to Gemma 3. Only its processor is.
+    return None if media.sizes else "gemma3"
+
+
+def _add_image_graphs(model: dict[str, Any], bundle: Bundle, media: MediaSpec) -> None:
+    """Add the encoder and the embedding graph to the description of a decoder."""
+    config, decoder = read_config(bundle, "config.json"), model["decoder"]
+    encoder, embedding = bundle.part_with(Role.MEDIA), bundle.part_with(Role.EMBEDDINGS)
+    decoder["inputs"]["inputs_embeds"] = decoder["inputs"].pop("input_ids")
+    decoder["hidden_size"] = (dims_of(bundle[embedding].graph.outputs[0]) or [None])[-1]
+    features = {"image_features": "image_features"}
+    model["type"] = _choose_pipeline(bundle, media)
+    model["vision"] = {
+        "filename": choose_file_name(encoder, bundle),
+        "inputs": {name: name for name in (media.values, media.sizes) if name},
+        "outputs": features,
+    }
+    model["embedding"] = {
+        "filename": choose_file_name(embedding, bundle),
+        "inputs": {"input_ids": "input_ids", **features},
+        "outputs": {"inputs_embeds": "inputs_embeds"},
+    }
+    if media.position_axes:
+        model["vision"]["spatial_merge_size"] = media.size_step
+        model |= {name: config[name] for name in ("image_token_id", "video_token_id", "vision_start_token_id")}
+
+
+def _write_multimodal_program(bundle: Bundle, media: MediaSpec) -> str:
+    lines = ["import numpy as np", "import onnxruntime_genai as og"]
+    if "processor_config.json" not in bundle.assets or not has_chat_template(bundle):
+        return "\n".join([lines[1], "", 'print(og.Model(".").type)  # the model came with no processor'])
+    lines += [
+        "from PIL import Image",
+        "from transformers import AutoProcessor",
+        "",
+        'model, processor = og.Model("."), AutoProcessor.from_pretrained(".")',
+        'image = Image.new("RGB", (224, 224))  # a black picture',
+        f'content = [{{"type": "image"}}, {{"type": "text", "text": "{EXAMPLE_QUESTION}"}}]',
+        'text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)',
+        'inputs = processor(text=text, images=[image], return_tensors="np")',
+        'tokens = inputs["input_ids"][0]',
+        "params = og.GeneratorParams(model)",
+        f"params.set_search_options(max_length=len(tokens) + {EXAMPLE_NEW_TOKENS}, do_sample=False)",
+        "generator = og.Generator(model, params)",
+        "tensors = {",
+        *(f'    "{name}": inputs["{name}"]{".astype(bool)" * (name == media.mask)},' for name in media.input_names),
+        f'    "num_image_tokens": np.array([(tokens == {media.token_id}).sum()]),',
+        "}",
+        "for name, array in tensors.items():",
+        "    generator.set_model_input(name, array)",
+        "generator.append_tokens(tokens)",
+        "while not generator.is_done():",
+        "    generator.generate_next_token()",
+        "print(processor.decode(generator.get_sequence(0)[len(tokens) :], skip_special_tokens=True))",
+    ]
+    return "\n".join(lines)
+
+
 def _find_unsupported_state(bundle: Bundle) -> str | None:
     """Say why genai cannot carry the decoder's state. It finds most of it by name, and sizes it by the first layer."""
     kinds = StateKind.KV, StateKind.CONVOLUTION, StateKind.RECURRENT
     attention, convolution, recurrent = (interface.list_layers(bundle, kind) for kind in kinds)
+    if unknown := {str(state.entry) for state in bundle.cache.states} - _STATE_NAMES.keys():
+        return f"it has a state of the kind {min(unknown)!r}"
     if not attention:
         return "it has no attention layer"
     if recurrent:
@@ -215,7 +312,7 @@ def _describe_model(bundle: Bundle, generation: Mapping[str, Any]) -> dict[str, 
         "eos_token_id": end_tokens,
         "pad_token_id": next(iter(end_tokens), 0) if pad_token is None else pad_token,
         "decoder": {
-            "filename": "model.onnx",
+            "filename": choose_file_name(decoder, bundle),
             "session_options": {"provider_options": []},
             "hidden_size": config.get("hidden_size") or heads * head_size,
             "head_size": head_size,

@@ -44,6 +44,8 @@ class Optimum(Target):
             kinds = ", ".join(("text generation", *_CLASSES_BY_TASK))
             raise self.refuse(f"it takes only models that read text, for {kinds}", "Choose another target.")
         if task.generates_text:
+            if media := bundle.text_spec.media:
+                raise self.refuse(f"its prompts may hold {media.values}", "Choose another target.")
             interface.check_text_graphs(self, bundle)
             if not bundle.cache.is_attention_only:
                 raise self.refuse("it has convolution or recurrent state", "Choose another target.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Entry, Role
+from nbtools.bundle.specs import MediaSpec
 from nbtools.bundle.storage.folder_plan import Precisions, choose_file_name, name_data_file
 from nbtools.graph.values import is_large, name_of
 from nbtools.graph.weights import stored_tensors
@@ -17,6 +18,13 @@ from nbtools.surgery.draft import Draft
 from nbtools.surgery.kv_cache.common import find_values
 from nbtools.surgery.perform import BundleEditor
 from nbtools.targets import interface
+from nbtools.targets.media import (
+    EXAMPLE_QUESTION,
+    check_media_graphs,
+    make_features_optional,
+    pass_token_types_in_embeddings,
+    takes_several_items,
+)
 from nbtools.targets.merged_decoder import use_merged_decoder
 from nbtools.targets.target import (
     EXAMPLE_IDS,
@@ -42,12 +50,20 @@ CAUSAL_TYPES = frozenset(
 HYBRID_TYPES = {
     **dict.fromkeys(("lfm2", "lfm2_moe"), ""),
     **dict.fromkeys(("falcon_h1", "granitemoehybrid", "nemotron_h"), "ssm"),
-    **dict.fromkeys(("qwen3_next", "qwen3_5_text"), "recurrent"),
+    **dict.fromkeys(("qwen3_next", "qwen3_5", "qwen3_5_text"), "recurrent"),
+}
+# The decoders that read images or audio, each with the names that it has for inputs of their encoder.
+MULTIMODAL_TYPES: dict[str, dict[Role, str]] = {
+    **{name: {} for name in ("gemma3", "idefics3", "llava", "qwen2_5_vl", "qwen3_5", "smolvlm")},
+    "qwen2_vl": {Role.MEDIA_SIZES: "grid_thw"},
+    "voxtral": {Role.MEDIA: "audio_values"},
 }
 SEQ2SEQ_TYPES = frozenset(
     ("bart", "blenderbot", "blenderbot-small", "longt5", "m2m_100", "marian", "mbart", "mt5", "t5", "whisper")
 )
 
+_MULTIMODAL_FILES = {"embedding": "embed_tokens", "decoder": "decoder_model_merged"}
+_ITEMS = {"image": "image", "audio": "recording"}
 _OLDER_LAYER_TYPES = {"linear_attention": "mamba", "full_attention": "attention"}
 
 # What its tokenizers and processors give.
@@ -78,10 +94,10 @@ class TransformersJs(Target):
             config = read_config(bundle, "config.json")
             if config.get("multi_query"):
                 raise self.refuse("with multi_query, it expects keys and values in one array", "Choose another target.")
-            decoders = CAUSAL_TYPES if bundle.cache.is_attention_only else HYBRID_TYPES
-            if (model_type := config.get("model_type")) not in (SEQ2SEQ_TYPES if task.has_encoder else decoders):
+            if (model_type := config.get("model_type")) not in _list_model_types(bundle, task):
                 raise self.refuse(f"it cannot generate with the model type {model_type!r}", "Choose another target.")
             interface.check_text_graphs(self, bundle)
+            check_media_graphs(self, bundle)
         elif task.is_single_pass and "config.json" in bundle.assets:
             interface.check_forward_graph(self, bundle)
             if unknown := sorted(bundle.forward_spec.inputs.keys() - _FED_INPUTS):
@@ -103,6 +119,8 @@ class TransformersJs(Target):
             editor.notes.append("logits_to_keep has become the scalar num_logits_to_keep.")
         if not editor.bundle.cache.is_attention_only:
             _edit_hybrid(editor)
+        if media := editor.bundle.text_spec.media:
+            _edit_multimodal(editor, media)
         if task.has_encoder:
             use_merged_decoder(editor)
 
@@ -119,6 +137,8 @@ class TransformersJs(Target):
 
     def name_graph_file(self, part: str, bundle: Bundle) -> str:
         stem = choose_file_name(part, bundle).removesuffix(".onnx")
+        if any(bundle.named(each, Role.MEDIA) for each in bundle):
+            stem = _MULTIMODAL_FILES.get(part, part)
         return f"onnx/{stem}{_SUFFIXES[self.name_precision(bundle)]}.onnx"
 
     def write_files(self, bundle: Bundle, task: Task, precisions: Precisions) -> Mapping[str, bytes]:
@@ -140,7 +160,11 @@ class TransformersJs(Target):
         if not task.generates_text:
             return []
         search = "transformers.js has greedy search and sampling. Its beams are not those of transformers."
-        return [search, *interface.list_cache_rebuild_limit(bundle)]
+        limits = [search, *interface.list_cache_rebuild_limit(bundle)]
+        if media := bundle.text_spec.media:
+            count = "" if takes_several_items(bundle, media) else f", with at most one {_ITEMS[media.kind]}"
+            limits.append(f"Pass one prompt at a time{count}. Its processors round otherwise than transformers'.")
+        return limits
 
     def write_program(self, bundle: Bundle, task: Task) -> str:
         options = f'{{ dtype: "{self.name_precision(bundle)}" }}'
@@ -148,6 +172,8 @@ class TransformersJs(Target):
         has_processor = bool(
             bundle.assets.keys() & {"tokenizer.json", "preprocessor_config.json", "processor_config.json"}
         )
+        if task.generates_text and (media := bundle.text_spec.media):
+            return _write_multimodal_program(bundle, media, options)
         has_two_kinds = task.is_single_pass and {"input_ids", "pixel_values"} <= bundle.forward_spec.inputs.keys()
         if not has_processor or has_two_kinds:
             return _write_bare_program(task, options)
@@ -177,6 +203,36 @@ class TransformersJs(Target):
         return "\n".join(lines)
 
 
+def _list_model_types(bundle: Bundle, task: Task) -> Collection[str]:
+    """List the model types with which it can generate from graphs like these."""
+    if task.has_encoder:
+        return SEQ2SEQ_TYPES
+    if bundle.text_spec.media:
+        return MULTIMODAL_TYPES.keys() & (MULTIMODAL_TYPES if bundle.cache.is_attention_only else HYBRID_TYPES)
+    return CAUSAL_TYPES if bundle.cache.is_attention_only else HYBRID_TYPES.keys() - MULTIMODAL_TYPES
+
+
+def _write_multimodal_program(bundle: Bundle, media: MediaSpec, options: str) -> str:
+    model_class = "AutoModelForImageTextToText" if media.kind == "image" else "AutoModelForAudioTextToText"
+    load = f"const model = await {model_class}.from_pretrained(folder, {options});"
+    if media.kind != "image" or "processor_config.json" not in bundle.assets or not has_chat_template(bundle):
+        return "\n".join([_IMPORT.format(model_class), _LOCATION, load, "console.log(model.sessions);"])
+    lines = [
+        _IMPORT.format(f"{model_class}, AutoProcessor, RawImage"),
+        _LOCATION,
+        load,
+        "const processor = await AutoProcessor.from_pretrained(folder);",
+        f"const image = {_EXAMPLES['image']};",
+        f'const content = [{{ type: "image" }}, {{ type: "text", text: "{EXAMPLE_QUESTION}" }}];',
+        'const text = processor.apply_chat_template([{ role: "user", content }], { add_generation_prompt: true });',
+        "const inputs = await processor(text, [image]);",
+        f"const all = await model.generate({{ ...inputs, max_new_tokens: {EXAMPLE_NEW_TOKENS}, do_sample: false }});",
+        "const answer = all.slice(null, [inputs.input_ids.dims[1], null]);",
+        "console.log(processor.batch_decode(answer, { skip_special_tokens: true }));",
+    ]
+    return "\n".join(lines)
+
+
 def _write_bare_program(task: Task, options: str) -> str:
     """Write the program for a model that came with no processor, or that reads both text and images."""
     if not task.generates_text or task.input_kind != "text":
@@ -192,6 +248,16 @@ def _write_bare_program(task: Task, options: str) -> str:
         "console.log((await model.generate(inputs)).tolist());",
     ]
     return "\n".join(lines)
+
+
+def _edit_multimodal(editor: BundleEditor, media: MediaSpec) -> None:
+    pass_token_types_in_embeddings(editor, media)
+    make_features_optional(editor, media)
+    for role, name in MULTIMODAL_TYPES[read_config(editor.bundle, "config.json")["model_type"]].items():
+        with editor.editing(editor.bundle.part_with(role)) as draft:
+            (value,) = find_values(draft, role)
+            editor.notes.append(f"The encoder's {value.name} is called {name}.")
+            value.name = name
 
 
 def _edit_hybrid(editor: BundleEditor) -> None:

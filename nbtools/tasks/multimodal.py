@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
+
 from nbtools.base.errors import Error
 from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
@@ -79,7 +81,16 @@ class MultimodalTask(CausalLMTask):
 
     def run_calibration(self, engine: Engine, texts: Sequence[str] | None) -> None:
         super().run_calibration(engine, texts)
-        inputs = draw_prompts(engine.bundle.text_spec, [1])
-        context = EncoderState()
-        context.media = encode_media(engine, inputs, None)
-        Decoder(engine, context).step(inputs["input_ids"])
+        _run_dummy_prompt(engine, last_only=True)
+
+    def run_test_batch(self, engine: Engine, all_logits: bool) -> dict[str, np.ndarray]:
+        with_media = {f"the logits after the {self.media_kind}": _run_dummy_prompt(engine, not all_logits)}
+        return super().run_test_batch(engine, all_logits) | with_media
+
+
+def _run_dummy_prompt(engine: Engine, last_only: bool) -> np.ndarray:
+    """Run the three graphs on a prompt with one image or recording, and return its last logits."""
+    inputs = draw_prompts(engine.bundle.text_spec, [1])
+    context = EncoderState()
+    context.media = encode_media(engine, inputs, None)
+    return Decoder(engine, context, last_only=last_only).step(inputs["input_ids"])[:, -1]

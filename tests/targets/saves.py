@@ -3,9 +3,12 @@
 import json
 import re
 
+import numpy as np
 import torch
 
 from nbtools import surgery as S
+from nbtools.data.dummy_media import draw_prompts
+from nbtools.targets.media import takes_several_items
 from tests.models import batch, prompts_for
 from tests.surgery.applicability import export_model
 
@@ -75,3 +78,25 @@ def read_program(folder):
 
 def read_manifest(folder):
     return json.loads((folder / "nbtools.json").read_text())
+
+
+def make_media_job(model, session, folder, target):
+    """The job for one prompt with as many images or recordings as the programs take, and PyTorch's answer."""
+    spec = session.bundle.text_spec
+    media = spec.media
+    arrays = draw_prompts(spec, [1 + takes_several_items(session.bundle, media)])
+    if media.position_axes:
+        arrays["input_ids"][0, np.argmax(arrays["input_ids"][0] == media.token_id) - 1] = (
+            model.config.vision_start_token_id
+        )
+    tensors = {name: torch.tensor(array) for name, array in arrays.items()}
+    sequences = model.generate(**tensors, max_new_tokens=NEW_TOKENS, do_sample=False)
+    fed = {name: arrays[name].astype(bool) if name == media.mask else arrays[name] for name in media.input_names}
+    if target == "genai":
+        fed["num_image_tokens"] = np.array([(arrays["input_ids"] == media.token_id).sum()])
+    job = {
+        "folder": str(folder),
+        "inputs": {name: arrays[name].tolist() for name in ("input_ids", "attention_mask")},
+        "media": {name: {"type": a.dtype.name, "shape": a.shape, "values": a.tolist()} for name, a in fed.items()},
+    }
+    return {**job, "new": NEW_TOKENS, "start": None}, arrays, sequences[:, -NEW_TOKENS:].tolist()

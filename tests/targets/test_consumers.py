@@ -12,10 +12,10 @@ from tokenizers.processors import TemplateProcessing
 import nbtools as nb
 from nbtools.models.common.tiny import build_byte_tokenizer
 from nbtools.targets.target import EXAMPLE_TEXT
-from nbtools.targets.transformers_js import CAUSAL_TYPES, HYBRID_TYPES, SEQ2SEQ_TYPES
+from nbtools.targets.transformers_js import CAUSAL_TYPES, HYBRID_TYPES, MULTIMODAL_TYPES, SEQ2SEQ_TYPES
 from tests.targets import consumers
 from tests.targets.consumers import GENAI, OPTIMUM, TRANSFORMERS_JS, ask, output_of
-from tests.targets.saves import NEW_TOKENS, make_job, make_jobs, prepare, read_program, up_to_the_end
+from tests.targets.saves import NEW_TOKENS, make_job, make_jobs, make_media_job, prepare, read_program, up_to_the_end
 
 pytestmark = pytest.mark.hub
 
@@ -70,6 +70,20 @@ def test_the_program_and_nb_load_find_the_right_tokens(run_all, target, case):
     assert loaded.sequences[:, -NEW_TOKENS:].tolist() == expected
 
 
+@pytest.mark.parametrize(("target", "more"), [("genai", []), ("transformers.js", ["voxtral"])])
+def test_the_program_and_nb_load_answer_about_images_and_audio(tmp_path, target, more):
+    rows = []
+    for number, case in enumerate(["idefics3, optimize", "gemma3, optimize", "qwen2_5_vl", *more]):
+        model, session = prepare(case)
+        rows.append(make_media_job(model, session, session.save(tmp_path / str(number), target=target), target))
+    script, packages, _ = CONSUMERS[target]
+    answers = ask(script, [job for job, *_ in rows], packages, forbid=["nbtools"])
+    for (job, inputs, expected), found in zip(rows, answers, strict=True):
+        assert up_to_the_end(found) == up_to_the_end(expected)
+        loaded = nb.load(job["folder"]).generate(**inputs, max_new_tokens=NEW_TOKENS)
+        assert loaded.sequences[:, -NEW_TOKENS:].tolist() == expected
+
+
 @pytest.mark.parametrize(("case", "shares"), [("llama", False), ("llama, optimize", True), ("llama, masked", False)])
 def test_genai_shares_a_buffer_where_the_attention_can(run_all, case, shares):
     config = Path(run_all("genai")[case][0]["folder"], "genai_config.json")
@@ -96,6 +110,7 @@ def test_transformers_js_picks_each_precision_by_its_dtype(tmp_path):
         *(("optimum", case) for case in ("llama, optimize", "t5", "bert")),
         *(("transformers.js", case) for case in ("llama, optimize", "t5", "whisper, optimize", "bert", "vit", "clip")),
         ("transformers.js", "sentence-transformers"),
+        *((target, "idefics3") for target in ("genai", "transformers.js")),
     ],
 )
 def test_the_cards_program_runs_as_printed(tmp_path, target, case):
@@ -107,7 +122,9 @@ def run_card(folder, target, then=""):
     program = read_program(folder) + then
     if target == "transformers.js":
         return output_of(consumers.start_node(program, folder))
-    forbid = ["nbtools", *(["torch", "transformers"] if target == "genai" else [])]
+    # Only for images does genai's program use a processor of transformers.
+    is_bare = target == "genai" and "AutoProcessor" not in program
+    forbid = ["nbtools", *(["torch", "transformers"] if is_bare else [])]
     return output_of(consumers.start_python(program, folder, CONSUMERS[target][1], forbid=forbid))
 
 
@@ -132,4 +149,4 @@ def test_the_model_types_are_those_that_transformers_js_knows():
     with_a_cache = set(re.findall(r"case '([\w-]+)':", (source / "configs.js").read_text()))
     with_a_class = set(re.findall(r"\['([\w-]+)',", (source / "models/registry.js").read_text()))
     assert with_a_cache & with_a_class >= CAUSAL_TYPES | SEQ2SEQ_TYPES
-    assert with_a_class >= HYBRID_TYPES.keys()
+    assert with_a_class >= {*HYBRID_TYPES, *MULTIMODAL_TYPES}

@@ -64,6 +64,8 @@ def test_a_loaded_folder_can_be_optimized_and_saved_for_any_target(tmp_path, fir
         *((target, "llama@monolith", "no KV cache. Export it without layout=") for target in OTHERS),
         *((target, "speecht5", "cannot take this model") for target in OTHERS),
         ("optimum", "lfm2", "convolution or recurrent state"),
+        ("optimum", "idefics3", "may hold pixel_values"),
+        ("genai", "voxtral", "no pipeline for the audio input of 'voxtral'"),
         ("genai", "mamba2", "no attention layer"),
         ("genai", "deepseek_v3", "Apply absorb_latents"),
         ("transformers.js", "jamba", "model type 'jamba'"),
