@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -34,6 +34,15 @@ from nbtools.conversion.verification.verifier import TracedExport, Verifier
 from nbtools.patching import Patch, PatchSet, apply_patches
 from nbtools.patching.inference import inference_mode
 from nbtools.runtime.runner import Runner
+
+_PROBE_ADVICE = (
+    "This was a probe of the export, on dummy inputs. If the model runs on yours, pass those as sample= with "
+    "task='forward', or write a family for it."
+)
+_UNTRACEABLE_CALL = (
+    "The export traces a batch of several rows, and a decoder with several tokens on a filled cache, and this model "
+    "does not take that call. If it has a cache, try layout='monolith'."
+)
 
 
 class UnfaithfulPatch(Error):
@@ -190,21 +199,25 @@ class Pipeline:
         """Decide the graphs, their inputs and outputs, and their dynamic axes."""
         with (
             apply_patches(inference_mode(self._model)),
-            track_modules(self._model, "running PyTorch", "Fix the model first."),
+            track_modules(self._model, "running PyTorch", _PROBE_ADVICE),
         ):
             loaded = self.result("load")
             return loaded.family.plan(self._model, replace(self._options, processor=loaded.processor))
 
     def _patch(self) -> PatchSet:
         """Try the patches on one real forward pass, and take them off again."""
-        plan = self.result("plan")
-        with (
-            apply_patches([*inference_mode(self._model), *self.patches.enabled]),
-            track_modules(self._model, "running with patches", "Fix the patch, or switch it off."),
-        ):
-            for part in plan.parts:
-                FlatModel(self._model, part).run(build_inputs(part, part.traced))
+        try:
+            self._run_once(self.patches.enabled, "running with patches", "Fix the patch, or switch it off.")
+        except Error:
+            # If it fails without the patches too, they are not the cause.
+            self._run_once([], "running PyTorch", _UNTRACEABLE_CALL)
+            raise
         return self.patches
+
+    def _run_once(self, patches: Sequence[Patch], doing: str, advice: str) -> None:
+        with apply_patches([*inference_mode(self._model), *patches]), track_modules(self._model, doing, advice):
+            for part in self.result("plan").parts:
+                FlatModel(self._model, part).run(build_inputs(part, part.traced))
 
     def _capture(self) -> dict[str, Captured]:
         """Trace the patched model with torch.export."""

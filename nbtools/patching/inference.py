@@ -11,6 +11,7 @@ from nbtools.compat.torch_modules import get_forward_hook_table
 from nbtools.compat.transformers_models import OUTPUT_HOOKS_FLAG
 from nbtools.patching.patch import Patch, Undo
 from nbtools.patching.rope_state import ResetRopeState
+from nbtools.patching.size_state import restore_sizes
 
 
 class _RemoveOutputHooks(Patch):
@@ -54,6 +55,7 @@ def inference_mode(model: Any) -> list[Patch]:
         _RemoveOutputHooks((model, "modules"), None, "The model is to be left as it was found."),
         _SilenceMaskWarning((warnings, "filters"), None, "A notebook would show the warning at every run."),
         ResetRopeState((model, "modules"), None, "A result must not depend on what ran before."),
+        restore_sizes(model),
         *offsets,
         *flags,
     ]

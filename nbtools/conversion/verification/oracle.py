@@ -79,7 +79,7 @@ class Oracle:
 
     def compute_logits(self, **inputs: np.ndarray) -> np.ndarray:
         """Run one forward pass without a KV cache, and return its logits."""
-        with self._enter_inference("Fix the model first."), torch.no_grad():
+        with self._enter_inference("This was one pass on dummy inputs, with no cache."), torch.no_grad():
             tensors = {name: torch.tensor(array) for name, array in inputs.items()}
             return np.asarray(self.model(**tensors, use_cache=False, return_dict=True).logits)
 

@@ -6,6 +6,7 @@ serves the first step and all later ones: it takes those as inputs, and does not
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -56,7 +57,7 @@ class EncoderDecoder:
         if layout == "merged":
             parts = self._encoder(with_cross=False), self._projections(), self._decoder(with_mask=False)
             return Plan(parts, spec, assemble=merge_decoder)
-        return Plan((self._encoder(with_cross=True), self._decoder(with_mask=True)), spec)
+        return Plan((self._encoder(with_cross=True), self._decoder(with_mask=self._masks_a_step)), spec)
 
     def _encoder(self, with_cross: bool) -> PartPlan:
         outputs = [self._encoded("last_hidden_state"), *self._cross("present") * with_cross]
@@ -125,6 +126,20 @@ class EncoderDecoder:
             return self.model(
                 encoder_outputs=self._encoder_output, decoder_input_ids=start, **cache, use_cache=True, return_dict=True
             )
+
+    @property
+    def _masks_a_step(self) -> bool:
+        """Whether the decoder reads its mask in a step of one token. LED's does only in a longer pass."""
+
+        def run_step(mask: list[int]) -> torch.Tensor:
+            cache = {transformers_caches.ARGUMENT: copy.deepcopy(self._probe[transformers_caches.ARGUMENT])}
+            inputs = {"decoder_input_ids": torch.tensor([[3]]), "decoder_attention_mask": torch.tensor([mask])}
+            with torch.no_grad():
+                result = self.model(encoder_outputs=self._encoder_output, **inputs, **cache, use_cache=True)
+            logits: torch.Tensor = result[0]
+            return logits
+
+        return not torch.equal(run_step([1, 1]), run_step([0, 1]))
 
     @property
     def _decoder_config(self) -> Any:
