@@ -37,6 +37,7 @@ FAMILY_MODULES = (
     "zamba",
     "decoder",
     "t5",
+    "fsmt",
     "seq2seq",
     "whisper.family",
     "vision_to_text",

@@ -52,6 +52,14 @@ def test_switch_transformers_routes_tokens_in_the_graph():
     assert_same_tokens(nb.export(model), model)
 
 
+@pytest.mark.parametrize(("name", "settings"), [("fsmt", {}), ("led", {"attention_window": [8]}), ("pegasus_x", {})])
+def test_encoder_decoders_with_attention_of_their_own_give_pytorchs_tokens(name, settings):
+    model = build_shrunk_model(name, "seq2seq", encoder_layers=1, decoder_layers=1, **settings)
+    session = nb.export(model)
+    assert_same_tokens(session, model)
+    assert session.parity("To be", max_new_tokens=3).finding == "rounding"
+
+
 def test_probing_a_smaller_image_leaves_swins_windows_as_they_were():
     config = transformers.SwinConfig(image_size=16, patch_size=2, embed_dim=8, depths=[2], num_heads=[2], window_size=4)
     model = build_seeded(lambda: transformers.SwinForImageClassification(config), None)

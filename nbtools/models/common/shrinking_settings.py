@@ -79,6 +79,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
         "decoder": {"model_type": "gpt2", "is_decoder": True, "add_cross_attention": True},
         "pad_token_id": 0,
     },
+    "voxtral": {"audio_token_id": 280, "audio_config": {"intermediate_size": 256}},
     "xmod": {"default_language": "en_XX"},
     # Layer types that no list in the config gives, or that depend on each other.
     "bamba": {"attn_layer_indices": [1]},
@@ -119,6 +120,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "efficientnet": {"width_coefficient": 0.25, "depth_coefficient": 1.0, "hidden_dim": 320, "image_size": 64},
     "ernie4_5_vl_moe_text": {"moe_intermediate_size": [32, 16]},
     "falcon_h1": {"mamba_d_head": HEAD_SIZE},
+    "glmasr": {"audio_config": {"intermediate_size": 256}},
     "hgnet_v2": {"hidden_sizes": [256, 512, 1024, 2048]},
     "janus_vqgan": {"channel_multiplier": [1, 1], "num_res_blocks": 1},
     "longcat_flash": {"head_dim": 8, "num_layers": 1},

@@ -107,7 +107,7 @@ def _list_image_layouts(model: Any, token_id: int) -> Iterator[MediaSpec]:
 
 def _list_audio_layouts(model: Any, token_id: int) -> Iterator[MediaSpec]:
     """The encoders that are built like Whisper's, and hear a window of fixed length."""
-    config = model.config.audio_config
+    config = getattr(model.config, "audio_config", None)
     keywords = inspect.signature(model.forward).parameters
     bins, positions = (
         _get_setting(config, *names)

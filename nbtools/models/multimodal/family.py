@@ -29,7 +29,12 @@ from nbtools.patching import Patch
 
 EMBEDDING = "embedding"
 
-_MAPPINGS = (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING)
+# Some decoders that hear audio are listed only among the seq2seq models.
+_MAPPINGS = {
+    "AutoModelForImageTextToText": transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    "AutoModelForMultimodalLM": transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    "AutoModelForSeq2SeqLM": transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+}
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _MARKERS = ("image", "video", "audio", "vision")
 # Rows, tokens and features. The last two have fewer features than placeholders, as after a generated placeholder.
@@ -39,7 +44,8 @@ _EMBEDDING_SIZES = ((1, 1, 0), (1, 1, 1), (3, 17, 9), (4, 1, 0), (1, 66, 40), (2
 def matches(config: transformers.PreTrainedConfig, classes: Sequence[str]) -> bool:
     """Tell whether this is a decoder that puts the embeddings of images or audio in the places of a token."""
     has_placeholder = any(_get_token_id(config, kind) is not None for kind in ("image", "audio"))
-    return has_placeholder and not config.is_encoder_decoder and any(has_head(m, config, classes) for m in _MAPPINGS)
+    is_listed = any(has_head(mapping, config, classes) for mapping in _MAPPINGS.values())
+    return has_placeholder and is_listed and not config.is_encoder_decoder
 
 
 def _get_token_id(config: Any, kind: str) -> int | None:
@@ -218,11 +224,11 @@ def patches(model: Any) -> list[Patch]:
 
 @dataclass(frozen=True, kw_only=True)
 class MultimodalFamily(Family):
-    """Its checkpoints are in one of two auto mappings."""
+    """Its checkpoints are in one of three auto mappings."""
 
     def model_class(self, config: transformers.PreTrainedConfig, task: str | None) -> Any:
-        is_for_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        return transformers.AutoModelForImageTextToText if is_for_images else transformers.AutoModelForMultimodalLM
+        listing = (name for name, mapping in _MAPPINGS.items() if type(config) in mapping)
+        return getattr(transformers, next(listing, "AutoModelForMultimodalLM"))
 
     def task_of(self, model: torch.nn.Module) -> str:
         return self.tasks[_get_token_id(model.config, "image") is None]

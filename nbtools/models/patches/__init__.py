@@ -15,6 +15,7 @@ PATCH_MODULES = {
     "dbrx": "dbrx",
     "led": "longformer",
     "longformer": "longformer",
+    "pegasus_x": "pegasus_x",
     "switch_transformers": "switch_transformers",
 }
 """Our module for each of the packages under `transformers.models`."""
