@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 
 import nbtools as nb
 from benchmarks.sweep.inputs import find_media_kind, make_test_cases
 from benchmarks.sweep.results import Outcome
 from nbtools.base.errors import summarize_error
+from nbtools.compat import transformers_caches
 from nbtools.models.common.shrunk_models import build_shrunk_model
 
 TOLERANCE = 1e-4
@@ -76,7 +78,11 @@ def _run_pytorch(model: Any, case: dict[str, Any], generates: bool) -> Any:
 
 
 def _has_cache(generated: Any) -> bool:
-    return any("cache" in name or "past" in name for name in generated)
+    """`generate` returns a cache even if the model has left it empty."""
+    cache = generated.get(transformers_caches.ARGUMENT)
+    if isinstance(cache, transformers.Cache):
+        return any(transformers_caches.read_cache(cache)[0])
+    return cache is not None
 
 
 def compare_generation(session: Any, case: dict[str, Any], expected: Any) -> str | None:

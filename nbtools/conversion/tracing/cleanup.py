@@ -8,12 +8,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from importlib.metadata import version
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
 from onnxscript import optimizer
 from onnxscript.rewriter import onnx_fusions
+from onnxscript.rewriter.rules.common import slice_split_rule
 
 from nbtools.base import progress
 from nbtools.conversion.plan import PartPlan
@@ -25,6 +27,7 @@ from nbtools.graph.provenance import MODULE, MODULE_CLASS, RECURRENCE, SOURCE, m
 from nbtools.graph.snapshot import snapshot, values_of
 from nbtools.graph.tidy import inherit, tidy, tracking_new_nodes
 from nbtools.graph.values import name_of
+from nbtools.patching import Patch, apply_patches
 
 
 class WeightStore:
@@ -92,7 +95,7 @@ def clean_up(raw: ir.Model, captured: Captured, store: WeightStore) -> ir.Model:
     progress.report(f"simplifying the {captured.part.name}")
     model = snapshot(raw)
     withhold_weights(model.graph, captured.weights)
-    with tracking_new_nodes(model):
+    with tracking_new_nodes(model), apply_patches([_limit_slice_search()]):
         optimizer.optimize_ir(model)
         if any(onnx_fusions.fuse(model).values()):
             optimizer.optimize_ir(model)
@@ -107,6 +110,19 @@ def clean_up(raw: ir.Model, captured: Captured, store: WeightStore) -> ir.Model:
     tidy(model)
     _assign_names(model, captured)
     return model
+
+
+def _limit_slice_search() -> Patch:
+    """Try the optimizer's rule that joins two `Slice`s into a `Split` only where one value has two."""
+    try_rewrite = slice_split_rule.try_rewrite
+
+    def try_on_slices(_rule: Any, model: ir.Model, graph: ir.Graph, node: ir.Node, **options: Any) -> Any:
+        source = node.inputs[0] if node.op_type == "Slice" else None
+        has_two = source is not None and sum(each.op_type == "Slice" for each in source.consumers()) > 1
+        return try_rewrite(model, graph, node, **options) if has_two else None
+
+    reason = "At every node it searches the whole graph, which takes time that grows with the square of its size."
+    return Patch((slice_split_rule, "try_rewrite"), try_on_slices, reason)
 
 
 def _expand_rotary_tables(graph: ir.Graph) -> None:

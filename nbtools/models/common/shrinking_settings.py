@@ -91,6 +91,10 @@ SETTINGS: dict[str, dict[str, Any]] = {
         "n_recurrent_layers": 1,
         "n_output_layers": 1,
     },
+    "deepseek_v4": {
+        "layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"],
+        "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4},
+    },
     "gemma3n_text": _SHARED_KV,
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 8},
     "granitemoehybrid": _MIXED,
