@@ -73,6 +73,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "qwen2_5_omni_thinker": {"vision_start_token_id": 283},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 283},
     "step3p5": {"sliding_window": 8},
+    "qwen4_moe_text": {"indexer_n_heads": 32},
     "qwen4_exp_text": {**_INDEXER, "indexer_budget": 8},
     "vision-encoder-decoder": {
         "encoder": {"model_type": "vit"},
