@@ -76,14 +76,14 @@ class MediaSpec:
     token_id: int
     """The placeholder token, each of which is replaced by one embedding from the encoder."""
     values: str
-    layout: Literal["whole", "tiles", "patches", "cropped"]
-    """How `values` holds a batch: items of one size; for each row its tiles, padded with zeros; the patches of all
-    images in one list; or images padded to one size."""
+    layout: Literal["whole", "tiles", "anyres", "patches", "padded_patches", "cropped"]
+    """How `values` holds a batch: items of one size; the tiles of each row, or of each image, padded with zeros; the
+    patches of all images in one list, or of each image, padded; or images padded to one size."""
     shape: tuple[int, ...]
     """The fixed axes at the end of `values`. For cropped images, those before the height and width."""
     mask: str | None = None
     sizes: str | None = None
-    """The input with each image's size, in patches or in pixels."""
+    """The input with each image's size, in patches or in pixels, or with the column and row of each patch."""
     size_step: int = 1
     """What those sizes are a multiple of."""
     feature_size: int = 0
@@ -95,6 +95,8 @@ class MediaSpec:
     """The inputs that say which tokens are placeholders, for the attention mask or the positions."""
     position_axes: int = 0
     """For multimodal RoPE, how many positions each token has."""
+    most_tiles: int = 0
+    """For anyres, the tiles of the largest grid, with the overview."""
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -105,7 +107,13 @@ class MediaSpec:
         if self.layout == "cropped":
             return ("num_images", *self.shape, "height", "width")
         whole = "num_images" if self.kind == "image" else "num_recordings"
-        leading = {"whole": (whole,), "tiles": ("batch_size", "num_tiles"), "patches": ("num_patches",)}
+        leading = {
+            "whole": (whole,),
+            "tiles": ("batch_size", "num_tiles"),
+            "anyres": (whole, "num_tiles"),
+            "patches": ("num_patches",),
+            "padded_patches": (whole, "num_patches"),
+        }
         return (*leading[self.layout], *self.shape)
 
 

@@ -28,6 +28,16 @@ def propagate_real_tensors() -> Iterator[None]:
         yield
 
 
+def list_conditions_on_values(shape_env: Any) -> list[Any]:
+    """List, as SymPy expressions, what a trace has assumed about the sizes that it read from values."""
+    return [each.expr for conditions in shape_env.deferred_runtime_asserts.values() for each in conditions]
+
+
+def assume(condition: Any) -> None:
+    """Tell the tracer that a condition on sizes holds. Outside a trace, raise if it does not."""
+    torch._check(condition)
+
+
 def set_tensor_item(tensor: torch.Tensor, index: Any, value: Any) -> None:
     """Run torch's own `tensor[index] = value`, also while `Tensor.__setitem__` is patched."""
     torch._C.TensorBase.__setitem__(tensor, index, value)

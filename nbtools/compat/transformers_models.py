@@ -24,6 +24,8 @@ RG_LRU_SCAN = "transformers.models.recurrent_gemma.modeling_recurrent_gemma.Recu
 CHECKPOINT_NAME_FIELD = "_name_or_path"
 """The field of a config that records where it was loaded from."""
 
+POOL_BY_POSITIONS = "_avg_pool_by_positions"
+"""The method with which Gemma 4's vision encoder pools its patches."""
 OUTPUT_HOOKS_FLAG = "_output_capturing_hooks_installed"
 """The attribute that marks a model on which transformers has installed hooks to collect hidden states."""
 

@@ -17,7 +17,7 @@ NO_BARS = Patch(PROGRESS_BARS_FLAG, False, "Finished bars would clutter a notebo
 
 
 @contextmanager
-def quiet(name: str) -> Iterator[None]:
+def quiet(name: str, lowest_shown: int = logging.ERROR) -> Iterator[None]:
     """Hide the warnings of the logger `name`, and every `FutureWarning`.
 
     torch warns that torchvision is absent, about its own deprecated calls, and about errors that it then raises anyway.
@@ -25,7 +25,7 @@ def quiet(name: str) -> Iterator[None]:
     logger = logging.getLogger(name)
     level = logger.level
     try:
-        logger.setLevel(logging.ERROR)
+        logger.setLevel(lowest_shown)
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             yield
     finally:

@@ -24,11 +24,16 @@ def draw_item(spec: MediaSpec, size: tuple[int, int], random: np.random.Generato
     shapes = {
         "whole": (1, *spec.shape),
         "tiles": (1, size[0], *spec.shape),
+        "anyres": (1, spec.most_tiles, *spec.shape),
+        "padded_patches": (1, (size[0] * size[1] + 1) * spec.size_step**2, *spec.shape),
         "patches": (height * width, *spec.shape),
         "cropped": (1, *spec.shape, height, width),
     }
     item = {spec.values: draw_random_features(shapes[spec.layout], random)}
-    if spec.sizes:
+    if spec.layout == "padded_patches":
+        places = np.arange(shapes[spec.layout][1])[None, :, None]
+        item[str(spec.sizes)] = np.where(places < height * width, np.dstack([places % width, places // width]), -1)
+    elif spec.sizes:
         item[spec.sizes] = np.array([[1, height, width] if spec.layout == "patches" else [height, width]])
     if spec.mask:
         mask = item[spec.mask] = np.ones(compute_mask_shape(spec, item[spec.values]), np.int64)
@@ -56,13 +61,12 @@ def draw_prompts(text: TextSpec, items_by_row: Sequence[int]) -> Arrays:
             blank = {name: array[:, :0] for name, array in draw_item(spec, (1, 1), random).items()}
             items[first:] = [_concatenate([blank, *items[first:]], axis=1)]
     token_ids, mask = pad_rows(rows, int(plain_tokens[0]), pad_left=True)
+    media = _concatenate(items) if any(items_by_row) else {}
+    if media and spec.layout == "padded_patches":
+        for positions, item in zip(media[str(spec.sizes)], items, strict=True):
+            positions[item[spec.values].shape[1] :] = -1
     types = {name: (token_ids == spec.token_id).astype(np.int64) for name in spec.token_type_inputs}
-    return {
-        "input_ids": token_ids,
-        "attention_mask": mask,
-        **types,
-        **(_concatenate(items) if any(items_by_row) else {}),
-    }
+    return {"input_ids": token_ids, "attention_mask": mask, **types, **media}
 
 
 def _concatenate(items: Sequence[Arrays], axis: int = 0) -> Arrays:

@@ -51,9 +51,12 @@ def _validate_sizes(spec: MediaSpec, sizes: np.ndarray, values: np.ndarray) -> n
         if fits and (sizes[:, 0] != 1).any():
             raise Error(f"{spec.sizes} describes a video, and the export takes only images. Pass single frames.")
         fits = fits and not (sizes[:, 1:] % spec.size_step).any()
+    elif spec.layout == "padded_patches":
+        fits = sizes.shape == (*values.shape[:2], 2)
     else:
-        fits = sizes.shape == (len(values), 2) and bool((sizes <= values.shape[-2:]).all())
-    if not fits or sizes.min() < 1:
+        fits = sizes.shape == (len(values), 2) and (spec.layout == "anyres" or (sizes <= values.shape[-2:]).all())
+    # A padding patch has the position -1.
+    if not fits or sizes.min() < (-1 if spec.layout == "padded_patches" else 1):
         raise Error(f"{spec.sizes} does not describe {spec.values}. Pass both as the processor made them.")
     return sizes
 

@@ -26,7 +26,9 @@ def render_prompts(text: TextSpec, inputs: Mapping[str, np.ndarray]) -> dict[int
 
 
 def _measure_item(spec: MediaSpec, item: Arrays) -> int:
-    if spec.sizes:
+    if spec.layout == "padded_patches":
+        return int((item[str(spec.sizes)] >= 0).sum())
+    if spec.sizes and spec.layout != "anyres":
         return int(item[spec.sizes].prod())
     return int(item[spec.mask].sum() if spec.mask and spec.kind == "audio" else item[spec.values].size)
 
@@ -39,6 +41,13 @@ def _render_item(spec: MediaSpec, item: Arrays) -> np.ndarray:
     elif spec.layout == "patches":
         _, height, width = item[str(spec.sizes)][0]
         picture = _join_patches(values, height, width, spec.size_step)
+    elif spec.layout == "padded_patches":
+        width, height = item[str(spec.sizes)][0].max(axis=0) + 1
+        side = math.isqrt(values.shape[-1] // _COLOURS)
+        patches = values[0, : height * width].reshape(height, width, side, side, _COLOURS)
+        picture = patches.transpose(0, 2, 1, 3, 4).reshape(height * side, width * side, _COLOURS)
+    elif spec.layout == "anyres":
+        picture = values[0, 0].transpose(1, 2, 0)
     else:
         height, width = item[spec.sizes][0] if spec.sizes else (None, None)
         picture = values.reshape(-1, *values.shape[-3:])[-1, :_COLOURS, :height, :width].transpose(1, 2, 0)

@@ -143,3 +143,16 @@ def test_in_place_and_aliasing_operators_are_told_apart():
     assert [torch_onnx.may_alias(each) for each in operators] == [True, True, False, False]
     assert torch_onnx.find_out_of_place_operator(aten.add_.Tensor) is aten.add.Tensor
     assert torch_onnx.find_out_of_place_operator(aten.add.out) is None
+
+
+def test_with_real_tensors_a_trace_branches_on_a_value_and_keeps_a_size_dynamic():
+    class Count(torch.nn.Module):
+        def forward(self, size):
+            count = size.item()
+            return torch.arange(count) if count > 1 else -size
+
+    with torch_export.propagate_real_tensors():
+        program = torch.export.export(Count(), (torch.tensor(3),), strict=False)
+    shape_env = next(iter(program.graph.nodes)).meta["val"].fake_mode.shape_env
+    assert {"1 < u0", "u0 > 1"} & set(map(str, torch_export.list_conditions_on_values(shape_env)))
+    assert program.module()(torch.tensor(5)).tolist() == [0, 1, 2, 3, 4]

@@ -15,6 +15,7 @@ from nbtools.compat.transformers_generation import (
     SpeechGenerationHooks,
     get_eos_token_ids,
     get_pad_token_id,
+    prepare_position_ids,
 )
 
 pytestmark = pytest.mark.quick
@@ -92,3 +93,9 @@ def test_a_speech_model_reports_its_prefix():
     model.__class__ = type("Hooked", (SpeechGenerationHooks, type(model)), {})
     model.generate(torch.zeros(1, 8, 100), language="de", max_new_tokens=1)
     assert model.prefix_tokens[0][1] == model.generation_config.lang_to_id["<|de|>"]
+
+
+def test_the_first_positions_have_a_row_for_each_axis_after_the_plain_count():
+    inputs = {"input_ids": torch.tensor([[0, 5, 6]]), "attention_mask": torch.tensor([[0, 1, 1]])}
+    assert prepare_position_ids(nb.tiny("gpt2"), inputs).tolist() == [[0, 0, 1]]
+    assert prepare_position_ids(nb.tiny("qwen2_5_vl"), inputs).tolist() == [[[0, 0, 1]]] * 4

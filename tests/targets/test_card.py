@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 from huggingface_hub import ModelCard
 
 import nbtools as nb
@@ -39,9 +40,21 @@ def test_the_program_finds_the_sessions_tokens(tmp_path, case):
     assert json.loads(run_card(session.save(tmp_path), "print(); print(tokens)").splitlines()[-1]) == expected
 
 
+@pytest.mark.parametrize("case", ["idefics3, optimize", "gemma3"])
+def test_the_program_of_a_multimodal_model_finds_pytorchs_tokens(tmp_path, case):
+    model, session = prepare(case)
+    then = "import json; print(); print(json.dumps([tokens, {name: each.tolist() for name, each in media.items()}]))"
+    tokens, media = json.loads(run_card(session.save(tmp_path), then).splitlines()[-1])
+    prompt = torch.tensor([tokens[: model.nbtools_processor.tokenizer(EXAMPLE_TEXT, return_length=True).length[0] + 4]])
+    types = dict.fromkeys(session.bundle.spec.media.token_type_inputs, (prompt == model.config.image_token_id).long())
+    media = {name: torch.tensor(each) for name, each in media.items()}
+    assert model.generate(input_ids=prompt, **media, **types, max_new_tokens=EXAMPLE_NEW_TOKENS).tolist() == [tokens]
+
+
 @pytest.mark.parametrize(
     "case",
     [
+        *("qwen2_5_vl", "qwen2_audio"),
         *("whisper, optimize", "whisper, static", "pix2struct", "llama, loop", "t5, operator", "bert", "bert, fixed"),
         *("vit", "clip", "sam", "wav2vec2", "sentence-transformers", "sentence-transformers-clip", "speecht5"),
     ],

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import soundfile
+from PIL import Image
 
 import nbtools as nb
 from nbtools import surgery as S
@@ -48,6 +49,23 @@ def test_a_transcript_gets_all_the_room_that_the_model_and_its_cache_have(mouse_
     mouse.click("Generate")
     assert not mouse.error
     assert mouse.control.code.endswith("max_new_tokens=8)")
+
+
+def test_a_prompt_is_asked_about_the_pictures(mouse_on, tmp_path):
+    _, session = exported("idefics3")
+    file = str(tmp_path / "red.png")
+    Image.new("RGB", (50, 20), "red").save(file)
+    mouse = mouse_on(nb.widgets.parity_explorer(session))
+    mouse.type("prompts", "What is it?")
+    mouse.type("media", file)
+    mouse.click("Generate")
+    assert not mouse.error
+    assert f"images=[{file!r}]" in mouse.control.code.replace('"', "'")
+    mouse.click("Compare with PyTorch")
+    assert "Matches PyTorch" in mouse.text
+    mouse.type("prompts", "")
+    mouse.click("Generate")
+    assert "needs a question" in mouse.error
 
 
 @pytest.mark.hub

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,12 +10,13 @@ import sympy
 import torch
 
 from nbtools.base.errors import Error
-from nbtools.compat.torch_export import disable_fake_tensor_cache, propagate_real_tensors
+from nbtools.compat.torch_export import disable_fake_tensor_cache
 from nbtools.conversion.plan import PartPlan, build_inputs
 from nbtools.conversion.quiet import quiet
 from nbtools.conversion.source_location import track_modules
 from nbtools.conversion.tracing.assumptions import Assumption, convert_guards
 from nbtools.conversion.tracing.blocks import BlockStack, CopyDecision
+from nbtools.conversion.tracing.value_sizes import drop_idle_nodes, follow_values, refuse_thresholds
 from nbtools.conversion.tracing.wrapper import FlatModel
 from nbtools.patching import apply_patches
 
@@ -69,15 +69,13 @@ def capture(model: torch.nn.Module, part: PartPlan, decisions: Sequence[CopyDeci
         torch.no_grad(),
     ):
         program = torch.export.export(wrapper, tensors, dynamic_shapes=(dynamic,), strict=False)
+    if part.reads_sizes_from_values:
+        refuse_thresholds(log.shape_env, part)
+        drop_idle_nodes(program)
     assumptions = convert_guards(log.shape_env.guards, log.modules, log.axes)
     _refuse_frozen(program, traced, assumptions)
     notes = tuple(note for decision in decisions for note in decision.notes)
     return Captured(part, program, traced, stacks, assumptions, weights, notes)
-
-
-def follow_values(part: PartPlan) -> AbstractContextManager[None]:
-    """Return the context in which a graph that reads sizes from values is traced, and is later traced again."""
-    return propagate_real_tensors() if part.reads_sizes_from_values else nullcontext()
 
 
 class _GuardLog:

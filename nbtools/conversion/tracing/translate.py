@@ -13,8 +13,9 @@ from nbtools.base import progress
 from nbtools.base.errors import Error, summarize_error
 from nbtools.conversion.plan import PartPlan
 from nbtools.conversion.source_location import format_location, format_source_line, list_causes
-from nbtools.conversion.tracing.capture import PATCH_ADVICE, Captured, follow_values
+from nbtools.conversion.tracing.capture import PATCH_ADVICE, Captured
 from nbtools.conversion.tracing.exporter import export_program
+from nbtools.conversion.tracing.value_sizes import follow_values
 from nbtools.conversion.tracing.wrapper import PREFIX
 from nbtools.graph import exporter_metadata
 from nbtools.graph.provenance import MODULE, MODULE_CLASS, SOURCE, is_inside

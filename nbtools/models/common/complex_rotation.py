@@ -64,7 +64,13 @@ def list_complex_rotation_patches(model: torch.nn.Module) -> list[Patch]:
     """List a patch for the model's source file, if one of its functions makes complex numbers out of pairs."""
     sources = dict.fromkeys(sys.modules.get(type(module).__module__) for module in model.modules())
     found = (source for source in sources if source and vars(source).get("torch") is torch and _uses_complex(source))
-    return [Patch((source, "torch"), _RealTorch(), _REASON, name="complex_rotation") for source in found]
+    patches = [Patch((source, "torch"), _RealTorch(), _REASON, name="complex_rotation") for source in found]
+    for module in model.modules() if patches else ():
+        # Llama 4's vision encoder keeps its frequencies in a complex buffer, which its module only hands out.
+        for table in (each for each in module.buffers(recurse=False) if each.is_complex()):
+            pair = _Complex(table.real.clone(), table.imag.clone())
+            patches.append(Patch((module, "forward"), lambda *_, pair=pair: pair, _REASON, name="complex_frequencies"))
+    return patches
 
 
 def _uses_complex(source: ModuleType) -> bool:

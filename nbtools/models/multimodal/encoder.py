@@ -30,9 +30,12 @@ _SIZES = {
     "whole": ((1, 1), (1, 4)),
     "tiles": ((1, 1), (2, 4), (3, 2)),
     "patches": ((2, 3), (3, 1), (1, 1), (1, 6), (4, 4), (9, 5), (7, 17)),
+    "padded_patches": ((2, 3), (3, 1), (1, 1), (1, 6), (4, 4)),
+    "anyres": ((2, 9), (5, 4), (13, 3), (1, 1)),
     "cropped": ((2, 3), (3, 1), (1, 1), (1, 6), (4, 4), (9, 5)),
 }
-_TRACED_SIZES = {"whole": (2, 2), "tiles": (2, 2), "patches": (3, 5), "cropped": (3, 5)}
+_TRACED_SIZES = {"whole": (2, 2), "tiles": (2, 2)}
+_TRACED_GRID = (3, 5)
 _FRAMES_PER_POSITION = 2
 
 
@@ -72,7 +75,7 @@ def find_media(model: Any, kind: Literal["image", "audio"], token_id: int, encod
         if spec.sizes is None or len(features[0]) != len(features[1]):
             items = tuple((*size, len(each)) for size, each in zip(_SIZES[spec.layout], features, strict=False))
             return replace(spec, feature_size=features[0].shape[1], dummy_items=items)
-    cause = f" The first that was tried gave: {faults[0]}" if faults else ""
+    cause = f" The last that was tried gave: {faults[-1]}" if faults else ""
     raise Error(f"Its encoder takes none of the layouts of {kind} inputs that the export knows.{cause}".rstrip("."))
 
 
@@ -82,7 +85,7 @@ def _encode_dummy(model: Any, encode: Encode, spec: MediaSpec, size: tuple[int, 
 
 
 def _list_image_layouts(model: Any, token_id: int) -> Iterator[MediaSpec]:
-    config = getattr(model.config, "vision_config", model.config)
+    config = _get_setting(model.config, "vision_config", "vq_config") or model.config
     keywords = inspect.signature(_find_method(model, "image")).parameters
     layout = partial(MediaSpec, "image", token_id, "pixel_values")
     colours = _get_setting(config, "num_channels", "in_channels", "in_chans") or 3
@@ -92,13 +95,25 @@ def _list_image_layouts(model: Any, token_id: int) -> Iterator[MediaSpec]:
         model.config, "spatial_merge_size"
     )
     if "image_grid_thw" in keywords:
-        frames = _get_setting(config, "temporal_patch_size") or 1
+        frames = _get_setting(config, "temporal_patch_size", "patch_temporal") or 1
         for shape in ((colours * frames * patch**2,), (colours * patch**2,), (colours, patch, patch)):
             yield layout("patches", shape, sizes="image_grid_thw", size_step=merged or 2)
         return
+    if "image_position_ids" in keywords:
+        pooled = _get_setting(config, "pooling_kernel_size") or 1
+        for side, step in ((patch, pooled), (patch * pooled, 1)):
+            yield layout("padded_patches", (colours * side**2,), sizes="image_position_ids", size_step=step)
+        return
+    size = _get_setting(config, "image_size", "resolution")
+    if grids := _get_setting(model.config, "image_grid_pinpoints"):
+        # LLaVA-OneVision tiles an image or not by the other images in its row, so one cannot be encoded alone.
+        if "batch_num_images" not in keywords:
+            most = 1 + max(height * width for height, width in grids) // size**2
+            yield layout("anyres", (colours, size, size), sizes="image_sizes", size_step=size // 3, most_tiles=most)
+        return
     if "image_sizes" in keywords:
         yield layout("cropped", (colours,), sizes="image_sizes", size_step=patch * (merged or 1))
-    if size := _get_setting(config, "image_size"):
+    if size:
         whole = (colours, *get_height_and_width(size))
         mask = next((name for name in _MASKS if name in keywords), None)
         yield layout("whole", whole, mask)
@@ -131,12 +146,13 @@ def plan_encoder(model: Any, spec: MediaSpec, encode: Encode, output_name: str) 
     axes = spec.describe_shape()
     is_batched = spec.layout == "whole" and _runs_as_batch(model, spec, encode)
     shape = axes if is_batched or spec.layout == "patches" else (1, *axes[1:])
+    shapes_of_sizes: dict[str, tuple[int | str, ...]] = {"patches": (1, 3), "padded_patches": (*shape[:2], 2)}
     inputs = [PortPlan(spec.values, Port(Role.MEDIA), shape)]
     if spec.mask:
         omitted = len(shape) - (3 if spec.kind == "image" else 2)
         inputs.append(PortPlan(spec.mask, Port(Role.MEDIA_MASK), shape[:omitted] + shape[omitted + 1 :]))
     if spec.sizes:
-        inputs.append(PortPlan(spec.sizes, Port(Role.MEDIA_SIZES), (1, 3 if spec.layout == "patches" else 2)))
+        inputs.append(PortPlan(spec.sizes, Port(Role.MEDIA_SIZES), shapes_of_sizes.get(spec.layout, (1, 2))))
 
     step = spec.size_step
 
@@ -145,15 +161,18 @@ def plan_encoder(model: Any, spec: MediaSpec, encode: Encode, output_name: str) 
             "whole": {**({str(axes[0]): count} if is_batched else {}), _REAL_PARTS: size[1]},
             "tiles": {"num_tiles": size[0], _REAL_PARTS: size[1]},
             "patches": {_HEIGHT_STEPS: size[0], "num_patches": size[0] * size[1] * step**2},
+            "padded_patches": {_HEIGHT_STEPS: size[0], "num_patches": (size[0] * size[1] + 1) * step**2},
+            "anyres": {"height": size[0] * step, "width": size[1] * step, "num_tiles": spec.most_tiles},
             "cropped": {"height": size[0] * step, "width": size[1] * step},
         }
         return Case(by_layout[spec.layout])
 
     def draw(case: Case) -> Arrays:
         sizes = case.sizes
-        if spec.layout == "patches":
-            return _draw(spec, (sizes[_HEIGHT_STEPS], max(1, sizes["num_patches"] // step**2 // sizes[_HEIGHT_STEPS])))
-        if spec.layout == "cropped":
+        if _HEIGHT_STEPS in sizes:
+            area = sizes["num_patches"] // step**2 - (spec.layout == "padded_patches")
+            return _draw(spec, (sizes[_HEIGHT_STEPS], max(1, area // sizes[_HEIGHT_STEPS])))
+        if "height" in sizes:
             return _draw(spec, (max(1, sizes["height"] // step), max(1, sizes["width"] // step)))
         size = sizes.get("num_tiles", 1), sizes[_REAL_PARTS]
         items = [_draw(spec, size, seed) for seed in range(sizes.get(str(axes[0]), 1))]
@@ -163,7 +182,7 @@ def plan_encoder(model: Any, spec: MediaSpec, encode: Encode, output_name: str) 
         "vision_encoder" if spec.kind == "image" else "audio_encoder",
         tuple(inputs),
         (PortPlan(output_name, Port(Role.MEDIA_FEATURES), (f"num_{spec.kind}_tokens", spec.feature_size)),),
-        make_case(_TRACED_SIZES[spec.layout], 2),
+        make_case(_TRACED_SIZES.get(spec.layout, _TRACED_GRID), 2),
         tuple(make_case(size, 1 + 2 * index) for index, size in enumerate(_SIZES[spec.layout])),
         stacks=_find_copyable_stack(model, spec),
         call=lambda model, **arguments: {output_name: encode(model, **arguments)},

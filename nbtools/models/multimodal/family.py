@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, cast
 
-import numpy as np
 import torch
 import transformers
 
@@ -18,16 +17,18 @@ from nbtools.bundle.specs import MediaSpec, TextSpec
 from nbtools.compat.transformers_generation import prepare_position_ids
 from nbtools.conversion.family import Family, has_head
 from nbtools.conversion.options import Options
-from nbtools.conversion.plan import BATCH, LENGTH, Case, PartPlan, Plan, PortPlan
+from nbtools.conversion.plan import BATCH, LENGTH, PartPlan, Plan, PortPlan
 from nbtools.conversion.tracing.blocks import find_stack
 from nbtools.data.dummy_media import draw_prompts
+from nbtools.data.metrics import compute_tolerance, max_error
 from nbtools.models import decoder
+from nbtools.models.multimodal.anyres import list_anyres_patches
+from nbtools.models.multimodal.embedding import Embedding
 from nbtools.models.multimodal.encoder import Encode, encode_with_model, find_media, plan_encoder
 from nbtools.models.multimodal.packed_images import list_packed_image_patches
+from nbtools.models.multimodal.patch_pooling import list_pooling_patches
 from nbtools.models.multimodal.tiny import TINY_MODELS
 from nbtools.patching import Patch
-
-EMBEDDING = "embedding"
 
 # Some decoders that hear audio are listed only among the seq2seq models.
 _MAPPINGS = {
@@ -37,8 +38,7 @@ _MAPPINGS = {
 }
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _MARKERS = ("image", "video", "audio", "vision")
-# Rows, tokens and features. The last two have fewer features than placeholders, as after a generated placeholder.
-_EMBEDDING_SIZES = ((1, 1, 0), (1, 1, 1), (3, 17, 9), (4, 1, 0), (1, 66, 40), (2, 9, 1))
+_LEAST_POSITION_AXES = 3
 
 
 def matches(config: transformers.PreTrainedConfig, classes: Sequence[str]) -> bool:
@@ -90,136 +90,89 @@ def _plan_graphs(model: Any, text_plan: Plan, kind: Literal["image", "audio"], e
         ignored_inputs=tuple(name for name in text.ignored_inputs if name not in types),
         zero_default_inputs=tuple(name for name in text.zero_default_inputs if name not in types),
     )
-    width = model.get_input_embeddings().weight.shape[1]
-    position_axes, decoder_types = _probe_decoder(model, text, encode, width)
+    try:
+        with torch.no_grad():
+            embedding = _find_embedding(model, text)
+            position_axes, decoder_types = _find_decoder_inputs(model, text, encode, embedding)
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        cause = summarize_error(error).rstrip(".")
+        raise Error(f"It does not run in three steps on the export's dummy prompt: {cause}") from error
     text = replace(text, media=replace(media, position_axes=position_axes))
-    features = f"{kind}_features"
     parts = (
-        plan_encoder(model, media, encode, features),
-        _plan_embedding(media, text.vocab_size, width, features),
-        _plan_decoder(model, text_plan.parts[0], media, width, position_axes, decoder_types),
+        plan_encoder(model, media, encode, embedding.features_name),
+        embedding.plan(text.vocab_size),
+        _plan_decoder(model, text_plan.parts[0], embedding, position_axes, decoder_types),
     )
     others = [name for name in ("pixel_values_videos", "input_features", "input_values") if name in keywords]
     left_out = [f"The export has no graph for {name}." for name in others if name != media.values]
     return Plan(parts, text, (*text_plan.notes, *left_out))
 
 
-def embed(
-    token_id: int, name: str, model: Any, input_ids: torch.Tensor, **inputs: torch.Tensor
-) -> dict[str, torch.Tensor]:
-    """Embed the tokens, and put the features, in order, in the places of the first placeholders."""
-    table, features = model.get_input_embeddings(), inputs[name]
-    is_placeholder = input_ids == token_id
-    embeddings = table(input_ids if token_id < len(table.weight) else input_ids * ~is_placeholder)
-    ranks = is_placeholder.flatten().long().cumsum(0).view_as(input_ids)
-    is_filled = is_placeholder & (ranks <= features.shape[0])
-    # Row 0 is zeros, so that there is a row to read when there are no features.
-    placed = torch.nn.functional.pad(features, (0, 0, 1, 0))[ranks * is_filled]
-    width = embeddings.shape[-1]
-    return {
-        "inputs_embeds": torch.where(is_filled[..., None], placed[..., :width], embeddings),
-        "layer_embeds": placed[..., width:],
-    }
+def _find_embedding(model: Any, text: TextSpec) -> Embedding:
+    """Find the embedding that gives the model's own logits for a text with special tokens, as it may generate them."""
+    media = cast("MediaSpec", text.media)
+    token_ids = torch.tensor([[3, *(each for each in media.reserved_token_ids if each < text.vocab_size), 4]])
+    expected = model(input_ids=token_ids, use_cache=False).logits
+    for embedding in Embedding.list_candidates(model, media):
+        embedded = embedding.embed(model, token_ids, **{embedding.features_name: torch.zeros(0, media.feature_size)})
+        if _is_close(embedding.call_decoder(model, **embedded, use_cache=False).logits, expected):
+            return embedding
+    raise Error("Its decoder needs more of a token than its embedding")
 
 
-def _probe_decoder(model: Any, text: TextSpec, encode: Encode, width: int) -> tuple[int, str | None]:
-    """Check that the three steps give the model's own logits, and find what else the decoder needs for that.
+def _find_decoder_inputs(model: Any, text: TextSpec, encode: Encode, embedding: Embedding) -> tuple[int, str | None]:
+    """Find what the decoder needs beside the embeddings to give the model's own logits for a prompt with an item.
 
     Returns:
         The number of position axes, or 0 for plain positions; and the token types that the decoder reads, if any.
     """
-    media = cast("MediaSpec", text.media)
+    media = embedding.media
     inputs = {name: torch.tensor(array) for name, array in draw_prompts(text, [1]).items()}
-    try:
-        with torch.no_grad():
-            expected = model(**inputs, use_cache=False).logits
-            features = encode(model, **{name: inputs[name] for name in media.input_names})
-            embedded = embed(media.token_id, "features", model, inputs["input_ids"], features=features)
-            positions = prepare_position_ids(model, inputs)
-            # With several axes, the first row is the plain count, which only the mask of packed texts reads.
-            axes = len(positions) - 1 if positions.ndim == 3 else 0
-            given = {"attention_mask": inputs["attention_mask"], **({"position_ids": positions[1:]} if axes else {})}
-            for name in (None, *media.token_type_inputs):
-                types = {name: inputs[name]} if name else {}
-                actual = _call_decoder(width, model, **embedded, **given, **types, use_cache=False).logits
-                if torch.allclose(actual, expected, atol=1e-5 * float(expected.abs().max())):
-                    return axes, name
-    except Exception as error:
-        raise Error(
-            f"It does not run on a dummy prompt in three steps: {summarize_error(error)}".rstrip(".")
-        ) from error
+    expected = model(**inputs, use_cache=False).logits
+    features = encode(model, **{name: inputs[name] for name in media.input_names})
+    given = embedding.embed(model, inputs["input_ids"], **{embedding.features_name: features})
+    axes = 0
+    if (positions := prepare_position_ids(model, inputs)).ndim == 3:
+        # Most models put the plain count first, which only the mask of packed texts reads.
+        is_count = len(positions) > _LEAST_POSITION_AXES and positions[0, 0].equal(torch.arange(positions.shape[2]))
+        sections = getattr(model.config.get_text_config(), "rope_parameters", {}).get("mrope_section", ())
+        axes = len(positions) - (is_count and len(sections) != len(positions))
+        given["position_ids"] = positions[-axes:]
+    for name in (None, *media.token_type_inputs):
+        more = {each: inputs[each] for each in ("attention_mask", name) if each}
+        if _is_close(embedding.call_decoder(model, **given, **more, use_cache=False).logits, expected):
+            return axes, name
     raise Error("Its decoder needs more than the embeddings, the positions and the token types")
 
 
-def _call_decoder(width: int, model: Any, layer_embeds: torch.Tensor | None = None, **arguments: Any) -> Any:
-    """Run the decoder. Each `width` features of `layer_embeds` are added to the output of one of its first layers."""
-
-    def add(addend: torch.Tensor, layer: Any, _: Any, hidden_states: torch.Tensor) -> torch.Tensor:
-        return hidden_states + addend
-
-    addends = layer_embeds.split(width, dim=-1) if layer_embeds is not None and layer_embeds.shape[-1] else ()
-    hooks = [
-        model.get_decoder().layers[index].register_forward_hook(partial(add, each))
-        for index, each in enumerate(addends)
-    ]
-    try:
-        return model(**arguments)
-    finally:
-        for hook in hooks:
-            hook.remove()
-
-
-def _plan_layer_embeddings(media: MediaSpec, width: int) -> list[PortPlan]:
-    shape = (BATCH, LENGTH, media.feature_size - width)
-    return [PortPlan("layer_embeds", Port(Role.LAYER_EMBEDDINGS), shape)] * (media.feature_size > width)
-
-
-def _plan_embedding(media: MediaSpec, vocab_size: int, width: int, features: str) -> PartPlan:
-    count = f"num_{media.kind}_tokens"
-
-    def draw(case: Case) -> dict[str, np.ndarray]:
-        random = np.random.default_rng(list(case.sizes.values()))
-        token_ids = random.integers(0, vocab_size, (case.size(BATCH), case.size(LENGTH)))
-        token_ids.flat[random.permutation(token_ids.size)[: case.size(count) + token_ids.size // 9]] = media.token_id
-        return {"input_ids": token_ids, features: random.standard_normal((case.size(count), media.feature_size), "f")}
-
-    cases = [Case(dict(zip((BATCH, LENGTH, count), sizes, strict=True))) for sizes in ((2, 5, 3), *_EMBEDDING_SIZES)]
-    return PartPlan(
-        EMBEDDING,
-        (
-            PortPlan("input_ids", Port(Role.TOKENS), (BATCH, LENGTH)),
-            PortPlan(features, Port(Role.MEDIA_FEATURES), (count, media.feature_size)),
-        ),
-        (
-            PortPlan("inputs_embeds", Port(Role.EMBEDDINGS), (BATCH, LENGTH, width)),
-            *_plan_layer_embeddings(media, width),
-        ),
-        cases[0],
-        tuple(cases[1:]),
-        call=partial(embed, media.token_id, features),
-        draw=draw,
-    )
+def _is_close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    return max_error(actual.numpy(), expected.numpy()) <= compute_tolerance(expected.numpy())
 
 
 def _plan_decoder(
-    model: Any, part: PartPlan, media: MediaSpec, width: int, position_axes: int, token_types: str | None
+    model: Any, part: PartPlan, embedding: Embedding, position_axes: int, token_types: str | None
 ) -> PartPlan:
     """Turn the plan of a text decoder into that of one on embeddings."""
-    replaced = {Role.TOKENS: PortPlan("inputs_embeds", Port(Role.TOKENS), (BATCH, LENGTH, width))}
+    replaced = {Role.TOKENS: PortPlan("inputs_embeds", Port(Role.TOKENS), (BATCH, LENGTH, embedding.width))}
     if position_axes:
         replaced[Role.POSITIONS] = PortPlan("position_ids", Port(Role.POSITION_AXES), (position_axes, BATCH, LENGTH))
     inputs = [replaced.get(cast("Role", each.role), each) for each in part.inputs]
     if token_types:
         total = next(each.shape for each in inputs if each.role == Role.MASK)
         inputs.append(PortPlan(token_types, Port(Role.TOKEN_TYPES), total))
-    layers = _plan_layer_embeddings(media, width)
-    # A copy of a block would also get the embeddings that are added after the traced one.
+    layers = embedding.plan_layer_embeddings()
+    # A copy of a block would get the traced block's share of the layers' embeddings.
     stacks = () if layers else find_stack(model, model.get_decoder())
-    return replace(part, inputs=(*inputs, *layers), stacks=stacks, call=partial(_call_decoder, width))
+    return replace(part, inputs=(*inputs, *layers), stacks=stacks, call=embedding.call_decoder)
 
 
 def patches(model: Any) -> list[Patch]:
-    return [*decoder.patches(model), *list_packed_image_patches(model)]
+    return [
+        *decoder.patches(model),
+        *list_packed_image_patches(model),
+        *list_anyres_patches(model),
+        *list_pooling_patches(model),
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)

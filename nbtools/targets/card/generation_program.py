@@ -5,12 +5,15 @@ It needs only ONNX Runtime, NumPy and the tokenizer. Inputs are found by their r
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Port, Role
+from nbtools.bundle.specs import MediaSpec
 from nbtools.bundle.state import CacheLayout
 from nbtools.bundle.storage.folder_plan import choose_file_name
+from nbtools.data.dummy_media import draw_item
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.runtime.layout import find_prefill_graph, get_capacity, takes_one_token
 from nbtools.runtime.role_runner import LOGITS, as_past, is_stacked
@@ -33,7 +36,9 @@ def can_write_generation_program(bundle: Bundle) -> bool:
     """Whether every input has a role. A user's own surgery may have added one that has none, or taken the logits."""
     ports = [bundle.ports.get(part, {}).get(name_of(v)) for part in bundle for v in required_inputs(bundle[part].graph)]
     has_logits = any(bundle.named(part, *LOGITS) for part in bundle)
-    return has_logits and not bundle.text_spec.media and all(port and not is_stacked(port) for port in ports)
+    # Only the model's own class knows an image's positions under multimodal RoPE.
+    media = bundle.text_spec.media
+    return has_logits and not (media and media.position_axes) and all(port and not is_stacked(port) for port in ports)
 
 
 def write_generation_program(bundle: Bundle) -> str:
@@ -53,6 +58,7 @@ class _GenerationProgram:
         self.has_buffers = bundle.cache.layout != CacheLayout.DYNAMIC
         self.has_tokenizer = has_plain_tokenizer(bundle)
         self.source = bundle.text_spec.encoder_input
+        self.media = bundle.text_spec.media
         self.longest = get_capacity(bundle).longest(bundle.text_spec.declared_positions)
 
     def write(self) -> list[str]:
@@ -62,6 +68,7 @@ class _GenerationProgram:
             *(TOKENIZER if self.has_tokenizer else [""]),
             f"decoder = ort.InferenceSession({quote(choose_file_name(self.part, self.bundle))})",
             *(self._write_encoding() if self.source else [f"tokens = {self._write_prompt(self.longest)}"]),
+            *(self._write_media(self.media) if self.media else []),
             f"max_length = min({limit}, {self.longest})" if self.longest else f"max_length = {limit}",
             *self._write_cache(),
             "",
@@ -126,6 +133,35 @@ class _GenerationProgram:
             padding = f"[(0, 0), (0, {dims[0]} - source.shape[1])]"
             lines += [f"source, source_mask = [np.pad(each, {padding}) for each in (source, source_mask)]"]
         return lines
+
+    def _write_media(self, media: MediaSpec) -> list[str]:
+        """Encode a dummy item, put its placeholders before the text, and define `embed` for the steps."""
+        encoder, embedding = (self.bundle.part_with(role) for role in (Role.MEDIA, Role.EMBEDDINGS))
+        inputs, item = self._list_inputs(encoder), draw_item(media, media.dummy_items[0][:2], np.random.default_rng(0))
+        names = {Role.MEDIA: media.values, Role.MEDIA_MASK: media.mask, Role.MEDIA_SIZES: media.sizes}
+        lines = [
+            f"# A dummy input: replace it with your preprocessed {media.kind}, and the prompt with the processor's."
+        ]
+        lines += ["media = {"]
+        for port, value in inputs.items():
+            array = item[str(names[port.role])]
+            code = f"np.array({array.tolist()}" if port.role == Role.MEDIA_SIZES else f"np.ones({array.shape}"
+            lines += [f"    {quote(value.name)}: {code}, {_write_dtype(value)}),"]
+        token_ids, features = (quote(value.name) for value in self._list_inputs(embedding).values())
+        return [
+            *lines,
+            "}",
+            f"features = ort.InferenceSession({quote(choose_file_name(encoder, self.bundle))}).run(None, media)[0]",
+            f"tokens = [{media.token_id}] * len(features) + tokens",
+            f"embedding = ort.InferenceSession({quote(choose_file_name(embedding, self.bundle))})",
+            "",
+            "",
+            "def embed(start, end):",
+            f"    feeds = {{{token_ids}: np.array([tokens[start:end]]), {features}: features[start:end]}}",
+            "    return embedding.run(None, feeds)[0][0]",
+            "",
+            "",
+        ]
 
     def _write_cache(self) -> list[str]:
         if not self.has_cache:
@@ -208,7 +244,8 @@ class _GenerationProgram:
         length = self.bundle.cache.max_length or "max_length"
         rows = f" * {self.rows}" if self.rows > 1 else ""
         return {
-            Role.TOKENS: f"[tokens[done:total]]{rows}",
+            Role.TOKENS: f"[{'embed(done, total)' if self.media else 'tokens[done:total]'}]{rows}",
+            Role.TOKEN_TYPES: "[np.arange(total) < len(features)]",
             Role.MASK: f"[np.arange({length}) < total]{rows}" if self.is_static else "[[1] * total]",
             Role.POSITIONS: f"[range(done, total)]{rows}",
             Role.BRANCH: "[done > 0]",
