@@ -47,6 +47,7 @@ _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 _IMAGE_TOKENS = {"vocabulary_map": {"<image>": 280, "<|extra_200|>": 281, "<|visual token 000000|>": 282}}
 _INDEXER = {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_compress_ratio": 2}
 _SHARED_KV = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+_TILE_GRIDS = {"image_grid_pinpoints": [[56, 112], [112, 56], [112, 112]]}
 _MOLMO = {"adapter_config": {"vision_feature_layer": [1, 0]}}
 
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -120,6 +121,16 @@ SETTINGS: dict[str, dict[str, Any]] = {
         "attention_head_dim": 32,
     },
     # Sizes that depend on each other.
+    "aria": {"projector_patch_to_query_dict": {16: 4}},
+    "gemma4": {"vision_config": {"model_type": "gemma4_vision"}},
+    "gemma4_unified": {"vision_config": {"model_type": "gemma4_unified_vision", "output_proj_dims": 64}},
+    "gemma3": {"mm_tokens_per_image": 4},
+    "shieldgemma2": {"mm_tokens_per_image": 4},
+    "llama4_vision_model": {"intermediate_size": 256, "vision_output_dim": 64},
+    "llava_next": _TILE_GRIDS,
+    "llava_next_video": _TILE_GRIDS,
+    "llava_onevision": _TILE_GRIDS,
+    "vipllava": {"vision_feature_layers": [-2, -1]},
     "bit": {"num_groups": 4},
     "cvt": {"depth": [1, 2, 3], "embed_dim": [16, 48, 96]},
     "efficientnet": {"width_coefficient": 0.25, "depth_coefficient": 1.0, "hidden_dim": 320, "image_size": 64},
