@@ -95,6 +95,7 @@ def _make_tokens(lengths: tuple[int, ...], pads_left: bool, rng: torch.Generator
 def _make_images(model: Any, rows: int, rng: torch.Generator) -> dict[str, Any]:
     if model.main_input_name == "input_ids":
         return {"input_ids": _make_tokens((21,) * rows, False, rng)["input_ids"]}
-    size = getattr(getattr(model.config, "vision_config", model.config), "image_size", None) or 224
+    config = getattr(model.config, "vision_config", None) or getattr(model.config, "encoder", model.config)
+    size = getattr(config, "image_size", None) or 224
     height, width = (size, size) if isinstance(size, int) else size
     return {model.main_input_name: torch.randn(rows, 3, height, width, generator=rng)}
