@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, TypeVar
 
 from pydantic import Field
 
 Plain = bool | int | float | str
+Size = TypeVar("Size", bound=int | str)
 Limit = Literal["rows", "length", "source_length"]
 
 
@@ -83,7 +84,8 @@ class MediaSpec:
     """The fixed axes at the end of `values`. For cropped images, those before the height and width."""
     mask: str | None = None
     sizes: str | None = None
-    """The input with each image's size, in patches or in pixels, or with the column and row of each patch."""
+    """The input with each image's size, in patches or in pixels, or if padded patches have no mask, with each
+    patch's column and row."""
     size_step: int = 1
     """What those sizes are a multiple of."""
     feature_size: int = 0
@@ -101,6 +103,11 @@ class MediaSpec:
     @property
     def input_names(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.values, self.mask, self.sizes)))
+
+    def compute_mask_shape(self, shape: tuple[Size, ...]) -> tuple[Size, ...]:
+        """From the shape of `values`, leave out the colours of an image, or the features of a patch or a frame."""
+        axis = len(shape) - (1 if self.layout == "padded_patches" else 3 if self.kind == "image" else 2)
+        return shape[:axis] + shape[axis + 1 :]
 
     def describe_shape(self) -> tuple[int | str, ...]:
         """Return the shape of `values`, with names for the axes that vary."""

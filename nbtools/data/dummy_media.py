@@ -8,7 +8,7 @@ import numpy as np
 
 from nbtools.bundle.specs import MediaSpec, TextSpec
 from nbtools.data.inputs import draw_random_features
-from nbtools.data.media import Arrays, compute_mask_shape
+from nbtools.data.media import Arrays
 from nbtools.data.text import pad_rows
 
 _TEXT_BETWEEN_ITEMS = 3
@@ -30,14 +30,15 @@ def draw_item(spec: MediaSpec, size: tuple[int, int], random: np.random.Generato
         "cropped": (1, *spec.shape, height, width),
     }
     item = {spec.values: draw_random_features(shapes[spec.layout], random)}
-    if spec.layout == "padded_patches":
+    if spec.layout == "padded_patches" and not spec.mask:
         places = np.arange(shapes[spec.layout][1])[None, :, None]
         item[str(spec.sizes)] = np.where(places < height * width, np.dstack([places % width, places // width]), -1)
     elif spec.sizes:
         item[spec.sizes] = np.array([[1, height, width] if spec.layout == "patches" else [height, width]])
     if spec.mask:
-        mask = item[spec.mask] = np.ones(compute_mask_shape(spec, item[spec.values]), np.int64)
-        mask[..., mask.shape[-1] * size[1] // (size[1] + 1) :] = 0
+        mask = item[spec.mask] = np.ones(spec.compute_mask_shape(item[spec.values].shape), np.int64)
+        real = height * width if spec.layout == "padded_patches" else mask.shape[-1] * size[1] // (size[1] + 1)
+        mask[..., real:] = 0
     return item
 
 
@@ -62,7 +63,7 @@ def draw_prompts(text: TextSpec, items_by_row: Sequence[int]) -> Arrays:
             items[first:] = [_concatenate([blank, *items[first:]], axis=1)]
     token_ids, mask = pad_rows(rows, int(plain_tokens[0]), pad_left=True)
     media = _concatenate(items) if any(items_by_row) else {}
-    if media and spec.layout == "padded_patches":
+    if media and spec.layout == "padded_patches" and not spec.mask:
         for positions, item in zip(media[str(spec.sizes)], items, strict=True):
             positions[item[spec.values].shape[1] :] = -1
     types = {name: (token_ids == spec.token_id).astype(np.int64) for name in spec.token_type_inputs}

@@ -36,7 +36,7 @@ def validate_media(spec: MediaSpec, given: Mapping[str, Any]) -> Arrays:
     arrays = {spec.values: values}
     if spec.mask and spec.mask in given:
         mask = arrays[spec.mask] = cast_safely(spec.mask, given[spec.mask], np.int64)
-        if mask.shape != (shape_of_mask := compute_mask_shape(spec, values)):
+        if mask.shape != (shape_of_mask := spec.compute_mask_shape(values.shape)):
             raise Error(f"{spec.mask} has the shape {mask.shape}, and {spec.values} needs {shape_of_mask}.")
     if spec.sizes:
         if spec.sizes not in given:
@@ -51,6 +51,8 @@ def _validate_sizes(spec: MediaSpec, sizes: np.ndarray, values: np.ndarray) -> n
         if fits and (sizes[:, 0] != 1).any():
             raise Error(f"{spec.sizes} describes a video, and the export takes only images. Pass single frames.")
         fits = fits and not (sizes[:, 1:] % spec.size_step).any()
+    elif spec.layout == "padded_patches" and spec.mask:
+        fits = sizes.shape == (len(values), 2) and (sizes.prod(axis=1) <= values.shape[1]).all()
     elif spec.layout == "padded_patches":
         fits = sizes.shape == (*values.shape[:2], 2)
     else:
@@ -61,12 +63,6 @@ def _validate_sizes(spec: MediaSpec, sizes: np.ndarray, values: np.ndarray) -> n
     return sizes
 
 
-def compute_mask_shape(spec: MediaSpec, values: np.ndarray) -> tuple[int, ...]:
-    """A mask has no axis for the colours of an image, or the frequencies of a recording."""
-    axis = values.ndim - (3 if spec.kind == "image" else 2)
-    return values.shape[:axis] + values.shape[axis + 1 :]
-
-
 def split_items(spec: MediaSpec, arrays: Mapping[str, np.ndarray]) -> list[Arrays]:
     """Split the encoder's inputs into items. A mask that was left out is all ones, and padding tiles are dropped."""
     if spec.values not in arrays:
@@ -74,7 +70,7 @@ def split_items(spec: MediaSpec, arrays: Mapping[str, np.ndarray]) -> list[Array
     values = arrays[spec.values]
     whole = {name: arrays[name] for name in spec.input_names if name in arrays}
     if spec.mask and spec.mask not in whole:
-        whole[spec.mask] = np.ones(compute_mask_shape(spec, values), np.int64)
+        whole[spec.mask] = np.ones(spec.compute_mask_shape(values.shape), np.int64)
     if spec.layout == "patches":
         grids = whole[str(spec.sizes)]
         pieces = np.split(values, grids.prod(axis=1).cumsum()[:-1])

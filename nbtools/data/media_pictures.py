@@ -26,7 +26,7 @@ def render_prompts(text: TextSpec, inputs: Mapping[str, np.ndarray]) -> dict[int
 
 
 def _measure_item(spec: MediaSpec, item: Arrays) -> int:
-    if spec.layout == "padded_patches":
+    if spec.layout == "padded_patches" and not spec.mask:
         return int((item[str(spec.sizes)] >= 0).sum())
     if spec.sizes and spec.layout != "anyres":
         return int(item[spec.sizes].prod())
@@ -42,7 +42,8 @@ def _render_item(spec: MediaSpec, item: Arrays) -> np.ndarray:
         _, height, width = item[str(spec.sizes)][0]
         picture = _join_patches(values, height, width, spec.size_step)
     elif spec.layout == "padded_patches":
-        width, height = item[str(spec.sizes)][0].max(axis=0) + 1
+        sizes = item[str(spec.sizes)][0]
+        height, width = sizes if spec.mask else sizes.max(axis=0)[::-1] + 1
         side = math.isqrt(values.shape[-1] // _COLOURS)
         patches = values[0, : height * width].reshape(height, width, side, side, _COLOURS)
         picture = patches.transpose(0, 2, 1, 3, 4).reshape(height * side, width * side, _COLOURS)
@@ -57,6 +58,8 @@ def _render_item(spec: MediaSpec, item: Arrays) -> np.ndarray:
 
 def _join_patches(patches: np.ndarray, height: int, width: int, step: int) -> np.ndarray:
     """Patches come in squares of `step` a side, and each may hold its frame twice, as if it were a video."""
+    if patches.ndim == 4 and patches.shape[-1] == _COLOURS:
+        patches = np.moveaxis(patches, -1, 1)
     area = patches[0].size // _COLOURS
     side = math.isqrt(area if math.isqrt(area) ** 2 == area else area // 2)
     frames = patches.reshape(len(patches), _COLOURS, -1)[..., : side * side]

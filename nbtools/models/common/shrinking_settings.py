@@ -52,7 +52,9 @@ _MOLMO = {"adapter_config": {"vision_feature_layer": [1, 0]}}
 
 SETTINGS: dict[str, dict[str, Any]] = {
     # Defaults that are missing, or with which the model cannot run.
-    "chameleon": _IMAGE_TOKENS,
+    "chameleon": {
+        "vocabulary_map": {"<image>": 270, **{f"IMGIMG{code}Z": 271 + n for n, code in enumerate("ABCDEFGH")}}
+    },
     "cohere_compass_text": {"rope_parameters": {"full_attention": {**_ROPE, "mrope_section": [3, 3, 2]}}},
     "dbrx": {"attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0}},
     "deepseek_v2": _EXPERTS,
@@ -130,6 +132,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "llava_next": _TILE_GRIDS,
     "llava_next_video": _TILE_GRIDS,
     "llava_onevision": _TILE_GRIDS,
+    "muse_glimmer": {"out_hidden_size": 256},
+    "chameleon_vqgan": {"resolution": 8, "channel_multiplier": [1, 1], "num_res_blocks": 1, "num_embeddings": 8},
     "vipllava": {"vision_feature_layers": [-2, -1]},
     "bit": {"num_groups": 4},
     "cvt": {"depth": [1, 2, 3], "embed_dim": [16, 48, 96]},

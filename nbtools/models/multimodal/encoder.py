@@ -98,6 +98,11 @@ def _list_image_layouts(model: Any, token_id: int) -> Iterator[MediaSpec]:
         frames = _get_setting(config, "temporal_patch_size", "patch_temporal") or 1
         for shape in ((colours * frames * patch**2,), (colours * patch**2,), (colours, patch, patch)):
             yield layout("patches", shape, sizes="image_grid_thw", size_step=merged or 2)
+        yield layout("patches", (*[patch * (merged or 2)] * 2, colours), sizes="image_grid_thw")
+        return
+    if "spatial_shapes" in keywords:
+        step = _get_setting(model.config, "downsample_factor") or 1
+        yield layout("padded_patches", (colours * patch**2,), "pixel_attention_mask", "spatial_shapes", step)
         return
     if "image_position_ids" in keywords:
         pooled = _get_setting(config, "pooling_kernel_size") or 1
@@ -146,11 +151,13 @@ def plan_encoder(model: Any, spec: MediaSpec, encode: Encode, output_name: str) 
     axes = spec.describe_shape()
     is_batched = spec.layout == "whole" and _runs_as_batch(model, spec, encode)
     shape = axes if is_batched or spec.layout == "patches" else (1, *axes[1:])
-    shapes_of_sizes: dict[str, tuple[int | str, ...]] = {"patches": (1, 3), "padded_patches": (*shape[:2], 2)}
+    shapes_of_sizes: dict[str, tuple[int | str, ...]] = {
+        "patches": (1, 3),
+        "padded_patches": (1, 2) if spec.mask else (*shape[:2], 2),
+    }
     inputs = [PortPlan(spec.values, Port(Role.MEDIA), shape)]
     if spec.mask:
-        omitted = len(shape) - (3 if spec.kind == "image" else 2)
-        inputs.append(PortPlan(spec.mask, Port(Role.MEDIA_MASK), shape[:omitted] + shape[omitted + 1 :]))
+        inputs.append(PortPlan(spec.mask, Port(Role.MEDIA_MASK), spec.compute_mask_shape(shape)))
     if spec.sizes:
         inputs.append(PortPlan(spec.sizes, Port(Role.MEDIA_SIZES), shapes_of_sizes.get(spec.layout, (1, 2))))
 

@@ -169,6 +169,12 @@ def _plan_decoder(
 def patches(model: Any) -> list[Patch]:
     return [
         *decoder.patches(model),
+        Patch(
+            "transformers.utils.import_utils.torch_compilable_check",
+            lambda *_, **__: None,
+            "ONNX has no assertions. The inputs are checked before the graphs run.",
+            name="no_assertions",
+        ),
         *list_packed_image_patches(model),
         *list_anyres_patches(model),
         *list_pooling_patches(model),
