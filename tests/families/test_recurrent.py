@@ -34,6 +34,7 @@ def test_greedy_search_and_beams_find_pytorchs_tokens_fresh_and_optimized(name):
         session.optimize()
     kinds = {state.kind for state in session.bundle.cache.states}
     assert ("LinearAttention" in op_types(session)) == (name not in WITHOUT_A_KERNEL)
+    assert "CausalConvWithState" in op_types(session) and "Conv" not in op_types(session)
     assert ("GroupQueryAttention" in op_types(session)) == ("kv" in kinds)
     assert session.parity().finding == "rounding"
 

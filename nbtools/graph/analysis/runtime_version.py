@@ -56,8 +56,8 @@ def _find_need(node: ir.Node) -> LowestRuntime | None:
     match node.op_type, node.inputs:
         case "TensorScatter", _:
             return LowestRuntime((1, 25), "TensorScatter")
-        case "LinearAttention", _ if node.domain:
-            return LowestRuntime((1, 25), "LinearAttention")
+        case "LinearAttention" | "CausalConvWithState", _ if node.domain:
+            return LowestRuntime((1, 25), node.op_type)
         case "MultiHeadAttention", [_, _, _, _, _, _, _, _, ir.Value(), *_]:
             return LowestRuntime((1, 31), "MultiHeadAttention on a shared buffer")
         case op_type, _ if op_type in SEARCH_OPERATORS and _reads_outer_weights(node):

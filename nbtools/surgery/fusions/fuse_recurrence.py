@@ -9,6 +9,7 @@ from nbtools.graph.values import dims_of
 from nbtools.surgery.builder import annotate_value
 from nbtools.surgery.definition import define
 from nbtools.surgery.draft import MICROSOFT, Draft
+from nbtools.surgery.fusions.causal_convolution import fuse_causal_convolutions
 
 
 @define
@@ -17,7 +18,10 @@ def fuse_recurrence(draft: Draft) -> None:
 
     A `Scan` runs a dozen small nodes for every token, and each of them copies the whole state. The kernel updates the
     state in one pass. The first Mamba's scan stays, since its decay differs for every element of the state.
+
+    The convolution of such a layer becomes `CausalConvWithState`, which is several times faster in a decode step.
     """
+    fuse_causal_convolutions(draft)
     for scan in draft.nodes("Scan"):
         if (rule := get_rule(scan)) == Rule.SELECTIVE:
             draft.skip(scan, "it is Mamba's selective scan, for which ONNX Runtime has no kernel")
