@@ -32,7 +32,7 @@ def _match_causal_cut(conv: ir.Node) -> ir.Node | None:
             attributes = conv.attributes
             is_plain = all(list(attributes.get_ints(name, [1])) == [1] for name in ("strides", "dilations"))
             is_depthwise = attributes.get_int("group", 1) == channels == (dims_of(states) or [0, 0])[1]
-            is_padded = list(attributes.get_ints("pads", [0]))[0] == size - 1
+            is_padded = attributes.get_ints("pads", [0])[0] == size - 1
             start, _, axis, *step = map(scalar_of, cut.inputs[1:])
             keeps_the_first = start == 0 and axis in (2, -1) and step in ([], [1])
             has_its_length = None not in (dims := dims_of(states) or [None]) and dims_of(cut.outputs[0]) == dims
