@@ -192,7 +192,7 @@ def _choose_pipeline(bundle: Bundle, media: MediaSpec) -> str | None:
     if media.position_axes:
         return "qwen2_5_vl" if read_config(bundle, "config.json").get("model_type") in _QWEN_TYPES else None
     # Nothing in this pipeline is particular to Gemma 3. Only its processor is.
-    return None if media.sizes else "gemma3"
+    return "gemma3" if media.layout in ("whole", "tiles") and not media.sizes else None
 
 
 def _add_image_graphs(model: dict[str, Any], bundle: Bundle, media: MediaSpec) -> None:

@@ -151,6 +151,9 @@ class TransformersJs(Target):
         }
         if HYBRID_TYPES.get(config.get("model_type", "")) == "ssm":
             _use_older_layer_types(config)
+        # It counts this model's layers where transformers 4 kept that number.
+        if config.get("model_type") == "qwen2_vl" and "text_config" in config:
+            config["num_hidden_layers"] = config["text_config"]["num_hidden_layers"]
         files = {"config.json": write_config(config)}
         if "tokenizer_config.json" in bundle.assets:
             files["tokenizer_config.json"] = write_config(_complete_tokenizer_config(bundle, task))
