@@ -98,4 +98,4 @@ def _make_images(model: Any, rows: int, rng: torch.Generator) -> dict[str, Any]:
     config = getattr(model.config, "vision_config", None) or getattr(model.config, "encoder", model.config)
     size = getattr(config, "image_size", None) or 224
     height, width = (size, size) if isinstance(size, int) else size
-    return {model.main_input_name: torch.randn(rows, 3, height, width, generator=rng)}
+    return {"pixel_values": torch.randn(rows, 3, height, width, generator=rng)}

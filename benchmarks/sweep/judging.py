@@ -71,10 +71,15 @@ def _run_pytorch(model: Any, case: dict[str, Any], generates: bool) -> Any:
         logits = torch.stack(result.logits)
     else:
         result = model(**case)
-        logits = result.logits
+        logits = result[_name_logits(result)]
     if logits.isnan().any() or not logits.std():
         raise ValueError("The logits of the tiny model are constant or not numbers.")
     return result
+
+
+def _name_logits(output: Any) -> str:
+    """A few classifiers return them under another name."""
+    return "logits" if "logits" in output else next(iter(output))
 
 
 def _has_cache(generated: Any) -> bool:
@@ -99,7 +104,8 @@ def compare_generation(session: Any, case: dict[str, Any], expected: Any) -> str
 
 def compare_forward(session: Any, case: dict[str, Any], expected: Any) -> str | None:
     """Say how the session's logits differ from PyTorch's outside the padding, if they do."""
-    actual, wanted = session.run(**case)["logits"], expected.logits.numpy()
+    name = _name_logits(expected)
+    actual, wanted = session.run(**case)[name], expected[name].numpy()
     mask = case.get("attention_mask")
     if mask is not None and actual.shape == wanted.shape and wanted.shape[:2] == mask.shape:
         actual, wanted = (each[mask.numpy() == 1] for each in (actual, wanted))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmarks.sweep.judging import TOLERANCE
 from benchmarks.sweep.results import Outcome, Result
+from nbtools.models.common.shrunk_models import MAPPINGS
 
 _TITLES = {
     "causal": "Causal LM",
@@ -38,8 +39,9 @@ def write_page(results: Iterable[Result]) -> str:
     for result in sorted(results, key=lambda each: each.model_type):
         by_mapping[result.mapping].append(result)
     everything = [result for each in by_mapping.values() for result in each]
-    header = ["Mapping", "PyTorch runs", *_JUDGED.values(), *_UNJUDGED.values()]
-    rows = [_summarize(_TITLES[mapping], each) for mapping, each in by_mapping.items()]
+    header = ["Mapping", "PyTorch runs", *_JUDGED.values(), *_UNJUDGED.values(), "Not swept"]
+    sizes = {mapping: len(names) for mapping, (_, names) in MAPPINGS.items()}
+    rows = [_summarize(_TITLES[mapping], each, sizes[mapping]) for mapping, each in by_mapping.items()]
     introduction = (
         Path(__file__)
         .with_name("introduction.md")
@@ -48,7 +50,7 @@ def write_page(results: Iterable[Result]) -> str:
             versions=", ".join(
                 f"{name} {version(name).split('+')[0]}" for name in ("transformers", "torch", "onnxruntime")
             ),
-            summary=_write_table(header, [*rows, _summarize("All", everything)]),
+            summary=_write_table(header, [*rows, _summarize("All", everything, sum(sizes.values()))]),
             tolerance=TOLERANCE,
             minutes=sum(result.seconds for result in everything) / 60,
         )
@@ -58,10 +60,10 @@ def write_page(results: Iterable[Result]) -> str:
     )
 
 
-def _summarize(title: str, results: Sequence[Result]) -> list[str]:
+def _summarize(title: str, results: Sequence[Result], size: int) -> list[str]:
     counts = {outcome: sum(result.outcome == outcome for result in results) for outcome in (*_JUDGED, *_UNJUDGED)}
     judged = sum(counts[outcome] for outcome in _JUDGED)
-    exact, *others = counts.values()
+    exact, *others = *counts.values(), size - sum(counts.values())
     return [title, str(judged), f"{exact} ({exact / judged:.1%})" if judged else "0", *map(str, others)]
 
 
@@ -84,7 +86,8 @@ def shorten_cause(cause: str) -> str:
     cause = re.sub(r" \(\S+\.py:\d+: .*?\)(?=: |\. [A-Z]|\.$)", "", cause)
     cause = re.sub(r"^\w+(ForConditionalGeneration|ForCausalLM|Model) ", "It ", cause)
     sentence = re.split(r"(?<=\.) (?=[A-Z])", re.sub(r"'/\S+'", "a folder", cause))[0]
-    return re.sub(r"([|<*\[`])", r"\\\1", textwrap.shorten(sentence, _LONGEST_CAUSE, placeholder=" ..."))
+    sentence = sentence.replace("`", "")
+    return re.sub(r"([|<*\[])", r"\\\1", textwrap.shorten(sentence, _LONGEST_CAUSE, placeholder=" ..."))
 
 
 def _write_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

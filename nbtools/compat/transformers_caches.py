@@ -78,7 +78,8 @@ def _read_layer(layer: Any) -> dict[str, torch.Tensor]:
         for index, state in getattr(layer, name, {}).items()
     }
     tensors |= {"key": getattr(layer, "keys", None), "value": getattr(layer, "values", None)}
-    tensors |= {f"compressed.{name}": each[:, None] for name, each in getattr(layer, "compressed_states", {}).items()}
+    for name, each in getattr(layer, "compressed_states", {}).items():
+        tensors[f"compressed.{name}"] = each if isinstance(layer, _CompressedLayer) else each[:, None]
     tensors |= {f"tail.{name}": each for name, each in getattr(layer, "compression_tails", {}).items()}
     return {entry: tensor for entry, tensor in tensors.items() if tensor is not None}
 
@@ -109,7 +110,7 @@ class _StateAndAttentionLayer(_ReplacingStates, LinearAttentionAndFullAttentionL
 
 
 class _CompressedLayer(getattr(cache_utils, "DynamicCompressedLayer", DynamicLayer)):  # type: ignore[misc]
-    """A layer of sparse attention, whose compressed keys are stored by position, like a KV cache.
+    """A layer of sparse attention, whose compressed keys are stored like a KV cache with one head.
 
     transformers packs them at the start of each row, without the padding. Here a group's key lies at the position of
     its last token, so that a step only appends, and beam search and a roll back need not know about groups.
@@ -130,8 +131,9 @@ class _CompressedLayer(getattr(cache_utils, "DynamicCompressedLayer", DynamicLay
             self.compression_tails[name] = tail
         first = counts.shape[1] - length
         new_groups = (counts[:, first:] - 1).clamp_min(0) // group_size - counts[:, first - 1, None] // group_size
-        by_position = torch.cat([self.compressed_states[name], _take_rows(states, new_groups)], dim=1)
-        self.compressed_states[name] = by_position
+        new = _take_rows(states, new_groups)[:, None]
+        self.compressed_states[name] = torch.cat([self.compressed_states[name], new], dim=2)
+        by_position = self.compressed_states[name][:, 0]
         group_ends = (torch.arange((by_position.shape[1] + group_size - 1) // group_size) + 1) * group_size
         return _take_rows(by_position, torch.searchsorted(counts, group_ends.repeat(counts.shape[0], 1)) - 1)
 
@@ -164,7 +166,7 @@ def _build_layer(tensors: Mapping[str, torch.Tensor]) -> Any:
             getattr(layer, f"is_{name}_initialized")[index] = layer.has_previous_state[index] = True
     elif any(kind == "compressed" for kind, _, _ in entries):
         layer = _CompressedLayer()
-        layer.compressed_states = {label: tensor[:, 0] for kind, label, tensor in entries if kind == "compressed"}
+        layer.compressed_states = {label: tensor for kind, label, tensor in entries if kind == "compressed"}
         layer.compression_tails = {label: tensor for kind, label, tensor in entries if kind == "tail"}
     else:
         layer = DynamicLayer() if tensors else cache_utils.DummyLayer()

@@ -34,6 +34,7 @@ FAMILY_MODULES = (
     "falcon",
     "minimax",
     "recurrent_gemma",
+    "xlstm",
     "zamba",
     "decoder",
     "t5",

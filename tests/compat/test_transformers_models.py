@@ -1,5 +1,7 @@
 """Each private name of transformers and peft that `nbtools.compat` wraps still exists, and still means the same."""
 
+import pkgutil
+
 import peft
 import pytest
 import torch
@@ -58,6 +60,13 @@ def test_experts_are_recognized_and_computed_by_the_chosen_function():
     ones = torch.ones(1, 4)
     assert torch.equal(compat.activate_experts(experts, ones), torch.nn.functional.silu(ones[:, :2]))
     assert compat.normalize_experts(experts, ones, None) is ones
+
+
+def test_recurrent_gemma_has_a_scan_that_takes_and_returns_its_state():
+    ones, reset = torch.ones(1, 2, 1), torch.zeros(1, 2, 1, dtype=torch.bool)
+    scan, state = pkgutil.resolve_name(compat.RG_LRU_SCAN), torch.full((1, 1), 4.0)
+    outputs, state = scan(None, hidden_states=ones, recurrent_gate=ones / 2, reset=reset, recurrent_states=state)
+    assert (outputs.flatten().tolist(), state.item()) == ([3, 2.5], 2.5)
 
 
 def test_an_auto_class_lists_its_models():

@@ -62,6 +62,10 @@ def writes_into_a_transpose(x):
     return y
 
 
+def mixes_types_of_numbers(x):
+    return (1.0 - (x > 0).long()) + x.clamp(0.5, 2)
+
+
 def rounds_in_place(x):
     y = x * 2
     y += x.double()
@@ -86,6 +90,7 @@ def retraced(monkeypatch):
         (adds_in_place, False),
         (reshapes_a_transpose, False),
         (splits, False),
+        (mixes_types_of_numbers, False),
         (writes_into_a_view, False),
         (writes_under_a_view, False),
         (writes_twice_into_slices, False),

@@ -48,6 +48,7 @@ def lower_program(
 
     with torch_onnx.use_fake_tensors(module):
         _make_functional(graph)
+        _match_scalar_types(graph)
         axes = _find_input_axes(graph)
         for node in list_unfinished():
             for part in _decompose(node, decompositions):
@@ -129,6 +130,24 @@ def _find_out_of_place(node: Node) -> Any:
     if plain(*args, **kwargs).dtype != node.meta["val"].dtype:
         raise NeedsRetracing(f"{node.target} also casts its result")
     return plain
+
+
+def _match_scalar_types(graph: Graph) -> None:
+    """Give a number and a tensor one type where the exporter's own promotion of types fails.
+
+    That is in `1.0 - mask` for a mask of integers, and in `x.clamp(0.5, 6)`.
+    """
+    for node in _list_calls(graph):
+        if node.target not in (aten.clamp.default, aten.rsub.Scalar) or not node.meta["val"].is_floating_point():
+            continue
+        tensor, *numbers = node.args
+        if node.target is aten.clamp.default:
+            node.args = (tensor, *(float(each) if type(each) is int else each for each in numbers))
+        if (given := node.all_input_nodes[0].meta["val"]).dtype != (dtype := node.meta["val"].dtype):
+            with graph.inserting_before(node):
+                cast = graph.call_function(aten.to.dtype, (tensor, dtype))
+            cast.meta = {**node.meta, "val": given.to(dtype)}
+            node.update_arg(0, cast)
 
 
 def _decompose(node: Node, decompositions: Mapping[Any, Any]) -> list[Node]:

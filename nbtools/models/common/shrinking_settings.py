@@ -52,12 +52,15 @@ _MOLMO = {"adapter_config": {"vision_feature_layer": [1, 0]}}
 
 SETTINGS: dict[str, dict[str, Any]] = {
     # Defaults that are missing, or with which the model cannot run.
+    "blip-2": {"image_token_index": 280},
     "chameleon": {
         "vocabulary_map": {"<image>": 270, **{f"IMGIMG{code}Z": 271 + n for n, code in enumerate("ABCDEFGH")}}
     },
     "cohere_compass_text": {"rope_parameters": {"full_attention": {**_ROPE, "mrope_section": [3, 3, 2]}}},
     "dbrx": {"attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0}},
+    "deepseek_ocr2_text": {**_EXPERTS, "mlp_layer_types": ["dense", "sparse"]},
     "deepseek_v2": _EXPERTS,
+    "diffusion_gemma_text": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
     "dots1": _EXPERTS,
     "emu3": _IMAGE_TOKENS,
     "encoder-decoder": {
@@ -67,6 +70,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     },
     "esm": {"vocab_size": VOCAB_SIZE},
     "esmc": {"vocab_size": VOCAB_SIZE},
+    "granite4_vision": {"deepstack_layer_map": [(-1, 0)], "spatial_target_layers": [1], "downsample_rate": "1/2"},
     "hunyuan_v1_dense": _HEAD,
     "hunyuan_v1_moe": {**_HEAD, "num_experts": 4, "moe_topk": 2},
     "hunyuan_vl_text": {**_HEAD, "rope_parameters": {**_ROPE, "mrope_section": [2, 2, 2, 2]}},
@@ -135,6 +139,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "muse_glimmer": {"out_hidden_size": 256},
     "chameleon_vqgan": {"resolution": 8, "channel_multiplier": [1, 1], "num_res_blocks": 1, "num_embeddings": 8},
     "vipllava": {"vision_feature_layers": [-2, -1]},
+    "apertus1p5": {"image_token_offset": 160, "audio_token_offset": 224},
     "bit": {"num_groups": 4},
     "cvt": {"depth": [1, 2, 3], "embed_dim": [16, 48, 96]},
     "efficientnet": {"width_coefficient": 0.25, "depth_coefficient": 1.0, "hidden_dim": 320, "image_size": 64},
@@ -149,6 +154,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "mamba2": {"num_heads": 8},
     "mobilevit": {"image_size": 64},
     "mobilevitv2": {"image_size": 64, "width_multiplier": 0.25},
+    "muse_spark": {"audio_config": {"out_hidden_size": 64}},
     "reformer": {"axial_pos_embds_dim": [16, 48], "axial_pos_shape": [16, 16], "attn_layers": ["local", "local"]},
     "textnet": {"hidden_sizes": [64, 64, 128, 256, 512], "image_size": [64, 64]},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128},

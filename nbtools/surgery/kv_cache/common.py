@@ -50,7 +50,8 @@ def refuse_other_state(bundle: Bundle, surgery: str) -> None:
     """Raise a `Refusal` if the decoder has any state beside its KV cache."""
     if not bundle.cache.is_attention_only:
         raise Refusal(
-            f"{surgery} cannot rewrite a decoder with convolution or recurrent state. Keep its dynamic cache."
+            f"{surgery} cannot rewrite a decoder with convolution or recurrent state, or with an indexer's keys. Keep "
+            "its dynamic cache."
         )
 
 
