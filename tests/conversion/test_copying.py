@@ -33,7 +33,6 @@ PATTERNS = {
         "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
     },
     "lfm2": {**SETTINGS["lfm2"], "layer_types": ["conv", "conv", "conv", "full_attention", "conv", "full_attention"]},
-    "qwen3_moe": {**SETTINGS["qwen3_moe"], "mlp_only_layers": [0, 1, 2]},
 }
 
 

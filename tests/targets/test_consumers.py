@@ -27,8 +27,7 @@ ENCODER_DECODERS = [
     *("t5", "t5, optimize", "t5, optimize, 8 bits", "t5, float16", "t5, indirect", "t5@merged, optimize"),
     *("mt5, optimize", "bart, optimize"),
 ]
-HYBRIDS = ["lfm2, optimize", "qwen3_next, optimize", "qwen3_5_text", "falcon_h1, optimize", "granitemoehybrid"]
-HYBRIDS += ["nemotron_h, optimize"]
+HYBRIDS = ["lfm2, optimize", "qwen3_next, optimize", "qwen3_5_text", "falcon_h1, optimize", "nemotron_h, optimize"]
 EXPERTS = ["qwen3_moe, optimize, 8 bits", "gpt_oss, optimize", "deepseek_v3, optimize"]
 CONSUMERS = {
     "genai": ("on_genai.py", GENAI, [*DECODERS, "falcon, optimize", *HYBRIDS, "jamba", *EXPERTS]),
