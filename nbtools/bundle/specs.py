@@ -77,11 +77,12 @@ class MediaSpec:
     token_id: int
     """The placeholder token, each of which is replaced by one embedding from the encoder."""
     values: str
-    layout: Literal["whole", "tiles", "anyres", "patches", "padded_patches", "cropped"]
+    layout: Literal["whole", "tiles", "anyres", "patches", "strip", "padded_patches", "cropped"]
     """How `values` holds a batch: items of one size; the tiles of each row, or of each image, padded with zeros; the
-    patches of all images in one list, or of each image, padded; or images padded to one size."""
+    patches of all images in one list, or side by side in one picture, or of each image, padded; or images padded to one
+    size."""
     shape: tuple[int, ...]
-    """The fixed axes at the end of `values`. For cropped images, those before the height and width."""
+    """The fixed axes at the end of `values`. For cropped images and strips, those before the axes that vary."""
     mask: str | None = None
     sizes: str | None = None
     """The input with each image's size, in patches or in pixels, or if padded patches have no mask, with each
@@ -99,10 +100,12 @@ class MediaSpec:
     """For multimodal RoPE, how many positions each token has."""
     most_tiles: int = 0
     """For anyres, the tiles of the largest grid, with the overview."""
+    extras: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """Further inputs of the encoder, each with its shape for one item. One with no axes is a whole number."""
 
     @property
     def input_names(self) -> tuple[str, ...]:
-        return tuple(filter(None, (self.values, self.mask, self.sizes)))
+        return tuple(filter(None, (self.values, self.mask, self.sizes, *self.extras)))
 
     def compute_mask_shape(self, shape: tuple[Size, ...]) -> tuple[Size, ...]:
         """From the shape of `values`, leave out the colours of an image, or the features of a patch or a frame."""
@@ -113,6 +116,8 @@ class MediaSpec:
         """Return the shape of `values`, with names for the axes that vary."""
         if self.layout == "cropped":
             return ("num_images", *self.shape, "height", "width")
+        if self.layout == "strip":
+            return (1, *self.shape, "strip_width")
         whole = "num_images" if self.kind == "image" else "num_recordings"
         leading = {
             "whole": (whole,),

@@ -27,6 +27,7 @@ def draw_item(spec: MediaSpec, size: tuple[int, int], random: np.random.Generato
         "anyres": (1, spec.most_tiles, *spec.shape),
         "padded_patches": (1, (size[0] * size[1] + 1) * spec.size_step**2, *spec.shape),
         "patches": (height * width, *spec.shape),
+        "strip": (1, *spec.shape, height * width * spec.shape[-1]),
         "cropped": (1, *spec.shape, height, width),
     }
     item = {spec.values: draw_random_features(shapes[spec.layout], random)}
@@ -35,6 +36,8 @@ def draw_item(spec: MediaSpec, size: tuple[int, int], random: np.random.Generato
         item[str(spec.sizes)] = np.where(places < height * width, np.dstack([places % width, places // width]), -1)
     elif spec.sizes:
         item[spec.sizes] = np.array([[1, height, width] if spec.layout == "patches" else [height, width]])
+    for name, shape in spec.extras.items():
+        item[name] = draw_random_features((1, *shape), random) if shape else np.array([spec.size_step])
     if spec.mask:
         mask = item[spec.mask] = np.ones(spec.compute_mask_shape(item[spec.values].shape), np.int64)
         real = height * width if spec.layout == "padded_patches" else mask.shape[-1] * size[1] // (size[1] + 1)
@@ -63,6 +66,8 @@ def draw_prompts(text: TextSpec, items_by_row: Sequence[int]) -> Arrays:
             items[first:] = [_concatenate([blank, *items[first:]], axis=1)]
     token_ids, mask = pad_rows(rows, int(plain_tokens[0]), pad_left=True)
     media = _concatenate(items) if any(items_by_row) else {}
+    if media and spec.layout == "strip":
+        media[spec.values] = np.concatenate([item[spec.values] for item in items], axis=-1)
     if media and spec.layout == "padded_patches" and not spec.mask:
         for positions, item in zip(media[str(spec.sizes)], items, strict=True):
             positions[item[spec.values].shape[1] :] = -1

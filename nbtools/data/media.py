@@ -29,8 +29,8 @@ def validate_media(spec: MediaSpec, given: Mapping[str, Any]) -> Arrays:
         isinstance(size, str) or size == found for size, found in zip(wanted, values.shape, strict=True)
     )
     if not fits or not values.size:
-        shape = ", ".join(map(str, wanted))
-        raise Error(f"{spec.values} has the shape {values.shape}, and the graph takes ({shape}). Use the processor.")
+        axes = ", ".join(map(str, wanted))
+        raise Error(f"{spec.values} has the shape {values.shape}, and the graph takes ({axes}). Use the processor.")
     if not np.isfinite(values).all():
         raise Error(f"{spec.values} holds NaN or infinity. Check the {spec.kind} that it was made from.")
     arrays = {spec.values: values}
@@ -42,6 +42,11 @@ def validate_media(spec: MediaSpec, given: Mapping[str, Any]) -> Arrays:
         if spec.sizes not in given:
             raise Error(f"{spec.values}= needs {spec.sizes}=. Pass all that the processor made.")
         arrays[spec.sizes] = _validate_sizes(spec, cast_safely(spec.sizes, given[spec.sizes], np.int64), values)
+    count = len(arrays[spec.sizes or spec.values])
+    for name, shape in spec.extras.items():
+        if name not in given or np.shape(given[name]) != (count, *shape):
+            raise Error(f"{spec.values}= needs {name}= of shape {(count, *shape)}. Pass all that the processor made.")
+        arrays[name] = cast_safely(name, given[name], np.float32 if shape else np.int64)
     return arrays
 
 
@@ -51,6 +56,9 @@ def _validate_sizes(spec: MediaSpec, sizes: np.ndarray, values: np.ndarray) -> n
         if fits and (sizes[:, 0] != 1).any():
             raise Error(f"{spec.sizes} describes a video, and the export takes only images. Pass single frames.")
         fits = fits and not (sizes[:, 1:] % spec.size_step).any()
+    elif spec.layout == "strip":
+        fits = sizes.shape[1:] == (2,) and sizes.prod(axis=1).sum() * spec.shape[-1] == values.shape[-1]
+        fits = fits and not (sizes % spec.size_step).any()
     elif spec.layout == "padded_patches" and spec.mask:
         fits = sizes.shape == (len(values), 2) and (sizes.prod(axis=1) <= values.shape[1]).all()
     elif spec.layout == "padded_patches":
@@ -71,11 +79,14 @@ def split_items(spec: MediaSpec, arrays: Mapping[str, np.ndarray]) -> list[Array
     whole = {name: arrays[name] for name in spec.input_names if name in arrays}
     if spec.mask and spec.mask not in whole:
         whole[spec.mask] = np.ones(spec.compute_mask_shape(values.shape), np.int64)
-    if spec.layout == "patches":
-        grids = whole[str(spec.sizes)]
-        pieces = np.split(values, grids.prod(axis=1).cumsum()[:-1])
-        return [{spec.values: piece, str(spec.sizes): grid[None]} for piece, grid in zip(pieces, grids, strict=True)]
-    items = [{name: array[row : row + 1] for name, array in whole.items()} for row in range(len(values))]
+    pieces = list(values[:, None])
+    if spec.layout in ("patches", "strip"):
+        ends = whole[str(spec.sizes)].prod(axis=1).cumsum()[:-1]
+        pieces = np.split(values, ends * spec.shape[-1], axis=-1) if spec.layout == "strip" else np.split(values, ends)
+    items = [
+        {**{name: array[row : row + 1] for name, array in whole.items()}, spec.values: piece}
+        for row, piece in enumerate(pieces)
+    ]
     if spec.layout == "tiles":
         is_real = [row.reshape(len(row), -1).any(axis=1) for row in values]
         pairs = zip(items, is_real, strict=True)

@@ -47,6 +47,9 @@ def _render_item(spec: MediaSpec, item: Arrays) -> np.ndarray:
         side = math.isqrt(values.shape[-1] // _COLOURS)
         patches = values[0, : height * width].reshape(height, width, side, side, _COLOURS)
         picture = patches.transpose(0, 2, 1, 3, 4).reshape(height * side, width * side, _COLOURS)
+    elif spec.layout == "strip":
+        height, width = item[str(spec.sizes)][0]
+        picture = np.concatenate(np.split(values[0], height, axis=-1), axis=1).transpose(1, 2, 0)
     elif spec.layout == "anyres":
         picture = values[0, 0].transpose(1, 2, 0)
     else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -108,6 +109,9 @@ class MultimodalAdapter(DecoderAdapter):
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         names: Sequence[str] = [name for name in self._generator.input_names if name in kwargs]
-        self.context = self._generator.encode_media(self.engine, {name: kwargs[name].numpy() for name in names})
+        self.context = state = self._generator.encode_media(self.engine, {name: kwargs[name].numpy() for name in names})
+        uses_cache = kwargs.get("use_cache", kwargs.get("generation_config", self.generation_config).use_cache)
+        if state.media and uses_cache is False and "token_type_ids" in names:
+            state.media = replace(state.media, repeats_last_type=True)
         rest = {name: value for name, value in kwargs.items() if name not in names or name in Generator.input_names}
         return super().generate(*args, **rest)

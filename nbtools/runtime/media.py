@@ -28,6 +28,8 @@ class EncodedMedia:
     token_types: np.ndarray | None = None
     positions: np.ndarray | None = None
     """For multimodal RoPE: each token's position along time, height and width, on a last axis."""
+    repeats_last_type: bool = False
+    """Whether a generated token has the type of the prompt's last, as in transformers' `generate` with no cache."""
 
 
 def encode_media(engine: Engine, inputs: Mapping[str, np.ndarray], positions: np.ndarray | None) -> EncodedMedia:
@@ -39,7 +41,11 @@ def encode_media(engine: Engine, inputs: Mapping[str, np.ndarray], positions: np
     for number, item in enumerate(items := split_items(spec, inputs), 1):
         progress.report(f"encoding {spec.kind} {number} of {len(items)}")
         encoder = RoleRunner(engine, engine.bundle.part_with(Role.MEDIA))
-        pieces.append(encoder.run({Port(roles[name]): array for name, array in item.items()}).ports[_FEATURES])
+        pieces.append(
+            encoder.run({Port(roles[name]) if name in roles else name: array for name, array in item.items()}).ports[
+                _FEATURES
+            ]
+        )
     features = np.concatenate(pieces)
     # With nothing to put there, a placeholder is a token like any other, as in PyTorch.
     is_placeholder = (inputs["input_ids"] == spec.token_id) & (spec.values in inputs)
@@ -77,7 +83,7 @@ class Embedder:
         made = self._run(token_ids, indices)
         made[TOKENS] = made.pop(Port(Role.EMBEDDINGS))
         types = np.zeros((1, 0), np.int64) if media.token_types is None else media.token_types
-        made[_TOKEN_TYPES] = for_each_row(_fit_columns(types, total, 0))
+        made[_TOKEN_TYPES] = for_each_row(_fit_columns(types, total, types[:, -1:] if media.repeats_last_type else 0))
         if media.positions is not None:
             columns, last = np.arange(start, total), media.positions.shape[1] - 1
             beyond = (columns - last).clip(min=0)[:, None]
@@ -95,7 +101,7 @@ class Embedder:
         return self._graph.run({TOKENS: token_ids, _FEATURES: features}).ports
 
 
-def _fit_columns(array: np.ndarray, count: int, fill: int) -> np.ndarray:
+def _fit_columns(array: np.ndarray, count: int, fill: int | np.ndarray) -> np.ndarray:
     fitted = np.full((len(array), count), fill, array.dtype)
     fitted[:, : array.shape[1]] = array[:, :count]
     return fitted

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from nbtools.conversion.quiet import quiet
 from nbtools.conversion.source_location import track_modules
 from nbtools.conversion.tracing.assumptions import Assumption, convert_guards
 from nbtools.conversion.tracing.blocks import BlockStack, CopyDecision
+from nbtools.conversion.tracing.symbolic_len import keep_int_symbolic
 from nbtools.conversion.tracing.value_sizes import drop_idle_nodes, follow_values, refuse_thresholds
 from nbtools.conversion.tracing.wrapper import FlatModel
 from nbtools.patching import apply_patches
@@ -66,6 +68,7 @@ def capture(model: torch.nn.Module, part: PartPlan, decisions: Sequence[CopyDeci
         # With so few blocks the cache is hardly ever hit, and filling it takes two fifths of the time.
         disable_fake_tensor_cache(),
         follow_values(part),
+        keep_int_symbolic(model) if part.reads_sizes_from_values else nullcontext(),
         torch.no_grad(),
     ):
         program = torch.export.export(wrapper, tensors, dynamic_shapes=(dynamic,), strict=False)

@@ -48,6 +48,7 @@ _IMAGE_TOKENS = {"vocabulary_map": {"<image>": 280, "<|extra_200|>": 281, "<|vis
 _INDEXER = {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_compress_ratio": 2}
 _SHARED_KV = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
 _TILE_GRIDS = {"image_grid_pinpoints": [[56, 112], [112, 56], [112, 112]]}
+_MINICPM = {"image_token_id": 280, "video_token_id": 281, "insert_layer_id": 0}
 _MOLMO = {"adapter_config": {"vision_feature_layer": [1, 0]}}
 
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -138,6 +139,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "llava_onevision": _TILE_GRIDS,
     "muse_glimmer": {"out_hidden_size": 256},
     "chameleon_vqgan": {"resolution": 8, "channel_multiplier": [1, 1], "num_res_blocks": 1, "num_embeddings": 8},
+    **dict.fromkeys(("minicpm_ocr", "minicpmv4_6", "minicpmv4_7"), _MINICPM),
     "vipllava": {"vision_feature_layers": [-2, -1]},
     "apertus1p5": {"image_token_offset": 160, "audio_token_offset": 224},
     "bit": {"num_groups": 4},

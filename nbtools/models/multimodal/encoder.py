@@ -31,6 +31,7 @@ _SIZES = {
     "tiles": ((1, 1), (2, 4), (3, 2)),
     "patches": ((2, 3), (3, 1), (1, 1), (1, 6), (4, 4), (9, 5), (7, 17)),
     "padded_patches": ((2, 3), (3, 1), (1, 1), (1, 6), (4, 4)),
+    "strip": ((2, 3), (3, 1), (1, 1), (1, 4)),
     "anyres": ((2, 9), (5, 4), (13, 3), (1, 1)),
     "cropped": ((2, 3), (3, 1), (1, 1), (1, 6), (4, 4), (9, 5)),
 }
@@ -94,6 +95,15 @@ def _list_image_layouts(model: Any, token_id: int) -> Iterator[MediaSpec]:
     merged = _get_setting(config, "spatial_merge_size", "merge_size") or _get_setting(
         model.config, "spatial_merge_size"
     )
+    if "image_merge_sizes" in keywords:
+        layout = partial(layout, extras={"image_merge_sizes": ()})
+    if "high_res_pixel_values" in keywords:
+        large = get_height_and_width(model.config.high_res_vision_config.image_size)
+        layout = partial(layout, extras={"high_res_pixel_values": (colours, *large)})
+    if "target_sizes" in keywords:
+        # Two merges in a row each halve the grid.
+        yield layout("strip", (colours, patch), sizes="target_sizes", size_step=4)
+        return
     if "image_grid_thw" in keywords:
         frames = _get_setting(config, "temporal_patch_size", "patch_temporal") or 1
         for shape in ((colours * frames * patch**2,), (colours * patch**2,), (colours, patch, patch)):
@@ -161,6 +171,7 @@ def plan_encoder(model: Any, spec: MediaSpec, encode: Encode, output_name: str) 
     if spec.sizes:
         inputs.append(PortPlan(spec.sizes, Port(Role.MEDIA_SIZES), shapes_of_sizes.get(spec.layout, (1, 2))))
 
+    inputs += [PortPlan(name, None, (1, *each)) for name, each in spec.extras.items()]
     step = spec.size_step
 
     def make_case(size: tuple[int, int], count: int) -> Case:
@@ -169,6 +180,7 @@ def plan_encoder(model: Any, spec: MediaSpec, encode: Encode, output_name: str) 
             "tiles": {"num_tiles": size[0], _REAL_PARTS: size[1]},
             "patches": {_HEIGHT_STEPS: size[0], "num_patches": size[0] * size[1] * step**2},
             "padded_patches": {_HEIGHT_STEPS: size[0], "num_patches": (size[0] * size[1] + 1) * step**2},
+            "strip": {_HEIGHT_STEPS: size[0], "strip_width": size[0] * size[1] * step**2 * spec.shape[-1]},
             "anyres": {"height": size[0] * step, "width": size[1] * step, "num_tiles": spec.most_tiles},
             "cropped": {"height": size[0] * step, "width": size[1] * step},
         }
@@ -177,7 +189,8 @@ def plan_encoder(model: Any, spec: MediaSpec, encode: Encode, output_name: str) 
     def draw(case: Case) -> Arrays:
         sizes = case.sizes
         if _HEIGHT_STEPS in sizes:
-            area = sizes["num_patches"] // step**2 - (spec.layout == "padded_patches")
+            patches = sizes["num_patches"] if "num_patches" in sizes else sizes["strip_width"] // spec.shape[-1]
+            area = patches // step**2 - (spec.layout == "padded_patches")
             return _draw(spec, (sizes[_HEIGHT_STEPS], max(1, area // sizes[_HEIGHT_STEPS])))
         if "height" in sizes:
             return _draw(spec, (max(1, sizes["height"] // step), max(1, sizes["width"] // step)))
@@ -206,7 +219,7 @@ def _draw(spec: MediaSpec, size: tuple[int, int], seed: int = 0) -> Arrays:
 
 
 def _runs_as_batch(model: Any, spec: MediaSpec, encode: Encode) -> bool:
-    if spec.mask or getattr(encode, "func", None) is not encode_with_model:
+    if spec.mask or spec.extras or getattr(encode, "func", None) is not encode_with_model:
         return False
     with torch.no_grad():
         values = torch.tensor(_draw(spec, (1, 1))[spec.values])
@@ -217,7 +230,7 @@ def _find_copyable_stack(model: Any, spec: MediaSpec) -> tuple[str, ...]:
     """Find the encoder's blocks, unless the code around them treats some differently or reads an earlier one."""
     config = getattr(model.config, "vision_config" if spec.kind == "image" else "audio_config", None)
     settings: Mapping[str, Any] = {**vars(model.config), **vars(config or model.config)}
-    if any(settings.get(name) for name in ("fullatt_block_indexes", "deepstack_visual_indexes")):
+    if any(settings.get(name) for name in ("fullatt_block_indexes", "deepstack_visual_indexes", "insert_layer_id")):
         return ()
     if settings.get("vision_feature_layer", -1) != -1:
         return ()

@@ -28,7 +28,10 @@ def list_packed_image_patches(model: torch.nn.Module) -> list[Patch]:
     def passes_borders(config: Any = None, *args: Any, **kwargs: Any) -> bool:
         return any(config is each for each in configs) or generic.is_flash_attention_requested(config, *args, **kwargs)
 
+    bags = Patch("torch.nn.functional.embedding_bag", _sum_bags, "The original fixes the number of bags.")
+    has_bags = any("embedding_bag" in inspect.unwrap(type(each).forward).__code__.co_names for each in model.modules())
     return [
+        *[bags] * has_bags,
         Patch(
             "transformers.utils.generic.is_flash_attention_requested",
             passes_borders,
@@ -60,6 +63,11 @@ def _with_window_mask(attend: Callable[..., Any]) -> Callable[..., Any]:
         return attend(module, query, *args, **kwargs)
 
     return attend_within_windows
+
+
+def _sum_bags(indices: torch.Tensor, table: torch.Tensor, per_sample_weights: torch.Tensor, mode: str) -> torch.Tensor:
+    """Interpolate position embeddings, as a weighted sum of rows of the table."""
+    return (table[indices] * per_sample_weights[..., None]).sum(dim=1)
 
 
 def _order_by_window(
