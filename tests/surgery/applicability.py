@@ -44,6 +44,8 @@ split_prefill          yes  yes   yes      yes yes    yes yes       yes     -   
 static_cache           yes  yes   yes      yes yes    yes refused   yes     -    -      -        -        refused
 to_float16             yes  yes   yes      yes yes    yes yes       yes     yes  yes    yes      yes      yes
 """
+OWN_MODELS = {"absorb_latents": "deepseek_v3"}
+"""For a surgery that is for one kind of architecture and has no column, a model to which it applies."""
 NOTHING_TO_OPTIMIZE = ("resnet", "sam")
 """The tiny models in which `optimize()` finds nothing. It has to change every other one."""
 

@@ -23,6 +23,7 @@ from tests.surgery.applicability import (
     BUILT_IN,
     NOTHING_TO_OPTIMIZE,
     OUTCOMES,
+    OWN_MODELS,
     REPRESENTATIVES,
     Outcome,
     export_model,
@@ -94,7 +95,7 @@ def test_its_docstring_documents_every_parameter_and_the_result(definition):
 @pytest.mark.quick
 def test_it_has_a_row_in_the_table_and_applies_to_some_model(definition):
     outcomes = {get_outcome(definition.name, name) for name in REPRESENTATIVES}
-    assert Outcome.APPLIES in outcomes or definition in FOR_OTHER_TOOLS_FILES
+    assert Outcome.APPLIES in outcomes or definition.name in OWN_MODELS or definition in FOR_OTHER_TOOLS_FILES
 
 
 @pytest.mark.quick
@@ -152,7 +153,7 @@ def count_large_copies(bundle):
 @each_surgery
 def test_a_second_time_changes_nothing(definition):
     names = [name for name in REPRESENTATIVES if get_outcome(definition.name, name) is Outcome.APPLIES]
-    _, session = export_model(names[0] if names else "gpt2")
+    _, session = export_model(names[0] if names else OWN_MODELS.get(definition.name, "gpt2"))
     surgery = call_with_defaults(definition, session)
     assert session.apply(surgery).matched or definition in FOR_OTHER_TOOLS_FILES
     again = session.preview(surgery)
