@@ -28,7 +28,7 @@ def make_test_cases(mapping: str, model: Any) -> list[dict[str, Any]]:
     rng = torch.Generator().manual_seed(0)
     if mapping == "image-classification":
         return [_make_images(model, rows, rng) for rows in _IMAGE_BATCHES]
-    if mapping == "image-text":
+    if reads_images(mapping, model):
         return _make_image_prompts(model, rng)
     if find_media_kind(mapping, model) == "audio":
         return _make_media_prompts(model, "audio", rng)
@@ -36,9 +36,16 @@ def make_test_cases(mapping: str, model: Any) -> list[dict[str, Any]]:
     return [_make_tokens(lengths, pads_left, rng) for lengths in _LENGTHS]
 
 
+def reads_images(mapping: str, model: Any) -> bool:
+    """The image-text mapping also has a plain language model, whose config has nothing nested and no patch size."""
+    return mapping == "image-text" and bool(model.config.sub_configs or hasattr(model.config, "patch_size"))
+
+
 def find_media_kind(mapping: str, model: Any) -> str | None:
     """Say what a decoder has to read beside text. Those in the seq2seq mapping read audio."""
-    return None if model.config.is_encoder_decoder else {"image-text": "image", "seq2seq": "audio"}.get(mapping)
+    if model.config.is_encoder_decoder:
+        return None
+    return "image" if reads_images(mapping, model) else "audio" if mapping == "seq2seq" else None
 
 
 def _make_image_prompts(model: Any, rng: torch.Generator) -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 import nbtools as nb
-from benchmarks.sweep.inputs import find_media_kind, make_test_cases
+from benchmarks.sweep.inputs import find_media_kind, make_test_cases, reads_images
 from benchmarks.sweep.results import Outcome
 from nbtools.base.errors import summarize_error
 from nbtools.compat import transformers_caches
@@ -56,10 +56,12 @@ def judge_architecture(
         return Outcome.CRASHED, _describe(error)
     if fault := next(filter(None, faults), None):
         return Outcome.WRONG, fault
-    if mapping == "image-text" and not any(name.startswith(("pixel", "flattened")) for each in cases for name in each):
-        return Outcome.REFUSED, " ".join(["It was exported for text alone.", *session.record.notes[:2]])
-    if (kind := find_media_kind(mapping, model)) and all(case.keys() <= _TEXT_INPUTS for case in cases):
-        return Outcome.TEXT_ONLY, f"The sweep cannot make an {kind} input for it, and judged only text."
+    if reads_images(mapping, model) and not any(
+        name.startswith(("pixel", "flattened")) for each in cases for name in each
+    ):
+        return Outcome.TEXT_ONLY, "The sweep cannot make an image input for it, and judged only text."
+    if find_media_kind(mapping, model) == "audio" and all(case.keys() <= _TEXT_INPUTS for case in cases):
+        return Outcome.TEXT_ONLY, "The sweep cannot make an audio input for it, and judged only text."
     if generates and _has_cache(expected[0]) and not session.bundle.cache.states:
         return Outcome.NO_CACHE, "PyTorch keeps a cache, and the graph has none."
     return Outcome.EXACT, ""

@@ -45,15 +45,13 @@ def mlstm(backend: Any, *, c_initial: Any, n_initial: Any, m_initial: Any, **inp
     else:
         state, first = torch.cat([c_initial, n_initial[..., None]], dim=-1), m_initial.transpose(1, 2)
     log_forget = functional.logsigmoid(forget_gate)
-    # m = max(log_forget + the m before, input_gate). The sum grows with the length, and float32 would round it.
-    forgotten = log_forget.double().cumsum(1)
-    maximum = (forgotten + torch.maximum((input_gate - forgotten).cummax(1).values, first.double())).to(key.dtype)
+    last, maximum = recur(Rule.RUNNING_MAXIMUM, first[:, 0], log_forget, input_gate)
     log_decay = log_forget + torch.cat([first, maximum], dim=1)[:, :-1] - maximum
     key = key * (input_gate - maximum).exp()[..., None]
     state, outputs = recur(Rule.GATED, state, query * key_size**-0.5, key, value, log_decay)
     scale = torch.maximum(outputs[..., -1].abs(), (-maximum).exp()) + backend.config.eps
     hidden_states = (outputs[..., :-1] / scale[..., None]).transpose(1, 2)
-    return hidden_states, (state[..., :-1], state[..., -1], maximum[:, -1, :, None])
+    return hidden_states, (state[..., :-1], state[..., -1], last[..., None])
 
 
 def patches(model: transformers.PreTrainedModel) -> list[Patch]:

@@ -59,6 +59,9 @@ def _build_body(
     inputs = [ir.Value(name=f"{module}/step/input_{index}", type=state.type) for index in range(1 + len(per_token))]
     if rule == Rule.SELECTIVE:
         outputs = _step_selective(op, *inputs, *constants)
+    elif rule == Rule.RUNNING_MAXIMUM:
+        maximum = op("Max", op("Add", inputs[0], inputs[1]), inputs[2])
+        outputs = [maximum, op("Identity", maximum)]
     else:
         outputs = _step_gated(op, [3] if decays_by_channel(per_token[3]) else [2, 3], *inputs)
     for output in outputs:

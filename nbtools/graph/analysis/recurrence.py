@@ -22,6 +22,8 @@ class Rule(StrEnum):
     """Gated DeltaNet: the same, and beta. The value that is written is beta * (v - S^T k), after the decay."""
     SELECTIVE = "selective"
     """Mamba: S of (batch, channels, state size); C, B, x, time step, and A, which is the same for all tokens."""
+    RUNNING_MAXIMUM = "running_maximum"
+    """What keeps xLSTM's exponentials in range: S of (batch, heads); log decay, x. S = max(S + log decay, x)."""
 
 
 def decays_by_channel(log_decay: ir.Value) -> bool:

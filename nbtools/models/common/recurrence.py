@@ -26,9 +26,11 @@ _L2_EPSILON = 1e-6
 def recur(rule: Rule, state: torch.Tensor, *inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Run a recurrence over the tokens, and return the last state and the outputs. A trace gets a placeholder."""
     if torch.compiler.is_exporting():
-        last, outputs = trace_placeholder(rule, [state, *inputs], [state.shape, inputs[2].shape])
+        shape = inputs[1 if rule == Rule.RUNNING_MAXIMUM else 2].shape
+        last, outputs = trace_placeholder(rule, [state, *inputs], [state.shape, shape])
         return last, outputs
-    step, constants = (_step_selective, inputs[-1:]) if rule == Rule.SELECTIVE else (_step_gated, ())
+    own_steps: dict[Rule, Any] = {Rule.SELECTIVE: _step_selective, Rule.RUNNING_MAXIMUM: _step_maximum}
+    step, constants = own_steps.get(rule, _step_gated), inputs[-1:] if rule == Rule.SELECTIVE else ()
     steps = []
     for token in zip(*(each.unbind(1) for each in inputs[: len(inputs) - len(constants)]), strict=True):
         state, output = step(state, *token, *constants)
@@ -43,6 +45,11 @@ def _step_gated(state: Any, query: Any, key: Any, value: Any, log_decay: Any, be
         value = beta[..., None] * (value - torch.einsum("bhk,bhkv->bhv", key, state))
     state = state + key[..., None] * value[..., None, :]
     return state, torch.einsum("bhk,bhkv->bhv", query, state)
+
+
+def _step_maximum(state: Any, log_decay: Any, x: Any) -> tuple[Any, Any]:
+    state = torch.maximum(state + log_decay, x)
+    return state, state
 
 
 def _step_selective(state: Any, c: Any, b: Any, x: Any, time_step: Any, a: Any) -> tuple[Any, Any]:

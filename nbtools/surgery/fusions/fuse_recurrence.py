@@ -25,6 +25,8 @@ def fuse_recurrence(draft: Draft) -> None:
     for scan in draft.nodes("Scan"):
         if (rule := get_rule(scan)) == Rule.SELECTIVE:
             draft.skip(scan, "it is Mamba's selective scan, for which ONNX Runtime has no kernel")
+        elif rule == Rule.RUNNING_MAXIMUM:
+            draft.skip(scan, "it is a running maximum, for which ONNX Runtime has no kernel")
         elif rule is not None:
             _fuse(draft, scan, rule)
     if not draft.matched and not draft.skipped:
