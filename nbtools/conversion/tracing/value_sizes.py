@@ -58,4 +58,7 @@ def drop_idle_nodes(program: torch.export.ExportedProgram) -> None:
                 piece.replace_all_uses_with(node.all_input_nodes[0])
                 graph.erase_node(piece)
             graph.erase_node(node)
+    for node in graph.find_nodes(op="call_function", target=aten.repeat_interleave.self_Tensor):
+        # It only spares a GPU a wait, and the translation does not take it.
+        node.kwargs = {name: value for name, value in node.kwargs.items() if name != "output_size"}
     program.graph_module.recompile()
