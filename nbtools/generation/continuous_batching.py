@@ -47,10 +47,10 @@ def generate_many(
     generator: Generator, engine: Engine, prompts: Any, max_new_tokens: Any, settings: Mapping[str, Any]
 ) -> Generations:
     """Validate every prompt, then generate for all of them. `max_new_tokens` is one limit, or one for each prompt."""
-    if (slots := get_capacity(engine.bundle).slots) is None:
-        raise Error("generate_many() runs on the slots of a static cache. Apply S.static_cache() first.")
     if obstacle := generator.continuous_batching_obstacle:
         raise Error(f"generate_many() cannot run {obstacle}. Pass the list to generate().")
+    if (slots := get_capacity(engine.bundle).slots) is None:
+        raise Error("generate_many() runs on the slots of a static cache. Apply S.static_cache() first.")
     if tensors := [name for name in generator.input_names if name in settings]:
         raise Error(
             f"generate_many() takes no {tensors[0]}=. Give each prompt as a text, or as its ids with no padding."

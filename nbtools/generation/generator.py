@@ -85,6 +85,10 @@ class Generator:
         """Encode the images or audio among a request's inputs, for a model whose prompts may hold them."""
         raise NotImplementedError
 
+    def list_reference_positions(self, inputs: Mapping[str, np.ndarray], length: int) -> dict[str, np.ndarray]:
+        """Return `position_ids` for one pass over `length` tokens, if PyTorch's own would not be `generate`'s."""
+        return {}
+
     def prepare_in_graph_keywords(self, keywords: dict[str, Any]) -> dict[str, Any]:
         """Adjust the keywords of a call whose search runs inside a single file."""
         return keywords

@@ -17,7 +17,7 @@ from nbtools.base.errors import Error, explain_errors
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import TextSpec
 from nbtools.compat.transformers_generation import prepare_position_ids
-from nbtools.data.chats import MEDIA_KEYWORDS, build_chats, has_media, process_chats
+from nbtools.data.chats import MEDIA_KEYWORDS, has_media, process_prompts
 from nbtools.data.inputs import cast_safely
 from nbtools.data.media import Arrays, validate_media
 from nbtools.generation.adapter import DecoderAdapter
@@ -26,7 +26,7 @@ from nbtools.generation.generator import Generator
 from nbtools.generation.request import Request
 from nbtools.runtime.decoder import EncoderState
 from nbtools.runtime.engine import Engine
-from nbtools.runtime.media import encode_media
+from nbtools.runtime.media import continue_positions, encode_media
 
 _OTHER_MEDIA = ("pixel_values", "pixel_values_videos", "videos", "images", "audio", "input_features", "input_values")
 
@@ -47,12 +47,13 @@ class MultimodalGenerator(Generator):
 
     def request(self, bundle: Bundle, inputs: Any, keywords: Mapping[str, Any]) -> Request:
         keywords = dict(keywords)
-        if (media := keywords.pop(MEDIA_KEYWORDS[self.media.kind], None)) is not None:
-            inputs = build_chats(inputs, media, self.media.kind)
-        if has_media(inputs, self.configs.processor):
+        kind = self.media.kind
+        media = keywords.pop(MEDIA_KEYWORDS[kind], None)
+        if media is not None or has_media(inputs, self.configs.processor):
             if clashing := [name for name in self.input_names if keywords.get(name) is not None]:
-                raise Error(f"{clashing[0]}= is made from the chat for you. Leave it out.")
-            inputs = process_chats(inputs, self.configs.processor, self.media.kind)
+                raise Error(f"{clashing[0]}= is made from the prompt and its {kind} for you. Leave it out.")
+            rate = keywords.pop("sampling_rate", None) if kind == "audio" else None
+            inputs = process_prompts(inputs, media, self.configs.processor, kind, rate)
         return super().request(bundle, inputs, keywords)
 
     def validate_media_inputs(self, token_ids: np.ndarray, tensors: Mapping[str, Any]) -> Arrays:
@@ -70,12 +71,27 @@ class MultimodalGenerator(Generator):
         state.media = encode_media(engine, inputs, self._compute_positions(inputs) if has_axes else None)
         return state
 
+    def list_reference_positions(self, inputs: Mapping[str, np.ndarray], length: int) -> Arrays:
+        # `generate` counts on from the last column even if it is padding, and a single pass would skip that.
+        if not (self.media.position_axes and self.media.values in inputs) or inputs["attention_mask"][:, -1].all():
+            return {}
+        return {"position_ids": np.moveaxis(continue_positions(self._compute_positions(inputs), 0, length), -1, 0)}
+
     def comparable(self, request: Request) -> Request:
         if self.media.values in request.inputs and request.settings.get("num_return_sequences", 1) > 1:
             raise Error(f"With {self.media.values}, only one sequence is compared. Leave num_return_sequences out.")
+        if self.media.kind == "audio" and request.uses_beams and len(request.inputs.get(self.media.values, ())) > 1:
+            rows_with_audio = (request.inputs["input_ids"] == self.media.token_id).any(axis=1).sum()
+            if len(request.inputs[self.media.values]) > rows_with_audio:
+                raise Error(
+                    "transformers gives the beams of a prompt with several recordings the wrong ones, so it is no "
+                    "reference there. Compare with num_beams=1."
+                )
         return super().comparable(request)
 
     def _refuse_media(self, keywords: Mapping[str, Any]) -> None:
+        if "image" in keywords and self.media.kind == "image":
+            raise Error("Unknown setting 'image'. Write images=, also for a single one.")
         for name in _OTHER_MEDIA:
             if keywords.get(name) is not None and name not in self.input_names:
                 raise Error(f"This export takes {self.media.values}, and has no graph for {name}. Leave that out.")

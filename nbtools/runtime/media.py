@@ -85,9 +85,7 @@ class Embedder:
         types = np.zeros((1, 0), np.int64) if media.token_types is None else media.token_types
         made[_TOKEN_TYPES] = for_each_row(_fit_columns(types, total, types[:, -1:] if media.repeats_last_type else 0))
         if media.positions is not None:
-            columns, last = np.arange(start, total), media.positions.shape[1] - 1
-            beyond = (columns - last).clip(min=0)[:, None]
-            made[POSITIONS] = for_each_row(media.positions[:, columns.clip(max=last)] + beyond)
+            made[POSITIONS] = for_each_row(continue_positions(media.positions, start, total))
         elif self._spec.position_axes:
             made[POSITIONS] = feeds[POSITIONS][..., None].repeat(self._spec.position_axes, axis=2)
         return feeds | made
@@ -99,6 +97,12 @@ class Embedder:
             rows = [self._run(token_ids[row, None], indices[row, None]) for row in range(len(token_ids))]
             return {port: np.concatenate([row[port] for row in rows]) for port in rows[0]}
         return self._graph.run({TOKENS: token_ids, _FEATURES: features}).ports
+
+
+def continue_positions(positions: np.ndarray, start: int, end: int) -> np.ndarray:
+    """Return these columns of a prompt's (row, column, axis) positions. Those beyond it count on from its last."""
+    columns, last = np.arange(start, end), positions.shape[1] - 1
+    return positions[:, columns.clip(max=last)] + (columns - last).clip(min=0)[:, None]
 
 
 def _fit_columns(array: np.ndarray, count: int, fill: int | np.ndarray) -> np.ndarray:

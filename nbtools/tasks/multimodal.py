@@ -79,6 +79,12 @@ class MultimodalTask(CausalLMTask):
             yield from build_media_cases(bundle, model, self._generator)
         yield from super()._build_cases(bundle, model, targets, is_real_text)
 
+    def _build_timed_inputs(self, bundle: Bundle) -> Any:
+        generator = self.generator
+        from nbtools.parity.text.samples import build_media_prompts
+
+        return build_media_prompts(generator)
+
     def run_calibration(self, engine: Engine, texts: Sequence[str] | None) -> None:
         super().run_calibration(engine, texts)
         _run_dummy_prompt(engine, last_only=True)

@@ -184,7 +184,7 @@ class TextGenerationTask(ExportedTask):
         search: dict[str, Any] = {name: built_in[name] for name in ("num_beams", "do_sample") if name in built_in}
         given: dict[str, Any] = {"do_sample": False, **search, **workload.keywords}
         if inputs is None and generator.input_names[0] not in given:
-            inputs = _take_first_row(self.build_default_inputs(last))
+            inputs = self._build_timed_inputs(last)
 
         def build_request(length: int) -> Request:
             settings = {**given, "max_new_tokens": length, "min_new_tokens": length}
@@ -202,6 +202,9 @@ class TextGenerationTask(ExportedTask):
         shape = next(iter(prefill.inputs.values())).shape
         prompt = f"{format_count(shape[0], 'row')} of {' x '.join(map(str, shape[1:]))}{' tokens' * (len(shape) == 2)}"
         return Work(f"{prompt}, {format_count(length, 'new token')}{beams}", bind(whole), bind(prefill))
+
+    def _build_timed_inputs(self, bundle: Bundle) -> Any:
+        return _take_first_row(self.build_default_inputs(bundle))
 
     def run_test_batch(self, engine: Engine, all_logits: bool) -> dict[str, np.ndarray]:
         rows, length, steps = 3, 4, 2

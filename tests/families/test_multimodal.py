@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 import transformers
 from PIL import Image, ImageDraw
@@ -164,6 +165,9 @@ def test_what_does_not_fit_is_refused_by_name():
         "no graph for pixel_values_videos": {**inputs, "pixel_values_videos": inputs["pixel_values"]},
         "only text and image": {"inputs": chat("clip.mp4", kind="video")},
         "cannot be read as an image": {"inputs": "What?", "images": "missing.png"},
+        "mix chats with something else": {"inputs": [chat(PICTURES[0]), "Hi"]},
+        "no place for each image": {"inputs": chat(PICTURES[0]), "images": PICTURES[1]},
+        "Write images=": {"inputs": "What?", "image": PICTURES[0]},
         "There are 2 prompts": {"inputs": ["One", "Two"], "images": PICTURES[0]},
     }
     for message, keywords in wrong.items():
@@ -205,3 +209,37 @@ def test_an_encoder_that_branches_on_a_size_beyond_the_test_cases_is_refused():
     model.model.get_image_features = encode_large_images_otherwise
     with pytest.raises(nb.Error, match="branches on a size that it reads from its input"):
         nb.export(model)
+
+
+@pytest.mark.parametrize("name", ["idefics3", "gemma3"])
+def test_images_fill_the_places_that_a_chat_or_a_text_has_for_them(name):
+    model, session = exported(name)
+    expected = session.generate(chat(*PICTURES), **NEW).sequences
+    bare = [{"role": "user", "content": [{"type": "image"}] * 2 + [{"type": "text", "text": "What is it?"}]}]
+    text = model.nbtools_processor.apply_chat_template(bare, add_generation_prompt=True)
+    for prompt in (bare, text):
+        np.testing.assert_array_equal(session.generate(prompt, images=PICTURES, **NEW).sequences, expected)
+
+
+def test_a_recording_is_read_at_its_own_rate_however_that_is_given(tmp_path):
+    _, session = exported("qwen2_audio")
+    samples = sample_audio(8000)[0][:6000]
+    soundfile.write(tmp_path / "a.wav", samples, 8000, "FLOAT")
+    expected = session.generate("What is it?", audio=tmp_path / "a.wav", **NEW).sequences
+    results = [session.generate("What is it?", audio=samples, sampling_rate=8000, **NEW)]
+    for part in ({"audio": samples, "sampling_rate": 8000}, {"audio_url": str(tmp_path / "a.wav")}):
+        messages = [{"role": "user", "content": [{"type": "audio", **part}, {"type": "text", "text": "What is it?"}]}]
+        results.append(session.generate(messages, **NEW))
+    assert [result.sequences.tolist() for result in results] == [expected.tolist()] * 3
+    with pytest.raises(nb.Error, match="no reference there"):
+        session.parity(prompts(session, 2), num_beams=2)
+
+
+def test_qwen_is_compared_on_right_padding_and_profiled():
+    _, session = exported("qwen2_5_vl")
+    inputs = prompts(session, 1, 2)
+    padding = int((inputs["attention_mask"][0] == 0).sum())
+    for name in ("input_ids", "attention_mask", "mm_token_type_ids"):
+        inputs[name][0] = inputs[name][0].roll(-padding)
+    assert session.parity(inputs, **NEW)
+    assert "model.visual" in str(session.profile(max_new_tokens=1))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbtools.bundle.bundle import Bundle
-from nbtools.data.chats import build_chats, process_chats
+from nbtools.data.chats import process_prompts
 from nbtools.data.dummy_inputs import draw_encoder_input
 from nbtools.data.dummy_media import draw_prompts
 from nbtools.data.samples import PARITY_PROMPTS, render_text, sample_audio
@@ -65,8 +65,8 @@ def build_media_prompts(generator: Generator, variant: int = 0, with_text_row: b
         media: Any = render_text(PARITY_PROMPTS[1 - variant])
     else:
         media = sample_audio(processor.feature_extractor.sampling_rate, variant)[0]
-    chats = build_chats([_MEDIA_QUESTIONS[kind], PARITY_PROMPTS[0]], [media, None], kind)
-    return process_chats(chats[: 1 + with_text_row], processor, kind)
+    rows = 1 + with_text_row
+    return process_prompts([_MEDIA_QUESTIONS[kind], PARITY_PROMPTS[0]][:rows], [media, None][:rows], processor, kind)
 
 
 def _build_prompts(generator: Generator, vocab_size: int, longest: int | None, pad_left: bool) -> dict[str, np.ndarray]:

@@ -86,6 +86,7 @@ class TeacherForcing:
         tokens = replace_generated_placeholders(spec, media, sequences[:, :end], prefill_length)
         encode_media = partial(generator.encode_media, inputs=request.inputs) if media else None
         case = cls(tokens, mask[:, :end], encoder_inputs, prefill_length, model, bundle)
+        media |= generator.list_reference_positions(request.inputs, tokens.shape[1])
         return replace(case, media=media, encode_media=encode_media)
 
     @property
