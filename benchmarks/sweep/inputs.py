@@ -12,6 +12,7 @@ import torch
 
 from nbtools.bundle.specs import TextSpec
 from nbtools.data.dummy_media import draw_item, draw_prompts
+from nbtools.models import qwen2_audio
 from nbtools.models.common.tiny import TOKENS
 from nbtools.models.multimodal.encoder import encode_with_model, find_media
 
@@ -74,7 +75,7 @@ def _make_media_prompts(model: Any, kind: Any, rng: torch.Generator) -> list[dic
 
 def _draw_media_prompts(model: Any, kind: Any) -> dict[str, torch.Tensor]:
     """Draw a batch with two items in one row, and one in the other."""
-    encode = partial(encode_with_model, kind)
+    encode = qwen2_audio.encode if model.config.model_type == "qwen2_audio" else partial(encode_with_model, kind)
     media = find_media(model, kind, getattr(model.config, f"{kind}_token_id"), encode)
     items = (draw_item(media, size, np.random.default_rng(0)) for size in _IMAGE_SIZES)
     counts = [len(encode(model, **_to_tensors(item))) for item in items]

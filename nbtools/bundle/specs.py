@@ -67,6 +67,8 @@ class EncoderInputSpec:
     longest: int | None = None
     shifted_after: int | None = None
     """Set if the decoder's default input is the encoder input shifted right, after this token, as in BART."""
+    rotated_before: int | None = None
+    """Set if it is shifted after its own last token, as in mBART. This is the pad token, which does not count."""
 
 
 @dataclass(frozen=True)

@@ -37,24 +37,27 @@ def plan(model: transformers.PreTrainedModel, options: Options) -> Plan:
         True,
         vocab_size,
         count_positions(encoder, owner.config, "encoder"),
-        _find_shift_token(model),
+        *_find_default_decoder_input(model),
     )
     return EncoderDecoder(model, source, [SOURCE_LENGTH]).plan(options.layout)
 
 
-def _find_shift_token(model: transformers.PreTrainedModel) -> int | None:
-    """Find the token with which the model shifts `input_ids` right when it gets no `decoder_input_ids`.
+def _find_default_decoder_input(model: transformers.PreTrainedModel) -> tuple[int | None, int | None]:
+    """Find how the model shifts `input_ids` right when it gets no `decoder_input_ids`. Most refuse such a call.
 
-    There is none for most models, which refuse such a call, nor for mBART, which has its own rule.
+    Returns:
+        `EncoderInputSpec`'s `shifted_after` and `rotated_before`.
     """
-    start, ids = getattr(model.config, "decoder_start_token_id", None), torch.tensor([[3, 4, 5]])
-    with suppress(ValueError, TypeError, RuntimeError), torch.no_grad():
-        default = model(input_ids=ids, use_cache=False, return_dict=True).logits
-        shifted = model(
-            input_ids=ids, decoder_input_ids=torch.tensor([[start, 3, 4]]), use_cache=False, return_dict=True
-        )
-        return start if torch.equal(default, shifted.logits) else None
-    return None
+    start, pad = (getattr(model.config, name, None) for name in ("decoder_start_token_id", "pad_token_id"))
+
+    def starts_with(token_id: int | None) -> bool:
+        inputs = {"input_ids": torch.tensor([[3, 4, 5]]), "use_cache": False, "return_dict": True}
+        with suppress(ValueError, TypeError, RuntimeError), torch.no_grad():
+            default = model(**inputs).logits
+            return torch.equal(default, model(**inputs, decoder_input_ids=torch.tensor([[token_id, 3, 4]])).logits)
+        return False
+
+    return (start, None) if starts_with(start) else (None, pad if starts_with(5) else None)
 
 
 FAMILY = Family(

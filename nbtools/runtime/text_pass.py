@@ -35,9 +35,8 @@ def run_text_pass(engine: Engine, given: Mapping[str, Any], context: ArraysByPor
     ids, mask_name = f"{prefix}input_ids", f"{prefix}attention_mask"
     given = drop_unused_inputs(spec, given)
     given = {name: value for name, value in given.items() if not _is_default(name, value)}
-    if source and source.shifted_after is not None and ids not in given and source.name in given:
-        shortened = inputs.validate_encoder_input(source, given[source.name], None)[0][:, :-1]
-        given = {**given, ids: np.pad(shortened, ((0, 0), (1, 0)), constant_values=source.shifted_after)}
+    if source and ids not in given and source.name in given:
+        given = {**given, **_build_default_decoder_input(source, given[source.name])}
     required = [*([source.name] if source else []), ids]
     known = {*required, mask_name, "attention_mask", f"{prefix}position_ids", "cache", "past_key_values", "use_cache"}
     if unknown := [name for name in given if name not in known]:
@@ -64,6 +63,17 @@ def run_text_pass(engine: Engine, given: Mapping[str, Any], context: ArraysByPor
         "cache": group_by_layer(decoder.cache) if wants_cache else None,
     }
     return {"logits": logits, **{name: each for name, each in optional.items() if each is not None}, **decoder.outputs}
+
+
+def _build_default_decoder_input(spec: EncoderInputSpec, given: Any) -> dict[str, np.ndarray]:
+    """Shift the encoder's token ids right, for a model that does so when it gets no `decoder_input_ids`."""
+    if spec.shifted_after is None and spec.rotated_before is None:
+        return {}
+    token_ids = inputs.validate_encoder_input(spec, given, None)[0]
+    shifted = np.roll(token_ids, 1, axis=1)
+    last = (token_ids != spec.rotated_before).sum(axis=1) - 1
+    shifted[:, 0] = token_ids[np.arange(len(last)), last] if spec.shifted_after is None else spec.shifted_after
+    return {"decoder_input_ids": shifted}
 
 
 def _is_default(name: str, value: Any) -> bool:

@@ -156,3 +156,9 @@ def test_parity_takes_texts_and_images(tmp_path):
     assert len(exported("resnet")[1].parity(np.zeros((20, 30, 3), np.uint8)).exhibit.rankings) == 1
     with pytest.raises(nb.Error, match="cannot be read as an image"):
         exported("resnet")[1].parity("A text")
+
+
+def test_a_tiny_epsilon_is_not_taken_for_zero():
+    model = plain(lambda self, x: x / (x.square().sum(-1, keepdim=True) + 1e-12).sqrt())
+    session, x = nb.export(model, sample=torch.ones(2, 4, 6)), torch.full((1, 3, 6), 1e-7) * torch.arange(3)[:, None]
+    assert_close(session.run(x=x)["output"], model(x).numpy())

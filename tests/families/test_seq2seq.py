@@ -67,3 +67,9 @@ def test_run_has_barts_default_decoder_input_and_takes_keywords_at_their_default
     assert_close(session.run(**inputs)["logits"], logits_of(model, **inputs))
     with pytest.raises(nb.Error, match="needs decoder_input_ids"):
         exported("t5")[1].run(**inputs)
+
+
+def test_run_has_mbarts_default_decoder_input():
+    model = nb.tiny("mbart", encoder_layers=1, decoder_layers=1)
+    inputs = source_for(model, 3)
+    assert_close(nb.export(model).run(**inputs)["logits"], logits_of(model, **inputs))

@@ -18,6 +18,7 @@ from onnxscript.rewriter import onnx_fusions
 from onnxscript.rewriter.rules.common import slice_split_rule
 
 from nbtools.base import progress
+from nbtools.compat.onnxscript_rewriter import match_zero_exactly
 from nbtools.conversion.plan import PartPlan
 from nbtools.conversion.tracing.capture import Captured
 from nbtools.conversion.tracing.copying import copy_blocks
@@ -95,7 +96,7 @@ def clean_up(raw: ir.Model, captured: Captured, store: WeightStore) -> ir.Model:
     progress.report(f"simplifying the {captured.part.name}")
     model = snapshot(raw)
     withhold_weights(model.graph, captured.weights)
-    with tracking_new_nodes(model), apply_patches([_limit_slice_search()]):
+    with tracking_new_nodes(model), apply_patches([_limit_slice_search()]), match_zero_exactly():
         optimizer.optimize_ir(model)
         if any(onnx_fusions.fuse(model).values()):
             optimizer.optimize_ir(model)

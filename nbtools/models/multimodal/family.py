@@ -55,6 +55,12 @@ def _get_token_id(config: Any, kind: str) -> int | None:
 
 def plan(model: Any, options: Options, encode: Encode | None = None) -> Plan:
     """Plan the three graphs. `encode` computes the embeddings of a model that has no method for that."""
+    pixels = inspect.signature(model.forward).parameters.get("pixel_values")
+    if pixels and pixels.default is pixels.empty:
+        raise Error(
+            f"{type(model).__name__} needs an image in every call, and the export takes only decoders that also run on "
+            "text alone. Export one pass with task='forward' and sample=, or write a family for it."
+        )
     text_plan = decoder.plan(model, options)
     is_also_a_text_model = has_head(transformers.MODEL_FOR_CAUSAL_LM_MAPPING, model.config, [type(model).__name__])
     kind: Literal["image", "audio"] = "audio" if _get_token_id(model.config, "image") is None else "image"

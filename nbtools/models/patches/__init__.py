@@ -13,6 +13,7 @@ from nbtools.patching import Patch
 
 PATCH_MODULES = {
     "dbrx": "dbrx",
+    "hy_v4_vl": "hy_v4_vl",
     "led": "longformer",
     "longformer": "longformer",
     "pegasus_x": "pegasus_x",
