@@ -82,7 +82,11 @@ class Configs:
     def __init__(self, assets: Mapping[str, bytes], processor_class: str | None = None) -> None:
         self._assets = assets
         # AutoProcessor goes by the model type, and would look for files that a tokenizer saved alone does not have.
-        is_tokenizer = not any(name.endswith("processor_config.json") for name in assets)
+        # If a config names a custom processor, only AutoProcessor refuses it, where the other would load a stand-in.
+        is_tokenizer = not any(
+            name.endswith("processor_config.json") or (name.endswith("config.json") and b'"AutoProcessor"' in content)
+            for name, content in assets.items()
+        )
         self._processor_class = processor_class or ("AutoTokenizer" if is_tokenizer else "AutoProcessor")
 
     @cached_property
