@@ -37,15 +37,12 @@ def encode_media(engine: Engine, inputs: Mapping[str, np.ndarray], positions: np
     spec = engine.bundle.text_spec.media
     assert spec is not None
     roles = {spec.values: Role.MEDIA, spec.mask: Role.MEDIA_MASK, spec.sizes: Role.MEDIA_SIZES}
+    encoder = RoleRunner(engine, engine.bundle.part_with(Role.MEDIA))
     pieces = [np.zeros((0, spec.feature_size), np.float32)]
     for number, item in enumerate(items := split_items(spec, inputs), 1):
         progress.report(f"encoding {spec.kind} {number} of {len(items)}")
-        encoder = RoleRunner(engine, engine.bundle.part_with(Role.MEDIA))
-        pieces.append(
-            encoder.run({Port(roles[name]) if name in roles else name: array for name, array in item.items()}).ports[
-                _FEATURES
-            ]
-        )
+        feeds = {Port(roles[name]) if name in roles else name: array for name, array in item.items()}
+        pieces.append(encoder.run(feeds).ports[_FEATURES])
     features = np.concatenate(pieces)
     # With nothing to put there, a placeholder is a token like any other, as in PyTorch.
     is_placeholder = (inputs["input_ids"] == spec.token_id) & (spec.values in inputs)

@@ -18,7 +18,7 @@ from nbtools.conversion.source_location import track_modules
 from nbtools.conversion.tracing.assumptions import Assumption, convert_guards
 from nbtools.conversion.tracing.blocks import BlockStack, CopyDecision
 from nbtools.conversion.tracing.symbolic_len import keep_int_symbolic
-from nbtools.conversion.tracing.value_sizes import drop_idle_nodes, follow_values, refuse_thresholds
+from nbtools.conversion.tracing.value_sizes import refuse_thresholds, remove_no_op_nodes, use_real_tensors
 from nbtools.conversion.tracing.wrapper import FlatModel
 from nbtools.patching import apply_patches
 
@@ -67,14 +67,14 @@ def capture(model: torch.nn.Module, part: PartPlan, decisions: Sequence[CopyDeci
         quiet("torch.fx.experimental.symbolic_shapes"),
         # With so few blocks the cache is hardly ever hit, and filling it takes two fifths of the time.
         disable_fake_tensor_cache(),
-        follow_values(part),
+        use_real_tensors(part),
         keep_int_symbolic(model) if part.reads_sizes_from_values else nullcontext(),
         torch.no_grad(),
     ):
         program = torch.export.export(wrapper, tensors, dynamic_shapes=(dynamic,), strict=False)
     if part.reads_sizes_from_values:
         refuse_thresholds(log.shape_env, part)
-        drop_idle_nodes(program)
+        remove_no_op_nodes(program)
     assumptions = convert_guards(log.shape_env.guards, log.modules, log.axes)
     _refuse_frozen(program, traced, assumptions)
     notes = tuple(note for decision in decisions for note in decision.notes)

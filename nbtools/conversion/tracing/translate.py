@@ -15,7 +15,7 @@ from nbtools.conversion.plan import PartPlan
 from nbtools.conversion.source_location import format_location, format_source_line, list_causes
 from nbtools.conversion.tracing.capture import PATCH_ADVICE, Captured
 from nbtools.conversion.tracing.exporter import export_program
-from nbtools.conversion.tracing.value_sizes import follow_values
+from nbtools.conversion.tracing.value_sizes import use_real_tensors
 from nbtools.conversion.tracing.wrapper import PREFIX
 from nbtools.graph import exporter_metadata
 from nbtools.graph.provenance import MODULE, MODULE_CLASS, SOURCE, is_inside
@@ -29,7 +29,7 @@ def translate(captured: Captured, opset: int) -> tuple[ir.Model, list[str]]:
     """Return the raw ONNX model, and a note for each fallback that the exporter took."""
     progress.report(f"translating the {captured.part.name}")
     try:
-        with follow_values(captured.part):
+        with use_real_tensors(captured.part):
             model, notes = export_program(captured.program, opset, captured.part.name)
     except Exception as error:
         raise _explain_translation_error(error) from error

@@ -23,7 +23,7 @@ _LEAST_THRESHOLD = 16
 
 
 @contextmanager
-def follow_values(part: PartPlan) -> Iterator[None]:
+def use_real_tensors(part: PartPlan) -> Iterator[None]:
     """Trace, or trace again, with the real values if the graph needs them."""
     if not part.reads_sizes_from_values:
         yield
@@ -45,7 +45,7 @@ def refuse_thresholds(shape_env: Any, part: PartPlan) -> None:
             )
 
 
-def drop_idle_nodes(program: torch.export.ExportedProgram) -> None:
+def remove_no_op_nodes(program: torch.export.ExportedProgram) -> None:
     """Remove each `squeeze` of an axis that is not 1, which ONNX would refuse, and each `split` into one piece."""
     graph, aten = program.graph, torch.ops.aten
     for node in graph.find_nodes(op="call_function", target=aten.squeeze.dim):

@@ -17,7 +17,7 @@ from nbtools.conversion.kv_cache import pack_cache
 from nbtools.conversion.verification.lockstep import call_own_generate
 
 # What tokenizers and processors return beside the ids and the mask.
-_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _BOOKKEEPING = ("special_tokens_mask", "offset_mapping", "length", "overflow_to_sample_mapping")
 # With a gap in the mask, since a mere shift of the positions would not show under rotary embeddings.
 _TOKENS, _MASK = [[2, 3, 4]], [[1, 0, 1]]
@@ -44,12 +44,12 @@ class InputProbe:
 
     def add_unused_inputs(self, text: TextSpec) -> TextSpec:
         """Record which of a tokenizer's further outputs the model ignores, and which it reads as zeros by default."""
-        names, ones, zeros = (*_TOKEN_TYPES, *_BOOKKEEPING), [[1, 1, 1]], [[0, 0, 0]]
+        names, ones, zeros = (*TOKEN_TYPES, *_BOOKKEEPING), [[1, 1, 1]], [[0, 0, 0]]
         # Nearly every model ignores them all, which one pass shows.
         if self.try_inputs(**dict.fromkeys(names, ones)) == "same":
             return replace(text, ignored_inputs=(*text.ignored_inputs, *names))
-        ignored = [name for name in _TOKEN_TYPES if self.try_inputs(**{name: ones}) == "same"]
-        read = [name for name in _TOKEN_TYPES if name not in ignored]
+        ignored = [name for name in TOKEN_TYPES if self.try_inputs(**{name: ones}) == "same"]
+        read = [name for name in TOKEN_TYPES if name not in ignored]
         if self.try_inputs(**dict.fromkeys(_BOOKKEEPING, ones)) == "same":
             ignored += _BOOKKEEPING
         neutral = tuple(name for name in read if self.try_inputs(**{name: zeros}) == "same")

@@ -89,7 +89,7 @@ def _list_image_layouts(model: Any, token_id: int) -> Iterator[MediaSpec]:
     config = _get_setting(model.config, "vision_config", "vq_config") or model.config
     keywords = inspect.signature(_find_method(model, "image")).parameters
     layout = partial(MediaSpec, "image", token_id, "pixel_values")
-    colours = _get_setting(config, "num_channels", "in_channels", "in_chans") or 3
+    channels = _get_setting(config, "num_channels", "in_channels", "in_chans") or 3
     patch = _get_setting(config, "patch_size")
     patch = get_height_and_width(patch)[0] if patch else 1
     merged = _get_setting(config, "spatial_merge_size", "merge_size") or _get_setting(
@@ -99,37 +99,37 @@ def _list_image_layouts(model: Any, token_id: int) -> Iterator[MediaSpec]:
         layout = partial(layout, extras={"image_merge_sizes": ()})
     if "high_res_pixel_values" in keywords:
         large = get_height_and_width(model.config.high_res_vision_config.image_size)
-        layout = partial(layout, extras={"high_res_pixel_values": (colours, *large)})
+        layout = partial(layout, extras={"high_res_pixel_values": (channels, *large)})
     if "target_sizes" in keywords:
         # Two merges in a row each halve the grid.
-        yield layout("strip", (colours, patch), sizes="target_sizes", size_step=4)
+        yield layout("strip", (channels, patch), sizes="target_sizes", size_step=4)
         return
     if "image_grid_thw" in keywords:
         frames = _get_setting(config, "temporal_patch_size", "patch_temporal") or 1
-        for shape in ((colours * frames * patch**2,), (colours * patch**2,), (colours, patch, patch)):
+        for shape in ((channels * frames * patch**2,), (channels * patch**2,), (channels, patch, patch)):
             yield layout("patches", shape, sizes="image_grid_thw", size_step=merged or 2)
-        yield layout("patches", (*[patch * (merged or 2)] * 2, colours), sizes="image_grid_thw")
+        yield layout("patches", (*[patch * (merged or 2)] * 2, channels), sizes="image_grid_thw")
         return
     if "spatial_shapes" in keywords:
         step = _get_setting(model.config, "downsample_factor") or 1
-        yield layout("padded_patches", (colours * patch**2,), "pixel_attention_mask", "spatial_shapes", step)
+        yield layout("padded_patches", (channels * patch**2,), "pixel_attention_mask", "spatial_shapes", step)
         return
     if "image_position_ids" in keywords:
         pooled = _get_setting(config, "pooling_kernel_size") or 1
         for side, step in ((patch, pooled), (patch * pooled, 1)):
-            yield layout("padded_patches", (colours * side**2,), sizes="image_position_ids", size_step=step)
+            yield layout("padded_patches", (channels * side**2,), sizes="image_position_ids", size_step=step)
         return
     size = _get_setting(config, "image_size", "resolution")
     if grids := _get_setting(model.config, "image_grid_pinpoints"):
         # LLaVA-OneVision tiles an image or not by the other images in its row, so one cannot be encoded alone.
         if "batch_num_images" not in keywords:
             most = 1 + max(height * width for height, width in grids) // size**2
-            yield layout("anyres", (colours, size, size), sizes="image_sizes", size_step=size // 3, most_tiles=most)
+            yield layout("anyres", (channels, size, size), sizes="image_sizes", size_step=size // 3, most_tiles=most)
         return
     if "image_sizes" in keywords:
-        yield layout("cropped", (colours,), sizes="image_sizes", size_step=patch * (merged or 1))
+        yield layout("cropped", (channels,), sizes="image_sizes", size_step=patch * (merged or 1))
     if size:
-        whole = (colours, *get_height_and_width(size))
+        whole = (channels, *get_height_and_width(size))
         mask = next((name for name in _MASKS if name in keywords), None)
         yield layout("whole", whole, mask)
         yield layout("tiles", whole, mask)

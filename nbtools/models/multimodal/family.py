@@ -22,6 +22,7 @@ from nbtools.conversion.tracing.blocks import find_stack
 from nbtools.data.dummy_media import draw_prompts
 from nbtools.data.metrics import compute_tolerance, max_error
 from nbtools.models import decoder
+from nbtools.models.common.probing import TOKEN_TYPES
 from nbtools.models.multimodal.anyres import list_anyres_patches
 from nbtools.models.multimodal.embedding import Embedding
 from nbtools.models.multimodal.encoder import Encode, encode_with_model, find_media, plan_encoder
@@ -36,7 +37,6 @@ _MAPPINGS = {
     "AutoModelForMultimodalLM": transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING,
     "AutoModelForSeq2SeqLM": transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
 }
-_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _MARKERS = ("image", "video", "audio", "vision")
 _LEAST_POSITION_AXES = 3
 
@@ -82,7 +82,7 @@ def plan(model: Any, options: Options, encode: Encode | None = None) -> Plan:
 def _plan_graphs(model: Any, text_plan: Plan, kind: Literal["image", "audio"], encode: Encode) -> Plan:
     media = find_media(model, kind, cast("int", _get_token_id(model.config, kind)), encode)
     keywords = inspect.signature(model.forward).parameters
-    types = tuple(name for name in _TOKEN_TYPES if name in keywords)
+    types = tuple(name for name in TOKEN_TYPES if name in keywords)
     reserved = {
         value
         for name, value in model.config.to_dict().items()

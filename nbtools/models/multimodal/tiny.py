@@ -14,7 +14,8 @@ _TEMPLATE = (
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 _IMAGE_SIZE, _PATCH_SIZE = 32, 8
-_MEL_BINS, _AUDIO_POSITIONS = 16, 100
+_MEL_BINS = 16
+_AUDIO_SIZES = {"num_mel_bins": _MEL_BINS, "max_source_positions": 100}
 
 
 def _build_tokenizer(**special: str) -> Any:
@@ -87,10 +88,9 @@ def build_tiny_qwen2_audio(**settings: Any) -> Any:
     extractor = transformers.WhisperFeatureExtractor(feature_size=_MEL_BINS, chunk_length=2)
     template = _TEMPLATE.replace("PLACEHOLDER", "<|audio|><|AUDIO|><|/audio|>")
     processor = transformers.Qwen2AudioProcessor(extractor, tokenizer, chat_template=template)
-    sizes = {"d_model": 32, "num_mel_bins": _MEL_BINS, "max_source_positions": _AUDIO_POSITIONS}
     config = transformers.Qwen2AudioConfig(
         text_config=_build_text_config("qwen2", tokenizer, **settings),
-        audio_config=build_tiny_config("qwen2_audio_encoder", **sizes).to_dict(),
+        audio_config=build_tiny_config("qwen2_audio_encoder", d_model=32, **_AUDIO_SIZES).to_dict(),
         audio_token_index=tokenizer.audio_token_id,
     )
     return build_seeded(lambda: transformers.Qwen2AudioForConditionalGeneration(config), processor)
@@ -100,10 +100,9 @@ def build_tiny_voxtral(**settings: Any) -> Any:
     """Its processor needs mistral-common, so this model carries only a tokenizer."""
     tokenizer = _build_tokenizer(audio_token="[AUDIO]")
     # The projector reads `intermediate_size` features at once, which are those of several frames.
-    sizes = {"intermediate_size": 128, "num_mel_bins": _MEL_BINS, "max_source_positions": _AUDIO_POSITIONS}
     config = transformers.VoxtralConfig(
         text_config=_build_text_config("llama", tokenizer, **settings),
-        audio_config=build_tiny_config("voxtral_encoder", **sizes).to_dict(),
+        audio_config=build_tiny_config("voxtral_encoder", intermediate_size=128, **_AUDIO_SIZES).to_dict(),
         audio_token_id=tokenizer.audio_token_id,
     )
     return build_seeded(lambda: transformers.VoxtralForConditionalGeneration(config), tokenizer)

@@ -140,6 +140,7 @@ class TextCases:
         """Draw token ids in the shape of `mask`: ending in `token` if it is given, else real text, else random."""
         tokens = self._rng.integers(0, vocab_size, mask.shape)
         # M2M-100 skips pad tokens when it counts positions, but not those in its cache, so PyTorch has two answers.
+        # Read from the dict, since Idefics3's config warns when it is asked for the attribute.
         if isinstance(pad := getattr(getattr(self._model, "config", None), "__dict__", {}).get("pad_token_id"), int):
             tokens[tokens == pad] = (pad + 1) % vocab_size
         if token is not None and token < vocab_size:
