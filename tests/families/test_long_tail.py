@@ -9,6 +9,7 @@ import transformers
 
 import nbtools as nb
 from nbtools.data.detections import align_queries
+from nbtools.data.metrics import compute_tolerance, max_error
 from nbtools.models.common.shrunk_models import build_shrunk_model
 from nbtools.models.common.tiny import build_byte_tokenizer, build_seeded, build_tiny_config
 from tests.models import assert_close, batch, logits_of
@@ -109,3 +110,18 @@ def test_masked_language_models_that_need_care_match_at_another_batch_size(name)
 def test_a_dummy_input_that_the_model_refuses_is_not_blamed_on_the_model():
     with pytest.raises(nb.Error, match=r"dummy inputs, which may not suit it: pixel_values .* Pass sample="):
         nb.export(build_shrunk_model("siglip2", "image-classification"))
+
+
+def test_detrs_segmentation_head_matches_at_another_batch_size():
+    sizes = {"embedding_size": 8, "hidden_sizes": [8] * 4, "depths": [1] * 4, "layer_type": "basic"}
+    backbone = transformers.ResNetConfig(**sizes, out_indices=[1, 2, 3, 4])
+    layers = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in (("layers", 1), ("ffn_dim", 16))}
+    config = transformers.DetrConfig(backbone_config=backbone, d_model=128, num_queries=3, **layers)
+    model = build_seeded(lambda: transformers.DetrForSegmentation(config), None)
+    pixels = torch.randn(5, 3, 64, 96, generator=torch.Generator().manual_seed(0))
+    actual = nb.export(model, sample={"pixel_values": pixels[:2]}).run(pixel_values=pixels)
+    with torch.no_grad():
+        expected = model(pixel_values=pixels)
+    for name in ("logits", "pred_boxes", "pred_masks"):
+        assert actual[name].shape == expected[name].shape
+        assert max_error(actual[name], expected[name].numpy()) <= compute_tolerance(expected[name].numpy())
