@@ -25,7 +25,8 @@ from nbtools.surgery.kv_cache.indirect_cache import indirect_cache
 from nbtools.surgery.kv_cache.shared_buffer import shared_buffer
 from nbtools.surgery.kv_cache.split_prefill import split_prefill
 from nbtools.surgery.kv_cache.static_cache import static_cache
-from nbtools.surgery.quantization.quantizers import quantize_dynamic, quantize_weights
+from nbtools.surgery.quantization.quantize_dynamic import quantize_dynamic
+from nbtools.surgery.quantization.quantize_weights import quantize_weights
 from nbtools.surgery.quantization.to_float16 import to_float16
 
 __all__ = [
