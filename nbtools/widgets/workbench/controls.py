@@ -19,9 +19,9 @@ from nbtools.render.page import Block, Code, Page, Table, Text, describe, descri
 from nbtools.session.catalogue import list_surgeries
 from nbtools.session.session import Session
 from nbtools.widgets.display import display_with_fallback
+from nbtools.widgets.jobs import KERNEL_LOCK
 from nbtools.widgets.workbench.dom.elements import Child, Element, box, button, element, hint, span
 from nbtools.widgets.workbench.dom.widget import DomWidget
-from nbtools.widgets.workbench.jobs import KERNEL_LOCK
 from nbtools.widgets.workbench.panels.diagnosis import DiagnosisPanel
 from nbtools.widgets.workbench.panels.graph import GraphPanel
 from nbtools.widgets.workbench.panels.model import ModelPanel

@@ -10,8 +10,8 @@ from typing import Any
 from nbtools.session.session import Session
 from nbtools.session.step import Step
 from nbtools.widgets.display import format_error
+from nbtools.widgets.jobs import BackgroundJob, Cancelled
 from nbtools.widgets.workbench.dom.elements import Action, Element, element, span
-from nbtools.widgets.workbench.jobs import BackgroundJob, Cancelled
 from nbtools.widgets.workbench.recorder import CodeRecorder, format_history_change
 
 

@@ -21,6 +21,7 @@ from nbtools.session.session import Session
 from nbtools.session.step import Step
 from nbtools.surgery.definition import Definition
 from nbtools.widgets.display import format_error
+from nbtools.widgets.jobs import KERNEL_LOCK, Cancelled
 from nbtools.widgets.workbench.dom.elements import (
     Child,
     Element,
@@ -33,7 +34,6 @@ from nbtools.widgets.workbench.dom.elements import (
     result_html,
     span,
 )
-from nbtools.widgets.workbench.jobs import KERNEL_LOCK, Cancelled
 from nbtools.widgets.workbench.panels.fields import read_reference, reference_field
 from nbtools.widgets.workbench.panels.surgery_form import SurgeryForm
 from nbtools.widgets.workbench.recorder import CodeArgument, surgery_argument
