@@ -11,6 +11,7 @@ from nbtools.bundle.state import CacheLayout
 from nbtools.session.step import Step
 from nbtools.surgery import Surgery, fuse_activations, fuse_norms, fuse_recurrence, last_token_logits, pack_qkv
 from nbtools.surgery.attention.multi_head_attention import multi_head_attention
+from nbtools.surgery.fusions.fold_batch_norms import fold_batch_norms
 from nbtools.surgery.kv_cache.absorb_latents import absorb_latents
 from nbtools.surgery.kv_cache.common import Refusal, has_group_query_cache, is_fused
 from nbtools.surgery.kv_cache.group_query_attention import group_query_attention
@@ -42,6 +43,7 @@ def _build_recipe(task: Task, device: str) -> list[tuple[Surgery, Condition]]:
         # CUDA's GroupQueryAttention is for half precision, and an exact recipe stays in float32.
         attention = [(multi_head_attention(), lambda bundle: _is_exported(bundle) and not _is_static(bundle))]
     return [
+        (fold_batch_norms(), lambda bundle: True),
         (fuse_activations(), lambda bundle: True),
         (fuse_norms(), lambda bundle: True),
         (fuse_recurrence(), lambda bundle: not bundle.inside.cache.is_attention_only),

@@ -12,6 +12,7 @@ from nbtools.surgery.edits.last_token_logits import last_token_logits
 from nbtools.surgery.edits.output_cross_attention import output_cross_attention
 from nbtools.surgery.edits.pad_vocab import pad_vocab
 from nbtools.surgery.edits.simplify import simplify
+from nbtools.surgery.fusions.fold_batch_norms import fold_batch_norms
 from nbtools.surgery.fusions.fuse_activations import fuse_activations
 from nbtools.surgery.fusions.fuse_linear import fuse_linear
 from nbtools.surgery.fusions.fuse_norms import fuse_norms
@@ -37,6 +38,7 @@ __all__ = [
     "expose",
     "extract",
     "fix_shapes",
+    "fold_batch_norms",
     "fuse_activations",
     "fuse_linear",
     "fuse_norms",

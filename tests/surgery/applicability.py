@@ -20,6 +20,7 @@ absorb_latents         -    -     -        -   -      -   -         -       -   
 expose                 yes  yes   yes      yes yes    yes yes       yes     yes  yes    yes      yes      yes
 extract                yes  yes   yes      yes yes    yes yes       yes     yes  yes    yes      yes      yes
 fix_shapes             -    -     -        -   -      -   -         -       yes  yes    -        -        -
+fold_batch_norms       -    -     -        -   -      -   -         -       -    yes    yes      -        -
 fuse_activations       yes  yes   yes      -   -      -   -         -       -    -      -        -        yes
 fuse_linear            -    yes   yes      yes yes    yes yes       yes     yes  -      yes      yes      yes
 fuse_norms             yes  yes   yes      yes yes    yes yes       yes     yes  -      yes      yes      yes
@@ -46,7 +47,7 @@ to_float16             yes  yes   yes      yes yes    yes yes       yes     yes 
 """
 OWN_MODELS = {"absorb_latents": "deepseek_v3"}
 """For a surgery that is for one kind of architecture and has no column, a model to which it applies."""
-NOTHING_TO_OPTIMIZE = ("resnet", "sam")
+NOTHING_TO_OPTIMIZE = ("sam",)
 """The tiny models in which `optimize()` finds nothing. It has to change every other one."""
 
 
