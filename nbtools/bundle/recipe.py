@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, model_serializer
 
 from nbtools.base.display import Displayable
 from nbtools.base.errors import Error, explain_errors
@@ -22,16 +23,27 @@ MANIFEST = "nbtools.json"
 
 @dataclass(frozen=True)
 class RecipeStep:
-    """One surgery's name, and the parameters that it was given."""
+    """One surgery's name, and the parameters that it was given.
+
+    Attributes:
+        needs_calibration: Whether it was given calibration data, which a replay then has to supply.
+    """
 
     # A misspelt "parameters" must not quietly mean the defaults.
     __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(extra="forbid")
 
     surgery: str
     parameters: dict[str, Any] = field(default_factory=dict)
+    needs_calibration: bool = False
 
     def __str__(self) -> str:
-        return f"{self.surgery}({', '.join(f'{name}={value!r}' for name, value in self.parameters.items())})"
+        arguments = [f"{name}={value!r}" for name, value in self.parameters.items()]
+        return f"{self.surgery}({', '.join(arguments + ['calibration=...'] * self.needs_calibration)})"
+
+    @model_serializer(mode="wrap")
+    def _serialize(self, serialize: Callable[[RecipeStep], dict[str, Any]]) -> dict[str, Any]:
+        """Write `needs_calibration` only where it holds. A manifest has steps too, and its format has no such key."""
+        return {key: value for key, value in serialize(self).items() if key != "needs_calibration" or value}
 
 
 @dataclass(frozen=True, repr=False)

@@ -67,7 +67,7 @@ def load_dataset(data: Any, kind: str | None, name: str = "data") -> Dataset:
     """The same as `load_examples`, with the labels of a file or a folder."""
     if isinstance(data, str | os.PathLike):
         data = read_dataset(data, kind)
-    dataset = data if isinstance(data, Dataset) else Dataset(_collect_examples(data, name))
+    dataset = data if isinstance(data, Dataset) else Dataset(collect_examples(data, name))
     if not dataset.examples:
         raise Error(f"{name} is empty. Give it some {_NOUNS[kind]}; a generator can be read only once.")
     examples = []
@@ -234,7 +234,10 @@ def _read_folder(folder: Path, kind: str | None) -> Dataset:
     return Dataset(list(texts), labels)
 
 
-def _collect_examples(data: Any, name: str) -> list[Any]:
+def collect_examples(data: Any, name: str) -> list[Any]:
+    """Read `data` into a list, for a caller that does not know yet what kind the model takes."""
+    if isinstance(data, str | os.PathLike | Dataset):
+        return list((data if isinstance(data, Dataset) else read_dataset(data)).examples)
     if (columns := getattr(data, "column_names", getattr(data, "columns", None))) is not None:
         raise Error(f"{name} is a whole table with the columns {list(columns)!r:.200}. Pass one, as in table['text'].")
     if isinstance(data, Mapping | Image.Image):

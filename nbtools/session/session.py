@@ -31,7 +31,7 @@ from nbtools.session.report import write_report
 from nbtools.session.saving import save_session, warn_of_failures
 from nbtools.session.step import History, Step
 from nbtools.session.workspace import Workspace
-from nbtools.surgery.definition import Definition, Surgery, from_recipe
+from nbtools.surgery.definition import Definition, Surgery, read_recipe
 from nbtools.targets import get_target
 from nbtools.tasks.task import Task
 
@@ -189,17 +189,19 @@ class Session(Displayable):
             choose_optimizations(self.bundle, self.task, self._workspace.engines.runtime_options.device, preview)
         )
 
-    def replay(self, recipe: Recipe | str | os.PathLike[str]) -> History:
+    def replay(self, recipe: Recipe | str | os.PathLike[str], *, calibration: Any = None) -> History:
         """Apply the surgeries of a recipe. If one of them fails, none is applied.
 
         Args:
             recipe: Another session's `.recipe`, a recipe file, or a saved folder.
+            calibration: The data for the steps that were calibrated, since a recipe holds none: examples of what
+                `parity` takes, or the path of a file or a folder.
 
         Returns:
             The applied steps.
         """
-        steps = (recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)).steps
-        applied = self._append_steps(self._preview_in_order([from_recipe(step) for step in steps]))
+        surgeries = read_recipe(recipe if isinstance(recipe, Recipe) else Recipe.load(recipe), calibration)
+        applied = self._append_steps(self._preview_in_order(surgeries))
         if not isinstance(recipe, Recipe) and (file := as_path(recipe, "recipe")).is_file():
             self._known_recipes.add(file.read_bytes())
         return applied

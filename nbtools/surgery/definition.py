@@ -5,14 +5,15 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import wraps
 from typing import Any, Literal, get_args, overload
 
 from nbtools.base.display import Displayable
 from nbtools.base.errors import Error, unknown_name_error
 from nbtools.base.registry import Registry
-from nbtools.bundle.recipe import RecipeStep
-from nbtools.surgery.parameters import Parameters
+from nbtools.bundle.recipe import Recipe, RecipeStep
+from nbtools.surgery.parameters import CALIBRATION, Examples, Parameters, read_calibration
 
 Promise = Literal["exact", "lossy", "interface"]
 Edit = Callable[..., None]
@@ -38,6 +39,10 @@ class Definition(Displayable):
         self.promise = promise
         self.name = edit.__name__
         self.parameters = Parameters(edit)
+        if self.parameters.takes_calibration:
+            if not edits_bundle:
+                raise Error(f"{self.name} edits one graph at a time, so it cannot take calibration data.")
+            self.edit = _pass_calibration(edit)
         self.__signature__ = self.parameters.signature
         docstring = inspect.getdoc(edit) or ""
         description, *rest = _SECTION_HEADING.split(docstring)
@@ -57,7 +62,19 @@ class Definition(Displayable):
         return self.parameters.required
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Surgery:
-        return Surgery(self, self.parameters.validate(args, kwargs))
+        parameters, calibration = self.parameters.validate(args, kwargs)
+        return Surgery(self, parameters, calibration=calibration)
+
+
+def _pass_calibration(edit: Edit) -> Edit:
+    """Wrap `edit` so that it also gets the surgery's data, which is not among the stored parameters."""
+
+    @wraps(edit)
+    def edit_with_data(editor: Any, **parameters: Any) -> None:
+        data = editor.surgery.calibration
+        edit(editor, **parameters, **{CALIBRATION: None if data is None else list(data)})
+
+    return edit_with_data
 
 
 def _parse_args_section(section: str) -> dict[str, str]:
@@ -72,12 +89,14 @@ class Surgery(Displayable):
 
     Attributes:
         name: The surgery's name, such as `"fuse_norms"`.
-        parameters: The arguments that were given, by name. Defaults are not included.
+        parameters: The arguments that were given, by name. Defaults and calibration data are not included.
         promise: How parity judges the result: `"exact"`, `"lossy"` or `"interface"`.
     """
 
     definition: Definition
     parameters: dict[str, Any]
+    calibration: Examples | None = field(default=None, kw_only=True)
+    """The user's data. It is only ever in memory."""
 
     @property
     def name(self) -> str:
@@ -89,7 +108,15 @@ class Surgery(Displayable):
 
     @property
     def recipe_step(self) -> RecipeStep:
-        return RecipeStep(self.name, self.parameters)
+        return RecipeStep(self.name, self.parameters, needs_calibration=self.calibration is not None)
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        return {**self.parameters, **({} if self.calibration is None else {CALIBRATION: self.calibration})}
+
+    def with_parameters(self, **changes: Any) -> Surgery:
+        """Return this surgery with some parameters changed. The others and the calibration data stay."""
+        return self.definition(**{**self._arguments, **changes})
 
 
 @overload
@@ -144,9 +171,27 @@ def define_whole(promise: Promise) -> Callable[[Edit], Definition]:
     return register
 
 
-def from_recipe(step: RecipeStep) -> Surgery:
+def read_recipe(recipe: Recipe, calibration: Any = None, flag: str = f"{CALIBRATION}=") -> list[Surgery]:
+    """Recreate a recipe's surgeries, with `calibration` for those that need data. Errors call that `flag`."""
+    needy = [step.surgery for step in recipe.steps if step.needs_calibration]
+    if needy and calibration is None:
+        raise Error(
+            f"The recipe's {needy[0]} needs calibration data, which a recipe never holds. Pass it with {flag}: "
+            "examples of what the model will get, or the path of a file or a folder of them."
+        )
+    if calibration is not None and not needy:
+        raise Error(f"No step of this recipe takes calibration data. Leave {flag} out.")
+    examples = read_calibration(calibration)
+    return [from_recipe(step, examples) for step in recipe.steps]
+
+
+def from_recipe(step: RecipeStep, calibration: Examples | None = None) -> Surgery:
     """Recreate the surgery that a recipe step records."""
     if step.surgery not in SURGERIES:
         advice = "If it is your own, run its @S.define again first."
         raise Error(f"{unknown_name_error('surgery', step.surgery, SURGERIES)} {advice}")
-    return SURGERIES[step.surgery](**step.parameters)
+    definition = SURGERIES[step.surgery]
+    if definition.parameters.takes_calibration and CALIBRATION in step.parameters:
+        # A recipe from elsewhere must not name files to read.
+        raise Error(f'A recipe holds no data. In its {step.surgery}, write "needs_calibration": true instead.')
+    return definition(**step.parameters, **({CALIBRATION: calibration} if step.needs_calibration else {}))

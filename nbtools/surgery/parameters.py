@@ -14,6 +14,8 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from pydantic import TypeAdapter, ValidationError
 
 from nbtools.base.errors import Error, explain_errors, unknown_name_error
+from nbtools.base.wording import format_count
+from nbtools.data.datasets import collect_examples
 
 _TYPE_PHRASES = {
     "integer": "a whole number",
@@ -27,6 +29,37 @@ _TYPE_PHRASES = {
 _BOUND_PHRASES = {"minimum": "from", "exclusiveMinimum": "above", "maximum": "up to", "exclusiveMaximum": "below"}
 _CONSTRAINTS_WITHOUT_PHRASE = {"pattern", "format", "minItems", "maxItems", "properties"}
 _JSON_ONLY_ADVICE = "A recipe can store only finite numbers, text, booleans, None, lists and dicts."
+
+CALIBRATION = "calibration"
+_IS_DATA = object()
+
+Calibration = Annotated[Any, _IS_DATA]
+"""The type of a surgery's parameter `calibration`, which takes the user's data and is never stored.
+
+The user passes examples in any iterable, or the path of a file or a folder. The edit function gets a list, or `None`.
+"""
+
+
+class Examples(list[Any]):
+    """A surgery's calibration data. It shows only its length, and equals only itself, since it may hold arrays."""
+
+    def __repr__(self) -> str:
+        return f"<{format_count(len(self), 'example')}>"
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other
+
+
+def read_calibration(data: Any) -> Examples | None:
+    """Read `data` once, so that a generator serves every preview, replay and repair of a surgery."""
+    if data is None or isinstance(data, Examples):
+        return data
+    if not (examples := Examples(collect_examples(data, CALIBRATION))):
+        raise Error(f"{CALIBRATION} is empty. Give it some examples; a generator can be read only once.")
+    return examples
 
 
 class Parameters:
@@ -42,6 +75,10 @@ class Parameters:
             raise Error(f"{name} must take a draft, and then only named parameters: def {name}(draft, ...).")
         self._by_name = {each.name: each for each in parameters[1:]}
         self._var_keyword = next((each for each in self._by_name.values() if each.kind is each.VAR_KEYWORD), None)
+        marked = [name for name, each in self._by_name.items() if each.annotation == Calibration]
+        if marked not in ([], [CALIBRATION]):
+            raise Error(f"Only a parameter called {CALIBRATION} can have the type Calibration. Rename it in {name}.")
+        self.takes_calibration = bool(marked)
         self.signature = inspect.Signature(
             [each.replace(annotation=_strip_constraints(each.annotation)) for each in self._by_name.values()]
         )
@@ -54,17 +91,25 @@ class Parameters:
 
     def describe(self, name: str) -> str:
         """Say what `name` accepts, such as "a whole number from 1, or None". Empty if there is no short phrase."""
+        if self.takes_calibration and name == CALIBRATION:
+            return "examples, or the path of a file or a folder"
         return describe_schema(self._create_adapter(name).json_schema())
 
-    def validate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the arguments by name, after a round trip through JSON, so that a replayed recipe cannot differ."""
+    def validate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], Examples | None]:
+        """Return the arguments by name, and apart from them the calibration data.
+
+        The arguments make a round trip through JSON, so that a replayed recipe cannot differ.
+        """
         if not self._var_keyword and (unknown := [name for name in kwargs if name not in self._by_name]):
             raise unknown_name_error(f"{self._surgery} parameter", unknown[0], self._by_name)
         advice = f"Call it as {self._surgery}{self.signature}, and hand the result to s.preview or s.apply."
         with explain_errors(f"{self._surgery} cannot take these arguments", advice):
             given = self.signature.bind(*args, **kwargs).arguments
         given.update(given.pop(self._var_keyword.name, {}) if self._var_keyword else {})
-        return {name: self._validate_argument(name, value) for name, value in given.items()}
+        data = given.pop(CALIBRATION, None) if self.takes_calibration else None
+        if self.takes_calibration and data is None and CALIBRATION in self.required:
+            raise Error(f"{self._surgery} needs data. Pass {CALIBRATION}=, with examples of what the model will get.")
+        return {name: self._validate_argument(name, value) for name, value in given.items()}, read_calibration(data)
 
     def _validate_argument(self, name: str, value: Any) -> Any:
         with explain_errors(f"{self._surgery} cannot take this {name}", _JSON_ONLY_ADVICE):

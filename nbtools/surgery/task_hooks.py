@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import ModelSpec
+from nbtools.runtime.calibration import CalibrationSet
 from nbtools.runtime.engine import Engine
 
 
@@ -22,7 +23,11 @@ class TaskHooks(Protocol):
 
     def run(self, engine: Engine, inputs: Mapping[str, Any]) -> dict[str, Any]: ...
 
-    def run_calibration(self, engine: Engine, texts: Sequence[str] | None) -> None: ...
+    def prepare_calibration(self, bundle: Bundle, examples: Any) -> CalibrationSet: ...
+
+    def run_calibration(self, engine: Engine, examples: Any) -> None: ...
+
+    def run_range_samples(self, engine: Engine, texts: Sequence[str] | None) -> None: ...
 
     def find_length_axes(self, bundle: Bundle) -> set[str]: ...
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -14,14 +15,17 @@ from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import FixedShapes, ModelSpec
 from nbtools.data.dummy_inputs import draw_dummy_inputs
+from nbtools.data.samples import RANKING_TEXTS
+from nbtools.data.text import parse_token_id_rows, tokenize
 from nbtools.graph.renames import original_names
 from nbtools.graph.values import dims_of, name_of
 from nbtools.parity.checker import Samples
 from nbtools.parity.sensitivity.evaluation_set import EvaluationSet, TaskPass
 from nbtools.runtime.engine import Engine, EngineCache, restore_names
-from nbtools.runtime.forward_pass import batch_axes, masked_axes
-from nbtools.runtime.padding_check import is_padding_exact, run_forward_pass
+from nbtools.runtime.forward_pass import batch_axes, check_fixed_sizes, masked_axes, measure_axes
+from nbtools.runtime.padding_check import check_padding, is_padding_exact, run_forward_pass
 from nbtools.runtime.runner import RuntimeOptions
+from nbtools.tasks.calibration import WINDOW, Example, has_kind, split_padded_batch, split_text
 from nbtools.tasks.exported import ExportedTask
 from nbtools.tasks.task import InputKind, Keywords, ParityContext, Work, Workload, describe_passes
 
@@ -137,6 +141,50 @@ class ForwardTask(ExportedTask):
         spec = engine.bundle.forward_spec
         arrays = draw_dummy_inputs(spec.inputs, spec.axes, spec.typical_sizes, padded=True)
         return self._run_graphs(engine.with_original_names(), arrays)
+
+    @property
+    def _example_kinds(self) -> list[InputKind | None]:
+        has_both = {"input_ids", "pixel_values"} <= self.start.forward_spec.inputs.keys()
+        return ["text", "image"] if has_both else [self.input_kind]
+
+    def _prepare_example(self, bundle: Bundle, example: Any) -> list[Example]:
+        spec, pieces = bundle.forward_spec, [example]
+        if isinstance(example, Mapping) and example.keys() & spec.inputs.keys():
+            # With fixed shapes, the user's own padding may be the only kind that the graphs accept.
+            pieces = [example] if spec.fixed else split_padded_batch(example)
+        elif self.input_kind == "text" and (rows := parse_token_id_rows(example)) is not None:
+            pieces = [{"input_ids": row[None]} for row in rows]
+        elif self.input_kind == "text" and isinstance(example, str) and has_kind(example, "text"):
+            pieces = list(self._split_text(bundle, example))
+        cases = [self._build_case(bundle, piece, {}, _refuse_pytorch) for piece in pieces]
+        for feeds in (feeds for case in cases for feeds in case.feeds):
+            check_fixed_sizes(spec, measure_axes(spec, feeds))
+        return list(map(self._convert_case, cases))
+
+    def _split_text(self, bundle: Bundle, text: str) -> Iterator[str]:
+        spec, tokenizer, processor = bundle.forward_spec, self.configs.tokenizer, self.configs.processor
+        if tokenizer is None:
+            raise Error("This model came with no tokenizer. Pass dicts with input_ids.")
+        from nbtools.data.sentence_processor import SentenceProcessor
+
+        prompt = processor.resolve_prompt(None, None) if isinstance(processor, SentenceProcessor) else ""
+        axis, fixed = spec.inputs["input_ids"].shape[-1], spec.fixed.sizes if spec.fixed else {}
+        limits = (spec.axes[axis].longest, fixed.get(axis)) if isinstance(axis, str) else (axis,)
+        longest = min(filter(None, (WINDOW, tokenizer.model_max_length, *limits)))
+        return split_text(text, lambda piece: tokenize(prompt + piece, tokenizer)[0].size, longest)
+
+    def _convert_case(self, test_case: ForwardCase) -> Example:
+        return Example(test_case.feeds[0], test_case.actual)
+
+    def _prepare_built_in_examples(self, bundle: Bundle) -> list[Example]:
+        """Variants 0 and 1 are left to parity and to the check of a repair."""
+        if self.is_single_pass and self._example_kinds == ["text"]:
+            with suppress(Error):
+                examples = [each for text in RANKING_TEXTS for each in self._prepare_example(bundle, text)]
+                for each in examples:
+                    check_padding(Engine(bundle, RuntimeOptions()), bundle.forward_spec, dict(each.arrays))
+                return examples
+        return [self._convert_case(self._build_case(bundle, None, {}, _refuse_pytorch, variant)) for variant in (2, 3)]
 
     def _run_dummy_inputs(self, engine: Engine) -> None:
         spec = engine.bundle.forward_spec

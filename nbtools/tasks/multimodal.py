@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -12,6 +12,7 @@ from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import MediaSpec, TextSpec
 from nbtools.data import inputs as checks
+from nbtools.data.chats import MEDIA_KEYWORDS, has_media
 from nbtools.data.dummy_media import draw_prompts
 from nbtools.parity.case import ParityCase
 from nbtools.parity.cases.targets import Targets
@@ -19,6 +20,7 @@ from nbtools.runtime.decoder import Decoder, EncoderState
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.media import encode_media
 from nbtools.runtime.text_pass import run_text_pass
+from nbtools.tasks.calibration import Example, has_kind
 from nbtools.tasks.causal_lm import CausalLMTask
 from nbtools.tasks.task import InputKind, Keywords
 
@@ -85,8 +87,23 @@ class MultimodalTask(CausalLMTask):
 
         return build_media_prompts(generator)
 
-    def run_calibration(self, engine: Engine, texts: Sequence[str] | None) -> None:
-        super().run_calibration(engine, texts)
+    def _prepare_example(self, bundle: Bundle, example: Any) -> list[Example]:
+        """An image or a recording alone gets a request to describe it as its prompt."""
+        kind = self.media_kind
+        if isinstance(example, Mapping) and self._media.values in example:
+            return self._prepare_generation(bundle, example, {})
+        if not has_kind(example, "text"):
+            return self._prepare_generation(bundle, f"Describe this {kind}.", {MEDIA_KEYWORDS[kind]: example})
+        if has_media(example, self.configs.processor if bundle.assets else None):
+            return self._prepare_generation(bundle, example, {})
+        return super()._prepare_example(bundle, example)
+
+    def _prepare_built_in_examples(self, bundle: Bundle) -> list[Example]:
+        with_media = self._prepare_generation(bundle, self._build_timed_inputs(bundle), {})
+        return [*super()._prepare_built_in_examples(bundle), *with_media]
+
+    def run_range_samples(self, engine: Engine, texts: Sequence[str] | None) -> None:
+        super().run_range_samples(engine, texts)
         _run_dummy_prompt(engine, last_only=True)
 
     def run_test_batch(self, engine: Engine, all_logits: bool) -> dict[str, np.ndarray]:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
+
+import numpy as np
 
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.storage.loading import open_graphs
 from nbtools.data.dummy_inputs import collect_arrays, make_dummy_feeds
 from nbtools.graph.provenance import EXTRACTED
+from nbtools.graph.values import dims_of, name_of
 from nbtools.parity import files
 from nbtools.parity.cases.files import build_file_cases, find_table_sizes
 from nbtools.parity.checker import ParityChecker, Samples
@@ -18,6 +22,7 @@ from nbtools.parity.result import Parity
 from nbtools.parity.sensitivity.evaluation_set import EvaluationSet, FilePass
 from nbtools.runtime.engine import Engine, EngineCache
 from nbtools.runtime.feeds import build_feeds, run_graph
+from nbtools.tasks.calibration import Example
 from nbtools.tasks.task import Keywords, ParityContext, Task, Work, Workload, describe_passes
 
 
@@ -82,9 +87,33 @@ class OnnxFileTask(Task):
         feeds = _complete_feeds(engine.bundle, collect_arrays(workload.inputs, workload.keywords))
         return Work.without_tokens(describe_passes([feeds]), partial(_run_part, engine, part, feeds))
 
+    def _prepare_example(self, bundle: Bundle, example: Any) -> list[Example]:
+        """Only an input that may be empty, as a KV cache, is filled in. Dummy values would spoil the statistics."""
+        ((part, model),) = bundle.items()
+        given = collect_arrays(example, {})
+        with suppress(Error):
+            given |= {name: each for name, each in make_dummy_feeds(model.graph, given).items() if not each.size}
+        feeds = build_feeds(model.graph, given)
+        for value in (value for value in model.graph.inputs if isinstance(feeds.get(name_of(value)), np.ndarray)):
+            _validate_calibration_array(name_of(value), feeds[name_of(value)], dims_of(value))
+        return [Example(feeds, partial(_run_part, part=part, feeds=feeds))]
+
+    def _prepare_built_in_examples(self, bundle: Bundle) -> list[Example]:
+        """Seeds 0 and 1 are left to parity and to the check of a repair."""
+        drawn = [(part, make_dummy_feeds(model.graph, {}, seed)) for part, model in bundle.items() for seed in (2, 3)]
+        return [Example(feeds, partial(_run_part, part=part, feeds=feeds)) for part, feeds in drawn]
+
     def _run_dummy_inputs(self, engine: Engine) -> None:
         for part, model in engine.bundle.items():
             _run_part(engine, part, make_dummy_feeds(model.graph, {}))
+
+
+def _validate_calibration_array(name: str, array: np.ndarray, dims: Sequence[int | str | None] | None) -> None:
+    sizes = zip(dims or [], array.shape, strict=False)
+    if dims is not None and (len(dims) != array.ndim or any(isinstance(a, int) and 0 <= a != b for a, b in sizes)):
+        raise Error(f"{name} has the shape {list(array.shape)}, and the graph takes {list(dims)}. Reshape it.")
+    if array.dtype.kind == "f" and (np.isnan(array).any() or ("mask" not in name and np.isinf(array).any())):
+        raise Error(f"{name} holds NaN or infinity. Leave that example out.")
 
 
 def _run_part(engine: Engine, part: str, feeds: Keywords) -> None:

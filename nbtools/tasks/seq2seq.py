@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nbtools.base.imports import preload
+from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import EncoderInputSpec, TextSpec
 from nbtools.data.dummy_inputs import draw_encoder_input
 from nbtools.runtime.decoder import EncoderState, encode
 from nbtools.runtime.engine import Engine
+from nbtools.tasks.calibration import Example
 from nbtools.tasks.task import InputKind
 from nbtools.tasks.text_generation import DUMMY_LENGTH, TextGenerationTask
 
@@ -44,6 +47,19 @@ class Seq2SeqTask(TextGenerationTask):
 
     def _batch_token_ids(self, rows: list[np.ndarray], is_ids_alone: bool) -> Any:
         return [{"input_ids": row[None]} for row in rows]
+
+    def _prepare_example(self, bundle: Bundle, example: Any) -> list[Example]:
+        if self.input_kind == "text" and not (isinstance(example, Mapping) and "decoder_input_ids" in example):
+            return super()._prepare_example(bundle, example)
+        return self._prepare_generation(bundle, example, {})
+
+    def _prepare_window(self, bundle: Bundle, token_ids: np.ndarray) -> list[Example]:
+        return self._prepare_generation(bundle, {"input_ids": token_ids, "attention_mask": np.ones_like(token_ids)}, {})
+
+    def _prepare_built_in_examples(self, bundle: Bundle) -> list[Example]:
+        if self.input_kind == "text":
+            return super()._prepare_built_in_examples(bundle)
+        return self._prepare_generation(bundle, self.build_default_inputs(bundle), {})
 
     def _encode_dummy(self, engine: Engine, token_ids: np.ndarray, mask: np.ndarray) -> EncoderState:
         if self.input_kind == "text":

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
@@ -21,8 +21,10 @@ from nbtools.parity.history import StepLog, StepRecord
 from nbtools.parity.result import Parity
 from nbtools.parity.sensitivity.blame import Blame, blame
 from nbtools.parity.sensitivity.evaluation_set import EvaluationSet
+from nbtools.runtime.calibration import CalibrationSet
 from nbtools.runtime.engine import Engine, EngineCache, restore_names
 from nbtools.runtime.runner import RuntimeOptions
+from nbtools.tasks.calibration import Example, build_calibration_set, prepare_examples
 
 if TYPE_CHECKING:
     from nbtools.conversion.family import Family
@@ -196,8 +198,47 @@ class Task(ABC):
         count = max(1, len(inputs) // 4)
         return list(inputs[:-count]), list(inputs[-count:])
 
-    def run_calibration(self, engine: Engine, texts: Sequence[str] | None) -> None:
-        """Run the graphs on `texts`, or else on built-in or dummy inputs, so that `engine` sees their activations."""
+    def prepare_calibration(self, bundle: Bundle, examples: Any) -> CalibrationSet:
+        """Check and preprocess calibration data for `bundle`, or take the built-in samples if `examples` is `None`.
+
+        Data that is empty, too little or of the wrong kind is refused before any graph runs. The set also fits a later
+        state of the model with the same inputs.
+        """
+        if isinstance(examples, CalibrationSet):
+            return examples
+        bundle = restore_names(bundle.inside)
+        with progress.task("Preparing the calibration data"):
+            if examples is None:
+                prepared = self._prepare_built_in_examples(bundle)
+            else:
+                prepared = prepare_examples(examples, self._example_kinds, partial(self._prepare_example, bundle))
+            return build_calibration_set(bundle, prepared, is_built_in=examples is None)
+
+    def run_calibration(self, engine: Engine, examples: Any) -> None:
+        """Run the graphs on each example in turn, without padding, so that `engine` sees their activations.
+
+        `examples` is the user's data, `None` for the built-in samples, or what `prepare_calibration` returned.
+        """
+        with progress.task("Calibrating"):
+            self.prepare_calibration(engine.bundle, examples).run(engine)
+
+    @property
+    def _example_kinds(self) -> list[InputKind | None]:
+        """What an example may be: the model's input kind, and at most one other."""
+        return [self.input_kind, *filter(None, [self.media_kind])]
+
+    @abstractmethod
+    def _prepare_example(self, bundle: Bundle, example: Any) -> list[Example]:
+        """Validate and preprocess one example. A long one or a padded batch gives several."""
+
+    @abstractmethod
+    def _prepare_built_in_examples(self, bundle: Bundle) -> list[Example]: ...
+
+    def run_range_samples(self, engine: Engine, texts: Sequence[str] | None) -> None:
+        """Run `texts`, or else a few built-in or dummy inputs, for `to_float16` to look for overflow.
+
+        What a saved recipe leaves in float32 depends on these exact inputs.
+        """
         if texts is not None:
             raise Error("This model takes no text as samples. Pass a dict of what run() takes, in lists.")
         self._run_dummy_inputs(engine)

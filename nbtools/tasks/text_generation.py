@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,22 +15,25 @@ from nbtools.base.errors import Error
 from nbtools.base.imports import preload
 from nbtools.base.wording import format_count
 from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.roles import Role
 from nbtools.bundle.specs import TextSpec
 from nbtools.data.cases import build_mask
-from nbtools.data.inputs import compute_position_ids
-from nbtools.data.samples import CALIBRATION_TEXTS
-from nbtools.data.text import tokenize
+from nbtools.data.inputs import compute_position_ids, drop_unused_inputs, validate_token_id_array
+from nbtools.data.samples import CALIBRATION_TEXTS, RANKING_TEXTS
+from nbtools.data.text import is_batch, parse_token_id_rows, tokenize
 from nbtools.parity.case import ParityCase
 from nbtools.parity.cases.targets import Targets
 from nbtools.parity.checker import Samples
 from nbtools.parity.result import Parity
 from nbtools.parity.sensitivity.evaluation_set import EvaluationSet
 from nbtools.parity.verdict import DEFAULT_MAX_KL, judge_traces
+from nbtools.runtime.calibration import Run
 from nbtools.runtime.decoder import Decoder, EncoderState
 from nbtools.runtime.engine import Engine, EngineCache
-from nbtools.runtime.layout import get_capacity
+from nbtools.runtime.layout import find_prefill_graph, get_capacity
 from nbtools.runtime.text_pass import run_text_pass
 from nbtools.surgery.in_graph.hooks import SingleFileHooks
+from nbtools.tasks.calibration import WINDOW, Example, split_padded_batch, split_text
 from nbtools.tasks.exported import ExportedTask
 from nbtools.tasks.task import Keywords, ParityContext, Work, Workload
 
@@ -40,7 +45,8 @@ if TYPE_CHECKING:
     from nbtools.generation.result import Generation, Generations
 
 DUMMY_LENGTH = 24
-_LONGEST_CALIBRATION_TEXT = 512
+_CALIBRATION_NEW_TOKENS = 48
+_CALIBRATION_DECODE_STEPS = 16
 _TIMED_NEW_TOKENS = 32
 
 
@@ -220,10 +226,84 @@ class TextGenerationTask(ExportedTask):
             logits.append(decoder.step(token_ids[:, new], mask[:, :end], positions[:, new])[:, -1])
         return {"the logits": np.stack(logits)}
 
-    def run_calibration(self, engine: Engine, texts: Sequence[str] | None) -> None:
+    def _prepare_example(self, bundle: Bundle, example: Any) -> list[Example]:
+        """Cut a text, a chat or token ids into windows."""
+        longest, vocab_size = self._find_window_length(bundle), self._prompt_vocab_size
+        if isinstance(example, Mapping):
+            batch = split_padded_batch(drop_unused_inputs(bundle.text_spec, example))
+            if any(row.keys() - {"attention_mask", "position_ids"} != {"input_ids"} for row in batch):
+                raise Error(f"It has {list(example)!r:.200}. Pass input_ids, and an attention_mask if they are padded.")
+            rows = [row["input_ids"] for row in batch]
+        elif (ids := parse_token_id_rows(example)) is not None:
+            rows = [row[None] for row in ids]
+        else:
+            tokenizer = self.configs.tokenizer if bundle.assets else None
+            pieces = (
+                split_text(example, lambda text: tokenize(text, tokenizer)[0].size, longest)
+                if isinstance(example, str)
+                else (example if is_batch(example) else [example])
+            )
+            rows = [tokenize(piece, tokenizer)[0] for piece in pieces]
+        rows = [validate_token_id_array("input_ids", row, vocab_size) for row in rows]
+        windows = [row[:, start : start + longest] for row in rows for start in range(0, row.shape[1], longest)]
+        return [each for window in windows for each in self._prepare_window(bundle, window)]
+
+    @property
+    def _prompt_vocab_size(self) -> int:
+        return self._list_vocab_sizes()[-1]
+
+    def _prepare_window(self, bundle: Bundle, token_ids: np.ndarray) -> list[Example]:
+        def run(engine: Engine) -> None:
+            decoder, length = Decoder(engine), token_ids.shape[1]
+            for end in range(max(1, length - _count_decode_steps(engine.bundle)), length + 1):
+                decoder.step(token_ids[:, decoder.length : end])
+
+        return [Example({"input_ids": token_ids}, run)]
+
+    def _prepare_generation(self, bundle: Bundle, inputs: Any, keywords: Keywords) -> list[Example]:
+        """Prepare runs in which the decoder is teacher-forced on what the model itself generates from `inputs`."""
+        generator = self.generator
+        from nbtools.parity.text.samples import fit_new_tokens
+        from nbtools.parity.text.teacher_forcing import TeacherForcing
+
+        greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "max_new_tokens": 1}
+        request = generator.request(bundle, inputs, {**keywords, **greedy})
+        length = {"max_new_tokens": fit_new_tokens(_CALIBRATION_NEW_TOKENS, request, generator, bundle)}
+        request = replace(request, given={**request.given, **length}, settings={**request.settings, **length})
+        request = generator.comparable(request)
+
+        def complete(request: Request, engine: Engine) -> Run:
+            sequences = generator.run(generator.adapter(engine), request).sequences
+            forcing = TeacherForcing.from_generation(sequences, request, bundle, None, generator)
+            prefill_length = max(forcing.prefill_length, forcing.tokens.shape[1] - _count_decode_steps(bundle))
+            return replace(forcing, prefill_length=min(prefill_length, forcing.tokens.shape[1])).actual
+
+        # A row that ends before the others would be padded. A prompt's images cannot be told apart by row.
+        rows = [slice(row, row + 1) for row in range(request.rows)] if self.has_encoder else [slice(None)]
+        requests = [replace(request, inputs={name: each[row] for name, each in request.inputs.items()}) for row in rows]
+        return [Example(each.inputs, complete=partial(complete, each)) for each in requests]
+
+    def _prepare_built_in_examples(self, bundle: Bundle) -> list[Example]:
+        """Take the built-in texts, or random ids if the tokenizer is missing or does not fit the model."""
+        with suppress(Error):
+            return [each for text in RANKING_TEXTS for each in self._prepare_example(bundle, text)]
+        shape = len(RANKING_TEXTS), min(DUMMY_LENGTH, self._find_window_length(bundle))
+        ids = np.random.default_rng(0).integers(0, self._prompt_vocab_size, shape)
+        return self._prepare_example(bundle, {"input_ids": ids})
+
+    def _find_window_length(self, bundle: Bundle) -> int:
+        spec, capacity = bundle.text_spec, get_capacity(bundle)
+        verified = spec.length_rules.verified_limits
+        if spec.encoder_input:
+            limits = spec.encoder_input.longest, capacity.source_length, verified.get("source_length")
+        else:
+            limits = spec.declared_positions, capacity.length, verified.get("length")
+        return min(filter(None, (WINDOW, *limits)))
+
+    def run_range_samples(self, engine: Engine, texts: Sequence[str] | None) -> None:
         if texts is not None and self.input_kind != "text":
             raise Error("This model reads no text. Pass samples as a dict of what run() takes, in lists.")
-        for token_ids in self._tokenize_for_calibration(engine.bundle, texts):
+        for token_ids in self._tokenize_range_samples(engine.bundle, texts):
             decoder = Decoder(engine, self._encode_dummy(engine, token_ids, np.ones_like(token_ids)))
             # The last token takes a step of its own, for the models that have a graph for that.
             for chunk in (token_ids[:, :-1], token_ids[:, -1:]):
@@ -234,11 +314,11 @@ class TextGenerationTask(ExportedTask):
         """Run the encoder, if there is one, on these tokens or else on as many rows of random features."""
         return None
 
-    def _tokenize_for_calibration(self, bundle: Bundle, texts: Sequence[str] | None) -> list[np.ndarray]:
+    def _tokenize_range_samples(self, bundle: Bundle, texts: Sequence[str] | None) -> list[np.ndarray]:
         spec, capacity, vocab_size = bundle.text_spec, get_capacity(bundle), min(self._list_vocab_sizes())
         encoder_limit = spec.encoder_input.longest if spec.encoder_input else None
         limits = spec.declared_positions, encoder_limit, capacity.length, capacity.source_length
-        longest = min(filter(None, (_LONGEST_CALIBRATION_TEXT, *limits)))
+        longest = min(filter(None, (WINDOW, *limits)))
         tokenizer = self.configs.tokenizer if bundle.assets else None
         given = () if tokenizer is None else CALIBRATION_TEXTS if texts is None else texts
         rows = [tokenize(text, tokenizer)[0][:, :longest] for text in given]
@@ -247,6 +327,12 @@ class TextGenerationTask(ExportedTask):
         if texts is not None:
             raise Error("The samples give no tokens that this model knows. Pass a dict of what run() takes, in lists.")
         return [np.random.default_rng(0).integers(0, vocab_size, (1, min(DUMMY_LENGTH, longest)))]
+
+
+def _count_decode_steps(bundle: Bundle) -> int:
+    """How many of a window's tokens take a step of their own: none, unless steps have their own graph or branch."""
+    has_own_graph = find_prefill_graph(bundle) != bundle.decoder or bundle.named(bundle.decoder, Role.BRANCH)
+    return _CALIBRATION_DECODE_STEPS if has_own_graph else 0
 
 
 def _ensure_memory(engines: EngineCache, request: Request, bundle: Bundle) -> None:

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
+from nbtools.runtime.calibration import Run
 from nbtools.runtime.engine import Engine, EngineCache
+from nbtools.tasks.calibration import Example
 from nbtools.tasks.forward import ForwardTask
 from nbtools.tasks.task import Keywords, Work
 
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from nbtools.conversion.verification.checks import Verification
     from nbtools.conversion.verification.verifier import TracedExport
     from nbtools.generation.result import Generation
+    from nbtools.parity.forward.case import ForwardCase
 
 
 class TextToAudioTask(ForwardTask):
@@ -50,6 +53,14 @@ class TextToAudioTask(ForwardTask):
     def verify_generation(self, model: PreTrainedModel, bundle: Bundle) -> Verification:
         """Compare a short generation with the model's own `generate`."""
         raise NotImplementedError
+
+    def _convert_case(self, test_case: ForwardCase) -> Example:
+        def complete(engine: Engine) -> Run:
+            # The first call generates, and each later one is teacher-forced on that.
+            test_case.actual(engine)
+            return test_case.actual
+
+        return Example(test_case.feeds[0], complete=complete)
 
     def _time_case(self, test_case: Any, engine: Engine | None) -> Work:
         shape = list(test_case.feeds[0]["input_ids"].shape)

@@ -100,7 +100,7 @@ class Repair(Surgery):
 def raise_precision(surgery: Surgery) -> Surgery | None:
     """Return the surgery with every module at its higher precision, or `None` if it has no such option."""
     name = _find_higher_parameter(surgery)
-    return None if name is None else surgery.definition(**{**surgery.parameters, name: "*"})
+    return None if name is None else surgery.with_parameters(**{name: "*"})
 
 
 def _find_higher_parameter(surgery: Surgery) -> str | None:
@@ -150,7 +150,8 @@ class Repairer:
             kl = max(each.measure_error(baseline, engine) for each, baseline in zip(sets, baselines, strict=True))
             if kl <= max_kl:
                 sizes = weight_bytes(outcome.bundle), weight_bytes(self.before)
-                return Repair(surgery.definition, surgery.parameters, kl, max_kl, measure, count, unit, *sizes)
+                figures = kl, max_kl, measure, count, unit, *sizes
+                return Repair(surgery.definition, surgery.parameters, *figures, calibration=surgery.calibration)
             aim = min(aim, expected[index]) * min(max(_AIM * max_kl / kl, 0.1), _AIM)
             index = self._find_mixture(expected, aim, start=index + 1)
         raise self._unmet_budget_error(max_kl, measure, expected)
@@ -169,7 +170,7 @@ class Repairer:
         for name, form in ((_EXCLUDE, BEFORE), (_find_higher_parameter(self.surgery), HIGHER)):
             if name and mixture.named(form):
                 parameters[name] = [*as_list(parameters.get(name)), *mixture.named(form)]
-        return self.surgery.definition(**parameters)
+        return self.surgery.with_parameters(**parameters)
 
     def _unmet_budget_error(self, max_kl: float, measure: str, expected: np.ndarray) -> Error:
         smallest = weight_bytes(self.before) - self.mixtures[-1].nbytes

@@ -71,4 +71,4 @@ def measure_activations(bundle: Bundle, samples: Samples, ranges: Mapping[str, V
     if isinstance(samples, dict):
         task.run(engine, samples)
     else:
-        task.run_calibration(engine, [samples] if isinstance(samples, str) else samples)
+        task.run_range_samples(engine, [samples] if isinstance(samples, str) else samples)

@@ -13,6 +13,7 @@ from pydantic_core import to_jsonable_python
 from nbtools import surgery as built_in
 from nbtools.session.step import Step
 from nbtools.surgery import Surgery
+from nbtools.surgery.parameters import CALIBRATION
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,11 @@ def _format_keyword(name: str, value: Any) -> str:
 def surgery_argument(surgery: Surgery) -> CodeArgument:
     """Wrap a surgery with its source: `S.name(...)` if it is built in, and the bare name if it is the user's."""
     prefix = "S." if getattr(built_in, surgery.name, None) is surgery.definition else ""
-    return CodeArgument(format_call(prefix + surgery.name, **to_jsonable_python(surgery.parameters)), surgery)
+    arguments = to_jsonable_python(surgery.parameters)
+    if surgery.calibration is not None:
+        # The data is never written down, so the code names a variable for it.
+        arguments[CALIBRATION] = CodeArgument(CALIBRATION, surgery.calibration)
+    return CodeArgument(format_call(prefix + surgery.name, **arguments), surgery)
 
 
 def format_history_change(applied: Sequence[Step], undone: Sequence[Step], now: Sequence[Step]) -> Iterator[str]:
