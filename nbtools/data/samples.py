@@ -8,6 +8,11 @@ from __future__ import annotations
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from nbtools.data.passages import SENTENCES
+
+FIRST_VERDICT_VARIANT = 1000
+"""The variants from here on are kept for a lossy verdict, so that nothing is calibrated on them."""
+
 # Default parity's prompts differ in length, so that one of them is padded.
 PARITY_PROMPTS = ("The lighthouse keeper climbed the stairs, and saw", "Water boils at")
 
@@ -66,8 +71,9 @@ SCENE_POINTS = [[[[95, 135]], [[235, 130]]]]
 
 
 def sample_sentences(variant: int = 0) -> list[str]:
-    """Return four short sentences of different lengths."""
-    return [_SENTENCES[(variant * _PER_VARIANT + index) % len(_SENTENCES)] for index in range(_PER_VARIANT)]
+    """Return four sentences of different lengths."""
+    sentences = _SENTENCES if variant < FIRST_VERDICT_VARIANT else SENTENCES
+    return [sentences[(variant * _PER_VARIANT + index) % len(sentences)] for index in range(_PER_VARIANT)]
 
 
 def sample_images(variant: int = 0) -> list[Image.Image]:

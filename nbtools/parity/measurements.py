@@ -52,6 +52,15 @@ class Trace:
     """The prompt's last image as the model saw it, or the spectrogram of its recording."""
 
 
+@dataclass(frozen=True, eq=False)
+class PassageScores:
+    """The teacher-forced comparison of one built-in passage, with the fields of a `Trace` that a budget needs."""
+
+    kl: np.ndarray
+    agrees: np.ndarray
+    prompt_length: int
+
+
 @dataclass(frozen=True)
 class GenerationComparison:
     """The traces of a model that generates text, and what it takes to run their comparison again."""
@@ -65,6 +74,9 @@ class GenerationComparison:
     """Where the saved generation config and the reference's differ."""
     other_search: str = ""
     """How the two searches differ, if they do so for a reason other than the logits."""
+    passages: tuple[PassageScores, ...] = ()
+    has_natural_text: bool = True
+    """Whether the passages are text. Without a tokenizer they are random tokens."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from nbtools.base.display import Displayable, present
 from nbtools.base.errors import Error
 from nbtools.parity.case import ParityCase
 from nbtools.parity.locate.location import Location
-from nbtools.parity.measurements import KL, CaseResult, Exhibit, OutputGap, Trace
+from nbtools.parity.measurements import KL, CaseResult, Exhibit, OutputGap, PassageScores, Trace
 from nbtools.runtime.engine import Engine
 
 if TYPE_CHECKING:
@@ -35,6 +35,8 @@ class Parity(Displayable):
         cases: The test cases that were run beside the samples, up to the first that failed.
         exhibit: For a model that does not generate text, both sides' results in the task's own terms.
         traces: For a model that generates text, the measurements of each sequence.
+        passages: For a lossy model that generates text, the measurements of the built-in passages.
+        budget: The error that a lossy graph may have, or `None` if the graph has to be exact.
         outputs: For any other model, the measurements of each output.
         test_case: What `locate` runs again: the test case that failed, or else the samples.
         engine: The graphs that were compared. It is never loaded, so it costs no memory.
@@ -48,6 +50,8 @@ class Parity(Displayable):
     cases: tuple[CaseResult, ...] = ()
     test_case: ParityCase | None = None
     engine: Engine | None = None
+    passages: tuple[PassageScores, ...] = ()
+    budget: float | None = None
 
     @property
     def ok(self) -> bool:
@@ -69,7 +73,8 @@ class Parity(Displayable):
         """The mean KL divergence per position, in nats; `None` for a graph with no logits."""
         if self.exhibit and self.exhibit.measure == KL:
             return self.exhibit.harm
-        return float(np.concatenate([trace.kl for trace in self.traces]).mean()) if self.traces else None
+        scored: list[Trace | PassageScores] = [*self.traces, *self.passages]
+        return float(np.concatenate([each.kl for each in scored]).mean()) if scored else None
 
     @property
     def telling_row(self) -> int:

@@ -9,17 +9,28 @@ import numpy as np
 
 from nbtools.base.wording import format_count
 from nbtools.parity.checks import CaseReport
-from nbtools.parity.measurements import BUDGETS, COSINE, KL, GenerationComparison, OutputGap, TextDivergence, Trace
+from nbtools.parity.measurements import (
+    BUDGETS,
+    COSINE,
+    KL,
+    GenerationComparison,
+    OutputGap,
+    PassageScores,
+    TextDivergence,
+    Trace,
+)
 from nbtools.parity.result import Finding, Parity
 
 DEFAULT_MAX_KL = BUDGETS[KL]
 _MIN_COSINE = 1 - BUDGETS[COSINE]
+# Most positions come from a prefill, and must not hide damage in the decode steps. Those are few, and so noisier.
+_CACHE_BUDGET_FACTOR = 2
 
 
 def judge_traces(measured: GenerationComparison, max_kl: float | None) -> Parity:
     """Judge a model that generates text. `max_kl` is a lossy graph's budget; without one it has to be exact."""
     traces = measured.traces
-    finding, verdict = _judge_exact(traces) if max_kl is None else _judge_lossy(traces, max_kl)
+    finding, verdict = _judge_exact(traces) if max_kl is None else _judge_lossy(measured, max_kl)
     if measured.other_search and finding not in ("broken", "damaged"):
         finding, verdict = "different search", f"The search differs: {measured.other_search}."
     if measured.differing_settings and finding not in ("broken", "damaged"):
@@ -28,7 +39,8 @@ def judge_traces(measured: GenerationComparison, max_kl: float | None) -> Parity
             verdict += f" The cause lies in the generation settings, which differ from the reference's in {names}."
         else:
             verdict += f" The generation config differs from the reference's in {names}, which did not show here."
-    return Parity(finding, verdict, traces=traces, test_case=measured.test_case, engine=measured.engine)
+    parity = Parity(finding, verdict, traces=traces, test_case=measured.test_case, engine=measured.engine)
+    return replace(parity, passages=measured.passages, budget=max_kl)
 
 
 def judge_outputs(gaps: Sequence[OutputGap], lossy: bool, other: str) -> Parity:
@@ -49,7 +61,7 @@ def judge_outputs(gaps: Sequence[OutputGap], lossy: bool, other: str) -> Parity:
         finding, verdict = "rounding", f"Matches {other}: {detail}, which is rounding noise."
     if with_nan := [gap.name for gap in gaps if gap.has_nan]:
         verdict += f" Both sides give NaN in the same places of {', '.join(with_nan)}."
-    return Parity(finding, verdict, outputs=tuple(gaps))
+    return Parity(finding, verdict, outputs=tuple(gaps), budget=BUDGETS[COSINE] if lossy else None)
 
 
 def note_uncompared_outputs(parity: Parity, missing: Sequence[str], added: Sequence[str]) -> Parity:
@@ -131,18 +143,24 @@ def _describe_broken(wrong: Sequence[Trace], traces: Sequence[Trace]) -> str:
     return f"The graph is broken: its logits {size}, {where}; {_describe_texts(traces)}."
 
 
-def _judge_lossy(traces: Sequence[Trace], max_kl: float) -> tuple[Finding, str]:
-    kl = np.concatenate([trace.kl for trace in traces]).mean()
-    agreement = np.concatenate([trace.agrees for trace in traces]).mean()
-    cached = sum(len(trace.kl) - trace.prompt_length for trace in traces)
-    size = f"the KL from PyTorch is {kl:.2g}" if np.isfinite(kl) else "logits that are not finite make the KL infinite"
+def _judge_lossy(measured: GenerationComparison, max_kl: float) -> tuple[Finding, str]:
+    scored: list[Trace | PassageScores] = [*measured.traces, *measured.passages]
+    kl = np.concatenate([each.kl for each in scored])
+    agreement = np.concatenate([each.agrees for each in scored]).mean()
+    cached = np.concatenate([each.kl[each.prompt_length :] for each in scored])
+    positions = format_count(len(kl), "position") + " of random tokens" * (not measured.has_natural_text)
+    size = f"the KL from PyTorch is {kl.mean():.2g}"
+    if not np.isfinite(kl.mean()):
+        size = "logits that are not finite make the KL infinite"
     details = (
-        f"over {_format_positions(traces)}, {cached} of them through the cache, {size} against a budget of {max_kl:g}, "
-        f"and top-1 agreement is {agreement:.0%}; {_describe_texts(traces)}."
+        f"over {positions}, {len(cached):,} of them through the cache, {size} against a budget of {max_kl:g}, "
+        f"and top-1 agreement is {agreement:.0%}; {_describe_texts(measured.traces)}."
     )
-    if kl <= max_kl:
-        return "within budget", f"Within budget: {details}"
-    return "damaged", f"Damaged: {details}"
+    if not kl.mean() <= max_kl:
+        return "damaged", f"Damaged: {details}"
+    if measured.passages and cached.size and cached.mean() > _CACHE_BUDGET_FACTOR * max_kl:
+        return "damaged", f"Damaged: {details} Through the cache alone the KL is {cached.mean():.2g}."
+    return "within budget", f"Within budget: {details}"
 
 
 def _describe_texts(traces: Sequence[Trace]) -> str:

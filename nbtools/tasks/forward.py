@@ -107,7 +107,9 @@ class ForwardTask(ExportedTask):
 
         engine, spec = context.engines.get(bundle).with_original_names(), bundle.forward_spec
         test_case = self._build_case(bundle, inputs, keywords, partial(context.load_reference, reference))
-        parity, pairs = compare(test_case, engine, budget)
+        build_variant = partial(self._build_case, bundle, None, keywords, lambda: test_case.model)
+        has_variants = test_case.is_built_in and self.is_single_pass
+        parity, pairs = compare(test_case, engine, budget, build_variant if has_variants else None)
         tables = [each for each in spec.inputs.values() if each.kind == "ids" and each.default is None]
         lengths = [spec.axes[axis].longest for each in tables for axis in each.shape[1:] if isinstance(axis, str)]
         return Samples(

@@ -122,7 +122,7 @@ class TextGenerationTask(ExportedTask):
     ) -> Samples:
         generator, spec = self._choose_generator(context.engines.get_single_file(bundle)), bundle.text_spec
         from nbtools.generation.limits import check_size
-        from nbtools.parity.text import comparison, in_graph
+        from nbtools.parity.text import comparison, in_graph, passages
 
         request = comparison.build_parity_request(
             generator, bundle, inputs, in_graph.disable_sampling(bundle, keywords)
@@ -134,6 +134,8 @@ class TextGenerationTask(ExportedTask):
         if max_kl is not None:
             measured = comparison.compare_searches(generator, self.generator, engine, model, request, measured)
         is_default = inputs is None and generator.input_names[0] not in keywords
+        if max_kl is not None and is_default:
+            measured = passages.measure_passages(self.generator, engine, measured)
 
         def rerun(state: Bundle) -> Parity:
             return self._compare_samples(context, state, inputs, model, keywords, budget).parity

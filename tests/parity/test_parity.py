@@ -118,9 +118,9 @@ def test_a_lossy_step_is_judged_by_its_kl_budget_also_after_a_save(tmp_path):
     parity = nb.load(session.save(tmp_path)).parity(reference=model)
     assert parity.finding == "within budget"
     damaged = session.parity(max_kl=parity.kl / 2)
-    agreement = np.concatenate([trace.agrees for trace in damaged.traces])
+    agreement = np.concatenate([each.agrees for each in (*damaged.traces, *damaged.passages)])
     assert damaged.finding == "damaged"
-    assert damaged.verdict.startswith(f"Damaged: over {len(agreement)} positions, ")
+    assert damaged.verdict.startswith(f"Damaged: over {len(agreement):,} positions, ")
     for fact in ("through the cache", f"{damaged.kl:.2g}", f"top-1 agreement is {agreement.mean():.0%}", "text"):
         assert fact in damaged.verdict
 

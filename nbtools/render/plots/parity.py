@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from nbtools.base.errors import Error
-from nbtools.render.plots.canvas import AS_TEXT, BLUE, GREEN, GREY, ORANGE, RED, Plot, draw_log_bars, format_token
+from nbtools.render.plots.canvas import (
+    AS_TEXT,
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    RED,
+    Plot,
+    draw_log_bars,
+    format_text,
+    format_token,
+)
 from nbtools.render.plots.exhibits import draw_exhibit
 
 if TYPE_CHECKING:
@@ -33,19 +44,26 @@ def plot_parity(parity: Parity, row: int | None) -> Plot:
     title = textwrap.fill(" ".join(format_token(word, 40) for word in parity.verdict.split()), 135)
     figure.suptitle(title, color=GREEN if parity.ok else RED, fontsize=10.5, **AS_TEXT)
     if parity.traces:
-        _draw_trace(figure, parity.traces[parity.telling_row if row is None else row])
+        _draw_trace(figure, parity, parity.telling_row if row is None else row)
     elif parity.exhibit:
         grid = figure.add_gridspec(1, 2, width_ratios=(3.4, 1))
         left, right = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
         draw_exhibit(left, parity.exhibit)
-        _draw_outputs(right.subplots(), parity.outputs, max_horizontal=1)
+        if parity.budget is None:
+            _draw_outputs(right.subplots(), parity.outputs, max_horizontal=1)
+        else:
+            _draw_budget(right.subplots(), {"mean": parity.exhibit.harm}, parity.budget, parity.exhibit.measure)
+    elif parity.budget is not None:
+        distances = {output.name: 1 - output.cosine for output in parity.outputs}
+        _draw_budget(figure.subplots(), distances, parity.budget, "1 - cosine")
     else:
         _draw_outputs(figure.subplots(), parity.outputs, max_horizontal=4)
     return figure
 
 
-def _draw_trace(figure: Plot, trace: Trace) -> None:
-    """Draw the logit error and the KL at each position, and the two texts below them."""
+def _draw_trace(figure: Plot, parity: Parity, row: int) -> None:
+    """Draw the logit error, or a lossy graph's mean KLs, above the KL at each position and the two texts."""
+    trace = parity.traces[row]
     grid = figure.add_gridspec(3, 2, height_ratios=(3, 2, 2.4), width_ratios=(1, 4))
     error_axes, kl_axes = figure.add_subplot(grid[0, :]), figure.add_subplot(grid[1, :])
     text_axes = figure.add_subplot(grid[2, :] if trace.picture is None else grid[2, 1])
@@ -54,23 +72,68 @@ def _draw_trace(figure: Plot, trace: Trace) -> None:
         picture_axes.imshow(trace.picture)
     shown = _choose_positions(trace)
     colours = [GREY if position < trace.prompt_length else BLUE for position in shown]
-    bar_colours = [
-        colour if trace.errors[index] <= trace.allowed else RED for index, colour in zip(shown, colours, strict=True)
-    ]
-    draw_log_bars(error_axes, shown, trace.errors[shown], bar_colours, _MIN_ERROR, trace.allowed)
-    error_axes.axhline(max(trace.allowed, _MIN_ERROR), color=ORANGE, linestyle="--", label="tolerance")
-    for colour, label in ((GREY, "prefill"), (BLUE, "decode step"), (RED, "above tolerance")):
-        if colour in bar_colours:
-            error_axes.plot([], [], "s", color=colour, label=label)
-    error_axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize=9)
-    error_axes.set(ylabel="largest logit error", xticks=[])
-    draw_log_bars(kl_axes, shown, trace.kl[shown], bar_colours, _MIN_KL, 0)
+    if parity.budget is None:
+        colours = _mark_red(colours, ~(trace.errors[shown] <= trace.allowed))
+        draw_log_bars(error_axes, shown, trace.errors[shown], colours, _MIN_ERROR, trace.allowed)
+        error_axes.axhline(max(trace.allowed, _MIN_ERROR), color=ORANGE, linestyle="--", label="tolerance")
+        _draw_legend(error_axes, colours, "above tolerance")
+        error_axes.set(ylabel="largest logit error", xticks=[])
+        draw_log_bars(kl_axes, shown, trace.kl[shown], colours, _MIN_KL, 0)
+    else:
+        _draw_means(error_axes, parity, parity.budget)
+        # The budget is for the mean, so single positions of a good model exceed it too.
+        colours = _mark_red(colours, (trace.kl[shown] > parity.budget) & (parity.finding == "damaged"))
+        floor = _choose_floor(trace.kl[shown], parity.budget)
+        draw_log_bars(kl_axes, shown, trace.kl[shown], colours, floor, parity.budget)
+        kl_axes.axhline(max(parity.budget, floor), color=ORANGE, linestyle="--", label="budget for the mean")
+        _draw_legend(kl_axes, colours, "above budget")
     kl_axes.set_xticks(
         shown, [format_token(trace.tokens[position]) for position in shown], rotation=90, fontsize=9, **AS_TEXT
     )
     span = "" if len(shown) == len(trace.tokens) else f" ({shown[0] + 1} to {shown[-1] + 1} of {len(trace.tokens)})"
     kl_axes.set(ylabel="KL (nats)", xlabel=f"after each token, teacher-forced on PyTorch's text{span}")
     _draw_texts(text_axes, trace)
+
+
+def _mark_red(colours: list[str], is_over: np.ndarray) -> list[str]:
+    return [RED if over else colour for colour, over in zip(colours, is_over, strict=True)]
+
+
+def _draw_legend(axes: Axes, colours: list[str], red_label: str) -> None:
+    for colour, label in ((GREY, "prefill"), (BLUE, "decode step"), (RED, red_label)):
+        if colour in colours:
+            axes.plot([], [], "s", color=colour, label=label)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize=9)
+
+
+def _choose_floor(errors: np.ndarray, budget: float) -> float:
+    """Start a log scale low enough for the budget and for most of the bars."""
+    return max(_MIN_KL, min(budget or np.inf, float(np.median(np.nan_to_num(errors, nan=1, posinf=1)))) / 100)
+
+
+def _draw_means(axes: Axes, parity: Parity, budget: float) -> None:
+    """Draw the mean KL over all positions, which the verdict is on, and then that of each sequence."""
+    means = {"all": parity.kl or 0.0}
+    means |= {f"row {row}": float(trace.kl.mean()) for row, trace in enumerate(parity.traces)}
+    means |= {f"text {number}": float(passage.kl.mean()) for number, passage in enumerate(parity.passages, 1)}
+    _draw_budget(axes, means, budget, "mean KL (nats)", may_be_red=parity.finding == "damaged")
+
+
+def _draw_budget(axes: Axes, errors: Mapping[str, float], budget: float, measure: str, may_be_red: bool = True) -> None:
+    names = list(errors)[:_MAX_TOKENS]
+    positions, values = (
+        np.arange(len(names)),
+        np.nan_to_num([errors[name] for name in names], nan=np.inf, posinf=np.inf),
+    )
+    floor = _choose_floor(values, budget)
+    draw_log_bars(
+        axes, positions, values, _mark_red([BLUE] * len(names), (values > budget) & may_be_red), floor, budget
+    )
+    axes.axhline(max(budget, floor), color=ORANGE, linestyle="--", label=f"budget {budget:g}")
+    labels = [format_text(name, 28) for name in names]
+    axes.set_xticks(positions, labels, rotation=90 * (sum(map(len, labels)) > _LINE_LENGTH), fontsize=9, **AS_TEXT)
+    axes.set_ylabel(measure)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), frameon=False, fontsize=9)
 
 
 def _choose_positions(trace: Trace) -> np.ndarray:
