@@ -14,7 +14,7 @@ from nbtools.graph.weights import bodies_of
 
 def tidy(model: ir.Model) -> None:
     """Sort the graph, remove unused nodes and opsets, and make the names unique."""
-    model.graph.sort()
+    sort_nodes(model.graph)
     # An empty name marks an optional output that is not wanted, and naming it would have it computed.
     omitted = [value for node in model.graph.all_nodes() for value in node.outputs if _is_omitted(value)]
     fixed = {value: value.name for value in _find_values_with_fixed_names(model)}
@@ -24,6 +24,22 @@ def tidy(model: ir.Model) -> None:
         value.name = ""
     for value, name in fixed.items():
         value.name = name
+
+
+def sort_nodes(graph: ir.Graph) -> None:
+    """Sort the nodes topologically. Most graphs are sorted already, and finding that out is much faster."""
+    if not is_sorted(graph):
+        graph.sort()
+
+
+def is_sorted(graph: ir.Graph) -> bool:
+    """Tell whether each node, also in a subgraph, comes after the nodes whose outputs it reads."""
+    waiting = set(nodes := list(graph.all_nodes()))
+    for node in nodes:
+        if any(value is not None and value.producer() in waiting for value in node.inputs):
+            return False
+        waiting.remove(node)
+    return True
 
 
 def _find_values_with_fixed_names(model: ir.Model) -> Iterator[ir.Value]:
@@ -54,7 +70,7 @@ def tracking_new_nodes(model: ir.Model, step: str = "") -> Iterator[None]:
     known = set(model.graph.all_nodes())
     producers = {value.name: node for node in known for value in node.outputs if value.name}
     yield
-    model.graph.sort()
+    sort_nodes(model.graph)
     new = [node for node in model.graph.all_nodes() if node not in known]
     # In reverse, so that a chain of new nodes inherits from its last one, which replaces an old node.
     for node in reversed(new):

@@ -6,6 +6,10 @@ import onnx_ir as ir
 
 # Smaller tensors stay inside the graph, because shape inference has to read some of them.
 _LARGEST_INLINE_BYTES = 1024
+_MOST_SPLIT_SIZES = 65_536
+
+SPARSE = "nbtools.sparse"
+"""Marks a tensor that is sparse in the file. Its value is the rank of the indices there."""
 
 
 def name_of(value: ir.Value) -> str:
@@ -33,8 +37,31 @@ def is_large(tensor: ir.TensorProtocol) -> bool:
     return tensor.dtype != ir.DataType.STRING and tensor.nbytes > _LARGEST_INLINE_BYTES
 
 
+def is_sparse(tensor: ir.TensorProtocol | None) -> bool:
+    """Tell whether a tensor is saved in ONNX's sparse form. In memory it is dense."""
+    return tensor is not None and SPARSE in tensor.metadata_props
+
+
+def can_be_external(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
+    """Tell whether a large tensor may leave the graph's protobuf.
+
+    Shape inference reads the sizes of a `Split`, however many they are, and cannot read external data. They may reach
+    it through other nodes or a function, so every vector that could be such sizes stays.
+    """
+    if not is_large(tensor) or is_sparse(tensor):
+        return False
+    if tensor.dtype == ir.DataType.INT32:
+        return all(node.op_type != "SplitToSequence" or index != 1 for node, index in value.uses())
+    return tensor.dtype != ir.DataType.INT64 or len(tensor.shape) != 1 or tensor.size > _MOST_SPLIT_SIZES
+
+
+def external_weights(graph: ir.Graph) -> list[tuple[ir.Value, ir.TensorProtocol]]:
+    """List the initializers that go to a data file, or to ONNX Runtime as arrays, with their tensors."""
+    return [(value, tensor) for value, tensor in large_weights(graph) if can_be_external(value, tensor)]
+
+
 def large_weights(graph: ir.Graph) -> list[tuple[ir.Value, ir.TensorProtocol]]:
-    """List the initializers that are worth keeping outside the graph's protobuf, with their tensors."""
+    """List the large initializers, with their tensors."""
     weights = ((value, value.const_value) for value in graph.initializers.values())
     return [(value, tensor) for value, tensor in weights if tensor is not None and is_large(tensor)]
 

@@ -179,6 +179,17 @@ def reuse_storage(model: ir.Model, earlier: Iterable[ir.Model]) -> None:
             _reuse_array(value, first)
 
 
+def copy_annotations(source: ir.TensorProtocol, target: ir.TensorProtocol) -> ir.TensorProtocol:
+    """Give a new tensor the doc string and the metadata of `source`, and return it."""
+    target.doc_string = source.doc_string
+    target.metadata_props.update(source.metadata_props)
+    return target
+
+
 def _reuse_array(value: ir.Value, tensor: ir.TensorProtocol) -> None:
-    value.const_value = copy.copy(tensor)
-    value.const_value.name = value.name
+    own = value.const_value
+    if own is not None and isinstance(tensor.raw, np.ndarray) and type(tensor) is ir.Tensor:
+        value.const_value = copy_annotations(own, ir.Tensor(tensor.raw, tensor.dtype, name=value.name))
+    else:
+        value.const_value = copy.copy(tensor)
+        value.const_value.name = value.name

@@ -18,7 +18,7 @@ from nbtools.graph.analysis.runtime_version import find_lowest_runtime
 from nbtools.graph.io.writing import prepare_for_loading
 from nbtools.graph.provenance import module_of, source_of
 from nbtools.graph.snapshot import snapshot
-from nbtools.graph.values import large_weights, name_of
+from nbtools.graph.values import external_weights, name_of
 from nbtools.runtime.memory import RunGuard
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
@@ -27,7 +27,6 @@ _PROVIDER_OPTIONS = {"cuda": {"enable_skip_layer_norm_strict_mode": "1"}}
 _NO_KERNEL = re.compile(r"Could not find an implementation for (\w+)")
 _MAX_THREADS = 1024
 _ONLY_FATAL_LOGS = 4
-_FIRST_IR_WITH_DEFAULTS = 4
 
 
 @dataclass(frozen=True)
@@ -171,7 +170,7 @@ def _check_installed_runtime(model: ir.Model, part: str) -> None:
 def _extract_defaults(stripped: ir.Model) -> dict[str, np.ndarray]:
     """Remove and return the defaults of inputs such as `largest_position`. IO binding refuses an input that has one."""
     defaults = {}
-    for value in stripped.graph.inputs if stripped.ir_version >= _FIRST_IR_WITH_DEFAULTS else ():
+    for value in stripped.graph.inputs:
         if (tensor := value.const_value) is not None and tensor.size == 1 and tensor.dtype == ir.DataType.INT64:
             defaults[name_of(value)] = tensor.numpy()
             stripped.graph.initializers.pop(name_of(value), None)
@@ -181,7 +180,7 @@ def _extract_defaults(stripped: ir.Model) -> dict[str, np.ndarray]:
 def _extract_weights(stripped: ir.Model) -> dict[str, np.ndarray]:
     """Turn each large weight into external data in memory, which is read in place and has no 2 GB limit."""
     weights: dict[str, np.ndarray] = {}
-    for value, tensor in large_weights(stripped.graph):
+    for value, tensor in external_weights(stripped.graph):
         # Only numpy's own types lie in memory as they would in a file, so int4 and the like are left in the graph.
         if tensor.dtype.numpy().isbuiltin == 1:
             name, file = name_of(value), f"weight-{len(weights)}"

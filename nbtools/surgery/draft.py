@@ -66,6 +66,7 @@ class Draft:
         self.ports = dict(bundle.ports.get(part, {}))
         self.skipped: list[Skip] = []
         self.matched = 0
+        self.may_fail_to_load = False
         self.builder = NodeBuilder(self.graph)
         self.builder.taken.update(value.name for value in values_of(self.model) if value.name is not None)
         self.builder.taken.update(node.name for node in self.graph.all_nodes() if node.name is not None)
@@ -193,6 +194,14 @@ class Draft:
         if inherits_name or old.is_graph_output():
             new.name, old.name = old.name, self.builder.fresh(name_of(old))
         ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
+
+    def allow_load_failure(self) -> None:
+        """Let this step leave a graph that ONNX Runtime cannot load. That is then a note in the step, not an error.
+
+        It is for a custom operator that another runtime provides, or for sizes that clash until a later step. The
+        graph still has to pass `onnx.checker`.
+        """
+        self.may_fail_to_load = True
 
     def done(self) -> None:
         """Count one match as rewritten, for the step's "rewrote n of m"."""

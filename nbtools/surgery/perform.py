@@ -26,7 +26,9 @@ from nbtools.graph.values import name_of
 from nbtools.graph.weights import reuse_storage, stored_tensors
 from nbtools.surgery.definition import Surgery, from_recipe
 from nbtools.surgery.draft import Draft, Skip
-from nbtools.surgery.validation import check_graph_loads, copy_new_weights
+from nbtools.surgery.validation import copy_new_weights, validate_result
+
+_DEFAULT_OPSET = 21
 
 
 class IncompatibleGraphError(Error):
@@ -52,6 +54,7 @@ class Outcome:
     matched: int
     skipped: tuple[Skip, ...]
     notes: tuple[str, ...] = ()
+    may_fail_to_load: bool = False
 
 
 class BundleEditor:
@@ -70,10 +73,11 @@ class BundleEditor:
         self.matched = 0
         self.skipped: list[Skip] = []
         self.notes: list[str] = []
+        self.may_fail_to_load = False
 
     def require(self, surgery: Surgery) -> Outcome:
         """Apply a prerequisite surgery. Its matches and skips do not count as this one's."""
-        outcome = perform(surgery, self.bundle)
+        outcome = _perform_unchecked(surgery, self.bundle)
         self.bundle = outcome.bundle
         self.notes += outcome.notes
         return outcome
@@ -96,6 +100,7 @@ class BundleEditor:
         self.bundle = replace(self.bundle, parts=parts, ports=ports)
         self.matched += draft.matched
         self.skipped += draft.skipped
+        self.may_fail_to_load |= draft.may_fail_to_load
 
     def done(self) -> None:
         """Count one match as rewritten."""
@@ -107,7 +112,14 @@ class BundleEditor:
 
 
 def perform(surgery: Surgery, bundle: Bundle) -> Outcome:
-    """Apply `surgery` to a copy of `bundle`."""
+    """Apply `surgery` to a copy of `bundle`. Raise if a graph that was valid, or that loaded, no longer does so."""
+    with progress.task(surgery.name):
+        outcome = _perform_unchecked(surgery, bundle)
+        notes = validate_result(surgery, bundle, outcome.bundle, outcome.may_fail_to_load)
+    return replace(outcome, notes=tuple(dict.fromkeys((*outcome.notes, *notes))))
+
+
+def _perform_unchecked(surgery: Surgery, bundle: Bundle) -> Outcome:
     if bundle.search is not None:
         return _perform_in_single_file(surgery, bundle)
     editor = BundleEditor(surgery, bundle)
@@ -121,7 +133,7 @@ def perform(surgery: Surgery, bundle: Bundle) -> Outcome:
     # A graph without candidates is worth reporting only if no other graph had any either.
     candidates = [skip for skip in editor.skipped if not skip.is_whole_graph]
     skipped = candidates if editor.matched or candidates else editor.skipped
-    return Outcome(after, editor.matched, tuple(skipped), tuple(editor.notes))
+    return Outcome(after, editor.matched, tuple(skipped), tuple(editor.notes), editor.may_fail_to_load)
 
 
 def _perform_in_single_file(surgery: Surgery, bundle: Bundle) -> Outcome:
@@ -142,7 +154,7 @@ def _perform_in_single_file(surgery: Surgery, bundle: Bundle) -> Outcome:
         return Error(f"{surgery.name} cannot be applied inside the single file. {reason} {advice}")
 
     try:
-        rebuilt = perform(from_recipe(search_step), outcome.bundle).bundle
+        rebuilt = _perform_unchecked(from_recipe(search_step), outcome.bundle).bundle
     except IncompatibleGraphError as error:
         # Its advice is for someone who applied the two surgeries in the other order.
         raise refuse(error.reason) from error
@@ -167,8 +179,6 @@ def _edit_each_graph(surgery: Surgery, editor: BundleEditor) -> None:
                 raise Error(f"{surgery.name} returned a value. Edit draft.graph in place, and return nothing.")
             if is_user_defined:
                 copy_new_weights(draft)
-        if is_user_defined:
-            editor.notes += check_graph_loads(surgery.name, draft)
         editor.commit(draft, part)
 
 
@@ -179,6 +189,9 @@ def _track_edit(surgery: Surgery, draft: Draft) -> Iterator[None]:
     inputs = {value: name_of(value) for value in draft.graph.inputs}
     outputs = {value: name_of(value) for value in draft.graph.outputs}
     old_names = inputs | outputs
+    # A file with only classical machine learning operators need not import the standard ones.
+    lacks_opset = "" not in draft.model.opset_imports
+    draft.model.opset_imports.setdefault("", _DEFAULT_OPSET)
     with _explain_failure(surgery, f" on the {part}"):
         with tracking_new_nodes(draft.model, surgery.name):
             progress.report(part)
@@ -186,6 +199,8 @@ def _track_edit(surgery: Surgery, draft: Draft) -> Iterator[None]:
             progress.report(f"tidying the {part}")
             _register_loose_constants(surgery, draft)
         tidy(draft.model)
+    if lacks_opset and all(node.domain for node in draft.graph.all_nodes()):
+        del draft.model.opset_imports[""]
     names = [name_of(value) for value in (*draft.graph.inputs, *draft.graph.outputs)]
     if surgery.promise != "interface" and names != list(old_names.values()):
         raise Error(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import onnx_ir as ir
+
 from nbtools.base.imports import preload
 from nbtools.graph.values import is_described
 from nbtools.surgery.draft import Draft
@@ -14,10 +16,15 @@ if TYPE_CHECKING:
 
 def run_shape_inference(draft: Draft) -> ShapeInference:
     """Infer the types and shapes of the draft's values, in place."""
+    return infer_model_shapes(draft.model)
+
+
+def infer_model_shapes(model: ir.Model) -> ShapeInference:
+    """Infer the types and shapes of the model's values, in place."""
     preload("nbtools.graph.analysis.shapes")
     from nbtools.graph.analysis.shapes import ShapeInference
 
-    return ShapeInference(draft.model)
+    return ShapeInference(model)
 
 
 def fill_in_shapes(draft: Draft) -> None:

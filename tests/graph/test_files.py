@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 import nbtools as nb
 from nbtools.graph.diff import compare
@@ -147,14 +147,6 @@ def test_a_weight_with_too_few_bytes_is_named():
     proto = transformer()
     proto.graph.initializer[1].raw_data = b"1234"
     with pytest.raises(nb.Error, match=f"damaged weight, '{proto.graph.initializer[1].name}'"):
-        as_model(proto)
-
-
-def test_sparse_weights_are_refused_rather_than_dropped():
-    proto = parsed("{ y = Add(x, w) }")
-    values, indices = numpy_helper.from_array(np.ones(1, np.float32), "w"), numpy_helper.from_array(np.array([0]))
-    proto.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [2]))
-    with pytest.raises(nb.Error, match="sparse"):
         as_model(proto)
 
 

@@ -72,6 +72,7 @@ def test_the_default_work_fits_a_short_cache(name):
 def test_a_step_that_cannot_run_keeps_its_row_with_the_reason():
     @S.define
     def unknown_operator(draft):
+        draft.allow_load_failure()
         node = next(draft.nodes("Tanh"))
         node.domain, node.op_type = "custom", "Sqrt3"
 

@@ -45,7 +45,8 @@ def test_every_norm_after_a_residual_add_is_fused(opset):
     llama.apply(S.fuse_norms())
     assert op_types(gpt2).count("SkipLayerNormalization") == 7
     assert op_types(llama).count("SkipSimplifiedLayerNormalization") == 6
-    assert "ReduceMean" not in op_types(llama)
+    # The first norm has no add before it, and opset 18 has no RMSNormalization.
+    assert op_types(llama).count("ReduceMean") == (1 if opset else 0)
 
 
 def test_the_first_norm_of_llama_says_why_it_was_left():
@@ -70,12 +71,17 @@ CONSTANTS = "<float two = {2}, float epsilon = {0.001}, float[3] scale = {1, 2, 
 
 
 @pytest.mark.parametrize(
-    ("other", "axis", "left"),
-    [("b, n, 3", -1, ["SkipLayerNormalization"]), ("3", -1, ["Add", "LayerNormalization"]), ("b, n, 3", 1, None)],
+    ("other", "axis", "opset", "left"),
+    [
+        ("b, n, 3", -1, 11, ["SkipLayerNormalization"]),
+        ("3", -1, 17, ["Add", "LayerNormalization"]),
+        ("3", -1, 13, None),
+        ("b, n, 3", 1, 11, None),
+    ],
 )
-def test_a_spelled_out_layer_norm_in_an_old_file(load, other, axis, left):
+def test_a_spelled_out_layer_norm_in_an_old_file(load, other, axis, opset, left):
     signature = f"(float[b, n, 3] x, float[{other}] other) => (float[b, n, 3] y, float[b, n, 3] total) {CONSTANTS}"
-    session = load(signature, SPELLED_OUT.format(axis=axis), opset=11)
+    session = load(signature, SPELLED_OUT.format(axis=axis), opset=opset)
     before = op_types(session)
     step = session.apply(S.fuse_norms())
     assert op_types(session) == (left or before)
@@ -94,7 +100,7 @@ def test_an_add_whose_shapes_cannot_be_inferred_counts_as_a_miss(load):
     signature = f"(float[b, n, 3] x) => (float[b, n, 3] y) {CONSTANTS}"
     session = load(signature, "other = custom.Unknown(x)" + SPELLED_OUT.format(axis=-1), opset=11)
     step = session.apply(S.fuse_norms())
-    assert op_types(session) == ["Unknown", "Add", "LayerNormalization"]
+    assert "LayerNormalization" not in op_types(session)
     assert "0 of 1" in str(step)
     assert "shapes around its add are not known" in step.skipped[0].reason
 

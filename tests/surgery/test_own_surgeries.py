@@ -109,6 +109,14 @@ def lists_the_operators(draft):
     list(draft.nodes(["Add", "Mul"]))
 
 
+def transposes(draft):
+    draft.set_weight(WEIGHT, draft.weight(WEIGHT).T)
+
+
+def brings_its_own_operator(draft):
+    next(draft.nodes("Tanh")).domain = "custom"
+
+
 def returns_the_model(draft):
     return draft.model
 
@@ -125,6 +133,8 @@ def returns_the_model(draft):
         (invents_an_operator, r"broken graph.* in transformer\.h\.0\.mlp\.act \(transformers/act.*Sqrt3"),
         (forgets_an_input, "broken graph.*input size 1"),
         (mixes_types, "broken graph.*int64"),
+        (transposes, r"shapes clash in the decoder, in transformer\.h\.1\.mlp\.c_fc \(transformers/"),
+        (brings_its_own_operator, "cannot load the decoder.*custom.*allow_load_failure"),
         (misspells_a_role, "Did you mean 'logits'"),
         (lists_the_operators, "one by one"),
         (returns_the_model, "return nothing"),
@@ -138,20 +148,17 @@ def test_a_faulty_surgery_is_named_and_nothing_is_lost(edit, message):
     assert (session.history, ir.to_proto(session.bundle["decoder"])) == ([], before)
 
 
-def transposes(draft):
-    draft.set_weight(WEIGHT, draft.weight(WEIGHT).T)
-
-
-def brings_its_own_operator(draft):
-    next(draft.nodes("Tanh")).domain = "custom"
-
-
 @pytest.mark.parametrize(
     ("edit", "message"),
     [(transposes, r", in transformer\.h\.1\.mlp\.c_fc \(transformers/"), (brings_its_own_operator, ".*custom")],
 )
-def test_a_graph_that_a_later_step_or_another_runtime_may_fix_is_only_noted(edit, message):
-    step = exported("gpt2")[1].preview(S.define(edit)())
+def test_a_graph_that_is_left_to_a_later_step_or_another_runtime_is_only_noted(edit, message):
+    @S.define
+    def on_purpose(draft):
+        draft.allow_load_failure()
+        edit(draft)
+
+    step = exported("gpt2")[1].preview(on_purpose())
     (note,) = step.notes
     assert re.search(f"cannot load the decoder{message}", note)
     with pytest.raises(nb.Error, match=f"cannot load the decoder{message}"):

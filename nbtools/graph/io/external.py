@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from nbtools.base import progress
 from nbtools.base.errors import Error
-from nbtools.graph.weights import type_of
+from nbtools.graph.weights import copy_annotations, type_of
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
@@ -39,7 +39,7 @@ class DataFiles:
             self._bytes[byte_range] = self._read(file, tensor)
         if (array_key := (id(self._bytes[byte_range]), type_of(tensor))) not in self._arrays:
             self._arrays[array_key] = _decode(self._bytes[byte_range], tensor)
-        return ir.Tensor(self._arrays[array_key], tensor.dtype, name=tensor.name)
+        return copy_annotations(tensor, ir.Tensor(self._arrays[array_key], tensor.dtype, name=tensor.name))
 
     def _read(self, file: Path, tensor: ir.ExternalTensor) -> bytes:
         progress.report(tensor.name or "")

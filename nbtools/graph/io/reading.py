@@ -19,8 +19,10 @@ from nbtools.base.paths import as_path
 from nbtools.graph.io import limits
 from nbtools.graph.io.external import DataFiles, refuse_lfs_pointer
 from nbtools.graph.io.limits import build_nesting_error
+from nbtools.graph.io.protos import from_proto, normalize, to_proto
 from nbtools.graph.snapshot import snapshot
-from nbtools.graph.weights import graphs_of, stored_tensors
+from nbtools.graph.tidy import is_sorted, sort_nodes
+from nbtools.graph.weights import copy_annotations, graphs_of, stored_tensors
 
 
 def _check_nodes(model: ir.Model) -> None:
@@ -159,12 +161,11 @@ def deserialize(proto: onnx.ModelProto, origin: str) -> ir.Model:
         raise Error(f"{origin} holds no graph. {_EXPORT_AGAIN}")
     _check_proto(proto, origin)
     with explain_errors(f"{origin} is not a valid ONNX model", _EXPORT_AGAIN):
-        model = ir.serde.deserialize_model(proto)
+        model = from_proto(proto)
         _validate_model(model, origin)
         # Some converters leave their nodes unsorted, and such a graph cannot be copied.
         for graph in _list_root_graphs(model):
-            if not _is_sorted(graph):
-                graph.sort()
+            sort_nodes(graph)
     return model
 
 
@@ -174,9 +175,6 @@ def _check_proto(proto: onnx.ModelProto, origin: str) -> None:
     for _ in range(limits.MAX_NESTING + 1):
         if (count := count + sum(len(graph.node) for graph in level)) > limits.MAX_NODES:
             raise limits.build_node_limit_error(origin)
-        if any(getattr(graph, "sparse_initializer", None) for graph in level):
-            # onnx_ir would drop them silently.
-            raise Error(f"{origin} has sparse initializers, which are not supported. Export it with dense weights.")
         attributes = (attribute for graph in level for node in graph.node for attribute in node.attribute)
         level = [body for each in attributes for body in ([each.g] if each.HasField("g") else each.graphs)]
     if level:
@@ -189,18 +187,14 @@ def _validate_model(model: ir.Model, origin: str) -> None:
     _check_nodes(model)
 
 
-def _is_sorted(graph: ir.Graph) -> bool:
-    position = {node: index for index, node in enumerate(graph.all_nodes())}
-    return all(position.get(source, -1) < index for node, index in position.items() for source in node.predecessors())
-
-
 def _copy_model(model: ir.Model) -> ir.Model:
     with explain_errors("The model is not valid ONNX", "Run onnx.checker on it for the details."):
         _validate_model(model, "The model")
-        if all(map(_is_sorted, _list_root_graphs(model))):
-            return snapshot(model)
+        if all(map(is_sorted, _list_root_graphs(model))):
+            normalize(copy := snapshot(model))
+            return copy
         # An unsorted graph cannot be cloned, and sorting it in place would change the caller's object.
-        return deserialize(ir.serde.serialize_model(model), "The model")
+        return deserialize(to_proto(model), "The model")
 
 
 def _list_root_graphs(model: ir.Model) -> list[ir.Graph]:
@@ -228,9 +222,9 @@ def _load_tensors(model: ir.Model, origin: str, read: Callable[[ir.ExternalTenso
         for node in graph:
             for name, attribute in list(node.attributes.items()):
                 if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
-                    node.attributes[name] = ir.AttrTensor(name, load(attribute.value))
+                    node.attributes[name] = ir.AttrTensor(name, load(attribute.value), attribute.doc_string)
                 elif attribute.type == ir.AttributeType.TENSORS and not attribute.is_ref():
-                    node.attributes[name] = ir.AttrTensors(name, [load(tensor) for tensor in attribute.value])
+                    node.attributes[name] = ir.AttrTensors(name, list(map(load, attribute.value)), attribute.doc_string)
 
 
 def _copy_out_of_proto(tensor: ir.serde.TensorProtoTensor) -> ir.TensorProtocol:
@@ -238,4 +232,4 @@ def _copy_out_of_proto(tensor: ir.serde.TensorProtoTensor) -> ir.TensorProtocol:
     if tensor.size and not proto.HasField("raw_data") and not any(getattr(proto, field) for field in _DATA_FIELDS):
         # onnx_ir would fill it with zeros, however large the shape.
         raise ValueError("it has a shape, but no values")
-    return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
+    return copy_annotations(tensor, ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name))

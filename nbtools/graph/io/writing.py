@@ -13,8 +13,9 @@ from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from nbtools.base import progress
 from nbtools.base.errors import explain_errors
-from nbtools.graph.values import large_weights, name_of
-from nbtools.graph.weights import chunks, stored_tensors
+from nbtools.graph.io.protos import to_proto
+from nbtools.graph.values import external_weights, name_of
+from nbtools.graph.weights import chunks, copy_annotations, stored_tensors
 
 # This leaves 147 MB for the graph itself.
 MOST_EMBEDDED_BYTES = 2_000_000_000
@@ -34,7 +35,7 @@ def serialize_model(model: ir.Model) -> bytes:
     with explain_errors(
         "The graph cannot be written as ONNX", "If a surgery made it, undo that; else export it again."
     ):
-        return ir.to_proto(model).SerializeToString()
+        return to_proto(model).SerializeToString()
 
 
 def move_weights(models: Collection[ir.Model], file: Path) -> int | None:
@@ -55,9 +56,10 @@ def move_weights(models: Collection[ir.Model], file: Path) -> int | None:
                 checksum = zlib.crc32(piece, checksum)
             for value in values:
                 shape = ir.Shape(tensor.shape.numpy())
-                value.const_value = ir.ExternalTensor(
+                external = ir.ExternalTensor(
                     file.name, offset, tensor.nbytes, tensor.dtype, shape=shape, name=name_of(value)
                 )
+                value.const_value = copy_annotations(value.const_value or tensor, external)
     return checksum
 
 
@@ -83,7 +85,7 @@ def _group_by_array(models: Collection[ir.Model]) -> list[tuple[ir.TensorProtoco
         if not fits_a_protobuf(model):
             # Some converters keep the weights in `Constant` nodes.
             LiftConstantsToInitializersPass(size_limit=_MIN_LIFTED_ELEMENTS)(model)
-        for value, tensor in (pair for graph in model.graphs() for pair in large_weights(graph)):
+        for value, tensor in (pair for graph in model.graphs() for pair in external_weights(graph)):
             if not isinstance(tensor, ir.ExternalTensor):
                 groups.setdefault((id(tensor.raw), tensor.dtype), (tensor, []))[1].append(value)
     return list(groups.values())

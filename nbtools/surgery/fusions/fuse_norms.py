@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -29,6 +30,7 @@ def fuse_norms(draft: Draft) -> None:
     A block adds its result to the residual stream and then normalises the sum. `SkipLayerNormalization` (or, for an
     RMS norm, `SkipSimplifiedLayerNormalization`) does both while the numbers are still in the processor's cache, and
     also outputs the sum. A norm that is spelled out in arithmetic, as below opset 23, is first fused into one node.
+    With no add before it, it stays as it is if the opset has no operator for it: below 17, or 23 for an RMS norm.
     """
     for node in draft.nodes(*_SKIP_NORMS.values()):
         draft.skip(node, f"it is already a {node.op_type}")
@@ -65,12 +67,24 @@ def _fuse_decomposed_norms(draft: Draft) -> None:
     preload("nbtools.surgery.fusions.norm_rules")
     from nbtools.surgery.fusions.norm_rules import apply_norm_rules
 
-    apply_norm_rules(draft.model)
+    taken = {_find_residual_add(norm.inputs[0], norm) for norm in draft.nodes(*_SKIP_NORMS)}
+    reasons: dict[ir.Node, str] = {}
+
+    def will_join_add(last: ir.Node, x: ir.Value, scale: ir.Value) -> bool:
+        add = _find_residual_add(x, last)
+        if reason := _explain_unfusable_operands(None if add in taken else add, x, [scale], -1):
+            reasons[last] = f"opset {draft.opset} has no operator for this norm alone, and {reason}"
+            return False
+        taken.add(add)
+        return True
+
+    apply_norm_rules(draft.model, will_join_add)
+    for node, reason in reasons.items():
+        draft.skip(node, reason)
 
 
-def _find_residual_add(norm: ir.Node) -> ir.Node | None:
-    """Find the `Add` before `norm`. A reshape that keeps the last axis may lie between them, as in OPT."""
-    x = norm.inputs[0]
+def _find_residual_add(x: ir.Value | None, norm: ir.Node) -> ir.Node | None:
+    """Find the `Add` that gives `norm` its `x`. A reshape that keeps the last axis may lie between them, as in OPT."""
     node = x.producer() if x else None
     if x and node and node.op_type == "Reshape" and (source := node.inputs[0]):
         width = (dims_of(x) or [None])[-1]
@@ -80,28 +94,36 @@ def _find_residual_add(norm: ir.Node) -> ir.Node | None:
 
 def _explain_unfusable(norm: ir.Node) -> str | None:
     """Return the reason why `norm` cannot be fused with the add before it, if there is one."""
-    x, scale = norm.inputs[:2]
-    add = _find_residual_add(norm)
-    if x is None or scale is None or add is None:
+    x, *parameters = norm.inputs
+    reason = _explain_unfusable_operands(
+        _find_residual_add(x, norm), x, parameters, norm.attributes.get_int("axis", -1)
+    )
+    if reason is None and any(output.uses() or output.is_graph_output() for output in norm.outputs[1:]):
+        return "its mean or variance is used elsewhere"
+    return reason
+
+
+def _explain_unfusable_operands(
+    add: ir.Node | None, x: ir.Value | None, parameters: Sequence[ir.Value | None], axis: int
+) -> str | None:
+    if x is None or (scale := parameters[0]) is None or add is None:
         return _NO_ADD
     shape, other = (dims_of(value) for value in add.inputs if value)
     if shape is None or other is None or any(map(is_unnamed_dim, shape + other)):
         return "the shapes around its add are not known"
     if other != shape:
         return "the add before it may broadcast, so it is no residual"
-    if len(shape) not in (2, 3) or norm.attributes.get_int("axis", -1) not in (-1, len(dims_of(x) or []) - 1):
+    if len(shape) not in (2, 3) or axis not in (-1, len(dims_of(x) or []) - 1):
         return "the kernel takes only two or three axes, normalised over the last"
-    if any(value and dims_of(value) != shape[-1:] for value in norm.inputs[1:]):
+    if any(value and dims_of(value) != shape[-1:] for value in parameters):
         return "the kernel needs a scale and bias with one number for each channel"
     if x.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16) or scale.dtype != x.dtype:
         return "the kernel needs float32 or float16 throughout"
-    if any(output.uses() or output.is_graph_output() for output in norm.outputs[1:]):
-        return "its mean or variance is used elsewhere"
     return None
 
 
 def _fuse_with_residual(draft: Draft, norm: ir.Node) -> None:
-    x, add = norm.inputs[0], _find_residual_add(norm)
+    x, add = norm.inputs[0], _find_residual_add(norm.inputs[0], norm)
     assert x is not None and add is not None
     total = add.outputs[0]
     sum_is_used = any(len(value.uses()) > 1 or value.is_graph_output() for value in (total, x))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
@@ -9,25 +10,35 @@ from onnxscript.rewriter import pattern
 
 from nbtools.graph.values import constant_of, dims_of, scalar_of
 
-_FIRST_OPSET_WITH_RMS = 23
+_FIRST_OPSET_WITH_LAYER_NORM, _FIRST_OPSET_WITH_RMS = 17, 23
 _LAYER_NORM = "LayerNormalization"
 
+Guard = Callable[[ir.Node, ir.Value, ir.Value], bool]
 
-def apply_norm_rules(model: ir.Model) -> None:
-    """Fuse every spelled-out layer norm and RMS norm of `model`, in place."""
-    # Below that opset ONNX Runtime has the same operator under a name of its own.
-    rms = "RMSNormalization" if model.opset_imports[""] >= _FIRST_OPSET_WITH_RMS else "SimplifiedLayerNormalization"
-    norms = [_NormRule.rule(op_type, scale_first) for op_type in (_LAYER_NORM, rms) for scale_first in (False, True)]
+
+def apply_norm_rules(model: ir.Model, will_join_add: Guard) -> None:
+    """Fuse the spelled-out layer norms and RMS norms of `model`, in place.
+
+    If the opset lacks the operator, the node is valid only once it has been fused again, with a residual add. It is
+    then made only if `will_join_add` says so for the norm's last node, its input and its scale.
+    """
+    firsts = {_LAYER_NORM: _FIRST_OPSET_WITH_LAYER_NORM, "RMSNormalization": _FIRST_OPSET_WITH_RMS}
+    norms = [
+        _NormRule.rule(op_type, scale_first, will_join_add if model.opset_imports[""] < first else None)
+        for op_type, first in firsts.items()
+        for scale_first in (False, True)
+    ]
     pattern.RewriteRuleSet([*norms, _BiasRule.rule()]).apply_to_model(model)
 
 
 class _NormRule(pattern.RewriteRuleClassBase):
     """Matches `scale * x / sqrt(mean(x ** 2) + epsilon)`. A layer norm first subtracts the mean from `x`."""
 
-    def __init__(self, op_type: str, scale_first: bool) -> None:
+    def __init__(self, op_type: str, scale_first: bool, guard: Guard | None) -> None:
         super().__init__(op_type)
         self._op_type = op_type
         self._scale_first = scale_first
+        self._guard = guard
 
     def pattern(self, op: Any, x: Any, scale: Any, epsilon: Any) -> Any:
         if self._op_type == _LAYER_NORM:
@@ -39,8 +50,12 @@ class _NormRule(pattern.RewriteRuleClassBase):
         normalized = pattern.OrValue([op.Div(x, deviation), op.Mul(x, inverse)])
         return op.Mul(scale, normalized) if self._scale_first else op.Mul(normalized, scale)
 
-    def check(self, context: Any, scale: ir.Value, epsilon: ir.Value, **_: Any) -> bool:
-        return scalar_of(epsilon) is not None and _is_per_channel(scale)
+    def check(self, context: Any, x: ir.Value, scale: ir.Value, epsilon: ir.Value, **_: Any) -> bool:
+        if scalar_of(epsilon) is None or not _is_per_channel(scale):
+            return False
+        # The RMS pattern also matches the second half of a layer norm that stays spelled out.
+        is_centred = (source := x.producer()) is not None and source.op_type == "Sub" and self._op_type != _LAYER_NORM
+        return self._guard is None or (not is_centred and self._guard(context.root, x, scale))
 
     def rewrite(self, op: Any, x: ir.Value, scale: ir.Value, epsilon: ir.Value, **_: Any) -> Any:
         return getattr(op, self._op_type)(x, scale, axis=-1, epsilon=scalar_of(epsilon))
