@@ -20,7 +20,7 @@ def run_shape_inference(draft: Draft) -> ShapeInference:
 
 
 def infer_model_shapes(model: ir.Model) -> ShapeInference:
-    """Infer the types and shapes of the model's values, in place."""
+    """Infer the types and shapes of a model's values, in place."""
     preload("nbtools.graph.analysis.shapes")
     from nbtools.graph.analysis.shapes import ShapeInference
 

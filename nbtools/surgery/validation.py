@@ -19,6 +19,7 @@ import onnxruntime as ort
 
 from nbtools.base import progress
 from nbtools.base.errors import Error, explain_errors
+from nbtools.base.wording import format_count
 from nbtools.bundle.bundle import Bundle
 from nbtools.data.dummy_inputs import make_dummy_feeds
 from nbtools.graph.analysis.dtypes import fill_in_dtypes
@@ -80,8 +81,12 @@ def validate_result(surgery: Surgery, before: Bundle, after: Bundle, may_fail_to
             notes.append(f"The {part}'s training_info is dropped: it refers to {lost!r}, which this step removed.")
         is_same_graph = part in before and (before.search is None) == (after.search is None)
         earlier = [before[part]] if is_same_graph else list(before.inside.values())
+        declared = _count_declarations(model)
         with explain_errors(f"{surgery.name} leaves a {part} that is no ONNX graph", "The session is unchanged."):
             check, fault = _find_new_fault(model, earlier, checks, mends=not may_fail_to_load)
+        if (removed := declared - _count_declarations(model)) > 0:
+            stale = format_count(removed, "declared shape")
+            notes.append(f"The {part} loses {stale} that may no longer hold. S.infer_shapes() infers them anew.")
         failure = f"{check} the {part}{_locate_error(model, fault)}: {_summarize_fault(fault)}" if fault else ""
         if check is _Check.RUNTIME and (may_fail_to_load or _GPU_ONLY_OPERATOR in fault):
             notes.append(f"After this step, {failure}")
@@ -190,6 +195,10 @@ def _forget_declarations(model: ir.Model, nodes: Iterable[ir.Node]) -> bool:
         waiting += (new := [each for each in node.successors() if each not in reached])
         reached |= dict.fromkeys(new)
     return has_changed
+
+
+def _count_declarations(model: ir.Model) -> int:
+    return sum(value.type is not None for node in model.graph.all_nodes() for value in node.outputs)
 
 
 def _summarize_fault(fault: str) -> str:

@@ -107,6 +107,7 @@ def test_a_shard_computes_its_own_heads():
 
     @S.define
     def first_shard(draft):
+        draft.allow_load_failure()
         for name in list(draft.graph.initializers):
             if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight", "o_proj.weight")):
                 draft.set_weight(name, np.split(draft.weight(name), 2, axis=int("o_proj" not in name))[0])

@@ -91,6 +91,7 @@ def test_a_call_that_the_file_cannot_honour_is_refused_by_name(name, settings, c
 def test_a_port_that_breaks_the_contract_is_named(port, dims, message):
     @S.define(promise="interface")
     def reshape_port(draft):
+        draft.allow_load_failure()
         (value,) = (each for each in (*draft.graph.inputs, *draft.graph.outputs) if each.name == port)
         value.shape = ir.Shape(dims)
 
