@@ -14,8 +14,10 @@ import onnxruntime as ort
 
 from nbtools.base import progress
 from nbtools.base.errors import Error, summarize_error
+from nbtools.data.inputs import cast_safely
 from nbtools.graph.analysis.runtime_version import find_lowest_runtime
 from nbtools.graph.io.writing import prepare_for_loading
+from nbtools.graph.port_casts import find_cast_ports
 from nbtools.graph.provenance import module_of, source_of
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import external_weights, name_of
@@ -111,12 +113,16 @@ class Runner:
         if provider not in self._session.get_providers():
             raise Error(f"ONNX Runtime could not start its {provider}. Check the driver, or use device='cpu'.")
         self._outputs = [name_of(value) for value in model.graph.outputs]
+        cast = (value for value in find_cast_ports(model) if value.is_graph_input())
+        self._cast_inputs = {name_of(value): value.dtype.numpy() for value in cast if value.dtype}
 
     def run(
         self, feeds: Mapping[str, np.ndarray], *, binding: Binding | None = None, is_step: bool = False
     ) -> dict[str, np.ndarray]:
         """Return the outputs by name, except those in `binding`. With `is_step` the run is short and needs no guard."""
-        call = partial(self._run, {**self._defaults, **feeds}, binding)
+        # An export's inputs are prepared in the types that it was exported with.
+        cast = {name: cast_safely(name, feeds[name], to) for name, to in self._cast_inputs.items() if name in feeds}
+        call = partial(self._run, {**self._defaults, **feeds, **cast}, binding)
         return call(None) if is_step else self._guard.run(call, feeds)
 
     def bind(self, fixed: Mapping[str, ort.OrtValue]) -> Binding:

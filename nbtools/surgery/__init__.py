@@ -18,6 +18,9 @@ from nbtools.surgery.fusions.fuse_linear import fuse_linear
 from nbtools.surgery.fusions.fuse_norms import fuse_norms
 from nbtools.surgery.fusions.fuse_recurrence import fuse_recurrence
 from nbtools.surgery.fusions.pack_qkv import pack_qkv
+from nbtools.surgery.hand_edits.convert_opset import convert_opset
+from nbtools.surgery.hand_edits.interface import cast_ports, cut, rename
+from nbtools.surgery.hand_edits.nodes import insert_node, remove_node, rewire, set_attribute, set_constant
 from nbtools.surgery.in_graph.loop import generation_loop
 from nbtools.surgery.in_graph.search_op import generation_op
 from nbtools.surgery.kv_cache.absorb_latents import absorb_latents
@@ -34,6 +37,9 @@ __all__ = [
     "Draft",
     "Surgery",
     "absorb_latents",
+    "cast_ports",
+    "convert_opset",
+    "cut",
     "define",
     "expose",
     "extract",
@@ -49,6 +55,7 @@ __all__ = [
     "hoist_weights",
     "indirect_cache",
     "infer_shapes",
+    "insert_node",
     "last_token_logits",
     "multi_head_attention",
     "output_cross_attention",
@@ -56,6 +63,11 @@ __all__ = [
     "pad_vocab",
     "quantize_dynamic",
     "quantize_weights",
+    "remove_node",
+    "rename",
+    "rewire",
+    "set_attribute",
+    "set_constant",
     "share_weights",
     "shared_buffer",
     "simplify",

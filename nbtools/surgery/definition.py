@@ -31,9 +31,21 @@ class Definition(Displayable):
         edit: The function that edits a `Draft`, or a `BundleEditor` if `edits_bundle` is set.
         description: Its docstring up to the first of the sections `Args:`, `Returns:` and `Raises:`.
         parameter_docs: What the `Args:` section says about each parameter.
+        is_hand_edit: Whether the user decides what it changes, so that it may well change the numbers.
+        fits_single_file: Whether it can work on the graphs inside a single file, around which the search is rebuilt.
     """
 
-    def __init__(self, edit: Edit, promise: Promise, edits_bundle: bool = False) -> None:
+    def __init__(
+        self,
+        edit: Edit,
+        promise: Promise,
+        edits_bundle: bool = False,
+        *,
+        is_hand_edit: bool = False,
+        fits_single_file: bool = True,
+    ) -> None:
+        self.is_hand_edit = is_hand_edit
+        self.fits_single_file = fits_single_file
         self.edit = edit
         self.edits_bundle = edits_bundle
         self.promise = promise
@@ -55,6 +67,11 @@ class Definition(Displayable):
     @property
     def is_built_in(self) -> bool:
         return str(self.edit.__module__).startswith("nbtools.")
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether it is known to keep its promise. Parity checks any other step against the state before it."""
+        return self.is_built_in and not self.is_hand_edit
 
     @property
     def required(self) -> list[str]:
@@ -161,11 +178,14 @@ def define(
     return register if edit is None else register(edit)
 
 
-def define_whole(promise: Promise) -> Callable[[Edit], Definition]:
-    """Register `def name(editor, ...)` as a built-in surgery, which is called once with a `BundleEditor`."""
+def define_whole(promise: Promise, **traits: bool) -> Callable[[Edit], Definition]:
+    """Register `def name(editor, ...)` as a built-in surgery, which is called once with a `BundleEditor`.
+
+    `traits` are `is_hand_edit` and `fits_single_file`, as `Definition` describes them.
+    """
 
     def register(edit: Edit) -> Definition:
-        SURGERIES[edit.__name__] = Definition(edit, promise, edits_bundle=True)
+        SURGERIES[edit.__name__] = Definition(edit, promise, edits_bundle=True, **traits)
         return SURGERIES[edit.__name__]
 
     return register

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from inspect import Parameter
 from operator import or_
@@ -62,6 +63,13 @@ def read_calibration(data: Any) -> Examples | None:
     return examples
 
 
+@dataclass(frozen=True)
+class StoredAs:
+    """In an `Annotated` type, the function that turns an argument into JSON values, if it may be something else."""
+
+    encode: Callable[[Any], Any]
+
+
 class Parameters:
     """The parameters of an edit function after its first, which is the draft or the bundle editor."""
 
@@ -113,6 +121,8 @@ class Parameters:
 
     def _validate_argument(self, name: str, value: Any) -> Any:
         with explain_errors(f"{self._surgery} cannot take this {name}", _JSON_ONLY_ADVICE):
+            for marker in getattr(self._get_annotation(name), "__metadata__", ()):
+                value = marker.encode(value) if isinstance(marker, StoredAs) else value
             stored = json.dumps(value, allow_nan=False, default=_to_json_value)
             try:
                 # In lax mode, True would pass for 1, and "no" for False.
@@ -121,8 +131,11 @@ class Parameters:
                 raise build_parameter_error(self._surgery, name, value, self.describe(name), error) from error
 
     def _create_adapter(self, name: str) -> TypeAdapter[Any]:
+        return TypeAdapter(self._get_annotation(name))
+
+    def _get_annotation(self, name: str) -> Any:
         parameter = self._var_keyword if self._var_keyword and name not in self._by_name else self._by_name[name]
-        return TypeAdapter(Any if parameter.annotation is Parameter.empty else parameter.annotation)
+        return Any if parameter.annotation is Parameter.empty else parameter.annotation
 
 
 def build_parameter_error(surgery: str, name: str, value: Any, accepted: str, error: ValidationError) -> Error:

@@ -16,6 +16,7 @@ import onnx_ir as ir
 import sympy
 
 from nbtools.base import progress
+from nbtools.base.errors import summarize_error
 from nbtools.graph.analysis.shape_rules import LIKE_FIRST_INPUT, SHAPE_RULES, Sizes
 from nbtools.graph.analysis.shape_tensors import MAX_SHAPE_ELEMENTS, evaluate_node, numbers_in, to_expressions
 from nbtools.graph.provenance import module_of
@@ -33,6 +34,7 @@ class ShapeInference:
     Attributes:
         extents: The contents of the small integer tensors, as arrays of sympy expressions.
         improved: The values whose type or shape was filled in or corrected.
+        errors: For each node whose inputs or attributes ONNX rejects, the reason.
     """
 
     def __init__(self, model: ir.Model) -> None:
@@ -43,6 +45,7 @@ class ShapeInference:
         self._taken = {size for value in (*model.graph.inputs, *values) for size in dims_of(value) or []}
         self.extents: dict[ir.Value, np.ndarray] = {}
         self.improved: list[ir.Value] = []
+        self.errors: dict[ir.Node, str] = {}
         self._visit(model.graph)
 
     def sizes(self, value: ir.Value | None) -> Sizes | None:
@@ -118,7 +121,12 @@ class ShapeInference:
             given = [(value, extents) for value, extents in zip(node.inputs, known, strict=True) if value]
             types = {name_of(value): self._build_type_proto(value) for value, _ in given}
             data = {name_of(value): proto for value, extents in given if (proto := _build_data_proto(value, extents))}
-            inferred = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data)
+            try:
+                inferred = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data)
+            except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+                # Alone, a branch or a body lacks the outer values that it reads.
+                if not bodies_of(node):
+                    self.errors[node] = summarize_error(error)
         return [self._read_type_proto(inferred.get(name_of(value))) for value in node.outputs]
 
     def _build_type_proto(self, value: ir.Value) -> onnx.TypeProto:
