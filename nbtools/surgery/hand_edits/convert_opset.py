@@ -1,15 +1,16 @@
 """The `convert_opset` surgery.
 
 ONNX's converter is run on one node at a time. On a whole model it would drop the nodes' modules and source lines, copy
-every weight, and give up without saying where.
+every weight, and give up without saying where. It also gets some operators wrong, so each conversion is tried out.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from math import prod
 from typing import Annotated
 
+import numpy as np
 import onnx
 import onnx.inliner
 import onnx_ir as ir
@@ -17,10 +18,12 @@ from onnx_ir.passes.common import InlinePass
 from pydantic import Field
 
 from nbtools.base.errors import Error, summarize_error
+from nbtools.base.imports import preload
+from nbtools.data.metrics import compute_tolerance, max_error
 from nbtools.graph.analysis.dtypes import fill_in_dtypes
-from nbtools.graph.tidy import inherit
 from nbtools.graph.values import constant_of, dims_of, is_large, name_of
-from nbtools.graph.weights import bodies_of
+from nbtools.graph.weights import bodies_of, literal_of
+from nbtools.runtime.runner import Runner, RuntimeOptions
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.hand_edits.lookup import describe_node
@@ -31,10 +34,18 @@ from nbtools.surgery.shaping import fill_in_shapes
 OLDEST_OPSET = 7
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
 
-# From here on, new versions of If, Loop and Scan have only added types.
+# From these versions on, the operators have only gained types.
 _STABLE_CONTROL_FLOW = {"If": 1, "Loop": 1, "Scan": 9}
-_EXPANDED = "expanded"
+_FIRST_WITH_INTEGER_CONSTANTS = 9
+# Before this opset, they flatten all axes from `axis` on into one.
+_FIRST_WITH_ONE_AXIS, _NORMALIZING_OPS = 13, ("Softmax", "LogSoftmax", "Hardmax")
+# One that holds every type of these opsets, and that the oldest supported ONNX Runtime reads.
+_IR_VERSION = 11
+_SPELLED_OUT = "spelled_out"
 _ASSERTION = re.compile(r"^.*Assertion `.*?` failed: ")
+_CONVERSION_ERRORS = (RuntimeError, ValueError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
+_DUMMY_SIZE = 4
+_MAX_DUMMY_ELEMENTS = 2**20
 
 
 @define_whole("exact", fits_single_file=False)
@@ -61,19 +72,11 @@ def convert_opset(editor: BundleEditor, version: Annotated[int, Field(ge=OLDEST_
 def _convert_graph(draft: Draft, version: int) -> None:
     fill_in_dtypes(draft.model)
     fill_in_shapes(draft)
-    conversions: dict[bytes, onnx.ModelProto] = {}
+    converter = _NodeConverter(draft, version)
     for node in draft.nodes():
-        if not _differs_between(node, draft.opset, version):
-            continue
         try:
-            if bodies_of(node):
-                _check_control_flow(node, min(draft.opset, version))
-                continue
-            alone = _isolate(node, draft)
-            if (key := alone.SerializeToString()) not in conversions:
-                conversions[key] = _convert_model(alone, version)
-            _splice(draft, node, conversions[key])
-        except (RuntimeError, ValueError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+            converter.convert(node)
+        except _CONVERSION_ERRORS as error:
             reason = _ASSERTION.sub("", summarize_error(error))
             other = ", or export the model with opset=" if draft.bundle.spec.is_exported else ""
             raise Error(
@@ -84,6 +87,58 @@ def _convert_graph(draft: Draft, version: int) -> None:
     draft.model.ir_version = max(draft.model.ir_version, needed)
     draft.model.opset_imports[""] = version
     draft.done()
+
+
+class _NodeConverter:
+    """Converts the nodes of one draft in place. Equal nodes, such as those of each layer, are worked out once."""
+
+    def __init__(self, draft: Draft, version: int) -> None:
+        self._draft, self._old, self._new = draft, draft.opset, version
+        self._results: dict[bytes, onnx.ModelProto] = {}
+
+    def convert(self, node: ir.Node) -> None:
+        if not _differs_between(node, self._old, self._new):
+            return
+        if bodies_of(node):
+            if min(self._old, self._new) < _STABLE_CONTROL_FLOW.get(node.op_type, NEWEST_OPSET):
+                raise ValueError("its body would have to be rewritten")
+        elif (tensor := literal_of(node)) is not None:
+            self._convert_constant(node, tensor)
+        elif node.op_type in _NORMALIZING_OPS and self._new < _FIRST_WITH_ONE_AXIS <= self._old:
+            self._normalize_along_last_axis(node)
+        else:
+            alone, exists = _isolate(node, self._old), onnx.defs.has(node.op_type, self._new, "")
+            if (key := alone.SerializeToString()) not in self._results:
+                self._results[key] = (_convert_alone if exists else _spell_out)(alone, self._new)
+            if exists and _describe_nodes(self._results[key]) == _describe_nodes(alone):
+                return
+            added = _splice(self._draft, node, self._results[key])
+            for each in () if exists else added:
+                self.convert(each)
+
+    def _convert_constant(self, node: ir.Node, tensor: ir.TensorProtocol) -> None:
+        node.attributes.clear()
+        node.attributes["value"] = ir.AttrTensor("value", tensor)
+        if self._new < _FIRST_WITH_INTEGER_CONSTANTS and not tensor.dtype.is_floating_point():
+            stored = self._draft.constant(name_of(node.outputs[0]), tensor.numpy())
+            for reader, index in list(node.outputs[0].uses()):
+                reader.replace_input_with(index, stored)
+
+    def _normalize_along_last_axis(self, node: ir.Node) -> None:
+        """Old and new opsets agree only on the last axis, so any other is moved there and back."""
+        source, axis = node.inputs[0], node.attributes.get_int("axis", -1)
+        assert source is not None
+        rank = len(dims_of(source) or ())
+        node.attributes["axis"] = ir.AttrInt64("axis", rank - 1)
+        if axis in (-1, rank - 1):
+            return
+        if not rank:
+            raise ValueError("the rank of its input is not known")
+        order = list(range(rank))
+        order[axis], order[-1] = order[-1], order[axis]
+        op = self._draft.builder.op
+        normalized = op(node.op_type, op("Transpose", source, at=node, perm=order), at=node, axis=rank - 1)
+        self._draft.replace(node.outputs[0], op("Transpose", normalized, at=node, perm=order))
 
 
 def _differs_between(node: ir.Node, old: int, new: int) -> bool:
@@ -97,12 +152,14 @@ def _differs_between(node: ir.Node, old: int, new: int) -> bool:
     )
 
 
-def _check_control_flow(node: ir.Node, lowest: int) -> None:
-    if lowest < _STABLE_CONTROL_FLOW.get(node.op_type, NEWEST_OPSET):
-        raise ValueError("its body would have to be rewritten")
+def _describe_nodes(model: onnx.ModelProto) -> list[object]:
+    return [
+        (node.op_type, list(node.input), list(node.output), {each.name: each for each in node.attribute})
+        for node in model.graph.node
+    ]
 
 
-def _isolate(node: ir.Node, draft: Draft) -> onnx.ModelProto:
+def _isolate(node: ir.Node, opset: int) -> onnx.ModelProto:
     """Build a model of `node` alone. Its names are positions, so that equal nodes are converted only once."""
     inputs = [None if value is None else _copy_value(value, f"in{index}") for index, value in enumerate(node.inputs)]
     outputs = [_copy_value(value, f"out{index}" if value.name else "") for index, value in enumerate(node.outputs)]
@@ -112,10 +169,10 @@ def _isolate(node: ir.Node, draft: Draft) -> onnx.ModelProto:
         [value for value in outputs if value.name],
         nodes=[ir.Node("", node.op_type, inputs, list(node.attributes.values()), outputs=outputs, name="node")],
         initializers=[value for value in given if value.const_value is not None],
-        opset_imports={"": draft.opset},
+        opset_imports={"": opset},
         name="node",
     )
-    return ir.to_proto(ir.Model(graph, ir_version=onnx.IR_VERSION))
+    return ir.to_proto(ir.Model(graph, ir_version=_IR_VERSION))
 
 
 def _copy_value(value: ir.Value, name: str) -> ir.Value:
@@ -130,82 +187,130 @@ def _copy_value(value: ir.Value, name: str) -> ir.Value:
     return ir.val(name, tensor.dtype, ir.Shape(tensor.shape.numpy()), const_value=stored)
 
 
-def _convert_model(model: onnx.ModelProto, version: int) -> onnx.ModelProto:
-    while lacking := [node for node in model.graph.node if not onnx.defs.has(node.op_type, version, "")]:
-        model = _spell_out(onnx.shape_inference.infer_shapes(model), list(model.graph.node).index(lacking[0]), version)
-    converted = onnx.version_converter.convert_version(model, version)
+def _convert_alone(model: onnx.ModelProto, version: int) -> onnx.ModelProto:
+    """Convert a model of one node, and raise if that changes its result."""
+    try:
+        converted = onnx.version_converter.convert_version(model, version)
+    except RuntimeError as error:
+        # The converter has no rule for many versions that only added types. Such a node is valid as it stands.
+        if "No Adapter" not in str(error) or not _has_same_meaning(model.graph.node[0], model.opset_import[0].version, version):
+            raise
+        converted = onnx.ModelProto.FromString(model.SerializeToString())
+        converted.opset_import[0].version = version
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": version}
     for node in converted.graph.node:
         onnx.checker.check_node(node, context)
+    _check_same_results(model, converted)
     return converted
 
 
-def _spell_out(model: onnx.ModelProto, index: int, version: int) -> onnx.ModelProto:
-    """Replace one node by the function that defines its operator."""
-    node = model.graph.node[index]
-    schema = onnx.defs.get_schema(node.op_type, model.opset_import[0].version)
+def _has_same_meaning(node: onnx.NodeProto, old: int, new: int) -> bool:
+    """Tell whether both versions of the operator give the node's inputs and attributes the same names and defaults."""
+    first, second = (onnx.defs.get_schema(node.op_type, opset) for opset in (old, new))
+    inputs = [[each.name for each in schema.inputs[: len(node.input)]] for schema in (first, second)]
+    shared = first.attributes.keys() & second.attributes.keys()
+    return (
+        inputs[0] == inputs[1]
+        and all(each.name in shared for each in node.attribute)
+        and all(first.attributes[name].default_value == second.attributes[name].default_value for name in shared)
+    )
+
+
+def _check_same_results(before: onnx.ModelProto, after: onnx.ModelProto) -> None:
+    """Run both on dummy inputs. Where the original refuses those, nothing is learnt, and parity has to tell."""
+    original = ir.from_proto(before)
+    if original.graph[0].op_type.startswith(("Random", "Bernoulli", "Multinomial")):
+        return
+    options, feeds = RuntimeOptions(threads=1, packs_weights=False), _draw_feeds(original.graph)
+    if feeds is None:
+        return
+    try:
+        expected = Runner(original, options, "node").run(feeds)
+    except Error:
+        return
+    try:
+        actual = Runner(ir.from_proto(after), options, "converted node").run(feeds)
+    except Error as error:
+        raise ValueError(summarize_error(error.__cause__ or error)) from error
+    for name, array in expected.items():
+        if isinstance(array, np.ndarray) and array.dtype.kind in "biuf":
+            tolerance = compute_tolerance(array)
+            if array.shape != actual[name].shape or not max_error(actual[name], array) <= tolerance:
+                raise ValueError("ONNX's converter gives a node that computes something else")
+
+
+def _draw_feeds(graph: ir.Graph) -> dict[str, np.ndarray] | None:
+    """Integers are all 1, which is a valid size, index and divisor. Returns `None` if an input cannot be drawn."""
+    random, feeds = np.random.default_rng(0), {}
+    for value in graph.inputs:
+        if (dims := dims_of(value)) is None or not isinstance(value.type, ir.TensorType):
+            return None
+        shape, dtype = [dim if isinstance(dim, int) else _DUMMY_SIZE for dim in dims], value.type.dtype.numpy()
+        if prod(shape) > _MAX_DUMMY_ELEMENTS or dtype.kind not in "biuf":
+            return None
+        feeds[name_of(value)] = np.asarray(random.uniform(0.1, 1, shape) if dtype.kind == "f" else np.ones(shape), dtype)
+    return feeds
+
+
+def _spell_out(model: onnx.ModelProto, version: int) -> onnx.ModelProto:
+    """Replace a model's one node by the function that defines its operator. The opset stays as it is."""
+    preload("onnxscript.optimizer")
+    from onnxscript.optimizer import fold_constants, remove_unused_nodes
+
+    (node,), (opset,) = model.graph.node, model.opset_import
+    schema = onnx.defs.get_schema(node.op_type, opset.version)
     defaults = (each.default_value for each in schema.attributes.values() if each.default_value.name)
     node.attribute.extend([each for each in defaults if all(each.name != own.name for own in node.attribute)])
-    if schema.has_function:
-        function = schema.function_body
-    elif schema.has_context_dependent_function:
-        types = dict(_list_types(model.graph))
-        inputs = [types.get(name, onnx.TypeProto()).SerializeToString() for name in node.input]
-        function = onnx.FunctionProto.FromString(
-            schema.get_context_dependent_function(node.SerializeToString(), inputs)
-        )
-    else:
-        function = onnx.FunctionProto()
+    function = _find_function(schema, model.graph)
     if not function.node:
         raise ValueError(f"opset {version} has no {node.op_type}, and the standard does not spell it out")
-    node.domain = function.domain = _EXPANDED
+    node.domain = function.domain = _SPELLED_OUT
     function.name = node.op_type
     del function.opset_import[:]
-    function.opset_import.append(model.opset_import[0])
+    function.opset_import.append(opset)
     model.functions.append(function)
-    model.opset_import.append(onnx.helper.make_opsetid(_EXPANDED, 1))
-    inlined = onnx.inliner.inline_local_functions(model)
-    del inlined.opset_import[1:]
-    return inlined
+    model.opset_import.append(onnx.helper.make_opsetid(_SPELLED_OUT, 1))
+    inlined = ir.from_proto(onnx.inliner.inline_local_functions(model))
+    # Such functions compute their axes from the rank, where older opsets take only constants.
+    fold_constants(inlined, onnx_shape_inference=True)
+    remove_unused_nodes(inlined)
+    return onnx.shape_inference.infer_shapes(ir.to_proto(inlined))
 
 
-def _list_types(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TypeProto]]:
-    for tensor in graph.initializer:
-        yield tensor.name, onnx.helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
-    for value in (*graph.input, *graph.value_info, *graph.output):
-        yield value.name, value.type
+def _find_function(schema: onnx.defs.OpSchema, graph: onnx.GraphProto) -> onnx.FunctionProto:
+    if schema.has_function:
+        return schema.function_body
+    if not schema.has_context_dependent_function:
+        return onnx.FunctionProto()
+    types = {each.name: onnx.helper.make_tensor_type_proto(each.data_type, each.dims) for each in graph.initializer}
+    types |= {each.name: each.type for each in graph.input}
+    inputs = [types.get(name, onnx.TypeProto()).SerializeToString() for name in graph.node[0].input]
+    return onnx.FunctionProto.FromString(schema.get_context_dependent_function(graph.node[0].SerializeToString(), inputs))
 
 
-def _splice(draft: Draft, node: ir.Node, converted: onnx.ModelProto) -> None:
-    """Put the converted nodes in the place of `node`, which keeps its name and those of its outputs."""
-    graph = ir.serde.deserialize_graph(converted.graph)
+def _splice(draft: Draft, node: ir.Node, replacement: onnx.ModelProto) -> list[ir.Node]:
+    """Put the nodes of `replacement` in the place of `node`, under its name and its outputs', and return them."""
+    graph, added = ir.serde.deserialize_graph(replacement.graph), []
     values = {f"in{index}": value for index, value in enumerate(node.inputs)}
-    for name, value in graph.initializers.items():
-        if name not in values and value.const_value is not None:
-            values[name] = draft.constant(f"{node.op_type}_constant", value.const_value.numpy())
-    last, renamed = node, None
     for step in graph:
-        inputs = [None if value is None else values[name_of(value)] for value in step.inputs]
-        if step.op_type == "Constant" and (tensor := ir.convenience.get_const_tensor(step.outputs[0])) is not None:
-            # Before opset 9 a Constant holds only floats, and an initializer is valid in all.
-            values[name_of(step.outputs[0])] = _add_constant(draft, node, tensor)
+        for value in (value for value in step.inputs if value is not None and value.name not in values):
+            tensor = ir.convenience.get_const_tensor(value)
+            assert tensor is not None
+            values[name_of(value)] = draft.constant(f"{node.op_type}_constant", tensor.numpy())
+        if step.op_type == "Constant" and not step.outputs[0].is_graph_output():
             continue
-        last = draft.add(step.op_type, inputs, beside=last, outputs=len(step.outputs))
-        inherit(last, node)
-        last.attributes.update(step.attributes)
-        for old, new in zip(step.outputs, last.outputs, strict=True):
+        inputs = [None if value is None else values[name_of(value)] for value in step.inputs]
+        added.append(draft.add(step.op_type, inputs, beside=(added or [node])[-1], outputs=len(step.outputs)))
+        added[-1].attributes.update(step.attributes)
+        for old, new in zip(step.outputs, added[-1].outputs, strict=True):
             values[name_of(old)], new.name = new, new.name if old.name else ""
-        renamed = last if step.op_type == node.op_type else renamed
+            if not old.is_graph_output():
+                new.type, new.shape = old.type, old.shape
     for index, old in enumerate(node.outputs):
         if old.name:
             draft.replace(old, values[f"out{index}"])
     assert node.graph is not None
     node.graph.remove(node, safe=True)
-    (renamed or last).name = node.name
-
-
-def _add_constant(draft: Draft, node: ir.Node, tensor: ir.TensorProtocol) -> ir.Value:
-    constant = draft.constant(f"{node.op_type}_constant", tensor.numpy())
-    # The output of a Constant node keeps a node, since a subgraph cannot return an outer value.
-    return draft.add("Identity", [constant], beside=node).outputs[0] if node.op_type == "Constant" else constant
+    next((each for each in added if each.op_type == node.op_type), added[-1]).name = node.name
+    return added
