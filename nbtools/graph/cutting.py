@@ -9,8 +9,17 @@ import onnx_ir as ir
 from nbtools.graph.values import name_of
 from nbtools.graph.weights import bodies_of
 
-CUT = "nbtools.cut"
-"""The metadata key that marks a model which `cut` has reduced, so that parity follows the cut after a save too."""
+_CUTS = "nbtools.cuts"
+
+
+def count_cuts(model: ir.Model) -> int:
+    """Read how often `cut` has reduced the model. Its metadata keeps that, so that parity follows after a save too."""
+    recorded = model.metadata_props.get(_CUTS, "")
+    return int(recorded) if recorded.isdecimal() else 0
+
+
+def record_cut(model: ir.Model) -> None:
+    model.metadata_props[_CUTS] = str(count_cuts(model) + 1)
 
 
 def list_reads(node: ir.Node) -> Iterator[ir.Value]:

@@ -12,7 +12,7 @@ from nbtools.bundle.bundle import Bundle, Origin
 from nbtools.bundle.roles import Role
 from nbtools.bundle.state import CacheLayout
 from nbtools.graph.analysis.dtypes import fill_in_dtypes
-from nbtools.graph.cutting import CUT, cut_graph, find_dependents, find_sources
+from nbtools.graph.cutting import cut_graph, find_dependents, find_sources, record_cut
 from nbtools.graph.port_casts import find_cast_ports, record_cast
 from nbtools.graph.provenance import MODULE, step_of
 from nbtools.graph.renames import original_names, record_renames
@@ -239,7 +239,7 @@ def cut(
             editor.notes.append(f"These outputs do not depend on the new inputs, and are gone: {_quote(dropped)}.")
         _describe_boundary(draft, [*new_inputs, *new_outputs])
         cut_graph(draft.graph, new_inputs, new_outputs)
-        draft.model.metadata_props[CUT] = "true"
+        record_cut(draft.model)
         draft.done()
     if bundle.spec.is_exported:
         editor.notes.append("The result is a plain graph: run() takes its inputs by name, and it does not generate.")
