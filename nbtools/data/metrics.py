@@ -41,6 +41,15 @@ def compute_tolerance(expected: np.ndarray) -> float:
     return float(_TOLERANCE_PER_SPREAD * spread + _TOLERANCE_PER_MAGNITUDE * magnitude)
 
 
+def compute_float16_tolerance(expected: np.ndarray) -> float:
+    """Return twice the largest absolute difference from `expected` that rounding it to float16 explains."""
+    if expected.dtype.kind != "f":
+        return 0.0
+    limits = np.finfo(np.float16)
+    magnitude = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+    return float(limits.eps) * magnitude + float(limits.smallest_subnormal)
+
+
 def needs_float64_check(error: float, tolerance: float) -> bool:
     """Check whether an error exceeds the tolerance, but by so little that the model's own rounding may explain it."""
     return tolerance < error <= _MAX_TOLERANCE_FACTOR * tolerance

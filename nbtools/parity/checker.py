@@ -9,14 +9,17 @@ from itertools import chain, groupby
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
+from nbtools.graph.port_casts import list_float16_casts
 from nbtools.parity import attribution
 from nbtools.parity.case import Pair, ParityCase
 from nbtools.parity.cases.targets import Targets, Weights, collect_graph_tables, collect_model_weights, find_targets
 from nbtools.parity.checks import CaseChecker, LossyChecker, StateChecker
 from nbtools.parity.history import StepLog, StepRecord
+from nbtools.parity.port_rounding import count_port_roundings
 from nbtools.parity.result import Parity
 from nbtools.parity.verdict import add_case_results, note_case_count
 from nbtools.runtime.engine import Engine, restore_names
+from nbtools.surgery import cast_ports
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Samples:
     """The length of the model's position table."""
     rerun: Callable[[Bundle], Parity] | None = None
     """Compares another state on the same samples."""
+    adapt: Callable[[Bundle], Bundle] = lambda state: state
+    """Makes an earlier state take these samples, where a later step has cut the graph."""
 
 
 class ParityChecker:
@@ -74,22 +79,23 @@ class ParityChecker:
         """Find the runs of consecutive exact steps that have to be compared with the state before them.
 
         PyTorch cannot hold a step to the exact tolerance once the model is lossy, or has an output that PyTorch lacks.
-        Built-in steps are trusted further than the user's own: they are checked only at the end of a lossy history.
+        Nor can it once an input or output is rounded to float16. Built-in steps are trusted further than hand edits and
+        the user's own: they are checked only at the end of a lossy history.
         """
 
         def is_boundary(step: StepRecord) -> bool:
-            return step.surgery.promise == "lossy" or _adds_outputs(step)
+            return step.surgery.promise == "lossy" or _adds_outputs(step) or _casts_to_float16(step)
 
         for are_boundaries, group in groupby(self._steps, is_boundary):
             if are_boundaries:
                 continue
             steps = list(group)
-            has_user_step = any(not step.surgery.definition.is_built_in for step in steps)
+            has_user_step = any(not step.surgery.definition.is_trusted for step in steps)
             if self._samples.is_lossy:
                 ends_lossy_history = steps[0].before.lossy and steps[-1] is self._steps[-1]
                 if has_user_step or ends_lossy_history:
                     yield steps
-            elif has_user_step and steps[0] is not self._steps[0]:
+            elif has_user_step and (steps[0] is not self._steps[0] or count_port_roundings(self._engine.bundle)):
                 yield steps
 
     def _check_exact_run(self, parity: Parity, steps: list[StepRecord]) -> Parity:
@@ -102,7 +108,8 @@ class ParityChecker:
             return parity
         culprit = self._find_faulty_step(steps, checker, report.failed, starts_right=True)
         assert culprit is not None
-        return _append_cause(parity, f"{attribution.blame_step(culprit)} An exact step gets no lossy budget.")
+        kind = "A hand edit" if culprit.surgery.definition.is_hand_edit else "An exact step"
+        return _append_cause(parity, f"{attribution.blame_step(culprit)} {kind} gets no lossy budget.")
 
     def _list_test_cases(self) -> Iterable[ParityCase]:
         build = self._samples.build_cases
@@ -182,7 +189,7 @@ class ParityChecker:
 
         A user's steps are listed one by one, since a later step may quantize a table and so hide what they did.
         """
-        for step in (step for step in self._steps if not step.surgery.definition.is_built_in):
+        for step in (step for step in self._steps if not step.surgery.definition.is_trusted):
             yield collect_graph_tables(step.before.inside), collect_graph_tables(step.after.inside)
         baseline = self._samples.baseline
         others = collect_graph_tables(baseline.bundle) if baseline else collect_model_weights(self._test_case.model)
@@ -192,7 +199,7 @@ class ParityChecker:
         """Return an engine for `state`. The current state's is reused."""
         if state.inside is self._engine.bundle:
             return self._engine
-        return Engine(restore_names(state.inside), self._engine.runtime_options)
+        return Engine(restore_names(self._samples.adapt(state.inside)), self._engine.runtime_options)
 
 
 def _adds_outputs(step: StepRecord) -> bool:
@@ -212,6 +219,12 @@ def _adds_outputs(step: StepRecord) -> bool:
     return count_outputs_without_role(after) > count_outputs_without_role(before) or (
         has_attentions(after) and not has_attentions(before)
     )
+
+
+def _casts_to_float16(step: StepRecord) -> bool:
+    """Tell whether the step changes which inputs and outputs are rounded to float16."""
+    before, after = ([len(list_float16_casts(each)) for each in state.values()] for state in (step.before, step.after))
+    return step.surgery.definition is cast_ports and before != after
 
 
 def _append_cause(parity: Parity, cause: str) -> Parity:

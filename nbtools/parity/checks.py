@@ -22,6 +22,7 @@ from nbtools.data.metrics import (
 from nbtools.graph.upcasting import Rounding, find_rounding, widen
 from nbtools.parity.case import Outputs, Pair, ParityCase
 from nbtools.parity.measurements import BUDGETS, KL, CaseResult
+from nbtools.parity.port_rounding import compute_cast_tolerance, count_port_roundings
 from nbtools.runtime.engine import Engine
 
 # An exact step on a float16 graph may round a constant again, which costs about 1e-3 where float32 costs 1e-7.
@@ -52,6 +53,7 @@ class CaseChecker:
         self.name = name
         self._baseline = baseline
         self._min_tolerances = dict(min_tolerances or {})
+        self._roundings = 0
         self._cached: tuple[ParityCase, Outputs] | None = None
 
     def scale_to_samples(self, samples: Sequence[Pair]) -> CaseChecker:
@@ -86,6 +88,8 @@ class CaseChecker:
             if misshapen := next((pair for pair in pairs if pair.actual.shape != pair.expected.shape), None):
                 fault = f"has the shape {misshapen.actual.shape} in place of {misshapen.expected.shape}"
                 return _build_failure(test_case, misshapen, np.inf, fault)
+            # Another graph gets the same rounded inputs, and PyTorch does not.
+            self._roundings = count_port_roundings(engine.bundle) if self._baseline is None else 0
             return self._judge(test_case, pairs, expected)
 
     def _get_expected(self, test_case: ParityCase) -> Outputs:
@@ -105,8 +109,9 @@ class CaseChecker:
             measured = test_case.rounding(expected)
             tolerances = {name: max(tolerance, measured.get(name, 0)) for name, tolerance in tolerances.items()}
         for pair, error in zip(pairs, errors, strict=True):
-            if not error <= tolerances[pair.name]:
-                gap = f"is off by {error:.2g}, where the tolerance is {tolerances[pair.name]:.2g}"
+            allowed = tolerances[pair.name] + compute_cast_tolerance(pair.expected, pair.actual, self._roundings)
+            if not error <= allowed:
+                gap = f"is off by {error:.2g}, where the tolerance is {allowed:.2g}"
                 return _build_failure(test_case, pair, error, gap if np.isfinite(error) else "is missing or not finite")
         return _build_pass(test_case, pairs, errors)
 

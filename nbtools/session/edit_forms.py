@@ -172,7 +172,9 @@ class _FormBuilder:
     def _rename(self, name: str, title: str, in_part: Mapping[str, str]) -> EditForm:
         field = EditField("name", "New name", name)
         about = f"Give {name} another name."
-        return EditForm("rename", title, about, [field], lambda texts: S.rename({name: texts["name"].strip()}, **in_part))
+        return EditForm(
+            "rename", title, about, [field], lambda texts: S.rename({name: texts["name"].strip()}, **in_part)
+        )
 
     def _cast(self, value: ir.Value, which: str, in_part: Mapping[str, str]) -> Iterator[EditForm]:
         if value.dtype is not None and (current := dtype_name(value.dtype)) in PORT_DTYPES:
@@ -188,7 +190,9 @@ class _FormBuilder:
         name = name_of(value)
         if list(self._graph.outputs) != [value]:
             about = f"Keep only what computes {name}, which becomes the one output."
-            yield EditForm("cut", f"Cut here: keep before{which}", about, (), lambda _: S.cut(outputs=[name], **self._in_part))
+            yield EditForm(
+                "cut", f"Cut here: keep before{which}", about, (), lambda _: S.cut(outputs=[name], **self._in_part)
+            )
         if value.is_graph_output():
             return
         later = find_dependents(self._graph, [value])
@@ -217,7 +221,9 @@ class _FormBuilder:
 
         current = _format_attribute(node.attributes[name]) if name in node.attributes else ""
         field = EditField("value", f"{name} ({kind.name.lower()})", current, "the default")
-        return EditForm("attribute", f"Set {name}", f"Change the attribute {name} of this {node.op_type}.", [field], read)
+        return EditForm(
+            "attribute", f"Set {name}", f"Change the attribute {name} of this {node.op_type}.", [field], read
+        )
 
     def _set_constant(self, value: ir.Value) -> Iterator[EditForm]:
         name, producer = name_of(value), value.producer()
@@ -249,10 +255,14 @@ class _FormBuilder:
         op_types = sorted(operators.list_operators(self._model))
         fields = [
             EditField("op_type", "Operator", "", "such as Clip", completes=["operator"], candidates=op_types),
-            EditField("inputs", "Further inputs", "", "such as 0, 6", completes=["value"], candidates=list(self._values)),
+            EditField(
+                "inputs", "Further inputs", "", "such as 0, 6", completes=["value"], candidates=list(self._values)
+            ),
             EditField("attributes", "Attributes", "", "such as axis=-1"),
         ]
-        return EditForm("insert", f"Insert a node{which}", f"Insert a node between {name} and its readers.", fields, read)
+        return EditForm(
+            "insert", f"Insert a node{which}", f"Insert a node between {name} and its readers.", fields, read
+        )
 
     def _rewire(self, node: ir.Node, node_name: str) -> Iterator[EditForm]:
         later, scope = find_dependents(self._graph, node.outputs), list_enclosing_graphs(self._model, node)
@@ -268,7 +278,9 @@ class _FormBuilder:
                 typed = texts["value"]
                 return S.rewire(node_name, index, typed if typed in names else typed.strip() or None, **self._in_part)
 
-            yield EditForm("rewire", f"Rewire input {index}{formal}", "Connect this input to another value.", [field], read)
+            yield EditForm(
+                "rewire", f"Rewire input {index}{formal}", "Connect this input to another value.", [field], read
+            )
 
     def _keep_in_float32(self, names: list[str]) -> Iterator[EditForm]:
         """`names` are those of a node and its module, or only of a module."""

@@ -112,7 +112,7 @@ def find_exclusions(history: Sequence[Step], bundle: Bundle, name: str) -> dict[
 
 def _exclude(step: Step, paths: list[str]) -> Surgery:
     """A surgery that chose layers by itself has to keep that choice, which `exclude=` would switch off."""
-    surgery = step.surgery.with_chosen_defaults(step.before.inside)
+    surgery = step.surgery
     return surgery.with_parameters(exclude=[*as_list(surgery.parameters.get("exclude")), *paths])
 
 

@@ -28,6 +28,7 @@ from nbtools.session.breakage import Breakage, find_first_broken_step
 from nbtools.session.optimizing import choose_optimizations
 from nbtools.session.profile import Profile, profile
 from nbtools.session.report import write_report
+from nbtools.session.revision import Revision, revise_for_float32
 from nbtools.session.saving import save_session, warn_of_failures
 from nbtools.session.step import History, Step
 from nbtools.session.workspace import Workspace
@@ -138,15 +139,20 @@ class Session(Displayable):
         """
         return Step(_validate_surgery(surgery), self.bundle, self._workspace)
 
-    def apply(self, surgery: Surgery | Step) -> Step:
+    def apply(self, surgery: Surgery | Step | Revision) -> Step:
         """Add a step to the history. Steps that were undone can then no longer be redone.
 
         Args:
-            surgery: A called surgery, or a step that was previewed on the current state.
+            surgery: A called surgery, or a step or a revision that was previewed on the current state.
 
         Returns:
-            The applied `Step`.
+            The applied `Step`, or the last one of a revision.
         """
+        if isinstance(surgery, Revision):
+            if surgery.before is not self.bundle:
+                raise Error("This revision was previewed on another state of the model. Preview it again.")
+            self._set_history((*surgery.kept, *surgery.steps), len(surgery.kept) + len(surgery.steps))
+            return surgery.steps[-1]
         step = surgery if isinstance(surgery, Step) else self.preview(surgery)
         if step.before is not self.bundle:
             raise Error(
@@ -188,6 +194,23 @@ class Session(Displayable):
         return self._append_steps(
             choose_optimizations(self.bundle, self.task, self._workspace.engines.runtime_options.device, preview)
         )
+
+    def keep_in_float32(self, name: str, *, preview: bool = False) -> Revision:
+        """Take a module or a node out of each lossy step that changed it, and replay the steps after that.
+
+        If one of them fails, the history stays as it is. A model with no lossy step gets `S.to_float16(exclude=...)`.
+
+        Args:
+            name: A module's path, or a node's name in the current graphs.
+            preview: Leave the session as it is. Pass the result to `apply` to keep it.
+
+        Returns:
+            A `Revision` with the new `.steps`, and their `.diff` from the graphs as they were.
+        """
+        revision = revise_for_float32(self.history, self.bundle, self._workspace, name)
+        if not preview:
+            self.apply(revision)
+        return revision
 
     def replay(self, recipe: Recipe | str | os.PathLike[str], *, calibration: Any = None) -> History:
         """Apply the surgeries of a recipe. If one of them fails, none is applied.

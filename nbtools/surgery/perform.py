@@ -140,6 +140,11 @@ def _perform_in_single_file(surgery: Surgery, bundle: Bundle) -> Outcome:
     """Apply `surgery` to the graphs inside a single file, and rebuild the search around the result."""
     assert bundle.search is not None
     search_step = bundle.search.step
+    if not surgery.definition.fits_single_file:
+        raise Error(
+            f"{surgery.name} cannot be applied to a single file, since generate() feeds the search as it was built. "
+            f"Undo {search_step.surgery} first, or save the .onnx file and edit that, with nb.load."
+        )
     if surgery.recipe_step == search_step and bundle.search.revision == REVISION:
         reason = "it is a single file with these settings already"
         return Outcome(bundle, 0, (Skip(MODEL, "", reason, is_whole_graph=True),))

@@ -27,7 +27,7 @@ class ExtractedModuleTask(OnnxFileTask):
         """The module meets only the samples there, so a user's steps on it are also tried as on a plain file."""
         parity = _compare_in_whole_model(context, bundle, inputs, reference, keywords)
         steps = [step for step in context.log.list_steps(bundle) if step.before.extracted]
-        if not parity.ok or all(step.surgery.definition.is_built_in for step in steps):
+        if not parity.ok or all(step.surgery.definition.is_trusted for step in steps):
             return parity
         # Dummy inputs need not fit together in a module, and then say nothing.
         with suppress(Error):

@@ -57,7 +57,12 @@ class Outcome(Enum):
     REFUSED = "refused"
 
 
-BUILT_IN = [getattr(S, name) for name in S.__all__ if name in SURGERIES]
+EDITS_BY_NAME = [
+    *(S.rename, S.cast_ports, S.cut, S.convert_opset),
+    *(S.set_attribute, S.set_constant, S.remove_node, S.insert_node, S.rewire),
+]
+"""Their arguments decide where these apply, so they have no row. `test_hand_edits*.py` test them."""
+BUILT_IN = [getattr(S, name) for name in S.__all__ if name in SURGERIES and SURGERIES[name] not in EDITS_BY_NAME]
 (_, *REPRESENTATIVES), *_ROWS = (line.split() for line in TABLE.strip().splitlines())
 OUTCOMES = {surgery: dict(zip(REPRESENTATIVES, map(Outcome, cells), strict=True)) for surgery, *cells in _ROWS}
 

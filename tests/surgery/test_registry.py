@@ -21,6 +21,7 @@ from nbtools.surgery.definition import SURGERIES
 from tests.models import FORWARD, TINY, exported, prompts_for
 from tests.surgery.applicability import (
     BUILT_IN,
+    EDITS_BY_NAME,
     NOTHING_TO_OPTIMIZE,
     OUTCOMES,
     OWN_MODELS,
@@ -79,11 +80,12 @@ def assert_matches_pytorch(step):
 
 @pytest.mark.quick
 def test_every_registered_surgery_is_public_and_explained():
-    assert {each for each in SURGERIES.values() if each.is_built_in and not each.name.startswith("_")} == set(BUILT_IN)
-    assert all(len(definition.description.split("\n\n")) > 1 for definition in BUILT_IN)
+    public = {*BUILT_IN, *EDITS_BY_NAME}
+    assert {each for each in SURGERIES.values() if each.is_built_in and not each.name.startswith("_")} == public
+    assert all(len(definition.description.split("\n\n")) > 1 for definition in public)
 
 
-@each_surgery
+@pytest.mark.parametrize("definition", [*BUILT_IN, *EDITS_BY_NAME], ids=lambda definition: definition.name)
 @pytest.mark.quick
 def test_its_docstring_documents_every_parameter_and_the_result(definition):
     assert list(definition.parameter_docs) == list(inspect.signature(definition).parameters)

@@ -133,7 +133,7 @@ def _find_compared_numbers(bundle: Bundle) -> Iterator[int]:
     """Yield the integer constants in comparisons that a user's surgery has added to the graphs."""
     for node in (node for model in bundle.values() for node in model.graph.all_nodes()):
         step = step_of(node)
-        if node.op_type in _COMPARISONS and step and not (step in SURGERIES and SURGERIES[step].is_built_in):
+        if node.op_type in _COMPARISONS and step and not (step in SURGERIES and SURGERIES[step].is_trusted):
             for tensor in filter(None, map(constant_of, node.inputs)):
                 if tensor.size <= _MAX_PER_KIND and tensor.dtype.is_integer():
                     yield from (int(number) for number in tensor.numpy().flat if number >= 0)

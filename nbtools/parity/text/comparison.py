@@ -26,6 +26,7 @@ from nbtools.generation.request import Request
 from nbtools.generation.result import Generation
 from nbtools.graph.upcasting import find_rounding
 from nbtools.parity.measurements import GenerationComparison, TextDivergence, Trace
+from nbtools.parity.port_rounding import compute_cast_tolerance, count_port_roundings
 from nbtools.parity.text.in_graph import get_max_new_tokens
 from nbtools.parity.text.samples import NEW_TOKENS, build_default_inputs, fit_new_tokens
 from nbtools.parity.text.teacher_forcing import TeacherForcing
@@ -188,7 +189,8 @@ def _measure_traces(
             errors=absolute_errors(ours, theirs, equal_nan=True).max(axis=-1),
             kl=kl_divergence(theirs, ours),
             agrees=ours.argmax(axis=-1) == theirs.argmax(axis=-1),
-            allowed=compute_tolerance(theirs),
+            allowed=compute_tolerance(theirs)
+            + compute_cast_tolerance(theirs, ours, count_port_roundings(engine.bundle)),
             expected_text=list(map(label, new_ids[0])),
             actual_text=list(map(label, new_ids[1])),
             divergence=_find_divergence(expected, actual, row, width, new_ids, label),

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from nbtools.bundle.recipe import Recipe
     from nbtools.bundle.roles import Port
     from nbtools.session.report import ChapterTitle, ParityChapter, StepChapter
+    from nbtools.session.revision import Revision
     from nbtools.session.session import Session
     from nbtools.session.step import History, Step
     from nbtools.surgery.definition import Definition, Surgery
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 
 _MAX_PLACES = 4
+_HAND_EDIT = "A hand edit: it may change the numbers, and parity then fails."
 _PROMISES = {
     "exact": "Exact: the same numbers, within tolerance.",
     "lossy": "Lossy: the numbers change, so check its parity.",
@@ -105,6 +107,12 @@ def _describe_step(step: Step) -> Page:
     )
 
 
+@describes("Revision")
+def _describe_revision(revision: Revision) -> Page:
+    title = f"Revision: {format_count(len(revision.steps), 'new step')} after the first {len(revision.kept)}"
+    return Page(title, [describe(revision.diff), *(Text(note, "quiet") for note in revision.notes)])
+
+
 def _format_skips(skips: Sequence[Skip]) -> str:
     """Put the places that were skipped for the same reason on one line."""
     if len(skips) == 1:
@@ -124,7 +132,8 @@ def _format_match_count(step: Step) -> str:
 @describes("Definition")
 def _describe_definition(definition: Definition) -> Page:
     paragraphs, sections = split_docstring(str(definition.__doc__))
-    blocks: list[Block] = [*map(Text, paragraphs), *map(Code, sections), Text(_PROMISES[definition.promise], "quiet")]
+    promise = _HAND_EDIT if definition.is_hand_edit else _PROMISES[definition.promise]
+    blocks: list[Block] = [*map(Text, paragraphs), *map(Code, sections), Text(promise, "quiet")]
     return Page(f"{definition.name}{definition.__signature__}", blocks)
 
 

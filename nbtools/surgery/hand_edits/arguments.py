@@ -4,7 +4,7 @@
 |---|---|
 | `np.float16`, `torch.float16` | `"float16"` |
 | `float("inf")` | `{"float": "inf"}` |
-| An array or a tensor | `{"dtype": "float32", "shape": [2], "values": [0.5, 1.0]}`, or `"base64"` in place of many values |
+| An array or a tensor | `{"dtype": "float32", "shape": [2], "values": [0.5, 1.0]}`, or many as `"base64"` |
 """
 
 from __future__ import annotations

@@ -52,8 +52,8 @@ _MAX_DUMMY_ELEMENTS = 2**20
 def convert_opset(editor: BundleEditor, version: Annotated[int, Field(ge=OLDEST_OPSET, le=NEWEST_OPSET)]) -> None:
     """Convert the graphs to another version of the standard operator set.
 
-    An operator that the older opset lacks, such as `Gelu` below 20, is spelled out as the standard defines it. If a node
-    cannot be converted, the step is refused and names it. Local functions are inlined.
+    An operator that the older opset lacks, such as `Gelu` below 20, is spelled out as the standard defines it. If a
+    node cannot be converted, the step is refused and names it. Local functions are inlined.
 
     Args:
         version: The opset, such as 17.
@@ -193,7 +193,9 @@ def _convert_alone(model: onnx.ModelProto, version: int) -> onnx.ModelProto:
         converted = onnx.version_converter.convert_version(model, version)
     except RuntimeError as error:
         # The converter has no rule for many versions that only added types. Such a node is valid as it stands.
-        if "No Adapter" not in str(error) or not _has_same_meaning(model.graph.node[0], model.opset_import[0].version, version):
+        if "No Adapter" not in str(error) or not _has_same_meaning(
+            model.graph.node[0], model.opset_import[0].version, version
+        ):
             raise
         converted = onnx.ModelProto.FromString(model.SerializeToString())
         converted.opset_import[0].version = version
@@ -249,7 +251,9 @@ def _draw_feeds(graph: ir.Graph) -> dict[str, np.ndarray] | None:
         shape, dtype = [dim if isinstance(dim, int) else _DUMMY_SIZE for dim in dims], value.type.dtype.numpy()
         if prod(shape) > _MAX_DUMMY_ELEMENTS or dtype.kind not in "biuf":
             return None
-        feeds[name_of(value)] = np.asarray(random.uniform(0.1, 1, shape) if dtype.kind == "f" else np.ones(shape), dtype)
+        feeds[name_of(value)] = np.asarray(
+            random.uniform(0.1, 1, shape) if dtype.kind == "f" else np.ones(shape), dtype
+        )
     return feeds
 
 
@@ -286,7 +290,9 @@ def _find_function(schema: onnx.defs.OpSchema, graph: onnx.GraphProto) -> onnx.F
     types = {each.name: onnx.helper.make_tensor_type_proto(each.data_type, each.dims) for each in graph.initializer}
     types |= {each.name: each.type for each in graph.input}
     inputs = [types.get(name, onnx.TypeProto()).SerializeToString() for name in graph.node[0].input]
-    return onnx.FunctionProto.FromString(schema.get_context_dependent_function(graph.node[0].SerializeToString(), inputs))
+    return onnx.FunctionProto.FromString(
+        schema.get_context_dependent_function(graph.node[0].SerializeToString(), inputs)
+    )
 
 
 def _splice(draft: Draft, node: ir.Node, replacement: onnx.ModelProto) -> list[ir.Node]:

@@ -73,7 +73,7 @@ def set_constant(editor: BundleEditor, name: str, value: StoredValue, part: str 
 
     Args:
         name: The name of an initializer, or of a `Constant` node or its output.
-        value: A list or an array, which may have another shape if the graph allows that. One number fills the old shape.
+        value: A list or an array, in another shape too if the graph allows that. One number fills the old shape.
         part: The one graph to change, such as `"encoder"`.
     """
     bundle, given = editor.bundle, decode_value(value)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import starmap
-from keyword import iskeyword
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
 from nbtools import surgery as built_in
+from nbtools.base.python_source import format_call
 from nbtools.session.step import Step
 from nbtools.surgery import Surgery
 from nbtools.surgery.parameters import CALIBRATION
@@ -49,17 +48,6 @@ class CodeRecorder:
         result = function(*map(unwrap_argument, args), **{name: unwrap_argument(each) for name, each in kwargs.items()})
         self.lines.append(format_call(code, *args, **kwargs))
         return result
-
-
-def format_call(function: str, /, *args: Any, **kwargs: Any) -> str:
-    """Write a call as Python source."""
-    return f"{function}({', '.join([*map(repr, args), *starmap(_format_keyword, kwargs.items())])})"
-
-
-def _format_keyword(name: str, value: Any) -> str:
-    """Write a keyword argument. A name from a recipe can be any text, so one that is no identifier is quoted."""
-    is_plain = name.isascii() and name.isidentifier() and not iskeyword(name)
-    return f"{name}={value!r}" if is_plain else f"**{ {name: value}!r}"
 
 
 def surgery_argument(surgery: Surgery) -> CodeArgument:

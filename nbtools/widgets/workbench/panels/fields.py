@@ -10,10 +10,11 @@ import numpy as np
 
 from nbtools.base.errors import Error, explain_errors
 from nbtools.base.paths import as_path
+from nbtools.base.python_source import format_call
 from nbtools.data.chats import MEDIA_KEYWORDS
 from nbtools.session.session import Session
 from nbtools.widgets.workbench.dom.elements import Element
-from nbtools.widgets.workbench.recorder import CodeArgument, format_call
+from nbtools.widgets.workbench.recorder import CodeArgument
 from nbtools.widgets.workbench.state import WorkbenchState
 
 INPUT_LABELS = {"text": "Prompts", "audio": "Paths of audio files", "image": "Paths of images"}

@@ -9,6 +9,7 @@ from typing import Any
 
 from nbtools.base.errors import Error
 from nbtools.base.paths import as_path
+from nbtools.base.python_source import format_call
 from nbtools.bundle.storage.manifest import MANIFEST
 from nbtools.models.registry import get_loaded_families, load_families, tiny
 from nbtools.render.page import printable
@@ -16,7 +17,7 @@ from nbtools.session.opening import load
 from nbtools.widgets.workbench.dom.elements import Child, Element, box, button, collapsible, heading, hint
 from nbtools.widgets.workbench.panels.fields import parse_count
 from nbtools.widgets.workbench.panels.stages import StagePanel
-from nbtools.widgets.workbench.recorder import CodeArgument, format_call, unwrap_argument
+from nbtools.widgets.workbench.recorder import CodeArgument, unwrap_argument
 from nbtools.widgets.workbench.state import WorkbenchState
 
 _EXAMPLES = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")

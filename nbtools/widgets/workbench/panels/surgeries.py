@@ -100,7 +100,8 @@ class SurgeryPanel:
         form, preview = SurgeryForm(self._state, definition), self._preview
         paragraphs, _ = split_docstring(str(definition.__doc__))  # The form shows the arguments' help.
         summary, *rest = map(prose, paragraphs)
-        title = box("row", heading(definition.name), span("badge", _PROMISES[definition.promise]), summary)
+        promise = "hand edit: may change the numbers" if definition.is_hand_edit else _PROMISES[definition.promise]
+        title = box("row", heading(definition.name), span("badge", promise), summary)
         top = box(
             "stack", title, *([] if preview else rest), box("form", *form.draw()), self._draw_buttons(form, preview)
         )
