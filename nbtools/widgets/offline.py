@@ -9,13 +9,16 @@ from html import escape
 from string import Template
 from typing import Any
 
-from nbtools.graph.view import Viewer
+import onnx_ir as ir
+
+from nbtools.graph.view import View, Viewer
 from nbtools.graph.view.details import Memo, describe_node
-from nbtools.graph.view.viewer import ViewPosition
+from nbtools.graph.view.index import list_module_ancestors
+from nbtools.graph.view.viewer import Selected, ViewPosition
 from nbtools.render import to_html
 from nbtools.render.page import printable
-from nbtools.widgets.netron.assets import join_modules, netron_bundle, pack_json, read_asset
-from nbtools.widgets.netron.screens import ScreenSerializer
+from nbtools.widgets.netron.assets import VIEWER_MODULES, join_modules, netron_bundle, pack_json, read_asset
+from nbtools.widgets.netron.screens import OVERLAY_LABELS, ScreenSerializer
 
 # Per viewer. The opening screen and the first instance of each diff entry are always kept. A box takes about 100 bytes.
 MAX_BOXES = 6000
@@ -48,7 +51,7 @@ def _embed_netron() -> str:
         f"<footer><details><summary>Graphs are drawn by Netron, with dagre and ONNX. Licences</summary>"
         f"<pre>{escape(read_asset('NOTICE.txt'))}</pre></details></footer>"
         + _embed_bytes(netron_bundle(), ' id="netron"')
-        + f'<script type="module">{join_modules("pane.js", "viewer.js", "offline.js")}</script>'
+        + f'<script type="module">{join_modules(*VIEWER_MODULES, "offline.js")}</script>'
     )
 
 
@@ -70,6 +73,37 @@ class _PrerenderedViewer:
         self._explore()
         start = self._serializer.address(viewer.spot)
         self.json = {"start": start, "screens": self._screens, "cards": self._cards, "html": self._html}
+        self.json |= self._record_overlays()
+
+    def _record_overlays(self) -> dict[str, Any]:
+        """Serialize the overlays that a view has computed, with their colours on each screen."""
+        serializer, view = self._serializer, self._viewer
+        if not isinstance(view, View) or not view.overlays:
+            return {}
+        spots = {address: serializer.spots[address] for address in self._screens}
+        return {
+            "choices": [(name, OVERLAY_LABELS[name]) for name in view.overlays],
+            "picked": view.overlay.name if view.overlay else None,
+            "overlays": {name: serializer.overlay(overlay) for name, overlay in view.overlays.items()},
+            "shadings": {
+                name: {address: serializer.shading(spot, overlay) for address, spot in spots.items()}
+                for name, overlay in view.overlays.items()
+            },
+            "modules": list(self._find_row_screens(view, spots).items()),
+        }
+
+    def _find_row_screens(self, view: View, spots: dict[str, ViewPosition]) -> dict[str, str]:
+        """Find the screen that each row of an overlay's table leads to: its own, or the first that draws its nodes."""
+        found = {}
+        for address, spot in spots.items():
+            scene = view.scene(spot, 0)
+            assert scene is not None
+            drawn = [box.content for box in scene.boxes if isinstance(box.content, ir.Node)]
+            modules = [path for node in drawn for path in list_module_ancestors(scene.index.modules[node])]
+            names = [*modules, *(scene.index.names[node] for node in drawn if not scene.index.modules[node])]
+            found |= dict.fromkeys((name for name in names if name not in found), address)
+            found[scene.region.module] = address
+        return found
 
     def _explore(self) -> None:
         viewer = self._viewer
@@ -88,11 +122,15 @@ class _PrerenderedViewer:
         self._screens[address] = self._serializer.screen(spot)
         cards = self._cards[address] = []
         for pane in range(len(self._viewer.sides)):
-            for box in scene.boxes if (scene := self._viewer.scene(spot, pane)) else []:
+            if (scene := self._viewer.scene(spot, pane)) is None:
+                continue
+            for box in scene.boxes:
                 if (key := (pane, box.content)) not in self._html_indices:  # A node is on many screens.
                     self._html_indices[key] = len(self._html)
                     self._html.append(to_html(describe_node(box, self._memo)))
-                cards.append(self._serializer.card(spot, pane, box) | {"html": self._html_indices[key]})
+                outputs = [scene.edge_names[edge] for edge in box.outputs]  # A click on one opens this card too.
+                card = self._serializer.card(spot, Selected(pane, box))
+                cards.append(card | {"html": self._html_indices[key], "outputs": outputs, "number": len(cards)})
         return len(cards)
 
     def _find_linked_spots(self, spot: ViewPosition) -> Iterable[ViewPosition]:

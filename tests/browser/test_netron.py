@@ -98,7 +98,8 @@ def test_python_moves_the_pane_and_errors_show_in_the_widget(show, notebook):
     frame = pane(output)
     notebook.evaluate("view.show('model.h.3.mlp')")
     expect(box(frame, "model.h.3.mlp.fc:up")).to_be_visible()
-    output.get_by_role("searchbox").fill("model.h.3.atn")
+    output.get_by_role("searchbox").fill("model.h.3.atnn")
+    expect(output.get_by_role("listbox")).to_have_text("No match")
     output.get_by_role("searchbox").press("Enter")
     expect(output.get_by_role("alert")).to_contain_text("Did you mean 'model.h.3.attn'")
 

@@ -1,8 +1,6 @@
 """The Python half of the Netron widget and of the offline file."""
 
 import base64
-import gzip
-import json
 import re
 
 import pytest
@@ -15,12 +13,9 @@ from nbtools.widgets import offline
 from nbtools.widgets.netron.assets import netron_bundle
 from nbtools.widgets.netron.widget import NetronWidget
 from tests.graph.stacks import node_named, stack
+from tests.widgets.pane import unpack
 
 pytestmark = pytest.mark.quick
-
-
-def unpack(data):
-    return json.loads(gzip.decompress(data))
 
 
 def test_the_bundle_leaves_out_what_phones_home_or_expires():
@@ -50,7 +45,7 @@ def test_an_unexpected_exception_shows_in_the_widget():
     view = View({"m": stack()})
     widget = view.widget
     view.watch(lambda event: 1 / 0)
-    widget._receive(widget, {"find": "head"}, [])
+    widget._receive(widget, {"reveal": "head"}, [])
     assert widget.error.startswith("ZeroDivisionError")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from numbers import Integral
 
@@ -11,8 +11,8 @@ import onnx_ir as ir
 from nbtools.base.errors import Error
 from nbtools.base.wording import format_count
 from nbtools.graph.diff import Change, Diff, Group
-from nbtools.graph.provenance import common_module
-from nbtools.graph.view.index import GraphIndex, GraphRegion, list_module_ancestors
+from nbtools.graph.view.index import GraphRegion
+from nbtools.graph.view.matching import find_matching_region
 from nbtools.graph.view.scene import Mark
 from nbtools.graph.view.viewer import Link, Side, Viewer, ViewPosition
 
@@ -74,9 +74,7 @@ class Comparison(Viewer):
     def spot_of(self, pane: int, region: GraphRegion) -> ViewPosition:
         other = self.sides[1 - pane]
         here = self.sides[pane].get_index(region.part)
-        there = (
-            _find_matching_region(region, here, other.get_index(region.part)) if region.part in other.parts else None
-        )
+        there = find_matching_region(region, here, other.get_index(region.part)) if region.part in other.parts else None
         return ViewPosition((region, there) if pane == BEFORE else (there, region))
 
     def remarks(self, spot: ViewPosition) -> list[str]:
@@ -127,41 +125,3 @@ def _collect_marks(changes: Iterable[Change], pane: int) -> dict[ir.Node, Mark]:
         marks.update((pair[pane], "changed") for pair in change.changed)
         marks.update((node, "added" if pane == AFTER else "removed") for node in (change.removed, change.added)[pane])
     return marks
-
-
-def _find_matching_region(region: GraphRegion, here: GraphIndex, there: GraphIndex) -> GraphRegion:
-    """Find the region on the other side that is most like `region`."""
-    if region.around and (anchors := _find_anchors(region.around, here, there)):
-        return there.find_neighbourhood(anchors)
-    module = common_module(here.modules[node] for node in region.around) if region.around else region.module
-    if shared := [path for path in list_module_ancestors(module) if path in there.module_paths]:
-        return there.find_module_region(shared[-1])
-    match = GraphRegion(region.part, _find_matching_graph(region.graph, here, there))
-    if region.span is not None and not region.around and region.span.start < len(match.graph):
-        return replace(match, span=region.span)
-    return match
-
-
-def _find_anchors(nodes: Sequence[ir.Node], here: GraphIndex, there: GraphIndex) -> list[ir.Node]:
-    """Find the other side's versions of `nodes`, or else of their neighbours."""
-    producers = [producer for node in nodes for producer in node.predecessors()]
-    readers = [reader for node in nodes for reader in node.successors()]
-    for candidates in (nodes, producers + readers):
-        matches = (_find_matching_node(node, here, there) for node in candidates)
-        if found := list(dict.fromkeys(match for match in matches if match is not None)):
-            return found
-    return []
-
-
-def _find_matching_node(node: ir.Node, here: GraphIndex, there: GraphIndex) -> ir.Node | None:
-    match = there.nodes_by_name.get(here.names[node])
-    return match if match is not None and match.op_type == node.op_type else None
-
-
-def _find_matching_graph(graph: ir.Graph, here: GraphIndex, there: GraphIndex) -> ir.Graph:
-    if graph not in here.owners:
-        return there.model.graph
-    owner, label = here.owners[graph]
-    match = _find_matching_node(owner, here, there)
-    inner = {} if match is None else dict(there.list_inner_graphs(match))
-    return inner.get(label, _find_matching_graph(here.graph_of[owner], here, there))

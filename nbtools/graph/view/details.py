@@ -12,8 +12,9 @@ import onnx_ir as ir
 from nbtools.base.display import Displayable
 from nbtools.base.errors import summarize_error
 from nbtools.graph.provenance import MODULE_CLASS, common_module, module_of, source_of, step_of
-from nbtools.graph.view.excerpt import MAX_ELEMENTS, is_small_attribute
-from nbtools.graph.view.scene import Box, Edge, Mark, get_weight
+from nbtools.graph.view.attributes import read_attribute
+from nbtools.graph.view.excerpt import MAX_ELEMENTS
+from nbtools.graph.view.scene import Box, Edge, Mark, classify_value, get_weight
 from nbtools.graph.weights import dtype_name
 
 _CHUNK = 1 << 16  # elements widened to float64 at a time
@@ -53,13 +54,13 @@ class WeightDetails(PortDetails):
 
 @dataclass(frozen=True, repr=False)
 class NodeDetails(Displayable):
-    """What is known about the selected box of a view: one node, or several that are folded together.
+    """What is known about the selection in a view: one node, several that are folded together, or a value.
 
     Attributes:
-        name: The node's name, or the folded box's.
-        op_type: The node's operator, or the folded box's title.
+        name: The name of the node, the folded box or the value.
+        op_type: The node's operator, the folded box's title, or the kind of value, such as `Input`.
         module: The path of the PyTorch module that computes it; empty if unknown.
-        nodes: The `onnx_ir` nodes in the box.
+        nodes: The `onnx_ir` nodes in the box. For a value, the one that computes it, or else those that read it.
         inputs: The name, dtype and shape of each input that is not a weight.
         outputs: The same for each output.
         weight_bytes: The bytes of the weights that the nodes read.
@@ -69,7 +70,8 @@ class NodeDetails(Displayable):
         source: The PyTorch source line, as `package/file.py:12: code`; empty if unknown.
         step: The name of the surgery that made it; empty if it has been there from the start.
         weights: The weights that a single node reads, with their statistics.
-        attributes: A single node's attributes, as text.
+        attributes: A single node's attributes, as text. Of a very long one, the first page.
+        value: The value, if an edge, an input, an output or a weight is selected.
     """
 
     name: str
@@ -86,6 +88,7 @@ class NodeDetails(Displayable):
     step: str = ""
     weights: Sequence[WeightDetails] = ()
     attributes: Mapping[str, str] = field(default_factory=dict)
+    value: ir.Value | None = None
 
 
 # Statistics by the memory address of the array. The array is kept too, so that no other can take its address.
@@ -111,7 +114,28 @@ def describe_node(box: Box, cache: Memo | None = None) -> NodeDetails:
             _describe_weight(value.name or "", tensor, {} if cache is None else cache)
             for value, tensor in weights.items()
         ],
-        attributes={name: _format_attribute(attribute) for name, attribute in node.attributes.items()},
+        attributes={name: read_attribute(attribute).text for name, attribute in node.attributes.items()},
+    )
+
+
+def describe_value(value: ir.Value) -> NodeDetails:
+    """Collect the details of an edge, an input, an output or a weight."""
+    name, producer, tensor = value.name or "", value.producer(), get_weight(value)
+    nodes = list(value.consumers()) if producer is None else [producer]
+    return NodeDetails(
+        name,
+        classify_value(value).capitalize(),
+        common_module(map(module_of, nodes)),
+        nodes,
+        inputs=[],
+        outputs=[_describe_edge(Edge(name, value))] if tensor is None else [],
+        weight_bytes=0 if tensor is None else _count_bytes(tensor),
+        mark=None,
+        node=producer,
+        source="" if producer is None else source_of(producer),
+        step="" if producer is None else step_of(producer),
+        weights=[] if tensor is None else [_describe_weight(name, tensor, {})],
+        value=value,
     )
 
 
@@ -158,13 +182,3 @@ def _compute_statistics(elements: np.ndarray) -> WeightStatistics:
     finite = int(sizes.sum())
     zeros = finite - int(not_zero.sum())
     return WeightStatistics(float(lows.min()), float(highs.max()), float(mean), std, zeros, elements.size - finite)
-
-
-def _format_attribute(attribute: ir.Attr) -> str:
-    if attribute.is_ref():
-        return f"the caller's {attribute.ref_attr_name}"
-    if not is_small_attribute(attribute):
-        return f"({attribute.type.name.lower()})"
-    if attribute.type == ir.AttributeType.FLOAT:
-        return f"{attribute.value:.6g}"
-    return str(list(attribute.value) if isinstance(attribute.value, tuple) else attribute.value)

@@ -25,32 +25,18 @@ def excerpt(scene: Scene, address: Callable[[GraphRegion], str]) -> bytes:
     A button becomes an empty subgraph whose doc string is the `address` of the region that it opens. The doc string of
     an input or output is its label.
     """
-    attached = [edge for box in scene.boxes for edge in (*box.inputs, *box.outputs) if edge]
-    edges = dict.fromkeys([*attached, *scene.outputs])
-    names = _name_edges(list(edges))
+    names = scene.edge_names
     graph = helper.make_graph(
         [_serialize_box(box, names, address) for box in scene.boxes],
         "excerpt",
         [_serialize_edge(edge, names[edge]) for edge in scene.inputs],
         [_serialize_edge(edge, names[edge]) for edge in scene.outputs],
-        [_serialize_tensor(edge.tensor, names[edge]) for edge in edges if edge.tensor is not None],
+        [_serialize_tensor(edge.tensor, names[edge]) for edge in names if edge.tensor is not None],
         value_info=[_serialize_edge(edge, names[edge]) for box in scene.boxes for edge in box.outputs],
     )
     opsets = [helper.make_opsetid(*opset) for opset in scene.index.model.opset_imports.items()]
     # Netron recognises a file at once by a plain producer name and an IR version up to 10.
     return helper.make_model(graph, opset_imports=opsets, producer_name="nbtools", ir_version=10).SerializeToString()
-
-
-def _name_edges(edges: list[Edge]) -> dict[Edge, str]:
-    names: dict[Edge, str] = {}
-    taken = {""}
-    for index, edge in enumerate(edges):
-        name = edge.label
-        while name in taken:
-            name += f" #{index}"
-        taken.add(name)
-        names[edge] = name
-    return names
 
 
 def _serialize_box(box: Box, names: dict[Edge, str], address: Callable[[GraphRegion], str]) -> onnx.NodeProto:

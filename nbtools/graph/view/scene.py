@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 import onnx_ir as ir
@@ -82,6 +83,29 @@ class Scene:
         folds = [box for box in self.boxes if isinstance(box.content, FoldedModule)]
         return marked or sorted(folds, key=lambda box: -len(box.nodes))[:1]
 
+    @cached_property
+    def edge_names(self) -> dict[Edge, str]:
+        """A unique name for each edge, by which the drawing and its clicks know it."""
+        attached = [edge for box in self.boxes for edge in (*box.inputs, *box.outputs) if edge]
+        names: dict[Edge, str] = {}
+        taken = {""}
+        for index, edge in enumerate(dict.fromkeys([*attached, *self.inputs, *self.outputs])):
+            name = edge.label
+            while name in taken:
+                name += f" #{index}"
+            taken.add(name)
+            names[edge] = name
+        return names
+
+    def get_box(self, node: ir.Node) -> Box | None:
+        """Get the box that holds `node`, alone or folded; `None` if it is not drawn."""
+        return self._box_of.get(node)
+
+    def find_value_box(self, value: ir.Value) -> Box | None:
+        """Find the box that computes `value`, or else the first that reads it."""
+        readers = (box for box in self.boxes if any(edge and edge.value is value for edge in box.inputs))
+        return self._find_source_box(value) or next(readers, None)
+
     def _make_boxes(self) -> dict[ir.Node, Box]:
         folded: dict[ir.Node, Box] = {}
         for fold in choose_folds(self.index, self.region, self.nodes):
@@ -137,6 +161,9 @@ class Scene:
             self.outputs += filter(
                 None, (self._add_input_edge(value, None, has_high_fanout=False) for value in passed_through)
             )
+            for value in self.region.graph.inputs:
+                if not (value.uses() or value.is_graph_output() or value.is_initializer()):
+                    self._add_input_edge(value, None, has_high_fanout=False)
 
     def _list_reads(self, box: Box) -> list[ir.Value | None]:
         if isinstance(box.content, ir.Node):
@@ -193,6 +220,15 @@ def get_weight(value: ir.Value) -> ir.TensorProtocol | None:
     """Get the tensor behind an initializer or a `Constant`."""
     producer = value.producer()
     return value.const_value if producer is None else _read_constant(producer)
+
+
+def classify_value(value: ir.Value) -> Literal["input", "output", "weight", "value"]:
+    """Tell what a value is to its graph. An input with a default, as every weight is in IR 3, counts as a weight."""
+    if value.is_graph_output() and not value.is_graph_input():
+        return "output"
+    if get_weight(value) is not None:
+        return "weight"
+    return "input" if value.is_graph_input() else "value"
 
 
 def _read_constant(node: ir.Node) -> ir.TensorProtocol | None:

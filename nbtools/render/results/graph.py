@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+import onnx_ir as ir
+
 from nbtools.base.wording import format_bytes, format_count
 from nbtools.graph.analysis.sizes import Duplicate, SizeAccount, WeightSize
 from nbtools.graph.diff import Change, Diff, Group
@@ -13,6 +15,7 @@ from nbtools.graph.view import Comparison, NodeDetails, View, Viewer
 from nbtools.graph.view import details as node_details
 from nbtools.graph.view.folding import FoldedModule
 from nbtools.graph.view.scene import Scene
+from nbtools.graph.view.shading import tabulate_overlay
 from nbtools.render.page import Block, Collapsible, Page, Picture, Table, Text, describe, describes
 from nbtools.render.results.sketch import sketch
 
@@ -22,6 +25,8 @@ _MAX_CHANGES = 48
 _MAX_DUPLICATES = 10
 _MAX_COPIES = 3
 _MAX_OPERATORS = 8
+_MAX_READERS = 5
+_MAX_OVERLAY_ROWS = 10
 
 
 @describes("Diff")
@@ -155,7 +160,14 @@ def _describe_view(view: View) -> Page:
     scene = view.scene(view.spot, 0)
     assert scene is not None
     title = " / ".join(link.label for link in view.trail(view.spot, 0))
-    return Page(f"{title}: {format_count(len(scene.nodes), 'node')}", [*_summarize_scene(scene), _sketch_viewer(view)])
+    blocks = [*_summarize_scene(scene), _sketch_viewer(view), *_describe_overlay(view)]
+    return Page(f"{title}: {format_count(len(scene.nodes), 'node')}", blocks)
+
+
+def _describe_overlay(view: View) -> Iterator[Block]:
+    if (overlay := view.overlay) is not None:
+        rows = tabulate_overlay(view.sides[0], overlay)[:_MAX_OVERLAY_ROWS]
+        yield Table(("Module or node", overlay.title), [(row.name, overlay.format_number(row.number)) for row in rows])
 
 
 @describes("Comparison")
@@ -188,9 +200,11 @@ def _describe_node(details: NodeDetails) -> Page:
         "Module": details.module + (f" ({details.module_class})" if details.module_class else ""),
         "Source": details.source,
         "Created by": details.step,
-        "Contains": contents if details.node is None else "",
+        "Contains": contents if details.node is None and details.value is None else "",
         "Inputs": "\n".join(map(_format_value, details.inputs)),
-        "Outputs": "\n".join(map(_format_value, details.outputs)),
+        "Outputs" if details.value is None else "Type": "\n".join(map(_format_value, details.outputs)),
+        "Computed by": _format_nodes([details.node]) if details.value is not None and details.node else "",
+        "Read by": "" if details.value is None else _format_nodes(details.value.consumers()),
         "Weights": "\n".join(map(_format_weight, details.weights)),
         "Attributes": "\n".join(f"{name} = {value}" for name, value in details.attributes.items()),
     }
@@ -199,6 +213,11 @@ def _describe_node(details: NodeDetails) -> Page:
         ("" if index else label, line) for label, text in fields.items() for index, line in enumerate(text.splitlines())
     ]
     return Page(title, [Table(("", ""), rows)])
+
+
+def _format_nodes(nodes: Sequence[ir.Node]) -> str:
+    lines = [f"{node.name} ({node.op_type})" if node.name else node.op_type for node in nodes[:_MAX_READERS]]
+    return "\n".join([*lines, f"and {len(nodes) - len(lines):,} more"] if nodes[_MAX_READERS:] else lines)
 
 
 def _format_value(port: node_details.PortDetails) -> str:

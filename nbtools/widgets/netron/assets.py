@@ -13,6 +13,8 @@ from nbtools.base.errors import explain_errors
 
 # Never `browser.js` or `index.js`: they hold analytics, and an update prompt that locks a viewer 180 days old.
 _MODULES = "view base grapher dagre zip onnx onnx-proto protobuf text flatbuffers json".split()  # noqa: SIM905
+# Ours that draw a viewer, in the order of their imports.
+VIEWER_MODULES = ("dom.js", "pane.js", "completion.js", "charts.js", "card.js", "overlay.js", "running.js", "viewer.js")
 
 
 def read_asset(name: str) -> str:

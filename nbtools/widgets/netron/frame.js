@@ -41,17 +41,22 @@ function hostFor({ version, modules, operators }) {
 // Python decides what a box contains, so each Netron action that opens a subgraph becomes a request to the parent.
 class PaneView extends View {
   boxes = new Map();
+  #selected = null;
+  #highlighted = [];
+  #shaded;
 
   async draw({ model, marks, focus, compared }) {
     document.documentElement.classList.toggle("compared", compared);
     const stream = new BinaryStream(Uint8Array.from(atob(model), (letter) => letter.charCodeAt(0)));
     const { asset, require, exception } = this.host;
     this.show("welcome spinner");
+    [this.#selected, this.#highlighted, this.#shaded] = [null, [], undefined];
     await this.open({ identifier: "excerpt.onnx", stream, asset, require, error: exception });
     this.boxes = new Map(this.activeTarget.nodes.map((node) => [node.name, node]));
     for (const node of this.boxes.values()) this.#label(node);
     for (const [name, mark] of marks) addMark(this.#elementOf(name), mark);
     for (const name of focus) this.#elementOf(name).classList.add("focus");
+    this.#labelPorts();
     this.#reveal(focus.map((name) => this.#elementOf(name)));
   }
 
@@ -62,8 +67,40 @@ class PaneView extends View {
     return rendering;
   }
 
-  highlight(name) {
-    this.target?.select(this.boxes.has(name) ? [this.boxes.get(name)] : null);
+  // An edge is highlighted with its input or output. One that is not drawn is stood in for by its box.
+  highlight(selected) {
+    const { boxes = [], edges = [] } = selected ?? {};
+    const ports = this.#ports.filter((port) => edges.includes(port.value[0].name));
+    const values = edges.map((name) => this.target.values.get(name)?.value);
+    let elements = this.target.select([...ports, ...values]);
+    if (!elements.length) elements = this.target.select(boxes.map((name) => this.boxes.get(name)));
+    const isNew = selected?.number !== this.#selected?.number;
+    this.#selected = selected;
+    this.#highlighted = boxes.length > 1 ? [] : elements.slice(0, 1);
+    if (isNew) this.keepInSight();
+  }
+
+  // Centres a match. A clicked box moves only if the card's arrival has pushed it out of the pane.
+  keepInSight() {
+    if (!this.#highlighted[0]?.isConnected) return;
+    const canvas = document.getElementById("target");
+    const { left, top, width, height } = bounds(this.#highlighted);
+    const away = (start, size, room) => {
+      const isHidden = start + size / 2 < 0 || start + size / 2 > room;
+      return this.#selected.centred || (isHidden && size < room) ? start + (size - room) / 2 : 0;
+    };
+    canvas.scrollBy(away(left, width, canvas.clientWidth), away(top, height, canvas.clientHeight));
+  }
+
+  shade(shades = null) {
+    if (this.#shaded === JSON.stringify(shades)) return;
+    this.#shaded = JSON.stringify(shades);
+    document.documentElement.classList.toggle("shaded", Boolean(shades));
+    for (const measure of document.querySelectorAll(".measure")) {
+      delete measure.parentNode.dataset.level;
+      measure.remove();
+    }
+    for (const [name, level, text] of shades ?? []) if (this.boxes.has(name)) addShade(this.#elementOf(name), level, text);
   }
 
   showNetronSidebar(name) {
@@ -71,8 +108,11 @@ class PaneView extends View {
   }
 
   showNodeProperties(node) {
-    const { left, width } = this.#elementOf(node.name).getBoundingClientRect();
-    notifyParent({ type: "click", box: node.name, onRight: left + width > innerWidth * 0.6 });
+    notifyParent({ type: "click", box: node.name });
+  }
+
+  showConnectionProperties(value) {
+    notifyParent({ type: "edge", edge: value.name });
   }
 
   showTensorProperties(weight, source) {
@@ -101,6 +141,26 @@ class PaneView extends View {
 
   #elementOf(name) {
     return this.target.find(this.boxes.get(name)).element;
+  }
+
+  get #ports() {
+    return [...this.activeTarget.inputs, ...this.activeTarget.outputs];
+  }
+
+  // Netron would open its own sidebar for an input or an output.
+  #labelPorts() {
+    for (const port of this.#ports) {
+      const { element } = this.target.find(port);
+      const onclick = (event) => {
+        event.stopPropagation();
+        this.showConnectionProperties(port.value[0]);
+      };
+      element.dataset.port = port.name;
+      element.addEventListener("click", onclick, true);
+    }
+    for (const { label: edge } of this.target.edges.values()) {
+      if (edge.hitTest) edge.hitTest.dataset.edge = edge.value.value.name;
+    }
   }
 
   #label(node) {
@@ -144,6 +204,20 @@ function expandOperatorNames() {
     const whole = tooltip?.textContent.match(/^\[(.{22,40})\]$/)?.[1];
     if (whole && text.textContent.includes("…")) text.textContent = whole;
   }
+}
+
+// The number is printed on the box, so that the colour is never the only sign.
+function addShade(box, level, text) {
+  const width = text.length * 5.6 + 10;
+  const right = box.querySelector(":scope > .node-border").getBBox().width;
+  const left = Math.max(right - width + 8, right / 2 + 6); // clear of the arrow that comes in
+  box.dataset.level = level;
+  box.insertAdjacentHTML("beforeend", `<g class="measure"><rect height="13" rx="4"/><text y="9.7"></text></g>`);
+  const [plate, label] = box.lastChild.children;
+  box.lastChild.setAttribute("transform", `translate(${left},-10)`);
+  plate.setAttribute("width", width);
+  label.setAttribute("x", width / 2);
+  label.textContent = text;
 }
 
 function addMark(box, mark) {
@@ -208,14 +282,17 @@ export async function start(netron) {
   await view.start();
 
   const state = {};
+  const isDrawn = () => "drawn" in document.documentElement.dataset;
   let queue = Promise.resolve();
+  addEventListener("resize", () => isDrawn() && view.keepInSight());
   addEventListener("message", ({ source, data }) => {
     if (source !== parent) return;
     Object.assign(state, data);
     if ("dark" in data) setDark(data.dark);
     // Netron draws one graph at a time. Of the requests that queue up meanwhile, only the last is drawn.
     if ("drawing" in data) queue = queue.then(() => data.drawing === state.drawing && draw(view, data.drawing));
-    if ("selected" in data) queue = queue.then(() => view.highlight(state.selected));
+    if ("drawing" in data || "shades" in data) queue = queue.then(() => isDrawn() && view.shade(state.shades));
+    if ("drawing" in data || "selected" in data) queue = queue.then(() => isDrawn() && view.highlight(state.selected));
     if ("properties" in data) view.showNetronSidebar(data.properties);
   });
   notifyParent({ type: "ready" });

@@ -3,20 +3,33 @@ import { Viewer, unpack } from "./viewer.js";
 
 const embedded = (element) => unpack(Uint8Array.from(atob(element.textContent), (letter) => letter.charCodeAt(0)));
 
-function play(host, netron, { start, screens, cards, html }) {
+function play(host, netron, { start, screens, cards, html, choices, overlays, shadings, picked, modules }) {
   const visited = [start];
   const isIncluded = (link) => link.to in screens;
-  const show = () => viewer.show({ ...screens[visited.at(-1)], searchable: false, back: visited.length > 1 });
+  const showOverlay = () => {
+    const overlay = picked && { ...overlays[picked], ...shadings[picked][visited.at(-1)] };
+    viewer.showTools({ overlays: choices, picked, overlay });
+  };
+  const show = () => {
+    viewer.showCard(null);
+    viewer.show({ ...screens[visited.at(-1)], back: visited.length > 1 });
+    showOverlay();
+  };
   const viewer = new Viewer(host, netron, (action) => {
+    const address = action.go ?? new Map(modules).get(action.reveal);
     viewer.showError("");
-    if ("select" in action) {
-      const card = cards[action.at].find(({ pane, box }) => pane === action.pane && box === action.select);
+    if ("select" in action || "edge" in action) {
+      const isClicked = (card) => ("edge" in action ? card.outputs : card.boxes).includes(action.edge ?? action.select);
+      const card = cards[action.at].find((one) => one.pane === action.pane && isClicked(one));
       viewer.showCard(card && { ...card, html: html[card.html], links: card.links.filter(isIncluded) });
+    } else if ("overlay" in action) {
+      picked = action.overlay;
+      showOverlay();
     } else if (action.back) {
       visited.pop();
       show();
-    } else if (action.go in screens) {
-      if (action.go !== visited.at(-1)) visited.push(action.go);
+    } else if (address in screens) {
+      if (address !== visited.at(-1)) visited.push(address);
       show();
     } else {
       viewer.showError("That view was left out to keep this file small. Open the model in a notebook to see it.");

@@ -32,7 +32,7 @@ function framePage() {
 export class Pane {
   #netron;
   #onEvent;
-  #state = { drawing: null, dark: false, selected: null };
+  #state = { drawing: null, dark: false, selected: null, shades: null };
   #listener = (event) => event.source === this.frame.contentWindow && this.#receive(event.data);
 
   constructor(netron, onEvent) {

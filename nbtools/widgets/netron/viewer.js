@@ -1,17 +1,16 @@
 // The panes and the controls around them. It draws a screen made in Python and reports what the user does.
+import { Card } from "./card.js";
+import { Completion } from "./completion.js";
+import { button, element, fill, fillIfChanged } from "./dom.js";
+import { OverlayControls } from "./overlay.js";
 import { Pane } from "./pane.js";
+import { RunBar } from "./running.js";
 
 const SLOW_ANSWER_MS = 700;
+const HINT = "Click a node or an edge. Drag to move, Shift+scroll to zoom.";
 
 export async function unpack(bytes) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
-}
-
-// Children are elements or plain text, so no name from a model is ever read as markup.
-function element(tag, name, children = [], properties = {}) {
-  const node = Object.assign(document.createElement(tag), { className: `nbv-${name}` }, properties);
-  node.append(...children);
-  return node;
 }
 
 const systemTheme = matchMedia("(prefers-color-scheme: dark)");
@@ -26,9 +25,12 @@ export class Viewer {
   #netron;
   #act;
   #screen = null;
+  #tools = {};
+  #card = null;
+  #progress = "";
   #panes = [];
   #timer;
-  #clickedOnRight = false;
+  #isLate = false;
   #followTheme = () => {
     this.root.classList.toggle("nbv-dark", isDark());
     for (const { pane } of this.#panes) pane.set({ dark: isDark() });
@@ -38,13 +40,19 @@ export class Viewer {
   constructor(host, netron, act) {
     this.#netron = netron;
     this.#act = act;
-    this.diff = element("div", "diff");
-    this.toolbar = element("div", "toolbar");
+    this.card = new Card(act, (link) => this.#link(link), () => this.#select(0, null), (card) => this.#showSidebar(card));
+    this.overlay = new OverlayControls(act);
+    this.running = new RunBar(act);
+    this.search = this.#createSearch();
+    for (const name of ["preview", "diff", "moves", "history", "marks", "stage"]) this[name] = element("div", name);
     this.error = element("div", "error", [], { role: "alert" });
-    this.card = element("div", "card", [], { hidden: true });
-    this.status = element("div", "status", ["Waiting for the kernel…"], { role: "status", hidden: true });
-    this.stage = element("div", "stage", [this.card, this.status]);
-    this.root = element("div", "viewer", [this.diff, this.toolbar, this.error, this.stage], { tabIndex: -1 });
+    this.status = element("div", "status", [], { role: "status" });
+    const toolbar = element("div", "toolbar", [this.moves, this.search.root, this.overlay.picker, this.history, this.marks]);
+    const dock = element("div", "dock", [this.card.root, this.overlay.table]);
+    this.main = element("div", "main", [this.stage, dock]);
+    this.stage.append(this.status);
+    const bars = [this.preview, this.diff, toolbar, this.running.root, this.overlay.legend, this.error];
+    this.root = element("div", "viewer", [...bars, this.main], { tabIndex: -1 });
     this.root.classList.add("mathjax_ignore", "tex2jax_ignore"); // or a `$` in a name could start a formula
     this.#captureKeys();
     this.#themeObserver.observe(document.body, { attributeFilter: ["data-jp-theme-light", "data-vscode-theme-kind"] });
@@ -76,70 +84,113 @@ export class Viewer {
   }
 
   wait() {
-    this.#timer ??= setTimeout(() => (this.status.hidden = false), SLOW_ANSWER_MS);
+    this.#timer ??= setTimeout(() => {
+      this.#isLate = true;
+      this.#showStatus();
+    }, SLOW_ANSWER_MS);
+    this.#showStatus();
   }
 
   stopWaiting() {
     clearTimeout(this.#timer);
     this.#timer = undefined;
-    this.status.hidden = true;
+    this.#isLate = false;
+    this.#showStatus();
+  }
+
+  showProgress(text) {
+    this.#progress = text;
+    this.#showStatus();
+    if (!text) this.#showOverlay(); // puts the picker back, if its overlay has failed
   }
 
   show(screen) {
     this.#screen = screen;
     this.root.hidden = !screen;
     if (!screen) return;
-    this.showCard(null);
+    const group = (name, links) => element("span", name, links.map((link) => this.#link(link)));
+    const back = button("link", ["← Back"], () => this.#act({ back: true }), { disabled: !screen.back });
+    const marks = screen.panes.length > 1 ? ["removed", "added", "changed"] : [];
     this.#showDiff(screen);
-    this.#fill(this.toolbar, this.#tools(screen));
+    fill(this.moves, [back, group("parts", screen.parts), group("instances", screen.instances)]);
+    fill(this.marks, marks.map((mark) => element("span", mark, [mark])));
+    this.main.classList.toggle("nbv-compared", screen.panes.length > 1);
     this.#setPaneCount(screen.panes.length);
     screen.panes.forEach((content, index) => this.#showPane(this.#panes[index], content));
     this.#followTheme();
+    this.#showOverlay();
+    this.showCard(this.#card);
   }
 
+  showTools(tools) {
+    this.#tools = tools;
+    const { searchable, fields, step, preview, undo, redo } = tools;
+    const move = (label, name) =>
+      name && button("link", [label], () => this.#act({ history: label.toLowerCase() }), { title: `${label} ${name}` });
+    this.search.root.hidden = !searchable;
+    this.running.root.hidden = !fields && !step;
+    if (!preview) this.running.show(fields, step); // What was typed outlasts a preview.
+    fillIfChanged(this.history, [undo, redo], () => [move("Undo", undo), move("Redo", redo)]);
+    fillIfChanged(this.preview, preview, () => this.#drawPreview(preview));
+    this.#showOverlay();
+  }
+
+  // A card may arrive before or after its screen, and shows only with it.
   showCard(card) {
-    this.#panes.forEach(({ pane }, index) => pane.set({ selected: card?.pane === index ? card.box : null }));
-    this.#fill(this.card, card ? this.#cardContent(card) : []);
-    this.card.hidden = !card;
-    const onRight = this.#panes.length > 1 ? card?.pane === 1 : this.#clickedOnRight;
-    this.card.classList.toggle("nbv-left", onRight); // never over what was clicked
+    this.#card = card;
+    const shown = card && card.at === this.#screen?.address ? card : null;
+    const { boxes, edges, centred, number } = shown ?? {};
+    this.card.show(shown);
+    this.main.classList.toggle("nbv-left", shown?.pane === 1); // never over the pane that was clicked
+    this.#panes.forEach(({ pane }, index) => {
+      pane.set({ selected: shown?.pane === index ? { boxes, edges, centred, number } : null });
+    });
   }
 
-  #cardContent(card) {
-    const close = this.#button("close", ["×"], () => this.#select(card.pane, null), { ariaLabel: "Close" });
-    const more = this.#button("link", ["Netron's panel"], () => {
-      this.#panes[card.pane].pane.post({ properties: card.box });
-      this.card.hidden = true;
-    });
-    const details = element("div", "details", [], { innerHTML: card.html }); // escaped by nbtools.render
-    return [close, details, element("div", "links", [...card.links.map((link) => this.#link(link)), more])];
+  #showOverlay() {
+    const { overlays = [], picked, overlay } = this.#tools;
+    const isPending = this.#progress || this.#timer !== undefined;
+    this.overlay.show(overlays, isPending && !overlay ? this.overlay.menu.value : picked, overlay);
+    this.#panes[0]?.pane.set({ shades: overlay?.at === this.#screen?.address ? overlay?.shades : null });
+  }
+
+  #showStatus() {
+    this.root.ariaBusy = String(Boolean(this.#progress) || this.#timer !== undefined);
+    const kind = this.#isLate ? "late" : this.#progress && "working";
+    const cancel = () => button("link", ["Cancel"], () => this.#act({ cancel: true }));
+    fillIfChanged(this.status, kind, () => [element("span", "doing"), kind === "working" && cancel()]);
+    if (kind) this.status.firstChild.textContent = this.#isLate ? "Waiting for the kernel…" : this.#progress;
+  }
+
+  #showSidebar({ pane, boxes }) {
+    this.#panes[pane].pane.post({ properties: boxes[0] });
+    this.card.root.hidden = true;
+  }
+
+  #createSearch() {
+    const properties = { type: "search", placeholder: "Find a module, node, weight, value…", ariaLabel: "Search" };
+    const pick = (match, text) => text.trim() && this.#act({ reveal: text, position: match?.position });
+    return new Completion(element("input", "input", [], properties), (search) => this.#act({ search }), pick);
+  }
+
+  #drawPreview({ code, verdict, tone, notes }) {
+    const apply = button("primary", ["Apply"], () => this.#act({ apply: true }));
+    const discard = button("link", ["Discard"], () => this.#act({ discard: true }));
+    const heading = element("span", "doing", [element("b", "what", ["Preview."]), " Nothing has changed yet."]);
+    return [
+      element("div", "line", [heading, apply, discard]),
+      element("pre", "code", [code]),
+      element("div", tone, [verdict]),
+      ...notes.map((note) => element("div", "warning", [note])),
+    ];
   }
 
   #showDiff({ title, entries, remarks }) {
     const scrolled = this.diff.querySelector(".nbv-entries")?.scrollTop ?? 0;
     const list = element("div", "entries", entries.map((link) => this.#link(link, "entry")));
     const below = element("div", "remarks", [remarks.join("  ·  ")]);
-    this.#fill(this.diff, title ? [element("div", "title", [title]), list, below] : []);
+    fill(this.diff, title ? [element("div", "title", [title]), list, below] : []);
     list.scrollTop = scrolled;
-  }
-
-  #tools({ back, parts, instances, searchable, panes }) {
-    const group = (name, links) => element("span", name, links.map((link) => this.#link(link)));
-    const hint = "Click a node for its details. Drag to move, Shift+scroll to zoom.";
-    return [
-      this.#button("link", ["← Back"], () => this.#act({ back: true }), { disabled: !back }),
-      group("parts", parts),
-      group("instances", instances),
-      element("span", "hint", [hint], { title: hint }),
-      ...(searchable ? [this.#search()] : []),
-      ...(panes.length > 1 ? ["removed", "added", "changed"].map((mark) => element("span", mark, [mark])) : []),
-    ];
-  }
-
-  #search() {
-    const label = "Go to a module or node";
-    const onkeydown = ({ key, target }) => key === "Enter" && target.value && this.#act({ find: target.value.trim() });
-    return element("input", "search", [], { type: "search", placeholder: label, ariaLabel: label, onkeydown });
   }
 
   #setPaneCount(count) {
@@ -160,34 +211,24 @@ export class Viewer {
 
   #showPane({ pane, heading }, { label, trail, size, drawing }) {
     const crumbs = element("nav", "trail", trail.map((link) => this.#link(link, "crumb")));
-    this.#fill(heading, [element("b", "side", [label]), crumbs, element("span", "size", [size])]);
+    fill(heading, [element("b", "side", [label]), crumbs, element("span", "hint", [HINT]), element("span", "size", [size])]);
     pane.set({ drawing });
   }
 
   // The frame shows an untrusted file, so its messages are only ever used as text.
-  #handle(index, { type, box, onRight, address, message }) {
-    this.#clickedOnRight = Boolean(onRight);
+  #handle(index, { type, box, edge, address, message }) {
     if (type === "click") this.#select(index, box === null ? null : String(box));
+    if (type === "edge") this.#act({ edge: String(edge), pane: index, at: this.#screen.address });
     if (type === "open") this.#act({ go: String(address) });
     if (type === "failed") this.showError(String(message));
   }
 
   #select(pane, box) {
-    if (box !== null || this.card.hasChildNodes()) this.#act({ select: box, pane, at: this.#screen.address });
+    if (box !== null || this.#card) this.#act({ select: box, pane, at: this.#screen.address });
   }
 
   #link({ label, note, current, to }, name = "link") {
     const children = [label, ...(note ? [" ", element("span", "note", [note])] : [])];
-    return this.#button(name, children, () => this.#act({ go: to }), { ariaCurrent: String(current), title: label });
-  }
-
-  #button(name, children, onclick, properties = {}) {
-    return element("button", name, children, { type: "button", onclick, ...properties });
-  }
-
-  // Removing the focused button would hand the keyboard back to the notebook.
-  #fill(parent, children) {
-    if (parent.contains(document.activeElement)) this.root.focus({ preventScroll: true });
-    parent.replaceChildren(...children);
+    return button(name, children, () => this.#act({ go: to }), { ariaCurrent: String(current), title: label });
   }
 }
