@@ -22,12 +22,8 @@ class Pair(NamedTuple):
     """Which pass of the graph it came from, if there were several."""
 
 
-class ParityCase(Protocol):
-    """One computation on fixed inputs, which runs on the PyTorch reference or on any state of the graphs."""
-
-    @property
-    def description(self) -> str:
-        """What a verdict calls these inputs."""
+class ReferenceCase(Protocol):
+    """One computation on fixed inputs, which runs on the PyTorch reference."""
 
     @property
     def model(self) -> Any:
@@ -39,6 +35,14 @@ class ParityCase(Protocol):
 
     def expected(self) -> Outputs:
         """Run the reference, and return its outputs by name."""
+
+
+class ParityCase(ReferenceCase, Protocol):
+    """A computation that also runs on any state of the graphs."""
+
+    @property
+    def description(self) -> str:
+        """What a verdict calls these inputs."""
 
     def actual(self, engine: Engine) -> Outputs:
         """Run the graphs in `engine`, and return their outputs under the same names."""

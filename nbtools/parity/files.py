@@ -12,8 +12,8 @@ import onnx_ir as ir
 from nbtools.base.errors import Error
 from nbtools.data.dummy_inputs import make_dummy_feeds
 from nbtools.data.metrics import compute_tolerance, cosine_distance, max_error
+from nbtools.graph.analysis.randomness import choose_seeds, seed_random_ops
 from nbtools.graph.renames import match_names
-from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import name_of
 from nbtools.parity.case import Outputs, Pair, select_real_tokens
 from nbtools.parity.checks import StateChecker
@@ -23,8 +23,6 @@ from nbtools.parity.verdict import judge_outputs, note_uncompared_outputs
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.feeds import build_feeds
 from nbtools.runtime.runner import Runner
-
-_RANDOM_OPS = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,8 +71,8 @@ class FileCase:
         names = match_names(model, self.interface)
         keys = {name: names.get(name, name) for name in map(name_of, model.graph.inputs)}
         feeds = build_feeds(model.graph, {name: self.feeds[key] for name, key in keys.items() if key in self.feeds})
-        is_random = any(node.op_type in _RANDOM_OPS for node in model.graph.all_nodes())
-        runner = Runner(_seed_random_ops(model), engine.runtime_options, part) if is_random else engine.runner(part)
+        needs_seeds = not engine.is_recording and choose_seeds(model)
+        runner = Runner(seed_random_ops(model), engine.runtime_options, part) if needs_seeds else engine.runner(part)
         return {names.get(name, name): output for name, output in runner.run(feeds).items()}
 
     def pair_up(self, expected: Outputs, actual: Outputs) -> Iterator[Pair]:
@@ -98,7 +96,9 @@ def compare(test_case: FileCase, engine: Engine, other: Engine, is_lossy: bool, 
     if not (shared := [each for each in expected if each in actual]):
         raise Error(f"The two graphs share no output: {list(expected)} against {list(actual)}. Give them one name.")
     gaps = [measure_gap(each, actual[each], expected[each]) for each in shared]
-    parity = replace(judge_outputs(gaps, is_lossy, name), test_case=test_case)
+    ours, theirs = (Engine(each.bundle, each.runtime_options) for each in (engine, other))
+    parity = judge_outputs(gaps, is_lossy, name)
+    parity = replace(parity, test_case=test_case, engine=ours, baseline=theirs, baseline_name=name)
     if parity.finding == "broken" and not StateChecker(name, other).run(test_case, engine).fault:
         cause = "padded positions or rounded activations, and without those they are within the tolerance"
         parity = replace(parity, finding="rounding", verdict=f"Matches {name}: the outputs differ only by {cause}.")
@@ -139,12 +139,3 @@ def _pair_arrays(expected: Any, actual: Any) -> Iterator[tuple[np.ndarray, np.nd
     else:
         is_plain = not any(isinstance(each, list | Mapping) for each in (expected, actual))
         yield np.array(0), np.array(int(not (is_plain and np.array_equal(expected, actual))))
-
-
-def _seed_random_ops(model: ir.Model) -> ir.Model:
-    """Copy the model with a fixed seed on each random operator, so that both sides draw the same noise."""
-    seeded = snapshot(model)
-    for index, node in enumerate(node for node in seeded.graph.all_nodes() if node.op_type in _RANDOM_OPS):
-        if "seed" not in node.attributes:
-            node.attributes["seed"] = ir.AttrFloat32("seed", index + 1.0)
-    return seeded

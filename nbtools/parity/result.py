@@ -12,6 +12,7 @@ from nbtools.base.display import Displayable, present
 from nbtools.base.errors import Error
 from nbtools.parity.case import ParityCase
 from nbtools.parity.locate.location import Location
+from nbtools.parity.locate.nodes import locate_between
 from nbtools.parity.measurements import KL, CaseResult, Exhibit, OutputGap, PassageScores, Trace
 from nbtools.runtime.engine import Engine
 
@@ -40,6 +41,7 @@ class Parity(Displayable):
         outputs: For any other model, the measurements of each output.
         test_case: What `locate` runs again: the test case that failed, or else the samples.
         engine: The graphs that were compared. It is never loaded, so it costs no memory.
+        baseline: For a plain file, the graph that it was compared with, which the verdict calls `baseline_name`.
     """
 
     finding: Finding
@@ -50,6 +52,8 @@ class Parity(Displayable):
     cases: tuple[CaseResult, ...] = ()
     test_case: ParityCase | None = None
     engine: Engine | None = None
+    baseline: Engine | None = None
+    baseline_name: str = ""
     passages: tuple[PassageScores, ...] = ()
     budget: float | None = None
 
@@ -83,18 +87,19 @@ class Parity(Displayable):
         return ranks.index(max(ranks))
 
     def locate(self) -> Location | None:
-        """Find the first module whose output differs from PyTorch's, by running the same inputs again.
+        """Run the same inputs again, and find the first module that differs from PyTorch's.
+
+        Against another graph, find the first node that departs, or else the first that gives a NaN or an infinity.
 
         Returns:
-            The module, its source line and the error at each depth, or `None` if no module differs.
-
-        Raises:
-            Error: If the comparison had no PyTorch model, as for a file from another tool.
+            The module, the node, its source line and the error at each depth, or `None` if nothing differs.
         """
+        if self.test_case is not None and self.engine is not None and self.baseline is not None:
+            baseline = None if self.finding == "rounding" else self.baseline
+            return locate_between(self.test_case, self.engine, baseline, self.baseline_name, self.budget is not None)
         if self.test_case is None or self.engine is None or self.test_case.model is None:
             raise Error(
-                "locate() compares modules with PyTorch's, and this comparison had no PyTorch model. "
-                "Use first_broken_step() to find the step, and its blame() to rank the modules."
+                "This comparison cannot be run again value by value. Use step.locate() on a step of the history."
             )
         from nbtools.parity.locate.search import locate
 

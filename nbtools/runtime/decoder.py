@@ -98,6 +98,7 @@ class Decoder:
         self.cross_attentions: list[np.ndarray] = []
         self.outputs: dict[str, np.ndarray] = {}
         self.may_rebuild = True
+        self._engine = engine
         self._spec = bundle.spec
         self._roles = {port.role for port in bundle.ports[step].values()}
         self._prefill_graph = bundle[prefill].graph
@@ -168,6 +169,7 @@ class Decoder:
         feeds: dict[Port | str, np.ndarray] = {MASK: mask}
         feeds.update((*inputs.items(), *self.context.items()))
         outputs = self._cache.run(feeds)
+        self._engine.observe_step(None, self.length - count, self.length, self.length)
         self._keep_outputs(outputs)
         return outputs.others
 
@@ -196,6 +198,7 @@ class Decoder:
     def reorder(self, rows: np.ndarray) -> None:
         """Continue each row `i` from row `rows[i]`, as beam search does."""
         self._cache.reorder(rows)
+        self._engine.observe_reorder(rows)
         self._uncached = {port: array[rows] for port, array in self._uncached.items()}
         self._history = {port: array[rows] for port, array in self._history.items()}
 
@@ -275,7 +278,10 @@ class Decoder:
         return self._run_graphs(self._with_largest_position(feeds) | switches)
 
     def _run_graphs(self, feeds: ArraysByPort) -> GraphOutputs:
-        return self._cache.run(self._embedder.embed(feeds) if self._embedder else feeds)
+        past_length = self.length
+        outputs = self._cache.run(self._embedder.embed(feeds) if self._embedder else feeds)
+        self._engine.observe_step(feeds[TOKENS], past_length, self.length, self._latest[MASK].shape[1])
+        return outputs
 
     def _run_rows_with_common_rope(self, feeds: ArraysByPort) -> GraphOutputs:
         """Run rows one by one, each with the RoPE frequencies of the whole batch, which its largest position sets.

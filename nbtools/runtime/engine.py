@@ -14,6 +14,9 @@ from nbtools.runtime.runner import Runner, RuntimeOptions
 class Engine:
     """Loads each graph of a bundle into ONNX Runtime when it is first needed."""
 
+    is_recording = False
+    """Whether it records its runs for `s.inspect`. It then seeds random operators itself, and takes no draft tokens."""
+
     def __init__(self, bundle: Bundle, runtime_options: RuntimeOptions) -> None:
         self.bundle = bundle
         self.runtime_options = runtime_options
@@ -35,6 +38,12 @@ class Engine:
     def run(self, part: str, /, **inputs: np.ndarray) -> dict[str, np.ndarray]:
         """Run the graph `part` on inputs that are given by name."""
         return self.runner(part).run({name: np.ascontiguousarray(array) for name, array in inputs.items()})
+
+    def observe_step(self, tokens: np.ndarray | None, past_length: int, length: int, prompt_length: int) -> None:
+        """Be told that a decoder has run `tokens`, on its way to `prompt_length` positions. Only a recorder listens."""
+
+    def observe_reorder(self, rows: np.ndarray) -> None:
+        """Be told that each row `i` of a decoder continues from row `rows[i]`."""
 
 
 class EngineCache:

@@ -6,7 +6,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,8 @@ class Kernel:
     seconds: float
     """Without the time of the nodes in its subgraphs."""
     calls: int
+    node: ir.Node | None = field(default=None, repr=False, compare=False)
+    """The node that it came from, if that is known."""
 
 
 class Profiler(Engine):
@@ -99,13 +101,16 @@ def _sum_kernels(part: str, runner: _ProfilingRunner) -> Iterator[Kernel]:
         microseconds[key] += max(own, 0)
         calls[key] += 1
     for key, node in zip(calls, _find_source_nodes(list(calls), runner.model), strict=True):
-        yield Kernel(part, None if node is None else module_of(node), key[1], microseconds[key] / 1e6, calls[key])
+        module = None if node is None else module_of(node)
+        yield Kernel(part, module, key[1], microseconds[key] / 1e6, calls[key], node)
 
 
 def _find_source_nodes(kernels: Sequence[tuple[str, str]], model: ir.Model) -> list[ir.Node | None]:
     """Find the node that each kernel came from. `kernels` are (name, operator) in the order of their first run."""
     nodes = {node.name: node for node in model.graph.all_nodes() if node.name}
-    found = [_find_node_by_name(name, nodes) for name, _ in kernels]
+    # A kernel in ONNX Runtime's own memory layout is named after its output.
+    by_output = {value.name: node for node in nodes.values() for value in node.outputs if value.name}
+    found = [_find_node_by_name(name, nodes) or _find_node_by_name(name, by_output) for name, _ in kernels]
     ran = set(found)
     gone = [node for node in nodes.values() if node not in ran]
     # A nameless SkipLayerNormalization stands for a LayerNormalization that did not run, if the counts agree.

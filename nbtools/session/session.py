@@ -25,6 +25,7 @@ from nbtools.graph.view import View
 from nbtools.parity.result import Parity
 from nbtools.session.benchmark import Benchmark, benchmark
 from nbtools.session.breakage import Breakage, find_first_broken_step
+from nbtools.session.inspection import Inspection, Inspector
 from nbtools.session.optimizing import choose_optimizations
 from nbtools.session.profile import Profile, profile
 from nbtools.session.report import write_report
@@ -277,6 +278,27 @@ class Session(Displayable):
             The outputs as NumPy arrays, by name.
         """
         return self.task.run(self._workspace.engines.get(self.bundle), inputs)
+
+    @property
+    def inspector(self) -> Inspector:
+        """What inspects the current state, even after later steps. It is for nbtools' front ends, and may change."""
+        return Inspector(self._workspace, self.bundle)
+
+    def inspect(self, /, inputs: Any = None, *, reference: Any = None, **kwargs: Any) -> Inspection:
+        """Run the graphs once, so that any of their values can be looked at.
+
+        Args:
+            inputs: What to run, as for `parity`. By default, a built-in sample, or dummy inputs for a plain file.
+            reference: What errors are measured against: an ONNX model, a session, or a PyTorch model or its hub id. By
+                default the model before the steps, and with no steps PyTorch. It runs only if an error is asked for.
+            **kwargs: The model's own inputs, as for `run`, or generation settings. A prompt gets its prefill, and with
+                `max_new_tokens=` the decode steps too.
+
+        Returns:
+            An `Inspection`: a mapping from the name of any value to its array, with `.steps`, `.attention()`,
+            `.locate()` and `.view()`.
+        """
+        return self.inspector(inputs, reference=reference, **kwargs)
 
     def generate(self, inputs: Any = None, **kwargs: Any) -> Generation:
         """Generate on ONNX Runtime, as transformers' `generate` does.

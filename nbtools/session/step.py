@@ -12,12 +12,16 @@ from nbtools.graph.analysis.runtime_version import find_lowest_runtime
 from nbtools.graph.diff import Diff, compare
 from nbtools.graph.view import Comparison
 from nbtools.parity.history import StepRecord
+from nbtools.parity.locate.location import Location
 from nbtools.parity.result import Parity
 from nbtools.parity.sensitivity.blame import Blame
+from nbtools.session.inspection import Inspector
 from nbtools.session.workspace import Workspace
 from nbtools.surgery import Surgery
 from nbtools.surgery.draft import Skip
 from nbtools.surgery.perform import perform
+
+_LOCATED_NEW_TOKENS = 3
 
 
 class Step(StepRecord, Displayable):
@@ -70,6 +74,21 @@ class Step(StepRecord, Displayable):
             A `Parity`. It is falsy unless the graphs pass.
         """
         return self._workspace.parity(self.after, self.before, inputs, reference, kwargs)
+
+    def locate(self, inputs: Any = None, **kwargs: Any) -> Location | None:
+        """Find the first node that departs from the model before this step. The PyTorch model is not needed.
+
+        Args:
+            inputs: What to run, as for `s.inspect`. By default, a built-in sample or dummy inputs.
+            **kwargs: Generation settings, or the model's own inputs. A text is followed for two decode steps.
+
+        Returns:
+            A `Location` with the `.node` and `.view()`, or `None` if the outputs match and every value is finite.
+        """
+        inspector = Inspector(self._workspace, self.after, self.before)
+        if inspector.task.generates_text and not kwargs.keys() & {"max_new_tokens", "max_length"}:
+            kwargs["max_new_tokens"] = _LOCATED_NEW_TOKENS
+        return inspector(inputs, **kwargs).locate()
 
     def blame(self, texts: Any = None) -> Blame:
         """Rank the modules by their sensitivity to this step: the error when it changes that module alone.

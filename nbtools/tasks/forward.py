@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -27,6 +28,7 @@ from nbtools.runtime.padding_check import check_padding, is_padding_exact, run_f
 from nbtools.runtime.runner import RuntimeOptions
 from nbtools.tasks.calibration import WINDOW, Example, has_kind, split_padded_batch, split_text
 from nbtools.tasks.exported import ExportedTask
+from nbtools.tasks.inspection import InspectedCall, describe_inputs
 from nbtools.tasks.task import InputKind, Keywords, ParityContext, Work, Workload, describe_passes
 
 if TYPE_CHECKING:
@@ -133,6 +135,23 @@ class ForwardTask(ExportedTask):
 
     def build_pytorch_work(self, workload: Workload, model: Any) -> Work:
         return self._time_case(self._build_case(workload.last, workload.inputs, workload.keywords, lambda: model), None)
+
+    def plan_inspection(self, bundle: Bundle, inputs: Any, keywords: Keywords) -> InspectedCall:
+        given = {**inputs, **keywords} if isinstance(inputs, Mapping) else dict(keywords)
+        originals = {new: old for model in bundle.values() for new, old in original_names(model).items()}
+        given = {originals.get(name, name): each for name, each in given.items()}
+        test_case = self._build_case(bundle, None if isinstance(inputs, Mapping) else inputs, given, _refuse_pytorch)
+        test_case.feeds = copy.deepcopy(test_case.feeds)
+
+        def build_case(model: Any, _: object) -> ForwardCase:
+            with_model = copy.copy(test_case)
+            with_model.model = model
+            return with_model
+
+        description = describe_inputs(inputs, test_case.feeds[0], "the built-in samples" * test_case.is_built_in)
+        return InspectedCall(
+            description, lambda engine: self._time_case(test_case, engine.with_original_names()).whole(), build_case
+        )
 
     def _time_case(self, test_case: ForwardCase, engine: Engine | None) -> Work:
         """With no engine, PyTorch runs it."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
+import onnx_ir as ir
 
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
@@ -23,6 +25,7 @@ from nbtools.parity.sensitivity.evaluation_set import EvaluationSet, FilePass
 from nbtools.runtime.engine import Engine, EngineCache
 from nbtools.runtime.feeds import build_feeds, run_graph
 from nbtools.tasks.calibration import Example
+from nbtools.tasks.inspection import InspectedCall, build_reference_call, describe_inputs
 from nbtools.tasks.task import Keywords, ParityContext, Task, Work, Workload, describe_passes
 
 
@@ -87,6 +90,24 @@ class OnnxFileTask(Task):
         feeds = _complete_feeds(engine.bundle, collect_arrays(workload.inputs, workload.keywords))
         return Work.without_tokens(describe_passes([feeds]), partial(_run_part, engine, part, feeds))
 
+    def plan_inspection(self, bundle: Bundle, inputs: Any, keywords: Keywords) -> InspectedCall:
+        (model,) = bundle.values()
+        given = copy.deepcopy(collect_arrays(inputs, keywords))
+        feeds = _complete_feeds(bundle, given)
+        dummies = {name: each for name, each in feeds.items() if name not in given}
+        described = (
+            describe_inputs(None, each, origin) for each, origin in ((given, ""), (dummies, "dummy inputs")) if each
+        )
+
+        def run(engine: Engine) -> object:
+            if engine.bundle is bundle:
+                return run_graph(engine, feeds)
+            return files.FileCase.of(model, _get_only_graph(engine.bundle), feeds).actual(engine)
+
+        return InspectedCall(
+            "; ".join(described) or "no inputs", run, lambda model, _: build_reference_call(model, feeds)
+        )
+
     def _prepare_example(self, bundle: Bundle, example: Any) -> list[Example]:
         """Only an input that may be empty, as a KV cache, is filled in. Dummy values would spoil the statistics."""
         ((part, model),) = bundle.items()
@@ -114,6 +135,12 @@ def _validate_calibration_array(name: str, array: np.ndarray, dims: Sequence[int
         raise Error(f"{name} has the shape {list(array.shape)}, and the graph takes {list(dims)}. Reshape it.")
     if array.dtype.kind == "f" and (np.isnan(array).any() or ("mask" not in name and np.isinf(array).any())):
         raise Error(f"{name} holds NaN or infinity. Leave that example out.")
+
+
+def _get_only_graph(reference: Bundle) -> ir.Model:
+    if len(reference) != 1:
+        raise Error(f"The reference has {len(reference)} graphs. Pass one of them: {', '.join(reference)}.")
+    return next(iter(reference.values()))
 
 
 def _run_part(engine: Engine, part: str, feeds: Keywords) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.bundle.specs import TextSpec
 from nbtools.data.cases import build_mask
+from nbtools.data.generation_settings import SETTINGS
 from nbtools.data.inputs import compute_position_ids, drop_unused_inputs, validate_token_id_array
 from nbtools.data.samples import CALIBRATION_TEXTS, RANKING_TEXTS
 from nbtools.data.text import is_batch, parse_token_id_rows, tokenize
@@ -35,6 +37,7 @@ from nbtools.runtime.text_pass import run_text_pass
 from nbtools.surgery.in_graph.hooks import SingleFileHooks
 from nbtools.tasks.calibration import WINDOW, Example, split_padded_batch, split_text
 from nbtools.tasks.exported import ExportedTask
+from nbtools.tasks.inspection import InspectedCall, build_reference_call, describe_inputs
 from nbtools.tasks.task import Keywords, ParityContext, Work, Workload
 
 if TYPE_CHECKING:
@@ -48,6 +51,8 @@ DUMMY_LENGTH = 24
 _CALIBRATION_NEW_TOKENS = 48
 _CALIBRATION_DECODE_STEPS = 16
 _TIMED_NEW_TOKENS = 32
+# Each step keeps its own copy of the KV cache.
+_MAX_INSPECTED_TOKENS = 128
 
 
 class TextGenerationTask(ExportedTask):
@@ -211,6 +216,51 @@ class TextGenerationTask(ExportedTask):
         prompt = f"{format_count(shape[0], 'row')} of {' x '.join(map(str, shape[1:]))}{' tokens' * (len(shape) == 2)}"
         return Work(f"{prompt}, {format_count(length, 'new token')}{beams}", bind(whole), bind(prefill))
 
+    def plan_inspection(self, bundle: Bundle, inputs: Any, keywords: Keywords) -> InspectedCall:
+        """The decoder's token ids with no generation setting make one pass, as in `run`. All else is generated from."""
+        given = {**inputs, **keywords} if isinstance(inputs, Mapping) else dict(keywords)
+        settings = given.keys() & SETTINGS.keys() - {"use_cache"}
+        token_ids = "decoder_input_ids" if self.has_encoder else "input_ids"
+        if token_ids not in given or settings or not isinstance(inputs, Mapping | None):
+            return self._plan_generation(bundle, inputs, keywords)
+        given = copy.deepcopy(given)
+        run = partial(self.run, inputs=given)
+        return InspectedCall(describe_inputs(None, given), run, lambda model, _: build_reference_call(model, given))
+
+    def _plan_generation(self, bundle: Bundle, inputs: Any, keywords: Keywords) -> InspectedCall:
+        generator = self.generator
+        from nbtools.parity.text.teacher_forcing import TeacherForcing
+
+        if refused := keywords.keys() & {"max_length", "streamer", "generation_config"}:
+            raise Error(f"inspect() takes no {min(refused)}. Use max_new_tokens, and name each other setting.")
+        is_built_in = inputs is None and generator.input_names[0] not in keywords
+        prompts = _strip_padding(self._build_timed_inputs(bundle)) if is_built_in else inputs
+        given = {"do_sample": False, "num_beams": 1, "max_new_tokens": 1, **keywords}
+        request = generator.comparable(generator.request(bundle, prompts, given))
+        request = replace(request, inputs=copy.deepcopy(request.inputs))
+        if (length := request.settings.get("max_new_tokens")) is None or length > _MAX_INSPECTED_TOKENS:
+            raise Error(f"inspect() records 1 to {_MAX_INSPECTED_TOKENS} new tokens, not {length}. Set max_new_tokens.")
+        generated: list[np.ndarray] = []
+
+        def force_token(row: int, token_ids: Any) -> list[int]:
+            return [int(generated[0][row, min(len(token_ids), generated[0].shape[1] - 1)])]
+
+        def run(engine: Engine) -> None:
+            # A lossy graph soon chooses other tokens, and its values could then not be compared with the reference's.
+            forcing = (
+                {"prefix_allowed_tokens_fn": force_token} if generated and length > 1 and not request.uses_beams else {}
+            )
+            call = replace(request, given={**request.given, **forcing})
+            generated.append(generator.run(generator.adapter(engine), call).sequences)
+
+        def build_case(model: Any, tokens: np.ndarray | None) -> TeacherForcing:
+            sequences = generated[0][:, :-1] if tokens is None or len(tokens) % request.rows else tokens
+            return TeacherForcing.from_generation(sequences, request, bundle, model, generator)
+
+        return InspectedCall(
+            describe_inputs(inputs, request.inputs, "a built-in sample" * is_built_in), run, build_case
+        )
+
     def _build_timed_inputs(self, bundle: Bundle) -> Any:
         return _take_first_row(self.build_default_inputs(bundle))
 
@@ -346,6 +396,13 @@ def _ensure_memory(engines: EngineCache, request: Request, bundle: Bundle) -> No
     except Error:
         engines.clear()
         check_size(request, bundle, engines.runtime_options)
+
+
+def _strip_padding(sample: Any) -> Any:
+    """Take the padding off a single row of token ids."""
+    if not isinstance(sample, Mapping) or sample.keys() != {"input_ids", "attention_mask"}:
+        return sample
+    return {name: array[:, sample["attention_mask"][0] != 0] for name, array in sample.items()}
 
 
 def _take_first_row(samples: Any) -> Any:

@@ -43,7 +43,8 @@ class SearchMixin(GenerationHooks):
         if config.num_beams > 1:
             arrays = NumpyBeamSearch(prompts, processors, config).run(logits, partial(_decode_step, decoder))
             return _build_output(GenerateBeamDecoderOnlyOutput, arrays, config)
-        if len(prompts) == 1 and not config.do_sample and supports_speculation(self.engine.bundle):
+        may_draft = len(prompts) == 1 and not config.do_sample and not self.engine.is_recording
+        if may_draft and supports_speculation(self.engine.bundle):
             decoder = PromptLookup(decoder, prompts[0], config.max_length)
         pad_token = get_pad_token_id(config) if processors.end_tokens else None
         step = partial(_decode_step, decoder)

@@ -140,7 +140,7 @@ class Overlay:
     note: str = ""
 
     def fold_nodes(self, nodes: Iterable[ir.Node]) -> float | None:
-        """Combine the numbers of `nodes`; `None` if none has one. Nodes inside an `If` count only if they are listed."""
+        """Combine the numbers of `nodes`; `None` if none has one. Those inside an `If` count only if listed."""
         numbers = [self.by_node[node] for node in nodes if node in self.by_node]
         return (sum if self.fold == "sum" else max)(numbers) if numbers else None
 

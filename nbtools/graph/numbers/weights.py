@@ -1,4 +1,4 @@
-"""Read a weight as the numbers that it stands for. A quantized one is dequantized by the rule of the node that reads it."""
+"""Read a weight as the numbers that it stands for. A quantized one is dequantized as the node that reads it does."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -19,10 +19,9 @@ import numpy as np
 import torch
 
 from nbtools.base import progress
-from nbtools.parity.case import ParityCase
+from nbtools.parity.case import ReferenceCase
 from nbtools.parity.locate.dataflow import Dataflow
-from nbtools.runtime.engine import Engine
-from nbtools.runtime.probe import ProbingEngine
+from nbtools.runtime.probe import Listener
 
 _DIRECTIONS = 16
 _MAX_QUERIES = 256
@@ -117,7 +116,7 @@ class ModuleCall:
     """The output less the module's bias, which a fusion may have moved into the next kernel."""
 
 
-def record_module_calls(test_case: ParityCase) -> list[ModuleCall]:
+def record_module_calls(test_case: ReferenceCase) -> list[ModuleCall]:
     """Run the reference, and return its module calls in the order in which they end: inner ones first."""
     paths: dict[int, list[str]] = defaultdict(list)
     for path, module in test_case.model.named_modules(remove_duplicate=False):
@@ -166,7 +165,9 @@ def _iterate_float_tensors(result: Any) -> Iterator[torch.Tensor]:
 class GraphActivations:
     """The values that the graphs compute at module borders during one test case, over all their runs."""
 
-    def __init__(self, test_case: ParityCase, engine: Engine, dataflow: Dataflow, widths: Collection[int]) -> None:
+    def __init__(self, run: Callable[[Listener], object], dataflow: Dataflow, calls: Collection[ModuleCall]) -> None:
+        """`run` hands the watched values to its argument."""
+        widths = {rows.width for call in calls for rows in (*call.inputs, call.output)}
         pieces: dict[int, dict[str, list[RowSketch]]] = defaultdict(lambda: defaultdict(list))
 
         def capture(part: str, name: str, array: np.ndarray) -> None:
@@ -180,9 +181,7 @@ class GraphActivations:
                 if form.shape[-1] in widths:
                     pieces[form.shape[-1]][name].append(RowSketch.project(form))
 
-        test_case.actual(
-            ProbingEngine(engine.bundle, engine.runtime_options, lambda value: value.name in dataflow.watched, capture)
-        )
+        run(capture)
         self._by_width = {
             width: {name: RowSketch.concatenate(each) for name, each in named.items()}
             for width, named in pieces.items()

@@ -16,13 +16,16 @@ import numpy as np
 import onnx_ir as ir
 
 from nbtools.base import progress
+from nbtools.bundle.bundle import Bundle
 from nbtools.graph.provenance import common_module, is_inside, module_of, source_of, step_of
 from nbtools.graph.values import name_of
-from nbtools.parity.case import ParityCase
+from nbtools.parity.case import ParityCase, ReferenceCase
 from nbtools.parity.locate.activations import GraphActivations, ModuleCall, RowSketch, record_module_calls
 from nbtools.parity.locate.dataflow import Dataflow, is_parameter
-from nbtools.parity.locate.location import Depth, Location
+from nbtools.parity.locate.location import Depth, Location, name_node
 from nbtools.runtime.engine import Engine
+from nbtools.runtime.probe import Listener, ProbingEngine
+from nbtools.runtime.recording.graph_run import GraphRun
 
 if TYPE_CHECKING:
     import torch
@@ -43,17 +46,33 @@ def locate(test_case: ParityCase, engine: Engine, is_wrong: bool) -> Location | 
     with progress.task("Locating"):
         dataflow = Dataflow(engine.bundle)
         calls = record_module_calls(test_case)
-        widths = {rows.width for call in calls for rows in (*call.inputs, call.output)}
-        values = GraphActivations(test_case, engine, dataflow, widths)
+        probe = partial(
+            ProbingEngine, engine.bundle, engine.runtime_options, lambda each: each.name in dataflow.watched
+        )
+        values = GraphActivations(lambda capture: test_case.actual(probe(capture)), dataflow, calls)
         search = _search_until_settled(partial(_Search, calls, values, dataflow, is_wrong=is_wrong), is_wrong)
     if search.first is None and not is_wrong:
         return None
     module, name = next(_find_wrong_tables(test_case.model, calls, dataflow), None) or search.find_culprit()
     depths = {match: Depth(match.path, match.error) for match in search.matches}
     first = depths[search.first] if search.first else None
-    source = source_of(dataflow.producers[name])
-    part = dataflow.parts[name]
-    return Location(module, source, part, first, tuple(depths.values()), search.tolerance, engine.bundle)
+    node, part = dataflow.producers[name], dataflow.parts[name]
+    found = (first, tuple(depths.values()), search.tolerance)
+    return Location(module, source_of(node), part, *found, engine.bundle, name_node(node), node.op_type)
+
+
+def measure_values(test_case: ReferenceCase, bundle: Bundle, run: GraphRun) -> dict[str, Depth]:
+    """Measure each value of a recorded run that is the output of a PyTorch module, by its name."""
+    dataflow = Dataflow(Bundle({run.part: run.model}, {run.part: bundle.ports.get(run.part, {})}))
+    calls = record_module_calls(test_case)
+
+    def hand_over(capture: Listener) -> None:
+        for value in (value for node in run.nodes for value in node.outputs if value.name in dataflow.watched):
+            if isinstance(array := run.fetch(value), np.ndarray):
+                capture(run.part, name_of(value), array)
+
+    search = _Search(calls, GraphActivations(hand_over, dataflow, calls), dataflow, _TOLERANCE_WHEN_WRONG, True)
+    return {match.name: Depth(match.path, match.error) for match in reversed(search.matches)}
 
 
 def _search_until_settled(search_with: Callable[[float], _Search], is_wrong: bool) -> _Search:

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from nbtools.base.wording import format_count
 from nbtools.parity.sensitivity.repair import BEFORE, HIGHER
 from nbtools.render.plots.canvas import AS_TEXT, BLUE, GREY, ORANGE, RED, Plot, draw_log_bars, format_path, format_text
-from nbtools.render.results.diagnosis import module_label
+from nbtools.render.results.diagnosis import label_location
 
 if TYPE_CHECKING:
     from nbtools.parity.locate.location import Location
@@ -27,7 +27,7 @@ def plot_location(location: Location) -> Plot:
     """Plot each module's error in execution order, with the first mismatch in red."""
     figure = Plot(figsize=(_WIDTH, 4.8), layout="constrained")
     axes, depths = figure.subplots(), location.depths
-    title = f"The fault is in {format_text(module_label(location.module), 90)}"
+    title = f"The fault is in {format_text(label_location(location), 90)}"
     figure.suptitle(title, color=RED, fontsize=11, **AS_TEXT)
     if not depths:
         axes.axis("off")
@@ -39,7 +39,7 @@ def plot_location(location: Location) -> Plot:
     errors = np.array([max(depth.error, 2 * _MIN_ERROR) for depth in depths])
     draw_log_bars(axes, np.arange(len(depths)), errors, colours, _MIN_ERROR, location.allowed)
     axes.axhline(location.allowed, color=ORANGE, linestyle="--", label="tolerance")
-    for colour, label in ((BLUE, "matches PyTorch"), (RED, "first mismatch"), (GREY, "later mismatches")):
+    for colour, label in ((BLUE, f"matches {location.reference}"), (RED, "first mismatch"), (GREY, "later mismatches")):
         if colour in colours:
             axes.plot([], [], "s", color=colour, label=label)
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize=9)
@@ -47,7 +47,7 @@ def plot_location(location: Location) -> Plot:
     places = range(first % stride, len(depths), stride)
     axes.set_xticks(
         places,
-        [format_path(depths[index].module or "(top)", 30) for index in places],
+        [format_path(depths[index].node or depths[index].module or "(top)", 30) for index in places],
         rotation=90,
         fontsize=8,
         **AS_TEXT,

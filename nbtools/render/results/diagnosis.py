@@ -25,12 +25,18 @@ def module_label(module: str) -> str:
 
 @describes("Location")
 def _describe_location(location: Location) -> Page:
-    picture = plot_picture(location.plot(), "Error against depth")
-    return Page(f"Located: {module_label(location.module)}", [*explain_location(location), picture])
+    pictures = [plot_picture(location.plot(), "Error against depth")] if location.reference else []
+    return Page(f"Located: {label_location(location)}", [*explain_location(location), *pictures])
+
+
+def label_location(location: Location) -> str:
+    return module_label(location.module) if location.is_by_module else f"{location.node} ({location.op_type})"
 
 
 def explain_location(location: Location) -> list[Block]:
     """Say in words where the fault is, with its source line."""
+    if not location.is_by_module:
+        return _explain_node(location)
     first, module = location.first, module_label(location.module)
     if first is None:
         sentence = f"Every module output in the graph matches, but the result does not. The fault is in {module}."
@@ -46,6 +52,20 @@ def explain_location(location: Location) -> list[Block]:
     lossy = "This graph is lossy, so its first module differs by design. For the sensitive modules, use step.blame()."
     source = [Code(location.source)] if location.source else []
     return [Text(sentence, "bad"), *source, *[Text(lossy, "warning")] * location.bundle.lossy]
+
+
+def _explain_node(location: Location) -> list[Block]:
+    sentences, first = [], location.first
+    if location.reference and location.first_nan != location.node:
+        inside = f", in {location.module}," if location.module else ""
+        sentences.append(
+            f"{label_location(location)}{inside} is the first node that departs from {location.reference}."
+        )
+        if first is not None and first.error != float("inf"):
+            output = "Its output" if first.node == location.node else f"The next value that both have, of {first.node},"
+            sentences.append(f"{output} is off by {_format_percent(first.error)}.")
+    source = [Code(location.source)] if location.source else []
+    return [Text(" ".join([*sentences, location.non_finite]).strip(), "bad"), *source]
 
 
 def _format_percent(error: float) -> str:

@@ -1,0 +1,6 @@
+"""`s.inspect`: one recorded call of the graphs, its values, and the numbers that a view shows of them."""
+
+from nbtools.session.inspection.inspection import Inspection
+from nbtools.session.inspection.inspector import Inspector
+
+__all__ = ["Inspection", "Inspector"]

@@ -1,0 +1,69 @@
+"""Record a call of one state of a model, and choose what it is compared with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from nbtools.base import progress
+from nbtools.base.errors import Error
+from nbtools.bundle.bundle import Bundle
+from nbtools.parity.references import open_reference_graphs
+from nbtools.runtime.recording.recorder import Recorder
+from nbtools.session.inspection.inspection import Inspection, Recording
+from nbtools.session.inspection.references import GraphReference, PyTorchReference, Reference
+from nbtools.session.workspace import Workspace
+from nbtools.tasks import find_task_type
+from nbtools.tasks.inspection import InspectedCall
+from nbtools.tasks.task import Task
+
+
+@dataclass(frozen=True, eq=False)
+class Inspector:
+    """Inspects one state of a session, whatever happens to the session afterwards.
+
+    Attributes:
+        state: The graphs to run.
+        before: The state to compare with by default. Without one, it is the earliest state of the same kind of model.
+    """
+
+    workspace: Workspace
+    state: Bundle
+    before: Bundle | None = None
+
+    @property
+    def bundle(self) -> Bundle:
+        """The graphs whose values an inspection has. For a single file, they are those inside."""
+        return self.state.inside
+
+    @property
+    def task(self) -> Task:
+        return self.workspace.task_of(self.state)
+
+    def __call__(self, inputs: Any = None, /, *, reference: Any = None, **kwargs: Any) -> Inspection:
+        """Take the arguments of `Session.inspect`."""
+        task = self.task
+        with progress.task("Inspecting"):
+            call = task.plan_inspection(self.bundle, inputs, kwargs)
+            compared = self._choose_reference(call, reference)
+            recorder = Recorder(self.bundle, self.workspace.engines.runtime_options)
+            call.run(recorder)
+        return Recording(recorder, call.description, task, compared, self).first
+
+    def _choose_reference(self, call: InspectedCall, reference: Any) -> Reference | None:
+        """Nothing is run or loaded from the hub yet."""
+        workspace, task = self.workspace, self.task
+        if reference is not None and (graphs := open_reference_graphs(reference)) is not None:
+            if graphs.spec.is_exported != self.bundle.spec.is_exported and task.has_pytorch_model:
+                raise Error(
+                    "An export is fed by the roles of its inputs, which a plain file does not record. Pass a saved "
+                    "folder or a session as reference=, or load both as .onnx files."
+                )
+            return GraphReference(call, graphs.inside if task.has_pytorch_model else graphs, "the reference")
+        if reference is not None:
+            return PyTorchReference(call, lambda: workspace.load_reference(reference))
+        earlier = (step.before for step in workspace.log.list_steps(self.state, self.before))
+        if before := next((each for each in earlier if find_task_type(each) is find_task_type(self.state)), None):
+            name = "the model before the steps" if before is workspace.log.start else "the model before this step"
+            return GraphReference(call, before.inside, name)
+        return PyTorchReference(call, lambda: workspace.load_reference(None)) if task.has_pytorch_model else None
