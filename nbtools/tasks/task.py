@@ -25,6 +25,7 @@ from nbtools.runtime.calibration import CalibrationSet
 from nbtools.runtime.engine import Engine, EngineCache, restore_names
 from nbtools.runtime.runner import RuntimeOptions
 from nbtools.tasks.calibration import Example, build_calibration_set, prepare_examples
+from nbtools.tasks.inspection import InspectedCall
 
 if TYPE_CHECKING:
     from nbtools.conversion.family import Family
@@ -159,6 +160,10 @@ class Task(ABC):
     @abstractmethod
     def build_work(self, workload: Workload, engine: Engine) -> Work:
         """What to time on the graphs in `engine`, which may be a single file."""
+
+    @abstractmethod
+    def plan_inspection(self, bundle: Bundle, inputs: Any, keywords: Keywords) -> InspectedCall:
+        """Check and prepare the arguments of `s.inspect`. Nothing runs yet."""
 
     def build_pytorch_work(self, workload: Workload, model: Any) -> Work:
         """The same work for the PyTorch model."""

@@ -7,10 +7,13 @@ inputs' counterparts, and chosen by its numbers, so renamed and fused graphs nee
 from __future__ import annotations
 
 import math
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -28,6 +31,9 @@ _SAMPLED_ELEMENTS = 256
 _CHUNK = 1 << 16
 _SAME = 1e-5
 _UNRELATED = 0.3
+_FADING = 100
+# Fewer different numbers than this may be equal by chance.
+_MIN_DISTINCT = 4
 # How far downstream to look. One fused node may stand for a whole attention.
 _MAX_CANDIDATES = 96
 _MAX_FRONTIER = 8
@@ -78,20 +84,31 @@ def compare_arrays(actual: np.ndarray, expected: np.ndarray) -> Gap:
 class RunComparison:
     """Two runs on the same inputs: one of the graph in question, and one of its reference."""
 
-    def __init__(self, run: GraphRun, reference: GraphRun) -> None:
+    def __init__(self, run: GraphRun, reference: GraphRun, slots: int = 1, rows: int = 1) -> None:
+        """Only the first `rows` of the run's `slots` are compared, since a static cache also runs its spare ones."""
         self.run = run
         self.reference = reference
+        self._slots, self._rows = slots, rows
         self._theirs = [*reference.inputs, *(value for node in reference.nodes for value in list_results(node))]
         self._by_name = {name_of(value): value for value in self._theirs}
         self._interface = match_names(run.model, reference.model)
         self._gaps: dict[ir.Value, Gap] = {}
-        self._samples: dict[ir.Value, np.ndarray] = {}
+
+    def get_shape(self, value: ir.Value) -> tuple[int, ...] | None:
+        """Return the shape of one of the run's values, without spare slots."""
+        shape = self.run.get_shape(value)
+        return shape if not shape or shape[0] % self._slots else (shape[0] // self._slots * self._rows, *shape[1:])
+
+    def fetch(self, value: ir.Value) -> Any:
+        """Fetch one of the run's values, without spare slots."""
+        array = self.run.fetch(value)
+        return array[: shape[0]] if (shape := self.get_shape(value)) else array
 
     def measure(self, value: ir.Value) -> Gap | None:
         """Measure a value against its counterpart, if it has one, at the positions that are not padding."""
         if value not in self._gaps and (other := self.counterparts.get(value)) is not None:
-            ours, theirs = self.run.fetch(value), self.reference.fetch(other)
-            pair = _select_unpadded(Pair("", theirs, ours.reshape(theirs.shape)), self.run.masks)
+            ours, theirs = self.fetch(value), self.reference.fetch(other)
+            pair = _select_unpadded(Pair("", theirs, ours.reshape(theirs.shape)), self.reference.masks)
             self._gaps[value] = compare_arrays(pair.actual, pair.expected)
         return self._gaps.get(value)
 
@@ -113,17 +130,32 @@ class RunComparison:
         # For each value, the counterparts of its nearest ancestors that have one, or its own.
         frontiers = {value: [other] for value, other in found.items()}
         claimed = set(found.values())
+        distances: dict[ir.Value, float] = {}
         for node in self.run.nodes:
             progress.report("matching values with the reference's")
             upstream = (other for source in self.run.list_sources(node) for other in frontiers.get(source, ()))
             frontier = list(dict.fromkeys(upstream))[:_MAX_FRONTIER]
             for value in list_results(node):
                 if (other := self._choose_counterpart(node, value, frontier, claimed)) is not None:
-                    found[value] = other
-                    if self._measure_distance(value, other) <= _SAME or other is self.find_namesake(value):
+                    found[value], distances[value] = other, self._measure_distance(value, other)
+                    if distances[value] <= _SAME or other is self.find_namesake(value):
                         claimed.add(other)
                 frontiers[value] = frontier if other is None else [other]
-        return found
+        lookalikes = set(self._find_lookalikes(distances))
+        return {value: other for value, other in found.items() if value not in lookalikes}
+
+    def _find_lookalikes(self, distances: Mapping[ir.Value, float]) -> Iterator[ir.Value]:
+        """Yield the values that only resemble the one chosen for them, since their error shows in none that follows."""
+        later: dict[ir.Value, float] = {}
+        for node in reversed(self.run.nodes):
+            for value in list_results(node):
+                error, distance = later.get(value, math.inf), distances.get(value)
+                if distance is not None and distance > max(_SAME, _FADING * error) and not self.find_namesake(value):
+                    yield value
+                elif distance is not None:
+                    error = distance
+                for source in self.run.list_sources(node) if distance is not None or value in later else ():
+                    later[source] = max(later.get(source, 0), error)
 
     def _choose_counterpart(
         self, node: ir.Node, value: ir.Value, frontier: Sequence[ir.Value], claimed: set[ir.Value]
@@ -141,8 +173,8 @@ class RunComparison:
         nearby = [
             other for other in (*(frontier if node.op_type in _COPYING else ()), *nearby) if self._fits(value, other)
         ]
-        elsewhere = (other for other in self._by_shape[self.run.get_shape(value)] if other not in claimed)
-        if equal := self._find_equal(value, nearby) or (None if frontier else self._find_equal(value, elsewhere)):
+        elsewhere = (other for other in self._iterate_similar(value) if other not in claimed)
+        if equal := self._find_equal(value, chain(nearby, elsewhere)):
             return equal
         distances = {other: self._measure_distance(value, other) for other in nearby}
         # The next node of the same kind is the likeliest, however wrong the value is.
@@ -156,6 +188,14 @@ class RunComparison:
     def _find_equal(self, value: ir.Value, others: Iterable[ir.Value]) -> ir.Value | None:
         fitting = (other for other in others if self._fits(value, other))
         return next((other for other in fitting if self._measure_distance(value, other) <= _SAME), None)
+
+    def _iterate_similar(self, value: ir.Value) -> Iterator[ir.Value]:
+        """Yield the reference's values with the same sum, anywhere. That finds the way again after a long rewrite."""
+        sample = _draw_sample(self.fetch(value))
+        if _holds_floats(self.run, value) and len(np.unique(sample)) >= _MIN_DISTINCT:
+            sums, values = self._by_sum
+            own = _sum_magnitudes(sample)
+            yield from values[bisect_left(sums, own * (1 - _SAME)) : bisect_right(sums, own * (1 + _SAME))]
 
     def _list_downstream(self, frontier: Sequence[ir.Value]) -> list[ir.Value]:
         """List the reference's values that follow from `frontier`, the nearest first."""
@@ -173,23 +213,21 @@ class RunComparison:
         """Tell whether both are floats or both integers, of one shape but for flattened leading axes."""
         if not _is_real(self.run, value) or not _is_real(self.reference, other):
             return False
-        ours, theirs = self.run.get_shape(value) or (), self.reference.get_shape(other) or ()
+        ours, theirs = self.get_shape(value) or (), self.reference.get_shape(other) or ()
         is_flattened = len(ours) != len(theirs) and ours[-1:] == theirs[-1:] and math.prod(ours) == math.prod(theirs)
-        return (ours == theirs or is_flattened) and _holds_floats(self.run, value) == _holds_floats(
-            self.reference, other
-        )
+        is_same_kind = _holds_floats(self.run, value) == _holds_floats(self.reference, other)
+        return is_same_kind and (ours == theirs or is_flattened)
 
     def _measure_distance(self, value: ir.Value, other: ir.Value) -> float:
         """Estimate the relative error from a sample of the elements."""
-        ours, theirs = _draw_sample(self.run.fetch(value)), self._get_reference_sample(other)
+        ours, theirs = _draw_sample(self.fetch(value)), self._samples[other]
         return 0.0 if ours.tobytes() == theirs.tobytes() else compare_arrays(ours, theirs).relative
 
-    def _get_reference_sample(self, value: ir.Value) -> np.ndarray:
-        if not self._samples:
-            # All in one sweep, since fetching them out of order would run segments again.
-            real = (each for each in self._theirs if _is_real(self.reference, each))
-            self._samples = {each: _draw_sample(self.reference.fetch(each)) for each in real}
-        return self._samples[value]
+    @cached_property
+    def _samples(self) -> dict[ir.Value, np.ndarray]:
+        """The reference's samples, drawn in one sweep, since fetching out of order would run segments again."""
+        real = (value for value in self._theirs if _is_real(self.reference, value))
+        return {value: _draw_sample(self.reference.fetch(value)) for value in real}
 
     @cached_property
     def _shares_names(self) -> bool:
@@ -213,11 +251,9 @@ class RunComparison:
         return successors
 
     @cached_property
-    def _by_shape(self) -> dict[object, list[ir.Value]]:
-        by_shape = defaultdict(list)
-        for value in self._theirs:
-            by_shape[self.reference.get_shape(value)].append(value)
-        return by_shape
+    def _by_sum(self) -> tuple[list[float], list[ir.Value]]:
+        sums = {value: _sum_magnitudes(sample) for value, sample in self._samples.items()}
+        return sorted(sums.values()), sorted(sums, key=sums.__getitem__)
 
 
 def _is_real(run: GraphRun, value: ir.Value) -> bool:
@@ -228,11 +264,16 @@ def _holds_floats(run: GraphRun, value: ir.Value) -> bool:
     return (dtype := run.get_dtype(value)) is not None and is_float(dtype)
 
 
+def _sum_magnitudes(sample: np.ndarray) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.nan_to_num(np.abs(sample.astype(np.float64)).sum()))
+
+
 def _draw_sample(array: np.ndarray) -> np.ndarray:
     return array.flatten() if array.size <= _SAMPLED_ELEMENTS else array.flat[_choose_places(array.size)]
 
 
-@cache
+@lru_cache(maxsize=1024)
 def _choose_places(size: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).integers(0, size, _SAMPLED_ELEMENTS))
 

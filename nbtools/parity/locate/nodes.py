@@ -122,9 +122,9 @@ def _find_wrong_outputs(comparison: RunComparison, has_fixed_outputs: bool) -> I
     for value in run.model.graph.outputs:
         if (other := comparison.counterparts.get(value) or comparison.find_namesake(value)) is None:
             continue
-        if not has_fixed_outputs and run.get_shape(value) != reference.get_shape(other):
+        if not has_fixed_outputs and comparison.get_shape(value) != reference.get_shape(other):
             continue
-        if not _is_within_tolerance(run.fetch(value), reference.fetch(other), run.masks):
+        if not _is_within_tolerance(comparison.fetch(value), reference.fetch(other), reference.masks):
             yield value, gap.severity if (gap := comparison.measure(value)) else math.inf
 
 
@@ -173,7 +173,8 @@ def _reads_new_weight(comparison: RunComparison, node: ir.Node) -> bool:
 def _find_first_non_finite(run: GraphRun) -> tuple[ir.Node | None, bool]:
     """Find the node where a NaN or an infinity arises, and tell whether it reaches the outputs.
 
-    One that does is preferred. Passing on an infinite constant, as a mask does, is not counted as making one.
+    One that does is preferred. Passing on an infinite constant, as a mask does, is not counted as making one. Nor is one
+    that a model makes on purpose and drops: T5 takes the logarithm of position 0, and attention tests for NaN.
     """
     nans, infinities = set[ir.Value](), set[ir.Value]()
     for value in (value for node in run.nodes for value in list_results(node)):
@@ -197,8 +198,23 @@ def _find_first_non_finite(run: GraphRun) -> tuple[ir.Node | None, bool]:
     tainted = [node for node in run.nodes if any(value in nans or value in infinities for value in node.outputs)]
     if harmful := [node for node in tainted if reaching.intersection(node.outputs)]:
         return next(filter(is_origin, harmful), harmful[0]), True
+    activations = _find_activations(run) if tainted else set()
     unguarded = (node for node in tainted if not {"IsNaN", "IsInf"} & {each.op_type for each in node.successors()})
-    return next(filter(is_origin, unguarded), None), False
+    return next((node for node in unguarded if node.outputs[0] in activations and is_origin(node)), None), False
+
+
+def _find_activations(run: GraphRun) -> set[ir.Value]:
+    """Find the values that depend on a float input or a float matrix, and not on positions and sizes alone."""
+
+    def is_source(value: ir.Value) -> bool:
+        is_matrix = value in run.plan.constants and len(run.get_shape(value) or ()) > 1
+        return (is_matrix or value in run.inputs) and (dtype := run.get_dtype(value)) is not None and is_float(dtype)
+
+    found: set[ir.Value] = set()
+    for node in (node for node in run.nodes if node.op_type not in ("Shape", "Size")):
+        if any(source in found or is_source(source) for source in run.list_sources(node)):
+            found.update(node.outputs)
+    return found
 
 
 def _detect_non_finite(array: object) -> tuple[bool, bool]:

@@ -202,7 +202,10 @@ class Inspection(Displayable, Mapping[str, Any]):
         Returns:
             A `View`, which displays itself in a notebook.
         """
-        return View(self._recording.bundle, module, node=node, part=part)
+        recording = self._recording
+        return View(
+            recording.bundle, module, node=node, part=part, overlay=overlay, numbers=self, inspector=recording.inspector
+        )
 
     def list_interface(self) -> list[ValueSummary]:
         """Summarize the inputs and outputs of this step's graphs, without the KV cache."""

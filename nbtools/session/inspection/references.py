@@ -12,6 +12,7 @@ from nbtools.base import progress
 from nbtools.base.errors import Error
 from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.roles import Role
 from nbtools.graph.analysis.precision import differs_in_precision
 from nbtools.graph.numbers.results import Deviation
 from nbtools.graph.values import name_of
@@ -54,6 +55,8 @@ class GraphReference:
 
     def locate(self, recorder: Recorder, step: RecordedStep, run: GraphRun) -> Location | None:
         comparison = self._compare(recorder, step, run)
+        if comparison.counterparts.keys().isdisjoint(run.model.graph.outputs) and not _has_namesake_output(comparison):
+            raise Error(f"The {run.part} shares no output with {self.name}, so no departure can be traced back.")
         is_lossy = differs_in_precision(run.model, comparison.reference.model)
         return locate_node(recorder.bundle, run, comparison, self.name, is_lossy)
 
@@ -64,7 +67,9 @@ class GraphReference:
                 self._call.run(other)
             self._steps = other.steps
         if run not in self._comparisons:
-            self._comparisons[run] = RunComparison(run, self._find_run(recorder, step, run, self._steps))
+            theirs = self._find_run(recorder, step, run, self._steps)
+            slots, rows = _count_rows(recorder.bundle, run), _count_rows(self._bundle, theirs)
+            self._comparisons[run] = RunComparison(run, theirs, *((slots, rows) if slots > rows > 0 else ()))
         return self._comparisons[run]
 
     def _find_run(self, recorder: Recorder, step: RecordedStep, run: GraphRun, steps: list[RecordedStep]) -> GraphRun:
@@ -106,6 +111,15 @@ class PyTorchReference:
     def locate(self, recorder: Recorder, step: RecordedStep, run: GraphRun) -> Location | None:
         """Look for NaNs alone. `Parity.locate` is the call that searches PyTorch's modules."""
         return locate_node(recorder.bundle, run)
+
+
+def _has_namesake_output(comparison: RunComparison) -> bool:
+    return any(map(comparison.find_namesake, comparison.run.model.graph.outputs))
+
+
+def _count_rows(bundle: Bundle, run: GraphRun) -> int:
+    tokens = (value for value in run.inputs if value.name in bundle.named(run.part, Role.TOKENS))
+    return next((shape[0] for value in tokens if (shape := run.get_shape(value))), 0)
 
 
 def _is_same_work(step: RecordedStep, other: RecordedStep) -> bool:
