@@ -284,7 +284,7 @@ class Session(Displayable):
         """What inspects the current state, even after later steps. It is for nbtools' front ends, and may change."""
         return Inspector(self._workspace, self.bundle)
 
-    def inspect(self, /, inputs: Any = None, *, reference: Any = None, **kwargs: Any) -> Inspection:
+    def inspect(self, inputs: Any = None, *, reference: Any = None, **kwargs: Any) -> Inspection:
         """Run the graphs once, so that any of their values can be looked at.
 
         Args:

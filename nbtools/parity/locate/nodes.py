@@ -173,8 +173,8 @@ def _reads_new_weight(comparison: RunComparison, node: ir.Node) -> bool:
 def _find_first_non_finite(run: GraphRun) -> tuple[ir.Node | None, bool]:
     """Find the node where a NaN or an infinity arises, and tell whether it reaches the outputs.
 
-    One that does is preferred. Passing on an infinite constant, as a mask does, is not counted as making one. Nor is one
-    that a model makes on purpose and drops: T5 takes the logarithm of position 0, and attention tests for NaN.
+    One that does is preferred. Passing on an infinite constant, as a mask does, is not counted as making one. Nor is
+    one that a model makes on purpose and drops: T5 takes the logarithm of position 0, and attention tests for NaN.
     """
     nans, infinities = set[ir.Value](), set[ir.Value]()
     for value in (value for node in run.nodes for value in list_results(node)):

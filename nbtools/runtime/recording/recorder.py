@@ -12,6 +12,8 @@ import onnxruntime as ort
 from nbtools.base.memory import check_memory
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
+from nbtools.data.inputs import cast_safely
+from nbtools.graph.port_casts import find_cast_ports
 from nbtools.graph.renames import original_names
 from nbtools.graph.values import name_of
 from nbtools.runtime.engine import Engine, restore_names
@@ -65,14 +67,7 @@ class Recorder(Engine):
     def record(self, part: str, feeds: Mapping[str, Any], buffers: Mapping[str, ort.OrtValue]) -> dict[str, Any]:
         """Run a graph. Each of `buffers` is fed if it is an input, and else updated from the output of its name."""
         model = self.bundle[part]
-        # A search asks for the last position's logits alone, and is content with more.
-        feeds = {
-            **feeds,
-            **{name: 0 * feeds[name] for name in self.bundle.named(part, Role.LOGITS_TO_KEEP) if name in feeds},
-        }
-        feeds |= {
-            name_of(value): buffers[name_of(value)].numpy() for value in model.graph.inputs if value.name in buffers
-        }
+        feeds = self._complete_feeds(part, feeds, buffers)
         shapes = {name: array.shape for name, array in feeds.items() if isinstance(array, np.ndarray)}
         check_memory(peak_bytes(model.graph, shapes), f"One pass of the {part}", "Pass fewer rows, or shorter ones.")
         if (key := (part, frozenset(feeds))) not in self._plans:
@@ -111,6 +106,21 @@ class Recorder(Engine):
 
     def observe_reorder(self, rows: np.ndarray) -> None:
         self._tokens = self._tokens.repeat(len(rows) // len(self._tokens), axis=0)[rows]
+
+    def _complete_feeds(
+        self, part: str, given: Mapping[str, Any], buffers: Mapping[str, ort.OrtValue]
+    ) -> dict[str, Any]:
+        model, feeds = self.bundle[part], dict(given)
+        cast, kept = find_cast_ports(model), self.bundle.named(part, Role.LOGITS_TO_KEEP)
+        for value in model.graph.inputs:
+            if (name := name_of(value)) in buffers:
+                feeds[name] = buffers[name].numpy()
+            elif name in feeds and name in kept:
+                # A search asks for the last position's logits alone, and is content with all.
+                feeds[name] = np.zeros_like(feeds[name])
+            elif name in feeds and value in cast and value.dtype:
+                feeds[name] = cast_safely(name, feeds[name], value.dtype.numpy())
+        return feeds
 
     def _find_masks(self, part: str, feeds: Mapping[str, Any]) -> list[np.ndarray]:
         """A mask that also covers a KV cache is listed again, cut down to the new tokens."""

@@ -40,7 +40,7 @@ class Inspector:
     def task(self) -> Task:
         return self.workspace.task_of(self.state)
 
-    def __call__(self, inputs: Any = None, /, *, reference: Any = None, **kwargs: Any) -> Inspection:
+    def __call__(self, inputs: Any = None, *, reference: Any = None, **kwargs: Any) -> Inspection:
         """Take the arguments of `Session.inspect`."""
         task = self.task
         with progress.task("Inspecting"):
