@@ -35,7 +35,8 @@ class ProbingEngine(Engine):
     def runner(self, part: str) -> Runner:
         if part not in self._runners:
             model = self.bundle[part]
-            names = [name_of(v) for node in model.graph for v in node.outputs if v.name and self._is_watched(v)]
+            values = (*model.graph.inputs, *(value for node in model.graph for value in node.outputs))
+            names = [name_of(value) for value in values if value.name and self._is_watched(value)]
             self._runners[part] = _ProbingRunner(model, self.runtime_options, part, names, self._listener)
         return self._runners[part]
 
@@ -48,7 +49,7 @@ class _ProbingRunner(Runner):
     ) -> None:
         self._watched = names
         self._listener = listener
-        self._added = set(names) - set(map(name_of, model.graph.outputs))
+        self._added = set(names) - set(map(name_of, (*model.graph.inputs, *model.graph.outputs)))
         exposed = snapshot(model)
         shapes = {value: value.shape for node in exposed.graph for value in node.outputs if value.name in self._added}
         for value in shapes:
@@ -61,10 +62,10 @@ class _ProbingRunner(Runner):
             value.shape = shape
         self.model = model
 
-    def run(self, *args: Any, **kwargs: Any) -> dict[str, np.ndarray]:
-        results = super().run(*args, **kwargs)
+    def run(self, feeds: Mapping[str, Any], **kwargs: Any) -> dict[str, np.ndarray]:
+        results = super().run(feeds, **kwargs)
         for name in self._watched:
-            array = results.pop(name) if name in self._added else results.get(name)
+            array = results.pop(name) if name in self._added else results.get(name, feeds.get(name))
             if isinstance(array, np.ndarray):
                 self._listener(self._part, name, array)
         return results

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nbtools.base.imports import preload
+from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import TextSpec
+from nbtools.tasks.self_calibration import sample_texts
 from nbtools.tasks.task import InputKind
 from nbtools.tasks.text_generation import TextGenerationTask
 
@@ -25,3 +27,10 @@ class CausalLMTask(TextGenerationTask):
         from nbtools.generation.generator import Generator
 
         return Generator(spec, self.configs)
+
+    def generate_calibration(self, bundle: Bundle) -> list[Any] | None:
+        """A multimodal model gets the built-in samples instead, which also reach its encoder."""
+        if self.media_kind:
+            return None
+        tokenizer = self.configs.tokenizer if bundle.assets else None
+        return sample_texts(bundle, tokenizer, self._find_window_length(bundle))

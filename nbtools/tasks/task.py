@@ -219,6 +219,10 @@ class Task(ABC):
                 prepared = prepare_examples(examples, self._example_kinds, partial(self._prepare_example, bundle))
             return build_calibration_set(bundle, prepared, is_built_in=examples is None)
 
+    def generate_calibration(self, bundle: Bundle) -> list[Any] | None:
+        """Let the model write its own calibration data, the same on every call. `None` if it cannot."""
+        return None
+
     def run_calibration(self, engine: Engine, examples: Any) -> None:
         """Run the graphs on each example in turn, without padding, so that `engine` sees their activations.
 

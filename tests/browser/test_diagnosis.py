@@ -13,7 +13,7 @@ from nbtools import surgery as S
 from tests.models import exported
 
 s = exported("gpt2")[1]
-s.apply(S.quantize_weights())
+s.apply(S.quantize_weights(bits=4))
 bench = nb.workbench(s)
 bench
 """

@@ -36,7 +36,7 @@ CASES = {
     "shared cache": [S.shared_buffer(), S.split_prefill()],
     "static cache": [S.static_cache(slots=2)],
     "int8": [S.quantize_dynamic()],
-    "int4": [S.quantize_weights()],
+    "int4": [S.quantize_weights(bits=4)],
     "float16": [S.to_float16()],
     "loop": [S.generation_loop()],
     "operator": [S.generation_op()],

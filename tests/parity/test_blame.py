@@ -25,7 +25,7 @@ def kl_of(session, surgery, ids=IDS):
 @pytest.fixture(scope="module")
 def blamed():
     _, session = exported("gpt2")
-    return session, session.preview(S.quantize_weights()).blame()
+    return session, session.preview(S.quantize_weights(bits=4)).blame()
 
 
 def test_a_module_s_sensitivity_is_that_of_quantizing_it_alone():
@@ -100,7 +100,7 @@ def test_a_repair_keeps_the_exclusions_that_were_there():
 )
 def test_other_kinds_of_model_are_blamed_by_their_own_measure(name, options, measure):
     model, session = exported(name, **options)
-    blame = session.preview(S.quantize_weights()).blame()
+    blame = session.preview(S.quantize_weights(bits=4)).blame()
     assert blame.measure == measure
     assert {share.module for share in blame.ranking} <= {path for path, _ in model.named_modules()}
     assert 0 < blame.repair(max_kl=blame.kl / 3).kl <= blame.kl / 3

@@ -39,7 +39,7 @@ def test_each_parameter_refuses_what_is_not_of_its_type(definition):
     ("call", "message"),
     [
         (lambda: S.pad_vocab(0), "multiple=0. Pass a whole number from 1 up to 4,096."),
-        (lambda: S.quantize_weights(bits=3), "Pass 4 or 8."),
+        (lambda: S.quantize_weights(bits=3), "Pass 4 or 8, or None."),
         (lambda: S.quantize_dynamic(exclude=[3]), r"Pass a list \(each entry a text\), or a text, or None."),
         (lambda: S.last_token_logits("no"), "Pass True or False."),
         (lambda: S.static_cache(slot=2), "Did you mean 'slots'"),

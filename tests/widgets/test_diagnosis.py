@@ -28,7 +28,7 @@ def test_locate_names_the_step_and_the_module_and_a_bar_opens_another(mouse_on):
 
 def test_blame_repair_and_the_python_that_repeats_them(mouse_on):
     _, session = exported("gpt2")
-    session.apply(S.quantize_weights())
+    session.apply(S.quantize_weights(bits=4))
     mouse = mouse_on(nb.workbench(session))
     mouse.click("tab Diagnose")
     mouse.type("test_inputs", "Tea is made from leaves.")
@@ -44,7 +44,7 @@ def test_blame_repair_and_the_python_that_repeats_them(mouse_on):
     assert session.history[0].surgery.parameters["eight_bits"]
 
     _, again = exported("gpt2")
-    again.apply(S.quantize_weights())
+    again.apply(S.quantize_weights(bits=4))
     exec(mouse.control.code, {"s": again})
     assert again.recipe == session.recipe
 
@@ -52,7 +52,7 @@ def test_blame_repair_and_the_python_that_repeats_them(mouse_on):
 @pytest.mark.parametrize("ending", ["cancel", "error"])
 def test_a_replacement_that_does_not_finish_leaves_everything_as_it_was(mouse_on, monkeypatch, ending):
     _, session = exported("gpt2")
-    session.apply(S.quantize_weights())
+    session.apply(S.quantize_weights(bits=4))
     session.apply(S.fuse_norms())
     session.undo()
     mouse = mouse_on(nb.workbench(session))

@@ -60,8 +60,8 @@ def measure_activations(bundle: Bundle, samples: Samples, ranges: Mapping[str, V
 
     def is_activation(value: ir.Value) -> bool:
         node = value.producer()
-        is_weight = node is not None and all(each is None or each.is_initializer() for each in node.inputs)
-        return is_float(value) and not is_weight
+        is_computed = node is not None and not all(each is None or each.is_initializer() for each in node.inputs)
+        return is_float(value) and is_computed
 
     engine = ProbingEngine(
         bundle, RuntimeOptions(), is_activation, lambda part, name, array: ranges[part].observe(name, array)

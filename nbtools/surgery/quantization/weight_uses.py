@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 import onnx_ir as ir
 
+from nbtools.base import progress
+from nbtools.bundle.bundle import Bundle
 from nbtools.graph.analysis.linear_layers import get_array, get_stored_matrix
 from nbtools.graph.values import constant_of, name_of
 from nbtools.graph.weights import Contents
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.perform import BundleEditor
-from nbtools.surgery.quantization.selection import Selection, get_module_label
+from nbtools.surgery.quantization.selection import get_module_label
 
 _PRODUCTS = ("MatMul", "Gemm", "FusedGemm")
 _UNSUPPORTED = ("Conv", "ConvTranspose", "FusedConv", "FusedMatMul", "GemmFastGelu", "LSTM", "GRU", "Attention")
-_QUANTIZED = ("MatMulInteger", "MatMulNBits", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "GatherBlockQuantized")
+QUANTIZED = ("MatMulInteger", "MatMulNBits", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "GatherBlockQuantized")
 _PLAIN_ACTIVATIONS = ("", "Relu", "Sigmoid", "Tanh")
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 # A smaller table, such as T5's position bias, saves nothing and is read by every layer.
@@ -44,6 +48,11 @@ class WeightUse:
         return get_array(self.weight)
 
     @property
+    def matrix(self) -> np.ndarray:
+        """The weight as (inputs, outputs)."""
+        return self.array.T if self.is_transposed else self.array
+
+    @property
     def operand(self) -> ir.Value | None:
         """The activations of a product, or the indices of a lookup."""
         return self.node.inputs[1 if self.is_lookup else 0]
@@ -65,34 +74,114 @@ class WeightFormat(Hashable, Protocol):
         """Add the nodes that gather rows of the packed weight, and dequantize them."""
 
 
+class PackedWeights:
+    """The quantized form of each distinct weight in each format, so that none is rounded twice.
+
+    Attributes:
+        notes: What the step has to say about how they were rounded.
+    """
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        self._contents = Contents()
+        self._tensors: dict[Hashable, dict[str, ir.Tensor]] = {}
+
+    def identify(self, use: WeightUse) -> tuple[int, bool]:
+        """Return a key that two uses share if they read equal weights in the same direction."""
+        return self._contents.number(constant_of(use.weight) or ir.Tensor(use.array)), use.is_transposed
+
+    def has(self, use: WeightUse, weight_format: WeightFormat) -> bool:
+        return (self.identify(use), weight_format) in self._tensors
+
+    def put(self, use: WeightUse, weight_format: WeightFormat, arrays: Mapping[str, np.ndarray]) -> None:
+        self._tensors[self.identify(use), weight_format] = {name: ir.Tensor(array) for name, array in arrays.items()}
+
+    def get(self, use: WeightUse, weight_format: WeightFormat) -> dict[str, ir.Tensor]:
+        """Return what was put here, or else what the format itself packs."""
+        if not self.has(use, weight_format):
+            progress.report(f"rounding {get_module_label(use.node)}")
+            self.put(use, weight_format, weight_format.pack(use))
+        return self._tensors[self.identify(use), weight_format]
+
+
+_reused: ContextVar[PackedWeights | None] = ContextVar("reused packed weights", default=None)
+
+
+@contextmanager
+def reusing_packed_weights() -> Iterator[None]:
+    """Round each weight once for all surgeries in the block. They may differ only in which modules they spare."""
+    token = _reused.set(get_packed_weights())
+    try:
+        yield
+    finally:
+        _reused.reset(token)
+
+
+def get_packed_weights() -> PackedWeights:
+    """Return those of the enclosing `reusing_packed_weights`, or else an empty store."""
+    return _reused.get() or PackedWeights()
+
+
+@dataclass(frozen=True)
+class SharedWeight:
+    """One weight, with every product that reads it, each beside the name of its graph."""
+
+    products: Sequence[tuple[str, WeightUse]]
+    is_tied: bool
+    """Whether an embedding reads it too."""
+
+    @property
+    def use(self) -> WeightUse:
+        return self.products[0][1]
+
+
+def list_shared_weights(
+    bundle: Bundle, packed: PackedWeights, is_wanted: Callable[[ir.Node], bool]
+) -> list[SharedWeight]:
+    """List the weights that some wanted product reads, and that can be quantized."""
+    products: dict[Hashable, list[tuple[str, WeightUse]]] = {}
+    looked_up = set()
+    for part, use in list_weight_uses(bundle):
+        if use.is_lookup:
+            looked_up.add(packed.identify(use))
+        elif not _explain_unquantizable(bundle[part].opset_imports.get("", 0), use):
+            products.setdefault(packed.identify(use), []).append((part, use))
+    return [
+        SharedWeight(uses, key in looked_up)
+        for key, uses in products.items()
+        if any(is_wanted(use.node) for _, use in uses)
+    ]
+
+
+def list_weight_uses(bundle: Bundle) -> Iterator[tuple[str, WeightUse]]:
+    """Yield each product with a float weight and each lookup in one, with the name of its graph."""
+    for part, model in bundle.items():
+        yield from ((part, use) for node in model.graph.all_nodes() if (use := match_weight_use(node)))
+
+
 def quantize_bundle(
-    editor: BundleEditor, excluded: Selection, choose_format: Callable[[ir.Node], WeightFormat]
+    editor: BundleEditor,
+    excluded: Container[ir.Node],
+    choose_format: Callable[[ir.Node], WeightFormat],
+    packed: PackedWeights | None = None,
 ) -> None:
     """Quantize every weight that is not excluded. Each is packed once for all its uses, in whichever graph."""
-    contents = Contents()
-
-    def identify(use: WeightUse) -> int:
-        return contents.number(constant_of(use.weight) or ir.Tensor(use.array))
-
-    all_uses = (_match_weight_use(node) for model in editor.bundle.values() for node in model.graph.all_nodes())
-    tied = {identify(use): use.node for use in all_uses if use and use.is_transposed and not use.is_lookup}
-    packed: dict[Hashable, dict[str, ir.Tensor]] = {}
+    packed = packed or get_packed_weights()
+    tied = {packed.identify(use): use.node for _, use in list_weight_uses(editor.bundle) if not use.is_lookup}
     for part in editor.bundle:
         with editor.editing(part) as draft:
             initializers: dict[Hashable, Initializers] = {}
             for use in _find_quantizable_uses(draft, excluded):
                 # An embedding follows the product that it is tied to, or the file would hold the weight twice.
-                leader = tied.get(identify(use), use.node) if use.is_lookup else use.node
+                leader = tied.get(packed.identify(use), use.node) if use.is_lookup else use.node
                 if leader in excluded:
                     draft.skip(use.node, f"it shares its weight with {get_module_label(leader)}, which is excluded")
                     continue
                 weight_format = choose_format(leader)
-                key = identify(use), use.is_transposed, weight_format
-                if key not in packed:
-                    packed[key] = {name: ir.Tensor(array) for name, array in weight_format.pack(use).items()}
+                key = packed.identify(use), weight_format
                 if key not in initializers:
                     stem = name_of(use.weight)
-                    tensors = packed[key].items()
+                    tensors = packed.get(use, weight_format).items()
                     initializers[key] = {name: draft.constant(f"{stem}_{name}", tensor) for name, tensor in tensors}
                 _rewrite(draft, use, weight_format, initializers[key])
             _remove_dead_subgraph_weights(draft)
@@ -100,7 +189,8 @@ def quantize_bundle(
                 draft.skip(None, "it has no matrix product or embedding with a constant floating-point weight")
 
 
-def _match_weight_use(node: ir.Node) -> WeightUse | None:
+def match_weight_use(node: ir.Node) -> WeightUse | None:
+    """Recognize a product with a constant float matrix, or a lookup in one."""
     is_lookup = node.op_type == "Gather" and node.attributes.get_int("axis", 0) == 0
     found = get_stored_matrix(node.inputs[0 if is_lookup else 1]) if is_lookup or node.op_type in _PRODUCTS else None
     if found is None or (tensor := constant_of(found[0])) is None or tensor.dtype not in _FLOATS or not tensor.size:
@@ -111,24 +201,24 @@ def _match_weight_use(node: ir.Node) -> WeightUse | None:
     return WeightUse(node, weight, is_transposed ^ bool(node.attributes.get_int("transB", 0)))
 
 
-def _find_quantizable_uses(draft: Draft, excluded: Selection) -> Iterator[WeightUse]:
+def _find_quantizable_uses(draft: Draft, excluded: Container[ir.Node]) -> Iterator[WeightUse]:
     """Yield the uses that can be quantized, and record a skip for each of the others."""
     for node in draft.nodes():
-        if node.op_type in _QUANTIZED:
+        if node.op_type in QUANTIZED:
             draft.skip(node, "it is already quantized")
         elif node.op_type in _UNSUPPORTED and constant_of(node.inputs[1]) is not None:
             draft.skip(node, f"only matrix products and embeddings are quantized, and this is a {node.op_type}")
-        elif use := _match_weight_use(node):
-            if reason := "it is excluded" if node in excluded else _explain_unquantizable(draft, use):
+        elif use := match_weight_use(node):
+            if reason := "it is excluded" if node in excluded else _explain_unquantizable(draft.opset, use):
                 draft.skip(node, reason)
             else:
                 yield use
 
 
-def _explain_unquantizable(draft: Draft, use: WeightUse) -> str | None:
+def _explain_unquantizable(opset: int, use: WeightUse) -> str | None:
     attributes = use.node.attributes
-    if draft.opset < _MIN_OPSET:
-        return f"the graph has opset {draft.opset}, and the quantized operators need {_MIN_OPSET}"
+    if opset < _MIN_OPSET:
+        return f"the graph has opset {opset}, and the quantized operators need {_MIN_OPSET}"
     if attributes.get_int("transA", 0) or any(attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta")):
         return "its Gemm scales or transposes its input, which no quantized kernel does"
     if attributes.get_string("activation", "") not in _PLAIN_ACTIVATIONS:
