@@ -11,8 +11,8 @@ import nbtools as nb
 
 ROOT = Path(__file__).parents[1]
 DISTRIBUTIONS = {"PIL": "pillow", "google": "protobuf", "pydantic_core": "pydantic"}
-# Netron's files are read, and transformers needs the other two.
-NEVER_IMPORTED = {"netron", "sentencepiece", "scipy"}
+# Netron's files are read, and transformers needs the other.
+NEVER_IMPORTED = {"netron", "sentencepiece"}
 
 
 def imported_by(code):

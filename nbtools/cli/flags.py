@@ -65,6 +65,22 @@ def _add_check_flags(command: ArgumentParser) -> None:
     _add_max_kl_flag(command)
 
 
+def _add_evaluate_flags(command: ArgumentParser) -> None:
+    command.add_argument("model", metavar="MODEL", help="a folder that nbtools saved")
+    help_text = "a text file, a CSV file with a label column, or a folder of images or audio"
+    command.add_argument("data", metavar="DATA", help=help_text)
+    help_text = "a hub id, a checkpoint's folder or another saved folder; by default the hub id that MODEL records"
+    command.add_argument("--reference", metavar="MODEL", help=help_text)
+    command.add_argument("--input-column", metavar="NAME", help="the column of texts or paths, if its name is unusual")
+    labels = command.add_mutually_exclusive_group()
+    labels.add_argument("--label-column", metavar="NAME", help="the column of labels, if its name is unusual")
+    labels.add_argument("--no-labels", action="store_true", help="ignore the labels in DATA")
+    help_text = "how many examples run together, as when you serve them (default: %(default)s)"
+    command.add_argument("--batch-size", type=int, default=1, metavar="N", help=help_text)
+    command.add_argument("-o", "--output", metavar="FILE.html", help="also write a report, which holds none of DATA")
+    _add_overwrite_flag(command, "FILE.html")
+
+
 def _add_diff_flags(command: ArgumentParser) -> None:
     command.add_argument("before", help="an .onnx file, or a folder that nbtools saved")
     command.add_argument("after", help="another one")
@@ -103,6 +119,10 @@ _COMMANDS = {
     ),
     "export": (_add_export_flags, f"Export a model, replay a recipe on it, check it and save it. {_EXIT_CODE_NOTE}"),
     "check": (_add_check_flags, f"Compare a saved folder with its PyTorch model. {_EXIT_CODE_NOTE}"),
+    "evaluate": (
+        _add_evaluate_flags,
+        "Compare a saved folder with its reference on your own data, in the task's metric.",
+    ),
     "diff": (_add_diff_flags, "Say what changed between two ONNX files or saved folders."),
     "convert-generation": (
         _add_convert_generation_flags,

@@ -6,7 +6,8 @@ Images and recordings stay paths, and are decoded when their batch runs.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,6 +53,10 @@ class Dataset(NamedTuple):
     labels: list[str] | None = None
 
 
+class ClassNames(list[str]):
+    """Labels that come from subfolders, or from a column of unknown meaning. They are not taken for transcripts."""
+
+
 def load_examples(data: Any, kind: str | None, name: str = "data") -> list[Any]:
     """Return `data` as a list of examples, each checked to be of the kind that the model takes.
 
@@ -76,6 +81,28 @@ def load_dataset(data: Any, kind: str | None, name: str = "data") -> Dataset:
             progress.report(f"Checking example {index + 1:,} of {len(dataset.examples):,}")
         examples.append(_validate_example(example, kind, f"Example {index} of {name}"))
     return Dataset(examples, dataset.labels)
+
+
+def load_any_dataset(
+    data: Any, kinds: Sequence[str | None], label_column: str | None = None
+) -> tuple[Dataset, str | None]:
+    """Load `data` for a model that takes any one of `kinds`, and also return which of them it is."""
+    is_path = isinstance(data, str | os.PathLike)
+    if label_column is not None and not is_path:
+        raise Error(f"labels must be a list with one label for each example, not the text {label_column!r:.40}.")
+    if not is_path and not isinstance(data, Dataset):
+        data = Dataset(collect_examples(data, "data"))
+
+    def load(kind: str | None) -> tuple[Dataset, str | None]:
+        return load_dataset(read_dataset(data, kind, label_column=label_column) if is_path else data, kind), kind
+
+    try:
+        return load(kinds[0])
+    except Error:
+        for kind in kinds[1:]:
+            with suppress(Error):
+                return load(kind)
+        raise
 
 
 def read_dataset(
@@ -152,10 +179,10 @@ def _read_columns(table: Table, kind: str | None, input_column: str | None, labe
     holds_files = _are_file_names(cells) or (kind in ("image", "audio") and table.find_column(FILE_COLUMNS) == inputs)
     if not holds_files:
         _refuse_other_kind(table.path, "text", kind)
-    if labels in (None, inputs):
-        labels = _find_labels(table, inputs, holds_files)
     examples = [_resolve_path(table.path, cell) for cell in cells] if holds_files else cells
-    return Dataset(list(examples), None if labels is None else table.get_column(labels))
+    if labels is None or labels == inputs:
+        return Dataset(list(examples), _find_labels(table, inputs, holds_files))
+    return Dataset(list(examples), table.get_column(labels))
 
 
 def _find_inputs(table: Table, kind: str | None, labels: int | None) -> int:
@@ -163,8 +190,12 @@ def _find_inputs(table: Table, kind: str | None, labels: int | None) -> int:
     files = [index for index in others if _are_file_names(table.get_column(index))]
     if kind != "text" and len(files) == 1:
         return files[0]
-    if (index := table.find_column(TEXT_COLUMNS if kind == "text" else FILE_COLUMNS + TEXT_COLUMNS)) is not None:
-        return index
+    # With a question and a sentence, reading either alone would be wrong.
+    texts = {table.find_column([name]) for name in TEXT_COLUMNS if name != "source"} - {None, labels}
+    is_clear = len(texts) < 2 or table.find_column(["text"]) is not None
+    named = table.find_column(TEXT_COLUMNS if kind == "text" else FILE_COLUMNS + TEXT_COLUMNS)
+    if named is not None and is_clear:
+        return named
     if len(others) == 1 and labels is not None:
         return others[0]
     # With two unknown names, the labels are the column that repeats a few values. Its header is not among them.
@@ -182,12 +213,12 @@ def _holds_classes(table: Table, index: int) -> bool:
     return table.header[index] not in cells and len(set(cells)) <= len(cells) / 2
 
 
-def _find_labels(table: Table, inputs: int, holds_files: bool) -> int | None:
+def _find_labels(table: Table, inputs: int, holds_files: bool) -> list[str] | None:
     """Find labels under an unusual name: the text beside a file, or the only other column."""
     if holds_files and (index := table.find_column(("text", "sentence"))) is not None:
-        return index
+        return table.get_column(index)
     others = [index for index in table.list_data_columns() if index != inputs]
-    return others[0] if len(others) == 1 else None
+    return ClassNames(table.get_column(others[0])) if len(others) == 1 else None
 
 
 def _is_hidden(name: str) -> bool:
@@ -225,7 +256,9 @@ def _read_folder(folder: Path, kind: str | None) -> Dataset:
     files = [file for file in files if _find_file_kind(file) == chosen]
     parents = {file.parent for file in files}
     # Files at the top beside subfolders have no label, which the check of the labels then reports.
-    labels = ["" if file.parent == folder else file.parent.name for file in files] if len(parents) > 1 else None
+    labels = (
+        ClassNames("" if file.parent == folder else file.parent.name for file in files) if len(parents) > 1 else None
+    )
     if chosen != "text":
         return Dataset(list(files), labels)
     texts = [read_text(file).strip() for file in files]

@@ -1,4 +1,4 @@
-"""Write a session's history, diffs and parity as one offline HTML file."""
+"""Write a session's history, diffs, parity and evaluation as one offline HTML file."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from nbtools.base.display import present
 from nbtools.base.errors import Error, explain_errors
 from nbtools.base.paths import write_atomically
 from nbtools.bundle.storage.stamps import HTML_STAMP
+from nbtools.evaluation.result import Evaluation
 from nbtools.graph.digests import hash_items
 from nbtools.parity.result import Parity
 from nbtools.session.state import SessionState
@@ -43,8 +44,11 @@ class ChapterTitle:
     text: str
 
 
-def write_report(session: SessionState, file: Path, parity: bool, reference: Any, overwrite: bool) -> Path:
+def write_report(
+    session: SessionState, file: Path, parity: bool, reference: Any, evaluation: Evaluation | None, overwrite: bool
+) -> Path:
     check_destination(file)
+    evaluations = [] if evaluation is None else [_validate_evaluation(evaluation, session).remove_data()]
     if not isinstance(parity, bool):
         raise Error(f"parity must be True or False, not a {type(parity).__name__}. The report measures it by itself.")
     if reference is not None and not parity:
@@ -57,12 +61,20 @@ def write_report(session: SessionState, file: Path, parity: bool, reference: Any
         checked = (
             _check_parity(session, reference) if parity else ParityChapter(None, "The report was asked to skip it.")
         )
-        results = [session, checked, *_list_graph_chapters(session)]
+        results = [session, checked, *evaluations, *_list_graph_chapters(session)]
         progress.report("drawing the graphs")
         document = present("document", results, title)
         progress.report("writing the file")
         write_document(document, file, subject, overwrite)
     return file
+
+
+def _validate_evaluation(evaluation: object, session: SessionState) -> Evaluation:
+    if not isinstance(evaluation, Evaluation):
+        raise Error(f"evaluation must be what s.evaluate(data) returns, not a {type(evaluation).__name__}.")
+    if evaluation.get_bundle() is not session.bundle:
+        raise Error("This evaluation is of another model, or of another step of this one. Call s.evaluate again.")
+    return evaluation
 
 
 def check_destination(file: Path) -> None:

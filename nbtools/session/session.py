@@ -17,6 +17,7 @@ from nbtools.bundle.bundle import Bundle, ExportRecord
 from nbtools.bundle.recipe import Recipe
 from nbtools.bundle.storage.identity import Lineage
 from nbtools.bundle.storage.manifest import FailedParity
+from nbtools.evaluation.result import Evaluation
 from nbtools.generation.result import Generation, Generations
 from nbtools.graph.analysis.runtime_version import find_lowest_runtime
 from nbtools.graph.analysis.sizes import SizeAccount, account_sizes
@@ -25,6 +26,7 @@ from nbtools.graph.view import View
 from nbtools.parity.result import Parity
 from nbtools.session.benchmark import Benchmark, benchmark
 from nbtools.session.breakage import Breakage, find_first_broken_step
+from nbtools.session.evaluating import evaluate
 from nbtools.session.inspection import Inspection, Inspector
 from nbtools.session.optimizing import choose_optimizations
 from nbtools.session.profile import Profile, profile
@@ -345,6 +347,28 @@ class Session(Displayable):
             workspace.verdicts.add_pass(bundle, parity, workspace.describe_call(inputs, reference, kwargs))
         return parity
 
+    def evaluate(
+        self, data: Any, labels: Any = None, *, reference: Any = None, batch_size: int = 1, **kwargs: Any
+    ) -> Evaluation:
+        """Compare the current graphs with their reference on your own data, in the task's own metric.
+
+        Args:
+            data: Any iterable of what `parity` takes: texts, chats, images, audio or dicts of arrays. Or the path of
+                a text file, a CSV file, or a folder of images or audio.
+            labels: The right answer for each example: a class's id or name, a number, or a text. By default those
+                that the file or folder gives. A string names the column that holds them, and `False` ignores them.
+            reference: A PyTorch model, a folder, a hub id, another session, or for a plain file another ONNX model.
+                By default the model that was exported, or without that the graphs as they were opened.
+            batch_size: How many examples a classifier or an embedding model gets at once. Choose what you serve,
+                since dynamic int8 scales a whole batch together.
+            **kwargs: Generation settings, or the model's own inputs.
+
+        Returns:
+            An `Evaluation` with `.metrics`, `.reference_metrics`, `.changed` and `.plot()`.
+        """
+        states = [self._start, *(step.after for step in self.history)]
+        return evaluate(self._workspace, states, data, labels, reference, batch_size, kwargs)
+
     def first_broken_step(self, inputs: Any = None, *, reference: Any = None, **kwargs: Any) -> Breakage | None:
         """Check parity after each step in turn, to find the first that breaks it.
 
@@ -406,7 +430,13 @@ class Session(Displayable):
         return path
 
     def report(
-        self, file: str | os.PathLike[str], *, parity: bool = True, reference: Any = None, overwrite: bool = False
+        self,
+        file: str | os.PathLike[str],
+        *,
+        parity: bool = True,
+        reference: Any = None,
+        evaluation: Evaluation | None = None,
+        overwrite: bool = False,
     ) -> Path:
         """Write one offline HTML file with the history, its diffs, the parity plot and working Netron panes.
 
@@ -414,12 +444,14 @@ class Session(Displayable):
             file: Where to write. The name has to end in `.html`.
             parity: Whether to run parity for the report.
             reference: As for `parity`.
+            evaluation: What `evaluate` returned for the current graphs. The report takes its figures and indices,
+                and none of your data.
             overwrite: Replace whatever is there. Without it, only an unedited report on the same model is replaced.
 
         Returns:
             The file's path.
         """
-        return write_report(self, as_path(file, "file"), parity, reference, validate_overwrite(overwrite))
+        return write_report(self, as_path(file, "file"), parity, reference, evaluation, validate_overwrite(overwrite))
 
     def observe(self, callback: Callable[[], None]) -> Callable[[], None]:
         """Call `callback` whenever the history changes. Returns the function that stops that."""

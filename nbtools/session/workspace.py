@@ -50,6 +50,11 @@ class Workspace:
         is_own = reference is self._model or (isinstance(reference, str) and reference == self._origin.hub_id)
         return ParityCall.of(inputs, None if is_own else reference, keywords)
 
+    @property
+    def has_reference(self) -> bool:
+        """Whether the PyTorch model is at hand, or can be fetched from the hub."""
+        return self._model is not None or self._origin.hub_id is not None
+
     def load_reference(self, reference: Any) -> Any:
         """The PyTorch model for the user's `reference=`, or else the one that was exported."""
         if reference is not None:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import TextSpec
+from nbtools.evaluation.evaluator import Evaluator
+from nbtools.evaluation.job import Job, Side
 from nbtools.tasks.self_calibration import sample_texts
 from nbtools.tasks.task import InputKind
 from nbtools.tasks.text_generation import TextGenerationTask
@@ -21,6 +23,12 @@ class CausalLMTask(TextGenerationTask):
     @property
     def input_kind(self) -> InputKind:
         return "text"
+
+    def create_evaluator(self, job: Job, graphs: Side, reference: Side | None) -> Evaluator:
+        preload("nbtools.evaluation.text")
+        from nbtools.evaluation.text import DecoderEvaluator
+
+        return DecoderEvaluator(job, self.generator, reference)
 
     def create_generator(self, spec: TextSpec) -> Generator:
         preload("nbtools.generation.generator")

@@ -18,6 +18,8 @@ from nbtools.bundle.specs import FixedShapes, ModelSpec
 from nbtools.data.dummy_inputs import draw_dummy_inputs
 from nbtools.data.samples import RANKING_TEXTS
 from nbtools.data.text import parse_token_id_rows, tokenize
+from nbtools.evaluation.evaluator import Evaluator
+from nbtools.evaluation.job import Job, Side
 from nbtools.graph.renames import original_names
 from nbtools.graph.values import dims_of, name_of
 from nbtools.parity.checker import Samples
@@ -128,6 +130,13 @@ class ForwardTask(ExportedTask):
         outputs = test_case.actual(engine)
         count = sum(len(next(iter(feeds.values()))) for feeds in test_case.feeds)
         return [EvaluationSet([TaskPass(test_case, test_case.exhibit(outputs, outputs).measure)], [count], "sample")]
+
+    def create_evaluator(self, job: Job, graphs: Side, reference: Side | None) -> Evaluator:
+        preload("nbtools.evaluation.forward")
+        from nbtools.evaluation.forward import ForwardEvaluator
+
+        build_case = partial(self._build_case, job.bundle, get_model=_refuse_pytorch)
+        return ForwardEvaluator(job, graphs, self.configs, build_case, partial(self._split_text, job.bundle))
 
     def build_work(self, workload: Workload, engine: Engine) -> Work:
         test_case = self._build_case(workload.last, workload.inputs, workload.keywords, _refuse_pytorch)

@@ -14,13 +14,15 @@ from nbtools.bundle.specs import MediaSpec, TextSpec
 from nbtools.data import inputs as checks
 from nbtools.data.chats import MEDIA_KEYWORDS, has_media
 from nbtools.data.dummy_media import draw_prompts
+from nbtools.evaluation.evaluator import Evaluator
+from nbtools.evaluation.job import Job, Side
 from nbtools.parity.case import ParityCase
 from nbtools.parity.cases.targets import Targets
 from nbtools.runtime.decoder import Decoder, EncoderState
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.media import encode_media
 from nbtools.runtime.text_pass import run_text_pass
-from nbtools.tasks.calibration import Example, has_kind
+from nbtools.tasks.calibration import Example, has_kind, split_text
 from nbtools.tasks.causal_lm import CausalLMTask
 from nbtools.tasks.task import InputKind, Keywords
 
@@ -72,6 +74,21 @@ class MultimodalTask(CausalLMTask):
             **self._generator.validate_media_inputs(token_ids, own),
         }
         return run_text_pass(engine, rest, self._generator.encode_media(engine, arrays))
+
+    def create_evaluator(self, job: Job, graphs: Side, reference: Side | None) -> Evaluator:
+        def holds_media(example: Any) -> bool:
+            return (
+                self._media.values in example
+                if isinstance(example, Mapping)
+                else has_media(example, self.configs.processor)
+            )
+
+        if job.kind == "text" and not any(map(holds_media, job.examples)):
+            return super().create_evaluator(job, graphs, reference)
+        preload("nbtools.evaluation.text")
+        from nbtools.evaluation.text import GenerationEvaluator
+
+        return GenerationEvaluator(job, graphs, self._choose_generator, split_text)
 
     def _build_cases(self, bundle: Bundle, model: Any, targets: Targets, is_real_text: bool) -> Iterator[ParityCase]:
         from nbtools.parity.cases.media import build_media_cases

@@ -15,6 +15,9 @@ from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.storage.loading import open_graphs
 from nbtools.data.dummy_inputs import collect_arrays, make_dummy_feeds
+from nbtools.evaluation.evaluator import Evaluator
+from nbtools.evaluation.files import FileEvaluator
+from nbtools.evaluation.job import Job, Side
 from nbtools.graph.provenance import EXTRACTED
 from nbtools.graph.values import dims_of, name_of
 from nbtools.parity import files
@@ -84,6 +87,10 @@ class OnnxFileTask(Task):
             )
         runs = [FilePass(_complete_feeds(engine.bundle, collect_arrays(each, {}), int(is_held_out))) for each in given]
         return [EvaluationSet(runs, [1] * len(runs), "run")]
+
+    def create_evaluator(self, job: Job, graphs: Side, reference: Side | None) -> Evaluator:
+        assert reference is not None
+        return FileEvaluator(job, graphs, reference)
 
     def build_work(self, workload: Workload, engine: Engine) -> Work:
         (part,) = engine.bundle

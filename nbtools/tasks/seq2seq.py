@@ -11,9 +11,11 @@ from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import EncoderInputSpec, TextSpec
 from nbtools.data.dummy_inputs import draw_encoder_input
+from nbtools.evaluation.evaluator import Evaluator
+from nbtools.evaluation.job import Job, Side
 from nbtools.runtime.decoder import EncoderState, encode
 from nbtools.runtime.engine import Engine
-from nbtools.tasks.calibration import Example
+from nbtools.tasks.calibration import Example, split_text
 from nbtools.tasks.task import InputKind
 from nbtools.tasks.text_generation import DUMMY_LENGTH, TextGenerationTask
 
@@ -41,6 +43,12 @@ class Seq2SeqTask(TextGenerationTask):
         from nbtools.generation.seq2seq import Seq2SeqGenerator
 
         return Seq2SeqGenerator(spec, self.configs)
+
+    def create_evaluator(self, job: Job, graphs: Side, reference: Side | None) -> Evaluator:
+        preload("nbtools.evaluation.text")
+        from nbtools.evaluation.text import GenerationEvaluator
+
+        return GenerationEvaluator(job, graphs, self._choose_generator, split_text)
 
     def _list_vocab_sizes(self) -> list[int]:
         return [*super()._list_vocab_sizes(), *filter(None, [self._encoder_input.vocab_size])]

@@ -15,7 +15,10 @@ from nbtools.base.errors import Error
 from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import ModelSpec
+from nbtools.data.datasets import Dataset, load_any_dataset
 from nbtools.data.text import is_batch
+from nbtools.evaluation.evaluator import Evaluator
+from nbtools.evaluation.job import Job, Side
 from nbtools.graph.values import dims_of, required_inputs
 from nbtools.parity.history import StepLog, StepRecord
 from nbtools.parity.result import Parity
@@ -156,6 +159,14 @@ class Task(ABC):
         self, context: ParityContext, bundle: Bundle, before: Bundle, inputs: Any, reference: Any, keywords: Keywords
     ) -> Parity:
         """Compare `bundle` with the reference. A model with no PyTorch model is compared with the state `before`."""
+
+    def load_data(self, data: Any, label_column: str | None = None) -> tuple[Dataset, str | None]:
+        """Check the user's data, and return it with which of the kinds that this model takes it is."""
+        return load_any_dataset(data, self._example_kinds, label_column)
+
+    @abstractmethod
+    def create_evaluator(self, job: Job, graphs: Side, reference: Side | None) -> Evaluator:
+        """Choose the task's own metric, and check the labels. `reference` is `None` for a PyTorch model."""
 
     @abstractmethod
     def build_work(self, workload: Workload, engine: Engine) -> Work:

@@ -9,6 +9,7 @@ from nbtools.render.plots.canvas import Plot
 _FIGURES = {
     "Benchmark": "timing:plot_benchmark",
     "Blame": "diagnosis:plot_blame",
+    "Evaluation": "evaluation:plot_evaluation",
     "Generation": "generation:plot_alignment",
     "Generations": "generation:plot_slots",
     "Location": "diagnosis:plot_location",

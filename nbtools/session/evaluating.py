@@ -1,0 +1,108 @@
+"""`s.evaluate`: check its arguments, find the reference, and hand both to the task's evaluator."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from nbtools.base import progress
+from nbtools.base.arguments import refuse_misspelt, to_python
+from nbtools.base.errors import Error
+from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.storage.loading import load_bundle, open_graphs
+from nbtools.bundle.storage.manifest import find_manifest
+from nbtools.evaluation.evaluator import run_evaluation
+from nbtools.evaluation.job import Job, Side
+from nbtools.evaluation.labels import collect_labels
+from nbtools.evaluation.result import Evaluation
+from nbtools.graph.values import dims_of
+from nbtools.runtime.engine import Engine
+from nbtools.session.workspace import Workspace
+from nbtools.tasks import find_task_type
+
+
+def evaluate(
+    workspace: Workspace,
+    states: Sequence[Bundle],
+    data: Any,
+    labels: Any,
+    reference: Any,
+    batch_size: Any,
+    keywords: Mapping[str, Any],
+) -> Evaluation:
+    """Evaluate the last of `states`, which are those of the history from its start."""
+    bundle, batch_size = states[-1], to_python(batch_size)
+    refuse_misspelt(keywords, "labels", "reference", "batch_size")
+    if hasattr(data, "named_parameters") or hasattr(labels, "named_parameters"):
+        raise Error("evaluate() takes the data and its labels first. Pass the model as reference=.")
+    if isinstance(batch_size, bool) or not isinstance(batch_size, int) or batch_size < 1:
+        raise Error(f"batch_size must be a whole number of 1 or more, not {batch_size!r:.40}.")
+    task = workspace.task_of(bundle)
+    with progress.task("Evaluating"):
+        (examples, own), kind = task.load_data(_split_rows(data, bundle), labels if isinstance(labels, str) else None)
+        if not isinstance(labels, str | None):
+            own = None if labels is False else collect_labels(labels, len(examples))
+        job = Job(bundle, examples, kind, own, labels is None, batch_size, keywords)
+        engines = workspace.engines
+        graphs = Side("ONNX", engines.get(bundle), engines.get_single_file(bundle))
+        other = _find_reference_graphs(workspace, states, reference)
+        if other and other.engine and other.engine.bundle is bundle.inside:
+            job.warn("No step has changed this model, so it is compared with itself. Pass another as reference=.")
+        # The labels are checked first, since loading a PyTorch model takes a while.
+        evaluator = task.create_evaluator(job, graphs, other)
+        if other is None:
+            other = Side("PyTorch", model=workspace.load_reference(reference))
+        return run_evaluation(evaluator, graphs, other)
+
+
+def _split_rows(data: Any, bundle: Bundle) -> Any:
+    """Make an example of each row of one large batch, such as a tokenizer's output for all the texts."""
+    if not isinstance(data, Mapping) or not all(map(_has_rows, data.values())):
+        return data
+    inputs = (value for model in bundle.values() for value in model.graph.inputs if value.name in data)
+    # A plain file with a fixed first axis takes no single rows.
+    is_fixed = any(isinstance(size, int) and size > 1 for value in inputs for size in (dims_of(value) or [])[:1])
+    counts = set(map(len, data.values()))
+    if len(counts) != 1 or (is_fixed and not bundle.spec.is_exported):
+        return data
+    return [{name: each[row : row + 1] for name, each in data.items()} for row in range(counts.pop())]
+
+
+def _has_rows(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and (isinstance(value[0], list | tuple) or getattr(value[0], "ndim", 0) > 0)
+    return getattr(value, "ndim", 0) > 1
+
+
+def _find_reference_graphs(workspace: Workspace, states: Sequence[Bundle], reference: Any) -> Side | None:
+    """Return the graphs to compare with, or `None` if that is a PyTorch model."""
+    bundle = states[-1]
+    task_type, has_pytorch_model = find_task_type(bundle), workspace.task_of(bundle).has_pytorch_model
+    if reference is None:
+        if has_pytorch_model and workspace.has_reference:
+            return None
+        # A step such as `extract` makes another kind of model, which is compared with its own first state.
+        number, other = next(each for each in enumerate(states) if find_task_type(each[1]) is task_type)
+        name = f"the graph after step {number}" if number else "the model as opened"
+    else:
+        name, other = "the reference", _open_bundle(reference)
+        if other is None and has_pytorch_model:
+            return None
+        if not has_pytorch_model:
+            other = Bundle(dict(open_graphs(reference) if other is None else other))
+        elif find_task_type(other) is not task_type or other.origin.task != bundle.origin.task:
+            raise Error("The reference is another kind of model. Pass a session or a saved folder of this one.")
+    options = workspace.engines.runtime_options
+    return Side(name, Engine(other.inside, options), Engine(other, options) if other.search else None)
+
+
+def _open_bundle(reference: Any) -> Any:
+    """Return the graphs of a session or of a folder that nbtools saved, and otherwise `None`."""
+    if isinstance(bundle := getattr(reference, "bundle", reference), Bundle):
+        return bundle
+    if isinstance(reference, str | os.PathLike) and os.path.isdir(os.path.expanduser(reference)):  # noqa: PTH111, PTH112
+        folder = Path(reference).expanduser()
+        return load_bundle(folder).bundle if find_manifest(folder) else None
+    return None
