@@ -28,6 +28,11 @@ def to_json(document: object, version: int) -> bytes:
 
 def read_document(file: Path, kind: type[T], newest: int) -> T:
     """Read `file` as the dataclass `kind`. Refuse a format version above `newest`."""
+    return read_versioned_document(file, kind, newest)[0]
+
+
+def read_versioned_document(file: Path, kind: type[T], newest: int) -> tuple[T, int]:
+    """As `read_document`, and also return the file's format version, for a migration."""
     what = kind.__name__.lower()
     fields = parse_json(_read_bytes(file, what), file, object_pairs_hook=_refuse_repeated_keys)
     if not isinstance(fields, dict) or "format" not in fields:
@@ -37,7 +42,7 @@ def read_document(file: Path, kind: type[T], newest: int) -> T:
     if version > newest:
         raise Error(f"{file} has format {version}, and this nbtools reads up to format {newest}. Upgrade nbtools.")
     try:
-        return TypeAdapter(kind).validate_python(fields)
+        return TypeAdapter(kind).validate_python(fields), version
     except ValidationError as error:
         # A misspelt key is also a missing one, and says more.
         fault = min(error.errors(), key=lambda fault: fault["type"] == "missing")

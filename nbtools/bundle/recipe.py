@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,9 +14,9 @@ from pydantic import ConfigDict, model_serializer
 from nbtools.base.display import Displayable
 from nbtools.base.errors import Error, explain_errors
 from nbtools.base.paths import OverwriteError, as_path, validate_overwrite, write_atomically
-from nbtools.bundle.documents import read_document, to_json
+from nbtools.bundle.documents import read_versioned_document, to_json
 
-FORMAT = 1
+FORMAT = 2
 RECIPE = "recipe.json"
 MANIFEST = "nbtools.json"
 
@@ -56,9 +56,9 @@ class Recipe(Displayable):
 
     @classmethod
     def load(cls, file: str | os.PathLike[str]) -> Recipe:
-        """Read a recipe from a file, or from a saved folder."""
+        """Read a recipe from a file, or from a saved folder. One of an older format keeps its meaning."""
         path = as_path(file, "recipe")
-        return read_document(path / RECIPE if path.is_dir() else path, cls, FORMAT)
+        return _migrate(*read_versioned_document(path / RECIPE if path.is_dir() else path, cls, FORMAT))
 
     def save(self, file: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the recipe as JSON, all or nothing.
@@ -90,7 +90,7 @@ class Recipe(Displayable):
     def _find_loss(self, file: Path, content: bytes) -> str | None:
         """Say what overwriting `file` would lose, as the end of a sentence; `None` if nothing."""
         try:
-            earlier = read_document(file, Recipe, FORMAT)
+            earlier, version = read_versioned_document(file, Recipe, FORMAT)
         except Error:
             return "is no recipe"
         if (found := file.read_bytes()) == content:
@@ -99,8 +99,24 @@ class Recipe(Displayable):
             return "records the steps of the model that is saved beside it"
         if found in self._known_files:
             return None
-        if to_json(Recipe(self.steps[: len(earlier.steps)]), FORMAT) == found:
-            return None
-        if found != to_json(earlier, FORMAT):
+        if found != to_json(earlier, version):
             return "was written or edited by hand"
+        start = to_json(Recipe(self.steps[: len(earlier.steps)]), FORMAT)
+        # The steps may be the file's after a replay, or those of the program that wrote the file.
+        if start in (to_json(_migrate(earlier, version), FORMAT), to_json(earlier, FORMAT)):
+            return None
         return f"holds other steps: {', '.join(map(str, earlier.steps))}"
+
+
+def _migrate(recipe: Recipe, version: int) -> Recipe:
+    return recipe if version == FORMAT else Recipe(tuple(map(_pin_defaults_of_format_1, recipe.steps)))
+
+
+def _pin_defaults_of_format_1(step: RecipeStep) -> RecipeStep:
+    """Spell out each default that has changed since, because a recipe stores only the parameters that were given."""
+    given = step.parameters
+    if step.surgery == "quantize_weights":
+        return replace(step, parameters={"bits": 4, **given, "compact_scales": given.get("compact_scales", False)})
+    if step.surgery == "quantize_dynamic" and given.get("exclude") is None and given.get("blockwise") is None:
+        return replace(step, parameters={**given, "exclude": []})
+    return step

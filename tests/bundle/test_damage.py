@@ -103,7 +103,7 @@ def test_a_recipe_as_editors_save_it_reads_the_same(encoding, newline, tmp_path)
         (": 1", ":\N{NO-BREAK SPACE}1", r"line 2.*\\xa0"),
         ("]\n}", "]", "ends too soon"),
         ('"pré"', '"a", "name": "b"', "'name' is there twice"),
-        ('"format": 1,', "", 'starts with {"format": 1'),
+        ('"format": 1,', "", 'starts with {"format": 2'),
         (": 1", ': "1"', "format '1'.*plain whole number"),
         ('"steps"', '"step"', "at step: no such key"),
         ('"parameters"', '"params"', r"steps\.0\.params: no such key"),
