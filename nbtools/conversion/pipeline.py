@@ -13,6 +13,7 @@ import torch
 
 from nbtools.base import progress
 from nbtools.base.errors import Error, explain_errors
+from nbtools.base.interpreter import call_with_reserved_stack, pause_garbage_collection
 from nbtools.bundle.bundle import Bundle, ExportRecord, PatchUse
 from nbtools.conversion.family import Family, collect_family_options
 from nbtools.conversion.loading.model import LoadedModel, check_source, load
@@ -164,7 +165,7 @@ class Pipeline:
         started = time.perf_counter()
         try:
             with _enter_stage(stage.name):
-                result = self._work[stage.name]()
+                result = call_with_reserved_stack(self._work[stage.name])
         except Error as error:
             self._ran[stage.name] = replace(stage, status="failed", error=error)
             raise
@@ -219,6 +220,7 @@ class Pipeline:
             for part in self.result("plan").parts:
                 FlatModel(self._model, part).run(build_inputs(part, part.traced))
 
+    @pause_garbage_collection()
     def _capture(self) -> dict[str, Captured]:
         """Trace the patched model with torch.export."""
         captured = {}
@@ -240,6 +242,7 @@ class Pipeline:
         self.patches.hits = hits
         return captured
 
+    @pause_garbage_collection()
     def _translate(self) -> Bundle:
         """Turn the captured program into raw ONNX."""
         graphs, notes = {}, []

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import pkgutil
 import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import repeat
 from types import MethodType, ModuleType
 from typing import Any
 
@@ -128,7 +130,9 @@ def _rebind_everywhere(old: object, new: object) -> None:
         if isinstance(module, ModuleType):
             # Read past `__getattribute__`, which would make a lazy module load.
             names = object.__getattribute__(module, "__dict__")
-            names.update({name: new for name, value in list(names.items()) if value is old})
+            # Thousands of modules are loaded, and this rules one out without a loop in Python.
+            if any(map(operator.is_, names.values(), repeat(old))):
+                names.update({name: new for name, value in list(names.items()) if value is old})
 
 
 def _bind_like_original(owner: object, attribute: str, function: Callable[..., Any], declared: object) -> object:

@@ -83,6 +83,21 @@ def test_the_fake_tensor_cache_can_be_disabled():
         assert not torch._subclasses.FakeTensorMode().cache_enabled
 
 
+def test_a_trace_with_less_metadata_has_the_same_stack_traces_and_no_memory_formats(monkeypatch):
+    def trace():
+        graph = torch.export.export(torch.nn.Sequential(Scale()), (torch.ones(2, 3),), strict=False).graph
+        return find_node(graph, aten.relu.default).meta
+
+    usual, summaries, summarize = trace(), [], torch_export._summarize_forward_frames
+    monkeypatch.setattr(torch_export, "_summarize_forward_frames", lambda: summaries.append(1) or summarize())
+    with torch_export.record_less_metadata():
+        less = trace()
+    assert summaries
+    assert less["stack_trace"] == usual["stack_trace"]
+    assert ".view(-1).relu()" in less["stack_trace"]
+    assert (usual["tensor_meta"].memory_format, less["tensor_meta"].memory_format) == (torch.contiguous_format, None)
+
+
 def test_an_item_is_set_past_a_patch():
     tensor = torch.zeros(2)
     with apply_patches([Patch("torch.Tensor.__setitem__", lambda *_: None, "It ignores every write.")]):

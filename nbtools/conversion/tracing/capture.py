@@ -11,7 +11,7 @@ import sympy
 import torch
 
 from nbtools.base.errors import Error
-from nbtools.compat.torch_export import disable_fake_tensor_cache
+from nbtools.compat.torch_export import disable_fake_tensor_cache, record_less_metadata
 from nbtools.conversion.plan import PartPlan, build_inputs
 from nbtools.conversion.quiet import quiet
 from nbtools.conversion.source_location import track_modules
@@ -67,6 +67,7 @@ def capture(model: torch.nn.Module, part: PartPlan, decisions: Sequence[CopyDeci
         quiet("torch.fx.experimental.symbolic_shapes"),
         # With so few blocks the cache is hardly ever hit, and filling it takes two fifths of the time.
         disable_fake_tensor_cache(),
+        record_less_metadata(),
         use_real_tensors(part),
         keep_int_symbolic(model) if part.reads_sizes_from_values else nullcontext(),
         torch.no_grad(),

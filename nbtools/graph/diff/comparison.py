@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
 
 import onnx_ir as ir
 
+from nbtools.base.interpreter import pause_garbage_collection
 from nbtools.base.wording import format_count
 from nbtools.graph.analysis.generation_nodes import SEARCH_OPERATORS
 from nbtools.graph.diff.edits import (
@@ -37,25 +36,13 @@ def compare(before: Graphs, after: Graphs) -> Diff:
     if _is_new_search(before, after):
         return _compare_with_single_file(before, after)
     old = dict(zip(after, before.values(), strict=True)) if len(before) == len(after) == 1 else dict(before)
-    with _pause_garbage_collection():
+    with pause_garbage_collection():
         changes = [
             replace(change, part=part)
             for part in old | dict(after)
             for change in _compare_part(part, old.get(part), after.get(part))
         ]
     return Diff(before, after, changes)
-
-
-@contextmanager
-def _pause_garbage_collection() -> Iterator[None]:
-    """Pause the collector: a comparison keeps its many small objects to the end, so collecting frees nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _compare_part(part: str, old: ir.Model | None, new: ir.Model | None) -> Iterator[Change]:
