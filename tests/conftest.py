@@ -1,16 +1,24 @@
+import gc
 import os
 import signal
+from functools import partial, wraps
 from importlib.metadata import version
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from nbtools import Error
+from nbtools.base.interpreter import call_with_reserved_stack
 
 # The families come early, since they make the exports that the others share.
 _SLOW = ("test_notebooks", "families/", "test_wheel", "surgery/test_registry", "browser/", "docs/")
 _SHORT = ("session/", "widgets/", "generation/", "runtime/", "bundle/", "graph/", "render/", "patching/", "base/")
 _ORDER = (*_SLOW, "", *_SHORT)
+# With Python's default of 700, a seventh of the tests' time goes to the garbage collector.
+_OBJECTS_PER_COLLECTION = 100_000
+_MOST_GARBAGE_BYTES = 500e6
 
 
 def pytest_addoption(parser):
@@ -23,6 +31,7 @@ def pytest_configure(config):
     """The workers inherit the variable, and so share their exports."""
     # A shell ignores Ctrl-C for a background job and its children, and the tests of interrupts would wait for ever.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     if "NBTOOLS_TEST_EXPORTS" not in os.environ:
         folder = TemporaryDirectory(prefix="nbtools-exports-")
         config.add_cleanup(folder.cleanup)
@@ -35,6 +44,22 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=[item for item in items if not _is_quick(item)])
         items[:] = filter(_is_quick, items)
     items.sort(key=_rank)
+
+
+def pytest_collection_finish():
+    """The imported modules stay to the end, so the garbage collector need not look at them again."""
+    gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Under pytest's own frames, a test is deep enough to gain from a reserved stack."""
+    test = pyfuncitem.obj
+    pyfuncitem.obj = wraps(test)(lambda **arguments: call_with_reserved_stack(partial(test, **arguments)))
+    try:
+        return (yield)
+    finally:
+        pyfuncitem.obj = test
 
 
 @pytest.hookimpl(wrapper=True)
@@ -70,6 +95,22 @@ def browser():
         (pytest.fail if "CI" in os.environ else pytest.skip)("The browser tests need chromium on PATH.")
     with chromium() as launched:
         yield launched
+
+
+@pytest.fixture(scope="session")
+def _memory():
+    """The least that the process has held since it last collected its garbage."""
+    return SimpleNamespace(lowest=psutil.Process().memory_info().rss)
+
+
+@pytest.fixture(autouse=True)
+def _collect_large_garbage(_memory):
+    """The collector counts objects, not bytes, and would leave the weights of earlier tests in memory for long."""
+    process = psutil.Process()
+    if process.memory_info().rss > _memory.lowest + _MOST_GARBAGE_BYTES:
+        gc.collect()
+        _memory.lowest = process.memory_info().rss
+    _memory.lowest = min(_memory.lowest, process.memory_info().rss)
 
 
 @pytest.fixture(autouse=True)

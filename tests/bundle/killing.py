@@ -9,6 +9,7 @@ import shutil
 import signal
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import nbtools as nb
 from nbtools.graph.io import writing
@@ -28,6 +29,9 @@ def die_at(moment):
 def main(start, later, copies, target="onnxruntime", most_embedded_bytes=writing.MOST_EMBEDDED_BYTES):
     writing.MOST_EMBEDDED_BYTES = int(most_embedded_bytes)
     session = nb.load(later)
+    # One whole save imports and builds what each child would otherwise have to.
+    with TemporaryDirectory() as scratch:
+        session.save(shutil.copytree(start, Path(scratch, "copy")), target=target, overwrite=True)
     for moment in itertools.count():
         folder = shutil.copytree(start, Path(copies, f"{moment:03}"))
         if not (child := os.fork()):

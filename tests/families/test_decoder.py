@@ -10,6 +10,7 @@ import transformers
 
 import nbtools as nb
 from nbtools.models.common.tiny import build_tiny_decoder
+from tests.checkpoints import real_export
 from tests.models import assert_close, batch, exported, logits_of, size_of
 
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -60,9 +61,7 @@ def test_an_architecture_that_it_has_never_heard_of(model_type, settings, note):
 
 @pytest.fixture(scope="module")
 def distilgpt2():
-    export = nb.stepwise(DISTILGPT2)
-    export.finish()
-    return export
+    return real_export(DISTILGPT2)
 
 
 @pytest.mark.hub
@@ -120,7 +119,7 @@ class TestDistilgpt2:
 
 @pytest.mark.hub
 def test_smollm2_answers_through_its_chat_template():
-    export = nb.stepwise("HuggingFaceTB/SmolLM2-135M-Instruct")
+    export = real_export("HuggingFaceTB/SmolLM2-135M-Instruct")
     session, messages = export.finish(), [{"role": "user", "content": "What is the capital of France?"}]
     session.optimize()
     prompt = session.processor.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")

@@ -9,15 +9,15 @@ from nbtools.conversion.verification.checks import FOR_A_FEW_RUNS
 from nbtools.data.samples import sample_images
 from nbtools.models.sentence_embedding.verification import verify_encode
 from nbtools.runtime.engine import Engine
+from tests.checkpoints import real_session
 from tests.models import assert_close, exported, fingerprint
 
 TEXTS = ["Hello world", "A sentence that is a good deal longer than the first one."]
 
 
 @pytest.mark.hub
-def test_minilm_gives_the_known_embedding_alone_and_in_a_padded_batch(tmp_path):
-    nb.export("sentence-transformers/all-MiniLM-L6-v2").save(tmp_path)
-    session = nb.load(tmp_path)
+def test_minilm_gives_the_known_embedding_alone_and_in_a_padded_batch():
+    session = real_session("sentence-transformers/all-MiniLM-L6-v2")
     for texts in (TEXTS[:1], TEXTS):
         embeddings = session.run(**session.processor(texts, padding=True))["sentence_embedding"]
         assert embeddings.shape == (len(texts), 384)

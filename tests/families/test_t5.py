@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import nbtools as nb
-from tests.checkpoints import real_session
+from tests.checkpoints import real_export, real_session
 from tests.models import assert_close, batch, exported, logits_of, size_of, source_for
 
 H = "translate English to German: The house is wonderful."
@@ -42,7 +42,7 @@ def test_a_gated_t5_whose_decoder_is_deeper_than_its_encoder():
 
 @pytest.mark.hub
 def test_t5_small_with_and_without_padding_at_the_size_of_its_checkpoint(tmp_path):
-    export = nb.stepwise("google-t5/t5-small")
+    export = real_export("google-t5/t5-small")
     session = export.finish()
     padded = session.processor(H, padding="max_length", max_length=64, return_tensors="np")
     for inputs in (H, padded):

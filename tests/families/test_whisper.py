@@ -11,6 +11,7 @@ import nbtools as nb
 from nbtools import surgery as S
 from nbtools.generation import adapter
 from nbtools.models.whisper.generator import WhisperAdapter
+from tests.checkpoints import real_export
 from tests.models import exported, fingerprint
 from tests.speech import spoken
 
@@ -114,9 +115,7 @@ def speak(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def whisper_tiny():
-    export = nb.stepwise("openai/whisper-tiny")
-    export.finish()
-    return export
+    return real_export("openai/whisper-tiny")
 
 
 def at_16_khz(file):

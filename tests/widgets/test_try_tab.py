@@ -5,6 +5,7 @@ from PIL import Image
 
 import nbtools as nb
 from nbtools import surgery as S
+from tests.checkpoints import real_session
 from tests.models import exported
 from tests.speech import spoken
 
@@ -72,7 +73,7 @@ def test_a_prompt_is_asked_about_the_pictures(mouse_on, tmp_path):
 def test_whisper_gives_the_whole_of_a_long_recording_by_default(mouse_on, tmp_path):
     file = spoken(LONG_SPEECH, tmp_path / "talk.wav")
     assert soundfile.info(file).duration > 32
-    mouse = mouse_on(nb.widgets.parity_explorer(nb.export("openai/whisper-tiny")))
+    mouse = mouse_on(nb.widgets.parity_explorer(real_session("openai/whisper-tiny")))
     mouse.type("prompts", str(file))
     mouse.click("Generate")
     assert all(word in mouse.text.lower() for word in ("morning", "winter", "summer", "village", "evening"))
