@@ -31,6 +31,7 @@ from nbtools.surgery.kv_cache.split_prefill import split_prefill
 from nbtools.surgery.kv_cache.static_cache import static_cache
 from nbtools.surgery.quantization.quantize_dynamic import quantize_dynamic
 from nbtools.surgery.quantization.quantize_weights import quantize_weights
+from nbtools.surgery.quantization.static.surgery import quantize_static
 from nbtools.surgery.quantization.to_float16 import to_float16
 
 __all__ = [
@@ -62,6 +63,7 @@ __all__ = [
     "pack_qkv",
     "pad_vocab",
     "quantize_dynamic",
+    "quantize_static",
     "quantize_weights",
     "remove_node",
     "rename",

@@ -37,6 +37,7 @@ output_cross_attention -    -     -        -   -      yes yes       yes     -   
 pack_qkv               -    yes   yes      yes -      yes yes       yes     yes  -      yes      yes      -
 pad_vocab              yes  yes   yes      yes yes    yes yes       yes     -    -      -        -        yes
 quantize_dynamic       yes  yes   yes      yes yes    yes yes       yes     yes  yes    yes      yes      yes
+quantize_static        yes  yes   yes      yes yes    yes yes       yes     yes  yes    yes      yes      yes
 quantize_weights       yes  yes   yes      yes yes    yes yes       yes     yes  yes    yes      yes      yes
 share_weights          -    -     -        -   -      -   -         -       -    -      -        -        -
 shared_buffer          yes  yes   yes      yes yes    yes refused   yes     -    -      -        -        refused

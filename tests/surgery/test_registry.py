@@ -12,13 +12,14 @@ from collections import Counter
 import numpy as np
 import onnx_ir as ir
 import pytest
+import torch
 
 import nbtools as nb
 from nbtools import surgery as S
 from nbtools.graph.provenance import module_of, step_of
 from nbtools.models.registry import create_task
 from nbtools.surgery.definition import SURGERIES
-from tests.models import FORWARD, TINY, exported, prompts_for
+from tests.models import FORWARD, TINY, batch, exported, prompts_for, source_for
 from tests.surgery.applicability import (
     BUILT_IN,
     EDITS_BY_NAME,
@@ -42,10 +43,20 @@ def call_with_defaults(definition, session):
     """Create the surgery with its defaults. One that needs a module gets the first graph's last one with a product."""
     if not definition.required:
         return definition()
+    if definition.required == ["calibration"]:
+        return definition(draw_calibration(session))
     assert definition in (S.extract, S.expose), f"Say here what {definition.name} is to be called with."
     graph = next(iter(session.bundle.values())).graph
     modules = [module_of(node) for node in graph if node.op_type in ("MatMul", "Gemm", "Conv")]
     return definition([module for module in modules if module][-1])
+
+
+def draw_calibration(session):
+    if session.task.input_kind == "text":
+        return [batch(8, 8)]
+    if session.task.input_kind == "audio":
+        return [source_for(nb.tiny("whisper"), 4)]
+    return [{"pixel_values": torch.randn(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))}]
 
 
 def assert_refuses(session, surgery):
@@ -169,11 +180,11 @@ def test_explains_zero_matches_in_a_file_from_another_tool(definition, tmp_path)
     text = '<ir_version: 10, opset_import: ["": 18]> g (int32[2] x) => (int32[2] y) { y = Neg(x) }'
     ir.save(ir.from_onnx_text(text), tmp_path / "neg.onnx")
     session = nb.load(tmp_path / "neg.onnx")
-    if definition.required:
+    if definition.required and definition is not S.quantize_static:
         with pytest.raises(nb.Error, match="module"):
             session.preview(definition("encoder"))
         return
-    step = session.preview(definition())
+    step = session.preview(definition([{"x": [1, 2]}] * 4) if definition.required else definition())
     assert not step.diff
     assert "0 of 1" in str(step)
     assert step.skipped[0].reason

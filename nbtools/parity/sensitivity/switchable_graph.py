@@ -25,7 +25,10 @@ from nbtools.graph.values import large_weights, name_of
 from nbtools.graph.weights import Contents, bodies_of
 from nbtools.runtime.probe import SwitchableEngine
 from nbtools.runtime.runner import RuntimeOptions
+from nbtools.surgery.hand_edits.convert_opset import convert_opset
+from nbtools.surgery.perform import perform
 from nbtools.surgery.quantization.selection import get_module_label
+from nbtools.surgery.quantization.static.node_units import LAYERS
 
 SWITCHES = "nbtools_switches"
 
@@ -101,14 +104,22 @@ class _SwitchBuilder:
             if value not in copies:
                 outer = scope[name_of(value)]
                 copies[value] = outer if outer.dtype == value.dtype else convert(outer, outer.dtype, value.dtype)
+                if is_quantized and (pair := _find_quantization_pair(value)):
+                    # The module before this one may be in its float form, and this one still reads 8 bits.
+                    for each in pair:
+                        copies[value] = repeat(each, [copies[value], *(x and resolve(x) for x in each.inputs[1:])])[0]
             return copies[value]
 
+        def repeat(node: ir.Node, inputs: Sequence[ir.Value | None]) -> list[ir.Value]:
+            outputs = [ir.Value(name=next(self._names) if value.name else "") for value in node.outputs]
+            nodes.append(ir.Node(node.domain, node.op_type, inputs, list(node.attributes.values()), outputs=outputs))
+            return outputs
+
+        is_quantized = any(node.op_type == "DequantizeLinear" for node in form_nodes)
         for node in form_nodes:
             if bodies_of(node):
                 raise Error(f"blame() cannot take this step apart, since it replaced an {node.op_type} as a whole.")
-            inputs = [value and resolve(value) for value in node.inputs]
-            outputs = [ir.Value(name=next(self._names) if value.name else "") for value in node.outputs]
-            nodes.append(ir.Node(node.domain, node.op_type, inputs, list(node.attributes.values()), outputs=outputs))
+            outputs = repeat(node, [value and resolve(value) for value in node.inputs])
             copies.update(zip(node.outputs, outputs, strict=True))
         result = scope[name_of(end)]
         convert(copies[end], end.dtype, result.dtype).type = result.type
@@ -125,6 +136,16 @@ class _SwitchBuilder:
             self._weights[number] = ir.val(own.name, const_value=own)
             self._model.graph.register_initializer(self._weights[number])
         return self._weights[number]
+
+
+def _find_quantization_pair(value: ir.Value) -> tuple[ir.Node, ...]:
+    """Return the `QuantizeLinear` and `DequantizeLinear` that round `value` to a fixed grid, if it comes from those."""
+    second = value.producer()
+    first = second.inputs[0].producer() if second and second.inputs and second.inputs[0] else None
+    if first is None or second is None or (first.op_type, second.op_type) != ("QuantizeLinear", "DequantizeLinear"):
+        return ()
+    is_fixed = all(_get_constant(each) is not None for each in (*first.inputs[1:], *second.inputs[1:]))
+    return (first, second) if is_fixed else ()
 
 
 def _build_branch(nodes: list[ir.Node]) -> ir.Graph:
@@ -154,6 +175,7 @@ class SwitchableGraph:
     """
 
     def __init__(self, forms: Sequence[Bundle], runtime_options: RuntimeOptions) -> None:
+        forms = _align_opsets(forms)
         self._contents = Contents()
         self.weights: dict[str, list[WeightSizes]] = {}
         """For each module that differs between the forms, the weights of each form."""
@@ -211,7 +233,9 @@ class SwitchableGraph:
         if len({computation.signature for computation in computations}) == 1:
             self._common_weights |= computations[0].weights
             return None
-        module = get_module_label(computations[0].nodes[-1])
+        # A layer that has absorbed its batch norm and its activation is known by its own module, and not by theirs.
+        nodes = computations[0].nodes
+        module = get_module_label(next((node for node in reversed(nodes) if node.op_type in LAYERS), nodes[-1]))
         for weights, computation in zip(
             self.weights.setdefault(module, [{} for _ in computations]), computations, strict=True
         ):
@@ -248,6 +272,15 @@ class SwitchableGraph:
 
         last = visit(end)
         return _Computation(list(indices), (tuple(steps), last), weights)
+
+
+def _align_opsets(forms: Sequence[Bundle]) -> list[Bundle]:
+    """Convert the forms to the newest opset among them, since a step may have raised it, and a graph has only one."""
+    opsets = [max(model.opset_imports.get("", 0) for model in form.values()) for form in forms]
+    return [
+        form if opset == max(opsets) else perform(convert_opset(max(opsets)), form).bundle
+        for form, opset in zip(forms, opsets, strict=True)
+    ]
 
 
 def _find_meeting_points(graph: ir.Graph) -> dict[str, ir.Value]:
