@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -18,9 +18,11 @@ from nbtools.graph.analysis.dtypes import get_formal_parameter, get_schema
 from nbtools.graph.cutting import find_dependents, find_sources
 from nbtools.graph.provenance import module_of
 from nbtools.graph.values import name_of, required_inputs
+from nbtools.graph.view.hosts import FormField
 from nbtools.graph.view.index import GraphIndex
 from nbtools.graph.weights import dtype_name, literal_of
 from nbtools.session.revision import Revision, find_exclusions
+from nbtools.session.state import EditableSession
 from nbtools.session.step import Step
 from nbtools.surgery.hand_edits import lookup, operators
 from nbtools.surgery.hand_edits.arguments import DTYPES
@@ -28,33 +30,10 @@ from nbtools.surgery.hand_edits.interface import PORT_DTYPES, list_port_names
 from nbtools.surgery.hand_edits.nodes import count_input_slots, find_removal_obstacle, list_enclosing_graphs
 from nbtools.surgery.hand_edits.propagation import describe_value
 
-if TYPE_CHECKING:
-    from nbtools.session.session import Session
-
 Texts = Mapping[str, str]
 
 _MAX_SHOWN_VALUES = 64
 _TEXT_TYPES = (ir.AttributeType.STRING,)
-
-
-@dataclass(frozen=True)
-class EditField:
-    """A text field of an edit's form.
-
-    Attributes:
-        value: What it holds at first: the current value, where there is one.
-        choices: If set, it is a menu of these.
-        completes: The kinds of name that it takes: `"value"` or `"operator"`.
-        candidates: The names of those kinds that may stand here.
-    """
-
-    name: str
-    label: str
-    value: str = ""
-    placeholder: str = ""
-    choices: Sequence[str] = ()
-    completes: Sequence[str] = ()
-    candidates: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -70,7 +49,7 @@ class EditForm:
     kind: str
     title: str
     help: str
-    fields: Sequence[EditField]
+    fields: Sequence[FormField]
     read: Callable[[Texts], S.Surgery | str]
 
     def build(self, texts: Texts) -> S.Surgery | str:
@@ -85,7 +64,7 @@ class EditForm:
         others = {name: value for name, value in edit.parameters.items() if name not in edit.definition.required}
         return f"s.apply({format_call(f'S.{edit.name}', *required, **others)})"
 
-    def preview(self, session: Session, texts: Texts) -> Step | Revision:
+    def preview(self, session: EditableSession, texts: Texts) -> Step | Revision:
         """Run the edit on a copy. The result has `.diff`, `.view()`, `.parity()` and `.notes`, and goes to `apply`."""
         edit = self.build(texts)
         return session.keep_in_float32(edit, preview=True) if isinstance(edit, str) else session.preview(edit)
@@ -170,7 +149,7 @@ class _FormBuilder:
         return next((name for name in names if name and known.get(name) == [node]), names[-1] or "")
 
     def _rename(self, name: str, title: str, in_part: Mapping[str, str]) -> EditForm:
-        field = EditField("name", "New name", name)
+        field = FormField("name", "New name", name)
         about = f"Give {name} another name."
         return EditForm(
             "rename", title, about, [field], lambda texts: S.rename({name: texts["name"].strip()}, **in_part)
@@ -182,7 +161,7 @@ class _FormBuilder:
                 "cast",
                 f"Cast{which}",
                 f"Give {value.name} another dtype. The graph computes as before.",
-                [EditField("dtype", "dtype", current, choices=PORT_DTYPES)],
+                [FormField("dtype", "dtype", current, choices=PORT_DTYPES)],
                 lambda texts: S.cast_ports({value.name: texts["dtype"]}, **in_part),
             )
 
@@ -220,7 +199,7 @@ class _FormBuilder:
             return S.set_attribute(node_name, name, value, **self._in_part)
 
         current = _format_attribute(node.attributes[name]) if name in node.attributes else ""
-        field = EditField("value", f"{name} ({kind.name.lower()})", current, "the default")
+        field = FormField("value", f"{name} ({kind.name.lower()})", current, "the default")
         return EditForm(
             "attribute", f"Set {name}", f"Change the attribute {name} of this {node.op_type}.", [field], read
         )
@@ -237,7 +216,7 @@ class _FormBuilder:
             return S.set_constant(name, parse_literal(texts["value"]), **self._in_part)
 
         label = describe_value(ir.val(name, tensor.dtype, ir.Shape(tensor.shape.numpy())))
-        field = EditField("value", label, _format_tensor(tensor), "a list, or one number to fill it with")
+        field = FormField("value", label, _format_tensor(tensor), "a list, or one number to fill it with")
         readers = f" {count} nodes read it." if (count := len(value.consumers())) > 1 else ""
         yield EditForm("constant", f"Set {name}", f"Replace the values of this constant.{readers}", [field], read)
 
@@ -254,11 +233,11 @@ class _FormBuilder:
 
         op_types = sorted(operators.list_operators(self._model))
         fields = [
-            EditField("op_type", "Operator", "", "such as Clip", completes=["operator"], candidates=op_types),
-            EditField(
+            FormField("op_type", "Operator", "", "such as Clip", completes=["operator"], candidates=op_types),
+            FormField(
                 "inputs", "Further inputs", "", "such as 0, 6", completes=["value"], candidates=list(self._values)
             ),
-            EditField("attributes", "Attributes", "", "such as axis=-1"),
+            FormField("attributes", "Attributes", "", "such as axis=-1"),
         ]
         return EditForm(
             "insert", f"Insert a node{which}", f"Insert a node between {name} and its readers.", fields, read
@@ -272,7 +251,7 @@ class _FormBuilder:
             current = node.inputs[index] if index < len(node.inputs) else None
             formal = f" ({get_formal_parameter(schema.inputs, index).name})" if schema and schema.inputs else ""
             text = "" if current is None else name_of(current)
-            field = EditField("value", "Value", text, "left out", completes=["value"], candidates=names)
+            field = FormField("value", "Value", text, "left out", completes=["value"], candidates=names)
 
             def read(texts: Texts, index: int = index) -> S.Surgery:
                 typed = texts["value"]
@@ -291,7 +270,7 @@ class _FormBuilder:
             about = f"Exclude it from {steps} and replay the later steps."
         else:
             return
-        field = EditField("name", "Node or module", names[0], choices=names)
+        field = FormField("name", "Node or module", names[0], choices=names)
         yield EditForm("float32", "Keep in float32", about, [field], lambda texts: texts["name"])
 
 

@@ -34,6 +34,7 @@ from nbtools.session.report import write_report
 from nbtools.session.revision import Revision, revise_for_float32
 from nbtools.session.saving import save_session, warn_of_failures
 from nbtools.session.step import History, Step
+from nbtools.session.view_editor import SessionEditor
 from nbtools.session.workspace import Workspace
 from nbtools.surgery.definition import Definition, Surgery, read_recipe
 from nbtools.targets import get_target
@@ -247,18 +248,22 @@ class Session(Displayable):
             before, after = states[start], states[-1 if end is None else end]
         return compare(before, after)
 
-    def view(self, module: str | None = None, *, node: str | None = None, part: str | None = None) -> View:
-        """Show the current graphs in Netron, with repeated blocks folded.
+    def view(
+        self, module: str | None = None, *, node: str | None = None, part: str | None = None, overlay: str | None = None
+    ) -> View:
+        """Show the current graphs in Netron, to search, run and edit them. Repeated blocks are folded.
 
         Args:
             module: The path of a module to open, such as `"transformer.h.0.mlp"`.
-            node: The name of a node to show with its neighbours.
+            node: The name of a node to select, and to show with its neighbours.
             part: Which graph to show, such as `"encoder"`, if there are several.
+            overlay: Colour the nodes by `"time"`, `"flops"`, `"bytes"`, `"range"` or `"error"`, on a built-in sample.
 
         Returns:
             A `View`, which displays itself in a notebook.
         """
-        return View(self.bundle, module, node=node, part=part)
+        editor = SessionEditor(self)
+        return View(self.bundle, module, node=node, part=part, overlay=overlay, inspector=self.inspector, editor=editor)
 
     def sizes(self) -> SizeAccount:
         """Account for the bytes of the weights.

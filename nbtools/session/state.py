@@ -1,4 +1,4 @@
-"""The part of a `Session` that saving and reports read, so that they need not import the class that calls them."""
+"""The parts of a `Session` that saving, reports and views use, so that they need not import the class that calls them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from nbtools.bundle.storage.manifest import FailedParity
 from nbtools.graph.diff import Diff
 from nbtools.graph.view import View
 from nbtools.parity.result import Parity
-from nbtools.session.step import History
+from nbtools.session.inspection import Inspector
+from nbtools.session.revision import Revision
+from nbtools.session.step import History, Step
+from nbtools.surgery import Surgery
 from nbtools.tasks.task import Task
 
 
@@ -41,3 +44,20 @@ class SessionState(Protocol):
     def diff(self) -> Diff: ...
 
     def view(self) -> View: ...
+
+
+class EditableSession(SessionState, Protocol):
+    """What the edits on a view's cards call."""
+
+    @property
+    def inspector(self) -> Inspector: ...
+
+    def preview(self, surgery: Surgery) -> Step: ...
+
+    def keep_in_float32(self, name: str, *, preview: bool) -> Revision: ...
+
+    def apply(self, surgery: Step | Revision) -> Step: ...
+
+    def undo(self) -> Step: ...
+
+    def redo(self) -> Step: ...

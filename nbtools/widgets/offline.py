@@ -78,11 +78,12 @@ class _PrerenderedViewer:
     def _record_overlays(self) -> dict[str, Any]:
         """Serialize the overlays that a view has computed, with their colours on each screen."""
         serializer, view = self._serializer, self._viewer
-        if not isinstance(view, View) or not view.overlays:
+        if not isinstance(view, View) or not (view.overlays or view.missing_overlays):
             return {}
         spots = {address: serializer.spots[address] for address in self._screens}
         return {
-            "choices": [(name, OVERLAY_LABELS[name]) for name in view.overlays],
+            "choices": [each for each in OVERLAY_LABELS.items() if each[0] in {*view.overlays, *view.missing_overlays}],
+            "missing": view.missing_overlays,
             "picked": view.overlay.name if view.overlay else None,
             "overlays": {name: serializer.overlay(overlay) for name, overlay in view.overlays.items()},
             "shadings": {

@@ -19,7 +19,8 @@ class FormField:
     Attributes:
         value: What it holds at first.
         choices: If set, it is a menu of these.
-        completes: The kinds of match whose names it takes, such as `"value"`.
+        completes: The kinds of name that it takes: `"value"` or `"operator"`.
+        candidates: The names of those kinds that may stand here.
     """
 
     name: str
@@ -28,6 +29,7 @@ class FormField:
     placeholder: str = ""
     choices: Sequence[str] = ()
     completes: Sequence[str] = ()
+    candidates: Sequence[str] = ()
 
 
 class Runner(Protocol):
@@ -42,7 +44,10 @@ class Runner(Protocol):
 
 
 class EditForm(Protocol):
-    """An edit that fits a node or a value."""
+    """An edit that fits a node, a value or a module. Several may be of one `kind`, such as `"attribute"`."""
+
+    @property
+    def kind(self) -> str: ...
 
     @property
     def title(self) -> str: ...
@@ -99,7 +104,8 @@ class Editor(Protocol):
     def follow_session(self) -> Editor:
         """Create the editor of the session's current state."""
 
-    def list_edits(self, part: str, target: ir.Node | ir.Value) -> Sequence[EditForm]: ...
+    def list_edits(self, part: str, target: ir.Node | ir.Value | str) -> Sequence[EditForm]:
+        """List the edits that fit a node, a value, or the module with this path."""
 
     def preview(self, form: Any, texts: Mapping[str, str]) -> EditPreview:
         """Run one of the listed edits on a copy. It raises an `Error` with the reason if the edit is refused."""

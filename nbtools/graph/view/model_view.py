@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import onnx_ir as ir
@@ -30,6 +30,7 @@ class View(Viewer):
         numbers: The step of a run whose values the cards show, or `None` before a run.
         overlay: What colours the nodes, or `None`.
         overlays: The overlays that have been computed from `numbers`, by name.
+        missing_overlays: For those that `compute_overlays` could not compute, the reason.
         inspector: What runs these graphs; `None` if the view cannot.
         editor: What edits the session that they belong to; `None` if there is no session.
         preview: The edit that has been previewed and not yet applied, or `None`.
@@ -51,6 +52,7 @@ class View(Viewer):
         self.numbers, self.inspector, self.editor = numbers, inspector, editor
         self.overlay: Overlay | None = None
         self.overlays: dict[str, Overlay] = {}
+        self.missing_overlays: dict[str, str] = {}
         self.preview: EditPreview | None = None
         self._call: _Call | None = None
         self._outdated: tuple[_Call, str | None] | None = None
@@ -114,6 +116,19 @@ class View(Viewer):
                 assert self.numbers is not None
                 self.overlays[name] = self.numbers.compute_overlay(name)
         return self.overlays[name]
+
+    def compute_overlays(self, names: Iterable[str], **kwargs: Any) -> None:
+        """Run the built-in sample with `kwargs`, and compute these overlays ahead, for a file that has no kernel."""
+        try:
+            self.run(**kwargs)
+        except Error as error:
+            self.missing_overlays = dict.fromkeys(names, str(error))
+            return
+        for name in names:
+            try:
+                self.compute_overlay(name)
+            except Error as error:
+                self.missing_overlays[name] = str(error)
 
     def set_preview(self, preview: EditPreview | None) -> None:
         """Show a previewed edit at the pane's place, or with `None` the graph again."""

@@ -57,6 +57,12 @@ def rank_matches(candidates: Iterable[Match], text: str) -> list[Match]:
     return [match for _, match in scored]
 
 
+def complete_name(names: Iterable[str], kind: Kind, text: str) -> list[Match]:
+    """Rank `names` as a search would. An empty text keeps them all."""
+    candidates = [Match(name, kind, "", "", name) for name in names]
+    return rank_matches(candidates, text) if text.strip() else candidates
+
+
 class _Query:
     """A search text. Case is ignored, `*` stands for a block's number, and words may come in any order."""
 

@@ -112,17 +112,11 @@ export class Card {
   }
 
   #showEditing({ outdated, edits, form, texts, code, obstacle, refusal }) {
-    const drawEdit = ({ title, current }, edit) =>
-      button("link", [title], () => this.#send({ edit }), { ariaCurrent: String(current), title });
     const follow = () => [
       element("div", "note", ["The session has changed since this view was made, and only its current graph can be edited."]),
       button("link", ["Show the current graph"], () => this.#act({ follow: true })),
     ];
-    const offer = () => [
-      element("div", "chips", edits.map(drawEdit)),
-      !edits.length && element("div", "note", ["No edit fits here. Open a folded box, and click one of its nodes."]),
-    ];
-    this.#draw("edits", outdated || edits, outdated ? follow : offer);
+    this.#draw("edits", outdated || edits, outdated ? follow : () => this.#drawEdits(edits));
     this.#draw("form", form && [this.#card.number, edits], () => [
       element("div", "note", [form.help]),
       ...form.fields.map((field) => this.#drawField(field, texts[field.name])),
@@ -137,6 +131,19 @@ export class Card {
     if (refusal) this.#parts.content.scrollTop = this.#parts.content.scrollHeight;
   }
 
+  // A button for each kind of edit, and a menu if there are several of the open kind.
+  #drawEdits(edits) {
+    if (!edits.length) return [element("div", "note", ["No edit fits here. Nodes, values and single modules have edits."])];
+    const open = edits.find(({ current }) => current)?.kind;
+    const chips = [...new Set(edits.map(({ kind }) => kind))].map((kind) => {
+      const pick = () => this.#send({ edit: edits.findIndex((edit) => edit.kind === kind) });
+      return button("link", [kind], pick, { ariaCurrent: String(kind === open) });
+    });
+    const options = edits.flatMap(({ kind, title, current }, at) => (kind === open ? [new Option(title, at, false, current)] : []));
+    const onchange = ({ target }) => this.#send({ edit: Number(target.value) });
+    return [element("div", "chips", chips), options.length > 1 && element("select", "input", options, { onchange, ariaLabel: open })];
+  }
+
   #drawField({ name, label, placeholder, choices, completes }, value) {
     if (choices.length) {
       const options = choices.map((choice) => new Option(choice, choice, false, choice === value));
@@ -148,7 +155,7 @@ export class Card {
       if (match) input.value = match.name;
       this.#sendForm(false);
     };
-    const completion = new Completion(input, (search) => this.#act({ search, kinds: completes }), pick);
+    const completion = new Completion(input, (complete) => this.#act({ complete, field: name }), pick);
     return element("div", "field", [element("span", "note", [label]), completion.root]);
   }
 

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -15,14 +15,17 @@ from nbtools.base.errors import Error
 from nbtools.graph.numbers.results import HeatMap, Histogram, Numbers, ValueSummary
 from nbtools.graph.view import View, Viewer
 from nbtools.graph.view.attributes import read_attribute
+from nbtools.graph.view.folding import FoldedModule
 from nbtools.graph.view.hosts import EditForm
 from nbtools.graph.view.readings import Reading, Subject, add_deviation, read_numbers
+from nbtools.graph.view.search import Kind, Match, complete_name
 from nbtools.graph.view.viewer import Selected
 from nbtools.render import to_html
 from nbtools.render.page import printable
 from nbtools.widgets.display import format_error
 from nbtools.widgets.netron.screens import Json, ScreenSerializer, format_token
 
+_EDIT_LABELS = {"cut": "Cut here", "float32": "Keep in float32"}
 _MAX_SUBJECTS = 24
 _OUTLIER_PERCENTILE = 99
 _card_numbers = itertools.count()
@@ -95,6 +98,11 @@ class Card:
         self.edit, self.refusal = self._list_edits()[position], ""
         self.texts = {each.name: each.value for each in self.edit.fields}
 
+    def complete_field(self, name: str, text: str) -> list[Match]:
+        """List the names that may stand in a field of the open form, best first."""
+        fields = [each for each in (self.edit.fields if self.edit else ()) if each.name == name and each.completes]
+        return complete_name(fields[0].candidates, cast(Kind, fields[0].completes[0]), text) if fields else []
+
     def serialize(self, screens: ScreenSerializer) -> Json:
         """Serialize the card with the contents of its open tab."""
         viewer, details = self.viewer, self.viewer.selection
@@ -128,22 +136,32 @@ class Card:
         ]
 
     def _list_edits(self) -> Sequence[EditForm]:
-        view, target = self.viewer, self._node if self.selected.value is None else self.selected.value
-        if self._edits is None and isinstance(view, View) and view.editor and target is not None:
-            self._edits = view.editor.list_edits(view.region.part, target)
+        view, box = self.viewer, self.selected.box
+        if self._edits is None and isinstance(view, View) and view.editor:
+            target: ir.Value | ir.Node | str | None = self.selected.value or self._node
+            if target is None and box and isinstance(fold := box.content, FoldedModule):
+                target = fold.name if fold.name in view.sides[0].get_index(view.region.part).module_paths else None
+            self._edits = () if target is None else view.editor.list_edits(view.region.part, target)
         return self._edits or ()
 
     def _serialize_edits(self) -> Json:
         if isinstance(self.viewer, View) and self.viewer.editor and not self.viewer.editor.is_current:
             return {"outdated": True}
-        edits = [{"title": printable(each.title), "current": each is self.edit} for each in self._list_edits()]
+        edits = [
+            {
+                "kind": _EDIT_LABELS.get(each.kind, each.kind.capitalize()),
+                "title": printable(each.title),
+                "current": each is self.edit,
+            }
+            for each in self._list_edits()
+        ]
         if (edit := self.edit) is None:
             return {"edits": edits}
         try:
             code, obstacle = edit.write_code(self.texts), ""
         except Error as error:
             code, obstacle = "", format_error(error)
-        form = {"help": edit.help, "fields": [asdict(each) for each in edit.fields]}
+        form = {"help": printable(edit.help), "fields": [vars(each) | {"candidates": ()} for each in edit.fields]}
         state = {"texts": self.texts, "code": printable(code), "obstacle": obstacle, "refusal": self.refusal}
         return {"edits": edits, "form": form, **state}
 

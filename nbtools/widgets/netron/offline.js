@@ -3,7 +3,7 @@ import { Viewer, unpack } from "./viewer.js";
 
 const embedded = (element) => unpack(Uint8Array.from(atob(element.textContent), (letter) => letter.charCodeAt(0)));
 
-function play(host, netron, { start, screens, cards, html, choices, overlays, shadings, picked, modules }) {
+function play(host, netron, { start, screens, cards, html, choices, missing, overlays, shadings, picked, modules }) {
   const visited = [start];
   const isIncluded = (link) => link.to in screens;
   const showOverlay = () => {
@@ -23,7 +23,8 @@ function play(host, netron, { start, screens, cards, html, choices, overlays, sh
       const card = cards[action.at].find((one) => one.pane === action.pane && isClicked(one));
       viewer.showCard(card && { ...card, html: html[card.html], links: card.links.filter(isIncluded) });
     } else if ("overlay" in action) {
-      picked = action.overlay;
+      if (missing[action.overlay]) viewer.showError(missing[action.overlay]);
+      else picked = action.overlay;
       showOverlay();
     } else if (action.back) {
       visited.pop();

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,19 +9,19 @@ import numpy as np
 
 from nbtools.base.errors import Error, explain_errors
 from nbtools.base.paths import as_path
+from nbtools.base.python_source import parse_keywords, parse_literal
 from nbtools.data.chats import MEDIA_KEYWORDS
 from nbtools.graph.view.hosts import FormField
 from nbtools.tasks.task import Task
 
 _LABELS = {"text": "Prompt", "audio": "Audio file", "image": "Image file"}
-_ARRAYS = "x=[[1, 2]], or an .npz file"
 _NEW_TOKENS = 8
 
 
 def list_run_fields(task: Task) -> list[FormField]:
     """List the fields that this kind of model needs."""
     if task.input_kind is None:
-        return [FormField("inputs", "Inputs", placeholder=f"{_ARRAYS}; empty for dummy inputs")]
+        return [FormField("inputs", "Inputs", placeholder="x=[[1, 2]] or an .npz file; empty for dummy inputs")]
     fields = [FormField("inputs", _LABELS[task.input_kind], placeholder="Empty for a built-in sample")]
     if task.media_kind:
         fields.append(FormField("media", _LABELS[task.media_kind]))
@@ -53,12 +52,6 @@ def _read_arrays(text: str) -> dict[str, Any]:
     if text.endswith(".npz"):
         with explain_errors(f"Cannot read {text}", "Write it with np.savez."), np.load(as_path(text, "file")) as arrays:
             return dict(arrays)
-    refusal = Error(f"The inputs cannot be read. Write {_ARRAYS}. Other names go in a dict: {{'x.1': [1, 2]}}.")
-    try:
-        call = ast.parse(f"f(**{text})" if text.startswith("{") else f"f({text})", mode="eval").body
-        if not isinstance(call, ast.Call) or call.args:
-            raise refusal
-        given = [(each.arg, ast.literal_eval(each.value)) for each in call.keywords]
-        return {name: array for key, value in given for name, array in ({key: value} if key else dict(value)).items()}
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError) as error:
-        raise refusal from error
+    if isinstance(named := parse_literal(text), dict):
+        return named
+    return parse_keywords("The input", text, "x=[[1, 2]], or {'x.1': [[1, 2]]} for any name, or an .npz file")

@@ -173,7 +173,7 @@ class NetronWidget(anywidget.AnyWidget):
                 self.error = format_error(error)
             if not answer:
                 self.redraw()
-        self.send({"id": message.get("id"), **answer})
+        self.send({"matches": [], "id": message.get("id"), **answer})
 
     def _handle_message(self, shown: Viewer, message: dict[str, Any]) -> Json | None:
         """Apply a message from the browser. A stale one, about an earlier screen or card, is ignored."""
@@ -189,8 +189,9 @@ class NetronWidget(anywidget.AnyWidget):
             case {"edge": str(name), "pane": int(pane)} if is_current:
                 shown.select_edge(name, pane)
             case {"search": str(text)}:
-                kinds = message.get("kinds")
-                return serialize_matches([m for m in shown.search(text) if not kinds or m.kind in kinds], shown)
+                return serialize_matches(shown.search(text), shown)
+            case {"complete": str(text), "field": str(name)} if card is not None:
+                return serialize_matches(card.complete_field(name, text), shown)
             case {"reveal": str(text), "position": int(position)}:
                 shown.reveal(shown.search(text)[position])
             case {"reveal": str(text)}:
