@@ -12,15 +12,17 @@ from nbtools.base.errors import Error, explain_errors
 from nbtools.bundle.bundle import ExtractedModule
 from nbtools.data.dummy_inputs import make_dummy_feeds
 from nbtools.data.inputs import Arrays
+from nbtools.graph.renames import original_names
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import name_of
 from nbtools.parity.case import ParityCase
 from nbtools.parity.files import measure_gap
+from nbtools.parity.port_rounding import count_port_roundings
 from nbtools.parity.result import Parity
 from nbtools.parity.verdict import judge_outputs
 from nbtools.patching import apply_patches
 from nbtools.patching.inference import inference_mode
-from nbtools.runtime.engine import Engine
+from nbtools.runtime.engine import Engine, with_exported_names
 from nbtools.runtime.feeds import build_feeds
 from nbtools.runtime.runner import Runner, RuntimeOptions
 from nbtools.surgery.edits.extract import STATE
@@ -37,13 +39,16 @@ def compare(
     Without a `test_case` there is no PyTorch model. The module is then compared with its place in the whole graph,
     which runs on the inputs in `given`.
     """
+    engine, roundings = _restore_names(engine), count_port_roundings(engine.bundle)
     ((part, model),) = engine.bundle.items()
-    inside = _capture_in_whole_model(extracted, engine.runtime_options, test_case, given)
+    captured = capture_in_whole_model(extracted, engine.runtime_options, test_case, given)
+    earlier = original_names(extracted.whole[extracted.part])
+    inside = {earlier.get(name, name): array for name, array in captured.items()}
     inputs = [name_of(value) for value in model.graph.inputs]
     main = name_of(model.graph.outputs[0])
     feeds = {name: inside[name] for name in inputs if name in inside}
     actual = engine.runner(part).run(feeds)
-    gaps = [measure_gap(name, array, inside[name]) for name, array in actual.items() if name in inside]
+    gaps = [measure_gap(name, array, inside[name], roundings) for name, array in actual.items() if name in inside]
     other = f"{extracted.module} in the whole graph"
     if test_case is not None and (call := _capture_pytorch_call(test_case, extracted.module, inside[main].size)):
         state, expected = call
@@ -52,7 +57,7 @@ def compare(
             feeds[inputs[0]] = state.reshape(feeds[inputs[0]].shape).astype(feeds[inputs[0]].dtype)
         ours = engine.runner(part).run(feeds)[main]
         real = _index_real_rows(ours.shape, test_case.masks)
-        gaps = [measure_gap(main, ours[real], expected.reshape(ours.shape)[real]), *gaps[1:]]
+        gaps = [measure_gap(main, ours[real], expected.reshape(ours.shape)[real], roundings), *gaps[1:]]
         other = "PyTorch" + " (and the whole graph, for its further outputs)" * (len(gaps) > 1)
     return judge_outputs(gaps, engine.bundle.lossy, other)
 
@@ -63,6 +68,7 @@ def compare_alone(
     """Judge the module on the user's own input. It may have only one, since PyTorch takes masks in other forms."""
     import torch
 
+    engine, roundings = _restore_names(engine), count_port_roundings(engine.bundle)
     ((part, model),) = engine.bundle.items()
     if len(model.graph.inputs) > 1:
         raise Error(f"{extracted.module} takes more than {STATE}. Pass the inputs of the whole model, or none.")
@@ -76,10 +82,16 @@ def compare_alone(
         explain_errors(f"{extracted.module} cannot run alone", advice),
     ):
         result = reference.get_submodule(extracted.module)(torch.tensor(feeds[STATE]).float())
-    return judge_outputs([measure_gap(main, actual, _find_float_tensor([result]))], engine.bundle.lossy, "PyTorch")
+    gap = measure_gap(main, actual, _find_float_tensor([result]), roundings)
+    return judge_outputs([gap], engine.bundle.lossy, "PyTorch")
 
 
-def _capture_in_whole_model(
+def _restore_names(engine: Engine) -> Engine:
+    """Undo the renames since the extraction."""
+    return Engine(with_exported_names(engine.bundle), engine.runtime_options)
+
+
+def capture_in_whole_model(
     extracted: ExtractedModule, runtime_options: RuntimeOptions, test_case: ParityCase | None, given: Mapping[str, Any]
 ) -> Arrays:
     """Run the whole model, and return the module's inputs and outputs under the module's names for them."""

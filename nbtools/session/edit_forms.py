@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -274,7 +274,7 @@ class _FormBuilder:
         yield EditForm("float32", "Keep in float32", about, [field], lambda texts: texts["name"])
 
 
-def parse_operands(text: str, names: Mapping[str, object]) -> list[Any]:
+def parse_operands(text: str, names: Container[str]) -> list[Any]:
     """Read inputs that are separated by commas. A name needs no quotes, and `[1, 2]` is one constant."""
     if text.strip() in names:
         return [text.strip()]

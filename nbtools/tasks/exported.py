@@ -12,7 +12,10 @@ from nbtools.base.arguments import refuse_misspelt, validate_max_kl
 from nbtools.base.errors import Error
 from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.roles import Role
 from nbtools.data.text import pad_rows, parse_token_id_rows
+from nbtools.graph.renames import original_names
+from nbtools.graph.values import name_of
 from nbtools.parity.case import ParityCase
 from nbtools.parity.checker import ParityChecker, Samples
 from nbtools.parity.result import Parity
@@ -21,6 +24,14 @@ from nbtools.tasks.task import Keywords, ParityContext, Task
 
 if TYPE_CHECKING:
     from nbtools.conversion.family import Family
+
+# An encoder-decoder's graphs each have their own `input_ids` and `attention_mask`.
+_SEQ2SEQ_KEYWORDS: dict[Role | None, str] = {
+    Role.TOKENS: "decoder_input_ids",
+    Role.MASK: "decoder_attention_mask",
+    Role.POSITIONS: "decoder_position_ids",
+    Role.ENCODER_MASK: "attention_mask",
+}
 
 
 class ExportedTask(Task):
@@ -31,7 +42,26 @@ class ExportedTask(Task):
     def run(self, engine: Engine, inputs: Keywords) -> dict[str, Any]:
         if not isinstance(inputs.get("use_cache"), int | np.bool_ | None):
             raise Error(f"use_cache must be True or False, not {inputs['use_cache']!r:.40}.")
-        return super().run(engine, inputs)
+        bundle = engine.bundle
+        outputs = super().run(engine, self._to_model_keywords(bundle, inputs))
+        for part, model in bundle.items():
+            renamed = bundle.named(part, Role.LOGITS, Role.LAST_LOGITS).keys() & original_names(model)
+            outputs |= {name: outputs["logits"] for name in renamed if "logits" in outputs}
+        return outputs
+
+    def _to_model_keywords(self, bundle: Bundle, given: Keywords) -> dict[str, Any]:
+        """A renamed input answers to its new name, and to the PyTorch model's keyword unless that is now another's."""
+        keywords = {}
+        for part, model in bundle.inside.items():
+            ports, originals = bundle.inside.ports.get(part, {}), original_names(model)
+            for name in originals.keys() & map(name_of, model.graph.inputs):
+                role = ports[name].role if name in ports and self.generates_text and self.has_encoder else None
+                keywords[name] = _SEQ2SEQ_KEYWORDS.get(role, originals[name])
+        translated = {keywords.get(name, name): value for name, value in given.items()}
+        if len(translated) < len(given):
+            name = next(name for name in given if keywords.get(name, name) in given.keys() - {name})
+            raise Error(f"{name} and {keywords[name]} are one input, under its new and its old name. Pass only one.")
+        return translated
 
     def load_reference(self, source: Any, revision: str | None = None) -> Any:
         preload("nbtools.conversion.loading.model")
@@ -56,7 +86,8 @@ class ExportedTask(Task):
         self, context: ParityContext, bundle: Bundle, inputs: Any, reference: Any, keywords: Keywords
     ) -> Samples:
         """Compare with PyTorch on `inputs` or the built-in samples, without the further test cases."""
-        settings = dict(keywords)
+        settings = self._to_model_keywords(bundle, keywords)
+        inputs = self._to_model_keywords(bundle, inputs) if isinstance(inputs, dict) else inputs
         refuse_misspelt(settings, "inputs", "reference", "max_kl")
         budget = None if (max_kl := settings.pop("max_kl", None)) is None else validate_max_kl(max_kl)
         return self._compare_samples(context, bundle, inputs, reference, settings, budget)

@@ -9,6 +9,7 @@ from typing import Any
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.data.dummy_inputs import collect_arrays
+from nbtools.graph.renames import original_names
 from nbtools.parity import extracted
 from nbtools.parity.result import Parity
 from nbtools.runtime.engine import Engine
@@ -43,7 +44,8 @@ def _compare_in_whole_model(
     module = bundle.extracted
     assert module is not None
     task, engine = context.task_of(module.whole), Engine(bundle, context.engines.runtime_options)
-    given = {**(inputs if isinstance(inputs, Mapping) else {}), **keywords}
+    passed, originals = {**(inputs if isinstance(inputs, Mapping) else {}), **keywords}, original_names(*bundle.values())
+    given = {originals.get(name, name): value for name, value in passed.items()}
     if not isinstance(task, ExportedTask):
         if reference is not None or not isinstance(inputs, Mapping | None):
             raise Error("This module came from a plain file. Pass only arrays, by that file's input names.")

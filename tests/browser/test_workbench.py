@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 import nbtools as nb
-from tests.browser.lab import pane
+from tests.browser.lab import box, pane
 from tests.widgets.files import silu_file
 
 pytestmark = pytest.mark.browser
@@ -165,3 +165,29 @@ def test_a_report_draws_its_plot_and_panes_with_no_network(tab, tmp_path):
     tab.page.locator("iframe").first.scroll_into_view_if_needed()
     expect(pane(tab.page, 0).locator("[data-mark=removed]")).to_have_count(2)
     assert (tab.errors, tab.hosts) == ([], set())
+
+
+def test_a_name_field_completes_and_takes_the_selected_node(notebook, run):
+    bench = run("file")
+    button(bench, "tab Graph").click()
+    pane(bench)
+    notebook.evaluate("0", after="bench.widget.panes.viewer.show(node='curve')")
+    box(pane(bench), "product").click()
+    expect(bench.locator(".nbw-panes")).to_contain_text("product")
+    button(bench, "tab Surgeries").click()
+    button(bench, "surgery rewire").click()
+    button(bench, "use rewire.node").click()
+    expect(bench.locator("[name='rewire.node']")).to_have_value("product")
+    bench.locator("[name='rewire.index']").fill("1")
+    value = bench.locator("[name='rewire.value']")
+    value.press_sequentially("IDD")
+    assert value.evaluate("field => [...field.list.options].map((option) => option.value)") == ["hidden"]
+    value.fill("hidden")
+    value.press("Enter")
+    expect(bench.locator(".nbw-bad")).to_contain_text("The cause is step 1, rewire")
+    bench.screenshot(path="/tmp/w/edits-form.png")
+
+    button(bench, "surgery cut").click()
+    outputs = bench.locator("[name='cut.outputs']")
+    outputs.press_sequentially("hidden, ga")
+    assert outputs.evaluate("field => [...field.list.options].map((option) => option.value)") == ["hidden, gate"]

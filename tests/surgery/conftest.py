@@ -1,3 +1,4 @@
+import onnx
 import onnx_ir as ir
 import pytest
 
@@ -29,3 +30,17 @@ def bare(tmp_path):
         return nb.load(tmp_path / "bare.onnx")
 
     return stripped
+
+
+@pytest.fixture
+def open_text(tmp_path):
+    """Open a whole graph in the text format, saved as `file.onnx`, after `change` has edited its proto."""
+
+    def from_text(text, opset=18, ir_version=8, change=None):
+        model = onnx.parser.parse_model(f'<ir_version: {ir_version}, opset_import: ["": {opset}]> g {text}')
+        if change:
+            change(model)
+        onnx.save(model, tmp_path / "file.onnx")
+        return nb.load(tmp_path / "file.onnx")
+
+    return from_text

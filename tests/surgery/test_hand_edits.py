@@ -11,51 +11,9 @@ import pytest
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.graph.io.protos import to_proto
+from tests.surgery.small_files import BRANCHES, MLP, W, X, run_plain, serialize
 
 pytestmark = pytest.mark.quick
-
-X = np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
-W = np.arange(12, dtype=np.float32).reshape(4, 3) / 10 - 0.5
-MLP = f"""(float[N, 4] x) => (float[N, 3] y)
-    <float[4, 3] w = {{{", ".join(map(str, W.flat))}}}, float[3] b = {{1, -1, 0}}> {{
-    [product] p = MatMul(x, w)
-    [bias] h = Add(p, b)
-    [act] a = LeakyRelu<alpha = 0.1>(h)
-    [last] y = Softmax<axis = -1>(a)
-}}"""
-BRANCHES = """(float[N, 4] x, bool flag) => (float[N, 4] y) {
-    h = Relu(x)
-    n = Neg(x)
-    r = If(flag) <then_branch = one () => (float[N, 4] t) { e = Exp(h) t = Abs(e) },
-                  else_branch = other () => (float[N, 4] u) { u = Sigmoid(h) }>
-    y = Add(r, n)
-}"""
-
-
-@pytest.fixture
-def open_text(tmp_path):
-    def from_text(text, opset=18, ir_version=8, change=None):
-        model = onnx.parser.parse_model(f'<ir_version: {ir_version}, opset_import: ["": {opset}]> g {text}')
-        if change:
-            change(model)
-        onnx.save(model, tmp_path / "file.onnx")
-        return nb.load(tmp_path / "file.onnx")
-
-    return from_text
-
-
-def serialize(session):
-    (model,) = session.bundle.values()
-    return to_proto(model).SerializeToString()
-
-
-def run_plain(session, **feeds):
-    """Check the graph, and run it without nbtools."""
-    onnx.checker.check_model(serialize(session), full_check=True)
-    plain = ort.InferenceSession(serialize(session))
-    return dict(zip((each.name for each in plain.get_outputs()), plain.run(None, feeds), strict=True))
-
 
 def softmax(array, axis=-1):
     return np.exp(array) / np.exp(array).sum(axis, keepdims=True)

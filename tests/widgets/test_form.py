@@ -1,5 +1,6 @@
 """The form that is made from a surgery's signature and docstring."""
 
+import json
 from typing import Literal
 
 import pytest
@@ -85,3 +86,47 @@ def test_help_is_an_entry_or_the_sentences_that_name_the_parameter():
     assert find_parameter_help("bits", docstring) == "Set `bits=4` for less."
     assert find_parameter_help("block", docstring) == "How many share a scale."
     assert find_parameter_help("bit", docstring) == ""
+
+
+@pytest.mark.parametrize(
+    ("surgery", "texts", "written"),
+    [
+        ("rename", {"names": "x=in:0, y = out"}, "names={'x': 'in:0', 'y': 'out'}"),
+        ("cast_ports", {"dtypes": "x=float16"}, "dtypes={'x': 'float16'}"),
+        ("cut", {"inputs": "hidden", "outputs": "gate, y"}, "inputs=['hidden'], outputs=['gate', 'y']"),
+        ("convert_opset", {"version": "17"}, "version=17"),
+        ("set_attribute", {"node": "first", "name": "alpha", "value": "2"}, "node='first', name='alpha', value=2"),
+        ("set_constant", {"name": "w", "value": "-inf"}, "name='w', value={'float': '-inf'}"),
+        ("remove_node", {"node": "curve"}, "node='curve'"),
+        (
+            "insert_node",
+            {"after": "gate", "op_type": "Gemm", "inputs": "w, 1", "attributes": "beta=2"},
+            "after='gate', op_type='Gemm', inputs=['w', 1], beta=2",
+        ),
+        ("rewire", {"node": "product", "index": "0", "value": "x"}, "node='product', index=0, value='x'"),
+    ],
+)
+def test_each_edit_by_name_has_a_form_that_needs_no_quotes(surgery, texts, written, session, mouse_on):
+    session.apply(S.insert_node("x", "Elu"))
+    session.apply(S.rename({session.bundle["model"].graph[0].name: "first"}))
+    mouse = mouse_on(nb.widgets.surgery_picker(session))
+    mouse.click(f"surgery {surgery}")
+    for name, text in texts.items():
+        mouse.type(f"{surgery}.{name}", text)
+    mouse.click("Preview", "Apply")
+    assert f"step = s.preview(S.{surgery}({written}))" in mouse.control.code.splitlines()
+    assert session.history[-1].diff
+
+
+def test_a_field_that_takes_a_name_lists_those_that_fit(session, mouse_on):
+    def list_names(field):
+        return json.loads(mouse.find("name", field)["attributes"]["data-names"])
+
+    session.apply(S.insert_node("x", "Elu"))
+    mouse = mouse_on(nb.widgets.surgery_picker(session))
+    for field, names in (("cast_ports.dtypes", ["x", "y"]), ("set_constant.name", ["w"]), ("extract.module", ["act"])):
+        mouse.click(f"surgery {field.partition('.')[0]}")
+        assert list_names(field) == names
+    mouse.click("surgery set_attribute")
+    mouse.type("set_attribute.node", list_names("set_attribute.node")[0])
+    assert list_names("set_attribute.name") == ["alpha"]

@@ -18,6 +18,7 @@ from nbtools.parity.case import Pair
 from nbtools.parity.cases.choosing import NUMBERS_PER_POSITION
 from nbtools.parity.files import measure_gap
 from nbtools.parity.measurements import Exhibit, OutputGap
+from nbtools.parity.port_rounding import count_port_roundings
 from nbtools.parity.result import Parity
 from nbtools.parity.verdict import judge_outputs, note_uncompared_outputs
 from nbtools.runtime.engine import Engine
@@ -45,8 +46,9 @@ def compare(
             f"The reference gives {list(expected) or 'none of the outputs'}, and the graph {list(actual)}. "
             "Pass the model that this graph came from."
         )
+    roundings = count_port_roundings(engine.bundle)
     gaps = _raise_tolerances(
-        [measure_gap(pair.name, pair.actual, pair.expected) for pair in pairs], test_case.spec.tolerances
+        [measure_gap(pair.name, pair.actual, pair.expected, roundings) for pair in pairs], test_case.spec.tolerances
     )
     is_exact = budget is None and not engine.bundle.lossy
     if is_exact and any(needs_float64_check(gap.error, gap.allowed) for gap in gaps):

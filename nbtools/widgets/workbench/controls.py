@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from nbtools.base.display import Interactive
 from nbtools.base.errors import Error
 from nbtools.graph.view import Viewer
+from nbtools.graph.view.details import NodeDetails
 from nbtools.render import to_html
 from nbtools.render.page import Block, Code, Page, Table, Text, describe, describes
 from nbtools.session.catalogue import list_surgeries
@@ -222,10 +223,15 @@ class Workbench(Control):
                 "Save": SavePanel,
             }
             self._panels |= {tab: panel_class(self._state, session) for tab, panel_class in panel_classes.items()}
+            self._state.get_selection = self._get_graph_selection
         return self._panels[self._tab].draw()
 
     def _get_viewer(self) -> Viewer | None:
         return getattr(self._panels[self._tab], "viewer", None)
+
+    def _get_graph_selection(self) -> NodeDetails | None:
+        viewer: Viewer | None = getattr(self._panels["Graph"], "viewer", None)
+        return None if viewer is None else viewer.selection
 
     def _draw_bars(self) -> list[Child]:
         session = self.session

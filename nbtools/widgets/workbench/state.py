@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from nbtools.graph.view.details import NodeDetails
 from nbtools.session.session import Session
 from nbtools.session.step import Step
 from nbtools.widgets.display import format_error
@@ -22,6 +23,7 @@ class WorkbenchState:
         recorder: The Python that repeats the clicks so far.
         fields: The text of each input field, by name.
         session: The session on display, if there is one yet.
+        get_selection: Returns what is selected in the Graph tab.
         job: The work that is running, if any. Only one job runs at a time.
         error: The message of the last failure.
         notice: A message about the last success, for the status line.
@@ -32,6 +34,7 @@ class WorkbenchState:
         self.recorder = CodeRecorder(comment)
         self.fields: dict[str, str] = {}
         self.session: Session | None = None
+        self.get_selection: Callable[[], NodeDetails | None] = lambda: None
         self.job: BackgroundJob | None = None
         self.error = ""
         self.notice = ""

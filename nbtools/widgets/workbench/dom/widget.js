@@ -1,6 +1,7 @@
 // Mirrors the trees that Python draws, and sends back each click together with the contents of the fields.
 
 const REGIONS = ["_head", "_body", "_foot"];
+const MAX_COMPLETIONS = 50;
 const drawn = new WeakMap(); // the tree that each element was last drawn from
 
 // Elements are reused where possible, so that focus, scrolling, open <details> and Netron's frames survive a redraw.
@@ -59,6 +60,21 @@ function listen(root, model) {
   });
 }
 
+// One <datalist> serves the field that is being typed in. A model has thousands of names, so it holds only the first
+// matches, and in a list of names each option repeats the entries before the last comma.
+function offerNames(root, list) {
+  const refresh = ({ target }) => {
+    if (!target.dataset?.names) return;
+    const start = target.dataset.several === "true" ? target.value.match(/^(.*,\s*)?/)[0] : "";
+    const typed = target.value.slice(start.length).toLowerCase();
+    const matches = JSON.parse(target.dataset.names).filter((name) => name.toLowerCase().includes(typed));
+    list.replaceChildren(...matches.slice(0, MAX_COMPLETIONS).map((name) => new Option("", start + name)));
+    target.setAttribute("list", list.id);
+  };
+  root.addEventListener("focusin", refresh);
+  root.addEventListener("input", refresh);
+}
+
 // Without HTTPS there is no clipboard API, so the code is also selected for the user to copy.
 async function copy(code, button) {
   getSelection().selectAllChildren(code);
@@ -79,7 +95,9 @@ async function render({ model, el, host, signal }) {
     if (code.textContent !== script) code.scrollTop = code.scrollHeight;
     if (hadFocus && !root.contains(document.activeElement)) root.focus({ preventScroll: true });
   };
-  el.append(root);
+  const names = Object.assign(document.createElement("datalist"), { id: `nbw-names-${Math.random()}` });
+  el.append(root, names);
+  offerNames(root, names);
   listen(root, model);
   for (const region of REGIONS) model.on(`change:${region}`, draw);
   draw();

@@ -17,6 +17,7 @@ from nbtools.render.page import Page, plot_picture
 from nbtools.render.results.parity import tone_of
 from nbtools.render.results.session import split_docstring
 from nbtools.session.catalogue import CatalogueEntry, dry_run, list_surgeries
+from nbtools.session.completions import Completions
 from nbtools.session.session import Session
 from nbtools.session.step import Step
 from nbtools.surgery.definition import Definition
@@ -62,6 +63,7 @@ class SurgeryPanel:
     def __init__(self, state: WorkbenchState, session: Session) -> None:
         self._state, self._session = state, session
         self._catalogue = BackgroundCatalogue(state, session)
+        self._completions = Completions(session.bundle)
         self._picked: str | None = None
         self._latest: _ShownPreview | None = None
 
@@ -97,7 +99,9 @@ class SurgeryPanel:
         )
 
     def _draw_detail(self, definition: Definition) -> Element:
-        form, preview = SurgeryForm(self._state, definition), self._preview
+        if self._completions.bundle is not self._session.bundle:
+            self._completions = Completions(self._session.bundle)
+        form, preview = SurgeryForm(self._state, definition, self._completions), self._preview
         paragraphs, _ = split_docstring(str(definition.__doc__))  # The form shows the arguments' help.
         summary, *rest = map(prose, paragraphs)
         promise = "hand edit: may change the numbers" if definition.is_hand_edit else _PROMISES[definition.promise]

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-import ast
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from functools import partial
 from inspect import Parameter, formatannotation
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from nbtools.base.errors import Error
+from nbtools.base.python_source import parse_keywords, parse_literal
+from nbtools.session.completions import Completions
+from nbtools.session.edit_forms import parse_operands
 from nbtools.surgery.definition import Definition, Surgery
-from nbtools.widgets.workbench.dom.elements import Element, box, prose
+from nbtools.widgets.workbench.dom.elements import Element, box, button, prose
 from nbtools.widgets.workbench.state import WorkbenchState
 
-# Python's parser raises the last two for deeply nested input.
-_PARSE_ERRORS = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
+_EXAMPLES = {"names": "old=new, ...", "dtypes": "name=float16, ..."}
 
 
 class SurgeryForm:
     """One field for each parameter of a surgery. An empty field means the default, which its placeholder shows."""
 
-    def __init__(self, state: WorkbenchState, definition: Definition) -> None:
-        self._state, self._definition = state, definition
+    def __init__(self, state: WorkbenchState, definition: Definition, completions: Completions) -> None:
+        self._state, self._definition, self._completions = state, definition, completions
         self._parameters = list(definition.__signature__.parameters.values())
 
     def draw(self) -> Iterator[Element]:
@@ -30,6 +33,7 @@ class SurgeryForm:
             yield box(
                 "parameter",
                 self._draw_field(parameter),
+                self._draw_selection_button(parameter),
                 prose(find_parameter_help(parameter.name, str(self._definition.__doc__))),
             )
 
@@ -42,7 +46,7 @@ class SurgeryForm:
         for each, text in texts:
             if each.kind is each.VAR_KEYWORD:
                 arguments |= _parse_keywords(each.name, text, taken=[other.name for other, _ in texts])
-            elif text and (value := _parse_value(each, text)) != each.default:
+            elif text and (value := _parse_value(each, text, self._list_names(each))) != each.default:
                 arguments[each.name] = value
         return self._definition(**arguments)
 
@@ -54,9 +58,33 @@ class SurgeryForm:
         is_required = parameter.default is parameter.empty
         if choices and self._state.fields.get(name) not in choices:
             self._state.fields[name] = choices[0] if is_required else str(parameter.default)
-        placeholder = "required" if is_required else str(parameter.default)
+        placeholder = _EXAMPLES.get(parameter.name, "required") if is_required else str(parameter.default)
         label = parameter.name if choices else f"{parameter.name}{_format_annotation(parameter)}"
-        return self._state.field(name, label, choices=choices, placeholder=placeholder, data_enter="Preview")
+        names = self._list_names(parameter)
+        completes = {"data_names": json.dumps(names), "data_several": _takes_several_names(parameter)} if names else {}
+        return self._state.field(name, label, choices=choices, placeholder=placeholder, data_enter="Preview", **completes)
+
+    def _list_names(self, parameter: Parameter) -> list[str]:
+        texts = {each.name: self._state.text(self._field_name(each)) for each in self._parameters}
+        return self._completions.list_names(self._definition, parameter.name, texts)
+
+    def _draw_selection_button(self, parameter: Parameter) -> Element | None:
+        """Offer what is selected in the Graph tab, if this field can take it."""
+        if (selection := self._state.get_selection()) is None:
+            return None
+        if (name := self._completions.name_selection(self._definition, parameter.name, selection)) is None:
+            return None
+        use = partial(self._use_name, parameter, name, self._completions.find_part(selection))
+        key = f"use {self._field_name(parameter)}"
+        return button(f"Use {name}", use, "small", key=key, title="Take what is selected in the Graph tab.")
+
+    def _use_name(self, parameter: Parameter, name: str, part: str | None) -> None:
+        field = self._field_name(parameter)
+        earlier = self._state.text(field).rstrip(",") if _takes_several_names(parameter) else ""
+        entry = f"{name}=" if dict in _list_kinds(parameter) else name
+        self._state.fields[field] = f"{earlier}, {entry}" if earlier else entry
+        if part is not None and any(each.name == "part" for each in self._parameters):
+            self._state.fields[f"{self._definition.name}.part"] = part
 
     def _field_name(self, parameter: Parameter) -> str:
         return f"{self._definition.name}.{parameter.name}"
@@ -89,35 +117,46 @@ def _list_choices(parameter: Parameter) -> dict[str, Any]:
 
 
 def _format_annotation(parameter: Parameter) -> str:
-    return "" if parameter.annotation is parameter.empty else f": {formatannotation(parameter.annotation)}"
+    return "" if parameter.annotation in (parameter.empty, Any) else f": {formatannotation(parameter.annotation)}"
 
 
-def _parse_value(parameter: Parameter, text: str) -> Any:
-    """Parse a field as a Python literal, where a string needs no quotes. The surgery validates the type."""
+def _list_kinds(parameter: Parameter) -> list[Any]:
+    return [get_origin(kind) or kind for kind in _list_types(parameter)]
+
+
+def _takes_several_names(parameter: Parameter) -> bool:
+    return parameter.name == "inputs" or not {list, dict}.isdisjoint(_list_kinds(parameter))
+
+
+def _parse_value(parameter: Parameter, text: str, names: Collection[str]) -> Any:
+    """Parse a field as a Python literal, where a string needs no quotes. The surgery validates the type.
+
+    In a field that takes `names`, a list may be written `a, b` and a dict `a=b, c=d`.
+    """
     if text in (choices := _list_choices(parameter)):
         return choices[text]
-    try:
-        literal = ast.literal_eval(text)
-    except _PARSE_ERRORS:
-        return text
-    kinds = [get_origin(kind) or kind for kind in _list_types(parameter)]
+    kinds, literal = _list_kinds(parameter), parse_literal(text)
+    if names and _takes_several_names(parameter) and not isinstance(literal, list | dict | None):
+        if dict in kinds:
+            return _parse_pairs(parameter.name, text)
+        if Any in kinds:
+            return parse_operands(text, names)
+        entries = [text] if text in names else [entry.strip().strip("'\"") for entry in text.split(",")]
+        return entries[0] if str in kinds and not entries[1:] else list(filter(None, entries))
     takes_more_than_text = any(kind not in (str, type(None)) for kind in kinds)
     is_literal = str not in kinds or takes_more_than_text or type(literal) in kinds
-    return literal if is_literal else text
+    return literal if is_literal and text not in names else text
+
+
+def _parse_pairs(field: str, text: str) -> dict[str, str]:
+    pairs = [[side.strip() for side in entry.rpartition("=")[::2]] for entry in text.split(",") if entry.strip()]
+    if not all(map(all, pairs)):
+        raise Error(f"{field} cannot be read. Write each entry as name=..., with commas between them.")
+    return {name: value for name, value in pairs}
 
 
 def _parse_keywords(field: str, text: str, taken: list[str]) -> dict[str, Any]:
-    """Parse `a=1, b=[2]` into a dict. The values are read as literals, and never executed."""
-    refusal = Error(f"{field} cannot be read. Write it as in a call, with plain values: num_beams=4, do_sample=False.")
-    try:
-        call = ast.parse(f"f({text})", mode="eval").body
-        if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name) or call.args:
-            raise refusal
-        keywords = {each.arg or "": ast.literal_eval(each.value) for each in call.keywords}
-    except _PARSE_ERRORS as error:
-        raise refusal from error
-    if "" in keywords:
-        raise refusal
+    keywords = parse_keywords(field, text, "num_beams=4, do_sample=False" if field == "settings" else "axis=-1")
     if repeated := [name for name in keywords if name in taken and name != field]:
         raise Error(f"{repeated[0]} has a field of its own. Take it out of {field}.")
     return keywords
