@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from nbtools.base.errors import Error
+from nbtools.base.errors import Error, unknown_name_error
 from nbtools.bundle.bundle import Bundle
 from nbtools.data.inputs import cast_safely
 from nbtools.graph.cutting import count_cuts, cut_graph
@@ -52,29 +52,29 @@ def has_values_of(other: ir.Model, model: ir.Model) -> bool:
     return map_original_values(other).keys() >= set(ports)
 
 
-def cut_like(model: ir.Model, state: Bundle) -> Bundle:
-    """Cut the graph in `state` at the inputs and outputs of `model`, if a cut lies between the two."""
-    ((part, other),) = state.items()
+def cut_like(bundle: Bundle, state: Bundle) -> Bundle:
+    """Cut the graph in `state` at the inputs and outputs of the one in `bundle`, if a cut lies between the two."""
+    ((part, model),) = bundle.items()
+    other = state[part] if part in state else _get_model(state)
     if count_cuts(other) >= count_cuts(model):
         return state
     copy = snapshot(other)
-    values = map_original_values(copy)
+    values, cast = map_original_values(copy), find_cast_ports(model)
     inputs, outputs = (
-        [values[name] for name in list_original_names(model, side) if name in values]
-        for side in (required_inputs(model.graph), model.graph.outputs)
+        {values[name]: ours for ours, name in zip(side, list_original_names(model, side), strict=True) if name in values}
+        for side in (required_inputs(model.graph), list(model.graph.outputs))
     )
-    if not outputs:
-        return state
-    for value, ours in zip(inputs, required_inputs(model.graph), strict=False):
-        # A file need not declare the types of its inner values.
-        if value.type is None:
-            value.type = ir.TensorType(first) if (first := find_cast_ports(model).get(ours)) else ours.type
-    return replace(state, parts={part: _reduce(copy, inputs, outputs)})
+    for value, ours in inputs.items():
+        # A file need not declare the types and shapes of its inner values.
+        if value not in required_inputs(copy.graph):
+            value.type = value.type or (ir.TensorType(cast[ours]) if ours in cast else ours.type)
+            value.shape = ours.shape
+    return Bundle({part: _reduce(copy, list(inputs), list(outputs)) if outputs else other}, lossy=state.lossy)
 
 
 def _reduce(copy: ir.Model, inputs: list[ir.Value], outputs: list[ir.Value]) -> ir.Model:
-    for value in (*inputs, *outputs):
-        # ONNX Runtime would hold an input or output to a shape that is stale.
+    for value in outputs:
+        # ONNX Runtime would hold an output to a shape that is stale.
         if not value.is_graph_input() and not value.is_initializer():
             value.shape = None
     cut_graph(copy.graph, inputs, outputs)
@@ -96,8 +96,12 @@ class FileCases:
     ) -> None:
         """`wholes` are the states before each cut of the session, which can compute the inputs that those made."""
         (self._model,), self._bundle = bundle.values(), bundle
-        self.baseline = cut_like(self._model, other)
+        self.baseline = cut_like(bundle, other)
         self._inputs = required_inputs(self._model.graph)
+        known = {*map(name_of, self._model.graph.inputs), *list_original_names(self._model, self._inputs)}
+        known.update(name_of(value) for state in (other, *wholes) for value in _get_model(state).graph.inputs)
+        if unknown := [name for name in given if name not in known]:
+            raise unknown_name_error("input", unknown[0], map(name_of, self._model.graph.inputs))
         self._probe: Engine | None = None
         self._probed: list[str] = []
         if not self._draw_on_whole(other, wholes, given, options):
@@ -155,8 +159,8 @@ class FileCases:
         feeds |= {name: drawn.feeds[first] for name, first in ours.items() if first in drawn.feeds}
         if self._probe is not None:
             feeds |= dict(zip(self._probed, drawn.actual(self._probe).values(), strict=True))
-        for value in (value for value in inputs if value in cast and value.name in feeds and value.dtype):
-            name, dtype = name_of(value), value.type.dtype.numpy()  # type: ignore[union-attr]
+        dtypes = {name_of(value): value.dtype.numpy() for value in inputs if value in cast and value.dtype}
+        for name, dtype in ((name, dtype) for name, dtype in dtypes.items() if name in feeds):
             # Both sides get the rounded values, so that the rounding of an input needs no tolerance.
             feeds[name] = cast_safely(name, feeds[name], dtype) if ours[name] in given else _round(feeds[name], dtype)
         given |= {name for name, first in ours.items() if first in drawn.given}

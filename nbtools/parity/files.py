@@ -18,6 +18,7 @@ from nbtools.graph.values import name_of
 from nbtools.parity.case import Outputs, Pair, select_real_tokens
 from nbtools.parity.checks import StateChecker
 from nbtools.parity.measurements import OutputGap
+from nbtools.parity.port_rounding import compute_cast_tolerance
 from nbtools.parity.result import Parity
 from nbtools.parity.verdict import judge_outputs, note_uncompared_outputs
 from nbtools.runtime.engine import Engine
@@ -107,15 +108,18 @@ def compare(test_case: FileCase, engine: Engine, other: Engine, is_lossy: bool, 
     return note_uncompared_outputs(parity, missing, added), list(test_case.pair_up(expected, actual))
 
 
-def measure_gap(name: str, actual: Any, expected: Any) -> OutputGap:
-    """Measure how far one output is off. A sequence or a map counts as its worst entry."""
-    gaps = [_measure_array_gap(name, ours, theirs) for theirs, ours in _pair_arrays(expected, actual)]
+def measure_gap(name: str, actual: Any, expected: Any, roundings: int = 0) -> OutputGap:
+    """Measure how far one output is off. A sequence or a map counts as its worst entry.
+
+    `roundings` to float16 are allowed for, as `count_port_roundings` gives them.
+    """
+    gaps = [_measure_array_gap(name, ours, theirs, roundings) for theirs, ours in _pair_arrays(expected, actual)]
     worst = max(gaps, key=lambda gap: (gap.error > gap.allowed, gap.error), default=OutputGap(name, 0.0, 0.0, 1.0))
     cosine = min((gap.cosine for gap in gaps), default=1.0)
     return replace(worst, cosine=cosine, has_nan=any(gap.has_nan for gap in gaps))
 
 
-def _measure_array_gap(name: str, actual: np.ndarray, expected: np.ndarray) -> OutputGap:
+def _measure_array_gap(name: str, actual: np.ndarray, expected: np.ndarray, roundings: int) -> OutputGap:
     if actual.shape != expected.shape:
         return OutputGap(name, np.inf, 0.0, 0.0, f"has the shape {actual.shape} in place of {expected.shape}")
     error = max_error(actual, expected)
@@ -124,7 +128,8 @@ def _measure_array_gap(name: str, actual: np.ndarray, expected: np.ndarray) -> O
     is_finite = np.isfinite(expected)
     distance = cosine_distance(expected[is_finite], actual[is_finite]) if error else 0.0
     cosine = 1 - distance if np.isfinite(distance) else 0.0
-    return OutputGap(name, error, compute_tolerance(expected), cosine, has_nan=bool(np.isnan(expected).any()))
+    tolerance = compute_tolerance(expected) + compute_cast_tolerance(expected, actual, roundings)
+    return OutputGap(name, error, tolerance, cosine, has_nan=bool(np.isnan(expected).any()))
 
 
 def _pair_arrays(expected: Any, actual: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
