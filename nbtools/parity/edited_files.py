@@ -61,7 +61,11 @@ def cut_like(bundle: Bundle, state: Bundle) -> Bundle:
     copy = snapshot(other)
     values, cast = map_original_values(copy), find_cast_ports(model)
     inputs, outputs = (
-        {values[name]: ours for ours, name in zip(side, list_original_names(model, side), strict=True) if name in values}
+        {
+            values[name]: ours
+            for ours, name in zip(side, list_original_names(model, side), strict=True)
+            if name in values
+        }
         for side in (required_inputs(model.graph), list(model.graph.outputs))
     )
     for value, ours in inputs.items():
@@ -97,6 +101,9 @@ class FileCases:
         """`wholes` are the states before each cut of the session, which can compute the inputs that those made."""
         (self._model,), self._bundle = bundle.values(), bundle
         self.baseline = cut_like(bundle, other)
+        # An export's graphs need inputs that fit together, so the caller takes those from a real run.
+        other = self.baseline if other.spec.is_exported else other
+        wholes = [state for state in wholes if not state.spec.is_exported]
         self._inputs = required_inputs(self._model.graph)
         known = {*map(name_of, self._model.graph.inputs), *list_original_names(self._model, self._inputs)}
         known.update(name_of(value) for state in (other, *wholes) for value in _get_model(state).graph.inputs)

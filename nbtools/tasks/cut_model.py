@@ -14,8 +14,8 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from nbtools.data.dummy_inputs import collect_arrays
 from nbtools.bundle.bundle import Bundle, ExtractedModule
+from nbtools.data.dummy_inputs import collect_arrays
 from nbtools.graph.values import name_of, required_inputs
 from nbtools.parity.edited_files import has_values_of, list_original_names, map_original_values
 from nbtools.parity.extracted import capture_in_whole_model

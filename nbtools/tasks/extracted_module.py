@@ -44,7 +44,10 @@ def _compare_in_whole_model(
     module = bundle.extracted
     assert module is not None
     task, engine = context.task_of(module.whole), Engine(bundle, context.engines.runtime_options)
-    passed, originals = {**(inputs if isinstance(inputs, Mapping) else {}), **keywords}, original_names(*bundle.values())
+    passed, originals = (
+        {**(inputs if isinstance(inputs, Mapping) else {}), **keywords},
+        original_names(*bundle.values()),
+    )
     given = {originals.get(name, name): value for name, value in passed.items()}
     if not isinstance(task, ExportedTask):
         if reference is not None or not isinstance(inputs, Mapping | None):

@@ -64,11 +64,9 @@ class ForwardTask(ExportedTask):
         return [self._family]
 
     def _run(self, engine: Engine, inputs: Keywords) -> dict[str, Any]:
-        """A renamed input answers to its new name and to the model's keyword. Outputs come under their new names."""
-        originals = {new: old for model in engine.bundle.values() for new, old in original_names(model).items()}
-        renames = {old: new for new, old in originals.items()}
-        given = {originals.get(name, name): value for name, value in inputs.items()}
-        outputs = self._run_graphs(engine.with_original_names(), given)
+        """Outputs come under their new names."""
+        renames = {old: new for model in engine.bundle.values() for new, old in original_names(model).items()}
+        outputs = self._run_graphs(engine.with_original_names(), inputs)
         return {renames.get(name, name): array for name, array in outputs.items()}
 
     def _run_graphs(self, engine: Engine, inputs: Keywords) -> dict[str, Any]:

@@ -21,12 +21,13 @@ from nbtools.evaluation.job import Job, Side
 from nbtools.graph.provenance import EXTRACTED
 from nbtools.graph.values import dims_of, name_of
 from nbtools.parity import files
-from nbtools.parity.cases.files import build_file_cases, find_table_sizes
 from nbtools.parity.checker import ParityChecker, Samples
+from nbtools.parity.edited_files import FileCases, cut_like
 from nbtools.parity.result import Parity
 from nbtools.parity.sensitivity.evaluation_set import EvaluationSet, FilePass
 from nbtools.runtime.engine import Engine, EngineCache
 from nbtools.runtime.feeds import build_feeds, run_graph
+from nbtools.tasks import cut_model
 from nbtools.tasks.calibration import Example
 from nbtools.tasks.inspection import InspectedCall, build_reference_call, describe_inputs
 from nbtools.tasks.task import Keywords, ParityContext, Task, Work, Workload, describe_passes
@@ -47,6 +48,10 @@ class OnnxFileTask(Task):
     def parity(
         self, context: ParityContext, bundle: Bundle, before: Bundle, inputs: Any, reference: Any, keywords: Keywords
     ) -> Parity:
+        if cut_model.has_pytorch_reference(context.log, bundle, reference):
+            whole = cut_model.find_stand_in(context.log, bundle, None, None)
+            assert whole is not None
+            return self._compare_through(context, bundle, whole, before, inputs, reference, keywords)
         given = collect_arrays(inputs, keywords)
         if reference is None and before is bundle:
             raise Error(
@@ -60,22 +65,48 @@ class OnnxFileTask(Task):
         others = before if reference is None else Bundle(dict(open_graphs(reference)))
         if len(others) != 1:
             raise Error(f"The reference has {len(others)} graphs. Pass one of them: {', '.join(others)}.")
-        steps = context.log.list_steps(bundle, before if reference is None else None)
-        is_lossy = bundle.lossy if reference is not None else any(step.surgery.promise == "lossy" for step in steps)
+        since = before if reference is None else None
+        if (whole := cut_model.find_stand_in(context.log, bundle, others, since)) is not None:
+            return self._compare_through(context, bundle, whole, before, inputs, reference, keywords)
         earlier = "the file as opened" if before is context.log.start else "the graph before this step"
-        name, runtime_options = earlier if reference is None else "the reference", context.engines.runtime_options
-        engine, baseline = Engine(bundle, runtime_options), Engine(others, runtime_options)
-        (other,), (model,) = others.values(), bundle.values()
-        test_case = files.FileCase.of(model, other, given)
-        parity, pairs = files.compare(test_case, engine, baseline, is_lossy, name)
+        return self._compare(context, bundle, others, since, earlier if reference is None else "the reference", given)
+
+    def _compare_through(
+        self,
+        context: ParityContext,
+        bundle: Bundle,
+        whole: Bundle,
+        before: Bundle,
+        inputs: Any,
+        reference: Any,
+        keywords: Keywords,
+    ) -> Parity:
+        """Compare `whole`, the state before a cut, with the reference, and then the cut graph with `whole`."""
+
+        def check_whole(inputs: Any, keywords: Keywords) -> Parity:
+            return context.task_of(whole).parity(context, whole, before, inputs, reference, keywords)
+
+        compare_cut = partial(self._compare, context, bundle, whole, whole, "the model before the cut")
+        return cut_model.compare_through(context, bundle, whole, check_whole, compare_cut, inputs, keywords)
+
+    def _compare(
+        self, context: ParityContext, bundle: Bundle, other: Bundle, since: Bundle | None, name: str, given: Keywords
+    ) -> Parity:
+        """Compare with the graph `other`, which the verdict calls `name`. `since` is that state of the session, if any."""
+        steps, options = context.log.list_steps(bundle, since), context.engines.runtime_options
+        is_lossy = bundle.lossy if since is None else any(step.surgery.promise == "lossy" for step in steps)
+        cases = FileCases(bundle, other, cut_model.list_uncut_states(context.log, bundle), given, options)
+        engine, baseline = Engine(bundle, options), Engine(cases.baseline, options)
+        parity, pairs = files.compare(cases.sample, engine, baseline, is_lossy, name)
         samples = Samples(
             parity,
             pairs,
-            None if given else lambda targets, _: build_file_cases(bundle, test_case, targets),
+            None if given else lambda targets, _: cases.build(targets),
             is_lossy,
             other=name,
             baseline=baseline,
-            vocab_sizes=list(find_table_sizes(model.graph).values()),
+            vocab_sizes=cases.vocab_sizes,
+            adapt=partial(cut_like, bundle),
         )
         return ParityChecker(context.log, engine, steps, samples).conclude()
 

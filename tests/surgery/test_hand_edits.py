@@ -15,6 +15,7 @@ from tests.surgery.small_files import BRANCHES, MLP, W, X, run_plain, serialize
 
 pytestmark = pytest.mark.quick
 
+
 def softmax(array, axis=-1):
     return np.exp(array) / np.exp(array).sum(axis, keepdims=True)
 

@@ -5,7 +5,7 @@ import pytest
 
 import nbtools as nb
 from nbtools import surgery as S
-from tests.surgery.small_files import BRANCHES, MLP, X, W, run_plain
+from tests.surgery.small_files import BRANCHES, MLP, W, X, run_plain
 
 pytestmark = pytest.mark.quick
 
@@ -75,7 +75,9 @@ def test_a_cut_graph_is_fed_what_the_whole_one_computes(open_text):
     session.apply(S.cut(["h"], ["a"]))
     hidden = X @ W + [1, -1, 0]
     np.testing.assert_allclose(session.parity(x=X).test_case.feeds["h"], hidden, atol=1e-6)
-    np.testing.assert_allclose(run_plain(session, h=np.float32(hidden))["a"], np.maximum(hidden, hidden / 10), atol=1e-6)
+    np.testing.assert_allclose(
+        run_plain(session, h=np.float32(hidden))["a"], np.maximum(hidden, hidden / 10), atol=1e-6
+    )
 
 
 def test_inputs_go_by_their_current_names(open_text):

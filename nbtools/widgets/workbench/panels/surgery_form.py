@@ -62,7 +62,9 @@ class SurgeryForm:
         label = parameter.name if choices else f"{parameter.name}{_format_annotation(parameter)}"
         names = self._list_names(parameter)
         completes = {"data_names": json.dumps(names), "data_several": _takes_several_names(parameter)} if names else {}
-        return self._state.field(name, label, choices=choices, placeholder=placeholder, data_enter="Preview", **completes)
+        return self._state.field(
+            name, label, choices=choices, placeholder=placeholder, data_enter="Preview", **completes
+        )
 
     def _list_names(self, parameter: Parameter) -> list[str]:
         texts = {each.name: self._state.text(self._field_name(each)) for each in self._parameters}
