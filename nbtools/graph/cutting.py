@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 import onnx_ir as ir
 
+from nbtools.graph.tidy import tidy
 from nbtools.graph.values import name_of
 from nbtools.graph.weights import bodies_of
 
@@ -51,12 +52,9 @@ def find_dependents(graph: ir.Graph, values: Iterable[ir.Value]) -> set[ir.Value
     return found
 
 
-def cut_graph(graph: ir.Graph, inputs: Iterable[ir.Value], outputs: Iterable[ir.Value]) -> None:
-    """Give `graph` these inputs and outputs, and after them any other of its inputs that it still needs.
-
-    The nodes that are no longer needed stay until the model is tidied.
-    """
-    inputs, outputs = list(inputs), list(outputs)
+def cut_graph(model: ir.Model, inputs: Iterable[ir.Value], outputs: Iterable[ir.Value]) -> None:
+    """Give the main graph these inputs and outputs, and after them any other of its inputs that it still needs."""
+    graph, inputs, outputs = model.graph, list(inputs), list(outputs)
     needed = find_sources(outputs, inputs)
     kept = [value for value in graph.inputs if value in needed and value not in inputs]
     graph.inputs.clear()
@@ -64,6 +62,16 @@ def cut_graph(graph: ir.Graph, inputs: Iterable[ir.Value], outputs: Iterable[ir.
     replaced = {value: _detach(value) for value in inputs}
     graph.inputs.extend([*replaced.values(), *kept])
     graph.outputs.extend(replaced.get(value, value) for value in outputs)
+    computed = needed.difference(inputs)
+    for node in (node for node in graph if computed.isdisjoint(node.outputs)):
+        release_outer_values(node)
+    tidy(model)
+
+
+def release_outer_values(node: ir.Node) -> None:
+    """Disconnect the subgraphs of a node that is to be removed, or all that they read would still count as used."""
+    for inner in [inner for body in bodies_of(node) for inner in body.all_nodes()]:
+        inner.resize_inputs(0)
 
 
 def _detach(value: ir.Value) -> ir.Value:

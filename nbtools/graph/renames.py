@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -10,6 +10,7 @@ from nbtools.graph.snapshot import snapshot, values_of
 from nbtools.graph.values import name_of, required_inputs
 
 _ORIGINAL_NAME_OF = "nbtools.original_name."
+_EARLIER_NAME = "nbtools.earlier_name"
 
 
 def find_renames(before: Mapping[ir.Value, str], after: Sequence[ir.Value]) -> dict[str, str]:
@@ -35,6 +36,28 @@ def original_names(model: ir.Model) -> dict[str, str]:
     """Read the original name of each renamed input and output, by its current name."""
     metadata = model.metadata_props.items()
     return {key.removeprefix(_ORIGINAL_NAME_OF): name for key, name in metadata if key.startswith(_ORIGINAL_NAME_OF)}
+
+
+def rename_node(node: ir.Node, name: str) -> None:
+    """Rename `node`, and mark that its name was chosen. Other names of nodes come and go, and a diff ignores them."""
+    node.metadata_props[_EARLIER_NAME] = node.name or node.op_type
+    node.name = name
+
+
+def list_inner_renames(before: ir.Model, after: ir.Model) -> Iterator[tuple[str, str, str]]:
+    """Yield the kind, the old name and the new one of each node and inner value that was renamed on purpose."""
+    earlier, later = ({first: name for name, first in original_names(model).items()} for model in (before, after))
+    if earlier != later:
+        old, new = (set(map(name_of, values_of(model))) for model in (before, after))
+        ports = set(map(name_of, _list_inputs_and_outputs(after)))
+        for first in {**earlier, **later}:
+            was, now = earlier.get(first, first), later.get(first, first)
+            if was != now and was in old and now in new - ports:
+                yield "value", was, now
+    if marked := [node for node in after.graph.all_nodes() if _EARLIER_NAME in node.metadata_props]:
+        known = {(node.name, node.metadata_props.get(_EARLIER_NAME)) for node in before.graph.all_nodes()}
+        for node in (node for node in marked if (node.name, node.metadata_props[_EARLIER_NAME]) not in known):
+            yield "node", node.metadata_props[_EARLIER_NAME], node.name or ""
 
 
 def with_names(model: ir.Model, names: Mapping[str, str]) -> ir.Model:

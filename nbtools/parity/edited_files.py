@@ -21,7 +21,6 @@ from nbtools.graph.cutting import count_cuts, cut_graph
 from nbtools.graph.port_casts import find_cast_ports
 from nbtools.graph.renames import original_names, with_names
 from nbtools.graph.snapshot import snapshot
-from nbtools.graph.tidy import tidy
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.parity.cases.files import build_file_cases, find_table_sizes
 from nbtools.parity.cases.targets import Targets
@@ -81,8 +80,7 @@ def _reduce(copy: ir.Model, inputs: list[ir.Value], outputs: list[ir.Value]) -> 
         # ONNX Runtime would hold an output to a shape that is stale.
         if not value.is_graph_input() and not value.is_initializer():
             value.shape = None
-    cut_graph(copy.graph, inputs, outputs)
-    tidy(copy)
+    cut_graph(copy, inputs, outputs)
     return copy
 
 

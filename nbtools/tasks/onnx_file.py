@@ -92,7 +92,7 @@ class OnnxFileTask(Task):
     def _compare(
         self, context: ParityContext, bundle: Bundle, other: Bundle, since: Bundle | None, name: str, given: Keywords
     ) -> Parity:
-        """Compare with the graph `other`, which the verdict calls `name`. `since` is that state of the session, if any."""
+        """Compare with the graph `other`, called `name` in the verdict. `since` is that state, if it is one."""
         steps, options = context.log.list_steps(bundle, since), context.engines.runtime_options
         is_lossy = bundle.lossy if since is None else any(step.surgery.promise == "lossy" for step in steps)
         cases = FileCases(bundle, other, cut_model.list_uncut_states(context.log, bundle), given, options)

@@ -111,10 +111,9 @@ def test_keep_in_float32_converts_the_rest_and_then_revises_that_step(open_text)
 def test_keep_in_float32_changes_nothing_if_a_later_step_cannot_be_replayed(open_text):
     session = open_text(MLP)
     session.apply(S.to_float16())
-    cast = next(node for node in session.bundle["model"].graph if node.op_type == "Cast")
-    session.apply(S.expose(cast.outputs[0].name))
+    session.apply(S.insert_node("product", "Mul", [session.bundle["model"].graph.node("bias").inputs[1].name]))
     history = session.history
-    with pytest.raises(nb.Error, match="step 2, expose, cannot be replayed"):
+    with pytest.raises(nb.Error, match="step 2, insert_node, cannot be replayed"):
         session.keep_in_float32("product")
     with pytest.raises(nb.Error, match="Did you mean 'product'"):
         session.keep_in_float32("prodcut")

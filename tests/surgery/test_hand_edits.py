@@ -199,6 +199,16 @@ def test_edits_reach_into_branches_and_respect_their_scope(open_text):
     np.testing.assert_allclose(run_plain(session, x=X, flag=flag)["y"], expected, rtol=1e-5)
 
 
+def test_a_cut_behind_a_loop_finds_the_rank_by_a_run(open_text):
+    session = open_text(
+        """(float[3, 4] x) => (float[3, 4] y) <int64 n = {2}, bool t = {1}> {
+        r = Loop(n, t, x) <body = b (int64 i, bool c, float[] s) => (bool d, float[] e) { d = Identity(c) e = Neg(s) }>
+        y = Relu(r) }"""
+    )
+    session.apply(S.cut(["r"]))
+    np.testing.assert_array_equal(run_plain(session, r=X)["y"], np.maximum(X, 0))
+
+
 def test_names_can_be_swapped_and_an_output_may_be_an_input(open_text):
     session = open_text("(float[3, 4] a, float[3, 4] b) => (float[3, 4] y, float[3, 4] a) { y = Sub(a, b) }")
     session.apply(S.rename({"a": "b", "b": "a"}))
@@ -207,6 +217,14 @@ def test_names_can_be_swapped_and_an_output_may_be_an_input(open_text):
     np.testing.assert_allclose(results["y"], -2 * X, rtol=1e-6)
     assert results["b"].dtype == np.float64
     assert session.parity().finding == "rounding"
+
+
+def test_a_diff_shows_the_renaming_of_a_node_and_of_an_inner_value(open_text):
+    session = open_text(MLP)
+    changes = session.apply(S.rename({"h": "hidden", "act": "gate"})).diff.changes
+    assert [each.summary for each in changes] == ["value h renamed to hidden", "node act renamed to gate"]
+    assert not session.preview(S.rename({"x": "x"})).diff
+    assert len(session.preview(S.rename({"w": "weight"})).diff.changes) == 1
 
 
 def test_a_cast_and_its_reverse_leave_no_node(open_text):
@@ -310,11 +328,13 @@ def test_random_edits_are_refused_or_give_a_valid_file_that_replays(seed, open_t
         text, opset = draw_graph(rng), rng.choice([11, 13, 18])
         session = open_text(text, opset)
         for _ in range(8):
+            surgery = draw_edit(rng, session.bundle["model"])
             try:
-                applied += session.apply(draw_edit(rng, session.bundle["model"])).matched > 0
+                applied += session.apply(surgery).matched > 0
             except nb.Error as error:
-                assert "The session is unchanged" in str(error) or error.__cause__ is None, (text, session.recipe)
-                assert " failed" not in str(error)[:30], (text, session.recipe)
+                # The framework's last checks are for a user's own mistakes, which an interface edit cannot hold.
+                faults = ["failed", "left the", *["leaves a broken"] * (surgery.promise == "interface")]
+                assert not any(str(error).startswith(f"{surgery.name} {each}") for each in faults), text
                 continue
             onnx.checker.check_model(serialize(session), full_check=True)
             ort.InferenceSession(serialize(session))

@@ -21,6 +21,7 @@ from nbtools.graph.diff.node_matching import match_nodes
 from nbtools.graph.diff.rewrites import describe_rewrites
 from nbtools.graph.diff.story import Change, ChangeKind, Diff
 from nbtools.graph.provenance import EXTRACTED, count_inferred_modules
+from nbtools.graph.renames import list_inner_renames
 from nbtools.graph.values import dims_of, name_of, required_inputs
 
 Graphs = Mapping[str, ir.Model]
@@ -66,6 +67,8 @@ def _compare_models(before: ir.Model, after: ir.Model) -> Iterator[Change]:
     yield from (change for _, change in by_depth)
     yield from describe_interface_changes(old.outputs, new.outputs)
     yield from describe_storage_changes(old, new)
+    for kind, was, now in list_inner_renames(before, after):
+        yield Change("note", f"{kind} {was} renamed to {now}")
     if (described := count_inferred_modules(after) - count_inferred_modules(before)) > 0:
         yield Change("note", f"type and shape inferred for {format_count(described, 'value')}")
 

@@ -4,20 +4,26 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
+import numpy as np
 import onnx_ir as ir
 
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle, Origin
 from nbtools.bundle.roles import Role
 from nbtools.bundle.state import CacheLayout
+from nbtools.data.dummy_inputs import make_dummy_feeds
 from nbtools.graph.analysis.dtypes import fill_in_dtypes
+from nbtools.graph.analysis.generation_nodes import SEARCH_OPERATORS
 from nbtools.graph.cutting import cut_graph, find_dependents, find_sources, record_cut
 from nbtools.graph.port_casts import find_cast_ports, record_cast
 from nbtools.graph.provenance import MODULE, step_of
-from nbtools.graph.renames import original_names, record_renames
+from nbtools.graph.renames import original_names, record_renames, rename_node
+from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import get_only_consumer, name_of, required_inputs
 from nbtools.graph.weights import dtype_name
+from nbtools.runtime.runner import Runner, RuntimeOptions
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.hand_edits import lookup
@@ -88,7 +94,7 @@ def _rename_in_graph(draft: Draft, renames: Mapping[str, str]) -> None:
     _refuse_name_clash("node", [renames[old] for old in nodes], others)
     ir.convenience.rename_values(list(values.values()), [renames[old] for old in values])
     for old, node in nodes.items():
-        node.name = renames[old]
+        rename_node(node, renames[old])
     record_renames(draft.model, {old: renames[old] for old in values})
     draft.ports = {renames.get(name, name): port for name, port in draft.ports.items()}
     draft.matched += len(renames)
@@ -238,7 +244,7 @@ def cut(
         if outputs is None and (dropped := [value for value in draft.graph.outputs if value not in new_outputs]):
             editor.notes.append(f"These outputs do not depend on the new inputs, and are gone: {_quote(dropped)}.")
         _describe_boundary(draft, [*new_inputs, *new_outputs])
-        cut_graph(draft.graph, new_inputs, new_outputs)
+        cut_graph(draft.model, new_inputs, new_outputs)
         record_cut(draft.model)
         draft.done()
     if bundle.spec.is_exported:
@@ -298,16 +304,37 @@ def _describe_boundary(draft: Draft, values: list[ir.Value]) -> None:
     """Give each value the type and rank that ONNX demands of an input or output."""
     fill_in_dtypes(draft.model)
     fill_in_shapes(draft)
-    for value in values:
-        if value.is_graph_input() or value.is_graph_output():
-            continue
+    inner = [value for value in values if not value.is_graph_input() and not value.is_graph_output()]
+    for value in inner:
         if (tensor := ir.convenience.get_const_tensor(value)) is not None:
             value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
-        if value.type is None or (value.shape is None and isinstance(value.type, ir.TensorType)):
-            raise Error(
-                f"The {'type' if value.type is None else 'rank'} of {value.name!r} cannot be inferred, and an input or "
-                "output has to declare it. Cut at a value before or after it."
-            )
+    if unknown := list(filter(_lacks_declaration, inner)):
+        _describe_from_a_run(draft.model, unknown)
+    if value := next(filter(_lacks_declaration, inner), None):
+        raise Error(
+            f"The {'type' if value.type is None else 'rank'} of {value.name!r} is not known, and an input or "
+            "output has to declare it. Cut at a value before or after it."
+        )
+
+
+def _lacks_declaration(value: ir.Value) -> bool:
+    return value.type is None or (value.shape is None and isinstance(value.type, ir.TensorType))
+
+
+def _describe_from_a_run(model: ir.Model, values: list[ir.Value]) -> None:
+    """Inference stops at a loop, a function or a custom operator. A run on dummy inputs shows the type and the rank."""
+    copy = snapshot(model)
+    known = lookup.map_values(copy)
+    cut_graph(copy, [], [known[name_of(value)][0] for value in values])
+    # Dummy inputs can crash a search operator.
+    if any(node.op_type in SEARCH_OPERATORS for node in copy.graph.all_nodes()):
+        return
+    with suppress(Error):
+        results = Runner(copy, RuntimeOptions(packs_weights=False), "model").run(make_dummy_feeds(copy.graph, {}))
+        for value, array in zip(values, results.values(), strict=True):
+            if isinstance(array, np.ndarray):
+                value.type = value.type or ir.TensorType(ir.DataType.from_numpy(array.dtype))
+                value.shape = ir.Shape([None] * array.ndim)
 
 
 def _quote(values: Sequence[ir.Value]) -> str:

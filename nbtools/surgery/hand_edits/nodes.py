@@ -11,7 +11,7 @@ import onnx_ir as ir
 from nbtools.base.errors import Error, unknown_name_error
 from nbtools.base.wording import format_count
 from nbtools.graph.analysis.dtypes import fill_in_dtypes, get_schema
-from nbtools.graph.cutting import find_dependents
+from nbtools.graph.cutting import find_dependents, release_outer_values
 from nbtools.graph.digests import hash_tensor
 from nbtools.graph.provenance import MODULE
 from nbtools.graph.renames import original_names, record_renames
@@ -163,8 +163,7 @@ def _replace_with_identity(node: ir.Node, source: ir.Value) -> ir.Node:
     copy = ir.node("Identity", [source], outputs=[result], name=node.name, metadata_props=dict(node.metadata_props))
     graph.insert_after(node, copy)
     ir.convenience.replace_all_uses_with(old, result, replace_graph_outputs=True)
-    for inner in (inner for body in bodies_of(node) for inner in body.all_nodes()):
-        inner.resize_inputs(0)
+    release_outer_values(node)
     graph.remove(node, safe=True)
     return copy
 

@@ -151,10 +151,10 @@ def _parse_value(parameter: Parameter, text: str, names: Collection[str]) -> Any
 
 
 def _parse_pairs(field: str, text: str) -> dict[str, str]:
-    pairs = [[side.strip() for side in entry.rpartition("=")[::2]] for entry in text.split(",") if entry.strip()]
-    if not all(map(all, pairs)):
+    pairs = [entry.rpartition("=")[::2] for entry in text.split(",") if entry.strip()]
+    if not all(side.strip() for pair in pairs for side in pair):
         raise Error(f"{field} cannot be read. Write each entry as name=..., with commas between them.")
-    return {name: value for name, value in pairs}
+    return {name.strip(): value.strip() for name, value in pairs}
 
 
 def _parse_keywords(field: str, text: str, taken: list[str]) -> dict[str, Any]:
