@@ -76,7 +76,7 @@ def find_largest_weight(session):
         S.quantize_weights(bits=4, int8_compute=False),
         S.quantize_weights(bits=8, int8_compute=False),
     ],
-    ids=str,
+    ids=lambda surgery: surgery.name,
 )
 @pytest.mark.parametrize("is_table", [False, True])
 def test_a_quantized_weight_shows_the_numbers_that_the_graph_computes_with(surgery, is_table):
@@ -147,7 +147,7 @@ def test_flops_are_counted_at_the_real_shapes(node, shapes, flops):
     assert list(overlay.by_node.values()) == [flops]
 
 
-@pytest.mark.parametrize("surgery", [S.quantize_dynamic(exclude=[]), S.quantize_weights(bits=4)], ids=str)
+@pytest.mark.parametrize("surgery", [S.quantize_dynamic(exclude=[]), S.quantize_weights(bits=4)], ids=lambda each: each.name)
 def test_a_quantized_product_counts_as_the_one_that_it_replaces(surgery):
     session = open_session(parse("g (float[n, 96] x) => (float[n, 64] y) { y = MatMul(x, w) }", w=normal(96, 64)))
     session.apply(surgery)

@@ -2,23 +2,23 @@
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import onnxruntime as ort
 
 import nbtools as nb
 from nbtools.bundle.bundle import Bundle
+from nbtools.graph.io.reading import as_model
 
-_HEADER = '<ir_version: 10, opset_import: ["": 23, "com.microsoft": 1, "ai.onnx.ml": 3]>'
+_HEADER = '<ir_version: 10, opset_import: ["": %d, "com.microsoft": 1, "ai.onnx.ml": 3]>'
 
 
-def parse(text, **weights):
-    model = onnx.parser.parse_model(f"{_HEADER}\n{text}")
+def parse(text, opset=23, **weights):
+    model = onnx.parser.parse_model(f"{_HEADER % opset}\n{text}")
     model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), name) for name, v in weights.items())
     return model
 
 
 def open_session(model):
-    return nb.Session(Bundle({"model": ir.from_proto(model)}))
+    return nb.Session(Bundle({"model": as_model(model)}))
 
 
 def run_plainly(model, **feeds):

@@ -7,7 +7,7 @@ import pytest
 import nbtools as nb
 from nbtools import surgery as S
 from tests.graph.texts import normal, open_session, parse
-from tests.models import batch, exported
+from tests.models import exported
 
 pytestmark = pytest.mark.quick
 
@@ -49,13 +49,17 @@ FORMS = {"same": {}, "renamed": {"prefix": "other"}, "fused": {"is_fused": True}
         ({"w1": change_one_element, "w3": lambda w: -w}, "product1"),
         ({"b3": change_one_element}, "bias3"),
         ({"activations": {1: "Sigmoid"}}, "activation1"),
-        ({"activations": {2: "Identity"}}, "activation2"),
     ],
 )
 def test_the_first_node_that_departs_is_named(ours, theirs, fault, node):
     session = open_session(build_stack(**FORMS[ours], **fault))
     location = session.parity(x=X, reference=build_stack(**FORMS[theirs])).locate()
     assert (location and location.node) == (node and node.replace("bias", "product" if ours == "fused" else "bias"))
+
+
+def test_a_node_that_does_nothing_any_more_departs_though_the_reference_has_its_output_too():
+    session = open_session(build_stack(activations={2: "Identity"}))
+    assert session.parity(x=X, reference=build_stack()).locate().node == "activation2"
 
 
 def test_the_location_explains_itself_and_opens_there(tmp_path):
@@ -145,7 +149,8 @@ def test_an_overflow_in_float16_is_found_and_not_the_first_rounding():
 def test_a_fault_is_found_between_a_fused_file_and_a_plain_one_with_no_common_names(module, tmp_path):
     _, session = exported("llama")
     plain = session.save(tmp_path / "plain.onnx")
-    session.optimize()
+    for surgery in (S.fuse_activations(), S.fuse_norms(), S.pack_qkv(), S.group_query_attention()):
+        session.apply(surgery)
     (weight,) = (name for name in session.bundle["decoder"].graph.initializers if name.startswith(module))
     session.apply(S.set_constant(weight, session.inspect()[weight] * 1.01))
     fused = onnx.load(session.save(tmp_path / "fused.onnx"))
@@ -153,5 +158,4 @@ def test_a_fault_is_found_between_a_fused_file_and_a_plain_one_with_no_common_na
     for node in fused.graph.node:
         for names in (node.input, node.output):
             names[:] = [name if name in kept else f"{name}'" for name in names]
-    inputs = {**batch(1, 7), "position_ids": np.arange(7)[None]}
-    assert open_session(fused).parity(**inputs, reference=plain).locate().module == module
+    assert open_session(fused).parity(reference=plain).locate().module == module

@@ -104,7 +104,7 @@ def test_values_from_random_operators_fit_together():
         other = RandomUniform<shape = [48]>()
         y = Add(dropped, other)
     }}"""
-    values = open_session(parse(text, ratio=np.float32(0.5), training=True)).inspect(x=X)
+    values = open_session(parse(text, 21, ratio=np.float32(0.5), training=True)).inspect(x=X)
     for _ in range(2):
         np.testing.assert_array_equal(values["y"], values["dropped"] + values["other"])
         np.testing.assert_array_equal(values["n0"], values["n20"])

@@ -110,16 +110,16 @@ def test_attention_of_a_padded_batch_has_each_rows_tokens(surgeries):
     tokens = tuple(session.processor.decode([token]) for token in inputs["input_ids"][1])
     assert (heat_map.row_labels, heat_map.column_labels, heat_map.index_names) == (tokens, tokens, ("batch", "head"))
     assert values.map_attention(find_node(session, "MatMul", "model.layers.0.mlp.down_proj")) is None
-    with pytest.raises(nb.Error, match="holds 2 attentions"):
+    with pytest.raises(nb.Error, match="holds 3 attentions"):
         values.attention("model.layers")
 
 
 def test_attention_of_a_spelled_out_softmax():
-    model, session = exported("bert", opset=18)
+    model, session = exported("llama", opset=18)
     inputs = batch(2, 7)
     values = session.inspect(**inputs)
-    assert find_node(session, "Softmax", "encoder.layer.1.attention.self", "model")
-    assert_close(values.attention("encoder.layer.1"), run_eagerly(model, **inputs).attentions[1].numpy())
+    assert find_node(session, "Softmax", "model.layers.1.self_attn")
+    assert_close(values.attention("model.layers.1"), run_eagerly(model, **inputs).attentions[1].numpy())
 
 
 @pytest.mark.parametrize("options", [{}, {"layout": "merged"}], ids=str)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -112,20 +112,33 @@ def _read_input(node: ir.Node, index: int) -> np.ndarray | None:
 
 
 def _read_constant(value: ir.Value | None) -> np.ndarray | None:
-    """Read a constant, also through the `Cast` or `Reshape` behind which compact or shared scales are stored."""
+    """Read a constant, also through the few nodes that restore compact or shared scales."""
     if value is None:
         return None
     if (tensor := find_tensor(value)) is not None:
         return tensor.numpy()
     node = value.producer()
-    if node is None or node.op_type not in ("Cast", "Identity", "Reshape") or (array := _read_input(node, 0)) is None:
+    if node is None or node.op_type not in _RESTORING:
         return None
-    shape = _read_input(node, 1)
-    return array if shape is None else _reshape(array, shape)
+    arrays = list(map(_read_constant, node.inputs))
+    if any(array is None for array in arrays):
+        return None
+    if node.op_type == "Cast":
+        return np.asarray(arrays[0], ir.DataType(node.attributes["to"].as_int()).numpy())
+    return np.asarray(_RESTORING[node.op_type](*arrays))
 
 
 def _reshape(array: np.ndarray, shape: np.ndarray) -> np.ndarray:
     return array.reshape([size or array.shape[axis] for axis, size in enumerate(shape.tolist())])
+
+
+_RESTORING: dict[str, Callable[..., np.ndarray]] = {
+    "Cast": np.asarray,
+    "Identity": np.asarray,
+    "Reshape": _reshape,
+    "Mul": np.multiply,
+    "Div": np.divide,
+}
 
 
 def _find_scale_after(node: ir.Node) -> np.ndarray | None:

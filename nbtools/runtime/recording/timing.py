@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,6 +14,10 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.graph.snapshot import snapshot
 from nbtools.runtime.profiling import Profiler
 from nbtools.runtime.recording.graph_run import GraphRun
+
+# A short run is repeated, since one alone is mostly noise.
+_MAX_REPEATS = 5
+_ENOUGH_SECONDS = 0.05
 
 
 def time_nodes(run: GraphRun) -> dict[ir.Node | None, float]:
@@ -34,9 +39,12 @@ def time_nodes(run: GraphRun) -> dict[ir.Node | None, float]:
         binding = runner.bind(fixed) if fixed else None
         runner.run(feeds, binding=binding)
         profiler.forget()
-        runner.run(feeds, binding=binding)
+        start, repeats = time.perf_counter(), 0
+        while not repeats or (repeats < _MAX_REPEATS and time.perf_counter() - start < _ENOUGH_SECONDS):
+            runner.run(feeds, binding=binding)
+            repeats += 1
         kernels = profiler.finish()
     seconds: dict[ir.Node | None, float] = defaultdict(float)
     for kernel in kernels:
-        seconds[kernel.node and originals[kernel.node]] += kernel.seconds
+        seconds[kernel.node and originals[kernel.node]] += kernel.seconds / repeats
     return dict(seconds)

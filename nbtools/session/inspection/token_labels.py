@@ -80,7 +80,7 @@ class TokenLabels:
 def find_token_input(bundle: Bundle, run: GraphRun) -> ir.Value | None:
     """Find the input through which an encoder or a model of one pass reads token ids."""
     originals, by_role = original_names(run.model), bundle.named(run.part, Role.ENCODER_INPUT)
-    for value in run.inputs:
+    for value in () if bundle.named(run.part, Role.TOKENS) else run.inputs:
         is_named = value.name in by_role or originals.get(name_of(value), value.name) == "input_ids"
         if is_named and not _is_float(value) and len(run.get_shape(value) or ()) == 2:
             return value
