@@ -12,42 +12,79 @@ from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.bundle.specs import Axis, InputSpec
-from nbtools.data.inputs import Arrays, as_array, draw_random_features
-from nbtools.graph.values import dims_of, name_of, required_inputs
+from nbtools.data.inputs import Arrays, as_array, draw_random_features, shape_of
+from nbtools.graph.io.protos import get_map_dtypes
+from nbtools.graph.values import dims_of, is_unnamed_dim, name_of, required_inputs
 
 _DUMMY_LENGTH = 8
 _DUMMY_VOCAB_SIZE = 50
+_DUMMY_SEQUENCE_LENGTH = 2
+_MOST_DUMMY_KEYS = 100
+_NOT_VOCABULARIES = ("classlabels_strings", "nodes_modes", "values_strings", "activations", "separators")
 
 
-def collect_arrays(inputs: Any, keywords: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Gather what a user passes for a plain ONNX file, as a dict or by keyword, into arrays by name."""
+def collect_arrays(inputs: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Gather what a user passes for a plain ONNX file, as a dict or by keyword, into arrays by name.
+
+    A dict and a ragged list stay as they are, since they may be for a map or a sequence.
+    """
     if not isinstance(inputs, Mapping | None):
         raise Error("This file came with no tokenizer or processor. Pass arrays by the graph's input names.")
-    return {name: as_array(name, each) for name, each in {**(inputs or {}), **keywords}.items() if each is not None}
+
+    def collect(name: str, each: Any) -> Any:
+        is_ragged = isinstance(each, list | tuple) and not shape_of(each)
+        return each if is_ragged or isinstance(each, Mapping) else as_array(name, each)
+
+    return {name: collect(name, each) for name, each in {**(inputs or {}), **keywords}.items() if each is not None}
 
 
-def make_dummy_feeds(graph: ir.Graph, given: Mapping[str, Any], seed: int = 0) -> dict[str, np.ndarray]:
+def make_dummy_feeds(graph: ir.Graph, given: Mapping[str, Any], seed: int = 0) -> dict[str, Any]:
     """Draw a dummy value for each required input that is not `given`, with axis sizes that match the given ones."""
-    sizes = {
+    sizes: dict[object, int] = {
         dim: size
         for value in graph.inputs
-        for dim, size in zip(dims_of(value) or [], np.shape(given.get(name_of(value), 0)), strict=False)
-        if isinstance(dim, str)
+        if isinstance(value.type, ir.TensorType)
+        for dim, size in zip(dims_of(value) or [], shape_of(given.get(name_of(value), 0)), strict=False)
+        if isinstance(dim, str) and not is_unnamed_dim(dim)
     }
     random = np.random.default_rng(seed)
-    arrays = {}
-    for value in required_inputs(graph):
-        dims, name = dims_of(value), name_of(value)
-        if name in given:
-            continue
-        if dims is None or value.dtype in (None, ir.DataType.STRING) or not isinstance(value.type, ir.TensorType):
-            raise Error(f"No dummy value can be drawn for the input {name}. Pass it to parity() by keyword.")
-        shape = [
-            dim if isinstance(dim, int) and dim >= 0 else sizes.setdefault(str(dim or axis), _choose_size(name, axis))
-            for axis, dim in enumerate(dims)
-        ]
-        arrays[name] = _draw_values(name, value.type.dtype, shape, random).astype(value.type.dtype.numpy())
-    return arrays
+
+    def choose_size(name: str, axis: int, dim: int | str | None) -> int:
+        if isinstance(dim, int) and dim >= 0:
+            return dim
+        return sizes.setdefault(axis if is_unnamed_dim(dim) else dim, _choose_size(name, axis))
+
+    def draw(value: ir.Value, value_type: ir.TypeProtocol | None) -> Any:
+        name, dims = name_of(value), dims_of(value)
+        if isinstance(value_type, ir.OptionalType):
+            return draw(value, value_type.elem_type)
+        if isinstance(value_type, ir.SequenceType):
+            return [draw(value, value_type.elem_type) for _ in range(_DUMMY_SEQUENCE_LENGTH)]
+        if dtypes := get_map_dtypes(value_type):
+            keys = _list_known_strings(graph) if dtypes[0] == ir.DataType.STRING else _list_known_keys(value)
+            return dict(zip(keys, draw_array(name, dtypes[1], [len(keys)]).tolist(), strict=True))
+        if dims is None or not isinstance(value_type, ir.TensorType) or not value_type.dtype:
+            raise Error(f"No dummy value can be drawn for the input {name}. Pass it by keyword.")
+        return draw_array(name, value_type.dtype, [choose_size(name, axis, dim) for axis, dim in enumerate(dims)])
+
+    def draw_array(name: str, dtype: ir.DataType, shape: list[int]) -> np.ndarray:
+        if dtype == ir.DataType.STRING:
+            return np.asarray(random.choice(_list_known_strings(graph), shape), object)
+        return np.asarray(_draw_values(name, dtype, shape, random)).astype(dtype.numpy())
+
+    return {name_of(value): draw(value, value.type) for value in required_inputs(graph) if value.name not in given}
+
+
+def _list_known_strings(graph: ir.Graph) -> list[str]:
+    """List the categories and words in the graph's attributes, since it may refuse or ignore any other string."""
+    lists = (each for node in graph for each in node.attributes.values() if each.type == ir.AttributeType.STRINGS)
+    inputs = (each for each in lists if each.name not in _NOT_VOCABULARIES)
+    return list(dict.fromkeys(text for each in inputs for text in each.value))[:_MOST_DUMMY_KEYS] or ["a", "b c"]
+
+
+def _list_known_keys(value: ir.Value) -> list[int]:
+    known = (key for node in value.consumers() for key in node.attributes.get_ints("int64_vocabulary", ()))
+    return list(dict.fromkeys(known))[:_MOST_DUMMY_KEYS] or list(range(_DUMMY_LENGTH))
 
 
 def _choose_size(name: str, axis: int) -> int:

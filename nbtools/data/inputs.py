@@ -36,6 +36,14 @@ def as_array(name: str, value: Any) -> np.ndarray:
         return np.asarray(value)
 
 
+def shape_of(feed: Any) -> tuple[int, ...]:
+    """Return the shape of an array or of nested lists, and no axes for a ragged sequence or a map."""
+    try:
+        return tuple(np.shape(feed))
+    except ValueError:
+        return ()
+
+
 def cast_safely(name: str, value: Any, dtype: DTypeLike) -> np.ndarray:
     """Convert `value` to a C-contiguous array of `dtype`, and refuse if that would change a value.
 

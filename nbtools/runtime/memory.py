@@ -19,6 +19,7 @@ import onnxruntime as ort
 
 from nbtools.base import progress
 from nbtools.base.memory import check_memory
+from nbtools.data.inputs import shape_of
 from nbtools.graph.values import dims_of, name_of
 
 T = TypeVar("T")
@@ -135,7 +136,7 @@ class RunGuard:
         options = ort.RunOptions()
         # A GPU that runs out of memory raises an error by itself.
         if self._device == "cpu":
-            self._check_memory({name: np.shape(array) for name, array in feeds.items()})
+            self._check_memory({name: shape_of(each) for name, each in feeds.items()})
         if self._needed > _MAX_KEPT_BYTES:
             options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         return _run_interruptibly(call, options, f"running the {self._part}")

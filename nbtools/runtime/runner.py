@@ -22,6 +22,7 @@ from nbtools.graph.provenance import module_of, source_of
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import external_weights, name_of
 from nbtools.runtime.memory import RunGuard
+from nbtools.runtime.ort_values import needs_ort_values, run_with_ort_values
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 # Without the strict option, CUDA's SkipLayerNormalization sums in half precision, and large residuals overflow.
@@ -110,6 +111,9 @@ class Runner:
         ):
             providers = [(provider, _PROVIDER_OPTIONS.get(runtime_options.device, {}))]
             self._session = ort.InferenceSession(graph, options, providers=providers, enable_fallback=False)
+        self._run_session = (
+            partial(run_with_ort_values, self._session) if needs_ort_values(model.graph) else self._session.run
+        )
         if provider not in self._session.get_providers():
             raise Error(f"ONNX Runtime could not start its {provider}. Check the driver, or use device='cpu'.")
         self._outputs = [name_of(value) for value in model.graph.outputs]
@@ -135,7 +139,7 @@ class Runner:
         with self._explain_errors("run", "Check the shapes and values of the inputs."):
             if binding:
                 return binding.run(feeds, options)
-            return dict(zip(self._outputs, self._session.run(self._outputs, feeds, options), strict=True))
+            return dict(zip(self._outputs, self._run_session(self._outputs, feeds, options), strict=True))
 
     def _create_options(self, runtime_options: RuntimeOptions) -> ort.SessionOptions:
         options = ort.SessionOptions()

@@ -6,6 +6,9 @@ folds the transpose of a tied embedding. So its passes are picked one by one her
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -13,14 +16,32 @@ from onnxscript import optimizer, rewriter
 from onnxscript.rewriter.rules import common as rules
 
 from nbtools.base import progress
+from nbtools.graph.analysis.randomness import is_random
 from nbtools.graph.analysis.shape_tensors import numbers_in
 from nbtools.graph.analysis.shapes import ShapeInference
 from nbtools.graph.tidy import tidy
-from nbtools.graph.values import constant_of, dims_of, get_only_consumer, is_large, is_unnamed_dim, name_of, scalar_of
+from nbtools.graph.values import (
+    constant_of,
+    dims_of,
+    get_only_consumer,
+    is_large,
+    is_sparse,
+    is_unnamed_dim,
+    name_of,
+    scalar_of,
+)
+from nbtools.graph.weights import literal_of
 from nbtools.surgery.draft import Draft
 
 _MAX_ROUNDS = 5
 _IDENTITY_ELEMENTS = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
+_FIRST_OPSET_WITH_LITERALS = 12
+# Below these opsets, onnxscript writes nodes that the opset lacks, or computes with the operator's later meaning.
+_FIRST_FOLDABLE_OPSETS = {
+    "SplitToSequence": 18,
+    **dict.fromkeys(("ConcatFromSequence", "Softmax", "LogSoftmax", "Hardmax"), 13),
+}
+_TYPE_ATTRIBUTES = (ir.AttributeType.TYPE_PROTO, ir.AttributeType.TYPE_PROTOS)
 _RULES = (
     *(rules.cast_cast_rule, rules.cast_constant_of_shape_rule, rules.unsqueeze_unsqueeze_rule),
     *(rules.no_op_transpose_rule, rules.transpose_transpose_rule, rules.squeeze_reshape_1d_rule),
@@ -39,17 +60,52 @@ def fold_until_stable(draft: Draft) -> None:
         _fold_weight_transposes(draft)
         progress.report("folding constants")
         # T5 takes the logarithm of 0 on purpose, and masks the result.
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), _hiding(node for node in draft.nodes() if _must_not_fold(node, draft.opset)):
             optimizer.fold_constants(model, should_fold=_should_fold)
         rewriter.pattern.RewriteRuleSet(_RULES).apply_to_model(model)
         _remove_no_op_reshapes(draft)
         _remove_no_op_arithmetic(draft)
-        _merge_equal_constants(draft)
-        common.CommonSubexpressionEliminationPass()(model)
+        with _hiding(filter(_must_not_merge, draft.nodes())):
+            _merge_equal_constants(draft)
+            common.CommonSubexpressionEliminationPass()(model)
+        _respect_old_constants(draft)
         tidy(model)
         if set(model.graph.all_nodes()) == before:
             return
     ShapeInference(model)
+
+
+@contextmanager
+def _hiding(nodes: Iterable[ir.Node]) -> Iterator[None]:
+    """Give each node a domain of its own for a while, so that passes which take no filter leave it alone."""
+    domains = {node: node.domain for node in nodes}
+    for number, node in enumerate(domains):
+        node.domain = f"nbtools.hidden.{number}"
+    try:
+        yield
+    finally:
+        for node, domain in domains.items():
+            node.domain = domain
+
+
+def _must_not_fold(node: ir.Node, opset: int) -> bool:
+    return is_random(node) or opset < _FIRST_FOLDABLE_OPSETS.get(node.op_type, 0)
+
+
+def _must_not_merge(node: ir.Node) -> bool:
+    """onnx_ir would merge two draws, fail on a type as an attribute, overlook omitted outputs, and densify."""
+    has_type = any(each.type in _TYPE_ATTRIBUTES for each in node.attributes.values())
+    return is_random(node) or has_type or not all(map(name_of, node.outputs)) or is_sparse(literal_of(node))
+
+
+def _respect_old_constants(draft: Draft) -> None:
+    """Rewrite the `Constant` nodes that folding left at outputs, whose forms and types an old opset lacks."""
+    for node in draft.nodes("Constant") if draft.opset < _FIRST_OPSET_WITH_LITERALS else ():
+        if (tensor := literal_of(node)) is not None and not is_sparse(tensor) and node.outputs[0].is_graph_output():
+            if "value" in node.attributes and (draft.opset >= 9 or tensor.dtype.is_floating_point()):
+                continue
+            copy = draft.add("Identity", [draft.constant("constant", tensor)], beside=node)
+            draft.replace(node.outputs[0], copy.outputs[0])
 
 
 def _fold_static_sizes(draft: Draft) -> None:
@@ -68,7 +124,7 @@ def _fold_weight_transposes(draft: Draft) -> None:
         tensor = constant_of(weight)
         if weight is None or tensor is None or not weight.is_initializer() or result.is_graph_output():
             continue
-        if get_only_consumer(weight) and not _is_in_another_graph(draft, tensor):
+        if get_only_consumer(weight) and not is_sparse(tensor) and not _is_in_another_graph(draft, tensor):
             transposed = np.ascontiguousarray(tensor.numpy().transpose(node.attributes.get_ints("perm")))
             weight.const_value, weight.shape = (
                 ir.Tensor(transposed, tensor.dtype, name=weight.name),

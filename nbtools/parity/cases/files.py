@@ -13,7 +13,7 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.data.cases import LONG_TEXT, CaseShape, build_mask
 from nbtools.data.dummy_inputs import make_dummy_feeds
 from nbtools.graph.analysis.generation_nodes import SEARCH_OPERATORS
-from nbtools.graph.values import constant_of, dims_of, name_of, required_inputs
+from nbtools.graph.values import constant_of, dims_of, is_unnamed_dim, name_of, required_inputs
 from nbtools.parity.cases.choosing import NUMBERS_PER_POSITION, choose_cases, describe_case
 from nbtools.parity.cases.targets import Targets
 from nbtools.parity.files import FileCase
@@ -29,7 +29,8 @@ def build_file_cases(bundle: Bundle, samples: FileCase, targets: Targets) -> Ite
     # A search's inputs are settings as much as data, and odd ones can crash ONNX Runtime or keep it busy for hours.
     if any(node.op_type in SEARCH_OPERATORS for node in graph.all_nodes()):
         return
-    inputs = required_inputs(graph)
+    # Sequences and maps keep the shapes of their dummy values.
+    inputs = [value for value in required_inputs(graph) if isinstance(value.type, ir.TensorType)]
     tables = find_table_sizes(graph)
     seen: set[str] = set()
     has_cache = any(name_of(value).startswith("past") for value in inputs)
@@ -54,8 +55,8 @@ def build_file_cases(bundle: Bundle, samples: FileCase, targets: Targets) -> Ite
         if is_too_large or (token is not None and token >= max(tables.values(), default=0)):
             continue
         feeds = _draw_feeds(graph, shapes, tables, case, token, seed)
-        is_padded = any("mask" in name and not array.all() for name, array in feeds.items())
-        name, first = next(iter(feeds.items()), ("", np.zeros(1)))
+        is_padded = any("mask" in name and not feeds[name].all() for name in shapes)
+        name, first = next(((name, feeds[name]) for name in shapes), ("inputs", np.zeros(1)))
         sizes = [f"{name} of shape {list(first.shape)}"]
         if has_cache and case.past:
             sizes.append(f"a KV cache of {case.past}")
@@ -109,7 +110,7 @@ def _choose_shapes(inputs: list[ir.Value], case: CaseShape) -> dict[str, list[in
             size = case.past + case.length
         else:
             size = case.length if rank <= 3 else min(case.length, _MAX_IMAGE_SIDE)
-        return named.setdefault(dim, size) if isinstance(dim, str) and dim else size
+        return named.setdefault(dim, size) if isinstance(dim, str) and not is_unnamed_dim(dim) else size
 
     return {
         name_of(value): [choose(value, axis, dim, len(dims)) for axis, dim in enumerate(dims)]
