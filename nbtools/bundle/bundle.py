@@ -92,6 +92,8 @@ class Bundle(Displayable, Mapping[str, ir.Model]):
     """Set by `extract`, so that parity can feed the module its real inputs. It is not saved."""
     cache: CacheSpec = field(default_factory=CacheSpec)
     """The decoder's state, and the layout of its KV cache."""
+    opened_from: str = ""
+    """The name of the file or folder that it was loaded from. It is not saved."""
 
     def __post_init__(self) -> None:
         # A surgery may add or remove state inputs, and the declaration has to cover exactly those that exist.
@@ -107,6 +109,11 @@ class Bundle(Displayable, Mapping[str, ir.Model]):
 
     def __len__(self) -> int:
         return len(self.parts)
+
+    @property
+    def title(self) -> str:
+        """What headings call the model."""
+        return self.origin.hub_id or self.origin.model_class or self.opened_from or "an ONNX model"
 
     @property
     def text_spec(self) -> TextSpec:

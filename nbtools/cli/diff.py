@@ -1,4 +1,4 @@
-"""`nbtools diff`: print what changed between two files or folders."""
+"""`nbtools diff`: print what changed between two files or folders, on disk or on the hub."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ def run(before: str, after: str, output: str | None, overwrite: bool) -> bool:
     page = None if output is None else as_path(output, "file")
     if page is not None:
         check_destination(page)
-    first, second = (as_path(each, "saved folder or an .onnx file") for each in (before, after))
-    sessions = opening.load(first), opening.load(second)
+    sessions = opening.load(before), opening.load(after)
     diff = opening.diff(*sessions)
     print(diff)
     if page is not None:
         subject = hash_items(session.lineage.fingerprint for session in sessions)
-        document = present("document", [diff.view()], f"From {first.name} to {second.name}")
+        first, second = (session.bundle.opened_from for session in sessions)
+        document = present("document", [diff.view()], f"From {first} to {second}")
         write_document(document, page, subject, overwrite)
         print(f"Wrote {page}", file=sys.stderr)
     return True

@@ -147,6 +147,17 @@ def type_of(tensor: ir.TensorProtocol) -> str:
     return f"{dtype_name(tensor.dtype)}{list(tensor.shape.numpy())}"
 
 
+def format_type(value_type: ir.TypeProtocol, dims: Iterable[object] | None = None) -> str:
+    """Format any type, such as `float32[n, 3]` or `sequence(map(int64, float32))`. `dims` are its tensor's axes."""
+    if isinstance(value_type, ir.SequenceType | ir.OptionalType):
+        kind = "sequence" if isinstance(value_type, ir.SequenceType) else "optional"
+        return f"{kind}({format_type(value_type.elem_type, dims)})"
+    if isinstance(value_type, ir.OpaqueType):
+        return value_type.name or "opaque"
+    shape = "" if dims is None else f"[{', '.join('?' if each is None else str(each) for each in dims)}]"
+    return f"{dtype_name(value_type.dtype or ir.DataType.UNDEFINED)}{shape}"
+
+
 def dtype_name(dtype: ir.DataType) -> str:
     """Return a dtype's name as NumPy spells it."""
     return {"FLOAT": "float32", "DOUBLE": "float64"}.get(dtype.name, dtype.name.lower())

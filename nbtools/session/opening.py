@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nbtools.base.paths import as_path
 from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.storage.hub import ModelLocation, locate_model
 from nbtools.bundle.storage.identity import hash_state
 from nbtools.bundle.storage.loading import load_bundle, load_file, open_graphs
 from nbtools.bundle.storage.manifest import FailedParity, find_manifest
@@ -20,20 +20,23 @@ from nbtools.session.verdicts import mark_outdated
 from nbtools.session.workspace import Workspace
 
 
-def load(path: str | os.PathLike[str]) -> Session:
-    """Open a saved folder or any ONNX file. No code from there is run.
+def load(path: str | os.PathLike[str], file: str | os.PathLike[str] | None = None) -> Session:
+    """Open a saved folder or any ONNX file, from disk or from the Hugging Face Hub. No code from there is run.
 
     Args:
-        path: A folder that `Session.save` wrote, or an `.onnx` file from any tool.
+        path: A folder that `Session.save` wrote, an `.onnx` file from any tool, or a hub id such as
+            `"Xenova/all-MiniLM-L6-v2"`. `"hf://owner/name/onnx/model.onnx"` names a repository and a file at once.
+        file: The ONNX file or saved folder within the repository or folder. For a repository it defaults to its
+            saved model, `model.onnx`, `onnx/model.onnx` or its only ONNX file. Only what is needed is downloaded.
 
     Returns:
         A `Session` with an empty history.
     """
-    location = as_path(path, "saved folder or an .onnx file")
-    if location.is_dir():
+    location = locate_model(path, file)
+    if location.path.is_dir():
         return _open_folder(location)
     bundle = load_file(location)
-    return Session(bundle, _make_workspace(bundle, _find_recorded_failures(location)))
+    return Session(bundle, _make_workspace(bundle, _find_recorded_failures(location.path)))
 
 
 def _find_recorded_failures(file: Path) -> tuple[FailedParity, ...]:
@@ -44,8 +47,8 @@ def _find_recorded_failures(file: Path) -> tuple[FailedParity, ...]:
     return ()
 
 
-def _open_folder(folder: Path) -> Session:
-    loaded = load_bundle(folder)
+def _open_folder(location: ModelLocation) -> Session:
+    loaded = load_bundle(location.path, location.name)
     bundle, failures = loaded.bundle, loaded.failures
     if loaded.lineage.edits:
         # Like a later step, an edit may have mended the fault.
@@ -74,7 +77,7 @@ def diff(a: Any, b: Any) -> Diff:
     """Compare the structure and the weights of two models.
 
     Args:
-        a: The model before: a path, an `onnx.ModelProto`, an `onnx_ir.Model` or a session.
+        a: The model before: a path, a hub id, an `onnx.ModelProto`, an `onnx_ir.Model` or a session.
         b: The model after, in any of those forms.
 
     Returns:
@@ -87,7 +90,7 @@ def view(x: Any, module: str | None = None, *, node: str | None = None, part: st
     """Show a model in Netron, with repeated blocks folded.
 
     Args:
-        x: A path, an `onnx.ModelProto`, an `onnx_ir.Model` or a session.
+        x: A path, a hub id, an `onnx.ModelProto`, an `onnx_ir.Model` or a session.
         module: The path of a module to open, such as `"transformer.h.0.mlp"`.
         node: The name of a node to show with its neighbours.
         part: Which graph to show, such as `"encoder"`, if there are several.

@@ -35,6 +35,11 @@ from nbtools.surgery.draft import Draft
 
 _MAX_ROUNDS = 5
 _IDENTITY_ELEMENTS = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
+# The last ones give no tensor, which onnxscript finds out only afterwards, with a warning.
+_NEVER_FOLDED = (
+    *("DequantizeLinear", "Transpose", "Identity"),
+    *("SequenceEmpty", "SequenceConstruct", "SplitToSequence", "Optional", "ZipMap"),
+)
 _FIRST_OPSET_WITH_LITERALS = 12
 # Below these opsets, onnxscript writes nodes that the opset lacks, or computes with the operator's later meaning.
 _FIRST_FOLDABLE_OPSETS = {
@@ -145,7 +150,7 @@ def _should_fold(node: ir.Node) -> bool | None:
     reads_a_weight = any(
         value and value.const_value is not None and is_large(value.const_value) for value in node.inputs
     )
-    is_kept = node.op_type in ("DequantizeLinear", "Transpose", "Identity") or len(node.outputs) > 1
+    is_kept = node.op_type in _NEVER_FOLDED or len(node.outputs) > 1
     return False if reads_a_weight or is_kept else None
 
 

@@ -161,7 +161,7 @@ def test_what_is_no_path(call, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda s: nb.load("distilbert/distilgpt2"), "does not exist.*nb.export"),
+        (lambda s: nb.load("distilgpt2"), "does not exist.*nb.export"),
         (lambda s: nb.load(s), "but got Session"),
         (lambda s: nb.load(FORMAT_1 / "nbtools.json"), "looks like JSON"),
         (lambda s: nb.diff(s.preview(S.simplify()), s), r"but got Step.*\.diff"),

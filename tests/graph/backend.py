@@ -176,7 +176,7 @@ def judge(case):
             return NOT_COUNTED, "right here" if check_nothing_breaks(case, file) else ""
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
-            own = [frame for frame in frames if frame.name.startswith("check_")][0]
+            own = next(frame for frame in frames if frame.name.startswith("check_"))
             message = " ".join(str(error).split())[:400]
             return FAILS, f"`{own.line}`: {type(error).__name__} in {frames[-1].name}: {message}"
 

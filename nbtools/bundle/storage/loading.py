@@ -12,13 +12,13 @@ import onnx_ir as ir
 
 from nbtools.base import progress
 from nbtools.base.errors import Error, explain_errors
-from nbtools.base.paths import as_path
 from nbtools.bundle.bundle import MODEL, Bundle
 from nbtools.bundle.recipe import RECIPE, Recipe
 from nbtools.bundle.roles import Port, Role
 from nbtools.bundle.specs import ModelSpec
 from nbtools.bundle.storage.assets import read_asset
 from nbtools.bundle.storage.folder_plan import name_data_file
+from nbtools.bundle.storage.hub import ModelLocation, locate_model
 from nbtools.bundle.storage.identity import Lineage
 from nbtools.bundle.storage.manifest import (
     COPY_AGAIN,
@@ -54,7 +54,7 @@ class LoadedFolder:
     """The last measured parity, in words."""
 
 
-def load_bundle(folder: Path) -> LoadedFolder:
+def load_bundle(folder: Path, title: str = "") -> LoadedFolder:
     """Read a saved folder into memory, under a lock that keeps out a concurrent save."""
     with (
         progress.task("Loading"),
@@ -73,16 +73,16 @@ def load_bundle(folder: Path) -> LoadedFolder:
         parts = read_graphs(folder, saved)
         ports = _validate_ports(saved.parts, parts, folder)
         spec = complete_saved_thresholds(saved.text, assets) or saved.forward or ModelSpec()
-        bundle = Bundle(parts, ports, saved.origin, spec, saved.record, assets, saved.lossy)
+        bundle = Bundle(parts, ports, saved.origin, spec, saved.record, assets, saved.lossy, opened_from=title)
         bundle = _add_inner_graphs(bundle, saved, folder) if saved.search else _add_cache(bundle, saved, folder)
         return LoadedFolder(bundle, recipe, _trace_lineage(bundle, saved, digests), saved.failures, saved.parity)
 
 
 def open_graphs(source: object) -> Mapping[str, ir.Model]:
-    """Return the graphs of a path, an `onnx.ModelProto`, an `onnx_ir.Model`, a bundle or a session, by name."""
+    """Return the graphs of a path, a hub id, an `onnx.ModelProto`, an `onnx_ir.Model`, a bundle or a session, by name."""
     if isinstance(source, str | os.PathLike):
-        path = as_path(source, "saved folder or an .onnx file")
-        return load_bundle(path).bundle if path.is_dir() else load_file(path)
+        location = locate_model(source)
+        return load_bundle(location.path, location.name).bundle if location.path.is_dir() else load_file(location)
     if isinstance(source, onnx.ModelProto | ir.Model):
         return {MODEL: as_model(source)}
     if not isinstance(bundle := getattr(source, "bundle", source), Bundle):
@@ -94,10 +94,10 @@ def open_graphs(source: object) -> Mapping[str, ir.Model]:
     return bundle
 
 
-def load_file(file: Path) -> Bundle:
+def load_file(location: ModelLocation) -> Bundle:
     """Load a plain ONNX file as a bundle of one graph."""
     with progress.task("Loading"):
-        return Bundle({MODEL: read_model(file)})
+        return Bundle({MODEL: read_model(location.path, data=location.data)}, opened_from=location.name)
 
 
 def _trace_lineage(bundle: Bundle, saved: Manifest, digests: Mapping[str, str]) -> Lineage:

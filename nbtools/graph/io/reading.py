@@ -91,8 +91,8 @@ def _check_is_file(file: Path) -> None:
         advice = f"Name one of its files: {', '.join(inside[:10])}." if inside else "It holds no .onnx file."
         raise Error(f"{file} is a folder, not an ONNX file. {advice}")
     if not file.exists():
-        is_hub_id = len(file.parts) <= 2 and not file.is_absolute() and file.suffix != ".onnx"
-        other = " A model from the hub goes to nb.export." if is_hub_id else ""
+        may_be_hub_id = len(file.parts) <= 2 and not file.is_absolute() and file.suffix != ".onnx"
+        other = " For the hub, write hf://owner/name, or pass a PyTorch checkpoint to nb.export." * may_be_hub_id
         raise Error(f"{file} does not exist. Check the path; the current folder is {Path.cwd()}.{other}")
     if not file.is_file():
         raise Error(f"{file} is a device or a pipe. Give an .onnx file.")

@@ -9,16 +9,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import onnx_ir as ir
+
 from nbtools.base.wording import format_bytes, format_count
 from nbtools.graph.analysis.runtime_version import find_lowest_runtime
 from nbtools.graph.provenance import without_indices
 from nbtools.graph.values import dims_of, name_of, required_inputs
-from nbtools.graph.weights import stored_tensors
+from nbtools.graph.weights import format_type, stored_tensors
 from nbtools.render.page import Block, Code, Collapsible, Page, Table, Text, describe, describes, plot_picture
 
 if TYPE_CHECKING:
-    import onnx_ir as ir
-
     from nbtools.bundle.bundle import Bundle
     from nbtools.bundle.recipe import Recipe
     from nbtools.bundle.roles import Port
@@ -41,7 +41,6 @@ _PROMISES = {
 
 @describes("Session")
 def _describe_session(session: Session) -> Page:
-    origin = session.bundle.origin
     blocks: list[Block] = [
         *_describe_bundle(session.bundle).blocks,
         Text(f"Needs {find_lowest_runtime(session.bundle.values())}.", "quiet"),
@@ -51,7 +50,7 @@ def _describe_session(session: Session) -> Page:
     if earlier := session.recipe.steps[: len(session.recipe.steps) - len(session.history)]:
         blocks.append(Text(f"Saved after {', '.join(map(str, earlier))}.", "quiet"))
     return Page(
-        f"Session: {origin.hub_id or origin.model_class or 'an ONNX file'}",
+        f"Session: {session.bundle.title}",
         [*blocks, *_describe_in_graph_search(session.bundle), _describe_history(session.history)],
     )
 
@@ -62,9 +61,16 @@ def _describe_bundle(bundle: Bundle) -> Page:
     for part, model in bundle.items():
         known = bundle.ports.get(part, {})
         sides = (("in", required_inputs(model.graph)), ("out", model.graph.outputs))
-        ports = [(side, name_of(v), known.get(name_of(v)), dims_of(v)) for side, values in sides for v in values]
+        ports = [
+            (side, name_of(v), known.get(name_of(v)), _describe_shape(v)) for side, values in sides for v in values
+        ]
         blocks.append(Collapsible(f"{part}: {_summarize_graph(model)}", [tabulate_io(ports)]))
     return Page(format_count(len(bundle), "graph"), blocks)
+
+
+def _describe_shape(value: ir.Value) -> Sequence[object] | None:
+    """Give a tensor's axes, and for a sequence, a map or an optional its whole type."""
+    return dims_of(value) if isinstance(value.type, ir.TensorType | None) else [format_type(value.type, dims_of(value))]
 
 
 def _summarize_graph(model: ir.Model) -> str:

@@ -23,9 +23,15 @@ def fix_sizes(draft: Draft, sizes: Mapping[str, int], *, all_of_them: bool = Fal
 
     @cache
     def resolve(name: str) -> int | str | None:
-        if _parse_symbols(name).isdisjoint(sizes):
+        if name in sizes:
+            return sizes[name]
+        if parse_symbols(name).isdisjoint(sizes):
             return None if all_of_them else name
-        size = ir.SymbolicDim(name).evaluate(sizes)
+        try:
+            size = ir.SymbolicDim(name).evaluate(sizes)
+        except (ValueError, TypeError):
+            # Another tool's name for an axis may be prose, such as "batch (at most 8)".
+            return None if all_of_them else name
         return size if isinstance(size, int) else None if all_of_them else size.value
 
     tidy(draft.model)
@@ -41,6 +47,6 @@ def axis_name(value: ir.Value | None, axis: int) -> str:
     return str((dims_of(value) or [])[axis]) if value else ""
 
 
-def _parse_symbols(name: str) -> set[str]:
+def parse_symbols(name: str) -> set[str]:
     """List the names in an axis, which may be a formula such as `batch_size*sequence_length`."""
     return set(re.findall(r"\w+", name))

@@ -7,15 +7,17 @@ from dataclasses import replace
 from math import prod
 from typing import Annotated
 
+import onnx_ir as ir
 from pydantic import Field
 
 from nbtools.base.errors import Error, unknown_name_error
 from nbtools.bundle.bundle import Bundle
-from nbtools.graph.values import dims_of, required_inputs
-from nbtools.surgery.attention.sizes import fix_sizes
+from nbtools.graph.values import dims_of, is_unnamed_dim, required_inputs
+from nbtools.surgery.attention.sizes import fix_sizes, parse_symbols
 from nbtools.surgery.definition import define_whole
-from nbtools.surgery.draft import Skip
+from nbtools.surgery.draft import Draft, Skip
 from nbtools.surgery.perform import BundleEditor
+from nbtools.surgery.shaping import run_shape_inference
 from nbtools.surgery.task_hooks import find_task
 
 _MAX_BATCH_SIZE = 4096
@@ -40,12 +42,14 @@ def fix_shapes(
     Args:
         batch_size: The size of each input's first axis.
         max_length: The sequence length, in tokens or in samples of audio. By default it stays dynamic.
-        sizes: The sizes of other axes by name, such as `{"height": 224}`.
+        sizes: The sizes of other axes by name, such as `{"height": 224}`. An axis that the file writes as `-1`, as
+            `?` or with no name is called after its input and its position, such as `"image_axis_2"`.
     """
     bundle, task = editor.bundle, find_task(editor.bundle)
     if task.can_generate or any(bundle.ports.values()):
         editor.skip("its sizes change while it generates; for text, static_cache() fixes them")
         return
+    original, bundle = bundle, _name_unnamed_axes(editor)
     axes = _find_dynamic_axes(bundle)
     chosen = _choose_sizes(task.find_length_axes(bundle), axes, batch_size, max_length, sizes or {})
     task.validate_fixed_sizes(bundle, chosen)
@@ -53,11 +57,14 @@ def fix_shapes(
     for axis, part in ((axis, part) for axis, (part, _) in axes.items() if axis not in chosen):
         editor.skipped.append(Skip(part, "", f"{axis} still varies: give max_length= or sizes={{{axis!r}: ...}}"))
     if not chosen:
-        editor.skip("none of its sizes varies, or has a name")
+        editor.bundle = original
+        editor.skip("none of its sizes varies")
         return
     for part in bundle:
         with editor.editing(part) as draft:
             fix_sizes(draft, chosen)
+            if not bundle.spec.is_exported:
+                _declare_fixed_outputs(draft)
     editor.matched = len(chosen)
     if bundle.extracted:
         editor.notes.append("An extracted module's inputs are not padded. Give run and parity exactly these sizes.")
@@ -66,15 +73,47 @@ def fix_shapes(
     editor.notes += notes
 
 
+def _name_unnamed_axes(editor: BundleEditor) -> Bundle:
+    """Give a name to each axis of a required input that has neither a size nor a name of its own."""
+
+    def is_nameless(dim: int | str | None) -> bool:
+        return is_unnamed_dim(dim) and not str(dim).startswith("unk__")
+
+    for part, model in editor.bundle.items():
+        if not any(is_nameless(dim) for value in required_inputs(model.graph) for dim in dims_of(value) or []):
+            continue
+        with editor.editing(part) as draft:
+            for value in (value for value in required_inputs(draft.graph) if value.shape is not None):
+                dims = enumerate(dims_of(value) or [])
+                value.shape = ir.Shape(f"{value.name}_axis_{axis}" if is_nameless(dim) else dim for axis, dim in dims)
+    return editor.bundle
+
+
+def _declare_fixed_outputs(draft: Draft) -> None:
+    """Write the sizes that now follow into the outputs, whose axes may have other names than the inputs', or none."""
+    inference = run_shape_inference(draft)
+    for value in (value for value in draft.graph.outputs if value.shape is not None):
+        pairs = zip(dims_of(value) or [], inference.sizes(value) or [], strict=True)
+        value.shape = ir.Shape(int(size) if size.is_Integer else dim for dim, size in pairs)
+
+
 def _find_dynamic_axes(bundle: Bundle) -> dict[str, tuple[str, int]]:
-    """Map each named axis of the required inputs to its graph and its position in the shape."""
-    return {
+    """Map each named axis of the required inputs to its graph and its position, unless it is a formula of others."""
+    axes = {
         dim: (part, index)
         for part, model in bundle.items()
         for value in required_inputs(model.graph)
         for index, dim in enumerate(dims_of(value) or [])
-        if isinstance(dim, str) and dim.isidentifier()
+        if isinstance(dim, str)
     }
+
+    def is_formula(name: str) -> bool:
+        symbols = {each for each in parse_symbols(name) if not each.isdigit()}
+        return not name.isidentifier() and (
+            bundle.spec.is_exported or bool(symbols and name not in symbols and symbols <= axes.keys())
+        )
+
+    return {name: place for name, place in axes.items() if not is_formula(name)}
 
 
 def _choose_sizes(

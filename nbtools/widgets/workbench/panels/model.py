@@ -10,6 +10,7 @@ from typing import Any
 from nbtools.base.errors import Error
 from nbtools.base.paths import as_path
 from nbtools.base.python_source import format_call
+from nbtools.bundle.storage.hub import HUB_PREFIX
 from nbtools.bundle.storage.manifest import MANIFEST
 from nbtools.models.registry import get_loaded_families, load_families, tiny
 from nbtools.render.page import printable
@@ -61,6 +62,7 @@ class ModelPanel:
                 source,
                 button("Open", state.job_action("Opening", lambda: self._open(state.text("model"))), "primary"),
             ),
+            hint(f"An ONNX file on the hub is {HUB_PREFIX}owner/model, or {HUB_PREFIX}owner/model/onnx/model.onnx."),
             self._chips("From the hub", list(_EXAMPLES)),
             self._chips("In this folder", self._local_models),
             box("row", hint("Tiny and random, with no download"), *self._tiny_chips()),
@@ -115,7 +117,7 @@ class ModelPanel:
 def _is_onnx(source: str) -> bool:
     """Tell whether `source` goes to `nb.load`. Any file does, since its error for a wrong file is the better one."""
     path = as_path(source, "model")
-    return path.suffix == ".onnx" or path.is_file() or (path / MANIFEST).exists()
+    return source.startswith(HUB_PREFIX) or path.suffix == ".onnx" or path.is_file() or (path / MANIFEST).exists()
 
 
 def find_local_models(root: Path) -> list[str]:
