@@ -82,7 +82,7 @@ def _add_evaluate_flags(command: ArgumentParser) -> None:
 
 
 def _add_diff_flags(command: ArgumentParser) -> None:
-    command.add_argument("before", help="an .onnx file, or a folder that nbtools saved")
+    command.add_argument("before", help="an .onnx file, a folder that nbtools saved, a hub id, or hf://owner/name/file")
     command.add_argument("after", help="another one")
     command.add_argument("-o", "--output", metavar="FILE.html", help="also write an offline page with Netron panes")
     _add_overwrite_flag(command, "FILE.html")

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nbtools.base.memory import deferring_full_collections
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.storage.hub import ModelLocation, locate_model
 from nbtools.bundle.storage.identity import hash_state
@@ -33,10 +34,11 @@ def load(path: str | os.PathLike[str], file: str | os.PathLike[str] | None = Non
         A `Session` with an empty history.
     """
     location = locate_model(path, file)
-    if location.path.is_dir():
-        return _open_folder(location)
-    bundle = load_file(location)
-    return Session(bundle, _make_workspace(bundle, _find_recorded_failures(location.path)))
+    with deferring_full_collections():
+        if location.path.is_dir():
+            return _open_folder(location)
+        bundle = load_file(location)
+        return Session(bundle, _make_workspace(bundle, _find_recorded_failures(location.path)))
 
 
 def _find_recorded_failures(file: Path) -> tuple[FailedParity, ...]:

@@ -53,8 +53,7 @@ def write_report(
         raise Error(f"parity must be True or False, not a {type(parity).__name__}. The report measures it by itself.")
     if reference is not None and not parity:
         raise Error("With parity=False nothing is compared with the reference. Leave out one of the two.")
-    origin = session.bundle.origin
-    title = f"Report on {origin.hub_id or origin.model_class or 'an ONNX file'}"
+    title, origin = f"Report on {session.bundle.title}", session.bundle.origin
     with progress.task("Report"):
         subject = hash_items([session.lineage.fingerprint, origin.model_class])
         check_replaceable(file, subject, overwrite)

@@ -272,7 +272,8 @@ def test_types_that_numpy_lacks_go_in_and_come_out(name, write):
     y = session.run(x=[1, -2, 3])["y"]
     assert (y.dtype, y.tolist()) == (getattr(ml_dtypes, name.replace("8e", "8_e")), [-1, 2, -3])
     assert session.apply(S.simplify()).parity().ok
-    assert not session.parity(reference=parse(f"({name}[n] x) => ({name}[n] y)", "y = Identity(x)", '"": 23', 10)).ok
+    unsigned = parse(f"({name}[n] x) => ({name}[n] y)", body.replace("Neg", "Abs"), '"": 23', 10)
+    assert not session.parity(x=[1, -2, 3], reference=unsigned).ok
 
 
 @pytest.mark.parametrize("draw", ["Bernoulli(x)", "RandomUniformLike(x)", "Dropout(x, half, yes)", "local.Draw(x)"])

@@ -7,6 +7,7 @@ import pytest
 
 import nbtools as nb
 from nbtools import surgery as S
+from nbtools.graph.io.protos import to_proto
 from nbtools.graph.io.weightless import serialize_without_weights
 from nbtools.graph.values import dims_of
 from nbtools.surgery.definition import SURGERIES
@@ -110,3 +111,21 @@ def test_the_checks_copy_no_weight_wherever_it_lies():
     graph = serialize_without_weights(model)
     assert len(graph) < 1000
     onnx.checker.check_model(graph, full_check=True)
+
+
+@pytest.mark.parametrize("is_centred", [True, False], ids=["layer norm", "RMS norm"])
+def test_exposing_across_a_fused_norm_writes_no_operator_that_the_opset_lacks(load, is_centred, tmp_path):
+    add = "total = Add(x, other)  mean = ReduceMean<axes = [-1]>(total)  c = Sub(total, mean)"
+    body = f"""other = Sin(x)  {add if is_centred else "c = Add(x, other)"}  square = Mul(c, c)
+        variance = ReduceMean<axes = [-1]>(square)  safe = Add(variance, epsilon)  deviation = Sqrt(safe)
+        unit = Div(c, deviation)  y = Mul(unit, scale)"""
+    signature = "(float[n, 3] x) => (float[n, 3] y) <float epsilon = {0.1}, float[3] scale = {1, 2, 3}>"
+    model = to_proto(load(signature, body, opset=13).bundle["model"])
+    for index, node in enumerate(model.graph.node):
+        node.metadata_props.add(key="nbtools.module", value="block" if index < 2 else "norm")
+    onnx.save(model, tmp_path / "modules.onnx")
+    session, x = nb.load(tmp_path / "modules.onnx"), np.array([[1, -2, 4]], np.float32)
+    expected = session.run(x=x)["y"]
+    assert session.apply(S.fuse_norms()).matched == 1
+    session.apply(S.expose("block"))
+    np.testing.assert_allclose(list(session.run(x=x).values()), [expected, x + np.sin(x)], rtol=1e-5)

@@ -55,7 +55,7 @@ def locate_model(source: object, file: object = None) -> ModelLocation:
     if file is not None and path.is_file():
         raise Error(f"{path} is a file already. Leave out file=, which picks one from a folder or a hub repository.")
     path = path if file is None else path / file
-    return ModelLocation(path, os.fsencode(Path(os.path.abspath(path)).name).decode(errors="replace"))
+    return ModelLocation(path, os.fsencode(path.name or Path.cwd().name).decode(errors="replace"))
 
 
 def _is_hub_id(source: str, path: Path, has_file: bool) -> bool:

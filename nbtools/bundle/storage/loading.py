@@ -79,7 +79,7 @@ def load_bundle(folder: Path, title: str = "") -> LoadedFolder:
 
 
 def open_graphs(source: object) -> Mapping[str, ir.Model]:
-    """Return the graphs of a path, a hub id, an `onnx.ModelProto`, an `onnx_ir.Model`, a bundle or a session, by name."""
+    """Return by name the graphs of a path, a hub id, a `ModelProto`, an `onnx_ir.Model`, a bundle or a session."""
     if isinstance(source, str | os.PathLike):
         location = locate_model(source)
         return load_bundle(location.path, location.name).bundle if location.path.is_dir() else load_file(location)

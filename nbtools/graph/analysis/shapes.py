@@ -19,6 +19,7 @@ from nbtools.base import progress
 from nbtools.base.errors import summarize_error
 from nbtools.graph.analysis.shape_rules import LIKE_FIRST_INPUT, SHAPE_RULES, Sizes
 from nbtools.graph.analysis.shape_tensors import MAX_SHAPE_ELEMENTS, evaluate_node, numbers_in, to_expressions
+from nbtools.graph.io.protos import insert_map_placeholder, restore_map_type
 from nbtools.graph.provenance import module_of
 from nbtools.graph.values import constant_of, dims_of, is_unnamed_dim, name_of
 from nbtools.graph.weights import bodies_of
@@ -134,11 +135,13 @@ class ShapeInference:
         proto = ir.serde.serialize_type(value.type if tensor is None else ir.TensorType(tensor.dtype))  # type: ignore[arg-type]
         if sizes is not None:
             ir.serde.serialize_shape_into(proto, ir.Shape(map(self._to_dim, sizes)))
+        restore_map_type(proto)
         return proto
 
     def _read_type_proto(self, proto: onnx.TypeProto | None) -> _TypeAndShape:
         if proto is None:
             return None, None
+        insert_map_placeholder(proto)
         shape = ir.serde.deserialize_type_proto_for_shape(proto)
         dims = None if shape is None else [size if isinstance(size, int) else size.value for size in shape]
         sizes = None if dims is None else [None if is_unnamed_dim(size) else self._to_expression(size) for size in dims]

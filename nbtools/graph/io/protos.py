@@ -79,8 +79,7 @@ def restore_placeholders(proto: onnx.ModelProto, model: ir.Model) -> None:
     """Turn the placeholders in `proto`, which was serialized from `model`, back into what they stand for."""
     for body in _list_bodies(proto):
         for each in _list_inner_types(body):
-            if each.opaque_type.domain.startswith(_MAP_DOMAIN):
-                each.ParseFromString(bytes.fromhex(each.opaque_type.domain.removeprefix(_MAP_DOMAIN)))
+            restore_map_type(each)
         for node in body.node:
             for attribute in node.attribute:
                 if attribute.type == AttributeProto.TENSOR and attribute.t.metadata_props:
@@ -189,6 +188,12 @@ def insert_map_placeholder(proto: onnx.TypeProto) -> None:
     if (inner := _unwrap_type(proto)).HasField("map_type"):
         opaque = onnx.TypeProto.Opaque(domain=_MAP_DOMAIN + inner.SerializeToString().hex(), name=_format_map(inner))
         inner.CopyFrom(onnx.TypeProto(opaque_type=opaque))
+
+
+def restore_map_type(proto: onnx.TypeProto) -> None:
+    """Undo `insert_map_placeholder`."""
+    if (domain := (inner := _unwrap_type(proto)).opaque_type.domain).startswith(_MAP_DOMAIN):
+        inner.ParseFromString(bytes.fromhex(domain.removeprefix(_MAP_DOMAIN)))
 
 
 def get_map_dtypes(value_type: ir.TypeProtocol | None) -> tuple[ir.DataType, ir.DataType] | None:

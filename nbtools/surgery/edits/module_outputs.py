@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from functools import partial
+
+import numpy as np
 import onnx_ir as ir
 
 from nbtools.base.errors import Error, unknown_name_error
@@ -11,12 +14,14 @@ from nbtools.graph.provenance import ABSORBED, MODULE, MODULE_CLASS, home_of, is
 from nbtools.graph.tidy import tidy
 from nbtools.graph.values import get_only_consumer
 from nbtools.surgery.draft import Draft
+from nbtools.surgery.fusions.fuse_norms import FIRST_NORM_OPSETS
 from nbtools.surgery.shaping import fill_in_shapes
 
 _PLAIN_NORMS = {
     "SkipLayerNormalization": "LayerNormalization",
-    "SkipSimplifiedLayerNormalization": "SimplifiedLayerNormalization",
+    "SkipSimplifiedLayerNormalization": "RMSNormalization",
 }
+_FIRST_OPSET_WITH_AXES_INPUT = 18
 
 
 def find_graphs_with_module(
@@ -73,8 +78,31 @@ def _unfuse_add_and_norm(draft: Draft, fused: ir.Node, add_module: str) -> None:
         reshape = kept[0] if kept else draft.add("Reshape", [total, shape], beside=fused)
         total = _assign_to_module(add_module, reshape, like=y)
     epsilon = fused.attributes.get_float("epsilon")
-    norm = draft.builder.op(_PLAIN_NORMS[fused.op_type], total, *weights, at=fused, axis=-1, epsilon=epsilon)
-    draft.replace(y, norm)
+    if draft.opset >= FIRST_NORM_OPSETS[op_type := _PLAIN_NORMS[fused.op_type]]:
+        draft.replace(y, draft.builder.op(op_type, total, *weights, at=fused, axis=-1, epsilon=epsilon))
+    else:
+        draft.replace(y, _spell_out_norm(draft, fused, total, weights))
+
+
+def _spell_out_norm(draft: Draft, fused: ir.Node, x: ir.Value, weights: list[ir.Value | None]) -> ir.Value:
+    """Write the norm of `fused` in arithmetic, for an opset that lacks its operator. It sums in float32."""
+    op, dtype = partial(draft.builder.op, at=fused), x.dtype or ir.DataType.FLOAT
+
+    def cast(value: ir.Value, to: ir.DataType) -> ir.Value:
+        return value if dtype == ir.DataType.FLOAT else op("Cast", value, to=to)
+
+    def average(value: ir.Value) -> ir.Value:
+        has_input = draft.opset >= _FIRST_OPSET_WITH_AXES_INPUT
+        return op("ReduceMean", value, [-1]) if has_input else op("ReduceMean", value, axes=[-1])
+
+    x = cast(x, ir.DataType.FLOAT)
+    if fused.op_type == "SkipLayerNormalization":
+        x = op("Sub", x, average(x))
+    variance = op("Add", average(op("Mul", x, x)), np.float32(fused.attributes.get_float("epsilon")))
+    y = cast(op("Div", x, op("Sqrt", variance)), dtype)
+    for op_type, weight in zip(("Mul", "Add"), weights, strict=False):
+        y = y if weight is None else op(op_type, y, weight)
+    return y
 
 
 def _assign_to_module(module: str, node: ir.Node, like: ir.Value) -> ir.Value:

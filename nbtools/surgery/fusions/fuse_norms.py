@@ -14,6 +14,8 @@ from nbtools.surgery.definition import define
 from nbtools.surgery.draft import MICROSOFT, Draft
 from nbtools.surgery.shaping import fill_in_shapes
 
+FIRST_NORM_OPSETS = {"LayerNormalization": 17, "RMSNormalization": 23}
+
 _SKIP_NORMS = {
     "LayerNormalization": "SkipLayerNormalization",
     "RMSNormalization": "SkipSimplifiedLayerNormalization",
@@ -78,7 +80,8 @@ def _fuse_decomposed_norms(draft: Draft) -> None:
         taken.add(add)
         return True
 
-    apply_norm_rules(draft.model, will_join_add)
+    guards = {op_type: will_join_add if draft.opset < first else None for op_type, first in FIRST_NORM_OPSETS.items()}
+    apply_norm_rules(draft.model, guards)
     for node, reason in reasons.items():
         draft.skip(node, reason)
 

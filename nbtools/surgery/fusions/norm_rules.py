@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import onnx_ir as ir
@@ -10,24 +10,18 @@ from onnxscript.rewriter import pattern
 
 from nbtools.graph.values import constant_of, dims_of, scalar_of
 
-_FIRST_OPSET_WITH_LAYER_NORM, _FIRST_OPSET_WITH_RMS = 17, 23
 _LAYER_NORM = "LayerNormalization"
 
 Guard = Callable[[ir.Node, ir.Value, ir.Value], bool]
 
 
-def apply_norm_rules(model: ir.Model, will_join_add: Guard) -> None:
+def apply_norm_rules(model: ir.Model, guards: Mapping[str, Guard | None]) -> None:
     """Fuse the spelled-out layer norms and RMS norms of `model`, in place.
 
-    If the opset lacks the operator, the node is valid only once it has been fused again, with a residual add. It is
-    then made only if `will_join_add` says so for the norm's last node, its input and its scale.
+    `guards` has an entry for each of the two operators. One that the opset lacks is valid only once it has been fused
+    again, with a residual add, and its guard tells from the norm's last node, input and scale whether it will be.
     """
-    firsts = {_LAYER_NORM: _FIRST_OPSET_WITH_LAYER_NORM, "RMSNormalization": _FIRST_OPSET_WITH_RMS}
-    norms = [
-        _NormRule.rule(op_type, scale_first, will_join_add if model.opset_imports[""] < first else None)
-        for op_type, first in firsts.items()
-        for scale_first in (False, True)
-    ]
+    norms = [_NormRule.rule(op_type, first, guard) for op_type, guard in guards.items() for first in (False, True)]
     pattern.RewriteRuleSet([*norms, _BiasRule.rule()]).apply_to_model(model)
 
 
