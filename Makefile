@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # The tests run in two processes, whose threads would only get in each other's way.
 ONE_THREAD := OMP_NUM_THREADS=1 ORT_INTRA_OP_NUM_THREADS=1
 
-.PHONY: lab test test-quick lint bench test-lowest test-highest
+.PHONY: lab test test-quick test-backend lint bench test-lowest test-highest
 
 lab: $(INSTALLED)
 	$(BIN)/nbtools lab $(LAB_FLAGS)
@@ -17,6 +17,10 @@ test-quick: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	HF_HUB_OFFLINE=1 $(ONE_THREAD) $(BIN)/pytest --quick --numprocesses 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
+
+# All of ONNX's own backend test models. `make test` takes a sample.
+test-backend: $(INSTALLED)
+	$(ONE_THREAD) $(BIN)/python -m tests.graph.backend $(BACKEND_FLAGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-PARTS = ("generation", "quantized", "batching", "recipes", "architectures", "export", "interaction")
+PARTS = ("generation", "quantized", "batching", "recipes", "architectures", "export", "interaction", "loading")
 
 
 def main() -> None:

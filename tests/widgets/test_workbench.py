@@ -25,6 +25,12 @@ def names(steps):
     return [str(step.surgery.recipe_step) for step in steps]
 
 
+def test_the_title_names_the_file(tmp_path, mouse_on):
+    assert (
+        "from a colleague.onnx" in mouse_on(nb.workbench(nb.load(silu_file(tmp_path / "from a colleague.onnx")))).text
+    )
+
+
 @pytest.mark.quick
 def test_a_preview_shows_diff_panes_and_parity_and_changes_nothing(session, mouse_on):
     mouse = mouse_on(nb.workbench(session))

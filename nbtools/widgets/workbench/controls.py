@@ -235,8 +235,7 @@ class Workbench(Control):
 
     def _draw_bars(self) -> list[Child]:
         session = self.session
-        origin = session and session.bundle.origin
-        title = (origin.hub_id or origin.model_class or "ONNX file") if origin else self._title
+        title = session.bundle.title if session else self._title
         tabs = box("", *map(self._tab_button, _TABS), role="tablist")
         return [
             box("bar top", span("title", title), tabs),
