@@ -40,7 +40,9 @@ def read_text(path: Path) -> str:
         check_memory(_MEMORY_PER_BYTE * path.stat().st_size, f"Reading {path}", "Pass a part of it.")
         raw = path.read_bytes()
     match = charset_normalizer.from_bytes(raw, cp_isolation=["utf_8", "utf_16", "utf_32"], threshold=1.0).best()
-    if match is None or "\0" in str(match):
+    if match is not None and "\0" in str(match):
+        raise Error(f"{path} holds NUL characters, so it is no plain text. Save it with the encoding UTF-8.")
+    if match is None:
         raise Error(
             f"{path} is not text in UTF-8 or UTF-16. Save it with the encoding UTF-8; in Excel, as 'CSV UTF-8'."
         )
@@ -109,15 +111,16 @@ def _find_header(text: str, delimiters: str, known: set[str]) -> tuple[str, int]
     lines = text.split("\n", 10 * _MAX_TITLE_ROWS)[: 10 * _MAX_TITLE_ROWS]
     filled = [(number, line) for number, line in enumerate(lines) if line.strip(f"{delimiters} ")][:_MAX_TITLE_ROWS]
     candidates = []
-    for number, line in filled:
-        for delimiter in delimiters:
-            names = [_normalize_name(cell.strip(" \"'")) for cell in line.split(delimiter)]
-            candidates.append((len(known.intersection(names)), len(names), delimiter, number))
-    if not candidates:
-        return delimiters[0], 0
-    matches, _, delimiter, number = max(candidates, key=lambda each: each[0])
-    if not matches:
-        _, _, delimiter, number = max(candidates[: len(delimiters)], key=lambda each: each[1])
+    for delimiter in delimiters:
+        widest = 0
+        for number, line in filled:
+            names = [name for cell in line.split(delimiter) if (name := _normalize_name(cell.strip(" \"'")))]
+            matches = len(known.intersection(names))
+            # A row of data may hold a word such as "question" too, but is no wider than the rows above it.
+            if len(names) > widest or matches > 1:
+                candidates.append(((matches, -number, len(names)), delimiter, number))
+            widest = max(widest, len(names))
+    _, delimiter, number = max(candidates, key=lambda each: each[0], default=((), delimiters[0], 0))
     return delimiter, number
 
 

@@ -6,6 +6,7 @@ independent of each other, so it is the examples that are resampled, and both si
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -91,6 +92,7 @@ def estimate_metric(metric: Metric, actual: np.ndarray, expected: np.ndarray | N
             counts,
         )
     outcome = _judge_difference(metric, value, reference, paired, int((actual != expected).sum()))
+    paired = None if outcome == "too few" else paired
     return Estimate(metric, value, interval, reference, reference_interval, paired, outcome)
 
 
@@ -154,7 +156,9 @@ def _bootstrap(statistic: Callable[..., np.ndarray], *columns: np.ndarray) -> In
         return statistic(*(each.sum(axis) for each in resampled))
 
     options = {"n_resamples": _RESAMPLES, "batch": 200, "confidence_level": 2 * stats.norm.cdf(width) - 1}
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        # A resample may hold no words at all. The interval is then left out.
+        warnings.simplefilter("ignore", stats.DegenerateDataWarning)
         result = stats.bootstrap(groups, compute, paired=True, method="percentile", rng=0, **options)
     low, high = map(float, result.confidence_interval)
     return (low, high) if np.isfinite([low, high]).all() else None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from contextlib import suppress
 from itertools import islice
 from numbers import Real
@@ -29,16 +30,17 @@ def collect_labels(labels: Any, count: int) -> list[Any]:
     with explain_errors("labels cannot be read", "Pass a list with one label for each example."):
         given = [_to_python(each) for each in islice(labels, count + 1)]
     if len(given) != count:
-        length = len(labels) if hasattr(labels, "__len__") else len(given)
-        found = f"over {count:,} labels" if length > count and not hasattr(labels, "__len__") else None
-        raise Error(
-            f"There are {found or format_count(length, 'label')} for {format_count(count, 'example')}. "
-            "Give one label for each, in the same order."
-        )
+        found = format_count(len(labels if isinstance(labels, Sized) else given), "label")
+        if len(given) > count and not isinstance(labels, Sized):
+            found = f"over {format_count(count, 'label')}"
+        raise Error(f"Got {found} for {format_count(count, 'example')}. Give one label for each, in the same order.")
     return given
 
 
 def _to_python(label: Any) -> Any:
+    if type(label).__name__ == "NAType":
+        # pandas' missing value, which raises when it is compared.
+        return None
     if hasattr(label, "as_py"):
         return label.as_py()
     if isinstance(label, list | tuple):
@@ -105,7 +107,7 @@ class Classes:
 
 
 def _normalize_name(name: str) -> str:
-    return " ".join(name.casefold().replace("_", " ").split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def parse_numbers(labels: Sequence[Any]) -> list[float]:

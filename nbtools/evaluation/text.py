@@ -149,6 +149,8 @@ class DecoderEvaluator(Evaluator):
         note = f"The KL and the agreement are means over {positions}."
         if split := sum(len(row) > self._window for _, row in self._rows):
             note += f" {format_count(split, 'text')} ran in windows of {self._window:,} tokens, which do not overlap."
+        if self.job.bundle.search:
+            note += " This measures the decoder inside the single file, and parity() checks its search."
         self.job.notes.append(note)
 
 

@@ -48,7 +48,7 @@ def evaluate(
         engines = workspace.engines
         graphs = Side("ONNX", engines.get(bundle), engines.get_single_file(bundle))
         other = _find_reference_graphs(workspace, states, reference)
-        if other and other.engine and other.engine.bundle is bundle.inside:
+        if other and (engine := other.single_file or other.engine) and engine.bundle is bundle:
             job.warn("No step has changed this model, so it is compared with itself. Pass another as reference=.")
         # The labels are checked first, since loading a PyTorch model takes a while.
         evaluator = task.create_evaluator(job, graphs, other)

@@ -65,6 +65,11 @@ def test_a_table_reads_like_the_clean_one(tmp_path, name, content):
     assert read_dataset(write(tmp_path, name, content), "text") == (TEXTS, LABELS)
 
 
+def test_a_label_that_is_also_a_columns_name_does_not_make_its_row_the_header(tmp_path):
+    table = write(tmp_path, "a.csv", "Satz,Art\nGo,order\nWhy,question\nStop,order\nWho,question\n")
+    assert read_dataset(table) == (["Go", "Why", "Stop", "Who"], ["order", "question"] * 2)
+
+
 def test_json_lines_unquoted_tsv_and_named_columns(tmp_path):
     assert read_dataset(write(tmp_path, "a.jsonl", '{"text": "a", "label": 1}\n\n')) == (["a"], ["1"])
     assert read_dataset(write(tmp_path, "a.tsv", 'sentence\tlabel\n"So" what\t0\n')) == (['"So" what'], ["0"])
