@@ -26,8 +26,6 @@ def run(
     session = opening.load(model)
     if session.task.input_kind is None:
         raise Error(f"{model} does not say how to preprocess {data}. Name a saved folder, or use s.evaluate on arrays.")
-    if reference is None and session.bundle.origin.hub_id is None:
-        raise Error(f"{model} records no hub id to compare with. Name its model with --reference.")
     given: object = data
     labels: object = False if no_labels else label_column
     if input_column:

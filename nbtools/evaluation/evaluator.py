@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import timeit
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,10 +18,13 @@ from nbtools.evaluation.job import Job, Side
 from nbtools.evaluation.result import PERCENTILES, Evaluation
 from nbtools.graph.analysis.sizes import account_sizes
 from nbtools.graph.upcasting import Rounding, find_rounding
+from nbtools.patching import apply_patches
+from nbtools.patching.inference import inference_mode
 
 # One side runs several batches in a row, since the other's threads keep spinning for a while and would slow it down.
 _MAX_BATCHES_IN_A_ROW = 16
 _MAX_HELD_BYTES = 2**26
+_MIN_SECONDS = 1e-6
 
 
 class Batch(NamedTuple):
@@ -70,6 +74,7 @@ def name_examples(indices: Sequence[int]) -> Iterator[None]:
 def run_evaluation(evaluator: Evaluator, graphs: Side, reference: Side) -> Evaluation:
     job, batches = evaluator.job, evaluator.prepare_batches()
     seconds: dict[int, list[float]] = {id(graphs): [], id(reference): []}
+    overheads = {id(side): _measure_overhead(side) for side in (graphs, reference)}
 
     def report(batch: Batch) -> AbstractContextManager[None]:
         return progress.combine_progress(f"example {batch.indices[0] + 1:,} of {len(job.examples):,}")
@@ -81,7 +86,7 @@ def run_evaluation(evaluator: Evaluator, graphs: Side, reference: Side) -> Evalu
                 evaluator.run(batch, side)
             start = time.perf_counter()
             outputs = evaluator.run(batch, side)
-            seconds[id(side)].append(time.perf_counter() - start)
+            seconds[id(side)].append(max(time.perf_counter() - start - overheads[id(side)], _MIN_SECONDS))
         return outputs
 
     while True:
@@ -113,6 +118,16 @@ def run_evaluation(evaluator: Evaluator, graphs: Side, reference: Side) -> Evalu
         warnings=tuple(job.warnings),
         get_bundle=weakref.ref(job.bundle),
     )
+
+
+def _measure_overhead(side: Side) -> float:
+    """Time the patches that guard each run of a user's PyTorch model, which are no part of its latency."""
+
+    def patch() -> None:
+        with apply_patches(inference_mode(side.model)):
+            pass
+
+    return 0.0 if side.engine else min(timeit.repeat(patch, number=1, repeat=3))
 
 
 def _count_bytes(outputs: Any) -> int:

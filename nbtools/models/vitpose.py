@@ -6,7 +6,6 @@ from typing import Any
 
 import transformers
 
-from nbtools.base.imports import require
 from nbtools.bundle.bundle import MODEL
 from nbtools.bundle.specs import InputSpec
 from nbtools.conversion.options import Options
@@ -30,17 +29,12 @@ def plan(model: transformers.PreTrainedModel, options: Options) -> Plan:
     return signature.plan([part], ignored=() if EXPERT in inputs else (EXPERT,))
 
 
-def _processor_class() -> Any:
-    require("scipy", "pose", "ViTPose's processor")
-    return transformers.VitPoseImageProcessorPil
-
-
 def build_tiny_vitpose(num_experts: int = 3, **settings: Any) -> transformers.PreTrainedModel:
     backbone = build_tiny_config(
         "vitpose_backbone", **_TINY_CONFIG, image_size=list(_SIZE.values()), num_experts=num_experts
     )
     config = build_tiny_config("vitpose", **{"backbone_config": backbone, "num_labels": 5, **settings})
-    images = _processor_class()(size=_SIZE)
+    images = transformers.VitPoseImageProcessorPil(size=_SIZE)
     return build_seeded(lambda: transformers.VitPoseForPoseEstimation(config), images)
 
 
@@ -50,7 +44,7 @@ FAMILY = ForwardFamily(
     class_name="VitPoseForPoseEstimation",
     matches=match_classes("vitpose", "VitPoseForPoseEstimation"),
     plan=plan,
-    load_processor=lambda name, **options: _processor_class().from_pretrained(name, **options),
+    load_processor=lambda name, **options: transformers.VitPoseImageProcessorPil.from_pretrained(name, **options),
     test_case=KeypointCase,
     tiny={"vitpose": build_tiny_vitpose},
 )

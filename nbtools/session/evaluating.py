@@ -49,7 +49,7 @@ def evaluate(
         graphs = Side("ONNX", engines.get(bundle), engines.get_single_file(bundle))
         other = _find_reference_graphs(workspace, states, reference)
         if other and (engine := other.single_file or other.engine) and engine.bundle is bundle:
-            job.warn("No step has changed this model, so it is compared with itself. Pass another as reference=.")
+            job.warn("There is no earlier state of this model, so it is compared with itself. Name a reference.")
         # The labels are checked first, since loading a PyTorch model takes a while.
         evaluator = task.create_evaluator(job, graphs, other)
         if other is None:

@@ -288,6 +288,40 @@ def test_a_plain_file_is_compared_with_itself_as_opened(tmp_path):
         session.evaluate(TEXTS)
 
 
+def test_a_plain_file_may_output_the_class_itself(tmp_path):
+    x_info = helper.make_tensor_value_info("x", TensorProto.FLOAT, ["n", 3])
+    label_info = helper.make_tensor_value_info("label", TensorProto.INT64, ["n"])
+    for op_type in ("ArgMax", "ArgMin"):
+        node = helper.make_node(op_type, ["x"], ["label"], axis=1, keepdims=0)
+        graph = helper.make_graph([node], "classifier", [x_info], [label_info])
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+        save(model, tmp_path / f"{op_type}.onnx")
+    session, data = nb.load(tmp_path / "ArgMax.onnx"), {"x": np.float32([[1, 1, 1], [0, 1, 2], [1, 2, 0]])}
+    evaluation = session.evaluate(data, [0, 2.0, "0"], reference=tmp_path / "ArgMin.onnx")
+    assert (evaluation.metrics["accuracy"], evaluation.reference_metrics["accuracy"]) == (2 / 3, 1 / 3)
+    assert evaluation.changed == [1, 2]
+    with pytest.raises(nb.Error, match="label is an integer"):
+        session.evaluate(data, ["a", "b", "c"])
+
+
+def test_an_encoder_reads_a_long_text_in_windows_unless_it_has_a_label():
+    _, session = exported("t5")
+    session.apply(S.static_cache(slots=1, max_length=8, max_input_length=40))
+    text = " ".join(TEXTS[:3])
+    evaluation = session.evaluate([text], max_new_tokens=2)
+    assert evaluation.metrics == {"kl": pytest.approx(0, abs=1e-9), "agreement": 1}
+    assert "ran in windows" in str(evaluation)
+    with pytest.raises(nb.Error, match="more than the encoder's 40 tokens"):
+        session.evaluate([text], ["No"])
+
+
+def test_a_pair_of_texts_is_read_as_the_tokenizer_joins_it(classifier):
+    _, session, _, _ = classifier
+    pairs = list(zip(TEXTS[:4], TEXTS[4:8], strict=True))
+    tokenized = [dict(session.processor(*pair, return_tensors="np")) for pair in pairs]
+    assert session.evaluate(pairs).metrics == session.evaluate(tokenized).metrics
+
+
 def test_without_its_pytorch_model_a_folder_is_compared_as_opened(tmp_path):
     session = nb.load(exported("gpt2")[1].save(tmp_path))
     session.apply(S.quantize_weights(bits=4, exclude=[]))

@@ -128,5 +128,3 @@ def test_a_missing_extra_gets_its_command(tmp_path, monkeypatch):
     monkeypatch.setattr(imports, "find_spec", lambda name: None)
     with pytest.raises(nb.Error, match="pip install sentence-transformers"):
         nb.export(tmp_path)
-    with pytest.raises(nb.Error, match="pip install scipy"):
-        nb.tiny("vitpose")
