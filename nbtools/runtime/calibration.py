@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from nbtools.base import progress
+from nbtools.base.errors import Error
 from nbtools.graph.renames import original_names
 from nbtools.runtime.engine import Engine, restore_names
 from nbtools.runtime.runner import Runner
@@ -16,18 +17,38 @@ from nbtools.runtime.runner import Runner
 Run = Callable[[Engine], object]
 """Feeds one example, or one window of a long one, through the graphs of an engine."""
 
+_HELD_OUT_STRIDE = 5
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class CalibrationSet:
     """Checked and preprocessed examples. `Task.prepare_calibration` makes one.
 
     Attributes:
-        runs: One for each example or window. A slice of them makes a smaller set.
+        runs: One for each example or window.
+        inputs: The arrays that each run starts from, by the model's own names.
         description: How much data it is, such as "32 examples (2,048 tokens)". It quotes none, so a note may show it.
     """
 
     runs: Sequence[Run]
+    inputs: Sequence[Mapping[str, Any]]
     description: str
+
+    def split(self) -> tuple[CalibrationSet, CalibrationSet]:
+        """Split into the runs to calibrate on and every fifth, which is held out. Sorted data is then in both."""
+        if len(self.runs) < 2:
+            raise Error(
+                f"The calibration data has {self.description}, all in one run, so none can be held out. "
+                "Pass five or more separate examples."
+            )
+        indices = range(len(self.runs))
+        held_out = indices[min(_HELD_OUT_STRIDE, len(indices)) - 1 :: _HELD_OUT_STRIDE]
+        used = [index for index in indices if index not in held_out]
+        return self._select(used, "all but a fifth of"), self._select(held_out, "a fifth of")
+
+    def _select(self, indices: Sequence[int], share: str) -> CalibrationSet:
+        runs, inputs = [self.runs[index] for index in indices], [self.inputs[index] for index in indices]
+        return CalibrationSet(runs, inputs, f"{share} {self.description}")
 
     def run(self, engine: Engine) -> None:
         """Feed every example through `engine`, which may be one that watches its activations."""

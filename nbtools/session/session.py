@@ -30,6 +30,7 @@ from nbtools.session.evaluating import evaluate
 from nbtools.session.inspection import Inspection, Inspector
 from nbtools.session.optimizing import choose_optimizations
 from nbtools.session.profile import Profile, profile
+from nbtools.session.quantizing import quantize_to_budget
 from nbtools.session.report import write_report
 from nbtools.session.revision import Revision, revise_for_float32
 from nbtools.session.saving import save_session, warn_of_failures
@@ -198,6 +199,34 @@ class Session(Displayable):
         return self._append_steps(
             choose_optimizations(self.bundle, self.task, self._workspace.engines.runtime_options.device, preview)
         )
+
+    @require_keywords("s.quantize(max_kl=0.05)")
+    def quantize(
+        self,
+        *,
+        max_kl: float | None = None,
+        max_bytes: float | None = None,
+        calibration: Any = None,
+        preview: bool = False,
+    ) -> Step:
+        """Quantize to a budget: choose the method and each module's precision, and check the result on held-out data.
+
+        Args:
+            max_kl: The largest error from the current model, in the task's own measure. The smallest model that is
+                found within it is taken. With neither budget, it is parity's default.
+            max_bytes: The largest size of the weights. The most accurate model that is found within it is taken.
+            calibration: Examples of what the model will get, or the path of a file or a folder of them. A fifth is
+                held out. Without it, a decoder calibrates on text that it generates.
+            preview: Return the step without applying it.
+
+        Returns:
+            The `Step`. Its `.search` has the measured `.kl` and `.nbytes`, the `.curve` and `.plot()`.
+
+        Raises:
+            nb.Error: If the budget cannot be met. The session then stays as it is.
+        """
+        step = quantize_to_budget(self._workspace, self.bundle, max_kl, max_bytes, calibration)
+        return step if preview else self.apply(step)
 
     def keep_in_float32(self, name: str, *, preview: bool = False) -> Revision:
         """Take a module or a node out of each lossy step that changed it, and replay the steps after that.

@@ -15,6 +15,7 @@ from nbtools.parity.history import StepRecord
 from nbtools.parity.locate.location import Location
 from nbtools.parity.result import Parity
 from nbtools.parity.sensitivity.blame import Blame
+from nbtools.parity.sensitivity.budget_search import Search
 from nbtools.session.inspection import Inspector
 from nbtools.session.workspace import Workspace
 from nbtools.surgery import Surgery
@@ -33,13 +34,15 @@ class Step(StepRecord, Displayable):
         matched: How many places it rewrote.
         skipped: The places that it left alone, each with its `.module` and `.reason`.
         notes: What else the surgery found that its user should know.
+        search: For a step from `s.quantize`, the curve of error against size on which it was chosen. Else `None`.
     """
 
-    def __init__(self, surgery: Surgery, before: Bundle, workspace: Workspace) -> None:
+    def __init__(self, surgery: Surgery, before: Bundle, workspace: Workspace, search: Search | None = None) -> None:
         outcome = perform(surgery, before)
         # Each state needs an identity of its own, by which the steps that led to it are found.
         after = replace(before) if outcome.bundle is before else outcome.bundle
         super().__init__(surgery, before, after, workspace.log)
+        self.search = search
         self.matched = outcome.matched
         self.skipped: list[Skip] = list(outcome.skipped)
         self.notes: list[str] = list(outcome.notes)

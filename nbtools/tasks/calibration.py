@@ -132,7 +132,9 @@ def build_calibration_set(bundle: Bundle, examples: Sequence[Example], is_built_
             run = each.complete(engine) if each.complete else each.run
         assert run is not None
         runs.append(run)
-    return CalibrationSet(runs, "the built-in samples" if is_built_in else _describe(examples))
+    return CalibrationSet(
+        runs, [each.arrays for each in examples], "the built-in samples" if is_built_in else _describe(examples)
+    )
 
 
 def split_text(text: str, count_tokens: Callable[[str], int], longest: int) -> Iterator[str]:

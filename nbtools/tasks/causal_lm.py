@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import TextSpec
 from nbtools.evaluation.evaluator import Evaluator
 from nbtools.evaluation.job import Job, Side
+from nbtools.runtime.calibration import CalibrationSet
 from nbtools.tasks.self_calibration import sample_texts
 from nbtools.tasks.task import InputKind
 from nbtools.tasks.text_generation import TextGenerationTask
@@ -36,9 +38,10 @@ class CausalLMTask(TextGenerationTask):
 
         return Generator(spec, self.configs)
 
-    def generate_calibration(self, bundle: Bundle) -> list[Any] | None:
+    def generate_calibration(self, bundle: Bundle) -> CalibrationSet | None:
         """A multimodal model gets the built-in samples instead, which also reach its encoder."""
         if self.media_kind:
             return None
         tokenizer = self.configs.tokenizer if bundle.assets else None
-        return sample_texts(bundle, tokenizer, self._find_window_length(bundle))
+        data = self.prepare_calibration(bundle, sample_texts(bundle, tokenizer, self._find_window_length(bundle)))
+        return replace(data, description=f"{data.description} that the model generated")

@@ -23,7 +23,7 @@ from nbtools.graph.values import dims_of, required_inputs
 from nbtools.parity.history import StepLog, StepRecord
 from nbtools.parity.result import Parity
 from nbtools.parity.sensitivity.blame import Blame, blame
-from nbtools.parity.sensitivity.evaluation_set import EvaluationSet
+from nbtools.parity.sensitivity.evaluation_set import EvaluationSet, HeldOutCheck
 from nbtools.runtime.calibration import CalibrationSet
 from nbtools.runtime.engine import Engine, EngineCache, restore_names
 from nbtools.runtime.runner import RuntimeOptions
@@ -190,13 +190,22 @@ class Task(ABC):
             )
         for_ranking, set_aside = self._split_off_held_out(self._prepare_blame_inputs(inputs))
 
-        def build_held_out(given: Any) -> Sequence[EvaluationSet]:
+        def build_held_out(given: Any) -> HeldOutCheck:
             held_out = set_aside if given is None else self._prepare_blame_inputs(given)
-            return self._build_evaluation_sets(Engine(before, runtime_options), held_out, is_held_out=True)
+            engine = Engine(before, runtime_options)
+            return HeldOutCheck(engine, self._build_evaluation_sets(engine, held_out, is_held_out=True))
 
         with progress.task("Blaming"):
             ranking_set = self._build_evaluation_sets(Engine(before, runtime_options), for_ranking, False)[0]
             return blame(step.surgery, before, after, runtime_options, ranking_set, build_held_out)
+
+    def build_evaluation_set(
+        self, engine: Engine, inputs: Sequence[Keywords] | None, is_held_out: bool = True
+    ) -> EvaluationSet:
+        """Build a set with a pass for each of `inputs`, which are a `CalibrationSet`'s, or from built-in samples."""
+        sets = [self._build_evaluation_sets(engine, each, is_held_out)[0] for each in inputs or [None]]
+        passes = [one for each in sets for one in each.passes]
+        return EvaluationSet(passes, [count for each in sets for count in each.counts], sets[0].unit)
 
     @abstractmethod
     def _build_evaluation_sets(self, engine: Engine, inputs: Any, is_held_out: bool) -> Sequence[EvaluationSet]:
@@ -230,7 +239,7 @@ class Task(ABC):
                 prepared = prepare_examples(examples, self._example_kinds, partial(self._prepare_example, bundle))
             return build_calibration_set(bundle, prepared, is_built_in=examples is None)
 
-    def generate_calibration(self, bundle: Bundle) -> list[Any] | None:
+    def generate_calibration(self, bundle: Bundle) -> CalibrationSet | None:
         """Let the model write its own calibration data, the same on every call. `None` if it cannot."""
         return None
 

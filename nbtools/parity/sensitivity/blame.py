@@ -15,7 +15,7 @@ from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.provenance import is_inside, module_of
 from nbtools.graph.view import View
-from nbtools.parity.sensitivity.evaluation_set import EvaluationSet
+from nbtools.parity.sensitivity.evaluation_set import EvaluationSet, HeldOutCheck
 from nbtools.parity.sensitivity.repair import (
     AFTER,
     BEFORE,
@@ -30,6 +30,7 @@ from nbtools.parity.sensitivity.switchable_graph import SwitchableGraph
 from nbtools.runtime.runner import RuntimeOptions
 from nbtools.surgery.definition import Surgery
 from nbtools.surgery.perform import perform
+from nbtools.surgery.quantization.reuse import reusing_results
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -96,7 +97,7 @@ class Blame(Displayable):
     count: int
     unit: str
     _after: Bundle
-    _repairer: Repairer
+    repairer: Repairer
 
     def plot(self) -> Figure:
         """Plot the ranking, and the curve of error against bytes.
@@ -124,7 +125,7 @@ class Blame(Displayable):
         if not is_ranked or any(is_inside(module_of(node), module) for node in nodes):
             return View(self._after, module)
         # A file that records no modules is ranked by node, and the step may have given that node another name.
-        return View(self._after, node=self._repairer.find_node_output(module))
+        return View(self._after, node=self.repairer.find_node_output(module))
 
     def repair(self, max_kl: float = 0.02, *, held_out: Any = None) -> Repair:
         """Find the cheapest exclusions or higher precisions that keep the step's error within a budget.
@@ -141,8 +142,8 @@ class Blame(Displayable):
             Error: If only undoing the step would meet the budget, or the surgery has no `exclude` parameter.
         """
         curve = [(point.mixture.error, point.kl) for point in self.curve]
-        with progress.task("Repairing"):
-            return self._repairer.repair(curve, validate_max_kl(max_kl), held_out)
+        with progress.task("Repairing"), reusing_results():
+            return self.repairer.repair(curve, validate_max_kl(max_kl), held_out)
 
 
 def blame(
@@ -151,9 +152,13 @@ def blame(
     after: Bundle,
     runtime_options: RuntimeOptions,
     evaluation_set: EvaluationSet,
-    build_held_out: Callable[[Any], Sequence[EvaluationSet]],
+    build_held_out: Callable[[Any], HeldOutCheck],
+    curve_check: HeldOutCheck | None = None,
 ) -> Blame:
-    """Measure each module's sensitivity on `evaluation_set`. `build_held_out` builds the sets that check a repair."""
+    """Measure each module's sensitivity on `evaluation_set`.
+
+    `build_held_out` builds the check of a repair. With `curve_check`, the curve is measured by that.
+    """
     higher = raise_precision(surgery)
     switchable = SwitchableGraph(
         [before, after, *([perform(higher, before).bundle] if higher else [])], runtime_options
@@ -178,13 +183,20 @@ def blame(
     worst_first = sorted(errors, key=lambda module: -errors[module])
     tried = worst_first[:_MEASURED_AT_HIGHER] if higher else []
     higher_errors = {module: measure({module: HIGHER}, f"{module} at a higher precision") for module in tried}
-    mixtures = find_pareto_front(_list_options(switchable, errors, higher_errors))
+    mixtures = find_pareto_front(list(_list_options(switchable, errors, higher_errors)))
+
+    def measure_point(choice: Mapping[str, int]) -> float:
+        if curve_check is None:
+            return measure(choice, "the curve")
+        with progress.combine_progress("the curve, on the held-out data"):
+            return curve_check.measure_engine(switchable.engine(choice))
+
     curve = [
-        Point(switchable.nbytes(choice), measure(choice, "the curve"), each)
+        Point(switchable.nbytes(choice), measure_point(choice), each)
         for each, choice in _sample_front(mixtures, errors)
     ]
     ranking = [Share(module, errors[module], _count_saved_bytes(switchable, [module], AFTER)) for module in worst_first]
-    repairer = Repairer(surgery, before, runtime_options, mixtures, build_held_out)
+    repairer = Repairer(surgery, before, mixtures, build_held_out)
     count = sum(evaluation_set.counts)
     return Blame(
         surgery, ranking, curve[0].kl, curve, evaluation_set.measure, count, evaluation_set.unit, after, repairer

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from nbtools.bundle.bundle import Bundle
 from nbtools.data.metrics import cosine_distance
 from nbtools.parity.case import Outputs
 from nbtools.parity.measurements import COSINE
@@ -52,6 +53,21 @@ class EvaluationSet:
             for each, expected in zip(self.passes, baseline, strict=True)
         ]
         return float(np.nan_to_num(np.average(errors, weights=self.counts), nan=np.inf, posinf=np.inf))
+
+
+class HeldOutCheck:
+    """Measures other states of a model against the one in `engine`. The worst of the sets counts."""
+
+    def __init__(self, engine: Engine, sets: Sequence[EvaluationSet]) -> None:
+        self.measure, self.count, self.unit = sets[0].measure, sum(sets[0].counts), sets[0].unit
+        self._baselines = [(each, each.run(engine)) for each in sets]
+        self._runtime_options = engine.runtime_options
+
+    def measure_engine(self, engine: Engine) -> float:
+        return max(each.measure_error(baseline, engine) for each, baseline in self._baselines)
+
+    def measure_bundle(self, bundle: Bundle) -> float:
+        return self.measure_engine(Engine(bundle, self._runtime_options))
 
 
 @dataclass(frozen=True)

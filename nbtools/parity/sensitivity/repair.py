@@ -7,7 +7,7 @@ that should meet the budget is then built, and checked on inputs that the rankin
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,9 +19,7 @@ from nbtools.base.wording import format_bytes
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.values import name_of
 from nbtools.graph.weights import weight_bytes
-from nbtools.parity.sensitivity.evaluation_set import EvaluationSet
-from nbtools.runtime.engine import Engine
-from nbtools.runtime.runner import RuntimeOptions
+from nbtools.parity.sensitivity.evaluation_set import HeldOutCheck
 from nbtools.surgery.definition import Surgery
 from nbtools.surgery.perform import perform
 from nbtools.surgery.quantization.selection import as_list, get_module_label
@@ -32,12 +30,20 @@ BEFORE, AFTER, HIGHER = range(3)
 # The surgery parameters that name modules to leave out, or to keep at a higher precision.
 _EXCLUDE = "exclude"
 _HIGHER_PARAMETERS = ("blockwise", "eight_bits")
-# Of mixtures whose errors are within 3% of each other, only the cheapest is kept.
+# Of mixtures whose errors are within 3% of each other, only the cheapest is kept. Among many modules each has a
+# smaller share of the error, and the steps are then finer.
 _BUCKET_WIDTH = math.log(1.03)
 # Other text gives another KL, so a repair aims at this fraction of the budget.
-_AIM = 0.8
+AIM = 0.8
 # A repair that keeps less than this fraction of what the step saved has only undone the step.
 _MIN_SAVING = 0.02
+
+
+class UnmetBudgetError(Error):
+    """No mixture meets a budget of error. The reason is kept apart from the advice, which depends on the caller."""
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
 
 
 @dataclass(frozen=True)
@@ -57,21 +63,21 @@ class Mixture:
         return [module for module, each in self.forms if each == form]
 
 
-def find_pareto_front(choices: Iterable[Sequence[Mixture]]) -> list[Mixture]:
+def find_pareto_front(choices: Sequence[Sequence[Mixture]]) -> list[Mixture]:
     """Compute the Pareto front of taking one option from each of `choices`, from the smallest to the most accurate."""
-    mixtures = [Mixture()]
+    mixtures, width = [Mixture()], min(_BUCKET_WIDTH, 1 / max(len(choices), 1))
     for options in choices:
         candidates = [mixture + option for mixture in mixtures for option in options]
         mixtures = []
         for each in sorted(candidates, key=lambda each: (each.nbytes, len(each.forms), each.error)):
-            if not mixtures or _bucket(each.error) < _bucket(mixtures[-1].error):
+            if not mixtures or _bucket(each.error, width) < _bucket(mixtures[-1].error, width):
                 mixtures.append(each)
     return mixtures
 
 
-def _bucket(error: float) -> float:
+def _bucket(error: float, width: float) -> float:
     """Put an error into a bucket on a logarithmic scale."""
-    return math.floor(math.log(error) / _BUCKET_WIDTH) if error > 0 else -math.inf
+    return math.floor(math.log(error) / width) if error > 0 else -math.inf
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -104,7 +110,12 @@ def raise_precision(surgery: Surgery) -> Surgery | None:
 
 
 def _find_higher_parameter(surgery: Surgery) -> str | None:
-    parameters = surgery.definition.__signature__.parameters
+    parameters, given = surgery.definition.__signature__.parameters, surgery.parameters
+    # `eight_bits` would add nothing to 8 bits in blocks of 16, and with no `bits` it would lower the rest to 4.
+    if "eight_bits" in parameters and given.get("bits") != 4:
+        is_coarser = given.get("bits") == 8 and (given.get("block_size") or 16) > 16
+        if not is_coarser and (given.get("bits") == 8 or given.get("eight_bits") is None):
+            return None
     return next((name for name in _HIGHER_PARAMETERS if name in parameters and surgery.definition.is_built_in), None)
 
 
@@ -114,9 +125,8 @@ class Repairer:
 
     surgery: Surgery
     before: Bundle
-    runtime_options: RuntimeOptions
     mixtures: Sequence[Mixture]
-    build_held_out: Callable[[Any], Sequence[EvaluationSet]]
+    build_held_out: Callable[[Any], HeldOutCheck]
 
     def find_node_output(self, label: str) -> str:
         """Name the first output of the node that the ranking calls `label`."""
@@ -130,31 +140,31 @@ class Repairer:
         """
         if _EXCLUDE not in self.surgery.definition.__signature__.parameters:
             raise Error(f"repair() needs a parameter exclude=, a list of modules. Give {self.surgery.name} one.")
-        sets = self.build_held_out(held_out)
-        measure, count, unit = sets[0].measure, sum(sets[0].counts), sets[0].unit
-        engine = Engine(self.before, self.runtime_options)
-        baselines = [each.run(engine) for each in sets]
-        del engine
+        check = self.build_held_out(held_out)
         predicted, measured = np.array(curve[::-1]).T
         expected = np.interp([each.error for each in self.mixtures], predicted, np.maximum.accumulate(measured))
-        aim = _AIM * max_kl
+        aim = AIM * max_kl
         # A step that met the budget on the ranking's inputs is first tried as it is.
         index = 0 if curve[0][1] <= max_kl else self._find_mixture(expected, aim, start=0)
         while index is not None:
-            surgery = self._build_surgery(self.mixtures[index])
+            surgery = self.build_surgery(self.mixtures[index])
             progress.report(f"checking {surgery.recipe_step}")
             outcome = perform(surgery, self.before)
             if index and not outcome.matched:
                 break
-            engine = Engine(outcome.bundle, self.runtime_options)
-            kl = max(each.measure_error(baseline, engine) for each, baseline in zip(sets, baselines, strict=True))
+            kl = check.measure_bundle(outcome.bundle)
             if kl <= max_kl:
                 sizes = weight_bytes(outcome.bundle), weight_bytes(self.before)
-                figures = kl, max_kl, measure, count, unit, *sizes
+                figures = kl, max_kl, check.measure, check.count, check.unit, *sizes
                 return Repair(surgery.definition, surgery.parameters, *figures, calibration=surgery.calibration)
-            aim = min(aim, expected[index]) * min(max(_AIM * max_kl / kl, 0.1), _AIM)
+            aim = min(aim, expected[index]) * min(max(AIM * max_kl / kl, 0.1), AIM)
             index = self._find_mixture(expected, aim, start=index + 1)
-        raise self._unmet_budget_error(max_kl, measure, expected)
+        raise self._unmet_budget_error(max_kl, check.measure, expected)
+
+    def find_most_accurate(self, extra_bytes: float) -> Mixture:
+        """Find the most accurate mixture that adds at most `extra_bytes` to the step, and does not undo it."""
+        limit = min(extra_bytes, self._max_extra_bytes)
+        return next((each for each in reversed(self.mixtures) if each.nbytes <= limit), self.mixtures[0])
 
     def _find_mixture(self, expected: np.ndarray, aim: float, start: int) -> int | None:
         """Find the first mixture from `start` on whose expected error is within `aim`, unless it undoes the step."""
@@ -165,7 +175,7 @@ class Repairer:
     def _max_extra_bytes(self) -> float:
         return (1 - _MIN_SAVING) * self.mixtures[-1].nbytes
 
-    def _build_surgery(self, mixture: Mixture) -> Surgery:
+    def build_surgery(self, mixture: Mixture) -> Surgery:
         parameters = dict(self.surgery.parameters)
         for name, form in ((_EXCLUDE, BEFORE), (_find_higher_parameter(self.surgery), HIGHER)):
             if name and mixture.named(form):
@@ -176,8 +186,9 @@ class Repairer:
         smallest = weight_bytes(self.before) - self.mixtures[-1].nbytes
         affordable = (index for index, each in enumerate(self.mixtures[:-1]) if each.nbytes <= self._max_extra_bytes)
         at = max(affordable, default=0)
-        return Error(
-            f"The budget of {max_kl:g} cannot be met by {self.surgery.name}, short of undoing it. The least {measure} "
-            f"to expect is about {expected[at]:.2g}, at {format_bytes(smallest + self.mixtures[at].nbytes)}. "
-            "Raise max_kl, or choose a gentler surgery."
+        size = format_bytes(smallest + self.mixtures[at].nbytes)
+        return UnmetBudgetError(
+            f"The budget of {max_kl:g} cannot be met by {self.surgery.name}, short of undoing it. "
+            f"The least {measure} to expect is about {expected[at]:.2g}, at {size}.",
+            "Raise max_kl, or choose a gentler surgery.",
         )

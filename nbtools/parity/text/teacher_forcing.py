@@ -24,6 +24,7 @@ from nbtools.generation.generator import Generator
 from nbtools.generation.request import Request
 from nbtools.parity.case import Outputs, Pair
 from nbtools.parity.measurements import KL
+from nbtools.parity.text.token_scores import score_tokens
 from nbtools.patching import apply_patches
 from nbtools.patching.inference import inference_mode
 from nbtools.runtime.decoder import Decoder, EncoderState, encode
@@ -166,12 +167,10 @@ class TeacherForcing:
         return measure_rounding_error(self.model, run, at_real_tokens(expected))
 
     def compute_error(self, expected: Outputs, actual: Outputs) -> float:
-        """Compute the mean KL divergence. This uses torch for its speed, since blame calls it for every module."""
+        """Compute the mean KL divergence."""
         is_real = self.mask[:, -actual["logits"].shape[1] :] == 1
-        sides = (side["logits"][:, -is_real.shape[1] :][is_real] for side in (expected, actual))
-        log_p, log_q = (torch.from_numpy(logits).log_softmax(-1, dtype=torch.float64) for logits in sides)
-        kl = float(torch.where(log_p.isneginf(), 0, log_p.exp() * (log_p - log_q)).sum(-1).mean())
-        return np.inf if np.isnan(kl) else max(kl, 0.0)
+        theirs, ours = (side["logits"][:, -is_real.shape[1] :][is_real] for side in (expected, actual))
+        return float(score_tokens(theirs, ours).kl.mean())
 
     def _select_pass(self, logits: np.ndarray, number: int, is_whole: bool) -> np.ndarray:
         """Select one pass's logits as (token, vocabulary): at every real token, or else at each row's last one."""

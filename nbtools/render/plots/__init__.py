@@ -14,6 +14,7 @@ _FIGURES = {
     "Generations": "generation:plot_slots",
     "Location": "diagnosis:plot_location",
     "Parity": "parity:plot_parity",
+    "Search": "diagnosis:plot_search",
     "Profile": "timing:plot_profile",
 }
 

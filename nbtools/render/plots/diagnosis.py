@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, NullFormatter
 
-from nbtools.base.wording import format_count
+from nbtools.base.wording import format_bytes, format_count
 from nbtools.parity.sensitivity.repair import BEFORE, HIGHER
 from nbtools.render.plots.canvas import AS_TEXT, BLUE, GREY, ORANGE, RED, Plot, draw_log_bars, format_path, format_text
 from nbtools.render.results.diagnosis import label_location
@@ -15,6 +16,7 @@ from nbtools.render.results.diagnosis import label_location
 if TYPE_CHECKING:
     from nbtools.parity.locate.location import Location
     from nbtools.parity.sensitivity.blame import Blame, Point
+    from nbtools.parity.sensitivity.budget_search import Search
 
 _WIDTH = 11
 _MIN_ERROR = 1e-8
@@ -73,6 +75,34 @@ def plot_blame(blame: Blame) -> Plot:
     return figure
 
 
+def plot_search(search: Search) -> Plot:
+    """Plot the curve of error against size, with the budget and the chosen point."""
+    figure = Plot(figsize=(7.5, 4.4), layout="constrained")
+    axes = figure.subplots()
+    scale, unit = _choose_size_unit(search.nbytes_before)
+    points = [point for point in search.curve if 0 < point.kl < np.inf]
+    sizes = [point.nbytes / scale for point in points]
+    axes.plot(sizes, [point.kl for point in points], "o-", color=BLUE, markersize=4, label="measured")
+    label = f"chosen: {format_bytes(search.nbytes)}, {search.measure} {search.kl:.2g}"
+    axes.plot(search.nbytes / scale, search.kl, "*", color=RED, markersize=16, label=label)
+    if search.max_kl:
+        axes.axhline(search.max_kl, color=ORANGE, linestyle="--", label=f"budget: {search.max_kl:g}")
+    if search.max_bytes:
+        label = f"budget: {format_bytes(search.max_bytes)}"
+        axes.axvline(min(search.max_bytes, search.nbytes_before) / scale, color=ORANGE, linestyle=":", label=label)
+    axes.set(xscale="log", yscale="log" if points else "linear", ylabel=f"{search.measure} on held-out data")
+    axes.set_xlabel(f"weights ({unit}); before the step, {format_bytes(search.nbytes_before)}")
+    axes.xaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter(), major_locator=MaxNLocator(7))
+    axes.set_title("Quality against size", loc="left", fontsize=11)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, fontsize=9)
+    return figure
+
+
+def _choose_size_unit(nbytes: int) -> tuple[float, str]:
+    return (1e6, "MB") if nbytes >= 1e6 else (1e3, "kB")
+
+
 def _draw_ranking(axes: Axes, blame: Blame) -> None:
     shown = blame.ranking[:_MAX_BARS]
     errors = np.array([entry.kl for entry in shown])
@@ -90,7 +120,7 @@ def _draw_ranking(axes: Axes, blame: Blame) -> None:
 
 def _draw_pareto_front(axes: Axes, blame: Blame) -> None:
     full = blame.curve[-1].nbytes
-    scale, unit = (1e6, "MB") if full >= 1e6 else (1e3, "kB")
+    scale, unit = _choose_size_unit(full)
     points = [point for point in blame.curve if 0 < point.kl < np.inf]
     axes.plot([point.nbytes / scale for point in points], [point.kl for point in points], "o-", color=BLUE)
     axes.axvline(full / scale, color=GREY, linestyle="--")

@@ -12,6 +12,7 @@ from nbtools.render.page import Block, Code, Collapsible, Page, Table, Text, des
 if TYPE_CHECKING:
     from nbtools.parity.locate.location import Location
     from nbtools.parity.sensitivity.blame import Blame, Share
+    from nbtools.parity.sensitivity.budget_search import Search
     from nbtools.parity.sensitivity.repair import Repair
     from nbtools.session.breakage import Breakage
 
@@ -103,6 +104,12 @@ def summarize_blame(blame: Blame) -> str:
 def _tabulate_sensitivities(blame: Blame, entries: Sequence[Share]) -> Table:
     rows = [(entry.module, f"{entry.kl:.2g}", format_bytes(entry.nbytes)) for entry in entries]
     return Table(("Module", f"{blame.measure} alone", "Saves"), rows)
+
+
+@describes("Search")
+def _describe_search(search: Search) -> Page:
+    picture = plot_picture(search.plot(), "The curve of error against size, with the chosen point")
+    return Page("Quantized to a budget", [Text(search.summarize()), picture])
 
 
 @describes("Repair")

@@ -20,10 +20,11 @@ Operands = frozenset[tuple[str, str]]
 
 # All covariances together are about as large as the model. A fixed share keeps the passes few at any depth.
 _SHARE_OF_WEIGHTS = 0.25
-_MIN_BYTES_AT_ONCE = 256_000_000
+_MIN_BYTES_AT_ONCE = 512_000_000
 # The factorization holds about this many float64 copies of one covariance.
 _FACTORIZATION_COPIES = 4
 _ROWS_AT_ONCE = 256
+_MAX_NORM_RATIO = 3
 
 
 class Covariance:
@@ -51,9 +52,20 @@ class Covariance:
         if self._waiting:
             rows = np.concatenate(self._waiting)
             with np.errstate(over="ignore", invalid="ignore"):
+                _limit_norms(rows)
                 self._sum += rows.T @ rows
             self._waiting, self._summed_rows = [], self.rows
         return self._sum
+
+
+def _limit_norms(rows: np.ndarray) -> None:
+    """Shorten the rows that are far longer than the rest, such as the massive activations of a text's first token.
+
+    GPTQ would otherwise spend the accuracy of every other token on theirs.
+    """
+    norms = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+    if (limit := _MAX_NORM_RATIO * np.median(norms)) > 0:
+        rows *= (limit / np.maximum(norms, limit))[:, None]
 
 
 def measure_covariances(

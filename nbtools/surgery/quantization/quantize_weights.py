@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import onnx_ir as ir
 
 from nbtools.base.errors import Error
 from nbtools.base.wording import format_count
+from nbtools.bundle.bundle import Bundle
 from nbtools.graph.values import name_of
 from nbtools.runtime.calibration import CalibrationSet
 from nbtools.surgery.definition import define_whole
@@ -18,15 +20,14 @@ from nbtools.surgery.perform import BundleEditor
 from nbtools.surgery.quantization.block_format import HIGH_PRECISION, BlockFormat
 from nbtools.surgery.quantization.covariances import Operands, measure_covariances
 from nbtools.surgery.quantization.gptq import Hessian, round_with_gptq
+from nbtools.surgery.quantization.reuse import compute_once, prepare_calibration
 from nbtools.surgery.quantization.selection import Paths, Selection, get_module_label
 from nbtools.surgery.quantization.weight_uses import (
     PackedWeights,
     SharedWeight,
-    get_packed_weights,
     list_shared_weights,
     quantize_bundle,
 )
-from nbtools.surgery.task_hooks import find_task
 
 
 @define_whole("lossy")
@@ -40,6 +41,7 @@ def quantize_weights(
     calibration: Calibration = None,
     method: Literal["rtn", "gptq"] | None = None,
     compact_scales: bool = True,
+    hold_out: bool = False,
 ) -> None:
     """Store the matrices and embeddings in 8 or 4 bits, with a scale for each small block.
 
@@ -61,9 +63,12 @@ def quantize_weights(
             data, a decoder then calibrates on text that it generates, and another model on built-in samples.
         compact_scales: Store the scales in 8 bits, which ONNX Runtime widens as it loads. Turn it off for a program
             that needs them as floats in the file.
+        hold_out: Leave every fifth example unused, as `s.quantize` does to check its result on them.
     """
     if method == "rtn" and calibration is not None:
         raise Error("method='rtn' reads no calibration data. Leave one of the two out.")
+    if hold_out and method != "gptq" and calibration is None:
+        raise Error("hold_out is about the calibration data, and there is none. Pass calibration=, or leave it out.")
     chosen_bits = bits or (8 if eight_bits is None else 4)
     size = block_size or (32 if chosen_bits == 4 else 16)
     is_int8 = (chosen_bits == 4 or size == 16) if int8_compute is None else int8_compute
@@ -75,12 +80,14 @@ def quantize_weights(
     def choose_format(node: ir.Node) -> BlockFormat:
         return high_format if node in high_precision else default_format
 
-    packed = get_packed_weights()
-    if method == "gptq" or calibration is not None:
+    uses_gptq = method == "gptq" or calibration is not None
+    packed = compute_once("weights from GPTQ" if uses_gptq else "packed weights", PackedWeights)
+    if uses_gptq:
         weights = list_shared_weights(
             editor.bundle, packed, lambda node: node not in excluded and choose_format(node) == default_format
         )
-        editor.notes += _pack_with_gptq(editor, weights, default_format, packed, calibration)
+        prepare = partial(prepare_calibration, editor.bundle, calibration, hold_out)
+        editor.notes += _pack_with_gptq(editor.bundle, weights, default_format, packed, prepare)
     quantize_bundle(editor, excluded, choose_format, packed)
     if editor.matched and bits is None and eight_bits is None:
         editor.notes.append(
@@ -95,11 +102,11 @@ def quantize_weights(
 
 
 def _pack_with_gptq(
-    editor: BundleEditor,
+    bundle: Bundle,
     weights: Sequence[SharedWeight],
     weight_format: BlockFormat,
     packed: PackedWeights,
-    examples: Calibration,
+    prepare: Callable[[], CalibrationSet],
 ) -> list[str]:
     """Put each weight's GPTQ result into `packed`, unless it is there already. Return the notes for the step."""
     by_operands: dict[Operands, list[SharedWeight]] = {}
@@ -108,10 +115,10 @@ def _pack_with_gptq(
         by_operands.setdefault(operands, []).append(weight)
     if not by_operands:
         return packed.notes if weights else []
-    calibration = _prepare_calibration(editor, examples)
+    calibration = prepare()
     sizes = {operands: len(readers[0].use.matrix) for operands, readers in by_operands.items()}
     unreached: list[str] = []
-    for operands, covariance in measure_covariances(editor.bundle, calibration, sizes):
+    for operands, covariance in measure_covariances(bundle, calibration, sizes):
         readers = by_operands[operands]
         if not covariance.rows:
             unreached += [get_module_label(each.use.node) for each in readers]
@@ -127,11 +134,3 @@ def _pack_with_gptq(
             "the data never reached them, or they are read inside a loop or a branch."
         )
     return packed.notes
-
-
-def _prepare_calibration(editor: BundleEditor, examples: Calibration) -> CalibrationSet:
-    task = find_task(editor.bundle)
-    if examples is None and (generated := task.generate_calibration(editor.bundle)) is not None:
-        calibration = task.prepare_calibration(editor.bundle, generated)
-        return replace(calibration, description=f"{calibration.description} that the model generated")
-    return task.prepare_calibration(editor.bundle, examples)

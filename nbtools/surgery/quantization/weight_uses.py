@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -18,6 +16,7 @@ from nbtools.graph.values import constant_of, name_of
 from nbtools.graph.weights import Contents
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.perform import BundleEditor
+from nbtools.surgery.quantization.reuse import compute_once
 from nbtools.surgery.quantization.selection import get_module_label
 
 _PRODUCTS = ("MatMul", "Gemm", "FusedGemm")
@@ -104,24 +103,6 @@ class PackedWeights:
         return self._tensors[self.identify(use), weight_format]
 
 
-_reused: ContextVar[PackedWeights | None] = ContextVar("reused packed weights", default=None)
-
-
-@contextmanager
-def reusing_packed_weights() -> Iterator[None]:
-    """Round each weight once for all surgeries in the block. They may differ only in which modules they spare."""
-    token = _reused.set(get_packed_weights())
-    try:
-        yield
-    finally:
-        _reused.reset(token)
-
-
-def get_packed_weights() -> PackedWeights:
-    """Return those of the enclosing `reusing_packed_weights`, or else an empty store."""
-    return _reused.get() or PackedWeights()
-
-
 @dataclass(frozen=True)
 class SharedWeight:
     """One weight, with every product that reads it, each beside the name of its graph."""
@@ -166,7 +147,7 @@ def quantize_bundle(
     packed: PackedWeights | None = None,
 ) -> None:
     """Quantize every weight that is not excluded. Each is packed once for all its uses, in whichever graph."""
-    packed = packed or get_packed_weights()
+    packed = packed or compute_once("packed weights", PackedWeights)
     tied = {packed.identify(use): use.node for _, use in list_weight_uses(editor.bundle) if not use.is_lookup}
     for part in editor.bundle:
         with editor.editing(part) as draft:

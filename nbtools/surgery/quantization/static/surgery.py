@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -21,12 +21,12 @@ from nbtools.surgery.fusions.fold_batch_norms import fold_into_layers
 from nbtools.surgery.hand_edits.convert_opset import convert_opset
 from nbtools.surgery.parameters import Calibration
 from nbtools.surgery.perform import BundleEditor
+from nbtools.surgery.quantization.reuse import compute_once, prepare_calibration
 from nbtools.surgery.quantization.selection import Paths, Selection, get_module_label
 from nbtools.surgery.quantization.static.histograms import Grid, Histograms, measure_histograms
 from nbtools.surgery.quantization.static.node_units import LAYERS, NodeUnit, find_weight, link_layers, match_layer
 from nbtools.surgery.quantization.static.qdq_writer import QdqWriter
 from nbtools.surgery.quantization.weight_uses import QUANTIZED, match_weight_use
-from nbtools.surgery.task_hooks import find_task
 
 _FIRST_OPSET_WITH_AXIS = 13
 # An activation has outliers if its usual values would span fewer steps of the 8-bit grid. A convolution's errors
@@ -40,7 +40,11 @@ _UNSUPPORTED = ("FusedConv", "FusedGemm", "FusedMatMul", "GemmFastGelu", "LSTM",
 
 @define_whole("lossy")
 def quantize_static(
-    editor: BundleEditor, calibration: Calibration, exclude: Paths = None, weights_only: Paths = None
+    editor: BundleEditor,
+    calibration: Calibration,
+    exclude: Paths = None,
+    weights_only: Paths = None,
+    hold_out: bool = False,
 ) -> None:
     """Quantize the convolutions and matrices to int8 in QDQ form, with ranges measured on your data.
 
@@ -57,6 +61,7 @@ def quantize_static(
         exclude: Module paths or patterns, such as `"classifier"` or `"*.mlp"`, to leave in floating point. With `[]`,
             nothing stays in floating point, whatever its outliers.
         weights_only: Module paths or patterns that store int8 weights, and compute in floating point.
+        hold_out: Leave every fifth example unused, as `s.quantize` does to check its result on them.
     """
     before = editor.bundle
     if any(model.opset_imports.get("", _FIRST_OPSET_WITH_AXIS) < _FIRST_OPSET_WITH_AXIS for model in before.values()):
@@ -67,7 +72,7 @@ def quantize_static(
     selections = Selection("exclude", exclude, editor.bundle), Selection("weights_only", weights_only, editor.bundle)
     choices = {part: _fold(editor, part, *selections) for part in before}
     folded, editor.matched, editor.skipped = editor.matched, 0, []
-    measurement = _measure_once(before, editor.bundle, editor.surgery.calibration or calibration)
+    measurement = compute_once("histograms", partial(_measure_activations, editor.bundle, calibration, hold_out))
     for part in before:
         with editor.editing(part) as draft:
             editor.notes += _quantize_graph(draft, choices[part], measurement.histograms[part], exclude != [])
@@ -116,20 +121,12 @@ class _Measurement:
     description: str
 
 
-def _measure_once(before: Bundle, folded: Bundle, examples: Calibration) -> _Measurement:
-    """Measure the activations, unless this data was just measured on this model, as by each try of a repair."""
-    global _latest
-    if _latest is None or _latest[0]() is not before or _latest[1]() is not examples:
-        watched = {part: _list_candidates(model.graph) for part, model in folded.items()}
-        if not any(watched.values()):
-            return _Measurement({part: {} for part in folded}, "no data, since only embeddings were found")
-        data = find_task(folded).prepare_calibration(folded, examples)
-        measurement = _Measurement(measure_histograms(folded, data, watched), data.description)
-        _latest = weakref.ref(before), weakref.ref(examples), measurement
-    return _latest[2]
-
-
-_latest: tuple[weakref.ref[Bundle], weakref.ref[Calibration], _Measurement] | None = None
+def _measure_activations(folded: Bundle, examples: Calibration, hold_out: bool) -> _Measurement:
+    watched = {part: _list_candidates(model.graph) for part, model in folded.items()}
+    if not any(watched.values()):
+        return _Measurement({part: {} for part in folded}, "no data, since only embeddings were found")
+    data = prepare_calibration(folded, examples, hold_out)
+    return _Measurement(measure_histograms(folded, data, watched), data.description)
 
 
 def _list_candidates(graph: ir.Graph) -> dict[str, set[int]]:
