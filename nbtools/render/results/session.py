@@ -107,9 +107,10 @@ def _describe_step(step: Step) -> Page:
         skips_by_reason.setdefault(skip.reason, []).append(skip)
     skips = [Text(f"Left alone: {_format_skips(each)}", "quiet") for each in skips_by_reason.values()]
     notes = [Text(note, "warning") for note in step.notes]
+    search = describe(step.search).blocks if step.search else []
     return Page(
         f"{step.surgery.recipe_step}: {_format_match_count(step)}",
-        [describe(step.diff), *notes, *skips, *_describe_in_graph_search(step.after)],
+        [*search, describe(step.diff), *notes, *skips, *_describe_in_graph_search(step.after)],
     )
 
 

@@ -44,7 +44,9 @@ def list_arrays(step):
 )
 def test_calibration_lowers_the_error_on_other_inputs_at_the_same_size(settings, tmp_path):
     session = load_plain_file(tmp_path, NODES, WEIGHTS)
-    plain, calibrated = (S.quantize_weights(**settings, int8_compute=False, **more) for more in ({}, {"calibration": DATA}))
+    plain, calibrated = (
+        S.quantize_weights(**settings, int8_compute=False, **more) for more in ({}, {"calibration": DATA})
+    )
     assert measure(session, calibrated) < 0.8 * measure(session, plain)
     assert session.preview(calibrated).diff.bytes_after == session.preview(plain).diff.bytes_after
 
@@ -125,7 +127,7 @@ def test_a_decoder_calibrates_on_its_own_text_and_replays_without_data(name):
 
 
 def test_weights_inside_a_branch_get_plain_rounding_and_the_step_says_so(tmp_path):
-    branches = "then_branch = t () => (float[N, M] p) { p = MatMul(h, b) }"
+    branches = "then_branch = t () => (float[N, M] p) { r = Relu(h)  p = MatMul(r, b) }"
     branches += ", else_branch = e () => (float[N, M] q) { q = Neg(h) }"
     nodes = f"h = MatMul(x, a)  c = Constant<value = bool {{1}}>()  y = If<{branches}>(c)"
     step = load_plain_file(tmp_path, nodes, WEIGHTS).preview(S.quantize_weights(bits=4, calibration=DATA))
