@@ -1,4 +1,4 @@
-"""The parts of a `Session` that saving, reports and views use, so that they need not import the class that calls them."""
+"""The parts of a `Session` that saving, reports and views use, so that they need not import that class."""
 
 from __future__ import annotations
 

@@ -96,7 +96,7 @@ export class Card {
     const drawAxis = ({ name, size }) => {
       const onchange = () => this.#send({ index: sliders().map((slider) => Number(slider.value)) });
       const slider = element("input", "slider", [], { type: "range", min: 0, max: size - 1, ariaLabel: name, onchange });
-      slider.oninput = () => (slider.nextSibling.textContent = `${slider.value} of 0–${size - 1}`);
+      slider.oninput = () => (slider.nextSibling.textContent = `${slider.value} (of ${size})`);
       const axis = labelled(name, slider, "inline");
       axis.append(element("span", "at"));
       axis.classList.add("nbv-axis");

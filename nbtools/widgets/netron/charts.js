@@ -2,7 +2,7 @@
 import { element, svg } from "./dom.js";
 
 const WIDTH = 380;
-const LETTER = 6; // The width of one letter of a label.
+const LETTER = 6.5; // The width of one letter of a label.
 const MAX_LETTERS = 12;
 const LINE = 11;
 
@@ -23,11 +23,10 @@ export function histogram({ counts, labels, low, high }) {
 
 // A cell is a number, or the text of one that is not finite.
 export function heatMap({ cells, rows, columns, limit, scale }) {
-  const shorten = (label) => (label.length > MAX_LETTERS ? `${label.slice(0, MAX_LETTERS - 1)}…` : label);
   const room = (labels) => Math.max(...labels.map((label) => shorten(label).length)) * LETTER + 6;
   const left = room(rows);
   const width = Math.min((WIDTH - left) / columns.length, 30);
-  const height = Math.min(Math.max(190 / rows.length, 3), Math.max(width, 14), 24);
+  const height = Math.min(Math.max(190 / rows.length, 3), Math.max(width, 14), 26);
   const top = room(columns);
   const sparse = (labels, size, draw) =>
     labels.flatMap((label, index) => (index % Math.ceil(LINE / size) ? [] : [draw([shorten(label)], index + 0.5)]));
@@ -52,6 +51,11 @@ export function heatMap({ cells, rows, columns, limit, scale }) {
   ramp.classList.toggle("nbv-signed", scale.signed);
   const key = element("span", "scale", [scale.low, ramp, scale.high, scale.note && element("span", "key", [scale.note])]);
   return element("div", "heat", [picture, element("div", "caption", [readout, key])]);
+}
+
+// A block of indices, such as "9…17", is labelled by its first.
+function shorten(label) {
+  return label.match(/^(\d+)…\d+$/)?.[1] ?? (label.length > MAX_LETTERS ? `${label.slice(0, MAX_LETTERS - 1)}…` : label);
 }
 
 function tint(cell, limit) {

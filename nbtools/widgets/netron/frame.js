@@ -44,6 +44,7 @@ class PaneView extends View {
   #selected = null;
   #highlighted = [];
   #shaded;
+  #size;
 
   async draw({ model, marks, focus, compared }) {
     document.documentElement.classList.toggle("compared", compared);
@@ -57,6 +58,8 @@ class PaneView extends View {
     for (const [name, mark] of marks) addMark(this.#elementOf(name), mark);
     for (const name of focus) this.#elementOf(name).classList.add("focus");
     this.#labelPorts();
+    this.#addMargins();
+    this.#size = [innerWidth, innerHeight];
     this.#reveal(focus.map((name) => this.#elementOf(name)));
   }
 
@@ -64,6 +67,7 @@ class PaneView extends View {
     for (const port of graph ? [...graph.inputs, ...graph.outputs] : []) port.name = port.value[0].description;
     const rendering = super.render(graph, signature); // builds the boxes now, and measures them a frame later
     expandOperatorNames();
+    replaceBrackets();
     return rendering;
   }
 
@@ -86,10 +90,18 @@ class PaneView extends View {
     const canvas = document.getElementById("target");
     const { left, top, width, height } = bounds(this.#highlighted);
     const away = (start, size, room) => {
-      const isHidden = start + size / 2 < 0 || start + size / 2 > room;
-      return this.#selected.centred || (isHidden && size < room) ? start + (size - room) / 2 : 0;
+      const isHidden = (start < 0 || start + size > room) && size < room;
+      return this.#selected.centred || isHidden ? start + (size - room) / 2 : 0;
     };
     canvas.scrollBy(away(left, width, canvas.clientWidth), away(top, height, canvas.clientHeight));
+  }
+
+  // Without a selection to keep in sight, what was in the middle stays there.
+  followResize() {
+    const [width, height] = this.#size;
+    this.#size = [innerWidth, innerHeight];
+    if (!this.#highlighted.length) document.getElementById("target").scrollBy((width - innerWidth) / 2, (height - innerHeight) / 2);
+    this.keepInSight();
   }
 
   shade(shades = null) {
@@ -145,6 +157,16 @@ class PaneView extends View {
 
   get #ports() {
     return [...this.activeTarget.inputs, ...this.activeTarget.outputs];
+  }
+
+  // Room to scroll, so that a box at the graph's edge can be centred too. It has to zoom along with the graph.
+  #addMargins() {
+    const [across, down] = [innerWidth, innerHeight].map((size) => size / 2 / MIN_ZOOM);
+    const [width, height] = [(this.target._width += 2 * across), (this.target._height += 2 * down)];
+    document.getElementById("canvas").setAttribute("viewBox", `${-across} ${-down} ${width} ${height}`);
+    const background = document.getElementById("background");
+    for (const pair of Object.entries({ x: -across, y: -down, width, height })) background.setAttribute(...pair);
+    this.target.zoom = 1;
   }
 
   // Netron would open its own sidebar for an input or an output.
@@ -203,6 +225,13 @@ function expandOperatorNames() {
     const [text, tooltip] = ["text", "title"].map((tag) => header.querySelector(tag));
     const whole = tooltip?.textContent.match(/^\[(.{22,40})\]$/)?.[1];
     if (whole && text.textContent.includes("…")) text.textContent = whole;
+  }
+}
+
+// Netron writes shapes in U+3008 and U+3009, which only CJK fonts have.
+function replaceBrackets() {
+  for (const part of document.querySelectorAll(".node-argument > text > tspan")) {
+    part.textContent = part.textContent.replace(/^\u3008(.*)\u3009$/, " [$1]");
   }
 }
 
@@ -284,7 +313,7 @@ export async function start(netron) {
   const state = {};
   const isDrawn = () => "drawn" in document.documentElement.dataset;
   let queue = Promise.resolve();
-  addEventListener("resize", () => isDrawn() && view.keepInSight());
+  addEventListener("resize", () => isDrawn() && innerWidth && view.followResize());
   addEventListener("message", ({ source, data }) => {
     if (source !== parent) return;
     Object.assign(state, data);
