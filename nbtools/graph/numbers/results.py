@@ -161,6 +161,8 @@ class Overlay:
             return "not finite"
         if self.unit == "B":
             return format_bytes(number)
+        if not self.unit and 999 < number < 1e6:
+            return f"{number:,.0f}"
         if not self.unit or not number:
             return f"{number:.3g} {self.unit}".strip()
         rounded = float(f"{number:.3g}")

@@ -72,6 +72,15 @@ class WorkbenchState:
             del self.recorder.lines[line_count:]
             raise
 
+    @contextmanager
+    def record_change(self, code: str) -> Iterator[None]:
+        """Record `code` for a change that the graph pane makes to the session, on a thread of its own."""
+        self._job_thread = threading.current_thread()
+        self.error = self.notice = ""
+        yield
+        self.recorder.lines.append(code)
+        self.redraw()
+
     def show_error(self, error: BaseException) -> None:
         self.error = format_error(error)
 

@@ -14,7 +14,7 @@ from nbtools.widgets.netron.widget import NetronWidget
 from nbtools.widgets.workbench.dom.elements import Action, Element
 
 _HERE = Path(__file__).parent
-_PANE_HEIGHT = 380
+_PANE_HEIGHT = 420
 
 
 class DomWidget(anywidget.AnyWidget):
