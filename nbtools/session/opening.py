@@ -88,16 +88,23 @@ def diff(a: Any, b: Any) -> Diff:
     return compare(open_graphs(a), open_graphs(b))
 
 
-def view(x: Any, module: str | None = None, *, node: str | None = None, part: str | None = None) -> View:
-    """Show a model in Netron, with repeated blocks folded.
+def view(
+    x: Any, module: str | None = None, *, node: str | None = None, part: str | None = None, overlay: str | None = None
+) -> View:
+    """Show a model in Netron, to search and run it. Repeated blocks are folded. Only a session can be edited.
 
     Args:
         x: A path, a hub id, an `onnx.ModelProto`, an `onnx_ir.Model` or a session.
         module: The path of a module to open, such as `"transformer.h.0.mlp"`.
-        node: The name of a node to show with its neighbours.
+        node: The name of a node to select, and to show with its neighbours.
         part: Which graph to show, such as `"encoder"`, if there are several.
+        overlay: Colour the nodes by `"time"`, `"flops"`, `"bytes"`, `"range"` or `"error"`, on a built-in sample.
 
     Returns:
         A `View`, which displays itself in a notebook.
     """
-    return View(open_graphs(x), module, node=node, part=part)
+    if isinstance(x, Session):
+        return x.view(module, node=node, part=part, overlay=overlay)
+    graphs = open_graphs(x)
+    inspector = Session(graphs if isinstance(graphs, Bundle) else Bundle(dict(graphs))).inspector
+    return View(inspector.state, module, node=node, part=part, overlay=overlay, inspector=inspector)

@@ -15,6 +15,8 @@ from nbtools.base.paths import write_atomically
 from nbtools.bundle.storage.stamps import HTML_STAMP
 from nbtools.evaluation.result import Evaluation
 from nbtools.graph.digests import hash_items
+from nbtools.graph.numbers.results import OVERLAYS
+from nbtools.graph.view import View
 from nbtools.parity.result import Parity
 from nbtools.session.state import SessionState
 from nbtools.session.step import Step
@@ -61,6 +63,7 @@ def write_report(
             _check_parity(session, reference) if parity else ParityChapter(None, "The report was asked to skip it.")
         )
         results = [session, checked, *evaluations, *_list_graph_chapters(session)]
+        results += [ChapterTitle("The graph as it is now"), _view_with_overlays(session, parity, reference)]
         progress.report("drawing the graphs")
         document = present("document", results, title)
         progress.report("writing the file")
@@ -123,4 +126,13 @@ def _list_graph_chapters(session: SessionState) -> Iterator[object]:
             yield step.view()
     if len(history) > 1:
         yield from (ChapterTitle("All steps together"), session.diff().view())
-    yield from (ChapterTitle("The graph as it is now"), session.view())
+
+
+def _view_with_overlays(session: SessionState, parity: bool, reference: Any) -> View:
+    """The overlays are measured on the built-in sample, so that the file holds none of the user's inputs."""
+    view = session.view()
+    # With no step, the error is that against PyTorch, which `parity=False` does not load.
+    names = [name for name in OVERLAYS if name != "error" or parity or session.history]
+    view.compute_overlays(names, reference=reference)
+    view.overlay = view.overlays.get("error" if session.bundle.lossy else "time")
+    return view

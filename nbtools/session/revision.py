@@ -77,7 +77,8 @@ def revise_for_float32(history: Sequence[Step], bundle: Bundle, workspace: Works
                 "If a saved model came with it changed, export that again."
             )
         step = Step(to_float16(exclude=_trace_back(name, [bundle])[0]), bundle, workspace)
-        if not step.matched:
+        # A module that is converted in part does not count as matched.
+        if not (step.matched or step.diff):
             reason = step.skipped[-1].reason if step.skipped else "nothing else is in float32"
             raise Error(f"Nothing besides {name} can be converted to float16: {reason}. The session is unchanged.")
         return Revision(bundle, tuple(history), History([step]), list(step.notes), workspace)

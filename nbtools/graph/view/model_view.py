@@ -163,11 +163,16 @@ class View(Viewer):
 
     def repeat_run(self) -> None:
         """Run the input of the former graphs on the current ones, and restore the overlay."""
-        outdated, self._outdated = self._outdated, None
-        if outdated is not None:
-            (inputs, kwargs), overlay = outdated
+        if self._outdated is None:
+            return
+        (inputs, kwargs), overlay = self._outdated
+        try:
             self.run(inputs, **kwargs)
-            self.set_overlay(overlay)
+        except Error as error:
+            raise Error(f"The graph has changed, and the last input does not run on it any more. {error}") from error
+        finally:
+            self._outdated = None
+        self.set_overlay(overlay)
 
     def _set_numbers(self, numbers: Numbers, overlay: str | None) -> None:
         self.numbers, self.overlay, self.overlays = numbers, None, {}

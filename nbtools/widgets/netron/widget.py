@@ -140,7 +140,8 @@ class NetronWidget(anywidget.AnyWidget):
         if (selected := viewer.selected) is None:
             return None
         if viewer not in self._cards or self._cards[viewer].selected is not selected:
-            has_numbers = selected.value is not None or (isinstance(viewer, View) and viewer.numbers is not None)
+            has_run = isinstance(viewer, View) and (viewer.numbers is not None or viewer.has_outdated_run)
+            has_numbers = has_run or selected.value is not None
             tab = "Details" if self._tab == "Numbers" and not has_numbers else self._tab
             self._cards[viewer] = Card(viewer, selected, tab)
         return self._cards[viewer]
