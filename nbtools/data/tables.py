@@ -19,10 +19,9 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 
 # In both, an earlier name wins over a later one.
 TEXT_COLUMNS = ("text", "sentence", "review", "prompt", "input", "source", "content", "question", "tweet", "message")
-FILE_COLUMNS = ("file_name", "filename", "path", "file_path", "filepath", "image_path", "audio_path", "file", "image")
-FILE_COLUMNS += ("audio",)
-LABEL_COLUMNS = ("label", "labels", "class", "target", "category", "sentiment", "transcription", "transcript")
-LABEL_COLUMNS += ("caption", "translation", "summary")
+FILE_COLUMNS = ("file_name", "filename", "path", "file_path", "image_path", "audio_path", "file", "image", "audio")
+_TEXT_LABEL_COLUMNS = ("transcription", "transcript", "caption", "translation", "summary")
+LABEL_COLUMNS = ("label", "labels", "class", "target", "category", "sentiment", *_TEXT_LABEL_COLUMNS)
 
 _INDEX_COLUMN = re.compile(r"|#|id|idx|index|no\.?|nr\.?|row|unnamed:_\d+")
 _DELIMITERS = ",;\t|"

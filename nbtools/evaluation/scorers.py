@@ -148,7 +148,7 @@ class MultiLabelScorer(ClassScorer):
         self, index: int, theirs: np.ndarray, ours: np.ndarray, labels: np.ndarray | None, kl: np.ndarray
     ) -> None:
         def describe(flags: np.ndarray) -> str:
-            return ", ".join(self._classes.get_name(at % self._classes.count) for at in np.flatnonzero(flags)) or "none"
+            return ", ".join(map(self._classes.get_name, np.flatnonzero(flags) % self._classes.count)) or "none"
 
         self.job.record("agreement", (theirs == ours).all())
         if labels is not None:

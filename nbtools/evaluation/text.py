@@ -252,10 +252,10 @@ class GenerationEvaluator(Evaluator):
         example, generator, request = batch.inputs
         if side.engine is None:
             with apply_patches(inference_mode(side.model)):
-                return generator.run(side.model, request)  # type: ignore[no-any-return]
+                return generator.run(side.model, request)
         if side.single_file is not self._graphs.single_file:
             generator, request = self._build_request(example, side)
-        return generator.run(generator.adapter(side.engine), request)  # type: ignore[no-any-return]
+        return generator.run(generator.adapter(side.engine), request)
 
     def score(self, batch: Batch, expected: Generation, actual: Generation, reference: Side) -> None:
         (index,), (_, _, request) = batch

@@ -21,6 +21,7 @@ from nbtools.graph.values import dims_of
 from nbtools.runtime.engine import Engine
 from nbtools.session.workspace import Workspace
 from nbtools.tasks import find_task_type
+from nbtools.tasks.cut_model import list_uncut_states
 
 
 def evaluate(
@@ -83,8 +84,11 @@ def _find_reference_graphs(workspace: Workspace, states: Sequence[Bundle], refer
     if reference is None:
         if has_pytorch_model and workspace.has_reference:
             return None
-        # A step such as `extract` makes another kind of model, which is compared with its own first state.
-        number, other = next(each for each in enumerate(states) if find_task_type(each[1]) is task_type)
+        # `extract` and `cut` make another model, which is compared with its own first state.
+        uncut = list_uncut_states(workspace.log, bundle)
+        first = next(at + 1 for at, state in enumerate(states) if state is uncut[-1]) if uncut else 0
+        number = next(at for at in range(first, len(states)) if find_task_type(states[at]) is task_type)
+        other = states[number]
         name = f"the graph after step {number}" if number else "the model as opened"
     else:
         name, other = "the reference", _open_bundle(reference)

@@ -322,6 +322,27 @@ def test_a_pair_of_texts_is_read_as_the_tokenizer_joins_it(classifier):
     assert session.evaluate(pairs).metrics == session.evaluate(tokenized).metrics
 
 
+def test_a_cut_file_is_compared_with_the_graph_after_the_cut(tmp_path):
+    session = nb.load(exported("bert")[1].save(tmp_path / "bert.onnx"))
+    (model,) = session.bundle.values()
+    inner = next(node for node in model.graph if node.op_type == "MatMul").outputs[0].name
+    session.apply(S.cut(outputs=[inner]))
+    session.apply(S.quantize_weights(bits=4, exclude=[]))
+    (model,) = session.bundle.values()
+    evaluation = session.evaluate([{each.name: np.ones((1, 3), int) for each in model.graph.inputs}])
+    assert "the graph after step 1" in str(evaluation)
+    assert 0 < evaluation.metrics["relative_error"] < 0.3
+
+
+def test_logits_that_are_no_numbers_change_every_answer():
+    *_, session = damage("gpt2", "transformer.ln_f.weight", np.nan)
+    evaluation = session.evaluate(TEXTS[:6])
+    assert evaluation.metrics == {"perplexity": np.inf, "kl": np.inf, "agreement": 0}
+    assert evaluation.changed == [*range(6)]
+    assert "a loss beyond noise" in str(evaluation)
+    assert "not finite" in texts_of(evaluation.plot())
+
+
 def test_without_its_pytorch_model_a_folder_is_compared_as_opened(tmp_path):
     session = nb.load(exported("gpt2")[1].save(tmp_path))
     session.apply(S.quantize_weights(bits=4, exclude=[]))

@@ -62,7 +62,7 @@ def measure_passages(generator: Generator, engine: Engine, measured: GenerationC
 def _tokenize_passages(generator: Generator) -> tuple[list[np.ndarray], bool]:
     """Return the passages' token ids and `True`, or random ids if the tokenizer is missing or does not fit."""
     encoder_input, tokenizer = generator.spec.encoder_input, generator.configs.tokenizer
-    vocab_size = min(filter(None, (generator.spec.vocab_size, encoder_input and encoder_input.vocab_size)))
+    vocab_size = min(filter(None, (generator.spec.vocab_size, encoder_input.vocab_size if encoder_input else None)))
     reads_text = encoder_input is None or encoder_input.kind == "text"
     group = 1 if reads_text else _PASSAGES_PER_ENCODER_RUN
     texts = [" ".join(PASSAGES[start : start + group]) for start in range(0, len(PASSAGES), group)]

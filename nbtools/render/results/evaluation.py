@@ -53,6 +53,9 @@ def summarize_evaluation(evaluation: Evaluation) -> str:
     if not evaluation.estimates:
         return changes
     first, other = next(iter(evaluation.estimates.values())), evaluation.reference_name
+    # Where the meaning of an output is a guess, agreement alone could hide a large error.
+    if (error := evaluation.estimates.get("relative_error")) and error is not first:
+        changes += f" The relative error is {format_value(error, error.value)}."
     opening = f"The {first.metric.title} is {format_value(first, first.value)}"
     if first.outcome is None:
         return f"Against {other}, t{opening[1:]}{_format_interval(first, first.interval)}. {changes}"
@@ -99,7 +102,7 @@ def capitalize(text: str) -> str:
 
 
 def _tabulate_figures(evaluation: Evaluation) -> Table:
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for each in evaluation.estimates.values():
         ours = format_value(each, each.value) + _format_interval(each, each.interval)
         theirs = format_value(each, each.reference_value) + _format_interval(each, each.reference_interval)
