@@ -148,7 +148,8 @@ class MultiLabelScorer(ClassScorer):
         self, index: int, theirs: np.ndarray, ours: np.ndarray, labels: np.ndarray | None, kl: np.ndarray
     ) -> None:
         def describe(flags: np.ndarray) -> str:
-            return ", ".join(map(self._classes.get_name, np.flatnonzero(flags) % self._classes.count)) or "none"
+            chosen = (np.flatnonzero(flags) % self._classes.count).tolist()
+            return ", ".join(map(self._classes.get_name, chosen)) or "none"
 
         self.job.record("agreement", (theirs == ours).all())
         if labels is not None:
