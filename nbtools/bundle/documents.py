@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 from collections import Counter
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,10 +21,13 @@ _LARGEST_BYTES = 16_000_000
 _REMEDY = "Mend it, or copy it again."
 _SYNTAX = "JSON takes straight double quotes, true, false and null, and no comments or trailing commas."
 
+# Building a schema takes longer than all the rest of saving or loading a small model.
+_get_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
+
 
 def to_json(document: object, version: int) -> bytes:
     """Serialize a dataclass, with its format version as the first key."""
-    fields = TypeAdapter(type(document)).dump_python(document, mode="json", by_alias=True)
+    fields = _get_adapter(type(document)).dump_python(document, mode="json", by_alias=True)
     return (json.dumps({"format": version, **fields}, indent=2, ensure_ascii=False) + "\n").encode()
 
 
@@ -42,7 +47,7 @@ def read_versioned_document(file: Path, kind: type[T], newest: int) -> tuple[T, 
     if version > newest:
         raise Error(f"{file} has format {version}, and this nbtools reads up to format {newest}. Upgrade nbtools.")
     try:
-        return TypeAdapter(kind).validate_python(fields), version
+        return _get_adapter(kind).validate_python(fields), version
     except ValidationError as error:
         # A misspelt key is also a missing one, and says more.
         fault = min(error.errors(), key=lambda fault: fault["type"] == "missing")
