@@ -57,7 +57,7 @@ def main():
         location = parity.locate()
     print(f"  planted in {PLANTED}, found in {location.module}")
 
-    step = session.preview(S.quantize_dynamic())
+    step = session.preview(S.quantize_dynamic(exclude=[]))
     with timed("blame (must reach 90 s)"):
         blame = step.blame()
     worst = ", ".join(f"{share.module} {share.kl:.2g}" for share in blame.ranking[:3])
@@ -68,8 +68,9 @@ def main():
 
     expected, full = fresh_logits(session), session.sizes().total_bytes
     print(f"On {len(expected)} fresh positions (an 8-bit recipe must reach 0.02 at 40%):")
-    recipes = {"quantize_dynamic()": step.surgery, "its repair": repair}
-    others = S.quantize_weights(bits=8), S.quantize_weights(), S.quantize_weights(eight_bits="lm_head"), S.to_float16()
+    recipes = {str(step.surgery.recipe_step): step.surgery, "its repair": repair}
+    four_bits = S.quantize_weights(bits=4), S.quantize_weights(bits=4, eight_bits="lm_head")
+    others = S.quantize_dynamic(), S.quantize_weights(), *four_bits, S.to_float16()
     for name, surgery in {**recipes, **{str(each.recipe_step): each for each in others}}.items():
         session.apply(surgery)
         kl, share = kl_divergence(expected, fresh_logits(session)).mean(), session.sizes().total_bytes / full

@@ -15,23 +15,31 @@ from nbtools.cli.outputs import validate_output
 from nbtools.cli.verdict import check_parity
 from nbtools.session.saving import FailedParityWarning, list_target_edits
 from nbtools.session.session import Session
-from nbtools.surgery.definition import from_recipe
+from nbtools.surgery.definition import read_recipe
+from nbtools.surgery.parameters import read_calibration
 from nbtools.targets import get_target
 
 
 def run(
-    model: str, output: str, recipe: str | None, target: str, max_kl: float | None, overwrite: bool, **options: Any
+    model: str,
+    output: str,
+    recipe: str | None,
+    calibration: str | None,
+    target: str,
+    max_kl: float | None,
+    overwrite: bool,
+    **options: Any,
 ) -> bool:
     """Run the command, and tell whether parity passed. `options` go to `nb.export`."""
     folder, consumer = validate_output(output), get_target(target)
     steps = Recipe(()) if recipe is None else Recipe.load(recipe)
-    # Find a misspelt surgery before the slow export, and before torch is imported.
-    for step in steps.steps:
-        from_recipe(step)
+    # Find a misspelt surgery or missing data before the slow export, and before torch is imported.
+    examples = read_calibration(calibration)
+    read_recipe(steps, examples, flag="--calibration PATH")
     from nbtools.session.exporting import export
 
     session = export(model, **options)
-    session.replay(steps)
+    session.replay(steps, calibration=examples)
     print(session)
     consumer.check(session.bundle, session.task)
     try:

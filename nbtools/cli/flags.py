@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from importlib import metadata
 from itertools import takewhile
@@ -10,6 +12,7 @@ from typing import Any
 from nbtools.cli.convert_generation import flags as generation_flags
 
 _EXIT_CODE_NOTE = "The exit code is 1 if parity fails."
+_BYTES_PER_UNIT = {"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
 def build_parser() -> ArgumentParser:
@@ -50,12 +53,24 @@ def _add_export_flags(command: ArgumentParser) -> None:
     command.add_argument("model", metavar="MODEL", help="a hub id, or a checkpoint's folder")
     command.add_argument("-o", "--output", metavar="DIR", required=True, help="the folder to save to")
     command.add_argument("--recipe", metavar="FILE", help="a recipe.json, or a saved folder that holds one")
-    help_text = "the program to save for: onnxruntime (the default), genai, transformers.js or optimum"
-    command.add_argument("--target", metavar="NAME", default="onnxruntime", help=help_text)
+    _add_calibration_flag(command, "the data for the recipe's calibrated steps")
+    _add_target_flag(command)
     command.add_argument("--task", help="the task, where the checkpoint does not tell it")
     command.add_argument("--revision", help="a branch, tag or commit of the hub id")
     _add_overwrite_flag(command, "DIR")
     _add_max_kl_flag(command)
+
+
+def _add_quantize_flags(command: ArgumentParser) -> None:
+    help_text = "a folder that nbtools saved, an .onnx file, or a hub id or checkpoint to export"
+    command.add_argument("model", metavar="MODEL", help=help_text)
+    command.add_argument("-o", "--output", metavar="DIR", required=True, help="the folder to save to")
+    _add_max_kl_flag(command)
+    help_text = "the size that the weights may have, such as 105MB or 105e6"
+    command.add_argument("--max-bytes", type=_parse_size, metavar="SIZE", help=help_text)
+    _add_calibration_flag(command, "examples of what the model will get")
+    _add_target_flag(command)
+    _add_overwrite_flag(command, "DIR")
 
 
 def _add_check_flags(command: ArgumentParser) -> None:
@@ -93,6 +108,16 @@ def _add_convert_generation_flags(command: ArgumentParser) -> None:
     _add_overwrite_flag(command, "OUTPUT")
 
 
+def _add_calibration_flag(command: ArgumentParser, what: str) -> None:
+    help_text = f"{what}: a text file, a CSV file, or a folder of images or audio"
+    command.add_argument("--calibration", metavar="PATH", help=help_text)
+
+
+def _add_target_flag(command: ArgumentParser) -> None:
+    help_text = "the program to save for: onnxruntime (the default), genai, transformers.js or optimum"
+    command.add_argument("--target", metavar="NAME", default="onnxruntime", help=help_text)
+
+
 def _add_overwrite_flag(command: ArgumentParser, what: str) -> None:
     help_text = f"replace {what} even if it holds another model, or has been edited"
     command.add_argument("--overwrite", action="store_true", help=help_text)
@@ -112,12 +137,23 @@ def _parse_max_kl(text: str) -> float:
     raise ArgumentTypeError(f"expected a number of 0 or more, such as 0.02, but got {text!r}")
 
 
+def _parse_size(text: str) -> int:
+    found = re.fullmatch(r"(\d*\.?\d+(?:e\+?\d{1,2})?) ?([kmg]i?b|b|)", text.strip().lower())
+    if found and 1 <= (size := float(found[1]) * _BYTES_PER_UNIT[found[2]]) < math.inf:
+        return round(size)
+    raise ArgumentTypeError(f"expected a size such as 105MB, 1.5GB or 105e6, but got {text!r}")
+
+
 _COMMANDS = {
     "lab": (
         _add_lab_flags,
         "Copy the guided notebooks into a folder, never over your edits, and open them in JupyterLab.",
     ),
     "export": (_add_export_flags, f"Export a model, replay a recipe on it, check it and save it. {_EXIT_CODE_NOTE}"),
+    "quantize": (
+        _add_quantize_flags,
+        "Quantize a model to a budget of error or of size, and save it. The exit code is 1 if it cannot be met.",
+    ),
     "check": (_add_check_flags, f"Compare a saved folder with its PyTorch model. {_EXIT_CODE_NOTE}"),
     "evaluate": (
         _add_evaluate_flags,

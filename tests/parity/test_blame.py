@@ -30,7 +30,7 @@ def blamed():
 
 def test_a_module_s_sensitivity_is_that_of_quantizing_it_alone():
     _, session = exported("llama")
-    step = session.preview(S.quantize_dynamic())
+    step = session.preview(S.quantize_dynamic(exclude=[]))
     blame = step.blame(IDS)
     assert blame.count == 40
     assert blame.kl == pytest.approx(kl_of(session, step.surgery), rel=0.05)
@@ -126,7 +126,7 @@ def test_a_plain_file_with_no_modules_is_ranked_by_node(tmp_path):
     even[:, 0], uneven[0] = 0, 500
     weights = [ir.tensor(even, name="even"), ir.tensor(uneven, name="uneven")]
     ir.save(ir.from_onnx_text(text, weights), tmp_path / "model.onnx")
-    step = nb.load(tmp_path / "model.onnx").preview(S.quantize_dynamic())
+    step = nb.load(tmp_path / "model.onnx").preview(S.quantize_dynamic(exclude=[]))
     blame = step.blame()
     assert [share.module for share in blame.ranking] == ["spiky", "mild"]
     assert blame.repair(max_kl=1e-3).parameters == {"exclude": ["spiky"]}
@@ -168,7 +168,7 @@ def test_the_pareto_front_finds_the_cheapest_mixture_where_the_best_ratio_would_
 @pytest.mark.hub
 def test_distilgpt2_s_logits_are_the_most_sensitive_and_a_repair_is_small():
     session = real_session("distilbert/distilgpt2")
-    step = session.preview(S.quantize_dynamic())
+    step = session.preview(S.quantize_dynamic(exclude=[]))
     assert step.parity().finding == "damaged"
     blame = step.blame(RANKING_TEXTS[:1])
     assert blame.ranking[0].module == "lm_head"

@@ -30,6 +30,7 @@ from nbtools.parity.sensitivity.switchable_graph import SwitchableGraph
 from nbtools.runtime.runner import RuntimeOptions
 from nbtools.surgery.definition import Surgery
 from nbtools.surgery.perform import perform
+from nbtools.surgery.quantization.quantize_dynamic import pin_sensitive_layers
 from nbtools.surgery.quantization.reuse import reusing_results
 
 if TYPE_CHECKING:
@@ -159,7 +160,8 @@ def blame(
 
     `build_held_out` builds the check of a repair. With `curve_check`, the curve is measured by that.
     """
-    higher = raise_precision(surgery)
+    pinned = pin_sensitive_layers(surgery, before)
+    higher = raise_precision(pinned)
     switchable = SwitchableGraph(
         [before, after, *([perform(higher, before).bundle] if higher else [])], runtime_options
     )
@@ -196,7 +198,7 @@ def blame(
         for each, choice in _sample_front(mixtures, errors)
     ]
     ranking = [Share(module, errors[module], _count_saved_bytes(switchable, [module], AFTER)) for module in worst_first]
-    repairer = Repairer(surgery, before, mixtures, build_held_out)
+    repairer = Repairer(pinned, before, mixtures, build_held_out)
     count = sum(evaluation_set.counts)
     return Blame(
         surgery, ranking, curve[0].kl, curve, evaluation_set.measure, count, evaluation_set.unit, after, repairer

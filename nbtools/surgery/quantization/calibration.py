@@ -14,6 +14,7 @@ from nbtools.base import progress
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.values import name_of
 from nbtools.graph.weights import stored_tensors
+from nbtools.runtime.calibration import CalibrationSet
 from nbtools.runtime.probe import ProbingEngine
 from nbtools.runtime.runner import RuntimeOptions
 from nbtools.surgery.builder import FLOAT
@@ -55,7 +56,7 @@ def measure_weights(bundle: Bundle) -> dict[str, ValueRanges]:
     return ranges
 
 
-def measure_activations(bundle: Bundle, samples: Samples, ranges: Mapping[str, ValueRanges]) -> None:
+def measure_activations(bundle: Bundle, samples: Samples | CalibrationSet, ranges: Mapping[str, ValueRanges]) -> None:
     """Run the model on the samples, and add the activations to `ranges`."""
 
     def is_activation(value: ir.Value) -> bool:
@@ -68,7 +69,9 @@ def measure_activations(bundle: Bundle, samples: Samples, ranges: Mapping[str, V
     )
     progress.report("measuring ranges")
     task = find_task(bundle)
-    if isinstance(samples, dict):
+    if isinstance(samples, CalibrationSet):
+        samples.run(engine)
+    elif isinstance(samples, dict):
         task.run(engine, samples)
     else:
         task.run_range_samples(engine, [samples] if isinstance(samples, str) else samples)

@@ -8,13 +8,17 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from nbtools.base.errors import Error
+from nbtools.bundle.bundle import Bundle
 from nbtools.compat.onnxruntime_tools import import_ort_tool
 from nbtools.surgery.builder import FLOAT
-from nbtools.surgery.definition import define_whole
+from nbtools.surgery.definition import Surgery, define_whole
 from nbtools.surgery.draft import Draft
+from nbtools.surgery.parameters import Calibration
 from nbtools.surgery.perform import BundleEditor
 from nbtools.surgery.quantization.block_format import HIGH_PRECISION
 from nbtools.surgery.quantization.selection import Paths, Selection
+from nbtools.surgery.quantization.sensitive_layers import find_sensitive_layers
 from nbtools.surgery.quantization.weight_uses import Initializers, WeightUse, quantize_bundle
 
 
@@ -25,24 +29,48 @@ def quantize_dynamic(
     blockwise: Paths = None,
     per_channel: bool = True,
     reduce_range: bool = True,
+    calibration: Calibration = None,
 ) -> None:
     """Store the matrices and embeddings as int8, and multiply in integers.
 
     The weights shrink to a quarter. The activations are quantized as the graph runs, with one scale for the whole
     tensor, so a few outliers can drown the rest, and a row's result depends on the other rows of its batch.
-    If parity then reports damage, `step.blame()` finds the most sensitive modules.
+
+    Unless `exclude` or `blockwise` is given, this first runs the model on samples. The layers that int8 would harm, and
+    the one that writes the logits, become `blockwise`, and the step's notes name them.
 
     Args:
-        exclude: Module paths or patterns, such as `"lm_head"` or `"*.mlp"`, to leave in floating point.
+        exclude: Module paths or patterns, such as `"lm_head"` or `"*.mlp"`, to leave in floating point. `[]`
+            gives every layer plain int8.
         blockwise: Module paths or patterns to give a higher precision for a few more bytes: 8 bits, with a scale for
             each block of 16 weights and activations.
         per_channel: Give each output channel its own weight scale.
         reduce_range: Keep the weights to 7 bits. Without this, the sums can saturate on a CPU that lacks VNNI.
+        calibration: Examples of what the model will get, on which to find the sensitive layers. By default, built-in
+            samples.
     """
+    if exclude is None and blockwise is None:
+        sensitive = find_sensitive_layers(editor.bundle, calibration, per_channel, reduce_range)
+        blockwise = sensitive.modules
+        editor.notes += sensitive.notes
+    elif calibration is not None:
+        raise Error("calibration= chooses the layers to spare, and exclude= or blockwise= names them. Pass only one.")
     default_format = Int8Format(per_channel, reduce_range)
     high_precision = Selection("blockwise", blockwise, editor.bundle)
     excluded = Selection("exclude", exclude, editor.bundle)
     quantize_bundle(editor, excluded, lambda node: HIGH_PRECISION if node in high_precision else default_format)
+
+
+def pin_sensitive_layers(surgery: Surgery, bundle: Bundle) -> Surgery:
+    """Spell out the layers that a `quantize_dynamic` chooses by itself, since naming any turns that choice off."""
+    given = surgery.parameters
+    if surgery.definition is not quantize_dynamic or any(
+        given.get(name) is not None for name in ("exclude", "blockwise")
+    ):
+        return surgery
+    switches = given.get("per_channel", True), given.get("reduce_range", True)
+    modules = find_sensitive_layers(bundle, surgery.calibration, *switches).modules
+    return surgery.with_parameters(calibration=None, **({"blockwise": modules} if modules else {"exclude": []}))
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ from nbtools.graph.values import is_large, name_of
 from nbtools.graph.weights import literal_of
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft
+from nbtools.surgery.parameters import Calibration
 from nbtools.surgery.perform import BundleEditor
-from nbtools.surgery.quantization import calibration
-from nbtools.surgery.quantization.calibration import Samples, ValueRanges
+from nbtools.surgery.quantization.calibration import Samples, ValueRanges, measure_activations, measure_weights
 from nbtools.surgery.quantization.float16_conversion import (
     FLOAT16,
     FLOAT16_MAX,
@@ -29,6 +29,7 @@ from nbtools.surgery.quantization.float16_conversion import (
     supports_float16,
 )
 from nbtools.surgery.quantization.selection import Paths, Selection, as_list, get_module_label
+from nbtools.surgery.task_hooks import find_task
 
 # If a graph overflows on the samples, a value within this factor of the limit may do so on other inputs.
 _HEADROOM = 8
@@ -44,6 +45,7 @@ def to_float16(
     overflow: Literal["keep", "convert", "unchecked"] = "keep",
     samples: Samples = None,
     caches: bool = False,
+    calibration: Calibration = None,
 ) -> None:
     """Store and compute in float16, except where the numbers would not fit.
 
@@ -56,10 +58,13 @@ def to_float16(
         op_block_list: Operator types to leave in float32, such as `"Softmax"`.
         overflow: What to do with nodes that would overflow. `"keep"` leaves them in float32, `"convert"` converts them
             anyway, and `"unchecked"` skips the calibration run.
-        samples: The calibration data: texts, or a dict of what `run` takes, with lists for arrays. By default, built-in
-            samples.
+        samples: A few inputs to measure on, which the recipe stores: texts, or a dict of what `run` takes, with lists
+            for arrays. By default, built-in samples.
         caches: Make the KV cache's inputs and outputs float16 too. All other inputs and outputs stay float32.
+        calibration: Your own data to measure on, in place of `samples`. It is stored nowhere.
     """
+    if samples is not None and calibration is not None:
+        raise Error("to_float16 takes samples= or calibration=, not both. Leave samples= out.")
     excluded, blocked = Selection("exclude", exclude, editor.bundle), as_list(op_block_list)
     present = {node.op_type for model in editor.bundle.values() for node in model.graph.all_nodes()}
     if unknown := [op_type for op_type in blocked if op_type not in present | list_operator_names()]:
@@ -69,7 +74,7 @@ def to_float16(
     if any(value.dtype == FLOAT16 for model in editor.bundle.values() for value in model.graph.initializers.values()):
         editor.skip("its weights are float16 already")
         return
-    ranges = _calibrate(editor, samples, overflow != "unchecked")
+    ranges = _calibrate(editor, samples, calibration, overflow != "unchecked")
     for part in editor.bundle:
         with editor.editing(part) as draft:
             fill_in_dtypes(draft.model)
@@ -85,19 +90,22 @@ def to_float16(
             _convert(draft, {**risky, **reasons}, cache_names, ranges[part])
 
 
-def _calibrate(editor: BundleEditor, samples: Samples, runs_samples: bool) -> dict[str, ValueRanges]:
+def _calibrate(
+    editor: BundleEditor, samples: Samples, examples: Calibration, runs_samples: bool
+) -> dict[str, ValueRanges]:
     """Measure the ranges of the weights and, if `runs_samples`, of the activations."""
-    ranges = calibration.measure_weights(editor.bundle)
+    ranges = measure_weights(editor.bundle)
     if not runs_samples:
-        if samples is not None:
+        if samples is not None or examples is not None:
             raise Error("overflow='unchecked' runs no samples. Leave one of the two out.")
         editor.notes.append("The activations' ranges were not measured, so the graph may overflow.")
         return ranges
+    data = samples if examples is None else find_task(editor.bundle).prepare_calibration(editor.bundle, examples)
     typed = {part: snapshot(model) for part, model in editor.bundle.items()}
     for model in typed.values():
         fill_in_dtypes(model)
     try:
-        calibration.measure_activations(replace(editor.bundle, parts=typed), samples, ranges)
+        measure_activations(replace(editor.bundle, parts=typed), data, ranges)
     except Error as error:
         advice = "Pass samples= that fit, or overflow='unchecked'."
         raise Error(f"to_float16 cannot measure the ranges. {error} {advice}") from error
@@ -183,4 +191,4 @@ def _describe_overflow(draft: Draft, ranges: ValueRanges, is_kept: bool) -> Iter
         outcome = "They stay in float32." if is_kept else "They were converted anyway: expect NaN on a GPU."
         yield f"In the {draft.part}, these would overflow: {', '.join(names)}. {finding}. {outcome}"
     elif peaks[worst] > _NEAR_THE_LIMIT:
-        yield f"The {draft.part} fits, with little headroom: {finding}. Try samples= of your own."
+        yield f"The {draft.part} fits, with little headroom: {finding}. Try calibration= with your own data."

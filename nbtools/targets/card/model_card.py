@@ -126,6 +126,8 @@ def describe_step(step: RecipeStep) -> str:
     shown = {
         name: repr(value) if isinstance(value, int | float | None) else "..." for name, value in step.parameters.items()
     }
+    if step.needs_calibration:
+        shown["calibration"] = "..."
     return f"{step.surgery}({', '.join(f'{name}={value}' for name, value in shown.items())})"
 
 

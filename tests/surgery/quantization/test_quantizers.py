@@ -39,9 +39,9 @@ def relative_error(actual, expected):
 @pytest.mark.parametrize(
     ("surgery", "allowed"),
     [
-        (S.quantize_dynamic(), 0.02),
+        (S.quantize_dynamic(exclude=[]), 0.02),
         (S.quantize_dynamic(per_channel=False, reduce_range=False, blockwise="*"), 0.01),
-        (S.quantize_dynamic(per_channel=False), 0.03),
+        (S.quantize_dynamic(per_channel=False, exclude=[]), 0.03),
         (S.quantize_weights(bits=8), 0.01),
         (S.quantize_weights(bits=8, block_size=32), 0.01),
         (S.quantize_weights(bits=4, block_size=16), 0.15),
@@ -169,9 +169,9 @@ import logging, sys
 import nbtools as nb
 from nbtools import surgery as S
 session = nb.load({str(folder)!r})
-assert all(session.preview(each()).matched for each in (S.quantize_dynamic, S.quantize_weights))
+assert all(session.preview(each).matched for each in (S.quantize_dynamic(exclude=[]), S.quantize_weights()))
 assert not {{"torch", "transformers"}} & sys.modules.keys()
-# This one calibrates on text, and so loads the model's tokenizer.
-assert session.preview(S.to_float16()).matched and not logging.root.handlers
+# These calibrate on text, and so load the model's tokenizer.
+assert all(session.preview(each()).matched for each in (S.quantize_dynamic, S.to_float16)) and not logging.root.handlers
 """
     subprocess.run([sys.executable, "-c", code], check=True)
