@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx_ir as ir
+from PIL import Image
 
 from nbtools import surgery as S
 from nbtools.graph import provenance
@@ -33,3 +34,12 @@ def define_scale():
             draft.set_weight(weight, draft.weight(weight) * np.float32(factor))
 
     return scale
+
+
+def write_pictures(folder, count):
+    """A folder with `count` random pictures for each of a tiny classifier's first two labels."""
+    rng = np.random.default_rng(count)
+    for label in ("LABEL_0", "LABEL_1"):
+        (folder / label).mkdir(parents=True)
+        for index in range(count):
+            Image.fromarray(rng.integers(0, 256, (40, 48, 3), np.uint8)).save(folder / label / f"{index}.png")

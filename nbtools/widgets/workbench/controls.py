@@ -27,6 +27,7 @@ from nbtools.widgets.workbench.panels.diagnosis import DiagnosisPanel
 from nbtools.widgets.workbench.panels.graph import GraphPanel
 from nbtools.widgets.workbench.panels.model import ModelPanel
 from nbtools.widgets.workbench.panels.prompts import PromptPanel
+from nbtools.widgets.workbench.panels.quantizing import QuantizePanel
 from nbtools.widgets.workbench.panels.saving import SavePanel
 from nbtools.widgets.workbench.panels.stages import StagePanel
 from nbtools.widgets.workbench.panels.surgeries import SurgeryPanel
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
 
 
 _SESSION_COMMENT = "s is the session, as it was when this widget opened."
-_TABS = ("Model", "Graph", "Surgeries", "Try", "Diagnose", "Save")
+_TABS = ("Model", "Graph", "Surgeries", "Quantize", "Try", "Diagnose", "Save")
 
 
 class Control(Interactive):
@@ -218,6 +219,7 @@ class Workbench(Control):
             panel_classes: dict[str, Callable[[WorkbenchState, Session], Panel]] = {
                 "Graph": GraphPanel,
                 "Surgeries": SurgeryPanel,
+                "Quantize": QuantizePanel,
                 "Try": PromptPanel,
                 "Diagnose": DiagnosisPanel,
                 "Save": SavePanel,

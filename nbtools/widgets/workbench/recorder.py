@@ -50,13 +50,13 @@ class CodeRecorder:
         return result
 
 
-def surgery_argument(surgery: Surgery) -> CodeArgument:
+def surgery_argument(surgery: Surgery, data_path: str | None = None) -> CodeArgument:
     """Wrap a surgery with its source: `S.name(...)` if it is built in, and the bare name if it is the user's."""
     prefix = "S." if getattr(built_in, surgery.name, None) is surgery.definition else ""
     arguments = to_jsonable_python(surgery.parameters)
     if surgery.calibration is not None:
-        # The data is never written down, so the code names a variable for it.
-        arguments[CALIBRATION] = CodeArgument(CALIBRATION, surgery.calibration)
+        # The data is never written down, so the code names its path, or else a variable for it.
+        arguments[CALIBRATION] = data_path or CodeArgument(CALIBRATION, surgery.calibration)
     return CodeArgument(format_call(prefix + surgery.name, **arguments), surgery)
 
 

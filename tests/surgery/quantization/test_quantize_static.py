@@ -297,3 +297,35 @@ def test_an_optimized_generator_keeps_its_modules_its_float_logits_and_one_copy_
     assert "lm_head" in "".join(step.notes)
     assert not any(each.copies[0].nbytes > 4096 for each in session.sizes().duplicates)
     assert session.parity(max_new_tokens=3).kl < 0.1
+
+
+def test_the_prefill_graph_and_the_decoder_share_their_ranges():
+    _, session = exported("gpt2")
+    session.apply(S.split_prefill())
+    session.apply(S.quantize_static([batch(8, 16)]))
+    prefill, decoder = (
+        {node.inputs[1].const_value.numpy().item() for node in model.graph if node.op_type == "QuantizeLinear"}
+        for model in (session.bundle["prefill"], session.bundle["decoder"])
+    )
+    # The prefill graph gives its LM head only the last position, under another name.
+    assert len(prefill & decoder) >= len(decoder) - 1 > 10
+
+
+def test_a_relu_that_was_fused_into_its_gemm_is_no_obstacle(tmp_path):
+    nodes = "h = MatMul(x, w) a = Add(h, b) y = Relu(a)"
+    path = write_file(tmp_path, nodes, draw_weights({"w": (9, 5), "b": (5,)}), "N, 9")
+    session = nb.load(path)
+    session.apply(S.fuse_linear())
+    assert op_types(session) == ["FusedGemm"]
+    held_out, *examples = draw_examples((8, 9))
+    assert session.apply(S.quantize_static(examples)).matched == 1
+    assert 0 < measure_error(session, path, held_out) < 0.03
+
+
+def test_float16_afterwards_keeps_the_scales_in_float32(cnn):
+    session = nb.load(cnn)
+    session.apply(S.quantize_static(PICTURES, exclude="head"))
+    assert session.apply(S.to_float16()).matched
+    scales = [node.inputs[1] for node in session.bundle["model"].graph if node.op_type.endswith("uantizeLinear")]
+    assert {each.dtype for each in scales} == {ir.DataType.FLOAT}
+    assert measure_error(session, cnn, OTHER_SIZE) < 0.03

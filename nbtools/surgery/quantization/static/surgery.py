@@ -19,6 +19,7 @@ from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.fusions.fold_batch_norms import fold_into_layers
 from nbtools.surgery.hand_edits.convert_opset import convert_opset
+from nbtools.surgery.kv_cache.split_prefill import PREFILL
 from nbtools.surgery.parameters import Calibration
 from nbtools.surgery.perform import BundleEditor
 from nbtools.surgery.quantization.reuse import compute_once, prepare_calibration
@@ -103,16 +104,28 @@ def _fold(editor: BundleEditor, part: str, excluded: Selection, weights_only: Se
     graph = editor.bundle[part].graph
     with editor.editing(part) as draft:
         originals = dict(zip(draft.graph.all_nodes(), graph.all_nodes(), strict=True))
+        originals |= {layer: originals[fused] for fused, layer in _unfuse_relus(draft)}
         absorbed = fold_into_layers(draft, with_biases=True)
 
     def find_names(selection: Selection) -> set[str]:
         return {
             name_of(node.outputs[0])
             for node in draft.graph.all_nodes()
-            if any(originals[each] in selection for each in (node, *absorbed.get(node, ())))
+            if any(originals.get(each, each) in selection for each in (node, *absorbed.get(node, ())))
         }
 
     return _Choices(find_names(excluded), find_names(weights_only))
+
+
+def _unfuse_relus(draft: Draft) -> Iterator[tuple[ir.Node, ir.Node]]:
+    """Split each `FusedGemm` and `FusedConv` into a layer and a `Relu`, and yield it with that layer."""
+    for node in draft.nodes("FusedGemm", "FusedConv"):
+        if node.attributes.get_string("activation") == "Relu" and not any(node.inputs[3:]):
+            layer = draft.add(node.op_type.removeprefix("Fused"), node.inputs[:3], beside=node)
+            layer.attributes.update({name: each for name, each in node.attributes.items() if "activation" not in name})
+            layer.name, node.name = node.name, layer.name
+            draft.replace(node.outputs[0], draft.builder.op("Relu", layer.outputs[0], at=layer))
+            yield node, layer
 
 
 @dataclass(frozen=True)
@@ -126,7 +139,11 @@ def _measure_activations(folded: Bundle, examples: Calibration, hold_out: bool) 
     if not any(watched.values()):
         return _Measurement({part: {} for part in folded}, "no data, since only embeddings were found")
     data = prepare_calibration(folded, examples, hold_out)
-    return _Measurement(measure_histograms(folded, data, watched), data.description)
+    histograms = measure_histograms(folded, data, watched)
+    if PREFILL in histograms:
+        # The decoder sees only one token of each example, which would give it ranges that are far too narrow.
+        histograms[folded.decoder] |= histograms[PREFILL]
+    return _Measurement(histograms, data.description)
 
 
 def _list_candidates(graph: ir.Graph) -> dict[str, set[int]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -90,3 +91,14 @@ def parse_count(text: str, label: str) -> int:
     if not re.fullmatch(r"\d{1,18}", text):
         raise Error(f"{label} has to be a whole number of 0 or more, in digits alone, not {text!r:.40}.")
     return int(text)
+
+
+def parse_number(text: str, label: str, example: str) -> float:
+    """Parse a finite number. `label` names the field in the error."""
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise Error(f"{label} has to be a number, such as {example}, not {text!r:.40}.")
+    return number

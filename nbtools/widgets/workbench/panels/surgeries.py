@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from nbtools.base import progress
 from nbtools.base.errors import Error
@@ -51,6 +52,7 @@ class _ShownPreview:
     """A previewed step with its rendered diff and parity. `viewer` is `None` if the step changes nothing."""
 
     step: Step
+    arguments: dict[str, Any]
     viewer: Viewer | None
     diff_text: Element
     verdict: Element | None = None
@@ -114,9 +116,7 @@ class SurgeryPanel:
     def _draw_buttons(self, form: SurgeryForm, preview: _ShownPreview | None) -> Element:
         state = self._state
         is_pending = preview is not None and preview.step.before is self._session.bundle
-        is_ready = (
-            preview is not None and is_pending and preview.viewer is not None and _matches_form(form, preview.step)
-        )
+        is_ready = preview is not None and is_pending and preview.viewer is not None and _matches_form(form, preview)
         apply = state.job_action("Applying", self._apply, preview.step) if preview and is_ready else None
         if preview is None or preview.viewer is None:
             status = None
@@ -152,11 +152,14 @@ class SurgeryPanel:
         return box("stack", preview.verdict, box("row", reference_field(self._state, self._session), again))
 
     def _run_preview(self, form: SurgeryForm) -> None:
+        arguments = form.read_arguments()
         with self._state.transaction():
             step = self._state.recorder.call(
-                "step = s.preview", self._session.preview, surgery_argument(form.build_surgery())
+                "step = s.preview", self._session.preview, surgery_argument(form.build_surgery(), form.data_path)
             )
-            self._latest = preview = _ShownPreview(step, step.view() if step.diff else None, result_html(step))
+            self._latest = preview = _ShownPreview(
+                step, arguments, step.view() if step.diff else None, result_html(step)
+            )
         if preview.viewer:
             self._check_parity(preview)
 
@@ -178,10 +181,10 @@ class SurgeryPanel:
             self._state.notice = "Optimize found nothing left to do."
 
 
-def _matches_form(form: SurgeryForm, step: Step) -> bool:
-    """Tell whether the form still holds the parameters with which `step` was previewed."""
+def _matches_form(form: SurgeryForm, preview: _ShownPreview) -> bool:
+    """Tell whether the form still holds the arguments with which the step was previewed."""
     try:
-        return form.build_surgery() == step.surgery
+        return form.read_arguments() == preview.arguments
     except Error:
         return False
 

@@ -15,6 +15,7 @@ from nbtools.base.python_source import parse_keywords, parse_literal
 from nbtools.session.completions import Completions
 from nbtools.session.edit_forms import parse_operands
 from nbtools.surgery.definition import Definition, Surgery
+from nbtools.surgery.parameters import CALIBRATION
 from nbtools.widgets.workbench.dom.elements import Element, box, button, prose
 from nbtools.widgets.workbench.state import WorkbenchState
 
@@ -38,7 +39,11 @@ class SurgeryForm:
             )
 
     def build_surgery(self) -> Surgery:
-        """Build the surgery from the fields' text."""
+        """Build the surgery from the fields' text. This reads the calibration data, if there is a path for it."""
+        return self._definition(**self.read_arguments())
+
+    def read_arguments(self) -> dict[str, Any]:
+        """Parse the fields' text."""
         texts = [(each, self._state.text(self._field_name(each))) for each in self._parameters]
         if missing := [each.name for each, text in texts if not text and each.name in self._definition.required]:
             raise Error(f"{self._definition.name} needs a value for {missing[0]}. Fill in that field.")
@@ -46,14 +51,28 @@ class SurgeryForm:
         for each, text in texts:
             if each.kind is each.VAR_KEYWORD:
                 arguments |= _parse_keywords(each.name, text, taken=[other.name for other, _ in texts])
+            elif text and self._is_data(each):
+                arguments[each.name] = text
             elif text and (value := _parse_value(each, text, self._list_names(each))) != each.default:
                 arguments[each.name] = value
-        return self._definition(**arguments)
+        return arguments
+
+    @property
+    def data_path(self) -> str | None:
+        """The path of the calibration data, if the surgery takes any."""
+        return next(
+            (self._state.text(self._field_name(each)) for each in self._parameters if self._is_data(each)), None
+        )
+
+    def _is_data(self, parameter: Parameter) -> bool:
+        return parameter.name == CALIBRATION and self._definition.parameters.takes_calibration
 
     def _draw_field(self, parameter: Parameter) -> Element:
         name = self._field_name(parameter)
         if parameter.kind is parameter.VAR_KEYWORD:
             return self._state.field(name, parameter.name, placeholder="name=value, ...", data_enter="Preview")
+        if self._is_data(parameter):
+            return self._state.field(name, parameter.name, placeholder="a file or a folder", data_enter="Preview")
         choices = list(_list_choices(parameter))
         is_required = parameter.default is parameter.empty
         if choices and self._state.fields.get(name) not in choices:
