@@ -322,9 +322,10 @@ def test_a_relu_that_was_fused_into_its_gemm_is_no_obstacle(tmp_path):
     assert 0 < measure_error(session, path, held_out) < 0.03
 
 
-def test_float16_afterwards_keeps_the_scales_in_float32(cnn):
+def test_float16_afterwards_keeps_the_scales_in_float32(tmp_path):
+    cnn = write_file(tmp_path, CNN, draw_weights(CNN_SHAPES), opset=21, ir_version=10)
     session = nb.load(cnn)
-    session.apply(S.quantize_static(PICTURES, exclude="head"))
+    session.apply(S.quantize_static(PICTURES, exclude=["pointwise", "head"]))
     assert session.apply(S.to_float16()).matched
     scales = [node.inputs[1] for node in session.bundle["model"].graph if node.op_type.endswith("uantizeLinear")]
     assert {each.dtype for each in scales} == {ir.DataType.FLOAT}
