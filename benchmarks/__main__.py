@@ -3,7 +3,17 @@
 import argparse
 import importlib
 
-PARTS = ("generation", "quantized", "batching", "recipes", "architectures", "export", "interaction", "loading")
+PARTS = (
+    "generation",
+    "quantized",
+    "static",
+    "batching",
+    "recipes",
+    "architectures",
+    "export",
+    "interaction",
+    "loading",
+)
 
 
 def main() -> None:

@@ -32,5 +32,6 @@ def test_a_budget_and_a_folder_lead_to_the_curve_the_step_and_the_evaluation(ope
     expect(bench.get_by_text("Evaluation on 10 examples")).to_be_visible()
     expect(bench.locator(".nbw-code")).to_contain_text("s.quantize(max_bytes=500000")
     bench.locator('[name="budget"]').fill("0.4")
+    bench.locator('[name="budget"]').press("Tab")
     expect(bench.locator(".nbw-result img")).to_have_count(0)
     assert notebook.errors == []

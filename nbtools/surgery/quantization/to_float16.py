@@ -117,7 +117,7 @@ def _calibrate(
 def _convert(draft: Draft, kept: Mapping[ir.Node, str], cache_names: Mapping[str, object], ranges: ValueRanges) -> None:
     """Convert every node that supports float16, except those in `kept`, which maps each to the reason."""
     float_nodes = [node for node in draft.nodes() if any(map(is_float, (*node.inputs, *node.outputs)))]
-    exact = _find_position_arithmetic(float_nodes) | _find_dequantization(draft)
+    exact = _find_position_arithmetic(float_nodes) | _find_dequantization(draft) | _find_node_units(draft)
     nodes = {
         node
         for node in float_nodes
@@ -161,6 +161,14 @@ def _find_dequantization(draft: Draft) -> set[ir.Node]:
     casts = {cast for product in draft.nodes("MatMulInteger", "ConvInteger") for cast in product.successors()}
     products = {node for cast in casts for node in cast.successors() if node.op_type == "Mul"}
     return casts | products | {node for product in products for node in product.predecessors()}
+
+
+def _find_node_units(draft: Draft) -> set[ir.Node]:
+    """Find the nodes of a QDQ graph. A bias's scale would underflow, and a `Cast` would split an integer layer."""
+    dequantizers = set(draft.nodes("DequantizeLinear"))
+    readers = {node for each in dequantizers for node in each.successors()}
+    units = {node for node in readers if all(x.producer() in dequantizers for x in node.inputs if x and is_float(x))}
+    return dequantizers | units | set(draft.nodes("QuantizeLinear"))
 
 
 def _is_small_constant(value: ir.Value) -> bool:

@@ -43,7 +43,8 @@ class DomWidget(anywidget.AnyWidget):
         if self.panes is not None and self.panes.viewer is not viewer:
             self.panes.viewer = viewer
         with self.hold_sync():
-            self._head, self._body, self._foot = head.to_json(), body.to_json(), foot.to_json()
+            # The head says when a job has ended, so it comes last, after the job's result.
+            self._body, self._foot, self._head = body.to_json(), foot.to_json(), head.to_json()
 
     def close(self) -> None:
         if self.panes is not None:
