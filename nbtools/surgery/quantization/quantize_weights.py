@@ -27,6 +27,7 @@ from nbtools.surgery.quantization.weight_uses import (
     SharedWeight,
     list_shared_weights,
     quantize_bundle,
+    require_quantized_operators,
 )
 
 
@@ -74,6 +75,7 @@ def quantize_weights(
     is_int8 = (chosen_bits == 4 or size == 16) if int8_compute is None else int8_compute
     default_format = BlockFormat(chosen_bits, size, is_int8, compact_scales)
     high_format = replace(HIGH_PRECISION, compact_scales=compact_scales)
+    require_quantized_operators(editor)
     high_precision = Selection("eight_bits", eight_bits, editor.bundle)
     excluded = Selection("exclude", exclude, editor.bundle)
 

@@ -15,6 +15,7 @@ from nbtools.graph.analysis.linear_layers import get_array, get_stored_matrix
 from nbtools.graph.values import constant_of, name_of
 from nbtools.graph.weights import Contents
 from nbtools.surgery.draft import Draft
+from nbtools.surgery.hand_edits.convert_opset import convert_opset
 from nbtools.surgery.perform import BundleEditor
 from nbtools.surgery.quantization.reuse import compute_once
 from nbtools.surgery.quantization.selection import get_module_label
@@ -125,7 +126,7 @@ def list_shared_weights(
     for part, use in list_weight_uses(bundle):
         if use.is_lookup:
             looked_up.add(packed.identify(use))
-        elif not _explain_unquantizable(bundle[part].opset_imports.get("", 0), use):
+        elif not _explain_unquantizable(use):
             products.setdefault(packed.identify(use), []).append((part, use))
     return [
         SharedWeight(uses, key in looked_up)
@@ -140,6 +141,19 @@ def list_weight_uses(bundle: Bundle) -> Iterator[tuple[str, WeightUse]]:
         yield from ((part, use) for node in model.graph.all_nodes() if (use := match_weight_use(node)))
 
 
+def require_opset(editor: BundleEditor, version: int, reason: str) -> None:
+    """Raise an older file to the opset `version`, and say why."""
+    if any(model.opset_imports.get("", version) < version for model in editor.bundle.values()):
+        editor.require(convert_opset(version))
+        editor.notes.append(f"The graph now has opset {version}, the first with {reason}.")
+
+
+def require_quantized_operators(editor: BundleEditor) -> None:
+    """Raise an older file that has a weight to quantize to the opset that the weight formats need."""
+    if next(list_weight_uses(editor.bundle), None):
+        require_opset(editor, _MIN_OPSET, "the quantized operators")
+
+
 def quantize_bundle(
     editor: BundleEditor,
     excluded: Container[ir.Node],
@@ -147,6 +161,7 @@ def quantize_bundle(
     packed: PackedWeights | None = None,
 ) -> None:
     """Quantize every weight that is not excluded. Each is packed once for all its uses, in whichever graph."""
+    require_quantized_operators(editor)
     packed = packed or compute_once("packed weights", PackedWeights)
     tied = {packed.identify(use): use.node for _, use in list_weight_uses(editor.bundle) if not use.is_lookup}
     for part in editor.bundle:
@@ -190,16 +205,14 @@ def _find_quantizable_uses(draft: Draft, excluded: Container[ir.Node]) -> Iterat
         elif node.op_type in _UNSUPPORTED and constant_of(node.inputs[1]) is not None:
             draft.skip(node, f"only matrix products and embeddings are quantized, and this is a {node.op_type}")
         elif use := match_weight_use(node):
-            if reason := "it is excluded" if node in excluded else _explain_unquantizable(draft.opset, use):
+            if reason := "it is excluded" if node in excluded else _explain_unquantizable(use):
                 draft.skip(node, reason)
             else:
                 yield use
 
 
-def _explain_unquantizable(opset: int, use: WeightUse) -> str | None:
+def _explain_unquantizable(use: WeightUse) -> str | None:
     attributes = use.node.attributes
-    if opset < _MIN_OPSET:
-        return f"the graph has opset {opset}, and the quantized operators need {_MIN_OPSET}"
     if attributes.get_int("transA", 0) or any(attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta")):
         return "its Gemm scales or transposes its input, which no quantized kernel does"
     if attributes.get_string("activation", "") not in _PLAIN_ACTIVATIONS:

@@ -7,6 +7,7 @@ from nbtools import surgery as S
 from nbtools.graph.provenance import module_of
 from nbtools.surgery.quantization import covariances
 from tests.models import batch, exported, op_types
+from tests.surgery.quantization.test_quantize_static import write_file
 from tests.surgery.quantization.test_quantizers import load_plain_file, relative_error
 
 RNG = np.random.default_rng(0)
@@ -141,3 +142,12 @@ def test_compact_scales_survive_simplify():
     expected = session.run(**batch(2, 5))["logits"]
     session.apply(S.simplify())
     np.testing.assert_array_equal(session.run(**batch(2, 5))["logits"], expected)
+
+
+@pytest.mark.parametrize(
+    "surgery", [S.quantize_dynamic(), S.quantize_weights(calibration=DATA)], ids=["int8", "gptq"]
+)
+def test_an_old_file_is_raised_to_the_opset_that_it_needs(surgery, tmp_path):
+    session = nb.load(write_file(tmp_path, NODES, WEIGHTS, x="N, 72", opset=7, ir_version=3))
+    assert 0 < measure(session, surgery) < 0.05
+    assert any("now has opset 11" in note for note in session.undone[0].notes)
