@@ -43,6 +43,8 @@ class Samples:
     """Compares another state on the same samples."""
     adapt: Callable[[Bundle], Bundle] = lambda state: state
     """Makes an earlier state take these samples, where a later step has cut the graph."""
+    is_lossy_as_opened: bool = False
+    """Whether the file and its reference differed in precision before any step."""
 
 
 class ParityChecker:
@@ -136,6 +138,8 @@ class ParityChecker:
         assert parity.test_case is not None
         if parity.finding == "different search":
             return self._find_cause_of_search()
+        if self._samples.is_lossy_as_opened and not self._steps:
+            return "The file and its reference differ in precision. locate() shows where the error grows."
         exact = [step for step in self._steps if not step.after.lossy] if self._samples.is_lossy else self._steps
         checker = self._build_exact_checker()
         if self._samples.is_lossy:

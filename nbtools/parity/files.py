@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,9 +11,9 @@ import onnx_ir as ir
 
 from nbtools.base.errors import Error
 from nbtools.data.dummy_inputs import make_dummy_feeds
-from nbtools.data.metrics import compute_tolerance, cosine_distance, max_error
+from nbtools.data.metrics import compute_tolerance, cosine_distance, kl_divergence, max_error
 from nbtools.graph.analysis.randomness import choose_seeds, seed_random_ops
-from nbtools.graph.renames import match_names
+from nbtools.graph.renames import match_names, original_names
 from nbtools.graph.values import name_of
 from nbtools.parity.case import Outputs, Pair, select_real_tokens
 from nbtools.parity.checks import StateChecker
@@ -36,7 +36,8 @@ class FileCase:
     given: frozenset[str] = field(default_factory=frozenset)
     """The inputs that came from the user."""
 
-    model = None
+    model: Any = None
+    """The PyTorch model to compare with, if that is the reference."""
 
     @classmethod
     def of(cls, model: ir.Model, other: ir.Model, given: Mapping[str, Any]) -> FileCase:
@@ -65,7 +66,15 @@ class FileCase:
         return masks + [mask[:, -length:] for mask in masks for length in new]
 
     def expected(self) -> Outputs:
-        raise Error("A plain file has no PyTorch model. Pass another ONNX model as reference=.")
+        """Run PyTorch, whose names are taken to be those that the file was exported with."""
+        from nbtools.parity.reference_call import ReferenceCall
+
+        graph, originals = self.interface.graph, original_names(self.interface)
+        inputs, outputs = (list(map(name_of, side)) for side in (graph.inputs, graph.outputs))
+        feeds = {originals.get(name, name): self.feeds[name] for name in inputs if name in self.feeds}
+        results = ReferenceCall(self.model, feeds).expected()
+        shared = {name: results[originals.get(name, name)] for name in outputs if originals.get(name, name) in results}
+        return shared or (dict(zip(outputs, results.values(), strict=False)) if len(outputs) == 1 else results)
 
     def actual(self, engine: Engine) -> Outputs:
         ((part, model),) = engine.bundle.items()
@@ -85,27 +94,59 @@ class FileCase:
         return {}
 
 
-def compare(test_case: FileCase, engine: Engine, other: Engine, is_lossy: bool, name: str) -> tuple[Parity, list[Pair]]:
-    """Judge `engine` against `other`, which the verdict calls `name`. Also return the outputs that were compared."""
+@dataclass(frozen=True)
+class Allowance:
+    """How far a plain file may be from its reference.
+
+    Attributes:
+        is_lossy: Whether it is held to a budget, and not to the tolerance.
+        budget: The user's `max_kl`.
+        uses_kl: Whether the budget is for the KL of the output `logits`, if there is one. Else it is for 1 - cosine.
+    """
+
+    is_lossy: bool
+    budget: float | None = None
+    uses_kl: bool = False
+
+
+def compare(
+    test_case: FileCase, engine: Engine, other: Engine | None, allowance: Allowance, name: str
+) -> tuple[Parity, list[Pair]]:
+    """Judge `engine` against `other`, or else PyTorch, called `name` in the verdict. Also return the pairs."""
     try:
-        expected = test_case.actual(other)
+        expected = test_case.expected() if other is None else test_case.actual(other)
     except Error as error:
         if not (dummies := ", ".join(each for each in test_case.feeds if each not in test_case.given)):
             raise
         raise Error(f"{error} The values of {dummies} are dummies; pass real ones to parity() by keyword.") from error
     actual = test_case.actual(engine)
     if not (shared := [each for each in expected if each in actual]):
-        raise Error(f"The two graphs share no output: {list(expected)} against {list(actual)}. Give them one name.")
-    gaps = [measure_gap(each, actual[each], expected[each]) for each in shared]
-    ours, theirs = (Engine(each.bundle, each.runtime_options) for each in (engine, other))
-    parity = judge_outputs(gaps, is_lossy, name)
+        raise Error(f"The two sides share no output: {list(expected)} against {list(actual)}. Give them one name.")
+    pairs = list(test_case.pair_up(expected, actual))
+    # PyTorch's values at padded positions are its own kernel's.
+    compared = pairs if other is None else [Pair(each, expected[each], actual[each]) for each in shared]
+    gaps = [measure_gap(pair.name, pair.actual, pair.expected) for pair in compared]
+    if allowance.is_lossy and allowance.uses_kl:
+        gaps = [_add_kl(gap, pairs, original_names(test_case.interface)) for gap in gaps]
+    ours, theirs = Engine(engine.bundle, engine.runtime_options), other and Engine(other.bundle, other.runtime_options)
+    parity = judge_outputs(gaps, allowance.is_lossy, name, allowance.budget)
     parity = replace(parity, test_case=test_case, engine=ours, baseline=theirs, baseline_name=name)
-    if parity.finding == "broken" and not StateChecker(name, other).run(test_case, engine).fault:
+    if other and parity.finding == "broken" and not StateChecker(name, other).run(test_case, engine).fault:
         cause = "padded positions or rounded activations, and without those they are within the tolerance"
         parity = replace(parity, finding="rounding", verdict=f"Matches {name}: the outputs differ only by {cause}.")
     missing = [each for each in expected if each not in actual]
     added = [each for each in actual if each not in expected]
-    return note_uncompared_outputs(parity, missing, added), list(test_case.pair_up(expected, actual))
+    return note_uncompared_outputs(parity, missing, added), pairs
+
+
+def _add_kl(gap: OutputGap, pairs: Sequence[Pair], originals: Mapping[str, str]) -> OutputGap:
+    """A file says only by its name that an output holds logits. A single score is no distribution."""
+    if "logits" not in (gap.name, originals.get(gap.name)) or gap.remark:
+        return gap
+    pair = next((pair for pair in pairs if pair.name == gap.name), None)
+    if pair is None or pair.expected.dtype.kind != "f" or not pair.expected.size or pair.expected.shape[-1:] < (2,):
+        return gap
+    return replace(gap, kl=float(kl_divergence(pair.expected, pair.actual).mean()))
 
 
 def measure_gap(name: str, actual: Any, expected: Any, roundings: int = 0) -> OutputGap:

@@ -91,6 +91,8 @@ class OutputGap:
     """What is wrong if no number can say it, such as a different shape."""
     has_nan: bool = False
     """Whether both sides give NaN in the same places, which were then not compared."""
+    kl: float | None = None
+    """The mean KL divergence, for the logits of a plain file that is judged by it."""
 
 
 @dataclass(frozen=True)

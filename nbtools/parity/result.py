@@ -77,6 +77,8 @@ class Parity(Displayable):
         """The mean KL divergence per position, in nats; `None` for a graph with no logits."""
         if self.exhibit and self.exhibit.measure == KL:
             return self.exhibit.harm
+        if measured := [gap.kl for gap in self.outputs if gap.kl is not None]:
+            return max(measured)
         scored: list[Trace | PassageScores] = [*self.traces, *self.passages]
         return float(np.concatenate([each.kl for each in scored]).mean()) if scored else None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -22,7 +23,6 @@ from nbtools.parity.measurements import (
 from nbtools.parity.result import Finding, Parity
 
 DEFAULT_MAX_KL = BUDGETS[KL]
-_MIN_COSINE = 1 - BUDGETS[COSINE]
 # Most positions come from a prefill, and must not hide damage in the decode steps. Those are few, and so noisier.
 _CACHE_BUDGET_FACTOR = 2
 
@@ -43,14 +43,13 @@ def judge_traces(measured: GenerationComparison, max_kl: float | None) -> Parity
     return replace(parity, passages=measured.passages, budget=max_kl)
 
 
-def judge_outputs(gaps: Sequence[OutputGap], lossy: bool, other: str) -> Parity:
-    """Judge outputs by their tolerance, or by their cosine if `lossy`. `other` names the reference."""
+def judge_outputs(gaps: Sequence[OutputGap], lossy: bool, other: str, budget: float | None = None) -> Parity:
+    """Judge outputs by their tolerance, or if `lossy` by a `budget` or the default one. `other` names the reference."""
     finding: Finding
     if lossy:
-        worst = min(gaps, key=lambda gap: gap.cosine)
-        finding = "within budget" if worst.cosine >= _MIN_COSINE else "damaged"
-        detail = worst.remark or f"has a cosine of {worst.cosine:.4f} with {other}, and the budget is {_MIN_COSINE}"
-        verdict = f"{finding.capitalize()}: {worst.name} {detail}."
+        is_within, detail, budget = _judge_lossy_outputs(gaps, other, budget)
+        finding = "within budget" if is_within else "damaged"
+        verdict = f"{finding.capitalize()}: {detail}."
     elif wrong := [gap for gap in gaps if not gap.error <= gap.allowed]:
         worst = max(wrong, key=lambda gap: gap.error)
         detail = worst.remark or f"is off by {worst.error:.2g}, where the tolerance is {worst.allowed:.2g}"
@@ -61,7 +60,23 @@ def judge_outputs(gaps: Sequence[OutputGap], lossy: bool, other: str) -> Parity:
         finding, verdict = "rounding", f"Matches {other}: {detail}, which is rounding noise."
     if with_nan := [gap.name for gap in gaps if gap.has_nan]:
         verdict += f" Both sides give NaN in the same places of {', '.join(with_nan)}."
-    return Parity(finding, verdict, outputs=tuple(gaps), budget=BUDGETS[COSINE] if lossy else None)
+    return Parity(finding, verdict, outputs=tuple(gaps), budget=budget if lossy else None)
+
+
+def _judge_lossy_outputs(gaps: Sequence[OutputGap], other: str, budget: float | None) -> tuple[bool, str, float]:
+    """Judge by the KL where that was measured, and else by 1 - cosine. Also return the reason and the budget."""
+    worst = min(gaps, key=lambda gap: (not gap.remark, gap.cosine))
+    scored = next((gap for gap in gaps if gap.kl is not None), None)
+    if scored is not None and scored.kl is not None and not worst.remark:
+        budget = DEFAULT_MAX_KL if budget is None else budget
+        detail = f"the KL of {scored.name} from {other} is {scored.kl:.2g}, against a budget of {budget:g}"
+        return scored.kl <= budget, detail, budget
+    allowed = BUDGETS[COSINE] if budget is None else budget
+    digits = max(4, 1 - math.floor(math.log10(max(1 - worst.cosine, 1e-12)))) if allowed < 1e-3 else 4
+    detail = (
+        worst.remark or f"has a cosine of {worst.cosine:.{digits}f} with {other}, and the budget is {1 - allowed:.12g}"
+    )
+    return not worst.remark and worst.cosine >= 1 - allowed, f"{worst.name} {detail}", allowed
 
 
 def note_uncompared_outputs(parity: Parity, missing: Sequence[str], added: Sequence[str]) -> Parity:

@@ -71,7 +71,7 @@ class Workspace:
             return self.task.load_reference(reference)
         except Error as error:
             given, exported = type(reference).__name__, self._origin.model_class
-            if not hasattr(type(reference), "named_parameters") or given == exported:
+            if not hasattr(type(reference), "named_parameters") or exported in (given, None):
                 raise
             raise Error(
                 f"The reference is a {given}, which cannot stand in for the {exported} that was "

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
-import onnx_ir as ir
 
+from nbtools.base.arguments import validate_max_kl
 from nbtools.base.errors import Error
+from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
-from nbtools.bundle.storage.loading import open_graphs
 from nbtools.data.dummy_inputs import collect_arrays, make_dummy_feeds
+from nbtools.data.text import is_text
 from nbtools.evaluation.evaluator import Evaluator
 from nbtools.evaluation.files import FileEvaluator
 from nbtools.evaluation.job import Job, Side
+from nbtools.graph.analysis.precision import differs_in_precision, has_reduced_precision
 from nbtools.graph.provenance import EXTRACTED
 from nbtools.graph.values import dims_of, name_of
 from nbtools.parity import files
 from nbtools.parity.checker import ParityChecker, Samples
-from nbtools.parity.edited_files import FileCases, cut_like
+from nbtools.parity.edited_files import FileCases, cut_like, list_original_names
+from nbtools.parity.references import open_reference_graphs
 from nbtools.parity.result import Parity
 from nbtools.parity.sensitivity.evaluation_set import EvaluationSet, FilePass
 from nbtools.runtime.engine import Engine, EngineCache
@@ -52,24 +57,64 @@ class OnnxFileTask(Task):
             whole = cut_model.find_stand_in(context.log, bundle, None, None)
             assert whole is not None
             return self._compare_through(context, bundle, whole, before, inputs, reference, keywords)
-        given = collect_arrays(inputs, keywords)
+        settings = dict(keywords)
+        budget = None if (max_kl := settings.pop("max_kl", None)) is None else validate_max_kl(max_kl)
+        others = before if reference is None else open_reference_graphs(reference)
+        if others is None:
+            return self._compare_with_pytorch(
+                context, bundle, context.load_reference(reference), inputs, settings, budget
+            )
+        given = collect_arrays(inputs, settings)
         if reference is None and before is bundle:
             raise Error(
                 "This file has no PyTorch model behind it, and no step has changed it, so there is nothing to compare. "
                 "Use step.parity() on a preview, or pass another ONNX model as reference=."
             )
-        if "max_kl" in given:
-            raise Error(
-                "A plain file does not say which outputs are logits, so it is judged by cosine. Leave max_kl out."
-            )
-        others = before if reference is None else Bundle(dict(open_graphs(reference)))
-        if len(others) != 1:
-            raise Error(f"The reference has {len(others)} graphs. Pass one of them: {', '.join(others)}.")
+        others = others if reference is None else _as_plain_graph(others)
         since = before if reference is None else None
         if (whole := cut_model.find_stand_in(context.log, bundle, others, since)) is not None:
             return self._compare_through(context, bundle, whole, before, inputs, reference, keywords)
         earlier = "the file as opened" if before is context.log.start else "the graph before this step"
-        return self._compare(context, bundle, others, since, earlier if reference is None else "the reference", given)
+        name = earlier if reference is None else "the reference"
+        return self._compare(context, bundle, others, since, name, given, budget)
+
+    def load_reference(self, source: Any, revision: str | None = None) -> Any:
+        """A file of hidden states is compared with the base model, whatever head or pooling the checkpoint has."""
+        preload("nbtools.conversion.loading.model")
+        from nbtools.conversion.loading.model import load_reference
+
+        outputs = {value.name for model in self.start.values() for value in model.graph.outputs}
+        families = self._load_families().values()
+        if not isinstance(source, str | os.PathLike) or "last_hidden_state" not in outputs or "logits" in outputs:
+            return load_reference(source, families, None, revision)
+        return load_reference(
+            source, [each for each in families if each.marker == "config.json"], "feature-extraction", revision
+        )
+
+    def _compare_with_pytorch(
+        self, context: ParityContext, bundle: Bundle, model: Any, inputs: Any, keywords: Keywords, budget: float | None
+    ) -> Parity:
+        """Texts go through the tokenizer of the model's checkpoint."""
+        from nbtools.parity.reference_call import tokenize_for_reference
+
+        (graph,), options = bundle.values(), context.engines.runtime_options
+        if is_text(inputs):
+            taken = list_original_names(graph, graph.graph.inputs)
+            inputs = {name: each for name, each in tokenize_for_reference(model, inputs).items() if name in taken}
+        given, is_reduced = collect_arrays(inputs, keywords), has_reduced_precision(graph)
+        allowance = files.Allowance(bundle.lossy or is_reduced or budget is not None, budget, uses_kl=True)
+        cases, engine = FileCases(bundle, bundle, (), given, options), Engine(bundle, options)
+        parity, pairs = files.compare(replace(cases.sample, model=model), engine, None, allowance, "PyTorch")
+        samples = Samples(
+            parity,
+            pairs,
+            None if given else lambda targets, _: (replace(case, model=model) for case in cases.build(targets)),
+            allowance.is_lossy,
+            max_kl=None if parity.kl is None else parity.budget,
+            vocab_sizes=cases.vocab_sizes,
+            is_lossy_as_opened=is_reduced,
+        )
+        return ParityChecker(context.log, engine, context.log.list_steps(bundle), samples).conclude()
 
     def _compare_through(
         self,
@@ -90,23 +135,37 @@ class OnnxFileTask(Task):
         return cut_model.compare_through(context, bundle, whole, check_whole, compare_cut, inputs, keywords)
 
     def _compare(
-        self, context: ParityContext, bundle: Bundle, other: Bundle, since: Bundle | None, name: str, given: Keywords
+        self,
+        context: ParityContext,
+        bundle: Bundle,
+        other: Bundle,
+        since: Bundle | None,
+        name: str,
+        given: Keywords,
+        budget: float | None = None,
     ) -> Parity:
         """Compare with the graph `other`, called `name` in the verdict. `since` is that state, if it is one."""
         steps, options = context.log.list_steps(bundle, since), context.engines.runtime_options
         is_lossy = bundle.lossy if since is None else any(step.surgery.promise == "lossy" for step in steps)
+        opened = next((step.before for step in steps if len(step.before) == 1), bundle)
+        is_reduced = since is None and differs_in_precision(*opened.values(), *other.values())
+        allowance = files.Allowance(
+            is_lossy or is_reduced or budget is not None, budget, is_reduced or budget is not None
+        )
         cases = FileCases(bundle, other, cut_model.list_uncut_states(context.log, bundle), given, options)
         engine, baseline = Engine(bundle, options), Engine(cases.baseline, options)
-        parity, pairs = files.compare(cases.sample, engine, baseline, is_lossy, name)
+        parity, pairs = files.compare(cases.sample, engine, baseline, allowance, name)
         samples = Samples(
             parity,
             pairs,
             None if given else lambda targets, _: cases.build(targets),
-            is_lossy,
+            allowance.is_lossy,
             other=name,
             baseline=baseline,
+            max_kl=None if parity.kl is None else parity.budget,
             vocab_sizes=cases.vocab_sizes,
             adapt=partial(cut_like, bundle),
+            is_lossy_as_opened=is_reduced,
         )
         return ParityChecker(context.log, engine, steps, samples).conclude()
 
@@ -139,12 +198,15 @@ class OnnxFileTask(Task):
 
         def run(engine: Engine) -> object:
             if engine.bundle is bundle:
-                return run_graph(engine, feeds)
-            return files.FileCase.of(model, _get_only_graph(engine.bundle), feeds).actual(engine)
+                return _run_with_dummies(engine, feeds, dummies)
+            return files.FileCase.of(model, next(iter(engine.bundle.values())), feeds).actual(engine)
 
         return InspectedCall(
             "; ".join(described) or "no inputs", run, lambda model, _: build_reference_call(model, feeds)
         )
+
+    def adapt_reference(self, bundle: Bundle, other: Bundle) -> Bundle:
+        return cut_like(bundle, _as_plain_graph(other))
 
     def _prepare_example(self, bundle: Bundle, example: Any) -> list[Example]:
         """Only an input that may be empty, as a KV cache, is filled in. Dummy values would spoil the statistics."""
@@ -175,10 +237,19 @@ def _validate_calibration_array(name: str, array: np.ndarray, dims: Sequence[int
         raise Error(f"{name} holds NaN or infinity. Leave that example out.")
 
 
-def _get_only_graph(reference: Bundle) -> ir.Model:
+def _as_plain_graph(reference: Bundle) -> Bundle:
     if len(reference) != 1:
         raise Error(f"The reference has {len(reference)} graphs. Pass one of them: {', '.join(reference)}.")
-    return next(iter(reference.values()))
+    return Bundle(dict(reference))
+
+
+def _run_with_dummies(engine: Engine, feeds: Keywords, dummies: Keywords) -> object:
+    try:
+        return run_graph(engine, feeds)
+    except Error as error:
+        if not dummies:
+            raise
+        raise Error(f"{error} The values of {', '.join(dummies)} are dummies; pass real ones to inspect().") from error
 
 
 def _run_part(engine: Engine, part: str, feeds: Keywords) -> None:

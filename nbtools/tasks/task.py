@@ -176,6 +176,15 @@ class Task(ABC):
     def plan_inspection(self, bundle: Bundle, inputs: Any, keywords: Keywords) -> InspectedCall:
         """Check and prepare the arguments of `s.inspect`. Nothing runs yet."""
 
+    def adapt_reference(self, bundle: Bundle, other: Bundle) -> Bundle:
+        """Return the graphs of `other` in the form that takes an inspected call of `bundle`, or refuse them."""
+        if other.spec.task_name != bundle.spec.task_name or other.origin.task != bundle.origin.task:
+            raise Error(
+                "The reference is another kind of model, or a plain file. Pass a session or a saved folder of this "
+                "one, or load both as .onnx files."
+            )
+        return other.inside
+
     def build_pytorch_work(self, workload: Workload, model: Any) -> Work:
         """The same work for the PyTorch model."""
         raise NotImplementedError

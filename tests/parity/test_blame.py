@@ -131,8 +131,7 @@ def test_a_plain_file_with_no_modules_is_ranked_by_node(tmp_path):
     assert [share.module for share in blame.ranking] == ["spiky", "mild"]
     assert blame.repair(max_kl=1e-3).parameters == {"exclude": ["spiky"]}
     assert blame.view().spot
-    with pytest.raises(nb.Error, match="no PyTorch model"):
-        step.parity().locate()
+    assert step.parity().locate().op_type == "MatMulInteger"
 
 
 def test_a_file_that_draws_random_numbers_is_refused(tmp_path):

@@ -159,3 +159,11 @@ def test_a_fault_is_found_between_a_fused_file_and_a_plain_one_with_no_common_na
         for names in (node.input, node.output):
             names[:] = [name if name in kept else f"{name}'" for name in names]
     assert open_session(fused).parity(reference=plain).locate().module == module
+
+
+def test_a_cut_graph_is_compared_with_the_same_piece_of_the_reference():
+    session = open_session(build_stack())
+    session.apply(S.cut(inputs=["v3"], outputs=["v11"]))
+    assert session.inspect().locate() is None
+    session.apply(S.set_constant("b2", np.zeros(48, "f")))
+    assert session.inspect().locate().node == session.parity().locate().node == "bias2"

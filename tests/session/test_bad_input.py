@@ -119,7 +119,7 @@ CASES = {
         (lambda s: s.generate("a"), "plain file"),
         (lambda s: s.benchmark(input_ids=RAGGED), "equal length"),
         (lambda s: lossy(s).parity({"input_ids": RAGGED}), "equal length"),
-        (lambda s: lossy(s).parity(max_kl=1), "judged by cosine"),
+        (lambda s: lossy(s).parity(max_kl=-1), "max_kl"),
         (lambda s: lossy(s).blame({"input_ids": RAGGED}), "equal length"),
     ],
 }

@@ -218,3 +218,11 @@ def test_flops_are_pytorchs():
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(nb.Error, match=message):
         exported("gpt2")[1].inspect(TEXT, **arguments)
+
+
+def test_an_optimized_decoder_has_every_overlay_as_a_plain_file(tmp_path):
+    _, session = apply_all("llama", [*FUSED, S.shared_buffer()])
+    view = nb.view(session.save(tmp_path / "model.onnx"), overlay="time")
+    assert all(view.compute_overlay(name).by_node for name in ("time", "flops", "bytes", "range"))
+    with pytest.raises(nb.Error, match="needs a reference"):
+        view.compute_overlay("error")

@@ -212,7 +212,7 @@ def test_anything_but_a_session_is_refused(widget, session):
         ("Model", {"model": "any/name", "opset": "7"}, "Open", "opset"),
         ("Model", {"model": "any/name", "layout": "mergde"}, "Open", "merged"),
         ("Try", {"reference": "absent.onnx"}, "Compare", "does not exist"),
-        ("Diagnose", {"reference": "toy.onnx"}, "Locate", "no PyTorch model"),
+        ("Diagnose", {"reference": "absent.onnx"}, "Locate", "does not exist"),
         ("Save", {"folder": ""}, "Save", "Expected the path"),
         ("Save", {"folder": "toy.onnx"}, "Save", "toy.onnx"),
         ("Save", {"report": "toy.onnx"}, "Write report", "ends in .html"),

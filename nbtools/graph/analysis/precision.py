@@ -19,7 +19,12 @@ def differs_in_precision(model: ir.Model, other: ir.Model) -> bool:
     return _describe_precision(model) != _describe_precision(other)
 
 
-def _describe_precision(model: ir.Model) -> object:
+def has_reduced_precision(model: ir.Model) -> bool:
+    """Tell whether the model is quantized, or stores weights in fewer than 32 bits."""
+    return any(_describe_precision(model))
+
+
+def _describe_precision(model: ir.Model) -> tuple[bool, Counter[ir.DataType]]:
     nodes = [node for graph in graphs_of(model) for node in graph]
     # Without such nodes, a table of bytes is a mask or the like.
     is_quantized = any(mark in node.op_type for node in nodes for mark in _QUANTIZED_MARKS)

@@ -93,15 +93,15 @@ class Location(Displayable):
         """Show the faulty node or module in Netron. If a fusion has taken a module's nodes, show the one around it.
 
         Args:
-            module: The path of another module to show, such as one of the `depths`.
+            module: The path of another module to show, such as one of the `depths`, or the node of one.
 
         Returns:
             A `View`, which a notebook displays.
         """
         if not isinstance(module, str | None):
             raise Error(f"view() takes the path of a module, such as {self.module!r}, not {module!r:.40}.")
-        if module is None and not self.is_by_module:
-            return View(self.bundle, node=self.node, part=self.part)
+        if not self.is_by_module and module in (None, self.node, *(depth.node for depth in self.depths)):
+            return View(self.bundle, node=module or self.node, part=self.part)
         if module not in (None, self.module, *(depth.module for depth in self.depths)):
             return View(self.bundle, module)
         wanted = self.module if module is None else module

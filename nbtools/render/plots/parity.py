@@ -53,6 +53,8 @@ def plot_parity(parity: Parity, row: int | None) -> Plot:
             _draw_outputs(right.subplots(), parity.outputs, max_horizontal=1)
         else:
             _draw_budget(right.subplots(), {"mean": parity.exhibit.harm}, parity.budget, parity.exhibit.measure)
+    elif parity.budget is not None and parity.kl is not None:
+        _draw_budget(figure.subplots(), {"logits": parity.kl}, parity.budget, "mean KL (nats)")
     elif parity.budget is not None:
         distances = {output.name: 1 - output.cosine for output in parity.outputs}
         _draw_budget(figure.subplots(), distances, parity.budget, "1 - cosine")

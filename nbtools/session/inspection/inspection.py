@@ -272,8 +272,8 @@ class Inspection(Displayable, Mapping[str, Any]):
     def _choose_error_measure(self) -> Callable[[Sequence[GraphRun], str], Overlay]:
         if (reference := self._recording.reference) is None:
             raise Error(
-                "The error overlay needs a reference, and this file has none: no PyTorch model is behind it, and no "
-                "step has changed it. Apply a step, or use s.inspect(reference=other).view(overlay='error')."
+                "The error overlay needs a reference, and there is none: no PyTorch model is at hand, and no step has "
+                "changed the graphs. Apply a step, or use s.inspect(reference=other).view(overlay='error')."
             )
         return partial(
             overlays.measure_error,

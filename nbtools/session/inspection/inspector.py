@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbtools.base import progress
-from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.parity.references import open_reference_graphs
 from nbtools.runtime.recording.recorder import Recorder
@@ -54,16 +53,12 @@ class Inspector:
         """Nothing is run or loaded from the hub yet."""
         workspace, task = self.workspace, self.task
         if reference is not None and (graphs := open_reference_graphs(reference)) is not None:
-            if graphs.spec.is_exported != self.bundle.spec.is_exported and task.has_pytorch_model:
-                raise Error(
-                    "An export is fed by the roles of its inputs, which a plain file does not record. Pass a saved "
-                    "folder or a session as reference=, or load both as .onnx files."
-                )
-            return GraphReference(call, graphs.inside if task.has_pytorch_model else graphs, "the reference")
+            return GraphReference(call, task.adapt_reference(self.bundle, graphs), "the reference")
         if reference is not None:
             return PyTorchReference(call, lambda: workspace.load_reference(reference))
         earlier = (step.before for step in workspace.log.list_steps(self.state, self.before))
         if before := next((each for each in earlier if find_task_type(each) is find_task_type(self.state)), None):
             name = "the model before the steps" if before is workspace.log.start else "the model before this step"
-            return GraphReference(call, before.inside, name)
-        return PyTorchReference(call, lambda: workspace.load_reference(None)) if task.has_pytorch_model else None
+            return GraphReference(call, task.adapt_reference(self.bundle, before), name)
+        has_model = task.has_pytorch_model and workspace.has_reference
+        return PyTorchReference(call, lambda: workspace.load_reference(None)) if has_model else None

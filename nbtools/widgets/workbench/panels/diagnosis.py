@@ -33,7 +33,7 @@ from nbtools.widgets.workbench.panels.fields import inputs_field, read_inputs, r
 from nbtools.widgets.workbench.recorder import CodeArgument
 from nbtools.widgets.workbench.state import WorkbenchState
 
-_ABOUT = "Locate finds the first module that differs from PyTorch. Blame ranks modules by sensitivity to a lossy step."
+_ABOUT = "Locate finds the first module or node that differs. Blame ranks modules by sensitivity to a lossy step."
 _DECADES = 8  # The bars' log scale runs from 1e-8 to 1.
 
 
@@ -110,10 +110,11 @@ class DiagnosisPanel:
         for index, depth in enumerate(location.depths):
             height = 1 + math.log10(min(max(depth.error, 10.0 ** (0.3 - _DECADES)), 1)) / _DECADES
             tone = "worst" if depth is location.first else "right" if depth.error <= location.allowed else "later"
-            title = f"{module_label(depth.module)}: {depth.error:.1e}"
+            title = f"{depth.node or module_label(depth.module)}: {depth.error:.1e}"
             fill = element("span", f"fill {tone}", style=f"height:{height:.0%}")
-            bars.append(self._draw_bar(diagnosis, depth.module, fill, "column", f"bar {index}", title))
-        legend = "Each module's relative error, in order of depth and on a log scale. Click a bar to open its module."
+            bars.append(self._draw_bar(diagnosis, depth.node or depth.module, fill, "column", f"bar {index}", title))
+        kind = "module" if location.is_by_module else "node"
+        legend = f"Each {kind}'s relative error, in order of depth and on a log scale. Click a bar to open its {kind}."
         return [box("depths", *bars), hint(legend)]
 
     def _draw_ranking(self, diagnosis: _ShownDiagnosis, blame: Blame) -> Element:
@@ -162,10 +163,10 @@ class DiagnosisPanel:
             )
             location = call("location = checked.locate", parity.locate)
             blocks: list[Block] = [Text(parity.verdict, tone_of(parity))]
-            blocks += explain_location(location) if location else [Text("No module differs from PyTorch.", "good")]
-            self._show_diagnosis(
-                _ShownDiagnosis(bundle, result_html(Page("", blocks)), location), location.module if location else ""
-            )
+            nothing = "No node departs from the reference." if parity.baseline else "No module differs from PyTorch."
+            blocks += explain_location(location) if location else [Text(nothing, "good")]
+            shown = "" if location is None else location.module if location.is_by_module else location.node
+            self._show_diagnosis(_ShownDiagnosis(bundle, result_html(Page("", blocks)), location), shown)
 
     def _find_broken_step(self) -> None:
         search, reference = self._session.first_broken_step, read_reference(self._state)

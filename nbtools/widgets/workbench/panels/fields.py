@@ -57,7 +57,7 @@ def read_media(state: WorkbenchState, session: Session, prompts: Sequence[str]) 
 
 def reference_field(state: WorkbenchState, session: Session) -> Element:
     """Build the field that names another model to compare with."""
-    kind = "a hub id or a folder" if session.task.input_kind else "an .onnx file"
+    kind = "a hub id or a folder" if session.task.input_kind else "an .onnx file or a hub id"
     return state.field("reference", "Reference (optional)", wide=True, placeholder=kind)
 
 
