@@ -139,7 +139,8 @@ class ParityChecker:
         if parity.finding == "different search":
             return self._find_cause_of_search()
         if self._samples.is_lossy_as_opened and not self._steps:
-            return "The file and its reference differ in precision. locate() shows where the error grows."
+            dummies = " These were dummy inputs, so try your own." if self._samples.build_cases else ""
+            return f"The file and its reference differ in precision. locate() shows where the error grows.{dummies}"
         exact = [step for step in self._steps if not step.after.lossy] if self._samples.is_lossy else self._steps
         checker = self._build_exact_checker()
         if self._samples.is_lossy:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from nbtools.base.arguments import to_python
 from nbtools.base.display import Displayable, present
 from nbtools.base.errors import Error
+from nbtools.graph.view import View
 from nbtools.parity.case import ParityCase
 from nbtools.parity.locate.location import Location
 from nbtools.parity.locate.nodes import locate_between
@@ -42,6 +44,7 @@ class Parity(Displayable):
         test_case: What `locate` runs again: the test case that failed, or else the samples.
         engine: The graphs that were compared. It is never loaded, so it costs no memory.
         baseline: For a plain file, the graph that it was compared with, which the verdict calls `baseline_name`.
+        show: For a plain file, opens a view with the numbers of `test_case`.
     """
 
     finding: Finding
@@ -54,6 +57,7 @@ class Parity(Displayable):
     engine: Engine | None = None
     baseline: Engine | None = None
     baseline_name: str = ""
+    show: Callable[..., View] | None = None
     passages: tuple[PassageScores, ...] = ()
     budget: float | None = None
 
@@ -98,7 +102,8 @@ class Parity(Displayable):
         """
         if self.test_case is not None and self.engine is not None and self.baseline is not None:
             baseline = None if self.finding == "rounding" else self.baseline
-            return locate_between(self.test_case, self.engine, baseline, self.baseline_name, self.budget is not None)
+            found = locate_between(self.test_case, self.engine, baseline, self.baseline_name, self.budget is not None)
+            return found and replace(found, show=self.show)
         if self.test_case is None or self.engine is None or self.test_case.model is None:
             raise Error(
                 "This comparison cannot be run again value by value. Use step.locate() on a step of the history."

@@ -27,7 +27,7 @@ from nbtools.parity.result import Parity
 from nbtools.session.benchmark import Benchmark, benchmark
 from nbtools.session.breakage import Breakage, find_first_broken_step
 from nbtools.session.evaluating import evaluate
-from nbtools.session.inspection import Inspection, Inspector
+from nbtools.session.inspection import Inspection, Inspector, attach_view
 from nbtools.session.optimizing import choose_optimizations
 from nbtools.session.profile import Profile, profile
 from nbtools.session.quantizing import quantize_to_budget
@@ -379,7 +379,7 @@ class Session(Displayable):
         bundle, workspace = self.bundle, self._workspace
         if parity := workspace.parity(bundle, self._start, inputs, reference, kwargs):
             workspace.verdicts.add_pass(bundle, parity, workspace.describe_call(inputs, reference, kwargs))
-        return parity
+        return attach_view(parity, workspace)
 
     def evaluate(
         self, data: Any, labels: Any = None, *, reference: Any = None, batch_size: int = 1, **kwargs: Any

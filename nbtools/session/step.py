@@ -16,7 +16,7 @@ from nbtools.parity.locate.location import Location
 from nbtools.parity.result import Parity
 from nbtools.parity.sensitivity.blame import Blame
 from nbtools.parity.sensitivity.budget_search import Search
-from nbtools.session.inspection import Inspector
+from nbtools.session.inspection import Inspector, attach_view
 from nbtools.session.workspace import Workspace
 from nbtools.surgery import Surgery
 from nbtools.surgery.draft import Skip
@@ -76,7 +76,8 @@ class Step(StepRecord, Displayable):
         Returns:
             A `Parity`. It is falsy unless the graphs pass.
         """
-        return self._workspace.parity(self.after, self.before, inputs, reference, kwargs)
+        parity = self._workspace.parity(self.after, self.before, inputs, reference, kwargs)
+        return attach_view(parity, self._workspace)
 
     def locate(self, inputs: Any = None, **kwargs: Any) -> Location | None:
         """Find the first node that departs from the model before this step. The PyTorch model is not needed.

@@ -25,6 +25,7 @@ from nbtools.graph.analysis.precision import differs_in_precision, has_reduced_p
 from nbtools.graph.provenance import EXTRACTED
 from nbtools.graph.values import dims_of, name_of
 from nbtools.parity import files
+from nbtools.parity.cases.files import find_table_sizes
 from nbtools.parity.checker import ParityChecker, Samples
 from nbtools.parity.edited_files import FileCases, cut_like, list_original_names
 from nbtools.parity.references import open_reference_graphs
@@ -104,7 +105,8 @@ class OnnxFileTask(Task):
         given, is_reduced = collect_arrays(inputs, keywords), has_reduced_precision(graph)
         allowance = files.Allowance(bundle.lossy or is_reduced or budget is not None, budget, uses_kl=True)
         cases, engine = FileCases(bundle, bundle, (), given, options), Engine(bundle, options)
-        parity, pairs = files.compare(replace(cases.sample, model=model), engine, None, allowance, "PyTorch")
+        sample = _spread_token_ids(cases.sample) if is_reduced else cases.sample
+        parity, pairs = files.compare(replace(sample, model=model), engine, None, allowance, "PyTorch")
         samples = Samples(
             parity,
             pairs,
@@ -154,7 +156,8 @@ class OnnxFileTask(Task):
         )
         cases = FileCases(bundle, other, cut_model.list_uncut_states(context.log, bundle), given, options)
         engine, baseline = Engine(bundle, options), Engine(cases.baseline, options)
-        parity, pairs = files.compare(cases.sample, engine, baseline, allowance, name)
+        sample = _spread_token_ids(cases.sample) if is_reduced else cases.sample
+        parity, pairs = files.compare(sample, engine, baseline, allowance, name)
         samples = Samples(
             parity,
             pairs,
@@ -235,6 +238,16 @@ def _validate_calibration_array(name: str, array: np.ndarray, dims: Sequence[int
         raise Error(f"{name} has the shape {list(array.shape)}, and the graph takes {list(dims)}. Reshape it.")
     if array.dtype.kind == "f" and (np.isnan(array).any() or ("mask" not in name and np.isinf(array).any())):
         raise Error(f"{name} holds NaN or infinity. Leave that example out.")
+
+
+def _spread_token_ids(sample: files.FileCase) -> files.FileCase:
+    """Draw dummy token ids from the whole vocabulary. Its first ones are mostly unused, and quantize far worse."""
+    size = find_table_sizes(sample.interface.graph).get("input_ids")
+    if not size or "input_ids" in sample.given:
+        return sample
+    drawn = sample.feeds["input_ids"]
+    token_ids = np.random.default_rng(0).integers(0, size, drawn.shape).astype(drawn.dtype)
+    return replace(sample, feeds={**sample.feeds, "input_ids": token_ids})
 
 
 def _as_plain_graph(reference: Bundle) -> Bundle:

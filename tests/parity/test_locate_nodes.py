@@ -67,8 +67,13 @@ def test_the_location_explains_itself_and_opens_there(tmp_path):
     onnx.save(build_stack(w2=lambda w: w * 1.1), tmp_path / "b.onnx")
     location = nb.load(tmp_path / "b.onnx").parity(reference=tmp_path / "a.onnx").locate()
     assert (location.node, location.module, location.first_nan) == ("product2", "", None)
-    assert "product2 (MatMul) is the first node that departs from the reference. Its output is off by 10%" in repr(location)
-    assert location.view().selection.name == "product2"
+    assert "product2 (MatMul) is the first node that departs from the reference. Its output is off by 10%" in repr(
+        location
+    )
+    view = location.view()
+    assert (view.selection.name, view.overlay.name) == ("product2", "error")
+    view.run(x=X)
+    assert view.overlay.by_node[view.selection.nodes[0]] == pytest.approx(0.1, rel=1e-3)
     assert [depth.error > 0 for depth in location.depths] == [False] * 8 + [True] * 8
     assert location.plot().axes[0].get_xticklabels()[8].get_text() == "product2"
 
@@ -124,6 +129,7 @@ def test_the_first_nan_is_found_with_no_reference_and_where_both_sides_have_it(o
     for location in (session.inspect(x=X).locate(), session.parity(x=X, reference=model).locate()):
         assert location.node == location.first_nan == "trouble"
         assert words in repr(location)
+        assert not np.isfinite(location.view().numbers["bad"]).all()
     assert open_session(parse(NAN % (op_type, after), mask=MASK, offset=np.float32(-1))).inspect(x=X).locate() is None
 
 

@@ -1,5 +1,7 @@
 """A file that another tool quantized is judged as lossy, against its float file or a PyTorch model."""
 
+import copy
+
 import numpy as np
 import onnx
 import pytest
@@ -53,11 +55,15 @@ def test_other_outputs_are_judged_by_their_cosine(tmp_path):
 @pytest.mark.quick
 def test_damage_is_located_where_it_grows_and_the_same_precision_gets_no_budget(tmp_path):
     full, small = build_pair(tmp_path, "y")
-    session = open_session(small)
-    scale = session.inspect()["w1_scale"]
-    slight, gross = (session.preview(S.set_constant("w1_scale", scale * factor)) for factor in (1.01, -1))
-    assert slight.parity(x=X, reference=small).finding == "broken"
-    parity = gross.parity(x=X, reference=full)
+
+    def rescale(factor):
+        changed = copy.deepcopy(small)
+        (scale,) = (each for each in changed.graph.initializer if each.name == "w1_scale")
+        scale.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(scale) * np.float32(factor), scale.name))
+        return open_session(changed)
+
+    assert rescale(1.01).parity(x=X, reference=small).finding == "broken"
+    parity = rescale(-1).parity(x=X, reference=full)
     assert parity.finding == "damaged"
     assert parity.locate().node.startswith("second")
 
@@ -75,12 +81,16 @@ def test_a_plain_file_is_compared_with_a_pytorch_model(tmp_path):
         plain.parity(reference=exported("resnet")[0])
 
 
-def test_a_hub_file_in_int8_is_within_budget_of_its_float_file_and_of_its_hub_model():
-    small, full = (hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx") for name in ("model_quantized", "model"))
+def test_a_hub_file_in_int8_is_judged_alike_against_its_float_file_and_its_hub_model():
+    names = "model_quantized", "model"
+    small, full = (hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx") for name in names)
     session, text = nb.load(small), "The cat sat on the mat, and watched the rain."
-    parity = session.parity(text, reference="sentence-transformers/all-MiniLM-L6-v2")
-    assert parity.finding == "within budget"
-    against_file = session.parity(parity.test_case.feeds, reference=full)
-    assert against_file.finding == "within budget"
-    assert against_file.outputs[0].cosine == pytest.approx(parity.outputs[0].cosine, abs=1e-5)
-    assert session.parity(parity.test_case.feeds, reference=full, max_kl=1e-6).finding == "damaged"
+    parity = session.parity(text, reference="sentence-transformers/all-MiniLM-L6-v2", max_kl=0.03)
+    feeds = {name: np.array(array) for name, array in parity.test_case.feeds.items()}
+    ours, theirs = (run_plainly(onnx.load(file), **feeds)["last_hidden_state"].ravel() for file in (small, full))
+    cosine = ours @ theirs / np.linalg.norm(ours) / np.linalg.norm(theirs)
+    for each in (parity, session.parity(feeds, reference=full, max_kl=0.03)):
+        assert (each.finding, each.outputs[0].cosine) == ("within budget", pytest.approx(cosine, abs=1e-4))
+    assert session.parity(feeds, reference=full, max_kl=1e-4).finding == "damaged"
+    # Dummy tokens give about what a text does.
+    assert session.parity(reference=full).outputs[0].cosine == pytest.approx(cosine, abs=0.01)

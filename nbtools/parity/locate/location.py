@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import onnx_ir as ir
@@ -60,6 +62,7 @@ class Location(Displayable):
         op_type: The operator of `node`.
         reference: What the graph departs from. It is empty if only a NaN or an infinity was found.
         non_finite: A sentence on `first_nan`.
+        show: Opens a view with the numbers of the run that was searched, at `node=` of `part=`.
     """
 
     module: str
@@ -74,6 +77,7 @@ class Location(Displayable):
     reference: str = PYTORCH
     first_nan: str | None = None
     non_finite: str = ""
+    show: Callable[..., View] | None = None
 
     @property
     def is_by_module(self) -> bool:
@@ -101,7 +105,7 @@ class Location(Displayable):
         if not isinstance(module, str | None):
             raise Error(f"view() takes the path of a module, such as {self.module!r}, not {module!r:.40}.")
         if not self.is_by_module and module in (None, self.node, *(depth.node for depth in self.depths)):
-            return View(self.bundle, node=module or self.node, part=self.part)
+            return (self.show or partial(View, self.bundle))(node=module or self.node, part=self.part)
         if module not in (None, self.module, *(depth.module for depth in self.depths)):
             return View(self.bundle, module)
         wanted = self.module if module is None else module

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -29,7 +31,7 @@ from nbtools.runtime.recording.attention import compute_attention_weights, is_at
 from nbtools.runtime.recording.graph_run import GraphRun
 from nbtools.runtime.recording.recorder import RecordedStep, Recorder
 from nbtools.session.inspection import overlays
-from nbtools.session.inspection.references import Reference
+from nbtools.session.inspection.references import GraphReference, Reference
 from nbtools.session.inspection.token_labels import TokenLabels, find_capacity, find_token_input
 from nbtools.tasks.task import Task
 
@@ -185,7 +187,7 @@ class Inspection(Displayable, Mapping[str, Any]):
                     reference.locate(recording.recorder, step, run) if reference else locate_node(recording.bundle, run)
                 )
                 if found:
-                    return found
+                    return replace(found, show=recording.inspect_step(step).view_errors)
         return None
 
     def view(
@@ -206,6 +208,15 @@ class Inspection(Displayable, Mapping[str, Any]):
         return View(
             recording.bundle, module, node=node, part=part, overlay=overlay, numbers=self, inspector=recording.inspector
         )
+
+    def view_errors(self, *, node: str, part: str) -> View:
+        """Show a located node under the error overlay, or under the range where there is no graph to compare with."""
+        view = self.view(node=node, part=part, overlay="range")
+        if isinstance(self._recording.reference, GraphReference):
+            # Graphs whose outputs differ in shape may have no value in common.
+            with suppress(Error):
+                view.set_overlay("error")
+        return view
 
     def list_interface(self) -> list[ValueSummary]:
         """Summarize the inputs and outputs of this step's graphs, without the KV cache."""

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nbtools.base import progress
 from nbtools.bundle.bundle import Bundle
+from nbtools.graph.view import View
+from nbtools.parity.files import FileCase
 from nbtools.parity.references import open_reference_graphs
+from nbtools.parity.result import Parity
 from nbtools.runtime.recording.recorder import Recorder
 from nbtools.session.inspection.inspection import Inspection, Recording
 from nbtools.session.inspection.references import GraphReference, PyTorchReference, Reference
@@ -24,11 +27,13 @@ class Inspector:
     Attributes:
         state: The graphs to run.
         before: The state to compare with by default. Without one, it is the earliest state of the same kind of model.
+        reference: What a call that names none is compared with, in place of that state.
     """
 
     workspace: Workspace
     state: Bundle
     before: Bundle | None = None
+    reference: Any = None
 
     @property
     def bundle(self) -> Bundle:
@@ -41,13 +46,13 @@ class Inspector:
 
     def __call__(self, inputs: Any = None, *, reference: Any = None, **kwargs: Any) -> Inspection:
         """Take the arguments of `Session.inspect`."""
-        task = self.task
+        task, reference = self.task, self.reference if reference is None else reference
         with progress.task("Inspecting"):
             call = task.plan_inspection(self.bundle, inputs, kwargs)
             compared = self._choose_reference(call, reference)
             recorder = Recorder(self.bundle, self.workspace.engines.runtime_options)
             call.run(recorder)
-        return Recording(recorder, call.description, task, compared, self).first
+        return Recording(recorder, call.description, task, compared, replace(self, reference=reference)).first
 
     def _choose_reference(self, call: InspectedCall, reference: Any) -> Reference | None:
         """Nothing is run or loaded from the hub yet."""
@@ -62,3 +67,17 @@ class Inspector:
             return GraphReference(call, task.adapt_reference(self.bundle, before), name)
         has_model = task.has_pytorch_model and workspace.has_reference
         return PyTorchReference(call, lambda: workspace.load_reference(None)) if has_model else None
+
+
+def attach_view(parity: Parity, workspace: Workspace) -> Parity:
+    """Let the location of a comparison between two graphs open with its values and errors."""
+    test_case, engine, baseline = parity.test_case, parity.engine, parity.baseline
+    if not isinstance(test_case, FileCase) or engine is None or baseline is None:
+        return parity
+
+    def show(node: str, part: str) -> View:
+        names = {value.name for value in test_case.interface.graph.inputs}
+        feeds = {name: array for name, array in test_case.feeds.items() if name in names}
+        return Inspector(workspace, engine.bundle)(feeds, reference=baseline.bundle).view_errors(node=node, part=part)
+
+    return replace(parity, show=show)
