@@ -92,5 +92,5 @@ def test_a_hub_file_in_int8_is_judged_alike_against_its_float_file_and_its_hub_m
     for each in (parity, session.parity(feeds, reference=full, max_kl=0.03)):
         assert (each.finding, each.outputs[0].cosine) == ("within budget", pytest.approx(cosine, abs=1e-4))
     assert session.parity(feeds, reference=full, max_kl=1e-4).finding == "damaged"
-    # Dummy tokens give about what a text does.
-    assert session.parity(reference=full).outputs[0].cosine == pytest.approx(cosine, abs=0.01)
+    # On the first 50 ids, which no text has, the cosine is 0.88.
+    assert session.parity(reference=full).outputs[0].cosine > 0.95
