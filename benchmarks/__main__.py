@@ -12,6 +12,7 @@ PARTS = (
     "architectures",
     "export",
     "interaction",
+    "inspection",
     "loading",
 )
 

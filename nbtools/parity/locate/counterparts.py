@@ -72,7 +72,7 @@ def compare_arrays(actual: np.ndarray, expected: np.ndarray) -> Gap:
                     (errors < -1e-3 * theirs) | (np.maximum(ours, theirs) < _SURELY_MASKED)
                 )
                 errors, theirs = errors[~is_masked], theirs[np.isfinite(theirs) & ~is_masked]
-            squares, norm = squares + errors @ errors, norm + theirs @ theirs
+            squares, norm = squares + float(errors @ errors), norm + float(theirs @ theirs)
             largest, magnitude = max(largest, errors.max(initial=0)), max(magnitude, np.abs(theirs).max(initial=0))
         if not math.isfinite(largest):
             return Gap(math.inf, math.inf, math.inf)
@@ -244,7 +244,7 @@ class RunComparison:
 
     @cached_property
     def _successors(self) -> dict[ir.Value, list[ir.Value]]:
-        successors = defaultdict(list)
+        successors: dict[ir.Value, list[ir.Value]] = defaultdict(list)
         for node in self.reference.nodes:
             for source in dict.fromkeys(self.reference.list_sources(node)):
                 successors[source] += list_results(node)

@@ -78,7 +78,7 @@ def locate_node(
         name_node(node),
         node.op_type,
         reference=reference if departure else "",
-        first_nan=origin and name_node(origin),
+        first_nan=None if origin is None else name_node(origin),
         non_finite="" if origin is None else _describe_non_finite(run, origin, reaches_outputs),
     )
 
@@ -142,7 +142,7 @@ def _is_within_tolerance(ours: Any, theirs: Any, masks: list[np.ndarray]) -> boo
 def _choose_culprit(comparison: RunComparison, first: ir.Node) -> ir.Node:
     """Choose between `first` and the nodes just before it, which have no counterpart and so may be the real cause."""
     run, counterparts = comparison.run, comparison.counterparts
-    unmatched, suspects = set(first.outputs), []
+    unmatched, suspects = set(first.outputs), list[ir.Node]()
     for node in reversed(run.nodes):
         if unmatched.intersection(node.outputs):
             suspects.insert(0, node)

@@ -111,13 +111,12 @@ class GraphRun:
 
     def _note_layouts(self, arrays: Mapping[ir.Value, Any]) -> None:
         for value, array in arrays.items():
-            is_tensor = isinstance(array, np.ndarray)
-            self._layouts[value] = (*((array.shape, array.dtype) if is_tensor else (None, None)), count_bytes(array))
+            self._layouts[value] = getattr(array, "shape", None), getattr(array, "dtype", None), count_bytes(array)
 
     def _run_graph(self, graph: ir.Graph) -> dict[ir.Value, Any]:
         """Return the outputs that the graph's own segments computed."""
         self._graphs.append(graph)
-        outputs = {}
+        outputs: dict[ir.Value, Any] = {}
         for piece in self.plan.iterate_pieces(graph, lambda value: self._layouts.get(value, (0, 0, 0))[2]):
             progress.report(f"running the {self.part}")
             if isinstance(piece, ir.Node):

@@ -50,7 +50,7 @@ class ArrayStore:
         load_used = self.keep(blocks[is_used])
 
         def load() -> np.ndarray:
-            whole = np.zeros((len(is_used), _BLOCK_ELEMENTS), dtype)
+            whole = np.zeros((is_used.size, _BLOCK_ELEMENTS), dtype)
             whole[is_used] = load_used()
             return whole.reshape(shape)
 
