@@ -249,6 +249,8 @@ CONVERSIONS = [
     (11, 18, "h = Unsqueeze<axes = [0]>(x) s = Softmax<axis = 1>(h) y = ReduceSum<axes = [0], keepdims = 0>(s)"),
     (9, 21, "p = Pad<pads = [0, 1, 0, 0]>(x) y = Slice<starts = [0], ends = [4], axes = [1]>(p)"),
     (18, 12, "a = Constant<value_ints = [1]>() m = ReduceMean(x, a) y = Sub(x, m)"),
+    (18, 12, "a, b, c = Split<axis = 0, num_outputs = 3>(x) y = Concat<axis = 0>(c, a, b)"),
+    (18, 13, "s = Shape<start = -1>(x) f = Cast<to = 1>(s) y = Mul(x, f)"),
     (20, 13, 'y = Gelu<approximate = "tanh">(x)'),
     (18, 11, "y = Softmax<axis = 0>(x)"),
     (17, 14, "g = Constant<value_floats = [1.0, 2.0, 3.0, 4.0]>() y = LayerNormalization(x, g)"),

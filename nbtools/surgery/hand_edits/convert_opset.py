@@ -24,6 +24,7 @@ from nbtools.graph.analysis.dtypes import fill_in_dtypes
 from nbtools.graph.values import constant_of, dims_of, is_large, name_of
 from nbtools.graph.weights import bodies_of, literal_of
 from nbtools.runtime.runner import Runner, RuntimeOptions
+from nbtools.surgery.builder import annotate_value
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.hand_edits.lookup import describe_node
@@ -37,6 +38,8 @@ NEWEST_OPSET = onnx.defs.onnx_opset_version()
 # From these versions on, the operators have only gained types.
 _STABLE_CONTROL_FLOW = {"If": 1, "Loop": 1, "Scan": 9}
 _FIRST_WITH_INTEGER_CONSTANTS = 9
+_FIRST_WITH_SHAPE_RANGE = 15
+_FIRST_WITH_UNEVEN_SPLIT = 18
 # Before this opset, they flatten all axes from `axis` on into one.
 _FIRST_WITH_ONE_AXIS, _NORMALIZING_OPS = 13, ("Softmax", "LogSoftmax", "Hardmax")
 # One that holds every type of these opsets, and that the oldest supported ONNX Runtime reads.
@@ -106,8 +109,14 @@ class _NodeConverter:
             self._convert_constant(node, tensor)
         elif node.op_type in _NORMALIZING_OPS and self._new < _FIRST_WITH_ONE_AXIS <= self._old:
             self._normalize_along_last_axis(node)
+        elif node.op_type == "Shape" and node.attributes and self._new < _FIRST_WITH_SHAPE_RANGE:
+            self._slice_whole_shape(node)
         else:
-            alone, exists = _isolate(node, self._old), onnx.defs.has(node.op_type, self._new, "")
+            opset = self._old
+            if node.op_type == "Split" and self._new < _FIRST_WITH_UNEVEN_SPLIT <= opset:
+                self._state_split_sizes(node)
+                opset = _FIRST_WITH_UNEVEN_SPLIT - 1
+            alone, exists = _isolate(node, opset), onnx.defs.has(node.op_type, self._new, "")
             if (key := alone.SerializeToString()) not in self._results:
                 self._results[key] = (_convert_alone if exists else _spell_out)(alone, self._new)
             if exists and _describe_nodes(self._results[key]) == _describe_nodes(alone):
@@ -123,6 +132,26 @@ class _NodeConverter:
             stored = self._draft.constant(name_of(node.outputs[0]), tensor.numpy())
             for reader, index in list(node.outputs[0].uses()):
                 reader.replace_input_with(index, stored)
+
+    def _slice_whole_shape(self, node: ir.Node) -> None:
+        start, end = node.attributes.get_int("start", 0), node.attributes.get_int("end", np.iinfo(np.int64).max)
+        whole = self._draft.add("Shape", node.inputs, beside=node)
+        annotate_value(whole.outputs[0], ir.DataType.INT64, [None])
+        part = self._draft.builder.op("Slice", whole.outputs[0], [start], [end], at=whole)
+        self._draft.replace(node.outputs[0], part)
+        self.convert(part.producer() or whole)
+
+    def _state_split_sizes(self, node: ir.Node) -> None:
+        """An older `Split` with no sizes refuses an axis that it cannot divide evenly, so known sizes are given."""
+        if node.attributes.pop("num_outputs", None) is None:
+            return
+        count, source = len(node.outputs), node.inputs[0]
+        dims = None if source is None else dims_of(source)
+        if not dims or not isinstance(length := dims[node.attributes.get_int("axis", 0)], int):
+            return
+        size = -(-length // count)
+        node.resize_inputs(2)
+        node.replace_input_with(1, self._draft.builder.constant([*[size] * (count - 1), length - size * (count - 1)]))
 
     def _normalize_along_last_axis(self, node: ir.Node) -> None:
         """Old and new opsets agree only on the last axis, so any other is moved there and back."""
