@@ -185,7 +185,6 @@ def test_a_name_field_completes_and_takes_the_selected_node(notebook, run):
     value.fill("hidden")
     value.press("Enter")
     expect(bench.locator(".nbw-bad")).to_contain_text("The cause is step 1, rewire")
-    bench.screenshot(path="/tmp/w/edits-form.png")
 
     button(bench, "surgery cut").click()
     outputs = bench.locator("[name='cut.outputs']")
