@@ -75,10 +75,16 @@ def _read_bytes(file: Path, what: str) -> bytes:
     with explain_errors(f"{file} cannot be read", "Check the path and its permissions."):
         if not file.is_file():
             raise Error(f"There is no file {file}. Check the path; the current folder is {Path.cwd()}.")
-        if (size := file.stat().st_size) > _LARGEST_BYTES:
+        if (size := file.stat().st_size) > _LARGEST_BYTES and not _starts_as_written(file):
             raise Error(f"{file} has {format_bytes(size)}, far too much for a {what}. Give the .json file.")
         refuse_lfs_pointer(file)
         return file.read_bytes()
+
+
+def _starts_as_written(file: Path) -> bool:
+    """A recipe that `to_json` wrote may be large, since it holds the arrays that `set_constant` was given."""
+    with file.open("rb") as stream:
+        return b"".join(stream.read(32).split()).startswith(b'{"format":')
 
 
 def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

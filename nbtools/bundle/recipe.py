@@ -20,6 +20,16 @@ FORMAT = 2
 RECIPE = "recipe.json"
 MANIFEST = "nbtools.json"
 
+_LONGEST_SHOWN = 10_000
+
+
+def _format_parameter(value: Any) -> str:
+    """Abbreviate a stored array, which may have millions of numbers."""
+    if isinstance(value, dict) and value.keys() == {"dtype", "shape", "base64"}:
+        return f"<{value['dtype']}{value['shape']}>"
+    text = repr(value)
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:80]}..."
+
 
 @dataclass(frozen=True)
 class RecipeStep:
@@ -37,7 +47,7 @@ class RecipeStep:
     needs_calibration: bool = False
 
     def __str__(self) -> str:
-        arguments = [f"{name}={value!r}" for name, value in self.parameters.items()]
+        arguments = [f"{name}={_format_parameter(value)}" for name, value in self.parameters.items()]
         return f"{self.surgery}({', '.join(arguments + ['calibration=...'] * self.needs_calibration)})"
 
     @model_serializer(mode="wrap")

@@ -21,6 +21,7 @@ from nbtools.session.step import History, Step
 from nbtools.session.workspace import Workspace
 from nbtools.surgery import Surgery, to_float16
 from nbtools.surgery.hand_edits.lookup import find_node, map_nodes
+from nbtools.surgery.quantization.quantize_dynamic import pin_sensitive_layers
 from nbtools.surgery.quantization.selection import Selection, as_list, get_module_label, list_enclosing_modules
 
 
@@ -113,7 +114,7 @@ def find_exclusions(history: Sequence[Step], bundle: Bundle, name: str) -> dict[
 
 def _exclude(step: Step, paths: list[str]) -> Surgery:
     """A surgery that chose layers by itself has to keep that choice, which `exclude=` would switch off."""
-    surgery = step.surgery
+    surgery = pin_sensitive_layers(step.surgery, step.before.inside)
     return surgery.with_parameters(exclude=[*as_list(surgery.parameters.get("exclude")), *paths])
 
 

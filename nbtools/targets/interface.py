@@ -11,6 +11,7 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Port, Role
 from nbtools.bundle.state import CacheLayout, StateKind
 from nbtools.bundle.storage.assets import CUSTOM_PROCESSOR
+from nbtools.graph.port_casts import find_cast_ports
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.runtime.engine import with_exported_names
 from nbtools.runtime.layout import find_prefill_graph
@@ -56,6 +57,8 @@ def check_forward_graph(target: Target, bundle: Bundle) -> None:
 
 
 def _check_inputs_are_fed(target: Target, model: ir.Model, fed: Container[str]) -> None:
+    if cast := next(iter(find_cast_ports(model)), None):
+        raise target.refuse(f"it expects {cast.name!r} in the type that it was exported with", "Undo cast_ports.")
     if unknown := [value.name for value in required_inputs(model.graph) if value.name not in fed]:
         raise target.refuse(f"nothing there feeds its input {unknown[0]!r}", "Undo the step that added it.")
 

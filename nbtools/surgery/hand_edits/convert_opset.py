@@ -13,6 +13,7 @@ from typing import Annotated
 import numpy as np
 import onnx
 import onnx.inliner
+import onnx.version_converter
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 from pydantic import Field
@@ -46,7 +47,7 @@ _FIRST_WITH_ONE_AXIS, _NORMALIZING_OPS = 13, ("Softmax", "LogSoftmax", "Hardmax"
 _IR_VERSION = 11
 _SPELLED_OUT = "spelled_out"
 _ASSERTION = re.compile(r"^.*Assertion `.*?` failed: ")
-_CONVERSION_ERRORS = (RuntimeError, ValueError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
+_CONVERSION_ERRORS = (RuntimeError, ValueError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError, onnx.version_converter.ConvertError)
 _DUMMY_SIZE = 4
 _MAX_DUMMY_ELEMENTS = 2**20
 

@@ -124,7 +124,7 @@ def _settle_output(draft: Draft, value: ir.Value, declared: _Declaration, may_ch
     if is_main and is_export:
         raise Error(
             f"This edit would change the output {change}, and the code that runs this model depends on it. "
-            "To edit it freely, apply S.cut() first, which leaves a plain graph."
+            f"To edit it freely, apply S.cut(part={draft.part!r}) first, which leaves a plain graph."
         )
     if value.shape is None and isinstance(value.type, ir.TensorType):
         value.shape = declared.shape
