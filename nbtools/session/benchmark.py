@@ -89,10 +89,10 @@ def benchmark(
     if type(repeats := to_python(repeats)) is not int or not 1 <= repeats <= _MOST_REPEATS:
         raise Error(f"repeats must be a whole number from 1 to {_MOST_REPEATS}, not {repeats!r}.")
     states = [("start", start), *((f"{n} {step.surgery.name}", step.after) for n, step in enumerate(steps, 1))]
-    workload, runtime_options = (
-        Workload.of(workspace.engines, states[-1][1], inputs, keywords),
-        workspace.engines.runtime_options,
-    )
+    # What is cut from an export no longer says which samples fit the model.
+    last = next(state for _, state in reversed(states) if state.spec.task_name == start.spec.task_name)
+    workload = Workload.of(workspace.engines, last, inputs, keywords)
+    runtime_options = workspace.engines.runtime_options
     rows, works, failures = list[Timing](), list[str](), list[Error]()
     with progress.task("Benchmark"):
         model, notes = _find_pytorch_model(workspace, start, reference)

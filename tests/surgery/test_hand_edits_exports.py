@@ -73,6 +73,26 @@ def test_a_model_of_one_pass_takes_its_new_names_and_types():
     assert "step 3, insert_node" in session.parity().verdict
 
 
+@pytest.mark.parametrize("later", [S.group_query_attention(), S.static_cache(slots=2)], ids=lambda each: each.name)
+def test_attention_is_still_rewritten_behind_cast_inputs(later):
+    _, session = exported("llama")
+    session.apply(S.cast_ports({"input_ids": "int32", "attention_mask": "int32"}))
+    assert session.apply(later).matched
+    assert session.parity(**SHORT).ok
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_the_model_card_feeds_the_new_types_and_other_runtimes_refuse_them(name, tmp_path, monkeypatch):
+    _, session = exported(name)
+    session.apply(S.cast_ports({"input_ids": "int32", "attention_mask": bool}))
+    monkeypatch.chdir(session.save(tmp_path / "saved"))
+    program = (tmp_path / "saved/README.md").read_text().split("```python")[1].split("```")[0]
+    assert "int32" in program
+    exec(program, {})
+    with pytest.raises(nb.Error, match="Undo cast_ports"):
+        session.save(tmp_path / "other", target="optimum")
+
+
 def test_float16_pixels_pass():
     _, session = exported("resnet")
     session.apply(S.cast_ports({"pixel_values": "float16"}))
@@ -111,6 +131,7 @@ def test_a_cut_is_fed_real_values_and_compared_with_the_verified_model(tmp_path)
     assert hidden.min() < 0 < hidden.max()
     assert session.parity(hidden=hidden * 2).ok
     assert nb.load(session.save(tmp_path / "saved")).run(hidden=hidden).keys() == {last.outputs[0].name}
+    assert session.benchmark(repeats=1, **SHORT).rows[1].latency
     with pytest.raises(nb.Error, match=r"run\(\)"):
         session.generate("Hello")
     session.apply(S.insert_node(last.name, "Neg"))

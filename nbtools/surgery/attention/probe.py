@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from nbtools.bundle.roles import Role
 from nbtools.graph.values import dims_of, name_of
+from nbtools.runtime.feeds import build_feeds
 from nbtools.surgery.attention.lengths import LENGTH_AXIS, list_measured_dims
 from nbtools.surgery.attention.site import UnsupportedAttention
 from nbtools.surgery.builder import INT64, NodeBuilder
@@ -49,7 +50,8 @@ class MaskProbe:
             name: by_role[source] if isinstance(source, Role) else np.array(source.evaluate(bindings).numpy(), np.int64)
             for name, source in self._inputs.items()
         }
-        return self._runner.run(feeds)["result"]
+        # `cast_ports` may have given the mask another type.
+        return self._runner.run(build_feeds(self._builder.graph, feeds))["result"]
 
     def _copy(self, value: ir.Value) -> ir.Value:
         if value not in self._copies:

@@ -47,7 +47,13 @@ _FIRST_WITH_ONE_AXIS, _NORMALIZING_OPS = 13, ("Softmax", "LogSoftmax", "Hardmax"
 _IR_VERSION = 11
 _SPELLED_OUT = "spelled_out"
 _ASSERTION = re.compile(r"^.*Assertion `.*?` failed: ")
-_CONVERSION_ERRORS = (RuntimeError, ValueError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError, onnx.version_converter.ConvertError)
+_CONVERSION_ERRORS = (
+    RuntimeError,
+    ValueError,
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+    onnx.version_converter.ConvertError,
+)
 _DUMMY_SIZE = 4
 _MAX_DUMMY_ELEMENTS = 2**20
 

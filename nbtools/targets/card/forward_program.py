@@ -26,11 +26,12 @@ def quote(name: object) -> str:
 def write_forward_program(bundle: Bundle) -> str | None:
     """Run the graphs in order, each feeding the next by name. Return `None` if a step has added an unknown input."""
     spec = bundle.forward_spec
-    inputs, computed = {}, set()
+    inputs, computed, dtypes = {}, set(), {}
     for model in bundle.values():
         originals = original_names(model)
         for name in {name_of(value): None for value in required_inputs(model.graph) if value.name not in computed}:
             inputs[name] = originals.get(name, name)
+        dtypes |= {name_of(value): str(value.dtype.numpy()) for value in model.graph.inputs if value.dtype}
         computed |= set(map(name_of, model.graph.outputs))
     if not set(inputs.values()) <= spec.inputs.keys():
         return None
@@ -38,12 +39,12 @@ def write_forward_program(bundle: Bundle) -> str | None:
     if is_text:
         head = [*TOKENIZER, f'encoding = tokenizer.encode("{EXAMPLE_TEXT}")']
         values = {
-            name: f"np.array([encoding.{_FROM_ENCODING[key]}], np.{spec.inputs[key].dtype})"
+            name: f"np.array([encoding.{_FROM_ENCODING[key]}], {_write_dtype(dtypes[name])})"
             for name, key in inputs.items()
         }
     else:
         head = ["", "# Dummy inputs: replace them with the output of the model's processor"]
-        values = {name: _write_dummy_input(spec.inputs[key], spec) for name, key in inputs.items()}
+        values = {name: _write_dummy_input(spec.inputs[key], dtypes[name], spec) for name, key in inputs.items()}
     lines = [
         *IMPORTS,
         *head,
@@ -78,7 +79,11 @@ def _list_files(bundle: Bundle) -> str:
     return f"[{', '.join(quote(choose_file_name(part, bundle)) for part in bundle)}]"
 
 
-def _write_dummy_input(each: InputSpec, spec: ForwardSpec) -> str:
+def _write_dtype(name: str) -> str:
+    return name if name == "bool" else f"np.{name}"
+
+
+def _write_dummy_input(each: InputSpec, dtype: str, spec: ForwardSpec) -> str:
     shape = tuple(dim if isinstance(dim, int) else spec.typical_sizes.get(dim, 1) for dim in each.shape)
     fill = 1 if each.kind == "mask" else max(0, int(each.span[0]))
-    return f"np.full({shape}, {fill}, {quote(each.dtype)})"
+    return f"np.full({shape}, {fill}, {quote(dtype)})"

@@ -14,6 +14,7 @@ from nbtools.bundle.specs import MediaSpec
 from nbtools.bundle.state import CacheLayout
 from nbtools.bundle.storage.folder_plan import choose_file_name
 from nbtools.data.dummy_media import draw_item
+from nbtools.graph.port_casts import find_cast_ports
 from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.runtime.layout import find_prefill_graph, get_capacity, takes_one_token
 from nbtools.runtime.role_runner import LOGITS, as_past, is_stacked
@@ -36,6 +37,11 @@ def can_write_generation_program(bundle: Bundle) -> bool:
     """Whether every input has a role. A user's own surgery may have added one that has none, or taken the logits."""
     ports = [bundle.ports.get(part, {}).get(name_of(v)) for part in bundle for v in required_inputs(bundle[part].graph)]
     has_logits = any(bundle.named(part, *LOGITS) for part in bundle)
+    for part, model in bundle.items():
+        # The program converts what it makes for a step, and passes all else on as it is.
+        converted = bundle.named(part, Role.TOKENS, Role.MASK, Role.POSITIONS, *LOGITS)
+        if any(value.name not in converted for value in find_cast_ports(model)):
+            return False
     # Only the model's own class knows an image's positions under multimodal RoPE.
     media = bundle.text_spec.media
     return has_logits and not (media and media.position_axes) and all(port and not is_stacked(port) for port in ports)
