@@ -12,7 +12,7 @@ import onnx_ir as ir
 from nbtools.base.errors import Error
 from nbtools.data.dummy_inputs import make_dummy_feeds
 from nbtools.data.metrics import compute_tolerance, cosine_distance, kl_divergence, max_error
-from nbtools.graph.analysis.randomness import choose_seeds, seed_random_ops
+from nbtools.graph.analysis.randomness import has_random_ops, seed_random_ops
 from nbtools.graph.renames import match_names, original_names
 from nbtools.graph.values import name_of
 from nbtools.parity.case import Outputs, Pair, select_real_tokens
@@ -23,6 +23,7 @@ from nbtools.parity.result import Parity
 from nbtools.parity.verdict import judge_outputs, note_uncompared_outputs
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.feeds import build_feeds
+from nbtools.runtime.ort_values import is_numpy_dtype
 from nbtools.runtime.runner import Runner
 
 
@@ -81,7 +82,7 @@ class FileCase:
         names = match_names(model, self.interface)
         keys = {name: names.get(name, name) for name in map(name_of, model.graph.inputs)}
         feeds = build_feeds(model.graph, {name: self.feeds[key] for name, key in keys.items() if key in self.feeds})
-        needs_seeds = not engine.is_recording and choose_seeds(model)
+        needs_seeds = not engine.is_recording and has_random_ops(model)
         runner = Runner(seed_random_ops(model), engine.runtime_options, part) if needs_seeds else engine.runner(part)
         return {names.get(name, name): output for name, output in runner.run(feeds).items()}
 
@@ -180,8 +181,15 @@ def _pair_arrays(expected: Any, actual: Any) -> Iterator[tuple[np.ndarray, np.nd
     elif isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
         for theirs, ours in zip(expected, actual, strict=True):
             yield from _pair_arrays(theirs, ours)
-    elif all(isinstance(each, np.ndarray) and each.dtype.kind in "biuf" for each in (expected, actual)):
-        yield expected, actual
+    elif all(isinstance(each, np.ndarray) and each.dtype.kind in "biufcV" for each in (expected, actual)):
+        yield _as_real_numbers(expected), _as_real_numbers(actual)
     else:
         is_plain = not any(isinstance(each, list | Mapping) for each in (expected, actual))
         yield np.array(0), np.array(int(not (is_plain and np.array_equal(expected, actual))))
+
+
+def _as_real_numbers(array: np.ndarray) -> np.ndarray:
+    """Split complex numbers in two, and widen the types that NumPy lacks, such as bfloat16 and int4."""
+    if array.dtype.kind == "c":
+        return np.stack([array.real, array.imag], axis=-1)
+    return array if is_numpy_dtype(array.dtype) else array.astype(np.float32)

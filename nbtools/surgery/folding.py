@@ -94,6 +94,11 @@ def _hiding(nodes: Iterable[ir.Node]) -> Iterator[None]:
 
 
 def _must_not_fold(node: ir.Node, opset: int) -> bool:
+    """onnxscript would also drop the attributes of a `CastLike`, and fail on split sizes that are not constant."""
+    if node.op_type == "CastLike" and node.attributes:
+        return True
+    if node.op_type == "SplitToSequence" and any(each and constant_of(each) is None for each in node.inputs[1:]):
+        return True
     return is_random(node) or opset < _FIRST_FOLDABLE_OPSETS.get(node.op_type, 0)
 
 

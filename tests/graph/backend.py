@@ -1,8 +1,8 @@
 """Put ONNX's own backend test models through load, view, run, `simplify`, save and parity.
 
 `make test-backend` runs them all. A model counts if plain ONNX Runtime gives its expected outputs, and then every
-stage has to hold. Any other model may be refused with an `nb.Error`, but must raise nothing else. The models run in
-forked processes, so that one which kills its process is reported like any other failure.
+stage has to hold. Of any other model only the run may be refused, or give other outputs. The models run in forked
+processes, so that one which kills its process is reported like any other failure.
 """
 
 from __future__ import annotations
@@ -145,25 +145,17 @@ def check_all_stages(case, file):
 
 
 def check_nothing_breaks(case, file):
-    """Check that every stage either works or is refused on purpose. Return whether our own run is right."""
+    """Check a model that plain ONNX Runtime does not get right. Return whether our own run is right."""
+    session = nb.load(file)
+    assert str(session) and str(session.view())
+    step = session.preview(S.simplify())
+    assert not nb.diff(session.save(file.with_name("saved")), file)
     try:
-        session = nb.load(file)
+        outputs = list(session.run(**case.feeds).values())
     except nb.Error:
         return False
-    assert str(session) and str(session.view())
-    is_right = False
-    for stage in ("run", "simplify", "save"):
-        try:
-            if stage == "run":
-                outputs = list(session.run(**case.feeds).values())
-                is_right = succeeds(lambda: assert_same(outputs, case.outputs, case))  # noqa: B023
-            elif stage == "simplify":
-                assert (parity := session.apply(S.simplify()).parity(case.feeds)).ok, parity.verdict
-            else:
-                session.save(file.with_name("saved"))
-        except nb.Error:
-            pass
-    return is_right
+    assert (parity := step.parity(case.feeds)).ok, parity.verdict
+    return succeeds(lambda: assert_same(outputs, case.outputs, case))
 
 
 def judge(case):

@@ -75,6 +75,16 @@ def sequence_operators_at_opset_11():
     return parse("(float[2, 4] x) => (float[4, 2] y)", body, '"": 11'), {"x": X}
 
 
+def split_by_a_size_that_is_an_input():
+    model = parse("(float[2, 4] x, int64 size) => (seq(float[2, ?]) y)", "y = SplitToSequence<axis = 1>(x, size)")
+    return model, {"x": X, "size": np.array(2)}
+
+
+def cast_that_does_not_saturate():
+    body = "like = Cast<to = 19>(x)  narrow = CastLike<saturate = 0>(x, like)  y = Cast<to = 1>(narrow)"
+    return parse("(float[2, 4] x) => (float[2, 4] y)", body, '"": 21', 10), {"x": X * 1e6}
+
+
 def sparse_initializer():
     model = parse("(float[n, 4] x) => (float[n, 400] y)", "y = MatMul(x, w)")
     model.graph.sparse_initializer.append(make_sparse("w", [[0, 1], [3, 399]]))
@@ -151,6 +161,7 @@ FILES = [
     *(classifier, map_input, strings, strings_that_are_not_utf8, ragged_sequence, omitted_optional),
     *(sequence_operators_at_opset_11, sparse_initializer, sparse_constant, function_and_subgraph, long_split),
     *(constant_output_at_opset_8, ir_3, spelled_out_domain, annotated),
+    *(split_by_a_size_that_is_an_input, cast_that_does_not_saturate),
 ]
 
 
@@ -237,7 +248,7 @@ def test_every_built_in_surgery_respects_the_opset(opset, ir_version, write, tmp
 
 @pytest.mark.parametrize("surgery", [S.quantize_dynamic(), S.quantize_weights(), S.to_float16()], ids=str)
 def test_the_weights_among_the_inputs_of_ir_3_shrink(surgery, write, tmp_path):
-    session = nb.load(file := write(network(11, 3)[0]))
+    session = nb.load(file := write(ir_3()[0]))
     session.apply(surgery)
     saved = session.save(tmp_path / "saved.onnx")
     onnx.checker.check_model(saved, full_check=True)

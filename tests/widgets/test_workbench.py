@@ -16,7 +16,7 @@ from nbtools import surgery as S
 from nbtools.base import progress
 from nbtools.widgets.workbench.panels.model import find_local_models
 from tests.widgets.files import define_scale, silu_file
-from tests.widgets.mouse import until
+from tests.widgets.mouse import text_of, until
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -26,9 +26,8 @@ def names(steps):
 
 
 def test_the_title_names_the_file(tmp_path, mouse_on):
-    assert (
-        "from a colleague.onnx" in mouse_on(nb.workbench(nb.load(silu_file(tmp_path / "from a colleague.onnx")))).text
-    )
+    mouse = mouse_on(nb.workbench(nb.load(silu_file(tmp_path / "from a colleague.onnx"))))
+    assert text_of(mouse.control.widget._head).startswith("from a colleague.onnx")
 
 
 @pytest.mark.quick
