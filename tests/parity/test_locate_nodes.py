@@ -173,3 +173,8 @@ def test_a_cut_graph_is_compared_with_the_same_piece_of_the_reference():
     assert session.inspect().locate() is None
     session.apply(S.set_constant("b2", np.zeros(48, "f")))
     assert session.inspect().locate().node == session.parity().locate().node == "bias2"
+
+
+def test_an_output_that_is_a_constant_departs_too():
+    text = "g (float[n, 48] x) => (float[n, 48] y, float z) { y = Abs(x) [fixed] z = Constant<value_float = %s>() }"
+    assert open_session(parse(text % 1.0)).parity(reference=parse(text % 2.0)).locate().node == "fixed"

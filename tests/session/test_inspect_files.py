@@ -51,6 +51,8 @@ def test_it_maps_every_name_to_its_array(layer):
         values["prodcut"]
     with pytest.raises(nb.Error, match="Unknown input 'z'"):
         layer.inspect(z=X)
+    with pytest.raises(nb.Error, match="rank"):
+        layer.inspect(x=X[None])
 
 
 def test_dummy_inputs_are_said_to_be_such(layer):
@@ -156,6 +158,19 @@ def test_values_that_are_no_plain_tensors(monkeypatch):
     assert all(values.compute_overlay(name).by_node for name in ("time", "flops", "bytes", "range"))
     assert session.inspect(x=X, reference=session).locate() is None
     np.testing.assert_array_equal(session.inspect(x=X, bias=np.zeros(48))["biased"], rounded.astype("f"))
+
+
+@pytest.mark.usefixtures("little_memory")
+def test_a_scan_whose_body_declares_no_shapes(monkeypatch):
+    monkeypatch.setattr(segments, "_MAX_SEGMENT_BYTES", -1)
+    text = """g (float[48] start, float[n, 48] x) => (float[n, 48] y) {
+        rows = Neg(x)
+        last, y = Scan(start, rows) <num_scan_inputs = 1, body = b (sum, row) => (next, out) {
+            next = Add(sum, row)
+            out = Identity(next)
+        }>
+    }"""
+    np.testing.assert_allclose(open_session(parse(text)).inspect(start=0 * X[0], x=X)["y"], -X.cumsum(0), atol=1e-5)
 
 
 def test_overlays_fold_into_modules(layer):

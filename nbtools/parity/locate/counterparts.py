@@ -90,7 +90,7 @@ class RunComparison:
         self.reference = reference
         self._slots, self._rows = slots, rows
         self._theirs = [*reference.inputs, *(value for node in reference.nodes for value in list_results(node))]
-        self._by_name = {name_of(value): value for value in self._theirs}
+        self._by_name = {name_of(value): value for value in (*self._theirs, *reference.model.graph.outputs)}
         self._interface = match_names(run.model, reference.model)
         self._gaps: dict[ir.Value, Gap] = {}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from itertools import repeat
+from itertools import dropwhile, repeat
 from typing import Any
 
 import numpy as np
@@ -64,7 +64,7 @@ def locate_node(
     else:
         node, allowed = departure
     depths = {} if comparison is None else dict(_measure_depths(comparison))
-    later = run.nodes[run.nodes.index(node) :]
+    later = list(dropwhile(lambda each: each is not node, run.nodes))
     return Location(
         module_of(node),
         source_of(node),
@@ -113,7 +113,9 @@ def _find_departure(comparison: RunComparison, is_lossy: bool, has_fixed_outputs
         for source in run.list_sources(node):
             if errors.get(source, math.inf) > least:
                 reached[source] = errors.get(source, min(error, reached.get(source, error)))
-    return None if first is None else (_choose_culprit(comparison, first), tolerance)
+    # An output that is a constant is in no run.
+    culprit = _choose_culprit(comparison, first) if first else next(filter(None, map(ir.Value.producer, wrong)), None)
+    return None if culprit is None else (culprit, tolerance)
 
 
 def _find_wrong_outputs(comparison: RunComparison, has_fixed_outputs: bool) -> Iterator[tuple[ir.Value, float]]:

@@ -155,12 +155,14 @@ class Segment:
         self._plan = plan
         self._constant_nodes = plan.list_constant_nodes(reads)
         self._is_heavy = is_heavy
-        self._runner: Runner | None = None
+        self._runners: dict[tuple[int, ...], Runner] = {}
 
     def run(self, feeds: Mapping[ir.Value, Any]) -> dict[ir.Value, Any]:
         """Compute all outputs from the arrays of all inputs."""
-        runner = self._runner or self._load(feeds)
-        self._runner = None if self._is_heavy else runner
+        ranks = tuple(getattr(array, "ndim", 0) for array in feeds.values())
+        runner = self._runners.get(ranks) or self._load(feeds)
+        if not self._is_heavy:
+            self._runners[ranks] = runner
         # An optional input that is empty is left out.
         arrays = {_name_carrier(v, self._plan): _widen(array) for v, array in feeds.items() if array is not None}
         results = runner.run(arrays, is_step=not self._is_heavy)
@@ -172,12 +174,17 @@ class Segment:
 
     def _load(self, feeds: Mapping[ir.Value, Any]) -> Runner:
         plan = self._plan
-        copies = {value: ir.Value(name=value.name, type=_find_type(value, array)) for value, array in feeds.items()}
+        copies = {
+            value: ir.Value(name=value.name, type=_find_type(value, array), shape=_find_shape(value, array))
+            for value, array in feeds.items()
+        }
         inputs, nodes = [], []
         for value in self.inputs:
             inputs.append(copies[value])
             if (dtype := plan.get_dtype(value)) and _needs_carrier(dtype):
-                inputs[-1] = ir.Value(name=_name_carrier(value, plan), type=ir.TensorType(ir.DataType.FLOAT))
+                inputs[-1] = ir.Value(
+                    name=_name_carrier(value, plan), type=ir.TensorType(ir.DataType.FLOAT), shape=copies[value].shape
+                )
                 nodes.append(ir.node("Cast", inputs[-1:], {"to": int(dtype)}, outputs=[copies[value]]))
         weights = []
         for node in (*self._constant_nodes, *self.nodes):
@@ -258,6 +265,13 @@ def _find_type(value: ir.Value, array: Any) -> ir.TypeProtocol | None:
     if isinstance(array, list):
         return ir.SequenceType((array and _find_type(ir.Value(), array[0])) or ir.TensorType(ir.DataType.FLOAT))
     return ir.TensorType(ir.DataType.from_numpy(array.dtype)) if isinstance(array, np.ndarray) else value.type
+
+
+def _find_shape(value: ir.Value, array: Any) -> ir.Shape | None:
+    """An input of the graph is held to its declared shape. Of others only the rank is sure, and a `Scan` needs it."""
+    if value.is_graph_input() and value.shape is not None:
+        return value.shape
+    return ir.Shape([None] * array.ndim) if isinstance(array, np.ndarray) else None
 
 
 def _needs_carrier(dtype: ir.DataType) -> bool:

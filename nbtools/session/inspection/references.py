@@ -55,7 +55,9 @@ class GraphReference:
 
     def locate(self, recorder: Recorder, step: RecordedStep, run: GraphRun) -> Location | None:
         comparison = self._compare(recorder, step, run)
-        if comparison.counterparts.keys().isdisjoint(run.model.graph.outputs) and not _has_namesake_output(comparison):
+        if not any(
+            comparison.counterparts.get(each) or comparison.find_namesake(each) for each in run.model.graph.outputs
+        ):
             raise Error(f"The {run.part} shares no output with {self.name}, so no departure can be traced back.")
         is_lossy = differs_in_precision(run.model, comparison.reference.model)
         return locate_node(recorder.bundle, run, comparison, self.name, is_lossy)
@@ -111,10 +113,6 @@ class PyTorchReference:
     def locate(self, recorder: Recorder, step: RecordedStep, run: GraphRun) -> Location | None:
         """Look for NaNs alone. `Parity.locate` is the call that searches PyTorch's modules."""
         return locate_node(recorder.bundle, run)
-
-
-def _has_namesake_output(comparison: RunComparison) -> bool:
-    return any(map(comparison.find_namesake, comparison.run.model.graph.outputs))
 
 
 def _count_rows(bundle: Bundle, run: GraphRun) -> int:
