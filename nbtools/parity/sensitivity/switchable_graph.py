@@ -110,6 +110,12 @@ class _SwitchBuilder:
                         copies[value] = repeat(each, [copies[value], *(x and resolve(x) for x in each.inputs[1:])])[0]
             return copies[value]
 
+        def embed(value: ir.Value) -> ir.Value:
+            if (tensor := _get_constant(value)) is None:
+                return resolve(value)
+            nodes.append(ir.node("Constant", [], {"value": tensor}, outputs=[ir.Value(name=next(self._names))]))
+            return nodes[-1].outputs[0]
+
         def repeat(node: ir.Node, inputs: Sequence[ir.Value | None]) -> list[ir.Value]:
             outputs = [ir.Value(name=next(self._names) if value.name else "") for value in node.outputs]
             nodes.append(ir.Node(node.domain, node.op_type, inputs, list(node.attributes.values()), outputs=outputs))
@@ -119,7 +125,8 @@ class _SwitchBuilder:
         for node in form_nodes:
             if bodies_of(node):
                 raise Error(f"blame() cannot take this step apart, since it replaced an {node.op_type} as a whole.")
-            outputs = repeat(node, [value and resolve(value) for value in node.inputs])
+            find = embed if _dequantizes_for_float_product(node) else resolve
+            outputs = repeat(node, [value and find(value) for value in node.inputs])
             copies.update(zip(node.outputs, outputs, strict=True))
         result = scope[name_of(end)]
         convert(copies[end], end.dtype, result.dtype).type = result.type
@@ -146,6 +153,20 @@ def _find_quantization_pair(value: ir.Value) -> tuple[ir.Node, ...]:
         return ()
     is_fixed = all(_get_constant(each) is not None for each in (*first.inputs[1:], *second.inputs[1:]))
     return (first, second) if is_fixed else ()
+
+
+def _dequantizes_for_float_product(node: ir.Node) -> bool:
+    """Whether `node` widens the weight of a product that has a float input or output.
+
+    ONNX Runtime may fuse the two into `MatMulNBits`, and then fails unless the weight lies in the same branch.
+    """
+    uses = node.outputs[0].uses() if node.op_type == "DequantizeLinear" else ()
+    products = [use.node for use in uses if use.idx == 1 and use.node.op_type in ("MatMul", "Gemm")]
+    return any(
+        not (each.inputs[0] and _find_quantization_pair(each.inputs[0]))
+        or {reader.op_type for reader in each.successors()} != {"QuantizeLinear"}
+        for each in products
+    )
 
 
 def _build_branch(nodes: list[ir.Node]) -> ir.Graph:
