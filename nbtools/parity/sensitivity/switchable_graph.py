@@ -125,7 +125,7 @@ class _SwitchBuilder:
         for node in form_nodes:
             if bodies_of(node):
                 raise Error(f"blame() cannot take this step apart, since it replaced an {node.op_type} as a whole.")
-            find = embed if _dequantizes_for_float_product(node) else resolve
+            find = embed if _needs_weight_in_branch(node) else resolve
             outputs = repeat(node, [value and find(value) for value in node.inputs])
             copies.update(zip(node.outputs, outputs, strict=True))
         result = scope[name_of(end)]
@@ -155,11 +155,12 @@ def _find_quantization_pair(value: ir.Value) -> tuple[ir.Node, ...]:
     return (first, second) if is_fixed else ()
 
 
-def _dequantizes_for_float_product(node: ir.Node) -> bool:
-    """Whether `node` widens the weight of a product that has a float input or output.
-
-    ONNX Runtime may fuse the two into `MatMulNBits`, and then fails unless the weight lies in the same branch.
-    """
+def _needs_weight_in_branch(node: ir.Node) -> bool:
+    """Whether ONNX Runtime treats `node` as in the real graph only if its weight lies in the same branch."""
+    if node.op_type == "MatMulNBits":
+        # With 4-bit weights from an outer graph, it leaves out the rounding of the activations.
+        return node.attributes.get_int("bits", 4) == 4 and node.attributes.get_int("accuracy_level", 0) == 4
+    # It fuses a weight's dequantization and a product with a float input or output, and would fail to load.
     uses = node.outputs[0].uses() if node.op_type == "DequantizeLinear" else ()
     products = [use.node for use in uses if use.idx == 1 and use.node.op_type in ("MatMul", "Gemm")]
     return any(

@@ -89,7 +89,7 @@ def test_a_repair_of_a_file_from_another_tool_has_the_error_that_it_states(name,
     data, held_out = np.random.default_rng(0).normal(size=(2, 8, 32, 64))
     blame = s.preview(SURGERIES[name]({"x": x} for x in data)).blame([{"x": x} for x in data])
     assert {share.module for share in blame.ranking} >= {"calm", "spiked"}
-    assert blame.kl == pytest.approx(np.mean([measure_distance(s, blame.surgery, x) for x in data[:6]]), rel=0.1)
+    assert blame.kl == pytest.approx(np.mean([measure_distance(s, blame.surgery, x) for x in data[:6]]), rel=0.02)
     repair = blame.repair(max_kl=0.75 * blame.kl, held_out={"x": held_out[0]})
     assert measure_distance(s, repair, held_out[0]) == pytest.approx(repair.kl, rel=0.01)
     assert repair.recipe_step.needs_calibration
