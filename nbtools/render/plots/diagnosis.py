@@ -80,7 +80,7 @@ def plot_search(search: Search) -> Plot:
     figure = Plot(figsize=(7.5, 4.4), layout="constrained")
     axes = figure.subplots()
     scale, unit = _choose_size_unit(search.nbytes_before)
-    points = [point for point in search.curve if 0 < point.kl < np.inf]
+    points = [point for point in search.curve if 0 < point.kl < np.inf and point.nbytes < search.nbytes_before]
     sizes = [point.nbytes / scale for point in points]
     axes.plot(sizes, [point.kl for point in points], "o-", color=BLUE, markersize=4, label="measured")
     label = f"chosen: {format_bytes(search.nbytes)}, {search.measure} {search.kl:.2g}"
