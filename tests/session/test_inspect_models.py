@@ -99,6 +99,13 @@ def test_each_step_of_a_generation_is_pytorchs_in_every_cache_layout(name, surge
     assert "decode step 3" in repr(steps[0])
 
 
+def test_those_fused_models_have_packed_inputs_a_rotary_embedding_and_a_window():
+    node = find_node(apply_all("mistral", FUSED)[1], "GroupQueryAttention", "model.layers.1.self_attn")
+    assert node.inputs[1] is None
+    assert node.attributes.get_int("do_rotary")
+    assert 0 < node.attributes.get_int("local_window_size") < 16
+
+
 @pytest.mark.parametrize("surgeries", [[], FUSED], ids=["standard", "fused"])
 def test_attention_of_a_padded_batch_has_each_rows_tokens(surgeries):
     model, session = apply_all("llama", surgeries)
