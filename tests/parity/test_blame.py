@@ -58,7 +58,7 @@ def test_a_repair_meets_its_budget_on_fresh_input_and_a_looser_one_costs_less(bl
     assert kl_of(session, tight, batch(6, 40, seed=5)["input_ids"]) <= blame.kl / 10
     assert blame.curve[0].nbytes < loose.nbytes < tight.nbytes < 0.5 * tight.nbytes_before
     assert "held-out positions" in str(tight)
-    assert blame.repair(max_kl=1).parameters == {}
+    assert blame.repair(max_kl=1).parameters == {"bits": 4}
     repaired, replayed = exported("gpt2")[1], exported("gpt2")[1]
     repaired.apply(tight)
     replayed.replay(repaired.save(tmp_path))
