@@ -15,7 +15,7 @@ from nbtools.graph.provenance import MODULE_CLASS, common_module, module_of, sou
 from nbtools.graph.view.attributes import read_attribute
 from nbtools.graph.view.excerpt import MAX_ELEMENTS
 from nbtools.graph.view.scene import Box, Edge, Mark, classify_value, get_weight
-from nbtools.graph.weights import dtype_name
+from nbtools.graph.weights import dtype_name, format_type
 
 _CHUNK = 1 << 16  # elements widened to float64 at a time
 
@@ -150,6 +150,8 @@ def _count_bytes(tensor: ir.TensorProtocol) -> int:
 
 def _describe_edge(edge: Edge) -> PortDetails:
     dtype, shape = edge.value.dtype, edge.value.shape
+    if edge.value.type is not None and not isinstance(edge.value.type, ir.TensorType):
+        return PortDetails(edge.label, format_type(edge.value.type, shape), None)
     sizes = None if shape is None else tuple(size if isinstance(size, int) else size.value or "?" for size in shape)
     return PortDetails(edge.label, "" if dtype is None else dtype_name(dtype), sizes)
 

@@ -12,10 +12,11 @@ import onnx_ir as ir
 
 from nbtools.base.wording import format_count
 from nbtools.graph.provenance import MODULE_CLASS, source_of, step_of
+from nbtools.graph.values import dims_of
 from nbtools.graph.view.folding import FoldedModule
 from nbtools.graph.view.index import GraphIndex, GraphRegion
 from nbtools.graph.view.scene import Box, Scene, classify_value
-from nbtools.graph.weights import dtype_name
+from nbtools.graph.weights import format_type
 
 # Among equally good matches, the kinds come in this order.
 Kind = Literal["input", "output", "module", "operator", "weight", "node", "value", "graph"]
@@ -118,9 +119,9 @@ def _list_values(index: GraphIndex, pane: int) -> Iterator[Match]:
 
 
 def _format_type(value: ir.Value) -> str:
-    known = value if value.const_value is None else value.const_value
-    shape = "" if known.shape is None else f"[{', '.join(map(str, known.shape))}]"
-    return "" if known.dtype is None else dtype_name(known.dtype) + shape.replace("None", "?")
+    if (tensor := value.const_value) is not None:
+        return format_type(ir.TensorType(tensor.dtype), tensor.shape)
+    return "" if value.type is None else format_type(value.type, dims_of(value))
 
 
 def _list_modules(index: GraphIndex, pane: int) -> Iterator[Match]:

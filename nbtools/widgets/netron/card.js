@@ -77,7 +77,11 @@ export class Card {
       this.#draw("subjects", subjects?.length > 1 && subjects, () => [this.#drawSubjects(subjects)]);
       this.#showAxes(map?.axes ?? []);
     }
-    const drawFact = ([label, text, alarms]) => [element("span", "note", [label]), element("span", alarms ? "alarm" : "fact", [text])];
+    const drawFact = ([label, text, alarms]) => {
+      const fact = element("span", alarms ? "alarm" : "fact", [text], { title: text });
+      fact.classList.toggle("nbv-elements", label === "Elements");
+      return [element("span", "note", [label]), fact];
+    };
     this.#draw("facts", facts, () => facts.flatMap(drawFact));
     this.#draw("spread", bars, () => [histogram(bars)]);
     this.#draw("map", map, () => [heatMap(map)]);

@@ -7,7 +7,7 @@ const MAX_LETTERS = 12;
 const LINE = 11;
 
 export function histogram({ counts, labels, low, high }) {
-  const height = 44;
+  const height = 32;
   const step = WIDTH / counts.length;
   const scale = Math.log1p(Math.max(...counts)) || 1; // logarithmic, or an outlier would have no bar to see
   const bars = counts.map((count, index) => {
@@ -26,7 +26,7 @@ export function heatMap({ cells, rows, columns, limit, scale }) {
   const room = (labels) => Math.max(...labels.map((label) => shorten(label).length)) * LETTER + 6;
   const left = room(rows);
   const width = Math.min((WIDTH - left) / columns.length, 30);
-  const height = Math.min(Math.max(190 / rows.length, 3), Math.max(width, 14), 26);
+  const height = Math.min(Math.max(160 / rows.length, 3), Math.max(width, 14), 26);
   const top = room(columns);
   const sparse = (labels, size, draw) =>
     labels.flatMap((label, index) => (index % Math.ceil(LINE / size) ? [] : [draw([shorten(label)], index + 0.5)]));

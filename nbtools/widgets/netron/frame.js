@@ -200,7 +200,10 @@ class PaneView extends View {
     const wanted = elements.length && zoomToFit(everything, canvas) < MIN_ZOOM ? elements : everything;
     this.target.zoom = Math.max(MIN_ZOOM, Math.min(1, zoomToFit(wanted, canvas)));
     const all = bounds(wanted);
-    const top = all.top - Math.max(MARGIN, (canvas.clientHeight - all.height) / 2);
+    const whole = bounds(everything);
+    const centred = all.top - Math.max(MARGIN, (canvas.clientHeight - all.height) / 2);
+    const ends = [whole.top - MARGIN, whole.top + whole.height + MARGIN - canvas.clientHeight];
+    const top = Math.min(Math.max(centred, Math.min(...ends)), Math.max(...ends)); // no further than the graph goes
     const seen = bounds(wanted.filter((one) => one.getBoundingClientRect().top < top + canvas.clientHeight));
     const across = seen.width < canvas.clientWidth ? seen : wanted[0].getBoundingClientRect();
     canvas.scrollBy(across.left + (across.width - canvas.clientWidth) / 2, top);

@@ -51,7 +51,7 @@ class NetronWidget(anywidget.AnyWidget):
     _css = read_asset("viewer.css")
 
     viewer = traitlets.Instance(Viewer, allow_none=True)
-    height = traitlets.Int(500, min=100, help="The height of the panes, in pixels.").tag(sync=True)
+    height = traitlets.Int(520, min=100, help="The height of the panes, in pixels.").tag(sync=True)
     error = traitlets.Unicode().tag(sync=True)
 
     # Separate traits, so that the progress line does not resend a heat map, nor a card the graph.
