@@ -174,7 +174,7 @@ def test_what_is_no_path(call, tmp_path, monkeypatch):
         (lambda s: s.view(node=s.bundle["decoder"].graph[0]), "node must be a name"),
         (lambda s: s.view(part=["decoder"]), "part must be a name"),
         (lambda s: s.view(part="decodr"), "Did you mean 'decoder'"),
-        (lambda s: s.view().find(["lm_head"]), "must be a name"),
+        (lambda s: s.view().search(["lm_head"]), "a name as text"),
         (lambda s: s.view("lm_head", node="logits"), "Leave one out"),
         (lambda s: s.bundle[["decoder"]], "Unknown part"),
         (lambda s: s.preview(S.fuse_norms()).view().pick(0.0), "no entry"),

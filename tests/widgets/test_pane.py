@@ -10,6 +10,7 @@ import nbtools as nb
 from nbtools import surgery as S
 from nbtools.base import progress
 from nbtools.graph.numbers.results import OVERLAYS
+from tests.models import exported
 from tests.widgets.mouse import until
 from tests.widgets.pane import Pane, unpack
 
@@ -200,3 +201,12 @@ def test_the_report_has_overlays_and_none_of_the_users_data(session, view):
     assert "needs a reference" in recording["missing"]["error"]
     assert "dummy inputs" in recording["overlays"]["range"]["remark"]
     assert recording["overlays"]["range"]["table"]["rows"][0]["number"] < 100
+
+
+def test_a_single_file_does_not_offer_numbers_that_belong_to_the_graphs_inside():
+    session = exported("gpt2")[1]
+    session.apply(S.generation_loop(max_new_tokens=2))
+    assert Pane(session.view().widget).tools["overlays"] == []
+    with pytest.raises(nb.Error, match=r"s\.inspect"):
+        session.view(overlay="flops")
+    assert session.inspect().view(overlay="flops").overlay.by_node

@@ -39,6 +39,10 @@ class Runner(Protocol):
         """Run with the arguments of `s.inspect`."""
 
     @property
+    def bundle(self) -> Mapping[str, ir.Model]:
+        """The graphs whose values a run has."""
+
+    @property
     def task(self) -> Any:
         """The kind of model, which says what it reads and whether it generates."""
 

@@ -49,7 +49,7 @@ class View(Viewer):
         editor: Editor | None = None,
     ) -> None:
         super().__init__([Side("", dict(parts))])
-        self.numbers, self.inspector, self.editor = numbers, inspector, editor
+        self.numbers, self.inspector, self.editor = numbers, _keep_if_it_runs(inspector, parts), editor
         self.overlay: Overlay | None = None
         self.overlays: dict[str, Overlay] = {}
         self.missing_overlays: dict[str, str] = {}
@@ -90,7 +90,10 @@ class View(Viewer):
     def run(self, inputs: Any = None, **kwargs: Any) -> None:
         """Run the graphs on display with the arguments of `s.inspect`, for the cards and the overlay to show."""
         if self.inspector is None:
-            raise Error("This view cannot run its model. Use s.view() or s.inspect(...).view().")
+            raise Error(
+                "This view cannot run its graphs: it has no session, or they are inside a single file's search. "
+                "Use s.inspect(...).view(), which also takes overlay=."
+            )
         numbers = self.inspector(inputs, **kwargs)
         self._call = inputs, kwargs
         self._set_numbers(numbers, self.overlay.name if self.overlay else None)
@@ -150,7 +153,7 @@ class View(Viewer):
         there = side.get_index(region.part if region.part in side.parts else next(iter(side.parts)))
         if self._call is not None:
             self._outdated = self._call, self.overlay.name if self.overlay else None
-        self.editor, self.inspector = editor, editor.inspector
+        self.editor, self.inspector = editor, _keep_if_it_runs(editor.inspector, editor.parts)
         self.numbers, self.overlay, self.overlays, self.preview, self._call = None, None, {}, None, None
         self._replace_sides([side], ViewPosition((find_matching_region(region, here, there),)))
         if selected is not None:
@@ -206,6 +209,11 @@ class View(Viewer):
         if module:
             return _locate_module(module, [self.sides[0].get_index(name) for name in parts])
         return self.sides[0].get_index(parts[0]).root
+
+
+def _keep_if_it_runs(inspector: Runner | None, parts: Mapping[str, ir.Model]) -> Runner | None:
+    """For a single file an inspector runs the graphs inside, whose values are not those on display."""
+    return inspector if inspector and all(inspector.bundle.get(part) is parts[part] for part in parts) else None
 
 
 def _check_names(**given: object) -> None:

@@ -238,4 +238,6 @@ def _serialize_heat_map(heat_map: HeatMap, is_clipped: bool) -> Json:
 
 def _serialize_cell(cell: float) -> Any:
     """JSON has no NaN and no infinity, so those go as text."""
-    return float(f"{cell:.5g}") if math.isfinite(cell) else str(cell)
+    if not math.isfinite(cell):
+        return str(cell)
+    return rounded if math.isfinite(rounded := float(f"{cell:.5g}")) else cell
