@@ -111,7 +111,7 @@ class FileCases:
         self._probed: list[str] = []
         if not self._draw_on_whole(other, wholes, given, options):
             self._probe = None
-            self._draw_on(self._model, *self.baseline.values(), given)
+            self._draw_on(self._model, _get_model(self.baseline), given)
         self.vocab_sizes = list(find_table_sizes(self._drawn.interface.graph).values())
 
     def build(self, targets: Targets) -> Iterator[FileCase]:

@@ -40,7 +40,7 @@ _KINDS_BY_PARAMETER = {
     "op_block_list": ("operator",),
     **dict.fromkeys(("exclude", "blockwise", "eight_bits", "weights_only"), ("module", "node")),
 }
-_KINDS_BY_SURGERY = {
+_KINDS_BY_SURGERY: dict[str, dict[str, tuple[str, ...]]] = {
     "expose": {"name": ("value", "module")},
     "rename": {"names": ("port", "value", "node")},
     "cast_ports": {"dtypes": ("port",)},

@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from nbtools.bundle.bundle import Bundle, ExtractedModule
 from nbtools.data.dummy_inputs import collect_arrays
+from nbtools.graph.cutting import count_cuts
 from nbtools.graph.values import name_of, required_inputs
 from nbtools.parity.edited_files import has_values_of, list_original_names, map_original_values
 from nbtools.parity.extracted import capture_in_whole_model
@@ -29,7 +30,12 @@ from nbtools.tasks.task import Keywords, ParityContext
 
 def list_uncut_states(log: StepLog, bundle: Bundle, since: Bundle | None = None) -> list[Bundle]:
     """List the state before each cut that led to `bundle`, oldest first."""
-    return [step.before for step in log.list_steps(bundle, since) if step.surgery.definition is cut and step.matched]
+    steps = (step for step in log.list_steps(bundle, since) if step.surgery.definition is cut)
+    return [step.before for step in steps if _count_all_cuts(step.after) > _count_all_cuts(step.before)]
+
+
+def _count_all_cuts(state: Bundle) -> int:
+    return sum(map(count_cuts, state.values()))
 
 
 def find_stand_in(log: StepLog, bundle: Bundle, other: Bundle | None, since: Bundle | None) -> Bundle | None:

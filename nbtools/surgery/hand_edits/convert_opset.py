@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from math import prod
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import onnx
@@ -318,9 +318,11 @@ def _spell_out(model: onnx.ModelProto, version: int) -> onnx.ModelProto:
     return onnx.shape_inference.infer_shapes(ir.to_proto(inlined))
 
 
-def _find_function(schema: onnx.defs.OpSchema, graph: onnx.GraphProto) -> onnx.FunctionProto:
+def _find_function(schema: Any, graph: onnx.GraphProto) -> onnx.FunctionProto:
+    """`schema` is an `OpSchema`, whose type stubs lack these members."""
     if schema.has_function:
-        return schema.function_body
+        function: onnx.FunctionProto = schema.function_body
+        return function
     if not schema.has_context_dependent_function:
         return onnx.FunctionProto()
     types = {each.name: onnx.helper.make_tensor_type_proto(each.data_type, each.dims) for each in graph.initializer}
@@ -333,7 +335,7 @@ def _find_function(schema: onnx.defs.OpSchema, graph: onnx.GraphProto) -> onnx.F
 
 def _splice(draft: Draft, node: ir.Node, replacement: onnx.ModelProto) -> list[ir.Node]:
     """Put the nodes of `replacement` in the place of `node`, under its name and its outputs', and return them."""
-    graph, added = ir.serde.deserialize_graph(replacement.graph), []
+    graph, added = ir.serde.deserialize_graph(replacement.graph), list[ir.Node]()
     values = {f"in{index}": value for index, value in enumerate(node.inputs)}
     for step in graph:
         for value in (value for value in step.inputs if value is not None and value.name not in values):
@@ -350,8 +352,8 @@ def _splice(draft: Draft, node: ir.Node, replacement: onnx.ModelProto) -> list[i
             if not old.is_graph_output():
                 new.type, new.shape = old.type, old.shape
     for index, old in enumerate(node.outputs):
-        if old.name:
-            draft.replace(old, values[f"out{index}"])
+        if old.name and (result := values[f"out{index}"]) is not None:
+            draft.replace(old, result)
     assert node.graph is not None
     node.graph.remove(node, safe=True)
     next((each for each in added if each.op_type == node.op_type), added[-1]).name = node.name

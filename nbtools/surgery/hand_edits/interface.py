@@ -310,7 +310,7 @@ def _describe_boundary(draft: Draft, values: list[ir.Value]) -> None:
             value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
     if unknown := list(filter(_lacks_declaration, inner)):
         _describe_from_a_run(draft.model, unknown)
-    if value := next(filter(_lacks_declaration, inner), None):
+    for value in filter(_lacks_declaration, inner):
         raise Error(
             f"The {'type' if value.type is None else 'rank'} of {value.name!r} is not known, and an input or "
             "output has to declare it. Cut at a value before or after it."

@@ -51,7 +51,7 @@ def propagate_edit(draft: Draft, changed: Iterable[ir.Value], retyped: Iterable[
             raise Error(_describe_fault(node, faults[node]))
     for value in affected:
         value.type = value.type or declared[value].type
-    notes, may_change = [], set(retyped)
+    notes, may_change = list[str](), set(retyped)
     for graph in draft.model.graphs():
         for value in (value for value in dict.fromkeys(graph.outputs) if value in affected):
             notes += _settle_output(draft, value, declared[value], value in may_change)

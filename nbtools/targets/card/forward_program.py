@@ -26,7 +26,7 @@ def quote(name: object) -> str:
 def write_forward_program(bundle: Bundle) -> str | None:
     """Run the graphs in order, each feeding the next by name. Return `None` if a step has added an unknown input."""
     spec = bundle.forward_spec
-    inputs, computed, dtypes = {}, set(), {}
+    inputs, computed, dtypes = {}, set(), dict[str, str]()
     for model in bundle.values():
         originals = original_names(model)
         for name in {name_of(value): None for value in required_inputs(model.graph) if value.name not in computed}:

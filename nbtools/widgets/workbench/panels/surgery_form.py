@@ -80,7 +80,9 @@ class SurgeryForm:
         placeholder = _EXAMPLES.get(parameter.name, "required") if is_required else str(parameter.default)
         label = parameter.name if choices else f"{parameter.name}{_format_annotation(parameter)}"
         names = self._list_names(parameter)
-        completes = {"data_names": json.dumps(names), "data_several": _takes_several_names(parameter)} if names else {}
+        completes: dict[str, Any] = (
+            {"data_names": json.dumps(names), "data_several": _takes_several_names(parameter)} if names else {}
+        )
         return self._state.field(
             name, label, choices=choices, placeholder=placeholder, data_enter="Preview", **completes
         )
