@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any, Literal, get_args, overload
@@ -19,6 +20,13 @@ Promise = Literal["exact", "lossy", "interface"]
 Edit = Callable[..., None]
 
 SURGERIES: Registry[Definition] = Registry("surgery")
+
+# Everyday words, which a user's own surgery may have as its name too. It is registered with a prefix then.
+_SHARED_NAMES = {
+    *("rename", "cast_ports", "cut", "convert_opset"),
+    *("set_attribute", "set_constant", "remove_node", "insert_node", "rewire"),
+}
+_OWN = "your own "
 
 _SECTION_HEADING = re.compile(r"^(Args|Returns|Raises):\n", re.MULTILINE)
 _RETURNS = "Returns:\n    A `Surgery`, to pass to `s.preview` or `s.apply`."
@@ -170,9 +178,10 @@ def define(
         if inspect.iscoroutinefunction(edit) or inspect.isgeneratorfunction(edit):
             raise Error(f"Calling {edit.__name__} would not run it. Write a plain function, with no async or yield.")
         definition = Definition(edit, promise)
-        if definition.name in SURGERIES and SURGERIES[definition.name].is_built_in:
+        key = _OWN + definition.name if definition.name in _SHARED_NAMES else definition.name
+        if key in SURGERIES and SURGERIES[key].is_built_in:
             raise Error(f"{definition.name} is the name of a built-in surgery. Rename your function.")
-        SURGERIES[definition.name] = definition
+        SURGERIES[key] = definition
         return definition
 
     return register if edit is None else register(edit)
@@ -211,6 +220,10 @@ def from_recipe(step: RecipeStep, calibration: Examples | None = None) -> Surger
         advice = "If it is your own, run its @S.define again first."
         raise Error(f"{unknown_name_error('surgery', step.surgery, SURGERIES)} {advice}")
     definition = SURGERIES[step.surgery]
+    if _OWN + step.surgery in SURGERIES:
+        with suppress(TypeError):
+            SURGERIES[_OWN + step.surgery].__signature__.bind(**step.parameters)
+            definition = SURGERIES[_OWN + step.surgery]
     if definition.parameters.takes_calibration and CALIBRATION in step.parameters:
         # A recipe from elsewhere must not name files to read.
         raise Error(f'A recipe holds no data. In its {step.surgery}, write "needs_calibration": true instead.')

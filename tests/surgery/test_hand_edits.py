@@ -227,6 +227,18 @@ def test_a_diff_shows_the_renaming_of_a_node_and_of_an_inner_value(open_text):
     assert len(session.preview(S.rename({"w": "weight"})).diff.changes) == 1
 
 
+def test_a_surgery_of_your_own_may_have_the_same_name(open_text):
+    @S.define(promise="interface")
+    def rename(draft, suffix):
+        draft.graph.outputs[0].name += suffix
+
+    session, other = open_text(MLP), open_text(MLP)
+    session.apply(rename("_1"))
+    session.apply(S.rename({"x": "features"}))
+    other.replay(session.recipe)
+    assert list(run_plain(other, features=X)) == ["y_1"]
+
+
 def test_a_cast_and_its_reverse_leave_no_node(open_text):
     session = open_text(MLP)
     session.apply(S.cast_ports({"x": np.float16, "y": np.float16}))
