@@ -11,7 +11,7 @@ from nbtools.bundle.state import CacheLayout
 from nbtools.session.step import Step
 from nbtools.surgery import Surgery, fuse_activations, fuse_norms, fuse_recurrence, last_token_logits, pack_qkv
 from nbtools.surgery.attention.multi_head_attention import multi_head_attention
-from nbtools.surgery.fusions.fold_batch_norms import fold_batch_norms
+from nbtools.surgery.fusions.fold_batch_norms import CONVOLUTIONS, fold_batch_norms
 from nbtools.surgery.kv_cache.absorb_latents import absorb_latents
 from nbtools.surgery.kv_cache.common import Refusal, has_group_query_cache, is_fused
 from nbtools.surgery.kv_cache.group_query_attention import group_query_attention
@@ -43,7 +43,7 @@ def _build_recipe(task: Task, device: str) -> list[tuple[Surgery, Condition]]:
         # CUDA's GroupQueryAttention is for half precision, and an exact recipe stays in float32.
         attention = [(multi_head_attention(), lambda bundle: _is_exported(bundle) and not _is_static(bundle))]
     return [
-        (fold_batch_norms(), lambda bundle: True),
+        (fold_batch_norms(), _may_have_batch_norms),
         (fuse_activations(), lambda bundle: True),
         (fuse_norms(), lambda bundle: True),
         (fuse_recurrence(), lambda bundle: not bundle.inside.cache.is_attention_only),
@@ -58,6 +58,12 @@ def _build_recipe(task: Task, device: str) -> list[tuple[Surgery, Condition]]:
 def _is_exported(bundle: Bundle) -> bool:
     """A file from another tool has no PyTorch model to be checked against, and gets only the small fusions."""
     return bundle.origin.family is not None
+
+
+def _may_have_batch_norms(bundle: Bundle) -> bool:
+    """A preview copies and checks every graph, which most transformers can be spared."""
+    nodes = (node for model in bundle.inside.values() for node in model.graph.all_nodes())
+    return any(node.op_type in (*CONVOLUTIONS, "BatchNormalization") for node in nodes)
 
 
 def _is_static(bundle: Bundle) -> bool:

@@ -156,7 +156,9 @@ def _should_fold(node: ir.Node) -> bool | None:
         value and value.const_value is not None and is_large(value.const_value) for value in node.inputs
     )
     is_kept = node.op_type in _NEVER_FOLDED or len(node.outputs) > 1
-    return False if reads_a_weight or is_kept else None
+    # onnxscript cannot store the strings that it computes.
+    dtypes = (node.attributes.get_int("to"), *(value.dtype for value in (*node.inputs, *node.outputs) if value))
+    return False if reads_a_weight or is_kept or ir.DataType.STRING in dtypes else None
 
 
 def _remove_no_op_reshapes(draft: Draft) -> None:

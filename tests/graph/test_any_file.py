@@ -53,6 +53,11 @@ def strings():
     return parse("(string[n] x) => (float[n, 2] y)", body, f'"": 18, {ML}'), {"x": np.array(["b", "é"], object)}
 
 
+def constant_strings():
+    body = 'a = Constant<value = string[1] {"a"}>()  twice = StringConcat(a, a)  y = StringConcat(x, twice)'
+    return parse("(string[n] x) => (string[n] y)", body, '"": 20', 9), {"x": np.array(["b"], object)}
+
+
 def strings_that_are_not_utf8():
     body = 'y = ai.onnx.ml.LabelEncoder<keys_strings = ["a", "b"], values_int64s = [1, 2]>(x)'
     model = parse("(string[n] x) => (int64[n] y)", body, f'"": 18, {ML}')
@@ -161,7 +166,7 @@ FILES = [
     *(classifier, map_input, strings, strings_that_are_not_utf8, ragged_sequence, omitted_optional),
     *(sequence_operators_at_opset_11, sparse_initializer, sparse_constant, function_and_subgraph, long_split),
     *(constant_output_at_opset_8, ir_3, spelled_out_domain, annotated),
-    *(split_by_a_size_that_is_an_input, cast_that_does_not_saturate),
+    *(split_by_a_size_that_is_an_input, cast_that_does_not_saturate, constant_strings),
 ]
 
 
