@@ -98,7 +98,7 @@ def _draw_values(name: str, dtype: ir.DataType, shape: list[int], random: np.ran
         return np.ones(shape)
     if dtype.is_floating_point():
         return random.uniform(0.1, 1, shape)
-    if "length" in name:
+    if "length" in name or name == "max_new_tokens":
         return np.full(shape, 0 if name.startswith("past") else _DUMMY_LENGTH)
     return random.integers(0, _DUMMY_VOCAB_SIZE if name in ("input", "input_ids") else 2, shape)
 

@@ -107,4 +107,5 @@ def view(
         return x.view(module, node=node, part=part, overlay=overlay)
     graphs = open_graphs(x)
     inspector = Session(graphs if isinstance(graphs, Bundle) else Bundle(dict(graphs))).inspector
-    return View(inspector.state, module, node=node, part=part, overlay=overlay, inspector=inspector)
+    shown = inspector.state if overlay is None else inspector.bundle
+    return View(shown, module, node=node, part=part, overlay=overlay, inspector=inspector)

@@ -291,6 +291,9 @@ class Session(Displayable):
         Returns:
             A `View`, which displays itself in a notebook.
         """
+        if overlay is not None and self.bundle.search:
+            # The numbers of a single file are those of the graphs inside it.
+            return self.inspect().view(module, node=node, part=part, overlay=overlay)
         editor = SessionEditor(self)
         return View(self.bundle, module, node=node, part=part, overlay=overlay, inspector=self.inspector, editor=editor)
 

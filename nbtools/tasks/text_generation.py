@@ -219,7 +219,7 @@ class TextGenerationTask(ExportedTask):
     def plan_inspection(self, bundle: Bundle, inputs: Any, keywords: Keywords) -> InspectedCall:
         """The decoder's token ids with no generation setting make one pass, as in `run`. All else is generated from."""
         given = {**inputs, **keywords} if isinstance(inputs, Mapping) else dict(keywords)
-        settings = given.keys() & SETTINGS.keys() - {"use_cache"}
+        settings = given.keys() & SETTINGS.keys() - {"use_cache", "cache", "past_key_values"}
         token_ids = "decoder_input_ids" if self.has_encoder else "input_ids"
         if token_ids not in given or settings or not isinstance(inputs, Mapping | None):
             return self._plan_generation(bundle, inputs, keywords)

@@ -8,7 +8,8 @@ import torch
 
 import nbtools as nb
 from nbtools import surgery as S
-from tests.models import altered, assert_close, batch, exported, logits_of
+from tests.graph.texts import open_session, parse
+from tests.models import altered, assert_close, batch, build_tiny, exported, logits_of
 
 TEXT = "Once upon a time"
 FUSED = [S.pack_qkv(), S.group_query_attention()]
@@ -99,11 +100,63 @@ def test_each_step_of_a_generation_is_pytorchs_in_every_cache_layout(name, surge
     assert "decode step 3" in repr(steps[0])
 
 
-def test_those_fused_models_have_packed_inputs_a_rotary_embedding_and_a_window():
-    node = find_node(apply_all("mistral", FUSED)[1], "GroupQueryAttention", "model.layers.1.self_attn")
-    assert node.inputs[1] is None
-    assert node.attributes.get_int("do_rotary")
-    assert 0 < node.attributes.get_int("local_window_size") < 16
+@pytest.mark.parametrize("past", [0, 15])
+def test_attention_of_a_kernel_with_packed_inputs_its_own_rotary_embedding_and_a_window(past):
+    """That is the form in which other tools write `GroupQueryAttention`."""
+    model, ids = build_tiny("mistral").eval(), batch(1, 20)["input_ids"]
+    config, layer, expected = model.config, model.model.layers[0], run_eagerly(model, input_ids=ids)
+    assert config.sliding_window < 15
+    with torch.no_grad():
+        states, attention = layer.input_layernorm(expected.hidden_states[0]), layer.self_attn
+        packed = torch.cat([each(states) for each in (attention.q_proj, attention.k_proj, attention.v_proj)], -1)
+        cos, sin = (each[0].chunk(2, -1)[0].numpy() for each in model.model.rotary_emb(states, torch.arange(20)[None]))
+    text = f"""g (float[] x, float[] keys, float[] values, int32[] last, int32 total)
+        => (float[] y, float[] k, float[] v) {{
+        y, k, v = com.microsoft.GroupQueryAttention<
+            num_heads = {config.num_attention_heads}, kv_num_heads = {config.num_key_value_heads},
+            do_rotary = 1, local_window_size = {config.sliding_window}
+        >(x, , , keys, values, last, total, cos, sin)
+    }}"""
+    # The kernel rotates only heads of 16 numbers or more, so each is filled up with zeros.
+    size, wide = attention.head_dim, max(16, attention.head_dim)
+    halves = np.pad(packed.numpy().reshape(1, 20, -1, 2, size // 2), [(0, 0)] * 4 + [(0, (wide - size) // 2)])
+    halves[:, :, : config.num_attention_heads] *= np.sqrt(wide / size)
+    cos, sin = (np.pad(each, [(0, 0), (0, (wide - size) // 2)]) for each in (cos, sin))
+    session, x = open_session(parse(text, cos=cos, sin=sin)), halves.reshape(1, 20, -1)
+    cache = dict.fromkeys(("keys", "values"), np.zeros((1, config.num_key_value_heads, 24, wide)))
+    if past:
+        earlier = session.run(x=x[:, :past], last=[past - 1], total=past, **cache)
+        cache = {"keys": earlier["k"], "values": earlier["v"]}
+    weights = session.inspect(x=x[:, past:], last=[19], total=20, **cache).attention("y")
+    assert_close(weights, expected.attentions[0][:, :, past:].numpy())
+
+
+@pytest.mark.parametrize(
+    "surgery",
+    [S.quantize_weights(), S.quantize_weights(bits=4), S.quantize_dynamic(exclude=[])],
+    ids=["8 bits", "4 bits", "dynamic"],
+)
+def test_a_quantized_model_gives_what_it_gives_in_a_whole_session(surgery):
+    _, session = apply_all("gpt2", [surgery])
+    assert_close(session.inspect(**batch(1, 5))["logits"], session.run(**batch(1, 5))["logits"])
+
+
+def test_a_cache_that_is_passed_in_and_a_generation_without_one():
+    _, session = exported("gpt2")
+    cache = session.run(input_ids=[[70, 71]], use_cache=True)["cache"]
+    step = session.inspect(input_ids=[[72]], cache=cache).step
+    assert (step.tokens, step.cache_length) == (("(cached)", "(cached)", session.processor.decode([72])), 3)
+    steps = session.inspect(TEXT, use_cache=False, max_new_tokens=2).steps
+    assert [each.step.label for each in steps] == ["prefill", "decode step 1"]
+
+
+def test_the_overlay_of_a_single_file_is_on_the_graphs_inside(tmp_path):
+    _, session = apply_all("gpt2", [S.generation_loop()])
+    view = session.view(overlay="flops")
+    assert view.overlay.fold_nodes(view.region.graph) == view.overlay.by_module[""]
+    with pytest.raises(nb.Error, match="inside a single file"):
+        session.view().set_overlay("flops")
+    assert nb.view(session.save(tmp_path / "model.onnx"), overlay="time").overlay.by_module["lm_head"] > 0
 
 
 @pytest.mark.parametrize("surgeries", [[], FUSED], ids=["standard", "fused"])

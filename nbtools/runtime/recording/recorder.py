@@ -84,9 +84,10 @@ class Recorder(Engine):
         return outputs
 
     def observe_step(self, tokens: np.ndarray | None, past_length: int, length: int, prompt_length: int) -> None:
-        if not past_length and self.bundle.named(self.bundle.decoder, Role.PAST):
+        # Without a KV cache, a decode step starts from nothing too, and is one token longer than the last.
+        is_next = tokens is not None and length == self._tokens.shape[1] + 1
+        if not self._prompt_length or not (past_length or is_next):
             self._prompt_length = prompt_length
-        self._prompt_length = self._prompt_length or prompt_length
         if tokens is not None:
             self._tokens = _append_tokens(self._tokens, tokens, past_length := length - tokens.shape[1])
         # Rows that the graph cannot take at once have run one after the other, and made a step each.

@@ -153,7 +153,6 @@ class Segment:
         is_random = any(map(plan.is_random, nodes))
         self.lasting = [value for value in self.outputs if is_random or not members.issuperset(value.consumers())]
         self._plan = plan
-        self._constant_nodes = plan.list_constant_nodes(reads)
         self._is_heavy = is_heavy
         self._runners: dict[tuple[int, ...], Runner] = {}
 
@@ -187,7 +186,13 @@ class Segment:
                 )
                 nodes.append(ir.node("Cast", inputs[-1:], {"to": int(dtype)}, outputs=[copies[value]]))
         weights = []
-        for node in (*self._constant_nodes, *self.nodes):
+        for value, array in self._fold_packed_operands().items():
+            copies[value] = ir.Value(name=value.name, const_value=ir.Tensor(array, name=value.name))
+            weights.append(copies[value])
+        needed = plan.list_constant_nodes(
+            value for node in self.nodes for value in list_reads(node) if value not in copies
+        )
+        for node in (*(node for node in needed if copies.keys().isdisjoint(node.outputs)), *self.nodes):
             for value in list_reads(node):
                 if value not in copies:
                     copies[value] = ir.Value(name=value.name, const_value=value.const_value)
@@ -199,11 +204,21 @@ class Segment:
                 carrier = ir.Value(name=name)
                 nodes.append(ir.node("Cast", [copies[value]], {"to": int(ir.DataType.FLOAT)}, outputs=[carrier]))
                 outputs[index] = carrier
-        # Without its packed weights, MatMulNBits would take a path that rounds differently.
-        is_packed = any(node.op_type == "MatMulNBits" for node in self.nodes)
+        # Without its packed weights, MatMulNBits would take a path that rounds differently. One inside a loop has
+        # no folded scales, and must take it.
+        is_packed = any(node.op_type == "MatMulNBits" for node in self.nodes) and not any(map(bodies_of, self.nodes))
         threads = plan.runtime_options.threads if self._is_heavy else 1
         options = replace(plan.runtime_options, threads=threads, packs_weights=is_packed)
         return UnfusedRunner(build_model(plan.model, inputs, outputs, nodes, weights), options, plan.part)
+
+    def _fold_packed_operands(self) -> dict[ir.Value, np.ndarray]:
+        """Compute the constants that a `MatMulNBits` reads. Packed before its scales are known, it is wrong."""
+        products = (node for node in self.nodes if node.op_type == "MatMulNBits")
+        operands = dict.fromkeys(
+            value for node in products for value in node.inputs[1:] if value in self._plan.constants
+        )
+        makers = ((value, value.producer()) for value in operands if value is not None)
+        return {value: Segment(self._plan, [maker]).run({})[value] for value, maker in makers if maker is not None}
 
 
 class UnfusedRunner(Runner):

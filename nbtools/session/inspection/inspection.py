@@ -30,7 +30,7 @@ from nbtools.parity.locate.location import Location
 from nbtools.parity.locate.nodes import locate_node
 from nbtools.runtime.recording.attention import compute_attention_weights, is_attention
 from nbtools.runtime.recording.graph_run import GraphRun
-from nbtools.runtime.recording.recorder import RecordedStep, Recorder
+from nbtools.runtime.recording.recorder import UNKNOWN_TOKEN, RecordedStep, Recorder
 from nbtools.session.inspection import overlays
 from nbtools.session.inspection.references import GraphReference, Reference
 from nbtools.session.inspection.token_labels import TokenLabels, find_capacity, find_token_input
@@ -82,6 +82,8 @@ class Recording:
 
     def decode_token(self, token_id: int) -> str:
         """Without a tokenizer, and beyond its vocabulary, a token shows as its id."""
+        if token_id == UNKNOWN_TOKEN:
+            return "(cached)"
         tokenizer = self._task.configs.tokenizer if self.bundle.assets else None
         return (
             tokenizer is not None and 0 <= token_id < len(tokenizer) and tokenizer.decode([token_id])

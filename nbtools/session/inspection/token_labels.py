@@ -13,7 +13,7 @@ from nbtools.bundle.roles import Role
 from nbtools.graph.renames import original_names
 from nbtools.graph.values import dims_of, name_of
 from nbtools.runtime.recording.graph_run import GraphRun
-from nbtools.runtime.recording.recorder import UNKNOWN_TOKEN, RecordedStep
+from nbtools.runtime.recording.recorder import RecordedStep
 
 Dim = int | str | None
 _EMPTY = -2
@@ -73,8 +73,7 @@ class TokenLabels:
         return self.label(shape[-2], row_dim, row), self.label(shape[-1], column_dim, row) if has_keys else None
 
     def _decode_all(self, token_ids: np.ndarray) -> list[str]:
-        special = {UNKNOWN_TOKEN: "(cached)", _EMPTY: "(empty)"}
-        return [special.get(each) or self._decode(each) for each in token_ids.tolist()]
+        return ["(empty)" if each == _EMPTY else self._decode(each) for each in token_ids.tolist()]
 
 
 def find_token_input(bundle: Bundle, run: GraphRun) -> ir.Value | None:
