@@ -18,7 +18,6 @@ from nbtools.graph.values import constant_of, name_of
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.fusions.fold_batch_norms import fold_into_layers
-from nbtools.surgery.hand_edits.convert_opset import convert_opset
 from nbtools.surgery.kv_cache.split_prefill import PREFILL
 from nbtools.surgery.parameters import Calibration
 from nbtools.surgery.perform import BundleEditor
@@ -27,7 +26,7 @@ from nbtools.surgery.quantization.selection import Paths, Selection, get_module_
 from nbtools.surgery.quantization.static.histograms import Grid, Histograms, measure_histograms
 from nbtools.surgery.quantization.static.node_units import LAYERS, NodeUnit, find_weight, link_layers, match_layer
 from nbtools.surgery.quantization.static.qdq_writer import QdqWriter
-from nbtools.surgery.quantization.weight_uses import QUANTIZED, match_weight_use
+from nbtools.surgery.quantization.weight_uses import QUANTIZED, match_weight_use, require_opset
 
 _FIRST_OPSET_WITH_AXIS = 13
 # An activation has outliers if its usual values would span fewer steps of the 8-bit grid. A convolution's errors
@@ -65,11 +64,7 @@ def quantize_static(
         hold_out: Leave every fifth example unused, as `s.quantize` does to check its result on them.
     """
     before = editor.bundle
-    if any(model.opset_imports.get("", _FIRST_OPSET_WITH_AXIS) < _FIRST_OPSET_WITH_AXIS for model in before.values()):
-        editor.require(convert_opset(_FIRST_OPSET_WITH_AXIS))
-        editor.notes.append(
-            f"The graph now has opset {_FIRST_OPSET_WITH_AXIS}, the first with a scale for each channel."
-        )
+    require_opset(editor, _FIRST_OPSET_WITH_AXIS, "a scale for each channel")
     selections = Selection("exclude", exclude, editor.bundle), Selection("weights_only", weights_only, editor.bundle)
     choices = {part: _fold(editor, part, *selections) for part in before}
     folded, editor.matched, editor.skipped = editor.matched, 0, []
