@@ -58,11 +58,7 @@ class _Layer:
     def channels(self) -> int:
         if self.node.op_type == "ConvTranspose":
             return int(self.array.shape[1] * self.node.attributes.get_int("group", 1))
-        return int(self.array.shape[self._channel_axis])
-
-    @property
-    def _channel_axis(self) -> int:
-        return 0 if self.node.op_type == "Conv" or self.node.attributes.get_int("transB", 0) else 1
+        return int(self.array.shape[get_output_axis(self.node)])
 
     def scale_weight(self, scale: np.ndarray) -> np.ndarray:
         """Multiply the weights of each output channel by its `scale`."""
@@ -72,8 +68,14 @@ class _Layer:
             groups = self.node.attributes.get_int("group", 1)
             scaled = self.array.reshape(groups, shape[0] // groups, shape[1], -1) * scale.reshape(groups, 1, -1, 1)
         else:
-            scaled = self.array * scale.reshape([-1 if axis == self._channel_axis else 1 for axis in range(len(shape))])
+            axis = get_output_axis(self.node)
+            scaled = self.array * scale.reshape([-1 if each == axis else 1 for each in range(len(shape))])
         return np.asarray(scaled.reshape(shape))
+
+
+def get_output_axis(layer: ir.Node) -> int:
+    """Return the axis of the output channels in the weight that a convolution or a matrix product reads."""
+    return 0 if layer.op_type == "Conv" or layer.attributes.get_int("transB") else 1
 
 
 def fold_into_layers(draft: Draft, with_biases: bool = False) -> dict[ir.Node, list[ir.Node]]:

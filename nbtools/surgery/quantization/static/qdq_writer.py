@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Hashable, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +17,7 @@ from nbtools.graph.provenance import MODULE, home_of
 from nbtools.graph.values import constant_of, dims_of, name_of
 from nbtools.surgery.builder import FLOAT, annotate_value
 from nbtools.surgery.draft import Draft
+from nbtools.surgery.fusions.fold_batch_norms import get_output_axis
 from nbtools.surgery.quantization.static.histograms import LEVELS, Grid
 from nbtools.surgery.quantization.static.int8_weights import (
     Int8Weight,
@@ -77,7 +79,7 @@ class QdqWriter:
         """Have the layer read its weight in int8. Return the scales, and how far that moves each output channel."""
         assert unit.weight is not None
         node, array, op = unit.node, get_array(unit.weight.value), partial(self._draft.builder.op, at=unit.node)
-        axis = 0 if node.op_type == "Conv" or node.attributes.get_int("transB", 0) else 1
+        axis = get_output_axis(node)
         is_depthwise = node.op_type == "Conv" and array.shape[:2] == (node.attributes.get_int("group", 1), 1)
         weight = quantize_weight(array, axis ^ unit.weight.is_transposed, smallest_scales, is_depthwise)
         integers, scales, zero_points = self._store_weight(unit.weight.value, weight)
@@ -142,7 +144,7 @@ class QdqWriter:
         if output_grid := self._grids.get(name_of(unit.outputs[0])):
             product = self._round_trip(product, output_grid, matmul)
         leading = op("Slice", op("Shape", x), np.array([0]), np.array([-1]))
-        attributes = {"allowzero": 1} if self._draft.opset >= _FIRST_OPSET_WITH_ALLOWZERO else {}
+        attributes: dict[str, Any] = {"allowzero": 1} if self._draft.opset >= _FIRST_OPSET_WITH_ALLOWZERO else {}
         return op("Reshape", product, op("Concat", leading, np.array([width]), axis=0), **attributes)
 
     def _take_name(self, result: ir.Value, replaced: ir.Node) -> ir.Value:

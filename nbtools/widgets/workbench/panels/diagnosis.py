@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
-from nbtools.base.errors import Error
 from nbtools.base.wording import format_bytes
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.view import Viewer
@@ -29,7 +28,13 @@ from nbtools.widgets.workbench.dom.elements import (
     result_html,
     span,
 )
-from nbtools.widgets.workbench.panels.fields import inputs_field, read_inputs, read_reference, reference_field
+from nbtools.widgets.workbench.panels.fields import (
+    inputs_field,
+    parse_number,
+    read_inputs,
+    read_reference,
+    reference_field,
+)
 from nbtools.widgets.workbench.recorder import CodeArgument
 from nbtools.widgets.workbench.state import WorkbenchState
 
@@ -200,12 +205,7 @@ class DiagnosisPanel:
 
     def _repair(self, diagnosis: _ShownDiagnosis) -> None:
         assert isinstance(diagnosis.result, Blame)
-        try:
-            budget = float(self._state.text("max_kl"))
-        except ValueError:
-            budget = math.nan
-        if not math.isfinite(budget):
-            raise Error(f"The budget has to be a number, such as 0.02, not {self._state.text('max_kl')!r}.")
+        budget = parse_number(self._state.text("max_kl"), "The budget", "0.02")
         diagnosis.repair = self._state.recorder.call("repair = blame.repair", diagnosis.result.repair, max_kl=budget)
 
     def _replace_step(self, repair: Repair) -> None:

@@ -82,7 +82,10 @@ class QuantizePanel:
         action = state.job_action("Applying", self._apply, search.step) if search and is_pending else None
         status = "This is a preview. Nothing has changed yet." if is_pending else "Applied. Undo reverts it."
         buttons = box(
-            "row", find, button("Apply", action, "primary" if is_pending else "button"), search and hint(status)
+            "row",
+            find,
+            button("Apply", action, "primary" if is_pending else "button"),
+            hint(status) if search else None,
         )
         results = [search.curve, collapsible("The step", search.details)] if search else [hint(_ABOUT)]
         return box("stack", fields, buttons, *results, *self._draw_evaluation(is_next=bool(search) and not is_pending))
@@ -99,7 +102,8 @@ class QuantizePanel:
         evaluate = button("Evaluate", action, "primary" if is_next and not evaluation else "button")
         is_seen = evaluation and self._search and evaluation.texts[0] == state.text("calibration")
         seen = box("warning", "This data also served to calibrate, so new data may fare worse.") if is_seen else None
-        return [box("row", data, reference_field(state, self._session), evaluate), seen, evaluation and evaluation.page]
+        fields = box("row", data, reference_field(state, self._session), evaluate)
+        return [fields, seen, evaluation.page if evaluation else None]
 
     def _read_texts(self, *names: str) -> list[str]:
         return [self._state.text(name) for name in names]
