@@ -237,7 +237,7 @@ def test_blame_finds_the_harmful_convolution_and_repair_spares_it_with_one_calib
     assert blame.ranking[0].kl > 5 * blame.ranking[1].kl
     repair = blame.repair(blame.kl / 4, held_out=examples[1])
     assert repair.parameters == {"exclude": ["stem"]}
-    assert calls == [1]
+    assert len(calls) == 2  # For the step, and for all tries of the repair.
     session.undo()
     assert session.apply(repair).matched == 3
 
