@@ -141,6 +141,13 @@ def test_a_quantized_model_gives_what_it_gives_in_a_whole_session(surgery):
     assert_close(session.inspect(**batch(1, 5))["logits"], session.run(**batch(1, 5))["logits"])
 
 
+def test_so_does_a_quantized_model_inside_a_loop(tmp_path):
+    _, session = apply_all("gpt2", [S.quantize_weights(), S.generation_loop()])
+    plain = nb.load(session.save(tmp_path / "model.onnx"))
+    feeds = {"input_ids": [[5, 6, 7]], "attention_mask": [[1, 1, 1]], "max_new_tokens": 6}
+    assert plain.inspect(feeds)["sequences"].tolist() == plain.run(**feeds)["sequences"].tolist()
+
+
 def test_a_cache_that_is_passed_in_and_a_generation_without_one():
     _, session = exported("gpt2")
     cache = session.run(input_ids=[[70, 71]], use_cache=True)["cache"]

@@ -204,12 +204,14 @@ class Segment:
                 carrier = ir.Value(name=name)
                 nodes.append(ir.node("Cast", [copies[value]], {"to": int(ir.DataType.FLOAT)}, outputs=[carrier]))
                 outputs[index] = carrier
-        # Without its packed weights, MatMulNBits would take a path that rounds differently. One inside a loop has
-        # no folded scales, and must take it.
-        is_packed = any(node.op_type == "MatMulNBits" for node in self.nodes) and not any(map(bodies_of, self.nodes))
+        # Without its packed weights, MatMulNBits would take a path that rounds differently.
+        has_loop = any(map(bodies_of, self.nodes))
+        is_packed = has_loop or any(node.op_type == "MatMulNBits" for node in self.nodes)
         threads = plan.runtime_options.threads if self._is_heavy else 1
         options = replace(plan.runtime_options, threads=threads, packs_weights=is_packed)
-        return UnfusedRunner(build_model(plan.model, inputs, outputs, nodes, weights), options, plan.part)
+        # A loop's values cannot be seen anyway, and its quantized products need their scales folded too.
+        runner_class = Runner if has_loop else UnfusedRunner
+        return runner_class(build_model(plan.model, inputs, outputs, nodes, weights), options, plan.part)
 
     def _fold_packed_operands(self) -> dict[ir.Value, np.ndarray]:
         """Compute the constants that a `MatMulNBits` reads. Packed before its scales are known, it is wrong."""
