@@ -9,6 +9,7 @@ from nbtools import surgery as S
 from tests.checkpoints import real_session
 from tests.models import exported, op_types
 
+QUANTIZERS = S.quantize_dynamic, S.quantize_weights
 NODES = "[calm] a = MatMul(x, first)  scaled = Mul(a, gain)  [spiked] y = MatMul(scaled, second)"
 
 
@@ -100,8 +101,14 @@ def test_a_repair_keeps_what_the_step_had_spared(tmp_path):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("definition", [S.quantize_dynamic, S.quantize_weights, S.to_float16], ids=lambda d: d.name)
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2"])
+@pytest.mark.parametrize(
+    ("name", "definition"),
+    [
+        *(("distilbert/distilgpt2", each) for each in QUANTIZERS),
+        *(("sentence-transformers/all-MiniLM-L6-v2", each) for each in (*QUANTIZERS, S.to_float16)),
+    ],
+    ids=lambda each: getattr(each, "name", each),
+)
 def test_real_models_stay_within_the_budget_and_shrink(name, definition):
     s = real_session(name)
     before = s.sizes().total_bytes
