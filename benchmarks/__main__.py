@@ -5,6 +5,7 @@ import importlib
 
 PARTS = (
     "generation",
+    "speculation",
     "quantized",
     "static",
     "batching",

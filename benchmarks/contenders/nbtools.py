@@ -12,6 +12,7 @@ from nbtools.generation.search import prompt_lookup
 VARIANTS: dict[str, Callable[[int], list[S.Surgery]]] = {
     "": lambda beams: [],
     "no lookup": lambda beams: [],
+    "draft": lambda beams: [],
     "int8": lambda beams: [S.quantize_weights(bits=8)],
     "loop": lambda beams: [S.generation_loop(num_beams=beams)],
     "op": lambda beams: [S.generation_op(num_beams=beams)],
@@ -44,9 +45,10 @@ def load(model: str, folder: Path, variant: str) -> Generate:
         prompt_lookup.DRAFT_LENGTHS = ()
 
     session = cache(lambda beams: optimized(model, *VARIANTS[variant](beams)))
+    draft = {"assistant_model": session(1).preview(S.quantize_weights())} if variant == "draft" else {}
 
     def generate(task: Task) -> list[int]:
-        result = session(task.beams if variant in ("loop", "op") else 1).generate(**task.keywords())
+        result = session(task.beams if variant in ("loop", "op") else 1).generate(**task.keywords(), **draft)
         return result.sequences[0, -task.new :].tolist()
 
     return generate

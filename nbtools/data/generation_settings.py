@@ -140,7 +140,9 @@ def _define_sampling(names: str, rule: ValueRule, neutral: Any, idle: ValueRule 
     return _define_search(names, rule, neutral=neutral, mode="sampling", rule_without_sampling=idle)
 
 
-_SPECULATIVE = "speculative decoding needs the PyTorch model"
+_SPECULATIVE = "that kind of speculative decoding needs the PyTorch model"
+# `s.generate` takes these out of its call before the settings are checked.
+_ONLY_IN_GENERATE = "only generate() of a model that writes text decodes speculatively"
 _REMOVED = "that search is no longer part of transformers"
 
 _DEFINITIONS = [
@@ -194,8 +196,11 @@ _DEFINITIONS = [
     *define_settings(
         "cache past_key_values cache_implementation cache_config", unsupported="the graph keeps a KV cache of its own"
     ),
-    *define_settings("assistant_model assistant_tokenizer is_assistant", unsupported=_SPECULATIVE),
-    *_define_search("assistant_early_exit prompt_lookup_num_tokens", unsupported=_SPECULATIVE),
+    *define_settings("assistant_model", unsupported=_ONLY_IN_GENERATE),
+    *_define_search("prompt_lookup_num_tokens", unsupported=_ONLY_IN_GENERATE),
+    *define_settings("assistant_tokenizer", unsupported="a draft model needs the same tokenizer"),
+    *define_settings("is_assistant", unsupported=_SPECULATIVE),
+    *_define_search("assistant_early_exit", unsupported=_SPECULATIVE),
     *_define_search("use_mtp", neutral=False, unsupported=_SPECULATIVE),
     *define_settings("custom_generate", unsupported=_REMOVED),
     *_define_search("penalty_alpha diversity_penalty", neutral=0, unsupported=_REMOVED),

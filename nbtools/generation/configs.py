@@ -137,6 +137,11 @@ class Configs:
         tokenizer = getattr(self.processor, "tokenizer", self.processor)
         return tokenizer if hasattr(tokenizer, "decode") else None
 
+    @cached_property
+    def vocabulary(self) -> dict[str, int]:
+        """The id of each of the tokenizer's tokens. It needs a tokenizer."""
+        return dict(self.tokenizer.get_vocab())
+
 
 def _drop_kernel_fields(fields: dict[str, Any]) -> dict[str, Any]:
     """Drop fields such as `attn_implementation`, which may name a hub repository that transformers would import."""

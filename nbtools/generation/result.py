@@ -49,6 +49,30 @@ class Alignment:
     attention: np.ndarray | None
 
 
+@dataclass(frozen=True, eq=False)
+class DraftTrace:
+    """What speculative decoding drafted for one sequence, as `Generation.plot` draws it.
+
+    Attributes:
+        tokens: The text of each new token, or its id for a model with no tokenizer.
+        draft_tokens: The text of the draft token that each was checked against. `None` where nothing was drafted.
+        accepted: For each new token, whether it is an accepted draft token.
+        draft_lengths: For each pass of the model after the prefill, how many draft tokens it was given.
+        acceptance_rate: The fraction of the checked draft tokens that were accepted. `None` if there were none.
+    """
+
+    tokens: list[str]
+    draft_tokens: list[str | None]
+    accepted: np.ndarray
+    draft_lengths: list[int]
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        """The fraction of the checked draft tokens that were accepted. Those after a rejected one are not checked."""
+        checked = sum(token is not None for token in self.draft_tokens)
+        return int(self.accepted.sum()) / checked if checked else None
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Generation(Displayable):
     """The result of `generate`. A field that does not apply to the call is `None`.
@@ -65,6 +89,8 @@ class Generation(Displayable):
         token_timestamps: With `return_token_timestamps=True`, the time of each entry of `sequences`, in seconds.
         alignments: With `return_token_timestamps=True`, what `plot` draws for each sequence.
         reached_limit: For each row, whether it was cut at the token limit and did not end by itself.
+        drafts: With `assistant_model` or `prompt_lookup_num_tokens`, a `DraftTrace` for each sequence. In speech
+            recognition there is one for each window of audio, in the order in which they were decoded.
     """
 
     sequences: np.ndarray
@@ -78,9 +104,10 @@ class Generation(Displayable):
     token_timestamps: np.ndarray | None = None
     alignments: list[Alignment] | None = None
     reached_limit: list[bool] | None = None
+    drafts: list[DraftTrace] | None = None
 
     def plot(self, row: int = 0) -> Figure:
-        """Plot a transcript's tokens against the audio, over the cross-attention.
+        """Plot which draft tokens were accepted, or a transcript's tokens against the audio.
 
         Args:
             row: The index of the sequence to plot.
@@ -89,7 +116,7 @@ class Generation(Displayable):
             A matplotlib figure.
 
         Raises:
-            Error: If the result was not generated with `return_token_timestamps=True`.
+            Error: If the result has neither `drafts` nor token timestamps.
         """
         figure: Figure = present("figure", self, to_python(row))
         return figure

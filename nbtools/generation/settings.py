@@ -36,7 +36,7 @@ _CALL_ARGUMENTS = (
 
 # A model's own config may ask PyTorch to compute the same tokens in another way, which the graph can ignore.
 _PYTORCH_TUNING = ("compile_config", "continuous_batching_config", "max_cache_len", "cache_config", "low_memory")
-_SPECULATIVE_DECODING = ("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
+_SPECULATIVE_DECODING = ("assistant_early_exit", "use_mtp")
 
 # What other libraries call the first argument.
 _PROMPT_KEYWORDS = ("prompt", "prompts", "text", "texts", "messages", "audio", "image", "images")
@@ -101,7 +101,7 @@ def collect_passed_settings(keywords: Mapping[str, Any]) -> dict[str, Any]:
 def without_tuning(saved: GenerationConfig, given: Mapping[str, Any]) -> dict[str, Any]:
     """Add `None` to `given` for each setting of the model's config that only tunes how PyTorch runs."""
     settings = {**vars(saved), **collect_passed_settings(given)}
-    names = [*_PYTORCH_TUNING]
+    names = [*_PYTORCH_TUNING, "prompt_lookup_num_tokens"]
     if settings.get("cache_implementation") != "quantized":
         names.append("cache_implementation")
     # With draft tokens, sampling draws other random numbers.

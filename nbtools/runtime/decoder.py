@@ -109,7 +109,8 @@ class Decoder:
         self._last_only = last_only or Role.LAST_LOGITS in self._roles
         self._for_search = for_search
         self._encoder_outputs = context.outputs if isinstance(context, EncoderState) else {}
-        media = context.media if isinstance(context, EncoderState) else None
+        self._expected = expected
+        media = self._media = context.media if isinstance(context, EncoderState) else None
         self._embedder = (
             Embedder(engine, media) if any(bundle.named(part, Role.EMBEDDINGS) for part in bundle) else None
         )
@@ -129,6 +130,20 @@ class Decoder:
     def cache(self) -> ArraysByPort:
         """The state after the latest step, without the cross-attention cache."""
         return self._cache.read()
+
+    @property
+    def mask(self) -> np.ndarray:
+        """The attention mask of the positions that have run."""
+        return self._latest[MASK]
+
+    def copy_to(self, engine: Engine) -> Decoder:
+        """Return a decoder that goes on from here on other graphs with the same state, such as quantized ones."""
+        context = EncoderState(self.context)
+        context.media = self._media
+        other = Decoder(engine, context, expected=self._expected, last_only=True, for_search=self._for_search)
+        other.resume(self.cache, self.length)
+        other._latest = self._latest
+        return other
 
     def resume(self, cache: ArraysByPort, length: int) -> None:
         """Start from the state of `length` positions that an earlier run left. Call it before the first step."""
@@ -173,27 +188,30 @@ class Decoder:
         self._keep_outputs(outputs)
         return outputs.others
 
-    def advance(self, tokens: np.ndarray) -> np.ndarray:
+    def advance(self, tokens: np.ndarray, last_only: bool = False) -> np.ndarray:
         """Run `tokens` right after the latest step, extending its mask and positions, and return their logits.
 
-        This is the fast path of a search. More than one token per row needs `supports_speculation`.
+        This is the fast path of a search. With `last_only`, only the last position of the result counts. Without it,
+        more than one token per row needs a bundle for which `find_speculation_obstacle` finds nothing.
         """
         rows, count = tokens.shape
         mask = np.ones((rows, self.length + count), np.int64)
         mask[:, : self.length] = self._latest[MASK]
         positions = self._latest[POSITIONS][:, -1:] + np.arange(1, count + 1)
-        if Role.PAST not in self._roles or self._history:
+        if Role.PAST not in self._roles or self._history or (count > 1 and not self._cache.accepts_many_tokens):
             return self.step(tokens, mask, positions)
         self._latest = {TOKENS: tokens, MASK: mask, POSITIONS: positions}
-        outputs = self._run_at_once({**self._latest, **self.context}, last_only=count == 1)
+        outputs = self._run_at_once({**self._latest, **self.context}, last_only or count == 1)
         self._keep_outputs(outputs)
         return outputs.logits
 
     def roll_back(self, count: int) -> None:
-        """Forget the last `count` tokens of the latest step, such as rejected draft tokens. Its first has to stay."""
+        """Forget the last `count` tokens that `advance` has run, such as rejected draft tokens."""
         if count:
             self._cache.roll_back(count)
-            self._latest = {port: array[:, :-count] for port, array in self._latest.items()}
+            self._latest = {MASK: self.mask[:, :-count], POSITIONS: self._latest[POSITIONS][:, -1:] - count}
+            self._uncached = {port: array[:, :-count] for port, array in self._uncached.items()}
+            self._history = {port: array[:, :-count] for port, array in self._history.items()}
 
     def reorder(self, rows: np.ndarray) -> None:
         """Continue each row `i` from row `rows[i]`, as beam search does."""

@@ -53,6 +53,7 @@ class EngineCache:
         self.runtime_options = RuntimeOptions()
         self._forward: Engine | None = None
         self._single_file: Engine | None = None
+        self._draft: Engine | None = None
 
     def get(self, bundle: Bundle) -> Engine:
         """Return the engine for forward passes. For a single file, it runs the graphs inside."""
@@ -66,8 +67,14 @@ class EngineCache:
         self._single_file = self._reuse(self._single_file, bundle) if bundle.search else None
         return self._single_file
 
+    def get_draft(self, bundle: Bundle) -> Engine:
+        """Return the engine of a previewed step that drafts tokens. It stays loaded beside the session's own."""
+        self._draft = self._reuse(self._draft, bundle)
+        return self._draft
+
     def keep_only(self, bundle: Bundle) -> None:
         """Release any engine that was loaded for another bundle."""
+        self._draft = None
         if self._forward and self._forward.bundle is not bundle.inside:
             self._forward = None
         if self._single_file and self._single_file.bundle is not bundle:
@@ -75,7 +82,7 @@ class EngineCache:
 
     def clear(self) -> None:
         """Release all engines."""
-        self._forward = self._single_file = None
+        self._forward = self._single_file = self._draft = None
 
     def _reuse(self, engine: Engine | None, bundle: Bundle) -> Engine:
         if engine is None or engine.bundle is not bundle or engine.runtime_options != self.runtime_options:

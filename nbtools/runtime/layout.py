@@ -13,6 +13,7 @@ from nbtools.bundle.state import CacheLayout
 # Through these operators the tokens of one step affect each other: dynamic RoPE reads the largest position, M2M-100
 # counts the tokens that are not padding, and experts of a fixed capacity count theirs.
 _ACROSS_TOKENS = ("ReduceMax", "CumSum")
+_ONE_TOKEN_LAYOUTS = {CacheLayout.STATIC: "static_cache()", CacheLayout.INDIRECT: "indirect_cache()"}
 # Where a query may see no key at all, PyTorch's attention gives zeros, and these give the mean of the values.
 _AVERAGE_WHEN_ALL_IS_MASKED = ("Softmax", "MultiHeadAttention", "DecoderMaskedMultiHeadAttention")
 
@@ -81,17 +82,45 @@ def find_prefill_graph(bundle: Bundle) -> str:
     return next((part for part in decoders if not takes_one_token(bundle, part)), bundle.decoder)
 
 
-def supports_speculation(bundle: Bundle) -> bool:
-    """Whether a step can take several tokens, give each the logits that it would get alone, and be rolled back."""
-    decoder = bundle.decoder
-    if bundle.cache.layout != CacheLayout.SHARED or any(state.sequence_axis is None for state in bundle.cache.states):
-        return False
-    if not bundle.named(decoder, Role.LOGITS) or takes_one_token(bundle, decoder):
-        return False
+def find_rollback_obstacle(bundle: Bundle) -> str | None:
+    """Say why the decoder cannot forget its latest tokens, or return `None` if it can."""
+    if bundle.search:
+        return f"it is a single file, whose search runs inside the graph that {bundle.search.step.surgery} made"
+    for state in bundle.cache.states:
+        if state.sequence_axis is None:
+            return f"the {state.kind} state of its layer {state.layer} cannot be rolled back"
+    return None
+
+
+def find_speculation_obstacle(bundle: Bundle) -> str | None:
+    """Say why a step cannot take several tokens, give each the logits that it would get alone, and be rolled back."""
+    if obstacle := find_rollback_obstacle(bundle):
+        return obstacle
+    part = find_prefill_graph(bundle)
+    if not bundle.named(part, Role.PAST) and not bundle.named(bundle.decoder, Role.PAST):
+        return "it has no KV cache to roll back"
+    if surgery := _ONE_TOKEN_LAYOUTS.get(bundle.cache.layout):
+        return f"after {surgery} a decode step takes only one token"
+    if takes_one_token(bundle, part) or not bundle.named(part, Role.PAST):
+        return "its decode step takes only one token"
+    if not bundle.named(part, Role.LOGITS):
+        return "after last_token_logits() without optional=True it returns the logits of only one token"
     if bundle.spec.length_rules.rope_changes_after:
-        return False
-    # A quantizer may take its scale from all tokens of a step.
-    return not bundle.lossy and all(node.op_type not in _ACROSS_TOKENS for node in bundle[decoder].graph)
+        return "its RoPE frequencies change with the length, so draft tokens would affect those before them"
+    if bundle.lossy:
+        # A quantizer may take its scale from all tokens of a step.
+        return (
+            "after a lossy step a token's logits may depend on the others in its step (preview that step as the draft)"
+        )
+    if op_type := next((node.op_type for node in bundle[part].graph if node.op_type in _ACROSS_TOKENS), None):
+        return f"the tokens of one step may affect each other through its {op_type}"
+    return None
+
+
+def suits_prompt_lookup(bundle: Bundle) -> bool:
+    """Whether draft tokens cost so little that they are worth trying unasked: in one graph, with a shared buffer."""
+    is_cheap = bundle.cache.layout == CacheLayout.SHARED and not takes_one_token(bundle, bundle.decoder)
+    return is_cheap and find_speculation_obstacle(bundle) is None
 
 
 def find_attention_window(bundle: Bundle) -> int | None:

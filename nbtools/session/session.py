@@ -26,6 +26,7 @@ from nbtools.graph.view import View
 from nbtools.parity.result import Parity
 from nbtools.session.benchmark import Benchmark, benchmark
 from nbtools.session.breakage import Breakage, find_first_broken_step
+from nbtools.session.drafting import open_draft_model
 from nbtools.session.evaluating import evaluate
 from nbtools.session.inspection import Inspection, Inspector, attach_view
 from nbtools.session.optimizing import choose_optimizations
@@ -346,11 +347,15 @@ class Session(Displayable):
             inputs: A text, a chat, audio or an image, or a list of them. Leave it out to pass `input_ids=` instead.
                 For a model that reads both, a chat may hold images or audio, and a text takes `images=` or `audio=`.
             **kwargs: transformers' generation settings, such as `max_new_tokens` and `num_beams`. Each is honoured,
-                or refused by name.
+                or refused by name. For speculative decoding, `assistant_model` takes another session with the same
+                tokenizer, or a previewed lossy step of this one.
 
         Returns:
             A `Generation` with `.text` and `.sequences`, or for a model that generates audio a `Sound`.
         """
+        if self.task.generates_text and isinstance(draft := kwargs.get("assistant_model"), Session | Step):
+            source = draft if isinstance(draft, Step) else draft.bundle
+            kwargs["assistant_model"] = open_draft_model(source, draft._workspace, self.bundle)
         return self.task.generate(self._workspace.engines, self.bundle, inputs, kwargs)
 
     def generate_many(self, prompts: Any, *, max_new_tokens: Any, **kwargs: Any) -> Generations:

@@ -74,9 +74,20 @@ class TextGenerationTask(ExportedTask):
 
     def generate(self, engines: EngineCache, bundle: Bundle, inputs: Any, keywords: Keywords) -> Generation:
         generator = self._choose_generator(engines.get_single_file(bundle))
+        from nbtools.generation.speculation import split_speculation
+
+        speculation, keywords = split_speculation(generator, bundle, keywords)
         request = generator.request(bundle, inputs, keywords)
         _ensure_memory(engines, request, bundle)
-        return generator.run(generator.adapter(engines.get(bundle)), request)
+        adapter = generator.adapter(engines.get(bundle))
+        if speculation is None:
+            return generator.run(adapter, request)
+        speculation.accept_request(request)
+        if speculation.draft_model:
+            _ensure_memory(engines, request, speculation.draft_model.engine.bundle)
+        adapter.speculation = speculation
+        result = generator.run(adapter, request)
+        return replace(result, drafts=speculation.build_traces(generator.configs.tokenizer))
 
     def generate_many(self, engine: Engine, prompts: Any, max_new_tokens: Any, keywords: Keywords) -> Generations:
         preload("nbtools.generation.continuous_batching")

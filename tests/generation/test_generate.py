@@ -170,10 +170,10 @@ def test_a_rotary_model_runs_past_its_declared_length_like_pytorch():
         ({"inputs": "a", "output_attentions": True}, "output_attentions is not supported"),
         ({"inputs": "a", "cache_implementation": "static"}, "cache_implementation is not supported"),
         ({"inputs": "a", "penalty_alpha": 0.6, "top_k": 4}, "penalty_alpha is not supported"),
-        ({"inputs": "a", "assistant_model": object()}, "assistant_model is not supported"),
+        ({"inputs": "a", "assistant_model": object()}, "assistant_model cannot be a"),
         (
-            {"inputs": "a", "generation_config": transformers.GenerationConfig(prompt_lookup_num_tokens=3)},
-            "prompt_lookup",
+            {"inputs": "a", "generation_config": transformers.GenerationConfig(assistant_early_exit=3)},
+            "assistant_early_exit",
         ),
     ],
 )

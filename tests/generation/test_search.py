@@ -2,6 +2,7 @@
 
 import random
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -67,7 +68,10 @@ def test_awkward_settings_give_what_the_full_loop_gives(name, monkeypatch):
         ({"do_sample": True, "top_p": 0.9}, True),
         ({"output_scores": True}, False),
         ({"num_beams": 3, "do_sample": True}, False),
-        ({"max_time": 60.0}, False),
+        ({"max_time": 60.0}, True),
+        ({"stop_strings": "ab"}, True),
+        ({"streamer": transformers.TextIteratorStreamer(SimpleNamespace(decode=lambda ids: ""))}, True),
+        ({"num_beams": 3, "max_time": 60.0}, False),
         ({"use_cache": False}, False),
     ],
 )

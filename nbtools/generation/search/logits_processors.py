@@ -28,6 +28,28 @@ _BANS: dict[type, Callable[[Any], tuple[torch.Tensor, Callable[[int], bool]]]] =
     ),
 }
 
+# These keep nothing from one call to the next, so they may also see draft tokens that are then rejected.
+_STATELESS = {
+    *_BANS,
+    transformers.EncoderNoRepeatNGramLogitsProcessor,
+    transformers.EncoderRepetitionPenaltyLogitsProcessor,
+    transformers.EpsilonLogitsWarper,
+    transformers.EtaLogitsWarper,
+    transformers.ExponentialDecayLengthPenalty,
+    transformers.ForcedBOSTokenLogitsProcessor,
+    transformers.ForcedEOSTokenLogitsProcessor,
+    transformers.MinPLogitsWarper,
+    transformers.NoBadWordsLogitsProcessor,
+    transformers.NoRepeatNGramLogitsProcessor,
+    transformers.RepetitionPenaltyLogitsProcessor,
+    transformers.SequenceBiasLogitsProcessor,
+    transformers.TemperatureLogitsWarper,
+    transformers.TopKLogitsWarper,
+    transformers.TopPLogitsWarper,
+    transformers.TypicalLogitsWarper,
+    transformers.WhisperTimeStampLogitsProcessor,
+}
+
 
 class LogitsProcessors:
     """The logits processors and stopping criteria of one call.
@@ -41,6 +63,7 @@ class LogitsProcessors:
         self, processors: Sequence[LogitsProcessor], criteria: Sequence[StoppingCriteria], vocab_size: int
     ) -> None:
         self._processors = [_adapt_to_arrays(each, vocab_size) for each in processors]
+        self._originals, self._criteria, self._vocab_size = processors, criteria, vocab_size
         by_length = [each for each in criteria if type(each) is transformers.MaxLengthCriteria]
         by_eos = [each for each in criteria if type(each) is transformers.EosTokenCriteria]
         self._max_length = by_length[0].max_length if by_length else None
@@ -52,6 +75,18 @@ class LogitsProcessors:
         for processor in self._processors:
             scores = processor(token_ids, scores)
         return scores
+
+    def select_stateless(self) -> LogitsProcessors:
+        """Return the processors for a draft model. The others, such as the user's own, see only the final tokens."""
+        stateless = [each for each in self._originals if type(each) in _STATELESS]
+        return LogitsProcessors(stateless, self._criteria, self._vocab_size)
+
+    def find_finished_rows(self, token_ids: np.ndarray, scores: tuple[torch.Tensor, ...] | None) -> np.ndarray:
+        """Tell for each row whether any stopping criterion ends it here. `scores` are those that the call keeps."""
+        if self.stops_by_length_or_eos:
+            return self.should_stop(token_ids[:, -1], token_ids.shape[1])
+        criteria = transformers.StoppingCriteriaList(self._criteria)
+        return np.asarray(criteria(torch.from_numpy(token_ids), scores), bool)
 
     def should_stop(self, tokens: np.ndarray, length: int) -> np.ndarray:
         """Tell for each of `tokens` whether it ends its sequence, which has `length` tokens with it."""

@@ -10,7 +10,7 @@ _FIGURES = {
     "Benchmark": "timing:plot_benchmark",
     "Blame": "diagnosis:plot_blame",
     "Evaluation": "evaluation:plot_evaluation",
-    "Generation": "generation:plot_alignment",
+    "Generation": "generation:plot_generation",
     "Generations": "generation:plot_slots",
     "Location": "diagnosis:plot_location",
     "Parity": "parity:plot_parity",

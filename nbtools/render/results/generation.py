@@ -13,7 +13,7 @@ from nbtools.base.wording import format_count
 from nbtools.render.page import Audio, Block, Page, Table, Text, describes
 
 if TYPE_CHECKING:
-    from nbtools.generation.result import Generation, Generations, Sound
+    from nbtools.generation.result import DraftTrace, Generation, Generations, Sound
     from nbtools.parity.forward.audio import AudioComparison
 
 
@@ -47,10 +47,20 @@ def describe_generation(generation: Generation, inputs: Sequence[str] = ()) -> P
     header = list(columns) if len(columns) > 1 else [""]
     blocks: list[Block] = [Table(header, list(zip(*columns.values(), strict=True)))]
     blocks += warn_about_truncation(truncated, "text", "the token limit", _MORE_TOKENS)
+    if generation.drafts:
+        blocks.append(Text(summarize_drafts(generation.drafts), "quiet"))
     for segments in generation.segments or []:
         rows = [(f"{each.start:.2f} s", f"{each.end:.2f} s", each.text) for each in segments]
         blocks.append(Table(("From", "To", "Segment"), rows))
     return Page(f"Generated {format_count(len(generation.sequences), 'sequence')}", blocks)
+
+
+def summarize_drafts(traces: Sequence[DraftTrace]) -> str:
+    """Say how many of the new tokens speculative decoding drafted rightly, and how many it got wrong."""
+    accepted = sum(int(trace.accepted.sum()) for trace in traces)
+    checked = sum(token is not None for trace in traces for token in trace.draft_tokens)
+    tokens = format_count(sum(len(trace.tokens) for trace in traces), "new token")
+    return f"{tokens}. Draft tokens: {accepted:,} accepted, {checked - accepted:,} rejected."
 
 
 @describes("Generations")
