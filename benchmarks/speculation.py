@@ -41,7 +41,9 @@ def run(rounds: int) -> None:
         for worker in workers.values():
             # Not timed: it quantizes the draft, and loads the graphs.
             worker.run(Task(tasks[0].source, 4, 1))
-        outcomes = [alternate({name: partial(each.run, task) for name, each in workers.items()}, rounds) for task in tasks]
+        outcomes = [
+            alternate({name: partial(each.run, task) for name, each in workers.items()}, rounds) for task in tasks
+        ]
     rows, totals = [], dict.fromkeys(TOOLS, np.zeros(rounds))
     for question, task, tokens, found in zip(QUESTIONS, tasks, expected, outcomes, strict=True):
         times = {name: np.array([1000 * outcome.seconds for outcome in found[name]]) for name in TOOLS}

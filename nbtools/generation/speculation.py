@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 _MODEL, _LOOKUP = "assistant_model", "prompt_lookup_num_tokens"
 _MAX_DRAFT_TOKENS = 1024
-_DEFAULT_DRAFT_TOKENS = 15
+_DEFAULT_DRAFT_TOKENS = 11
 _DEFAULT_NGRAM_SIZE = 2
 _SCHEDULES = ("constant", "heuristic", "heuristic_transient")
 
