@@ -21,6 +21,7 @@ RECIPE = "recipe.json"
 MANIFEST = "nbtools.json"
 
 _LONGEST_SHOWN = 10_000
+_MAX_NAMES, _FIRST_NAMES = 6, 2
 
 
 def _format_parameter(value: Any) -> str:
@@ -29,6 +30,13 @@ def _format_parameter(value: Any) -> str:
         return f"<{value['dtype']}{value['shape']}>"
     text = repr(value)
     return text if len(text) <= _LONGEST_SHOWN else f"{text[:80]}..."
+
+
+def _abbreviate_names(value: Any) -> str:
+    """Also abbreviate a long list of modules."""
+    if isinstance(value, list) and len(value) > _MAX_NAMES and all(isinstance(each, str) for each in value):
+        return f"[{', '.join(map(repr, value[:_FIRST_NAMES]))} and {len(value) - _FIRST_NAMES} more]"
+    return _format_parameter(value)
 
 
 @dataclass(frozen=True)
@@ -47,7 +55,15 @@ class RecipeStep:
     needs_calibration: bool = False
 
     def __str__(self) -> str:
-        arguments = [f"{name}={_format_parameter(value)}" for name, value in self.parameters.items()]
+        """The step for a title or a line of a table."""
+        return self._format(_abbreviate_names)
+
+    def format_in_full(self) -> str:
+        """Write the step with every module that it names."""
+        return self._format(_format_parameter)
+
+    def _format(self, format_value: Callable[[Any], str]) -> str:
+        arguments = [f"{name}={format_value(value)}" for name, value in self.parameters.items()]
         return f"{self.surgery}({', '.join(arguments + ['calibration=...'] * self.needs_calibration)})"
 
     @model_serializer(mode="wrap")

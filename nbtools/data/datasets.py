@@ -41,6 +41,7 @@ _SUFFIXES = {
 _UNREADABLE_SUFFIXES = {"image": (".heic", ".heif"), "audio": (".m4a", ".aac", ".wma", ".webm"), "text": ()}
 _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".json", ".docx", ".rtf", ".pdf", ".zip", ".gz")
 _NOUNS = {"text": "text", "image": "images", "audio": "audio", None: "dicts of arrays, by input name"}
+_HEADER_ADVICE = "Make the first row a header that calls the inputs 'text' or 'file_name', and the labels 'label'."
 _METADATA_STEMS = ("metadata", "labels")
 _EXAMPLES_PER_MEMORY_CHECK = 64
 _MEMORY_RESERVE = 2**28
@@ -49,8 +50,24 @@ _MEMORY_RESERVE = 2**28
 class Dataset(NamedTuple):
     """Examples in the form that `s.parity` takes, and the labels that their file or folder gave them."""
 
-    examples: list[Any]
+    examples: Sequence[Any]
     labels: list[str] | None = None
+
+
+class _LazyExamples(Sequence[Any]):
+    """A data set that decodes an example when it is indexed. It is read anew on each pass, and never held whole."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, index: Any) -> Any:
+        if index >= len(self):
+            raise IndexError(index)
+        with explain_errors(f"Example {index} cannot be read", "Mend it, or leave it out."):
+            return self._source[index]
 
 
 class ClassNames(list[str]):
@@ -65,7 +82,7 @@ def load_examples(data: Any, kind: str | None, name: str = "data") -> list[Any]:
         kind: The task's `input_kind`. A dict of arrays passes for every kind.
         name: What errors call the argument, such as `calibration`.
     """
-    return load_dataset(data, kind, name).examples
+    return list(load_dataset(data, kind, name).examples)
 
 
 def load_dataset(data: Any, kind: str | None, name: str = "data") -> Dataset:
@@ -75,12 +92,13 @@ def load_dataset(data: Any, kind: str | None, name: str = "data") -> Dataset:
     dataset = data if isinstance(data, Dataset) else Dataset(collect_examples(data, name))
     if not dataset.examples:
         raise Error(f"{name} is empty. Give it some {_NOUNS[kind]}; a generator can be read only once.")
-    examples = []
+    examples, is_lazy = [], isinstance(dataset.examples, _LazyExamples)
     for index, example in enumerate(dataset.examples):
-        if index % 1000 == 999:
+        if index % 1000 == 999 or is_lazy:
             progress.report(f"Checking example {index + 1:,} of {len(dataset.examples):,}")
-        examples.append(_validate_example(example, kind, f"Example {index} of {name}"))
-    return Dataset(examples, dataset.labels)
+        checked = _validate_example(example, kind, f"Example {index} of {name}")
+        examples += [] if is_lazy else [checked]
+    return dataset if is_lazy else Dataset(examples, dataset.labels)
 
 
 def load_any_dataset(
@@ -91,7 +109,7 @@ def load_any_dataset(
     if label_column is not None and not is_path:
         raise Error(f"labels must be a list with one label for each example, not the text {label_column!r:.40}.")
     if not is_path and not isinstance(data, Dataset):
-        data = Dataset(collect_examples(data, "data"))
+        data = Dataset(_LazyExamples(data) if _decodes_on_demand(data) else collect_examples(data, "data"))
 
     def load(kind: str | None) -> tuple[Dataset, str | None]:
         return load_dataset(read_dataset(data, kind, label_column=label_column) if is_path else data, kind), kind
@@ -103,6 +121,17 @@ def load_any_dataset(
             with suppress(Error):
                 return load(kind)
         raise
+
+
+def _decodes_on_demand(data: Any) -> bool:
+    """Whether `data` is indexed by position and gives images or arrays, as a column of a `datasets.Dataset` does."""
+    is_other = isinstance(data, list | tuple | Mapping) or any(
+        hasattr(data, each) for each in ("shape", "column_names")
+    )
+    with suppress(Exception):
+        if not is_other and 0 < len(data) <= MAX_EXAMPLES:
+            return isinstance(first := data[0], Image.Image | np.ndarray | Mapping) and not _is_message(first)
+    return False
 
 
 def read_dataset(
@@ -168,6 +197,8 @@ def _resolve_path(listing: Path, name: str) -> Path:
 
 
 def _read_columns(table: Table, kind: str | None, input_column: str | None, label_column: str | None) -> Dataset:
+    if not input_column and (not table.has_header() or any(map(_find_file_kind, table.header))):
+        raise Error(f"{table.path} seems to have no header: its first row is {table.header!r:.200}. {_HEADER_ADVICE}")
     labels = table.require_column(label_column) if label_column else table.find_column(LABEL_COLUMNS)
     inputs = table.require_column(input_column) if input_column else _find_inputs(table, kind, labels)
     cells = table.get_column(inputs)
@@ -198,19 +229,19 @@ def _find_inputs(table: Table, kind: str | None, labels: int | None) -> int:
         return named
     if len(others) == 1 and labels is not None:
         return others[0]
-    # With two unknown names, the labels are the column that repeats a few values. Its header is not among them.
+    # With two unknown names, the labels are the column that repeats a few values.
     classes = [index for index in others if _holds_classes(table, index)]
     if len(others) == 2 and len(classes) == 1:
         return next(index for index in others if index not in classes)
     raise Error(
         f"It is not clear which column of {table.path} holds the inputs: its first row is {table.header!r:.200}. "
-        "Make the first row a header that calls them 'text' or 'file_name', and the labels 'label'."
+        f"{_HEADER_ADVICE}"
     )
 
 
 def _holds_classes(table: Table, index: int) -> bool:
     cells = table.get_column(index)
-    return table.header[index] not in cells and len(set(cells)) <= len(cells) / 2
+    return len(set(cells)) <= len(cells) / 2
 
 
 def _find_labels(table: Table, inputs: int, holds_files: bool) -> list[str] | None:

@@ -72,6 +72,14 @@ class Table:
             raise unknown_name_error(f"column of {self.path}:", name, self.header)
         return index
 
+    def has_header(self) -> bool:
+        """Tell names from a first row of data, which has a number or a value that comes again in its column."""
+        known = sum(_normalize_name(name) in (*TEXT_COLUMNS, *FILE_COLUMNS, *LABEL_COLUMNS) for name in self.header)
+        if known >= min(2, len(self.header)):
+            return True
+        has_number = not known and any(re.fullmatch(r"-?\d+(\.\d+)?", name) for name in self.header)
+        return not has_number and not any(name and name in self.get_column(at) for at, name in enumerate(self.header))
+
     def list_data_columns(self) -> list[int]:
         """The columns that are neither empty nor an index."""
         named = [index for index, name in enumerate(self.header) if not _INDEX_COLUMN.fullmatch(_normalize_name(name))]

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from nbtools.base import progress
 from nbtools.base.errors import Error
+from nbtools.data.batches import add_batch_axis, list_input_shapes, validate_shapes
 from nbtools.data.dummy_inputs import collect_arrays
 from nbtools.evaluation.evaluator import Batch, Evaluator, name_examples
 from nbtools.evaluation.job import Job, Side
@@ -31,7 +34,12 @@ class FileEvaluator(Evaluator):
         if len(others := reference.engine.bundle) != 1:
             raise Error(f"The reference has {len(others)} graphs. Pass one of them: {', '.join(others)}.")
         (self._model,), (self._other,) = job.bundle.values(), others.values()
+        self._shapes = list_input_shapes([self._model])
         first = next(self.prepare_batches())
+        for index in range(1, len(job.examples)):
+            progress.report(f"checking example {index + 1:,} of {len(job.examples):,}")
+            with name_examples([index]):
+                self._collect_arrays(job.examples[index])
         with name_examples(first.indices):
             outputs = self.run(first, graphs)
         classifier = self._choose_classifier(outputs)
@@ -53,10 +61,15 @@ class FileEvaluator(Evaluator):
         self.job.refuse_labels("none of its outputs holds a score for each class")
         return None
 
+    def _collect_arrays(self, example: Any) -> dict[str, Any]:
+        arrays = add_batch_axis(collect_arrays(example, {}), self._shapes)
+        validate_shapes(arrays, self._shapes)
+        return arrays
+
     def prepare_batches(self) -> Iterator[Batch]:
         for index, example in enumerate(self.job.examples):
             with name_examples([index]):
-                test_case = FileCase.of(self._model, self._other, collect_arrays(example, {}))
+                test_case = FileCase.of(self._model, self._other, self._collect_arrays(example))
                 # An input that may be empty, as a KV cache, needs no data.
                 dummies = (name for name, each in test_case.feeds.items() if np.size(each))
                 if missing := [name for name in dummies if name not in test_case.given]:

@@ -13,8 +13,9 @@ import numpy as np
 from nbtools.base import progress
 from nbtools.base.errors import Error, explain_errors
 from nbtools.base.wording import format_count
+from nbtools.data.batches import add_batch_axis
 from nbtools.data.detections import align_queries
-from nbtools.data.inputs import LONGEST_SOURCE, as_array
+from nbtools.data.inputs import LONGEST_SOURCE
 from nbtools.data.sentence_processor import SentenceProcessor
 from nbtools.data.text import parse_token_id_rows
 from nbtools.evaluation import scorers
@@ -58,9 +59,9 @@ class ForwardEvaluator(Evaluator):
         self.answer = self._scorers[0].answer
         if not self._splits_batches:
             job.refuse_batches("This kind of model is evaluated one example at a time.")
-        if not all(self._is_text(each) or not self._holds_arrays(each) for each in job.examples):
+        if job.batch_size > 1 and any(map(self._holds_arrays, job.examples)):
             job.refuse_batches("A dict of arrays, or a row of ids, runs as the batch that it is.")
-        self._check_texts(outputs)
+        self._check_examples(outputs)
 
     def _choose_scorers(self, test_case: ForwardCase, outputs: Outputs) -> list[Scorer]:
         job, exhibit, logits = self.job, test_case.exhibit(outputs, outputs), outputs.get("logits")
@@ -112,8 +113,8 @@ class ForwardEvaluator(Evaluator):
             return bool(getattr(self._configs.model, "problem_type", "") == "multi_label_classification")
         return False
 
-    def _check_texts(self, outputs: Outputs) -> None:
-        """Find the texts that are too long, and those whose labels do not fit, before any of them runs."""
+    def _check_examples(self, outputs: Outputs) -> None:
+        """Find the texts that are too long, and the arrays and labels that do not fit, before any of them runs."""
         job, scorer, too_long = self.job, self._scorers[0], 0
         is_per_token = np.ndim(outputs.get("logits", 0)) == 3
         self._uses_windows = is_per_token and self._are_texts and job.labels is None
@@ -125,6 +126,8 @@ class ForwardEvaluator(Evaluator):
                 with name_examples([index]):
                     length = self._tokenize([example], truncation=False)["input_ids"].shape[1]
                 too_long += length > self._max_length and not (self._uses_windows and isinstance(example, str))
+            elif self._holds_arrays(example):
+                self._prepare([(index, example)])
             is_counted = length if is_per_token else not self._holds_arrays(example)
             if type(scorer) is ClassScorer and is_counted:
                 scorer.check_count(index, min(length, self._max_length) if is_per_token else 1)
@@ -183,20 +186,17 @@ class ForwardEvaluator(Evaluator):
                 if isinstance(self._configs.processor, SentenceProcessor):
                     keywords = {name: each for name, each in keywords.items() if name not in ("prompt", "prompt_name")}
             elif isinstance(examples[0], Mapping) and self._holds_arrays(examples[0]):
-                inputs = self._add_batch_axis(examples[0])
+                inputs = self._complete_arrays(examples[0])
             elif self._are_texts and (rows := parse_token_id_rows(examples[0])):
                 inputs = {"input_ids": rows}
             return Batch(indices, self._build_case(inputs, keywords))
 
-    def _add_batch_axis(self, example: Mapping[str, Any]) -> dict[str, Any]:
-        """Complete a row of a preprocessed data set, whose arrays lack their first axis."""
+    def _complete_arrays(self, example: Mapping[str, Any]) -> dict[str, Any]:
         if not example.keys() & self._spec.inputs.keys():
             raise Error(
                 f"It has {list(example)!r:.100}, and the model takes {', '.join(self._spec.inputs)}. Give those."
             )
-        arrays = {name: as_array(name, each) for name, each in example.items() if name in self._spec.inputs}
-        is_row = all(each.ndim == len(self._spec.inputs[name].shape) - 1 for name, each in arrays.items())
-        return {**example, **{name: each[None] for name, each in arrays.items() if is_row}}
+        return add_batch_axis(example, {name: each.shape for name, each in self._spec.inputs.items()})
 
     def run(self, batch: Batch, side: Side) -> Outputs:
         test_case: ForwardCase = copy.copy(batch.inputs)

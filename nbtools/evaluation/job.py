@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -33,7 +33,7 @@ class Job:
     """One call of `evaluate`: its checked arguments, and a few numbers for each example that has run."""
 
     bundle: Bundle
-    examples: list[Any]
+    examples: Sequence[Any]
     kind: str | None
     """Which of the kinds that the model takes the examples are."""
     labels: list[Any] | None

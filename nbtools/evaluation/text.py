@@ -185,10 +185,11 @@ class GenerationEvaluator(Evaluator):
             job.refuse_labels("it came with no tokenizer")
         self._rates = ErrorRates(job) if not self._has_kl or (job.labels and not self._reads_text) else None
         self._targets = self._tokenize_targets(validate_texts(job.labels)) if job.labels and self._reads_text else None
-        self._pieces = [self._split(index, each, split_text) for index, each in enumerate(job.examples)]
+        texts = enumerate(job.examples if self._reads_text else ())
+        self._windows = {index: self._split(index, each, split_text) for index, each in texts if isinstance(each, str)}
         self._cut: set[int] = set()
         with name_examples([0]):
-            self._build_request(self._pieces[0][0], graphs)
+            self._build_request(self._list_pieces(0)[0], graphs)
 
     def _tokenize_targets(self, labels: list[str]) -> list[np.ndarray]:
         tokenizer, longest = self._generator.configs.tokenizer, find_max_length(self.job.bundle.inside, _WINDOW)
@@ -202,10 +203,11 @@ class GenerationEvaluator(Evaluator):
                 raise Error(f"The label of example {index} has more than the decoder's {longest:,} tokens. Shorten it.")
         return targets
 
-    def _split(self, index: int, example: Any, split_text: Callable[..., Iterable[str]]) -> list[Any]:
+    def _list_pieces(self, index: int) -> list[Any]:
+        return self._windows.get(index) or [self.job.examples[index]]
+
+    def _split(self, index: int, example: str, split_text: Callable[..., Iterable[str]]) -> list[str]:
         """Cut a text that is too long for the encoder into windows. With a label, that is refused."""
-        if not (self._reads_text and isinstance(example, str)):
-            return [example]
         tokenizer = self._generator.configs.tokenizer
         longest = find_max_source_length(self.job.bundle.inside, LONGEST_SOURCE)
         with name_examples([index]):
@@ -242,8 +244,8 @@ class GenerationEvaluator(Evaluator):
         return generator, request
 
     def prepare_batches(self) -> Iterator[Batch]:
-        for index, pieces in enumerate(self._pieces):
-            for piece in pieces:
+        for index in range(len(self.job.examples)):
+            for piece in self._list_pieces(index):
                 with name_examples([index]):
                     own = self._build_request(piece, self._graphs)
                 yield Batch([index], (piece, *own))
@@ -290,7 +292,7 @@ class GenerationEvaluator(Evaluator):
             job.notes.append(f"The KL is a mean over the tokens of {along}.")
         if self._media_keyword:
             job.notes.append(f"The prompt was 'Describe this {job.kind}.'")
-        if split := sum(len(pieces) > 1 for pieces in self._pieces):
+        if split := sum(len(pieces) > 1 for pieces in self._windows.values()):
             job.notes.append(f"{format_count(split, 'text')} had too many tokens for the encoder, and ran in windows.")
         if self._cut:
             job.warn(

@@ -13,11 +13,11 @@ from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.storage.loading import load_bundle, open_graphs
 from nbtools.bundle.storage.manifest import find_manifest
+from nbtools.data.batches import list_input_shapes, split_batch
 from nbtools.evaluation.evaluator import run_evaluation
 from nbtools.evaluation.job import Job, Side
 from nbtools.evaluation.labels import collect_labels
 from nbtools.evaluation.result import Evaluation
-from nbtools.graph.values import dims_of
 from nbtools.runtime.engine import Engine
 from nbtools.session.workspace import Workspace
 from nbtools.tasks import find_task_type
@@ -60,21 +60,13 @@ def evaluate(
 
 def _split_rows(data: Any, bundle: Bundle) -> Any:
     """Make an example of each row of one large batch, such as a tokenizer's output for all the texts."""
-    if not isinstance(data, Mapping) or not all(map(_has_rows, data.values())):
+    if not isinstance(data, Mapping):
         return data
-    inputs = (value for model in bundle.values() for value in model.graph.inputs if value.name in data)
-    # A plain file with a fixed first axis takes no single rows.
-    is_fixed = any(isinstance(size, int) and size > 1 for value in inputs for size in (dims_of(value) or [])[:1])
-    counts = set(map(len, data.values()))
-    if len(counts) != 1 or (is_fixed and not bundle.spec.is_exported):
-        return data
-    return [{name: each[row : row + 1] for name, each in data.items()} for row in range(counts.pop())]
-
-
-def _has_rows(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return bool(value) and (isinstance(value[0], list | tuple) or getattr(value[0], "ndim", 0) > 0)
-    return getattr(value, "ndim", 0) > 1
+    shapes = list_input_shapes(bundle.values())
+    if bundle.spec.is_exported:
+        # An export pads a single row to its fixed batch size.
+        shapes = {name: [None, *dims[1:]] if dims else dims for name, dims in shapes.items()}
+    return split_batch(data, shapes)
 
 
 def _find_reference_graphs(workspace: Workspace, states: Sequence[Bundle], reference: Any) -> Side | None:

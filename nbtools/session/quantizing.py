@@ -47,13 +47,13 @@ def quantize_to_budget(workspace: Workspace, bundle: Bundle, max_kl: Any, max_by
     budget = Budget(None if max_kl is None else validate_max_kl(max_kl), _validate_max_bytes(max_bytes))
     examples = read_calibration(calibration)
     task, before = workspace.task_of(bundle), restore_names(bundle.inside)
-    options = workspace.engines.runtime_options
+    options, single_file = workspace.engines.runtime_options, bundle if bundle.search else None
     with progress.task("Quantizing"), reusing_results():
         if examples is not None:
             # Data that does not fit is refused before any other work.
             prepare_data(before, examples)
         is_static = _needs_static_quantization(before, examples)
-        block_sizes = () if is_static else _list_block_sizes(before, budget)
+        block_sizes = () if is_static else _list_block_sizes(single_file or before, budget)
         data = prepare_data(before, examples)
         used, held_out = data.split() if data else (None, None)
         engine = Engine(before, options)
@@ -71,9 +71,9 @@ def quantize_to_budget(workspace: Workspace, bundle: Bundle, max_kl: Any, max_by
         candidates = [quantize_weights(bits=4, block_size=size, method="gptq", **given) for size in block_sizes]
         if is_static:
             candidates = [quantize_static(**given)]
-            if budget.max_bytes and not budget.fits(smallest := _count_bytes(candidates[0], before)):
+            if budget.max_bytes and not budget.fits(smallest := _count_bytes(candidates[0], single_file or before)):
                 raise _too_small_error(budget.max_bytes, smallest)
-        search = BudgetSearch(before, options, budget, build_ranking_set, check, checked_on)
+        search = BudgetSearch(before, single_file, options, budget, build_ranking_set, check, checked_on)
         found = search.run(candidates, None if is_static else quantize_weights(bits=8))
         return Step(found.surgery, bundle, workspace, found)
 
@@ -136,7 +136,7 @@ def _build_held_out(
         words.append("your data" if is_users else "the model's own text")
     if data is None or (adds_built_in and task.input_kind == "text"):
         sets.append(task.build_evaluation_set(engine, None))
-        words.append("built-in text" if task.input_kind == "text" else "built-in samples")
+        words.append({"text": "built-in text", None: "dummy inputs"}.get(task.input_kind, "built-in samples"))
     counts = (format_count(sum(each.counts), f"held-out {each.unit}") for each in sets)
     described = " and ".join(f"{count} of {source}" for count, source in zip(counts, words, strict=True))
     return sets, f"the worse of {described}" if len(sets) > 1 else described

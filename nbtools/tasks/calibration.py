@@ -16,6 +16,7 @@ from nbtools.base.memory import check_memory
 from nbtools.base.wording import format_count
 from nbtools.bundle.bundle import Bundle
 from nbtools.data.audio import load_recordings
+from nbtools.data.batches import Shapes, split_batch
 from nbtools.data.datasets import collect_examples, load_examples
 from nbtools.data.inputs import as_array, validate_attention_mask
 from nbtools.runtime.calibration import CalibrationSet, Run
@@ -32,6 +33,8 @@ MIN_EXAMPLES = 4
 MIN_SECONDS = 10
 
 _NAME = "calibration"
+# One batch is split, so that some of it can be held out and no run is too large.
+_MAX_PARTS = 256
 _SAMPLING_RATE = 16_000
 # A text is first cut by its characters, so that a whole book is never tokenized at once.
 _MAX_CHARACTERS = 100_000
@@ -69,9 +72,13 @@ class Example:
         return [each for each in self.arrays.values() if isinstance(each, np.ndarray)]
 
 
-def prepare_examples(data: Any, kinds: Sequence[str | None], prepare: Callable[[Any], list[Example]]) -> list[Example]:
+def prepare_examples(
+    data: Any, kinds: Sequence[str | None], shapes: Shapes, prepare: Callable[[Any], list[Example]]
+) -> list[Example]:
     """Check that `data` is enough and of one of the model's `kinds`, and preprocess each example with `prepare`."""
     given = collect_examples(data, _NAME)
+    if len(given) == 1 and isinstance(given[0], Mapping):
+        given = split_batch(given[0], shapes, _MAX_PARTS)
     others = [len(kinds) > 1 and has_kind(each, kinds[1]) for each in given]
     if not given or not all(others):
         checked = iter(load_examples([e for e, other in zip(given, others, strict=True) if not other], kinds[0], _NAME))

@@ -15,6 +15,7 @@ from nbtools.base.errors import Error
 from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import FixedShapes, ModelSpec
+from nbtools.data.batches import add_batch_axis
 from nbtools.data.dummy_inputs import draw_dummy_inputs
 from nbtools.data.samples import RANKING_TEXTS
 from nbtools.data.text import parse_token_id_rows, tokenize
@@ -178,6 +179,7 @@ class ForwardTask(ExportedTask):
     def _prepare_example(self, bundle: Bundle, example: Any) -> list[Example]:
         spec, pieces = bundle.forward_spec, [example]
         if isinstance(example, Mapping) and example.keys() & spec.inputs.keys():
+            example = add_batch_axis(example, {name: each.shape for name, each in spec.inputs.items()})
             # With fixed shapes, the user's own padding may be the only kind that the graphs accept.
             pieces = [example] if spec.fixed else split_padded_batch(example)
         elif self.input_kind == "text" and (rows := parse_token_id_rows(example)) is not None:

@@ -16,6 +16,7 @@ from nbtools.base.arguments import validate_max_kl
 from nbtools.base.errors import Error
 from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
+from nbtools.data.batches import add_batch_axis, list_input_shapes, validate_shapes
 from nbtools.data.dummy_inputs import collect_arrays, make_dummy_feeds
 from nbtools.data.text import is_text
 from nbtools.evaluation.evaluator import Evaluator
@@ -23,7 +24,6 @@ from nbtools.evaluation.files import FileEvaluator
 from nbtools.evaluation.job import Job, Side
 from nbtools.graph.analysis.precision import differs_in_precision, has_reduced_precision
 from nbtools.graph.provenance import EXTRACTED
-from nbtools.graph.values import dims_of, name_of
 from nbtools.parity import files
 from nbtools.parity.cases.files import find_table_sizes
 from nbtools.parity.checker import ParityChecker, Samples
@@ -214,12 +214,15 @@ class OnnxFileTask(Task):
     def _prepare_example(self, bundle: Bundle, example: Any) -> list[Example]:
         """Only an input that may be empty, as a KV cache, is filled in. Dummy values would spoil the statistics."""
         ((part, model),) = bundle.items()
-        given = collect_arrays(example, {})
+        shapes = list_input_shapes([model])
+        given = add_batch_axis(collect_arrays(example, {}), shapes)
         with suppress(Error):
             given |= {name: each for name, each in make_dummy_feeds(model.graph, given).items() if not each.size}
         feeds = build_feeds(model.graph, given)
-        for value in (value for value in model.graph.inputs if isinstance(feeds.get(name_of(value)), np.ndarray)):
-            _validate_calibration_array(name_of(value), feeds[name_of(value)], dims_of(value))
+        validate_shapes(feeds, shapes)
+        for name, array in feeds.items():
+            if isinstance(array, np.ndarray):
+                _require_finite(name, array)
         return [Example(feeds, partial(_run_part, part=part, feeds=feeds))]
 
     def _prepare_built_in_examples(self, bundle: Bundle) -> list[Example]:
@@ -232,10 +235,7 @@ class OnnxFileTask(Task):
             _run_part(engine, part, make_dummy_feeds(model.graph, {}))
 
 
-def _validate_calibration_array(name: str, array: np.ndarray, dims: Sequence[int | str | None] | None) -> None:
-    sizes = zip(dims or [], array.shape, strict=False)
-    if dims is not None and (len(dims) != array.ndim or any(isinstance(a, int) and 0 <= a != b for a, b in sizes)):
-        raise Error(f"{name} has the shape {list(array.shape)}, and the graph takes {list(dims)}. Reshape it.")
+def _require_finite(name: str, array: np.ndarray) -> None:
     if array.dtype.kind == "f" and (np.isnan(array).any() or ("mask" not in name and np.isinf(array).any())):
         raise Error(f"{name} holds NaN or infinity. Leave that example out.")
 

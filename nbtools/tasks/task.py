@@ -15,6 +15,7 @@ from nbtools.base.errors import Error
 from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import ModelSpec
+from nbtools.data.batches import list_input_shapes
 from nbtools.data.datasets import Dataset, load_any_dataset
 from nbtools.data.text import is_batch
 from nbtools.evaluation.evaluator import Evaluator
@@ -238,27 +239,18 @@ class Task(ABC):
         Data that is empty, too little or of the wrong kind is refused before any graph runs. The set also fits a later
         state of the model with the same inputs.
         """
-        if isinstance(examples, CalibrationSet):
-            return examples
         bundle = restore_names(bundle.inside)
         with progress.task("Preparing the calibration data"):
             if examples is None:
                 prepared = self._prepare_built_in_examples(bundle)
             else:
-                prepared = prepare_examples(examples, self._example_kinds, partial(self._prepare_example, bundle))
+                prepare = partial(self._prepare_example, bundle)
+                prepared = prepare_examples(examples, self._example_kinds, list_input_shapes(bundle.values()), prepare)
             return build_calibration_set(bundle, prepared, is_built_in=examples is None)
 
     def generate_calibration(self, bundle: Bundle) -> CalibrationSet | None:
         """Let the model write its own calibration data, the same on every call. `None` if it cannot."""
         return None
-
-    def run_calibration(self, engine: Engine, examples: Any) -> None:
-        """Run the graphs on each example in turn, without padding, so that `engine` sees their activations.
-
-        `examples` is the user's data, `None` for the built-in samples, or what `prepare_calibration` returned.
-        """
-        with progress.task("Calibrating"):
-            self.prepare_calibration(engine.bundle, examples).run(engine)
 
     @property
     def _example_kinds(self) -> list[InputKind | None]:

@@ -143,11 +143,15 @@ def test_other_tools_forms_are_dequantized_too(node, scale_shape):
 def test_flops_are_counted_at_the_real_shapes(node, shapes, flops):
     feeds = dict(zip("abc", (normal(*shape) for shape in shapes), strict=False))
     inputs = ", ".join(f"float[] {name}" for name in feeds)
-    overlay = open_session(parse(f"g ({inputs}) => (float[] y) {{ y = {node} }}")).inspect(feeds).compute_overlay("flops")
+    overlay = (
+        open_session(parse(f"g ({inputs}) => (float[] y) {{ y = {node} }}")).inspect(feeds).compute_overlay("flops")
+    )
     assert list(overlay.by_node.values()) == [flops]
 
 
-@pytest.mark.parametrize("surgery", [S.quantize_dynamic(exclude=[]), S.quantize_weights(bits=4)], ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    "surgery", [S.quantize_dynamic(exclude=[]), S.quantize_weights(bits=4)], ids=lambda each: each.name
+)
 def test_a_quantized_product_counts_as_the_one_that_it_replaces(surgery):
     session = open_session(parse("g (float[n, 96] x) => (float[n, 64] y) { y = MatMul(x, w) }", w=normal(96, 64)))
     session.apply(surgery)

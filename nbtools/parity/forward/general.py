@@ -10,7 +10,7 @@ import numpy as np
 from nbtools.base.errors import Error
 from nbtools.base.wording import format_count
 from nbtools.data.inputs import Arrays
-from nbtools.data.metrics import kl_divergence, softmax
+from nbtools.data.metrics import cosine_distance, kl_divergence, softmax
 from nbtools.parity.forward.case import ForwardCase
 from nbtools.parity.forward.embeddings import compare_similarities
 from nbtools.parity.forward.naming import name_inputs
@@ -80,7 +80,8 @@ class GeneralCase(ForwardCase):
         largest = np.abs(theirs - ours).max()
         return Scores(
             summary=f"Over {format_count(len(inputs), 'input')}, the score is at most {largest:.2g} off.",
-            harm=as_embeddings.harm,
+            # The cosine of one score with another would compare only their signs.
+            harm=cosine_distance(theirs.ravel(), ours.ravel()),
             measure=as_embeddings.measure,
             inputs=inputs,
             expected=theirs.ravel().tolist(),

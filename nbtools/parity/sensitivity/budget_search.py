@@ -6,8 +6,9 @@ modules that gain the most for their bytes are raised first. The curve and the r
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from nbtools.base import progress
@@ -98,13 +99,15 @@ class BudgetSearch:
     """Finds the best mixture for one model and budget.
 
     Attributes:
-        before: The model to quantize.
+        before: The graphs to quantize.
+        single_file: The graph around them that holds the whole search, if there is one. Its constants count too.
         build_ranking_set: Builds the inputs on which the modules' sensitivity is measured.
         held_out: Measures a candidate on inputs that neither the calibration nor the ranking saw.
         checked_on: Those inputs, in words.
     """
 
     before: Bundle
+    single_file: Bundle | None
     runtime_options: RuntimeOptions
     budget: Budget
     build_ranking_set: Callable[[], EvaluationSet]
@@ -114,7 +117,11 @@ class BudgetSearch:
     def run(self, candidates: Sequence[Surgery], gentlest: Surgery | None) -> Search:
         """`candidates` treat all modules alike, and each is smaller than the one before. `gentlest` ends the curve."""
         surgery, *smaller = candidates
-        after = perform(surgery, self.before).bundle
+        outcome = perform(surgery, self.before)
+        if not outcome.matched:
+            reason = Counter(skip.reason for skip in outcome.skipped).most_common(1)[0][0]
+            raise Error(f"No layer of this model can be quantized. For most, {reason}. If a step did that, undo it.")
+        after = outcome.bundle
         if self.budget.max_kl is None or not (point := self._measure(after)).kl <= AIM * self.budget.max_kl:
             return self._mix_precisions(surgery, after)
         # No module has to be spared, so the only gain that is left lies in a coarser format.
@@ -149,9 +156,12 @@ class BudgetSearch:
             mixture = repairer.find_most_accurate(room)
             surgery = repairer.build_surgery(mixture)
             bundle = perform(surgery, self.before).bundle
-            if (excess := weight_bytes(bundle) - limit) <= 0 or not mixture.nbytes:
+            if (excess := self._count_bytes(surgery, weight_bytes(bundle)) - limit) <= 0 or not mixture.nbytes:
                 return surgery, bundle
             room = mixture.nbytes - excess
+
+    def _count_bytes(self, surgery: Surgery, inner_bytes: int) -> int:
+        return inner_bytes if self.single_file is None else weight_bytes(perform(surgery, self.single_file).bundle)
 
     def _measure(self, bundle: Bundle) -> Point:
         with progress.combine_progress("checking on the held-out data"):
@@ -159,11 +169,13 @@ class BudgetSearch:
 
     def _conclude(self, surgery: Surgery, chosen: Point, curve: Sequence[Point]) -> Search:
         budget, measure = self.budget, self.held_out.measure
+        around = self._count_bytes(surgery, chosen.nbytes) - chosen.nbytes
+        chosen, *curve = (replace(each, nbytes=each.nbytes + around) for each in (chosen, *curve))
         if not budget.fits(chosen.nbytes):
             raise Error(
                 f"The two budgets cannot both be met: a {measure} within {budget.max_kl:g} takes "
                 f"{format_bytes(chosen.nbytes)}. Raise max_kl or max_bytes, or give only one. The session is unchanged."
             )
         points = sorted({each.nbytes: each for each in (*curve, chosen)}.values(), key=lambda each: each.nbytes)
-        sizes = chosen.nbytes, weight_bytes(self.before)
+        sizes = chosen.nbytes, weight_bytes(self.single_file or self.before)
         return Search(surgery, chosen.kl, *sizes, points, budget.max_kl, budget.max_bytes, measure, self.checked_on)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.data.metrics import cosine_distance
 from nbtools.parity.case import Outputs
@@ -48,6 +49,9 @@ class EvaluationSet:
 
     def measure_error(self, baseline: Sequence[Outputs], engine: Engine) -> float:
         """Measure the mean error of the graphs in `engine` against the `baseline` outputs."""
+        if self.measure == COSINE and all(map(_holds_single_numbers, baseline)):
+            # The cosine of one number with another would compare only their signs, so the passes are joined.
+            return _measure_worst_distance(_join_outputs(baseline), _join_outputs(self.run(engine)))
         errors = [
             each.compute_error(expected, each.actual(engine))
             for each, expected in zip(self.passes, baseline, strict=True)
@@ -97,12 +101,33 @@ class FilePass:
 
     def actual(self, engine: Engine) -> Outputs:
         (part,) = engine.bundle
-        return engine.runner(part).run(self.feeds)
+        outputs = engine.runner(part).run(self.feeds)
+        if not _list_floats(outputs):
+            raise Error(
+                f"The error is measured on floating-point tensors, and this graph's outputs ({', '.join(outputs)}) are "
+                "none. Make its scores an output first, with S.cut(outputs=[...])."
+            )
+        return outputs
 
     def compute_error(self, expected: Outputs, actual: Outputs) -> float:
-        """Return the cosine distance of the worst output."""
-        floats = [name for name, each in expected.items() if isinstance(each, np.ndarray) and each.dtype.kind == "f"]
-        return max((_measure_distance(expected[name], actual[name]) for name in floats), default=0.0)
+        return _measure_worst_distance(expected, actual)
+
+
+def _list_floats(outputs: Outputs) -> list[str]:
+    return [name for name, each in outputs.items() if isinstance(each, np.ndarray) and each.dtype.kind == "f"]
+
+
+def _holds_single_numbers(outputs: Outputs) -> bool:
+    return {outputs[name].size for name in _list_floats(outputs)} == {1}
+
+
+def _join_outputs(passes: Sequence[Outputs]) -> Outputs:
+    return {name: np.concatenate([each[name].ravel() for each in passes]) for name in _list_floats(passes[0])}
+
+
+def _measure_worst_distance(expected: Outputs, actual: Outputs) -> float:
+    """Return the cosine distance of the worst output."""
+    return max(_measure_distance(expected[name], actual[name]) for name in _list_floats(expected))
 
 
 def _measure_distance(expected: np.ndarray, actual: np.ndarray) -> float:

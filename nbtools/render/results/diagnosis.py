@@ -121,4 +121,4 @@ def _describe_repair(repair: Repair) -> Page:
         f"{repair.nbytes / max(repair.nbytes_before, 1):.0%} of what they did before the step."
     )
     advice = "It replaces the blamed step: undo that step, if it was applied, and apply this one."
-    return Page("Repair", [Text(sentence, "good"), Text(str(repair.recipe_step)), Text(advice, "quiet")])
+    return Page("Repair", [Text(sentence, "good"), Text(repair.recipe_step.format_in_full()), Text(advice, "quiet")])

@@ -158,7 +158,8 @@ def _describe_surgery(surgery: Surgery) -> Page:
 
 @describes("Recipe")
 def _describe_recipe(recipe: Recipe) -> Page:
-    return Page(f"Recipe: {format_count(len(recipe.steps), 'step')}", [Code("\n".join(map(str, recipe.steps)))])
+    lines = "\n".join(step.format_in_full() for step in recipe.steps)
+    return Page(f"Recipe: {format_count(len(recipe.steps), 'step')}", [Code(lines)])
 
 
 def _describe_in_graph_search(bundle: Bundle) -> list[Block]:

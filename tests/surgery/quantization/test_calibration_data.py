@@ -37,7 +37,7 @@ class RecordingEngine(Engine):
 
 def calibrate(s, examples):
     engine = RecordingEngine(s.bundle)
-    s.task.run_calibration(engine, examples)
+    s.task.prepare_calibration(s.bundle, examples).run(engine)
     return engine.fed
 
 
@@ -158,10 +158,8 @@ def test_a_plain_file_takes_dicts_of_arrays_with_progress(file):
     ],
 )
 def test_one_bad_example_is_named_before_any_run(file, last, message):
-    engine = RecordingEngine(file.bundle)
     with pytest.raises(nb.Error, match=message):
-        file.task.run_calibration(engine, [{"x": np.ones((1, 3)), "y": np.ones((1, 3))}] * 4 + [last])
-    assert not all_feeds(engine.fed)
+        file.task.prepare_calibration(file.bundle, [{"x": np.ones((1, 3)), "y": np.ones((1, 3))}] * 4 + [last])
 
 
 @pytest.mark.parametrize(

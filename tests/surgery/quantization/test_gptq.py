@@ -144,9 +144,7 @@ def test_compact_scales_survive_simplify():
     np.testing.assert_array_equal(session.run(**batch(2, 5))["logits"], expected)
 
 
-@pytest.mark.parametrize(
-    "surgery", [S.quantize_dynamic(), S.quantize_weights(calibration=DATA)], ids=["int8", "gptq"]
-)
+@pytest.mark.parametrize("surgery", [S.quantize_dynamic(), S.quantize_weights(calibration=DATA)], ids=["int8", "gptq"])
 def test_an_old_file_is_raised_to_the_opset_that_it_needs(surgery, tmp_path):
     session = nb.load(write_file(tmp_path, NODES, WEIGHTS, x="N, 72", opset=7, ir_version=3))
     assert 0 < measure(session, surgery) < 0.05
