@@ -1,6 +1,7 @@
 """`s.evaluate` against the same figures computed in PyTorch, on a copy of the model with the same damage."""
 
 import copy
+import weakref
 from html import escape
 
 import numpy as np
@@ -19,6 +20,7 @@ from nbtools.data.passages import SENTENCES
 from nbtools.data.samples import sample_audio, sample_images
 from tests.models import altered, exported
 from tests.parity.test_parity import texts_of
+from tests.surgery.quantization.test_quantizers import load_plain_file
 
 TEXTS = [sentence[: 20 + 3 * (number % 7)].strip() for number, sentence in enumerate(SENTENCES[:24])]
 IMAGES = [image for variant in range(3) for image in sample_images(variant)]
@@ -386,3 +388,47 @@ def test_the_command_line_reads_a_csv_file(classifier, tmp_path, capsys):
     assert "against 100.0% for the reference" in capsys.readouterr().out
     assert main(["evaluate", str(after), str(tmp_path / "none.csv"), "--reference", str(before)]) == 1
     assert "There is no file" in capsys.readouterr().err
+
+
+def test_a_data_set_that_decodes_on_demand_is_never_held_whole():
+    class Column:
+        def __init__(self):
+            self.alive, self.most = weakref.WeakValueDictionary(), 0
+
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            image = IMAGES[index % len(IMAGES)].copy()
+            self.alive[id(image)], self.most = image, max(self.most, len(self.alive))
+            return image
+
+    column = Column()
+    evaluation = exported("resnet")[1].evaluate(column, [0] * 40)
+    assert (evaluation.count, evaluation.metrics["agreement"]) == (40, 1)
+    assert column.most < 20
+
+
+def test_a_plain_file_takes_rows_and_scalars_and_names_a_bad_array_before_the_run(tmp_path):
+    inputs = "float[N, 72] x, float[N] gain, float bias"
+    nodes = "axes = Constant<value_ints=[1]>()  g = Unsqueeze(gain, axes)  h = Mul(x, g)  y = Add(h, bias)"
+    session = load_plain_file(tmp_path, nodes, {}, inputs)
+    x, gain = np.eye(72, dtype=np.float32)[:9], np.ones(9, np.float32)
+    rows = [{"x": row, "gain": each, "bias": 1.0} for row, each in zip(x, gain, strict=True)]
+    for data in ({"x": x, "gain": gain, "bias": 1.0}, rows):
+        assert session.evaluate(data, range(9)).metrics["accuracy"] == 1
+    reports = []
+    with progress.listening(reports.append), pytest.raises(nb.Error, match=r"Example 9 .* x has the shape \[1, 8\]"):
+        session.evaluate([*rows, {**rows[0], "x": x[0, :8]}])
+    assert not [each for each in reports if each.startswith("example")]
+
+
+def test_parity_sees_a_lossy_step_that_moves_single_scores_and_keeps_their_sign():
+    encoder, base = exported("bert")
+    config = copy.deepcopy(encoder.config)
+    config.num_labels = 1
+    model = BertForSequenceClassification(config)
+    session = nb.export(model, processor=base.processor)
+    test_case = session.parity(TEXTS[:2]).test_case
+    exhibit = test_case.exhibit({"logits": np.float32([[1], [9]])}, {"logits": np.float32([[9], [1]])})
+    assert exhibit.harm == pytest.approx(1 - 18 / 82)

@@ -77,7 +77,7 @@ def test_the_recipe_replays_to_the_same_weights_with_the_same_data(branches, tmp
         ({"max_bytes": "105MB"}, "max_bytes must be"),
         ({"max_bytes": True}, "max_bytes must be"),
         ({"calibration": []}, "empty"),
-        ({"calibration": [draw(1)]}, "none can be held out"),
+        ({"calibration": [draw(1, rows=3)]}, "too little"),
         ({"calibration": ["a text"] * 20}, "calibration"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
@@ -130,3 +130,68 @@ def test_other_kinds_of_model_meet_a_size_on_their_own_kind_of_data(name):
     assert session.sizes().total_bytes <= max_bytes
     assert 0 < step.search.kl < step.search.curve[0].kl
     assert session.parity().ok
+
+
+@pytest.mark.parametrize("batch_size", ["N", 1, 8])
+def test_one_batch_is_split_into_rows_or_into_the_files_own_batch_size(tmp_path, batch_size):
+    weights = {"w": np.random.default_rng(0).normal(size=(72, 128))}
+    session = load_plain_file(tmp_path, "y = MatMul(x, w)", weights, f"float[{batch_size}, 72] x")
+    step = session.quantize(calibration=draw(1, rows=80))
+    assert step.search.checked_on == f"{2 if batch_size == 8 else 16} held-out runs of your data"
+    assert session.evaluate(draw(2, rows=16)).count == (2 if batch_size == 8 else 16)
+
+
+def test_a_processors_batch_and_its_rows_give_the_same_model_as_the_images():
+    _, session = exported("resnet")
+    images = [image for variant in range(3) for image in sample_images(variant)]
+    batch = session.processor(images=images, return_tensors="pt")
+    rows = [{"pixel_values": row} for row in batch["pixel_values"]]
+    first, *others = (list_arrays(session.quantize(calibration=each, preview=True)) for each in (images, batch, rows))
+    assert others == [first, first]
+
+
+def test_a_renamed_model_gets_the_step_that_was_measured():
+    _, session = exported("resnet")
+    session.apply(S.rename({"pixel_values": "image"}))
+    step = session.quantize(calibration=[image for variant in range(3) for image in sample_images(variant)])
+    assert step.search.nbytes == session.sizes().total_bytes
+    session.undo()
+    assert list_arrays(session.preview(step.surgery)) == list_arrays(step)
+
+
+def test_a_budget_holds_for_a_model_that_gives_one_number(tmp_path):
+    rng = np.random.default_rng(0)
+    weights = {"w": rng.normal(size=(72, 128)), "v": np.abs(rng.normal(size=(128, 1)))}
+    session = load_plain_file(tmp_path, "h = MatMul(x, w)  r = Relu(h)  y = MatMul(r, v)", weights)
+    step = session.quantize(max_kl=1e-5, calibration=draw(1, rows=200))
+    assert step.search.curve[0].kl > 1e-5
+    assert 0 < measure(session) < 1e-5
+
+
+def test_a_file_whose_error_cannot_be_measured_is_refused(tmp_path):
+    text = """<ir_version: 10, opset_import: ["": 18]> g (float[N, 72] x) => (int64[N] label) {
+        scores = MatMul(x, w)  label = ArgMax<axis=1, keepdims=0>(scores) }"""
+    weight = ir.tensor(np.random.default_rng(0).normal(size=(72, 128)).astype(np.float32), name="w")
+    ir.save(ir.from_onnx_text(text, [weight]), tmp_path / "label.onnx")
+    session = nb.load(tmp_path / "label.onnx")
+    with pytest.raises(nb.Error, match=r"outputs \(label\) are none.* S.cut"):
+        session.quantize(calibration=DATA)
+    session.apply(S.cut(outputs=["scores", "label"]))
+    assert session.quantize(calibration=DATA).search.kl > 0
+
+
+def test_a_search_that_can_change_nothing_is_refused():
+    _, session = exported("resnet")
+    session.apply(S.to_float16())
+    with pytest.raises(nb.Error, match=r"No layer of this model can be quantized.* float16"):
+        session.quantize(calibration=[image for variant in range(3) for image in sample_images(variant)])
+
+
+def test_a_single_file_counts_whole_and_a_long_list_of_modules_is_shortened_only_in_titles():
+    _, session = exported("llama")
+    session.apply(S.generation_loop())
+    step = session.quantize(max_bytes=38_000, calibration=TEXTS)
+    assert step.search.nbytes == session.sizes().total_bytes <= 38_000
+    modules = step.surgery.parameters["eight_bits"]
+    assert f"and {len(modules) - 2} more]" in str(session.history)
+    assert repr(modules) in " ".join(str(session.recipe).split())

@@ -16,6 +16,7 @@ NEW_TOKENS = 10
 STEPS = {
     "8 bits": S.quantize_weights(bits=8, int8_compute=False),
     "4 bits": S.quantize_weights(bits=4, int8_compute=False),
+    "mixed": S.quantize_weights(bits=4, block_size=16, eight_bits="*.mlp"),
     "float16": S.to_float16(),
     "multi-head": S.multi_head_attention(),
     "shared": S.shared_buffer(),

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.hub
 DECODERS = [
     *("llama", "llama, optimize", "llama, optimize, 8 bits", "llama, optimize, float16", "llama, last token"),
     *("llama, shared 32", "llama, masked", "gpt2, optimize", "gpt2, multi-head, shared", "opt, optimize"),
+    "llama, optimize, mixed",
 ]
 ENCODER_DECODERS = [
     *("t5", "t5, optimize", "t5, optimize, 8 bits", "t5, float16", "t5, indirect", "t5@merged, optimize"),

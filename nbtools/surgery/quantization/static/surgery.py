@@ -68,7 +68,11 @@ def quantize_static(
     selections = Selection("exclude", exclude, editor.bundle), Selection("weights_only", weights_only, editor.bundle)
     choices = {part: _fold(editor, part, *selections) for part in before}
     folded, editor.matched, editor.skipped = editor.matched, 0, []
-    measurement = compute_once("histograms", partial(_measure_activations, editor.bundle, calibration, hold_out))
+    # Histograms are kept by name, and a search measures a renamed model under its exported names.
+    names = [value.name for model in before.values() for value in (*model.graph.inputs, *model.graph.outputs)]
+    measurement = compute_once(
+        f"histograms of {names}", partial(_measure_activations, editor.bundle, calibration, hold_out)
+    )
     for part in before:
         with editor.editing(part) as draft:
             editor.notes += _quantize_graph(draft, choices[part], measurement.histograms[part], exclude != [])
