@@ -60,7 +60,8 @@ def fold_until_stable(draft: Draft) -> None:
         common.InlinePass()(model)
     for _ in range(_MAX_ROUNDS):
         before = set(model.graph.all_nodes())
-        common.IdentityEliminationPass()(model)
+        with _hiding(filter(_prevents_prepacking, draft.nodes())):
+            common.IdentityEliminationPass()(model)
         _fold_static_sizes(draft)
         _fold_weight_transposes(draft)
         progress.report("folding constants")
@@ -93,13 +94,19 @@ def _hiding(nodes: Iterable[ir.Node]) -> Iterator[None]:
             node.domain = domain
 
 
+def _prevents_prepacking(node: ir.Node) -> bool:
+    """Whether this is the `Identity` that `BlockFormat` puts before a weight whose scales are computed."""
+    uses = node.outputs[0].uses() if node.op_type == "Identity" else ()
+    return any((use.node.op_type, use.idx) == ("MatMulNBits", 1) for use in uses)
+
+
 def _must_not_fold(node: ir.Node, opset: int) -> bool:
     """onnxscript would also drop the attributes of a `CastLike`, and fail on split sizes that are not constant."""
     if node.op_type == "CastLike" and node.attributes:
         return True
     if node.op_type == "SplitToSequence" and any(each and constant_of(each) is None for each in node.inputs[1:]):
         return True
-    return is_random(node) or opset < _FIRST_FOLDABLE_OPSETS.get(node.op_type, 0)
+    return is_random(node) or _prevents_prepacking(node) or opset < _FIRST_FOLDABLE_OPSETS.get(node.op_type, 0)
 
 
 def _must_not_merge(node: ir.Node) -> bool:

@@ -86,6 +86,8 @@ def _dequantize(value: ir.Value, stored: np.ndarray) -> np.ndarray | None:
         elif node.op_type in ("MatMulInteger", "ConvInteger") and index == 1:
             axis = -1 if node.op_type == "MatMulInteger" else 0
             real = _apply_scale(stored, _find_scale_after(node), _read_input(node, 3), axis)
+        elif node.op_type == "Identity":
+            real = _dequantize(node.outputs[0], stored)
         elif index == 0 and stored.dtype.itemsize == 1:
             real = _dequantize_behind(node, stored)
         if real is not None:

@@ -58,8 +58,12 @@ class BlockFormat:
         depth, width = use.matrix.shape
         level = _INT8_COMPUTE if self.int8_compute else _FLOAT_COMPUTE
         attributes = {"K": depth, "N": width, "accuracy_level": level, **self._attributes}
-        operands = self._write_operands(draft, use, initializers)
-        return draft.builder.op("MatMulNBits", use.operand, *operands, at=use.node, **attributes)
+        blocks, *others = self._write_operands(draft, use, initializers)
+        if self.compact_scales:
+            # ONNX Runtime prepacks constant blocks wrongly if their scales are not constant, as with its optimizations
+            # off. Behind an Identity, the blocks become constant only when the scales do.
+            blocks = draft.builder.op("Identity", blocks, at=use.node)
+        return draft.builder.op("MatMulNBits", use.operand, blocks, *others, at=use.node, **attributes)
 
     def write_lookup(self, draft: Draft, use: WeightUse, initializers: Initializers) -> ir.Value:
         op = partial(draft.builder.op, at=use.node)

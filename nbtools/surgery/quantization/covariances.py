@@ -115,7 +115,7 @@ def _fill_covariances(bundle: Bundle, calibration: CalibrationSet, covariances: 
         for covariance in readers.get((part, name), ()):
             covariance.add(activations)
 
-    parts = {model.graph: part for part, model in bundle.items()}
+    parts: dict[object, str] = {model.graph: part for part, model in bundle.items()}
     calibration.run(
         ProbingEngine(bundle, RuntimeOptions(), lambda value: (parts.get(value.graph), value.name) in readers, listen)
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -18,7 +18,7 @@ from nbtools.surgery.draft import Draft
 from nbtools.surgery.hand_edits.convert_opset import convert_opset
 from nbtools.surgery.perform import BundleEditor
 from nbtools.surgery.quantization.reuse import compute_once
-from nbtools.surgery.quantization.selection import get_module_label
+from nbtools.surgery.quantization.selection import Selection, get_module_label
 
 _PRODUCTS = ("MatMul", "Gemm", "FusedGemm")
 _UNSUPPORTED = ("Conv", "ConvTranspose", "FusedConv", "FusedMatMul", "GemmFastGelu", "LSTM", "GRU", "Attention")
@@ -156,7 +156,7 @@ def require_quantized_operators(editor: BundleEditor) -> None:
 
 def quantize_bundle(
     editor: BundleEditor,
-    excluded: Container[ir.Node],
+    excluded: Selection,
     choose_format: Callable[[ir.Node], WeightFormat],
     packed: PackedWeights | None = None,
 ) -> None:
@@ -197,7 +197,7 @@ def match_weight_use(node: ir.Node) -> WeightUse | None:
     return WeightUse(node, weight, is_transposed ^ bool(node.attributes.get_int("transB", 0)))
 
 
-def _find_quantizable_uses(draft: Draft, excluded: Container[ir.Node]) -> Iterator[WeightUse]:
+def _find_quantizable_uses(draft: Draft, excluded: Selection) -> Iterator[WeightUse]:
     """Yield the uses that can be quantized, and record a skip for each of the others."""
     for node in draft.nodes():
         if node.op_type in QUANTIZED:

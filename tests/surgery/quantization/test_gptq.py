@@ -52,15 +52,19 @@ def test_calibration_lowers_the_error_on_other_inputs_at_the_same_size(settings,
     assert session.preview(calibrated).diff.bytes_after == session.preview(plain).diff.bytes_after
 
 
-def test_plain_onnx_runtime_computes_the_same_with_and_without_constant_folding(tmp_path):
-    session = load_plain_file(tmp_path, NODES, WEIGHTS)
-    session.apply(S.quantize_weights(bits=4, calibration=DATA, int8_compute=False))
-    products = [node for node in session.bundle["model"].graph if node.op_type == "MatMulNBits"]
-    assert [len(node.inputs) for node in products] == [4, 4]
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("later", [S.infer_shapes(), S.simplify()], ids=lambda each: each.name)
+def test_plain_onnx_runtime_is_right_with_its_optimizations_off(bits, later, tmp_path):
+    session = load_plain_file(tmp_path, "y = MatMul(x, w)", {"w": RNG.normal(size=(72, 1200))})
+    session.apply(S.quantize_weights(bits=bits, calibration=DATA))
+    session.apply(later)
+    (product,) = (node for node in session.bundle["model"].graph if node.op_type == "MatMulNBits")
+    assert len(product.inputs) <= 4
     file, options = session.save(tmp_path / "small.onnx"), ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     actual = ort.InferenceSession(file, options).run(None, draw(0))[0]
-    assert relative_error(actual, session.run(**draw(0))["y"]) < 1e-5
+    # That path does not round the activations.
+    assert relative_error(actual, session.run(**draw(0))["y"]) < 0.01
 
 
 def test_measuring_one_layer_at_a_time_gives_the_same_weights(tmp_path, monkeypatch):
