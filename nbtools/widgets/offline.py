@@ -95,7 +95,7 @@ class _PrerenderedViewer:
 
     def _find_row_screens(self, view: View, spots: dict[str, ViewPosition]) -> dict[str, str]:
         """Find the screen that each row of an overlay's table leads to: its own, or the first that draws its nodes."""
-        found = {}
+        found: dict[str, str] = {}
         for address, spot in spots.items():
             scene = view.scene(spot, 0)
             assert scene is not None

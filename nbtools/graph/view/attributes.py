@@ -40,7 +40,7 @@ def read_attribute(attribute: ir.Attr, page: int = 0) -> AttributePage:
     if attribute.type == _Type.FLOAT:
         return AttributePage(str(np.float32(value)))
     if attribute.type in (_Type.INTS, _Type.FLOATS, _Type.STRINGS):
-        return _read_elements(np.float32(value) if attribute.type == _Type.FLOATS else value, page)
+        return _read_elements(np.array(value, np.float32) if attribute.type == _Type.FLOATS else value, page)
     if attribute.type == _Type.TENSORS:
         return _read_text("; ".join(_format_whole_tensor(tensor) for tensor in value), page)
     return _read_text(value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value), page)

@@ -15,7 +15,10 @@ export class Card {
     [this.#act, this.#link, this.#close, this.#showSidebar] = [act, link, close, showSidebar];
     // Each part is redrawn alone, so that a field or a slider keeps the focus while the rest changes.
     const part = (name, children = [], tag = "div") => (this.#parts[name] = element(tag, name, children));
-    const numbers = part("numbers", ["subjects", "facts", "spread", "axes", "map", "notes"].map((name) => part(name)));
+    const numbers = part(
+      "numbers",
+      ["subjects", "facts", "spread", "axes", "map", "notes"].map((name) => part(name)),
+    );
     const editing = part("editing", [part("edits"), part("form", [], "form"), part("outcome")]);
     const content = part("content", [part("details"), part("pagers"), numbers, editing]);
     this.root = element("div", "card", [part("top"), part("tabs"), content, part("links")], { hidden: true });
@@ -30,7 +33,8 @@ export class Card {
   show(card) {
     const isNew = card?.number !== this.#card?.number;
     this.#card = card;
-    if (this.root.contains(document.activeElement) && !card) this.root.closest(".nbv-viewer").focus({ preventScroll: true });
+    if (this.root.contains(document.activeElement) && !card)
+      this.root.closest(".nbv-viewer").focus({ preventScroll: true });
     if (isNew || !card) this.root.hidden = !card;
     if (!card) return;
     const { title, name, tabs, tab, html, attributes, links, boxes } = card;
@@ -40,7 +44,8 @@ export class Card {
       element("span", "doing", [name], { title: name }),
       button("close", ["×"], this.#close, { ariaLabel: "Close" }),
     ]);
-    const drawTab = (one) => button("tab", [one], () => this.#send({ tab: one }), { role: "tab", ariaSelected: String(one === tab) });
+    const drawTab = (one) =>
+      button("tab", [one], () => this.#send({ tab: one }), { role: "tab", ariaSelected: String(one === tab) });
     this.#draw("tabs", tabs && [tabs, tab], () => tabs.map(drawTab));
     this.#draw("details", html, () => [...element("div", "html", [], { innerHTML: html }).children]); // escaped by nbtools.render
     this.#draw("pagers", attributes, () => attributes.flatMap((attribute) => this.#drawPager(attribute)));
@@ -61,7 +66,8 @@ export class Card {
   }
 
   #drawPager({ name, text, number, count }) {
-    const onchange = ({ target }) => target.checkValidity() && this.#send({ attribute: name, page: Number(target.value) - 1 });
+    const onchange = ({ target }) =>
+      target.checkValidity() && this.#send({ attribute: name, page: Number(target.value) - 1 });
     const page = element("input", "input", [], { type: "number", min: 1, max: count, value: number + 1, onchange });
     page.ariaLabel = `Page of ${name}`;
     const line = element("div", "inline", [element("b", "what", [name]), "page", page, `of ${count}`]);
@@ -99,7 +105,13 @@ export class Card {
     const sliders = () => [...this.#parts.axes.querySelectorAll("input")];
     const drawAxis = ({ name, size }) => {
       const onchange = () => this.#send({ index: sliders().map((slider) => Number(slider.value)) });
-      const slider = element("input", "slider", [], { type: "range", min: 0, max: size - 1, ariaLabel: name, onchange });
+      const slider = element("input", "slider", [], {
+        type: "range",
+        min: 0,
+        max: size - 1,
+        ariaLabel: name,
+        onchange,
+      });
       slider.oninput = () => (slider.nextSibling.textContent = `${slider.value} (of ${size})`);
       const axis = labelled(name, slider, "inline");
       axis.append(element("span", "at"));
@@ -117,7 +129,9 @@ export class Card {
 
   #showEditing({ outdated, edits, form, texts, code, obstacle, refusal }) {
     const follow = () => [
-      element("div", "note", ["The session has changed since this view was made, and only its current graph can be edited."]),
+      element("div", "note", [
+        "The session has changed since this view was made, and only its current graph can be edited.",
+      ]),
       button("link", ["Show the current graph"], () => this.#act({ follow: true })),
     ];
     this.#draw("edits", outdated || edits, outdated ? follow : () => this.#drawEdits(edits));
@@ -137,15 +151,21 @@ export class Card {
 
   // A button for each kind of edit, and a menu if there are several of the open kind.
   #drawEdits(edits) {
-    if (!edits.length) return [element("div", "note", ["No edit fits here. Nodes, values and single modules have edits."])];
+    if (!edits.length)
+      return [element("div", "note", ["No edit fits here. Nodes, values and single modules have edits."])];
     const open = edits.find(({ current }) => current)?.kind;
     const chips = [...new Set(edits.map(({ kind }) => kind))].map((kind) => {
       const pick = () => this.#send({ edit: edits.findIndex((edit) => edit.kind === kind) });
       return button("link", [kind], pick, { ariaCurrent: String(kind === open) });
     });
-    const options = edits.flatMap(({ kind, title, current }, at) => (kind === open ? [new Option(title, at, false, current)] : []));
+    const options = edits.flatMap(({ kind, title, current }, at) =>
+      kind === open ? [new Option(title, at, false, current)] : [],
+    );
     const onchange = ({ target }) => this.#send({ edit: Number(target.value) });
-    return [element("div", "chips", chips), options.length > 1 && element("select", "input", options, { onchange, ariaLabel: open })];
+    return [
+      element("div", "chips", chips),
+      options.length > 1 && element("select", "input", options, { onchange, ariaLabel: open }),
+    ];
   }
 
   #drawField({ name, label, placeholder, choices, completes }, value) {
@@ -153,7 +173,14 @@ export class Card {
       const options = choices.map((choice) => new Option(choice, choice, false, choice === value));
       return labelled(label, element("select", "input", options, { name, ariaLabel: label }));
     }
-    const input = element("input", "input", [], { name, value, placeholder, ariaLabel: label, spellcheck: false, autocomplete: "off" });
+    const input = element("input", "input", [], {
+      name,
+      value,
+      placeholder,
+      ariaLabel: label,
+      spellcheck: false,
+      autocomplete: "off",
+    });
     if (!completes.length) return labelled(label, input);
     const pick = (match) => {
       if (match) input.value = match.name;

@@ -31,8 +31,12 @@ export function heatMap({ cells, rows, columns, limit, scale }) {
   const sparse = (labels, size, draw) =>
     labels.flatMap((label, index) => (index % Math.ceil(LINE / size) ? [] : [draw([shorten(label)], index + 0.5)]));
   const labels = [
-    ...sparse(rows, height, (text, at) => svg("text", { x: left - 4, y: top + at * height + 3, "text-anchor": "end" }, text)),
-    ...sparse(columns, width, (text, at) => svg("text", { transform: `translate(${left + at * width + 3},${top - 4}) rotate(-90)` }, text)),
+    ...sparse(rows, height, (text, at) =>
+      svg("text", { x: left - 4, y: top + at * height + 3, "text-anchor": "end" }, text),
+    ),
+    ...sparse(columns, width, (text, at) =>
+      svg("text", { transform: `translate(${left + at * width + 3},${top - 4}) rotate(-90)` }, text),
+    ),
   ];
   const readout = element("div", "readout", ["Point at a cell for its number."]);
   const squares = cells.flatMap((row, y) =>
@@ -49,13 +53,20 @@ export function heatMap({ cells, rows, columns, limit, scale }) {
   const picture = svg("svg", { ...attributes, "aria-label": "Heat map" }, [...squares, frame, ...labels]);
   const ramp = element("span", "ramp");
   ramp.classList.toggle("nbv-signed", scale.signed);
-  const key = element("span", "scale", [scale.low, ramp, scale.high, scale.note && element("span", "key", [scale.note])]);
+  const key = element("span", "scale", [
+    scale.low,
+    ramp,
+    scale.high,
+    scale.note && element("span", "key", [scale.note]),
+  ]);
   return element("div", "heat", [picture, element("div", "caption", [readout, key])]);
 }
 
 // A block of indices, such as "9…17", is labelled by its first.
 function shorten(label) {
-  return label.match(/^(\d+)…\d+$/)?.[1] ?? (label.length > MAX_LETTERS ? `${label.slice(0, MAX_LETTERS - 1)}…` : label);
+  return (
+    label.match(/^(\d+)…\d+$/)?.[1] ?? (label.length > MAX_LETTERS ? `${label.slice(0, MAX_LETTERS - 1)}…` : label)
+  );
 }
 
 function tint(cell, limit) {

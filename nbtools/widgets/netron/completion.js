@@ -97,6 +97,7 @@ export class Completion {
 function emphasize(name, text) {
   const start = text ? name.toLowerCase().indexOf(text.toLowerCase()) : -1;
   const end = start + text.length;
-  const pieces = start < 0 ? [name] : [name.slice(0, start), element("b", "hit", [name.slice(start, end)]), name.slice(end)];
+  const pieces =
+    start < 0 ? [name] : [name.slice(0, start), element("b", "hit", [name.slice(start, end)]), name.slice(end)];
   return element("span", "name", pieces, { title: name });
 }

@@ -100,7 +100,8 @@ class PaneView extends View {
   followResize() {
     const [width, height] = this.#size;
     this.#size = [innerWidth, innerHeight];
-    if (!this.#highlighted.length) document.getElementById("target").scrollBy((width - innerWidth) / 2, (height - innerHeight) / 2);
+    if (!this.#highlighted.length)
+      document.getElementById("target").scrollBy((width - innerWidth) / 2, (height - innerHeight) / 2);
     this.keepInSight();
   }
 
@@ -112,7 +113,8 @@ class PaneView extends View {
       delete measure.parentNode.dataset.level;
       measure.remove();
     }
-    for (const [name, level, text] of shades ?? []) if (this.boxes.has(name)) addShade(this.#elementOf(name), level, text);
+    for (const [name, level, text] of shades ?? [])
+      if (this.boxes.has(name)) addShade(this.#elementOf(name), level, text);
   }
 
   showNetronSidebar(name) {

@@ -21,7 +21,9 @@ export class OverlayControls {
   // `choices` are pairs of a name and a label.
   show(choices, picked, overlay) {
     this.picker.hidden = !choices.length;
-    fillIfChanged(this.menu, [["", "None"], ...choices], (all) => all.map(([value, label]) => new Option(label, value)));
+    fillIfChanged(this.menu, [["", "None"], ...choices], (all) =>
+      all.map(([value, label]) => new Option(label, value)),
+    );
     this.menu.value = picked ?? "";
     this.#overlay = overlay;
     this.#draw();

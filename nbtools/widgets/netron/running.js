@@ -22,14 +22,22 @@ export class RunBar {
 
   #drawStep({ number, count, label, source, tokens, fresh, cache }) {
     const move = (sign, ariaLabel, to) =>
-      button("link", [sign], () => this.#act({ step: to }), { ariaLabel, title: ariaLabel, disabled: to < 0 || to >= count });
+      button("link", [sign], () => this.#act({ step: to }), {
+        ariaLabel,
+        title: ariaLabel,
+        disabled: to < 0 || to >= count,
+      });
     const position = element("b", "position", [label, element("span", "note", [` (${number + 1} of ${count})`])]);
     const stepper = [move("◀", "Previous step", number - 1), position, move("▶", "Next step", number + 1)];
-    const chips = tokens.map((token, index) => element("span", index < tokens.length - fresh ? "token" : "fresh", [token]));
+    const chips = tokens.map((token, index) =>
+      element("span", index < tokens.length - fresh ? "token" : "fresh", [token]),
+    );
     const meter = cache && element("progress", "meter", [], { max: cache.capacity, value: cache.length });
     return [
       count > 1 && element("span", "stepper", stepper),
-      element("span", "tokens", chips.length ? chips : [element("span", "note", [`Ran on ${source}`])], { title: source }),
+      element("span", "tokens", chips.length ? chips : [element("span", "note", [`Ran on ${source}`])], {
+        title: source,
+      }),
       cache && element("span", "cache", [meter, cache.text]),
     ];
   }

@@ -40,14 +40,25 @@ export class Viewer {
   constructor(host, netron, act) {
     this.#netron = netron;
     this.#act = act;
-    this.card = new Card(act, (link) => this.#link(link), () => this.#select(0, null), (card) => this.#showSidebar(card));
+    this.card = new Card(
+      act,
+      (link) => this.#link(link),
+      () => this.#select(0, null),
+      (card) => this.#showSidebar(card),
+    );
     this.overlay = new OverlayControls(act);
     this.running = new RunBar(act);
     this.search = this.#createSearch();
     for (const name of ["preview", "diff", "moves", "history", "marks", "stage"]) this[name] = element("div", name);
     this.error = element("div", "error", [], { role: "alert" });
     this.status = element("div", "status", [], { role: "status" });
-    const toolbar = element("div", "toolbar", [this.moves, this.search.root, this.overlay.picker, this.history, this.marks]);
+    const toolbar = element("div", "toolbar", [
+      this.moves,
+      this.search.root,
+      this.overlay.picker,
+      this.history,
+      this.marks,
+    ]);
     const dock = element("div", "dock", [this.card.root, this.overlay.table]);
     this.main = element("div", "main", [this.stage, dock]);
     this.stage.append(this.status);
@@ -108,12 +119,20 @@ export class Viewer {
     this.#screen = screen;
     this.root.hidden = !screen;
     if (!screen) return;
-    const group = (name, links) => element("span", name, links.map((link) => this.#link(link)));
+    const group = (name, links) =>
+      element(
+        "span",
+        name,
+        links.map((link) => this.#link(link)),
+      );
     const back = button("link", ["← Back"], () => this.#act({ back: true }), { disabled: !screen.back });
     const marks = screen.panes.length > 1 ? ["removed", "added", "changed"] : [];
     this.#showDiff(screen);
     fill(this.moves, [back, group("parts", screen.parts), group("instances", screen.instances)]);
-    fill(this.marks, marks.map((mark) => element("span", mark, [mark])));
+    fill(
+      this.marks,
+      marks.map((mark) => element("span", mark, [mark])),
+    );
     this.main.classList.toggle("nbv-compared", screen.panes.length > 1);
     this.#setPaneCount(screen.panes.length);
     screen.panes.forEach((content, index) => this.#showPane(this.#panes[index], content));
@@ -187,7 +206,11 @@ export class Viewer {
 
   #showDiff({ title, entries, remarks }) {
     const scrolled = this.diff.querySelector(".nbv-entries")?.scrollTop ?? 0;
-    const list = element("div", "entries", entries.map((link) => this.#link(link, "entry")));
+    const list = element(
+      "div",
+      "entries",
+      entries.map((link) => this.#link(link, "entry")),
+    );
     const below = element("div", "remarks", [remarks.join("  ·  ")]);
     fill(this.diff, title ? [element("div", "title", [title]), list, below] : []);
     list.scrollTop = scrolled;
@@ -210,8 +233,17 @@ export class Viewer {
   }
 
   #showPane({ pane, heading }, { label, trail, size, drawing }) {
-    const crumbs = element("nav", "trail", trail.map((link) => this.#link(link, "crumb")));
-    fill(heading, [element("b", "side", [label]), crumbs, element("span", "hint", [HINT]), element("span", "size", [size])]);
+    const crumbs = element(
+      "nav",
+      "trail",
+      trail.map((link) => this.#link(link, "crumb")),
+    );
+    fill(heading, [
+      element("b", "side", [label]),
+      crumbs,
+      element("span", "hint", [HINT]),
+      element("span", "size", [size]),
+    ]);
     pane.set({ drawing });
   }
 
