@@ -157,6 +157,8 @@ def _find_quantization_pair(value: ir.Value) -> tuple[ir.Node, ...]:
 
 def _needs_weight_in_branch(node: ir.Node) -> bool:
     """Whether ONNX Runtime treats `node` as in the real graph only if its weight lies in the same branch."""
+    if node.op_type == "Identity":
+        return any(each.op_type == "MatMulNBits" and _needs_weight_in_branch(each) for each in node.successors())
     if node.op_type == "MatMulNBits":
         # With 4-bit weights from an outer graph, it leaves out the rounding of the activations.
         return node.attributes.get_int("bits", 4) == 4 and node.attributes.get_int("accuracy_level", 0) == 4
