@@ -207,6 +207,5 @@ def test_a_single_file_does_not_offer_numbers_that_belong_to_the_graphs_inside()
     session = exported("gpt2")[1]
     session.apply(S.generation_loop(max_new_tokens=2))
     assert Pane(session.view().widget).tools["overlays"] == []
-    with pytest.raises(nb.Error, match=r"s\.inspect"):
-        session.view(overlay="flops")
-    assert session.inspect().view(overlay="flops").overlay.by_node
+    inside = session.view(overlay="flops")
+    assert inside.overlay.fold_nodes(inside.region.graph) > 0
