@@ -12,8 +12,8 @@ from nbtools.data.inputs import compute_position_ids
 from nbtools.generation.search.logits_processors import LogitsProcessors
 from nbtools.runtime.decoder import Decoder
 
-# The acceptance rate starts as if 9 of 10 draft tokens had been accepted, and older passes count less and less.
-_PRIOR_ACCEPTED, _PRIOR_REJECTED = 4.5, 0.5
+# The acceptance rate starts at 95%, an 8-bit draft's, and older passes count less and less.
+_PRIOR_ACCEPTED, _PRIOR_REJECTED = 9.5, 0.5
 _DECAY = 0.9
 
 
