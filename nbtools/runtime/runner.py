@@ -27,6 +27,7 @@ from nbtools.runtime.ort_values import needs_ort_values, run_with_ort_values
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 # Without the strict option, CUDA's SkipLayerNormalization sums in half precision, and large residuals overflow.
 _PROVIDER_OPTIONS = {"cuda": {"enable_skip_layer_norm_strict_mode": "1"}}
+_WRONG_SIZE = re.compile(r"index: (\d+) Got: (\d+) Expected: (\d+)")
 _NO_KERNEL = re.compile(r"Could not find an implementation for (\w+)")
 _MAX_THREADS = 1024
 _ONLY_FATAL_LOGS = 4
@@ -162,8 +163,13 @@ class Runner:
                     f"{place}. The graph can be viewed and saved, but not run here. If it was made for another device, "
                     "choose that with configure(device=...); or undo the surgery that made it."
                 ) from error
+            # The sizes of a misshapen input stand on the later lines.
+            sizes = "".join(
+                f" Axis {axis} has the size {got}, and must have {expected}."
+                for axis, got, expected in _WRONG_SIZE.findall(str(error))
+            )
             raise Error(
-                f"ONNX Runtime cannot {verb} the {self._part}{place}: {summarize_error(error)} {advice}"
+                f"ONNX Runtime cannot {verb} the {self._part}{place}: {summarize_error(error)}{sizes} {advice}"
             ) from error
 
 

@@ -195,6 +195,8 @@ class _FormBuilder:
     def _set_attribute(self, node: ir.Node, node_name: str, name: str, kind: ir.AttributeType) -> EditForm:
         def read(texts: Texts) -> S.Surgery:
             text = texts["value"].strip()
+            if not text and not current and name in node.attributes:
+                raise Error(f"{name} has a value that this field does not show. Type the new one.")
             value = None if not text else text if kind in _TEXT_TYPES else parse_literal(text)
             return S.set_attribute(node_name, name, value, **self._in_part)
 

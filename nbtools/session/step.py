@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from nbtools.base.display import Displayable
+from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.analysis.runtime_version import find_lowest_runtime
 from nbtools.graph.diff import Diff, compare
@@ -83,7 +85,8 @@ class Step(StepRecord, Displayable):
         """Find the first node that departs from the model before this step. The PyTorch model is not needed.
 
         Args:
-            inputs: What to run, as for `s.inspect`. By default, a built-in sample or dummy inputs.
+            inputs: What to run, as for `s.inspect`. By default a built-in sample, or for a plain file dummy inputs
+                and then the test cases of `parity`.
             **kwargs: Generation settings, or the model's own inputs. A text is followed for two decode steps.
 
         Returns:
@@ -92,7 +95,13 @@ class Step(StepRecord, Displayable):
         inspector = Inspector(self._workspace, self.after, self.before)
         if inspector.task.generates_text and not kwargs.keys() & {"max_new_tokens", "max_length"}:
             kwargs["max_new_tokens"] = _LOCATED_NEW_TOKENS
-        return inspector(inputs, **kwargs).locate()
+        found, workspace = inspector(inputs, **kwargs).locate(), self._workspace
+        if found or inputs is not None or kwargs or workspace.task_of(workspace.log.start).has_pytorch_model:
+            return found
+        # Dummy inputs are all positive and of one shape, so a fault may show only in a further test case.
+        with suppress(Error):
+            return None if (parity := self.parity()) else parity.locate()
+        return None
 
     def blame(self, texts: Any = None) -> Blame:
         """Rank the modules by their sensitivity to this step: the error when it changes that module alone.

@@ -194,6 +194,8 @@ def _track_edit(surgery: Surgery, draft: Draft) -> Iterator[None]:
     inputs = {value: name_of(value) for value in draft.graph.inputs}
     outputs = {value: name_of(value) for value in draft.graph.outputs}
     old_names = inputs | outputs
+    # A value may be both an input and an output, or an output twice.
+    interface = [name_of(value) for value in (*draft.graph.inputs, *draft.graph.outputs)]
     # A file with only classical machine learning operators need not import the standard ones.
     lacks_opset = "" not in draft.model.opset_imports
     draft.model.opset_imports.setdefault("", _DEFAULT_OPSET)
@@ -207,7 +209,7 @@ def _track_edit(surgery: Surgery, draft: Draft) -> Iterator[None]:
     if lacks_opset and all(node.domain for node in draft.graph.all_nodes()):
         del draft.model.opset_imports[""]
     names = [name_of(value) for value in (*draft.graph.inputs, *draft.graph.outputs)]
-    if surgery.promise != "interface" and names != list(old_names.values()):
+    if surgery.promise != "interface" and names != interface:
         raise Error(
             f"{surgery.name} changed the inputs or outputs of the {part}, which its promise ({surgery.promise!r}) "
             "rules out. Define it with promise='interface'."

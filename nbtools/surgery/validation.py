@@ -9,7 +9,6 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from enum import StrEnum
 
 import numpy as np
@@ -21,19 +20,16 @@ from nbtools.base import progress
 from nbtools.base.errors import Error, explain_errors
 from nbtools.base.wording import format_count
 from nbtools.bundle.bundle import Bundle
-from nbtools.data.dummy_inputs import make_dummy_feeds
 from nbtools.graph.analysis.dtypes import fill_in_dtypes
-from nbtools.graph.analysis.generation_nodes import SEARCH_OPERATORS
 from nbtools.graph.io.protos import drop_stale_training_info
 from nbtools.graph.io.weightless import serialize_without_weights
 from nbtools.graph.provenance import module_of, source_of
 from nbtools.graph.snapshot import values_of
-from nbtools.graph.values import name_of
 from nbtools.graph.weights import graphs_of
 from nbtools.runtime.runner import Runner, RuntimeOptions
 from nbtools.surgery.definition import Surgery
 from nbtools.surgery.draft import Draft
-from nbtools.surgery.shaping import infer_model_shapes
+from nbtools.surgery.shaping import declare_from_a_run, infer_model_shapes, lacks_declaration
 
 _ONLY_FATAL_LOGS = 4
 # A surgery writes this only when asked for it by name, for a GPU.
@@ -163,24 +159,12 @@ def _mend_declarations(check: _Check, model: ir.Model, fault: str) -> bool:
 
 def _complete_outputs(model: ir.Model) -> bool:
     """Give each output the type and the rank that `onnx.checker` demands: by inference, or else from a run."""
-
-    def list_incomplete() -> list[ir.Value]:
-        tensors = (value for value in model.graph.outputs if isinstance(value.type, ir.TensorType | None))
-        return [value for value in tensors if value.type is None or value.shape is None]
-
-    if not (incomplete := list_incomplete()):
+    if not (incomplete := list(filter(lacks_declaration, model.graph.outputs))):
         return False
     infer_model_shapes(model)
     fill_in_dtypes(model)
-    # Dummy inputs can crash a search operator.
-    if list_incomplete() and not any(node.op_type in SEARCH_OPERATORS for node in model.graph.all_nodes()):
-        with suppress(Error):
-            results = Runner(model, RuntimeOptions(packs_weights=False), "model").run(make_dummy_feeds(model.graph, {}))
-            for value in list_incomplete():
-                if isinstance(array := results[name_of(value)], np.ndarray):
-                    value.type = value.type or ir.TensorType(ir.DataType.from_numpy(array.dtype))
-                    value.shape = ir.Shape([None] * array.ndim)
-    return list_incomplete() != incomplete
+    declare_from_a_run(model, incomplete)
+    return not all(map(lacks_declaration, incomplete))
 
 
 def _forget_declarations(model: ir.Model, nodes: Iterable[ir.Node]) -> bool:

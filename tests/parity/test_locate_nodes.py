@@ -178,3 +178,14 @@ def test_a_cut_graph_is_compared_with_the_same_piece_of_the_reference():
 def test_an_output_that_is_a_constant_departs_too():
     text = "g (float[n, 48] x) => (float[n, 48] y, float z) { y = Abs(x) [fixed] z = Constant<value_float = %s>() }"
     assert open_session(parse(text % 1.0)).parity(reference=parse(text % 2.0)).locate().node == "fixed"
+
+
+def test_a_step_that_is_wrong_only_on_negative_inputs_is_located():
+    session = open_session(parse("g (float[N, 8] x) => (float[N, 8] y) { [gate] h = Relu(x) [last] y = Tanh(h) }"))
+    step = session.preview(S.remove_node("gate"))
+    assert step.locate().node == "last"
+    assert step.locate(x=np.ones((1, 8), "f")) is None
+
+
+def test_the_rounding_of_an_output_that_is_cast_to_float16_is_no_departure():
+    assert open_session(build_stack()).preview(S.cast_ports({"y": "float16"})).locate() is None

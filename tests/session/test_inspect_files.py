@@ -243,3 +243,8 @@ def test_attention_weights_of_cross_attention_with_a_bias():
     weights = open_session(parse(text, b=b)).inspect(q=q, k=k, v=k).attention("y")
     expected = softmax(split_heads(q + b[:8]) @ split_heads(k + b[8:16]).swapaxes(2, 3) / 2)
     np.testing.assert_allclose(weights, expected, atol=1e-5)
+
+
+def test_an_input_of_the_wrong_shape_is_refused_with_its_sizes():
+    with pytest.raises(nb.Error, match="Axis 1 has the size 3, and must have 2"):
+        open_session(parse("g (float[N, 2] x) => (float[N, 2] y) { y = Neg(x) }")).inspect(x=normal(2, 3))

@@ -6,6 +6,7 @@ import pytest
 
 import nbtools as nb
 from nbtools import surgery as S
+from nbtools.bundle.bundle import Bundle
 from nbtools.session.edit_forms import list_edits
 from tests.surgery.small_files import BRANCHES, MLP, serialize
 
@@ -118,3 +119,12 @@ def test_keep_in_float32_changes_nothing_if_a_later_step_cannot_be_replayed(open
     with pytest.raises(nb.Error, match="Did you mean 'product'"):
         session.keep_in_float32("prodcut")
     assert session.history == history
+
+
+def test_an_attribute_that_is_too_large_to_show_is_not_removed_by_its_empty_field():
+    attributes = {"value": ir.tensor(np.ones(65, "f"))}
+    node = ir.node("Custom", [], attributes, domain="custom", outputs=[ir.Value(name="y")], name="custom")
+    graph = ir.Graph([], node.outputs, nodes=[node], opset_imports={"": 18, "custom": 1})
+    forms = list_edits(Bundle({"model": ir.Model(graph, ir_version=10)}), "model", node)
+    with pytest.raises(nb.Error, match="does not show"):
+        next(form for form in forms if form.kind == "attribute").build({})

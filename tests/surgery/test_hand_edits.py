@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import numpy as np
 import onnx
@@ -75,6 +76,9 @@ REFUSALS = [
     (S.insert_node("p", "Add", ["a"]), "cycle"),
     (S.rewire("bias", 1, "x"), "the Add 'bias' would not be valid.*Incompatible dimensions"),
     (S.rewire("bias", 2, "x"), "no input 2.*from 0 to 1"),
+    (S.rewire("bias", -1, "x"), "no input -1.*from 0 to 1"),
+    (S.insert_node("p", "Clip", max=6), "max is input 2 of Clip"),
+    (S.insert_node("p", "Elu", attributes={"alpha": 1}), "each attribute by keyword"),
     (S.rewire("bias", 1, None), "the Add 'bias' would not be valid"),
     (S.rewire("bais", 0, "x"), "Did you mean 'bias'"),
     (S.insert_node("p", "Cast", to=np.int64), "the Add 'bias' would not be valid"),
@@ -289,6 +293,66 @@ def test_convert_opset_names_the_node_that_it_cannot_convert(open_text):
     session = open_text("(float[3, 4] x) => (float[3, 4] y) { [upper] y = Trilu(x) }")
     with pytest.raises(nb.Error, match="the Trilu 'upper' from opset 18 to 13: opset 13 has no Trilu"):
         session.apply(S.convert_opset(13))
+
+
+def test_convert_opset_gives_only_opsets_that_load(open_text):
+    session = open_text(MLP)
+    try:
+        session.apply(S.convert_opset(onnx.defs.onnx_opset_version()))
+    except nb.Error as error:
+        session.apply(S.convert_opset(int(re.search(r"loads no opset above (\d+)", str(error))[1])))
+    np.testing.assert_allclose(run_plain(session, x=X)["y"], softmax(leaky(H)), atol=1e-6)
+
+
+def test_convert_opset_spells_out_attention_unless_it_returns_masked_scores(open_text):
+    text = """(float[1, 1, 3, 4] x) => (float[1, 1, 3, 4] y, float[1, 1, 3, 3] scores) {
+        y, "", "", scores = Attention<is_causal = 1, qk_matmul_output_mode = MODE>(x, x, x) }"""
+    with pytest.raises(nb.Error, match="returns the masked scores"):
+        open_text(text.replace("MODE", "2"), opset=23).apply(S.convert_opset(18))
+    session = open_text(text.replace("MODE", "3"), opset=23)
+    session.apply(S.convert_opset(18))
+    assert session.parity().finding == "rounding"
+
+
+def test_two_attentions_that_are_spelled_out_may_differ_in_length(open_text):
+    session = open_text(
+        """(float[B, 2, S, 4] x, float[B, 2, T, 4] e) => (float[B, 2, S, 4] y) {
+        h = Attention(x, x, x) y = Attention(h, e, e) }""",
+        opset=23,
+    )
+    feeds = {"x": np.tile(X, (1, 2, 1, 1)), "e": np.tile(X, (1, 2, 2, 1))}
+    expected = run_plain(session, **feeds)["y"]
+    session.apply(S.convert_opset(17))
+    assert b"unk__" not in serialize(session)
+    np.testing.assert_allclose(run_plain(session, **feeds)["y"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "e = SequenceEmpty<dtype = 1>() s = SequenceInsert(e, x) h = SequenceAt(s, zero)",
+        """e = SequenceConstruct(x) s = SequenceMap(e) <body = b (float[3, 4] i) => (float[3, 4] o) { o = Neg(i) }>
+        h = SequenceAt(s, zero)""",
+    ],
+)
+def test_the_type_of_a_position_or_a_shape_is_not_taken_for_that_of_the_data(body, open_text):
+    session = open_text(
+        f"""(float[3, 4] x) => (float[12] y) <int64 zero = {{0}}, int64[1] flat = {{12}}> {{
+        {body} r = Reshape(h, flat) y = Neg(r) }}"""
+    )
+    expected = run_plain(session, x=X)["y"]
+    for surgery in (S.convert_opset(21), S.insert_node("r", "Mul", [0.5]), S.cut(outputs=["r"])):
+        step = session.preview(surgery)
+    session.apply(step)
+    np.testing.assert_array_equal(run_plain(session, x=X)["r"], -expected)
+
+
+def test_an_exact_surgery_takes_a_file_whose_input_is_an_output_too(open_text):
+    session = open_text("(float[3, 4] x) => (float[3, 4] y, float[3, 4] x) { h = Identity(x) y = Neg(h) }")
+    for surgery in (S.convert_opset(13), S.remove_node("h"), S.simplify()):
+        session.apply(surgery)
+    results = run_plain(session, x=X)
+    np.testing.assert_array_equal([results["x"], results["y"]], [X, -X])
 
 
 UNARY = ["Relu", "Neg", "Softmax", "LeakyRelu", "Transpose", "Flatten", "ReduceMax", "Identity"]

@@ -44,7 +44,7 @@ def _fill_in_graph(graph: ir.Graph, model: ir.Model) -> None:
     for node in graph:
         for body in (bodies := bodies_of(node)):
             _fill_in_graph(body, model)
-        for index, value in enumerate(node.outputs):
+        for index, value in enumerate(() if node.op_type == "SequenceMap" else node.outputs):
             if value.type is None and bodies:
                 # A loop's body gives its condition first, so the two lists line up from the end.
                 value.type = bodies[0].outputs[index - len(node.outputs)].type
@@ -58,17 +58,19 @@ def _infer_dtype(node: ir.Node, index: int, schema: OperatorSchema) -> ir.DataTy
     output = get_formal_parameter(schema.outputs, index)
     if len(output.types) == 1:
         return _DTYPES_BY_NAME.get(next(iter(output.types)))
+    # Their attributes and inputs give the types of elements and positions. ONNX's own inference knows them.
+    if node.op_type.startswith("Sequence"):
+        return None
     if stated := node.attributes.get_int("to") or node.attributes.get_int("dtype"):
         return ir.DataType(stated)
     if node.op_type in ("Constant", "ConstantOfShape"):
         tensor = node.attributes.get_tensor("value") or ir.convenience.get_const_tensor(node.outputs[0])
         return ir.DataType.FLOAT if tensor is None else tensor.dtype
-    typed = [
-        (get_formal_parameter(schema.inputs, at), value) for at, value in enumerate(node.inputs) if value and value.type
-    ]
-    alike = [value for each, value in typed if each.typeStr == output.typeStr]
-    possible = [value for _, value in typed if f"tensor({str(value.dtype).lower()})" in output.types]
-    return next((value.dtype for value in alike + possible if isinstance(value.type, ir.TensorType)), None)
+    given = [(get_formal_parameter(schema.inputs, at), value) for at, value in enumerate(node.inputs) if value]
+    # If the input that decides has no type, another one, such as a shape or indices, must not stand in for it.
+    alike = [value for each, value in given if each.typeStr == output.typeStr]
+    possible = (value for _, value in given if f"tensor({str(value.dtype).lower()})" in output.types)
+    return next((value.dtype for value in alike or possible if isinstance(value.type, ir.TensorType)), None)
 
 
 @cache

@@ -21,6 +21,7 @@ from nbtools.graph.weights import same_bits, stored_tensors
 from nbtools.parity.case import Pair, ParityCase, select_real_tokens
 from nbtools.parity.locate.counterparts import RunComparison
 from nbtools.parity.locate.location import Depth, Location, name_node
+from nbtools.parity.port_rounding import compute_cast_tolerance
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.recording.graph_run import GraphRun
 from nbtools.runtime.recording.recorder import Recorder
@@ -138,7 +139,8 @@ def _is_within_tolerance(ours: Any, theirs: Any, masks: list[np.ndarray]) -> boo
     if not (is_numeric(ours) and is_numeric(theirs) and ours.shape == theirs.shape):
         return np.array_equal(ours, theirs)
     pair = select_real_tokens(Pair("", theirs, ours), masks)
-    return max_error(pair.actual, pair.expected) <= compute_tolerance(pair.expected)
+    tolerance = compute_tolerance(pair.expected) + compute_cast_tolerance(pair.expected, pair.actual)
+    return max_error(pair.actual, pair.expected) <= tolerance
 
 
 def _choose_culprit(comparison: RunComparison, first: ir.Node) -> ir.Node:

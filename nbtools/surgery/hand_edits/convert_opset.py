@@ -7,6 +7,7 @@ every weight, and give up without saying where. It also gets some operators wron
 from __future__ import annotations
 
 import re
+from functools import cache
 from math import prod
 from typing import Annotated, Any
 
@@ -45,6 +46,7 @@ _FIRST_WITH_UNEVEN_SPLIT = 18
 _FIRST_WITH_ONE_AXIS, _NORMALIZING_OPS = 13, ("Softmax", "LogSoftmax", "Hardmax")
 # One that holds every type of these opsets, and that the oldest supported ONNX Runtime reads.
 _IR_VERSION = 11
+_SCORES_OUTPUT, _AFTER_MASK = 3, 2
 _SPELLED_OUT = "spelled_out"
 _ASSERTION = re.compile(r"^.*Assertion `.*?` failed: ")
 _CONVERSION_ERRORS = (
@@ -68,6 +70,9 @@ def convert_opset(editor: BundleEditor, version: Annotated[int, Field(ge=OLDEST_
     Args:
         version: The opset, such as 17.
     """
+    if not _can_load_opset(version):
+        newest = next(filter(_can_load_opset, range(version, 0, -1)))
+        raise Error(f"This ONNX Runtime loads no opset above {newest}. Choose that one, or upgrade onnxruntime.")
     for part, model in editor.bundle.items():
         if model.opset_imports.get("", version) == version:
             editor.skip(f"it has opset {version} already" if "" in model.opset_imports else "it has no standard node")
@@ -77,6 +82,19 @@ def convert_opset(editor: BundleEditor, version: Annotated[int, Field(ge=OLDEST_
                 InlinePass()(draft.model)
                 editor.notes.append(f"The local functions of the {part} were inlined.")
             _convert_graph(draft, version)
+
+
+@cache
+def _can_load_opset(version: int) -> bool:
+    """The `onnx` package may know newer opsets than ONNX Runtime, which does not publish its limit."""
+    source = ir.val("x", ir.DataType.FLOAT, ir.Shape([1]))
+    node = ir.node("Identity", [source], outputs=[ir.Value(name="y")])
+    graph = ir.Graph([source], node.outputs, nodes=[node], opset_imports={"": version}, name="probe")
+    try:
+        Runner(ir.Model(graph, ir_version=_IR_VERSION), RuntimeOptions(threads=1, packs_weights=False), "probe")
+    except Error:
+        return False
+    return True
 
 
 def _convert_graph(draft: Draft, version: int) -> None:
@@ -118,6 +136,11 @@ class _NodeConverter:
             self._normalize_along_last_axis(node)
         elif node.op_type == "Shape" and node.attributes and self._new < _FIRST_WITH_SHAPE_RANGE:
             self._slice_whole_shape(node)
+        elif _returns_masked_scores(node) and not onnx.defs.has(node.op_type, self._new, ""):
+            raise ValueError(
+                "it returns the masked scores, where ONNX Runtime's kernel puts the lowest float and the spelled-out "
+                "operator minus infinity."
+            )
         else:
             opset = self._old
             if node.op_type == "Split" and self._new < _FIRST_WITH_UNEVEN_SPLIT <= opset:
@@ -188,6 +211,15 @@ def _differs_between(node: ir.Node, old: int, new: int) -> bool:
     )
 
 
+def _returns_masked_scores(node: ir.Node) -> bool:
+    """Tell whether this is an `Attention` that makes a mask of its own, and returns its scores with that added."""
+    if node.op_type != "Attention" or node.attributes.get_int("qk_matmul_output_mode") != _AFTER_MASK:
+        return False
+    is_returned = any(value.uses() or value.is_graph_output() for value in node.outputs[_SCORES_OUTPUT:])
+    has_boolean_mask = any(value is not None and value.dtype == ir.DataType.BOOL for value in node.inputs)
+    return is_returned and (has_boolean_mask or bool(node.attributes.get_int("is_causal")))
+
+
 def _describe_nodes(model: onnx.ModelProto) -> list[object]:
     return [
         (node.op_type, list(node.input), list(node.output), {each.name: each for each in node.attribute})
@@ -214,13 +246,21 @@ def _isolate(node: ir.Node, opset: int) -> onnx.ModelProto:
 def _copy_value(value: ir.Value, name: str) -> ir.Value:
     tensor = constant_of(value)
     if tensor is None:
-        dims = dims_of(value)
-        shape = None if dims is None else ir.Shape([dim if isinstance(dim, int) and dim >= 0 else None for dim in dims])
-        return ir.Value(name=name, type=value.type, shape=shape)
+        return ir.Value(name=name, type=value.type, shape=_copy_fixed_sizes(value))
     # The converter reads small constants, such as axes, that the other opset has as attributes.
     is_read = name.startswith("in") and not is_large(tensor) and tensor.dtype != ir.DataType.STRING
     stored = ir.Tensor(tensor.numpy(), tensor.dtype, name=name) if is_read else None
     return ir.val(name, tensor.dtype, ir.Shape(tensor.shape.numpy()), const_value=stored)
+
+
+def _copy_fixed_sizes(value: ir.Value) -> ir.Shape | None:
+    """Copy a shape without the names of its axes.
+
+    Inference calls the first unknown axis of every isolated node `unk__0`. In one graph, ONNX Runtime would take all
+    of those for one size, and share buffers between them.
+    """
+    dims = dims_of(value)
+    return None if dims is None else ir.Shape([dim if isinstance(dim, int) and dim >= 0 else None for dim in dims])
 
 
 def _convert_alone(model: onnx.ModelProto, version: int) -> onnx.ModelProto:
@@ -350,7 +390,7 @@ def _splice(draft: Draft, node: ir.Node, replacement: onnx.ModelProto) -> list[i
         for old, new in zip(step.outputs, added[-1].outputs, strict=True):
             values[name_of(old)], new.name = new, new.name if old.name else ""
             if not old.is_graph_output():
-                new.type, new.shape = old.type, old.shape
+                new.type, new.shape = old.type, _copy_fixed_sizes(old)
     for index, old in enumerate(node.outputs):
         if old.name and (result := values[f"out{index}"]) is not None:
             draft.replace(old, result)

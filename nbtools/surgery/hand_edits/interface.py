@@ -4,33 +4,27 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
-import numpy as np
 import onnx_ir as ir
 
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle, Origin
 from nbtools.bundle.roles import Role
 from nbtools.bundle.state import CacheLayout
-from nbtools.data.dummy_inputs import make_dummy_feeds
 from nbtools.graph.analysis.dtypes import fill_in_dtypes
-from nbtools.graph.analysis.generation_nodes import SEARCH_OPERATORS
 from nbtools.graph.cutting import cut_graph, find_dependents, find_sources, record_cut
 from nbtools.graph.port_casts import find_cast_ports, record_cast
 from nbtools.graph.provenance import MODULE, step_of
 from nbtools.graph.renames import original_names, record_renames, rename_node
-from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import get_only_consumer, name_of, required_inputs
 from nbtools.graph.weights import dtype_name
-from nbtools.runtime.runner import Runner, RuntimeOptions
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.hand_edits import lookup
 from nbtools.surgery.hand_edits.arguments import DTYPES, DTypesByName
 from nbtools.surgery.hand_edits.propagation import describe_value
 from nbtools.surgery.perform import BundleEditor
-from nbtools.surgery.shaping import fill_in_shapes
+from nbtools.surgery.shaping import declare_from_a_run, fill_in_shapes, lacks_declaration
 
 PORT_DTYPES = [name for name, dtype in DTYPES.items() if dtype.numpy().isbuiltin == 1 and dtype.numpy().kind in "biuf"]
 """The types that ONNX Runtime takes from NumPy and can cast."""
@@ -308,33 +302,12 @@ def _describe_boundary(draft: Draft, values: list[ir.Value]) -> None:
     for value in inner:
         if (tensor := ir.convenience.get_const_tensor(value)) is not None:
             value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
-    if unknown := list(filter(_lacks_declaration, inner)):
-        _describe_from_a_run(draft.model, unknown)
-    for value in filter(_lacks_declaration, inner):
+    declare_from_a_run(draft.model, inner)
+    for value in filter(lacks_declaration, inner):
         raise Error(
             f"The {'type' if value.type is None else 'rank'} of {value.name!r} is not known, and an input or "
             "output has to declare it. Cut at a value before or after it."
         )
-
-
-def _lacks_declaration(value: ir.Value) -> bool:
-    return value.type is None or (value.shape is None and isinstance(value.type, ir.TensorType))
-
-
-def _describe_from_a_run(model: ir.Model, values: list[ir.Value]) -> None:
-    """Inference stops at a loop, a function or a custom operator. A run on dummy inputs shows the type and the rank."""
-    copy = snapshot(model)
-    known = lookup.map_values(copy)
-    cut_graph(copy, [], [known[name_of(value)][0] for value in values])
-    # Dummy inputs can crash a search operator.
-    if any(node.op_type in SEARCH_OPERATORS for node in copy.graph.all_nodes()):
-        return
-    with suppress(Error):
-        results = Runner(copy, RuntimeOptions(packs_weights=False), "model").run(make_dummy_feeds(copy.graph, {}))
-        for value, array in zip(values, results.values(), strict=True):
-            if isinstance(array, np.ndarray):
-                value.type = value.type or ir.TensorType(ir.DataType.from_numpy(array.dtype))
-                value.shape = ir.Shape([None] * array.ndim)
 
 
 def _quote(values: Sequence[ir.Value]) -> str:

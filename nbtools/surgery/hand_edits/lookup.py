@@ -108,6 +108,7 @@ def find_value(known: Mapping[str, list[ir.Value]], name: str, kind: str = "valu
 
 def describe_node(node: ir.Node) -> str:
     """Name a node for a message, such as "the Relu 'act'" or "the Relu that computes 'h'"."""
-    if node.name or not node.outputs:
+    output = next((value.name for value in node.outputs if value.name), None)
+    if node.name or output is None:
         return f"the {node.op_type} {node.name!r}"
-    return f"the {node.op_type} that computes {name_of(node.outputs[0])!r}"
+    return f"the {node.op_type} that computes {output!r}"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from nbtools.base.errors import Error, unknown_name_error
+from nbtools.base.errors import Error
 from nbtools.base.wording import format_count
 from nbtools.graph.analysis.dtypes import fill_in_dtypes, get_schema
 from nbtools.graph.cutting import find_dependents, release_outer_values
@@ -43,8 +43,7 @@ def set_attribute(editor: BundleEditor, node: str, name: str, value: StoredValue
     """
     with editor.editing(lookup.find_graph(editor.bundle, part, "node", node, lookup.map_nodes)) as draft:
         found = lookup.find_node(draft.model, node)
-        if name not in (types := operators.list_attribute_types(found, draft.model)):
-            raise unknown_name_error(f"{found.op_type} attribute", name, types)
+        operators.find_attribute_type(found, draft.model, name)
         new = None if value is None else operators.build_attribute(found, draft.model, name, decode_value(value))
         if _describe_attribute(found.attributes.get(name)) == _describe_attribute(new):
             draft.skip(found, f"its {name} has that value already")
@@ -215,6 +214,8 @@ def insert_node(
     """
     if not isinstance(inputs, list | None):
         raise Error(f"inputs= takes a list with an entry for each further input, not {inputs!r:.40}. Put it in [ ].")
+    if "attributes" in attributes:
+        raise Error("insert_node takes each attribute by keyword, as in axis=-1. Unpack a dict of them with **.")
     kind = "value or node"
     with editor.editing(lookup.find_graph(editor.bundle, part, kind, after, lookup.map_values_and_nodes)) as draft:
         old = lookup.find_value(lookup.map_values_and_nodes(draft.model), after, kind)
@@ -293,7 +294,7 @@ def rewire(editor: BundleEditor, node: str, index: int, value: str | None, part:
     """
     with editor.editing(lookup.find_graph(editor.bundle, part, "node", node, lookup.map_nodes)) as draft:
         found = lookup.find_node(draft.model, node)
-        if not 0 <= index < (count := count_input_slots(found, draft.model)):
+        if index not in range(count := count_input_slots(found, draft.model)):
             choices = f"Pass an index from 0 to {count - 1}." if count else "Name another node."
             raise Error(f"There is no input {index} of {describe_node(found)}. {choices}")
         new = None if value is None else lookup.find_value(lookup.map_values_and_nodes(draft.model), value)

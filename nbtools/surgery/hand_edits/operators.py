@@ -82,23 +82,35 @@ def list_attribute_types(node: ir.Node, model: ir.Model) -> dict[str, ir.Attribu
     return {name: each.type for name, each in node.attributes.items()} | declared
 
 
+def find_attribute_type(node: ir.Node, model: ir.Model, name: str) -> ir.AttributeType:
+    """Return the type of the node's attribute `name`, or raise if it can have none of that name."""
+    if name in (types := list_attribute_types(node, model)):
+        return types[name]
+    schema = get_schema(node, model)
+    # Newer opsets turned many attributes into inputs, such as the `min` of Clip and the `axes` of Squeeze.
+    if name in (inputs := [] if schema is None else [each.name for each in schema.inputs]):
+        raise Error(
+            f"In this opset, {name} is input {inputs.index(name)} of {node.op_type}, and no attribute. "
+            "Give it in the inputs=[...] of S.insert_node, or change it with S.set_constant or S.rewire."
+        )
+    raise unknown_name_error(f"{node.op_type} attribute", name, types)
+
+
 def build_attribute(node: ir.Node, model: ir.Model, name: str, value: Any) -> ir.Attr:
     """Convert `value` to the type of the node's attribute `name`, and refuse if that would change it."""
-    types, label = list_attribute_types(node, model), f"The attribute {name} of {node.op_type}"
-    if name not in types:
-        raise unknown_name_error(f"{node.op_type} attribute", name, types)
-    if types[name] not in EDITABLE_TYPES:
-        raise Error(f"{label} holds a {types[name].name.lower()}, which cannot be set by hand. Use @S.define.")
-    if types[name] == _Type.TENSOR:
+    kind, label = find_attribute_type(node, model, name), f"The attribute {name} of {node.op_type}"
+    if kind not in EDITABLE_TYPES:
+        raise Error(f"{label} holds a {kind.name.lower()}, which cannot be set by hand. Use @S.define.")
+    if kind == _Type.TENSOR:
         old = node.attributes.get_tensor(name)
         keeps_type = old is not None and not isinstance(value, np.ndarray)
         return ir.AttrTensor(name, build_tensor(label, value, old.dtype if old is not None and keeps_type else None))
-    if types[name] == _Type.INT and name in DTYPE_ATTRIBUTES and isinstance(value, str):
+    if kind == _Type.INT and name in DTYPE_ATTRIBUTES and isinstance(value, str):
         value = int(parse_dtype(value))
-    dtype, is_list, phrase = _PLAIN_TYPES[types[name]]
+    dtype, is_list, phrase = _PLAIN_TYPES[kind]
     if as_array(label, value).ndim != is_list:
         raise Error(f"{label} is {phrase}, not {value!r:.60}. Pass that.")
-    return ir.Attr(name, types[name], cast_safely(label, value, dtype).tolist())
+    return ir.Attr(name, kind, cast_safely(label, value, dtype).tolist())
 
 
 def build_tensor(label: str, value: Any, dtype: ir.DataType | None) -> ir.TensorProtocol:
