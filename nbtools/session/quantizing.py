@@ -64,7 +64,7 @@ def quantize_to_budget(workspace: Workspace, bundle: Bundle, max_kl: Any, max_by
             budget = Budget(BUDGETS[check.measure], None)
 
         def build_ranking_set() -> EvaluationSet:
-            inputs = used and list(_take_examples(used, _RANKING_LIMITS, _RANKING_WINDOW))
+            inputs = list(_take_examples(used, _RANKING_LIMITS, _RANKING_WINDOW)) if used else None
             return task.build_evaluation_set(Engine(before, options), inputs, is_held_out=False)
 
         given: dict[str, Any] = {"calibration": examples, "hold_out": True}

@@ -213,7 +213,8 @@ class Task(ABC):
         self, engine: Engine, inputs: Sequence[Keywords] | None, is_held_out: bool = True
     ) -> EvaluationSet:
         """Build a set with a pass for each of `inputs`, which are a `CalibrationSet`'s, or from built-in samples."""
-        sets = [self._build_evaluation_sets(engine, each, is_held_out)[0] for each in inputs or [None]]
+        given: Sequence[Keywords | None] = inputs or [None]
+        sets = [self._build_evaluation_sets(engine, each, is_held_out)[0] for each in given]
         passes = [one for each in sets for one in each.passes]
         return EvaluationSet(passes, [count for each in sets for count in each.counts], sets[0].unit)
 

@@ -15,7 +15,13 @@ from tests.targets.saves import STEPS, make_jobs, prepare, read_manifest, up_to_
 PORTABLE = [
     *(f"{name}{steps}" for name in ("llama", "gpt2", "mistral", "falcon", "opt", "t5") for steps in ("", ", optimize")),
     *("llama@18, optimize", "bart, optimize", "t5@merged, optimize", "llama, multi-head"),
-    *("llama, optimize, 8 bits", "llama, optimize, 4 bits", "llama, optimize, mixed", "t5, 4 bits"),
+    *(
+        "llama, optimize, 8 bits",
+        "llama, optimize, 4 bits",
+        "llama, optimize, mixed",
+        "llama, mixed, float16",
+        "t5, 4 bits",
+    ),
     *("mamba", "mamba2", "qwen3_next", "mixtral, optimize"),
 ]
 RAISED = {

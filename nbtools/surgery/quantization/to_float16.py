@@ -81,6 +81,8 @@ def to_float16(
             # These stay in float32 anyway, so their range needs no warning.
             for cast in (node for node in _find_dequantization(draft) if node.op_type == "Cast"):
                 ranges[part].abs_max.pop(name_of(cast.outputs[0]), None)
+            for value in (value for node in _find_compact_scales(draft) for value in node.inputs if value):
+                ranges[part].abs_max.pop(name_of(value), None)
             editor.notes += _describe_overflow(draft, ranges[part], is_kept=overflow != "convert")
             risky = {} if overflow == "convert" else _find_overflow_risks(draft, ranges[part])
             nodes = list(draft.graph.all_nodes())
@@ -118,6 +120,7 @@ def _convert(draft: Draft, kept: Mapping[ir.Node, str], cache_names: Mapping[str
     """Convert every node that supports float16, except those in `kept`, which maps each to the reason."""
     float_nodes = [node for node in draft.nodes() if any(map(is_float, (*node.inputs, *node.outputs)))]
     exact = _find_position_arithmetic(float_nodes) | _find_dequantization(draft) | _find_node_units(draft)
+    exact |= _find_compact_scales(draft)
     nodes = {
         node
         for node in float_nodes
@@ -161,6 +164,18 @@ def _find_dequantization(draft: Draft) -> set[ir.Node]:
     casts = {cast for product in draft.nodes("MatMulInteger", "ConvInteger") for cast in product.successors()}
     products = {node for cast in casts for node in cast.successors() if node.op_type == "Mul"}
     return casts | products | {node for product in products for node in product.predecessors()}
+
+
+def _find_compact_scales(draft: Draft) -> set[ir.Node]:
+    """Find the `Cast` and `Div` that restore 8-bit scales. The divisors are huge, and a CPU folds no float16 `Div`."""
+    found = set()
+    for node in draft.nodes("MatMulNBits", "GatherBlockQuantized"):
+        maker = scales.producer() if (scales := node.inputs[2]) else None
+        if maker is not None and maker.op_type == "Pad":
+            maker = maker.predecessors()[0] if maker.predecessors() else None
+        if maker is not None and maker.op_type == "Div":
+            found |= {maker, *maker.predecessors()}
+    return found
 
 
 def _find_node_units(draft: Draft) -> set[ir.Node]:

@@ -8,6 +8,7 @@ import nbtools as nb
 from nbtools import surgery as S
 from nbtools.graph.provenance import module_of
 from tests.models import FORWARD, batch, exported
+from tests.surgery.quantization.test_quantizers import load_plain_file, relative_error
 
 H = "translate English to German: The house is wonderful."
 
@@ -126,3 +127,16 @@ def test_flan_t5_is_flagged_and_t5_is_not(name, overflows):
         kept = {skip.module for skip in step.skipped}
         assert {"encoder.block.7.layer.1.DenseReluDense.wo", "encoder.final_layer_norm"} < kept
     np.testing.assert_array_equal(session.generate(H).sequences, expected)
+
+
+@pytest.mark.parametrize("overflow", ["keep", "convert"])
+def test_the_huge_divisors_of_compact_scales_stay_in_float32_and_draw_no_warning(tmp_path, overflow):
+    rng = np.random.default_rng(0)
+    session = load_plain_file(tmp_path, "y = MatMul(x, w)", {"w": rng.normal(0, 0.01, (72, 16))})
+    x = rng.normal(size=(4, 72)).astype(np.float32)
+    expected = session.run(x=x)["y"]
+    session.apply(S.quantize_weights())
+    step = session.apply(S.to_float16(overflow=overflow))
+    assert step.matched
+    assert not step.notes
+    assert relative_error(session.run(x=x)["y"], expected) < 0.02
