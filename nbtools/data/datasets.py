@@ -74,29 +74,23 @@ class ClassNames(list[str]):
     """Labels that come from subfolders, or from a column of unknown meaning. They are not taken for transcripts."""
 
 
-def load_examples(data: Any, kind: str | None, name: str = "data") -> list[Any]:
-    """Return `data` as a list of examples, each checked to be of the kind that the model takes.
+def load_dataset(data: Any, kind: str | None) -> Dataset:
+    """Return the examples, each checked to be of the kind that the model takes, with the labels of a file or a folder.
 
     Args:
         data: A list or any other iterable of examples, or the path of a file or a folder.
         kind: The task's `input_kind`. A dict of arrays passes for every kind.
-        name: What errors call the argument, such as `calibration`.
     """
-    return list(load_dataset(data, kind, name).examples)
-
-
-def load_dataset(data: Any, kind: str | None, name: str = "data") -> Dataset:
-    """The same as `load_examples`, with the labels of a file or a folder."""
     if isinstance(data, str | os.PathLike):
         data = read_dataset(data, kind)
-    dataset = data if isinstance(data, Dataset) else Dataset(collect_examples(data, name))
+    dataset = data if isinstance(data, Dataset) else Dataset(collect_examples(data, "data"))
     if not dataset.examples:
-        raise Error(f"{name} is empty. Give it some {_NOUNS[kind]}; a generator can be read only once.")
+        raise Error(f"data is empty. Give it some {_NOUNS[kind]}; a generator can be read only once.")
     examples, is_lazy = [], isinstance(dataset.examples, _LazyExamples)
     for index, example in enumerate(dataset.examples):
         if index % 1000 == 999 or is_lazy:
             progress.report(f"Checking example {index + 1:,} of {len(dataset.examples):,}")
-        checked = _validate_example(example, kind, f"Example {index} of {name}")
+        checked = validate_example(example, kind, f"Example {index} of data")
         examples += [] if is_lazy else [checked]
     return dataset if is_lazy else Dataset(examples, dataset.labels)
 
@@ -332,7 +326,7 @@ def _is_message(value: Any) -> bool:
     return isinstance(value, Mapping) and "role" in value
 
 
-def _validate_example(example: Any, kind: str | None, which: str) -> Any:
+def validate_example(example: Any, kind: str | None, which: str) -> Any:
     """Return the example, with NumPy's and Arrow's strings as Python's. `which` starts the error message."""
     example = example.as_py() if hasattr(example, "as_py") else example
     if example is None or (isinstance(example, float) and np.isnan(example)):

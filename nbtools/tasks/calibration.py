@@ -17,7 +17,7 @@ from nbtools.base.wording import format_count
 from nbtools.bundle.bundle import Bundle
 from nbtools.data.audio import load_recordings
 from nbtools.data.batches import Shapes, split_batch
-from nbtools.data.datasets import collect_examples, load_examples
+from nbtools.data.datasets import collect_examples, validate_example
 from nbtools.data.inputs import as_array, validate_attention_mask
 from nbtools.runtime.calibration import CalibrationSet, Run
 from nbtools.runtime.engine import Engine
@@ -79,12 +79,18 @@ def prepare_examples(
     given = collect_examples(data, _NAME)
     if len(given) == 1 and isinstance(given[0], Mapping):
         given = split_batch(given[0], shapes, _MAX_PARTS)
-    others = [len(kinds) > 1 and has_kind(each, kinds[1]) for each in given]
-    if not given or not all(others):
-        checked = iter(load_examples([e for e, other in zip(given, others, strict=True) if not other], kinds[0], _NAME))
-        given = [each if other else next(checked) for each, other in zip(given, others, strict=True)]
+    # A column such as WikiText's has an empty entry for each blank line.
+    checked = {
+        index: each
+        if len(kinds) > 1 and has_kind(each, kinds[1])
+        else validate_example(each, kinds[0], f"Example {index} of {_NAME}")
+        for index, each in enumerate(given)
+        if not isinstance(each, str) or each.strip()
+    }
+    if not checked:
+        raise Error(f"{_NAME} is empty, or holds only empty texts. Give it some examples.")
     prepared: list[Example] = []
-    for index, example in enumerate(given):
+    for index, example in checked.items():
         progress.report(f"preparing example {index + 1:,} of {len(given):,}")
         try:
             prepared += prepare(example)
@@ -93,7 +99,9 @@ def prepare_examples(
         if index % 64 == 0 and prepared:
             needed = prepared[-1].nbytes * (len(given) - index)
             check_memory(needed, f"Holding {len(given):,} examples", "A few hundred are enough to calibrate on.")
-    if not (kinds[0] == "audio" and len(given) < MIN_EXAMPLES and _count_seconds(given) >= MIN_SECONDS):
+    if not (
+        kinds[0] == "audio" and len(given) < MIN_EXAMPLES and _count_seconds(list(checked.values())) >= MIN_SECONDS
+    ):
         _require_enough(prepared, kinds[0])
     return prepared
 
@@ -101,7 +109,8 @@ def prepare_examples(
 def has_kind(example: Any, kind: str | None) -> bool:
     """Whether `example` is a text, an image or a recording, as `kind` says. A dict of arrays is all of them."""
     with suppress(Error):
-        return bool(load_examples([example], kind))
+        validate_example(example, kind, "The example")
+        return True
     return False
 
 

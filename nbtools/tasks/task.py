@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -198,10 +199,10 @@ class Task(ABC):
                 f"blame() switches between the graphs before and after a step, and {step.surgery.name} changed their "
                 "inputs or outputs. Use step.parity().locate()."
             )
-        for_ranking, set_aside = self._split_off_held_out(self._prepare_blame_inputs(inputs))
+        for_ranking, set_aside = self._split_off_held_out(self._prepare_blame_inputs(self._read_blame_inputs(inputs)))
 
         def build_held_out(given: Any) -> HeldOutCheck:
-            held_out = set_aside if given is None else self._prepare_blame_inputs(given)
+            held_out = set_aside if given is None else self._prepare_blame_inputs(self._read_blame_inputs(given))
             engine = Engine(before, runtime_options)
             return HeldOutCheck(engine, self._build_evaluation_sets(engine, held_out, is_held_out=True))
 
@@ -221,6 +222,11 @@ class Task(ABC):
     @abstractmethod
     def _build_evaluation_sets(self, engine: Engine, inputs: Any, is_held_out: bool) -> Sequence[EvaluationSet]:
         """The first ranks the modules. A repair has to meet its budget on all of them."""
+
+    def _read_blame_inputs(self, inputs: Any) -> Any:
+        """Read a path or a generator as `calibration=` does. For a model that reads text, a string is a text."""
+        is_path = isinstance(inputs, os.PathLike) or (isinstance(inputs, str) and self.input_kind != "text")
+        return list(self.load_data(inputs)[0].examples) if is_path or isinstance(inputs, Iterator) else inputs
 
     def _prepare_blame_inputs(self, inputs: Any) -> Any:
         if isinstance(inputs, list | tuple) and any(each is None for each in inputs):

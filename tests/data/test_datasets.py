@@ -10,12 +10,16 @@ from PIL import Image
 
 import nbtools as nb
 from nbtools.data import datasets
-from nbtools.data.datasets import load_dataset, load_examples, read_dataset
+from nbtools.data.datasets import load_dataset, read_dataset
 
 pytestmark = pytest.mark.quick
 
 TEXTS, LABELS = ["Good; really, good", 'The café said "no"', "Two\nlines", "NA"], ["pos", "neg", "pos", "neg"]
 CLEAN = 'text,label\n"Good; really, good",pos\n"The café said ""no""",neg\n"Two\nlines",pos\nNA,neg\n'
+
+
+def load_examples(data, kind):
+    return load_dataset(data, kind).examples
 
 
 def write(folder, name, content, encoding="utf-8"):

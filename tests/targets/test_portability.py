@@ -19,7 +19,7 @@ PORTABLE = [
         "llama, optimize, 8 bits",
         "llama, optimize, 4 bits",
         "llama, optimize, mixed",
-        "llama, mixed, float16",
+        "llama, optimize, 4 bits, float16",
         "t5, 4 bits",
     ),
     *("mamba", "mamba2", "qwen3_next", "mixtral, optimize"),

@@ -168,13 +168,11 @@ def _find_dequantization(draft: Draft) -> set[ir.Node]:
 
 def _find_compact_scales(draft: Draft) -> set[ir.Node]:
     """Find the `Cast` and `Div` that restore 8-bit scales. The divisors are huge, and a CPU folds no float16 `Div`."""
-    found = set()
-    for node in draft.nodes("MatMulNBits", "GatherBlockQuantized"):
-        maker = scales.producer() if (scales := node.inputs[2]) else None
-        if maker is not None and maker.op_type == "Pad":
-            maker = maker.predecessors()[0] if maker.predecessors() else None
-        if maker is not None and maker.op_type == "Div":
-            found |= {maker, *maker.predecessors()}
+    readers, found = set(draft.nodes("MatMulNBits", "GatherBlockQuantized")), set()
+    for node in draft.nodes("Div"):
+        pads = {each for each in node.successors() if each.op_type == "Pad"}
+        if any(use.node in readers and use.idx == 2 for each in (node, *pads) for use in each.outputs[0].uses()):
+            found |= {*node.predecessors(), node, *pads}
     return found
 
 

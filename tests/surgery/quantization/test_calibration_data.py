@@ -166,6 +166,8 @@ def test_one_bad_example_is_named_before_any_run(file, last, message):
     ("name", "examples", "message"),
     [
         ("gpt2", [], "calibration is empty"),
+        ("gpt2", ["", " "] * 8, "only empty texts"),
+        ("gpt2", ["", *TEXTS, None], f"Example {len(TEXTS) + 1} of calibration is None"),
         ("gpt2", ["Too short."], "too little .* at least 8 texts or 128 tokens"),
         ("gpt2", IMAGES, "is an image .* takes text"),
         ("gpt2", [[10**6] * 200], "outside the vocabulary"),
@@ -179,3 +181,16 @@ def test_data_that_is_empty_too_little_or_of_the_wrong_kind_is_refused(name, exa
     _, s = exported(name)
     with pytest.raises(nb.Error, match=message):
         s.task.prepare_calibration(s.bundle, examples)
+
+
+def test_blank_entries_are_left_out():
+    _, s = exported("gpt2")
+    assert len(all_feeds(calibrate(s, ["", *TEXTS, "\n"]))) == len(TEXTS)
+
+
+def test_blame_takes_a_folder_and_a_generator_as_calibration_does(tmp_path):
+    _, s = exported("resnet")
+    for number, image in enumerate(IMAGES):
+        image.save(tmp_path / f"{number}.png")
+    step = s.preview(S.quantize_static(calibration=tmp_path))
+    assert step.blame(str(tmp_path)).kl == step.blame(iter(IMAGES)).kl == step.blame(IMAGES).kl > 0
