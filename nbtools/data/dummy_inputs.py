@@ -13,6 +13,7 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.bundle.specs import Axis, InputSpec
 from nbtools.data.inputs import Arrays, as_array, draw_random_features, shape_of
+from nbtools.graph.analysis.embedding_tables import find_table_sizes
 from nbtools.graph.io.protos import get_map_dtypes
 from nbtools.graph.values import dims_of, is_unnamed_dim, name_of, required_inputs
 
@@ -47,7 +48,7 @@ def make_dummy_feeds(graph: ir.Graph, given: Mapping[str, Any], seed: int = 0) -
         for dim, size in zip(dims_of(value) or [], shape_of(given.get(name_of(value), 0)), strict=False)
         if isinstance(dim, str) and not is_unnamed_dim(dim)
     }
-    random = np.random.default_rng(seed)
+    random, tables = np.random.default_rng(seed), find_table_sizes(graph)
 
     def choose_size(name: str, axis: int, dim: int | str | None) -> int:
         if isinstance(dim, int) and dim >= 0:
@@ -70,7 +71,8 @@ def make_dummy_feeds(graph: ir.Graph, given: Mapping[str, Any], seed: int = 0) -
     def draw_array(name: str, dtype: ir.DataType, shape: list[int]) -> np.ndarray:
         if dtype == ir.DataType.STRING:
             return np.asarray(random.choice(_list_known_strings(graph), shape), object)
-        return np.asarray(_draw_values(name, dtype, shape, random)).astype(dtype.numpy())
+        values = _draw_values(name, dtype, shape, random)
+        return np.asarray(values % tables[name] if name in tables else values).astype(dtype.numpy())
 
     return {name_of(value): draw(value, value.type) for value in required_inputs(graph) if value.name not in given}
 

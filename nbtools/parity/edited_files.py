@@ -17,12 +17,13 @@ import onnx_ir as ir
 from nbtools.base.errors import Error, unknown_name_error
 from nbtools.bundle.bundle import Bundle
 from nbtools.data.inputs import cast_safely
+from nbtools.graph.analysis.embedding_tables import find_table_sizes
 from nbtools.graph.cutting import count_cuts, cut_graph
 from nbtools.graph.port_casts import find_cast_ports
 from nbtools.graph.renames import original_names, with_names
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import dims_of, name_of, required_inputs
-from nbtools.parity.cases.files import build_file_cases, find_table_sizes
+from nbtools.parity.cases.files import build_file_cases
 from nbtools.parity.cases.targets import Targets
 from nbtools.parity.files import FileCase
 from nbtools.runtime.engine import Engine

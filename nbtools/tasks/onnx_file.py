@@ -22,10 +22,10 @@ from nbtools.data.text import is_text
 from nbtools.evaluation.evaluator import Evaluator
 from nbtools.evaluation.files import FileEvaluator
 from nbtools.evaluation.job import Job, Side
+from nbtools.graph.analysis.embedding_tables import find_table_sizes
 from nbtools.graph.analysis.precision import differs_in_precision, has_reduced_precision
 from nbtools.graph.provenance import EXTRACTED
 from nbtools.parity import files
-from nbtools.parity.cases.files import find_table_sizes
 from nbtools.parity.checker import ParityChecker, Samples
 from nbtools.parity.edited_files import FileCases, cut_like, list_original_names
 from nbtools.parity.references import open_reference_graphs

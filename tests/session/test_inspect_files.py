@@ -248,3 +248,11 @@ def test_attention_weights_of_cross_attention_with_a_bias():
 def test_an_input_of_the_wrong_shape_is_refused_with_its_sizes():
     with pytest.raises(nb.Error, match="Axis 1 has the size 3, and must have 2"):
         open_session(parse("g (float[N, 2] x) => (float[N, 2] y) { y = Neg(x) }")).inspect(x=normal(2, 3))
+
+
+def test_dummy_token_ids_fit_a_small_vocabulary():
+    text = "g (int64[B, S] input_ids) => (float[B, S, 2] y) { y = Gather(table, input_ids) }"
+    session = open_session(parse(text, table=normal(3, 2)))
+    values = session.inspect()
+    np.testing.assert_array_equal(values["y"], normal(3, 2)[values["input_ids"]])
+    assert session.preview(S.cast_ports({"input_ids": "int32"})).parity().finding == "rounding"

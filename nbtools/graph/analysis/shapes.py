@@ -154,7 +154,8 @@ class ShapeInference:
         if sizes is not None and (declared is None or len(declared) == len(sizes)):
             pairs = list(zip(declared or [None] * len(sizes), sizes, strict=True))
             self._sizes[value] = chosen = [self._choose_size(name, size) for name, size in pairs]
-            if declared is None or not value.is_graph_output():
+            # A file cannot hold a shape without a type.
+            if value.type is not None and (declared is None or not value.is_graph_output()):
                 value.shape = ir.Shape(
                     name if isinstance(name, str) and not is_unnamed_dim(name) else self._to_dim(size)
                     for (name, _), size in zip(pairs, chosen, strict=True)

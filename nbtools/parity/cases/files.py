@@ -12,13 +12,13 @@ import onnx_ir as ir
 from nbtools.bundle.bundle import Bundle
 from nbtools.data.cases import LONG_TEXT, CaseShape, build_mask
 from nbtools.data.dummy_inputs import make_dummy_feeds
+from nbtools.graph.analysis.embedding_tables import find_table_sizes
 from nbtools.graph.analysis.generation_nodes import SEARCH_OPERATORS
-from nbtools.graph.values import constant_of, dims_of, is_unnamed_dim, name_of, required_inputs
+from nbtools.graph.values import dims_of, is_unnamed_dim, name_of, required_inputs
 from nbtools.parity.cases.choosing import NUMBERS_PER_POSITION, choose_cases, describe_case
 from nbtools.parity.cases.targets import Targets
 from nbtools.parity.files import FileCase
 
-_VALUE_PRESERVING_OPS = ("Reshape", "Cast", "Identity", "Squeeze", "Unsqueeze", "Flatten")
 _MAX_IMAGE_SIDE = 66
 _MAX_INPUT_SIZE = 2**24
 
@@ -67,21 +67,6 @@ def build_file_cases(bundle: Bundle, samples: FileCase, targets: Targets) -> Ite
             description += f", draw {draws + 1}"
         seen.add(description)
         yield FileCase(samples.interface, feeds, description)
-
-
-def find_table_sizes(graph: ir.Graph) -> dict[str, int]:
-    """Map each input that holds ids to the row count of the smallest table in which they are looked up."""
-    sizes = {name_of(value): min(_find_lookups(value), default=0) for value in required_inputs(graph)}
-    return {name: size for name, size in sizes.items() if size}
-
-
-def _find_lookups(ids: ir.Value) -> Iterator[int]:
-    """Yield the row count of each constant table that a `Gather` indexes with `ids`."""
-    for node, index in ids.uses():
-        if node.op_type in _VALUE_PRESERVING_OPS and index == 0:
-            yield from _find_lookups(node.outputs[0])
-        elif node.op_type == "Gather" and index == 1 and (table := constant_of(node.inputs[0])) is not None:
-            yield table.shape.numpy()[node.attributes.get_int("axis", 0)]
 
 
 def _find_longest_text(graph: ir.Graph, tables: Mapping[str, int]) -> int:
