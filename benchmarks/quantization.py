@@ -103,6 +103,6 @@ def _measure_llama_cpp(model: torch.nn.Module, tokenizer: object, text: str) -> 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quantization", description=__doc__)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--rounds", type=int, default=5, help="how often each model generates")
+    parser.add_argument("--rounds", type=int, default=15, help="how often each model generates")
     options = parser.parse_args()
     run(options.text.read_text(encoding="utf-8"), options.rounds)
