@@ -125,8 +125,12 @@ def normalize_rows(array: np.ndarray) -> np.ndarray:
 def cosine_distance(expected: np.ndarray, actual: np.ndarray) -> float:
     """Compute 1 - cosine similarity, averaged over the rows. A one-dimensional array is a single row.
 
-    A row of zeros has a cosine of 1 with another row of zeros, and of 0 with anything else.
+    A row of zeros has a cosine of 1 with another row of zeros, and of 0 with anything else. The cosine of two
+    single numbers would compare only their signs, so they get that of two vectors with the same relative error.
     """
+    if expected.size == actual.size == 1 and (score := float(expected.item())):
+        distance = min(np.square((float(actual.item()) - score) / score) / 2, 2.0)
+        return float(distance) if np.isfinite([score, actual.item()]).all() else np.inf
     theirs, ours = normalize_rows(expected), normalize_rows(actual)
     has_one_zero_side = theirs.any(axis=1) != ours.any(axis=1)
     # Half the squared distance between unit vectors equals 1 - cosine, and does not lose its small digits.

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from nbtools.graph.port_casts import find_cast_ports
 from nbtools.graph.renames import original_names, with_names
 from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import dims_of, name_of, required_inputs
-from nbtools.parity.cases.files import build_file_cases
+from nbtools.parity.cases.files import build_file_cases, widen_range
 from nbtools.parity.cases.targets import Targets
 from nbtools.parity.files import FileCase
 from nbtools.runtime.engine import Engine
@@ -115,9 +116,11 @@ class FileCases:
             self._draw_on(self._model, _get_model(self.baseline), given)
         self.vocab_sizes = list(find_table_sizes(self._drawn.interface.graph).values())
 
-    def build(self, targets: Targets) -> Iterator[FileCase]:
-        """Yield the further test cases."""
-        for drawn in build_file_cases(self._bundle, self._drawn, targets):
+    def build(self, targets: Targets, has_hand_edit: bool = False) -> Iterator[FileCase]:
+        """Yield the further test cases. A hand edit may have added, moved or removed a bound, such as a `Clip`'s."""
+        cases = build_file_cases(self._bundle, self._drawn, targets)
+        first = list(islice(cases, 1))
+        for drawn in chain(first, cases, map(widen_range, first if has_hand_edit else ())):
             if (case := self._try_to_translate(drawn)) is not None:
                 yield case
 

@@ -109,7 +109,8 @@ class Step(StepRecord, Displayable):
         The PyTorch model is not needed.
 
         Args:
-            texts: The texts to measure on, or the inputs of a model that reads no text. By default, built-in samples.
+            texts: The texts to measure on, the inputs of a model that reads no text, or the path of a file or a folder
+                of them. By default, built-in samples.
 
         Returns:
             A `Blame` with `.ranking`, `.plot()` and `.repair()`.

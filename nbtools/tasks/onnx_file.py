@@ -158,10 +158,11 @@ class OnnxFileTask(Task):
         engine, baseline = Engine(bundle, options), Engine(cases.baseline, options)
         sample = _spread_token_ids(cases.sample) if is_reduced else cases.sample
         parity, pairs = files.compare(sample, engine, baseline, allowance, name)
+        has_hand_edit = any(step.surgery.definition.is_hand_edit for step in steps)
         samples = Samples(
             parity,
             pairs,
-            None if given else lambda targets, _: cases.build(targets),
+            None if given else lambda targets, _: cases.build(targets, has_hand_edit),
             allowance.is_lossy,
             other=name,
             baseline=baseline,

@@ -54,3 +54,8 @@ def test_the_spectral_error_ignores_phase_and_notices_pitch():
     angles = np.arange(4000) * 0.3
     assert spectral_error(np.sin(angles), -np.sin(angles)) == 0
     assert spectral_error(np.sin(angles), np.sin(2 * angles)) > 1
+
+
+@pytest.mark.parametrize(("actual", "distance"), [(4.0, 0), (6.0, 0.125), (-4.0, 2), (1e9, 2), (np.nan, np.inf)])
+def test_a_single_score_is_judged_by_its_size_too(actual, distance):
+    assert cosine_distance(np.array([4.0]), np.array([actual])) == distance

@@ -421,3 +421,11 @@ def test_random_edits_are_refused_or_give_a_valid_file_that_replays(seed, open_t
         other.replay(tmp_path / "recipe.json")
         assert serialize(other) == serialize(session)
     assert applied > 20
+
+
+@pytest.mark.parametrize(("bound", "is_harmless"), [(20.0, False), (float("inf"), True)])
+def test_parity_reaches_a_bound_that_ordinary_inputs_stay_below(bound, is_harmless, tmp_path):
+    text = '<ir_version: 10, opset_import: ["": 18]> g (float[N, 4] x) => (float[N, 4] y) { h = Relu(x)  y = Neg(h) }'
+    ir.save(ir.from_onnx_text(text), tmp_path / "model.onnx")
+    step = nb.load(tmp_path / "model.onnx").preview(S.insert_node("h", "Clip", [0.0, bound]))
+    assert step.parity().ok == is_harmless

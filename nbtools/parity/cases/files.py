@@ -21,6 +21,7 @@ from nbtools.parity.files import FileCase
 
 _MAX_IMAGE_SIDE = 66
 _MAX_INPUT_SIZE = 2**24
+_WIDE_RANGE = 64
 
 
 def build_file_cases(bundle: Bundle, samples: FileCase, targets: Targets) -> Iterator[FileCase]:
@@ -67,6 +68,19 @@ def build_file_cases(bundle: Bundle, samples: FileCase, targets: Targets) -> Ite
             description += f", draw {draws + 1}"
         seen.add(description)
         yield FileCase(samples.interface, feeds, description)
+
+
+def widen_range(case: FileCase) -> FileCase:
+    """Return `case` with far larger floating-point inputs, which reach a bound that ordinary ones stay below."""
+    feeds = {
+        name: np.asarray(each * each.dtype.type(_WIDE_RANGE)) if _is_float_data(name, each) else each
+        for name, each in case.feeds.items()
+    }
+    return replace(case, feeds=feeds, description=f"{case.description}, with values {_WIDE_RANGE} times as large")
+
+
+def _is_float_data(name: str, array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.ndim > 0 and "mask" not in name
 
 
 def _find_longest_text(graph: ir.Graph, tables: Mapping[str, int]) -> int:
