@@ -28,13 +28,13 @@ def test_no_value_holds_a_weight_for_each_token():
     assert max(np.prod([dim for dim in shape if isinstance(dim, int)]) for shape in shapes) <= 2 * 48
 
 
-@pytest.mark.parametrize("surgery", [S.quantize_weights(bits=8), S.quantize_dynamic(), S.to_float16()], ids=str)
+@pytest.mark.parametrize("definition", [S.quantize_weights, S.quantize_dynamic, S.to_float16], ids=lambda d: d.name)
 @pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
-def test_lossy_surgeries_shrink_every_expert(name, surgery):
+def test_lossy_surgeries_shrink_every_expert(name, definition):
     _, session = exported(name)
-    session.apply(surgery)
+    session.apply(definition())
     weights = session.bundle["decoder"].graph.initializers
-    matrices = [each for key, each in weights.items() if "_proj." in key and ".experts." in key and "scales" not in key]
+    matrices = [each for key, each in weights.items() if "_proj." in key and ".experts." in key and "scale" not in key]
     assert matrices and all(each.dtype.itemsize < 4 for each in matrices)
     assert session.parity(max_kl=0.2).finding == "within budget"
 

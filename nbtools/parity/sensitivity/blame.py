@@ -142,9 +142,13 @@ class Blame(Displayable):
         Raises:
             Error: If only undoing the step would meet the budget, or the surgery has no `exclude` parameter.
         """
-        curve = [(point.mixture.error, point.kl) for point in self.curve]
         with progress.task("Repairing"), reusing_results():
-            return self.repairer.repair(curve, validate_max_kl(max_kl), held_out)
+            return self.repairer.repair(self.predicted_and_measured, validate_max_kl(max_kl), held_out)
+
+    @property
+    def predicted_and_measured(self) -> list[tuple[float, float]]:
+        """The error of each point of the curve: the sum of its modules' errors, and what was measured."""
+        return [(point.mixture.error, point.kl) for point in self.curve]
 
 
 def blame(

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 # `max_bytes` is about the weights. Where it can, the search leaves this much for the graph, so that the files fit too.
 _ROOM_FOR_GRAPH = 0.01
+# The held-out data also shaped the curve, so a result at the very edge of the budget may miss it on other data.
+_MARGIN = 0.1
 # About how much the error grows from one of the candidate surgeries to the next smaller one.
 _ERROR_GROWTH = 1.3
 
@@ -141,7 +143,7 @@ class BudgetSearch:
             chosen, bundle = self._fill_size_budget(ranked.repairer, weight_bytes(after))
             return self._conclude(chosen, self._measure(bundle), ranked.curve)
         try:
-            repair = ranked.repair(self.budget.max_kl)
+            repair = ranked.repairer.repair(ranked.predicted_and_measured, self.budget.max_kl, None, _MARGIN)
         except UnmetBudgetError as error:
             raise Error(f"{error.args[0]} Raise max_kl. The session is unchanged.") from error
         chosen = repair.with_parameters()

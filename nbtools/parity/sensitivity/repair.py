@@ -133,10 +133,11 @@ class Repairer:
         nodes = (node for model in self.before.values() for node in model.graph.all_nodes())
         return next((name_of(node.outputs[0]) for node in nodes if get_module_label(node) == label), label)
 
-    def repair(self, curve: Sequence[tuple[float, float]], max_kl: float, held_out: Any) -> Repair:
+    def repair(self, curve: Sequence[tuple[float, float]], max_kl: float, held_out: Any, margin: float = 0) -> Repair:
         """Try mixtures from the cheapest on, aiming lower after each miss, until one meets `max_kl` on `held_out`.
 
         `curve` pairs the predicted error of some mixtures with their measured one, starting with the step itself.
+        `margin` is the fraction of the budget that has to be left over.
         """
         if _EXCLUDE not in self.surgery.definition.__signature__.parameters:
             raise Error(f"repair() needs a parameter exclude=, a list of modules. Give {self.surgery.name} one.")
@@ -153,7 +154,7 @@ class Repairer:
             if index and not outcome.matched:
                 break
             kl = check.measure_bundle(outcome.bundle)
-            if kl <= max_kl:
+            if kl <= (1 - margin) * max_kl:
                 sizes = weight_bytes(outcome.bundle), weight_bytes(self.before)
                 figures = kl, max_kl, check.measure, check.count, check.unit, *sizes
                 return Repair(surgery.definition, surgery.parameters, *figures, calibration=surgery.calibration)
