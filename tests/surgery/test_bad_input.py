@@ -20,13 +20,19 @@ MLP = "transformer.h.0.mlp"
 
 
 def with_required(definition, **arguments):
-    return definition(**{**dict.fromkeys(definition.required, MLP), **arguments})
+    required = {name: ["Some text."] * 8 if name == "calibration" else MLP for name in definition.required}
+    return definition(**{**required, **arguments})
 
 
 @pytest.mark.parametrize("definition", BUILT_IN, ids=lambda definition: definition.name)
 def test_each_parameter_refuses_what_is_not_of_its_type(definition):
     for name, parameter in definition.__signature__.parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
+            continue
+        if name == "calibration":
+            for value in (-1, float("nan"), object(), True, "8", []):
+                with pytest.raises(nb.Error, match=r"calibration (must be a list of examples|is empty)|'8'"):
+                    with_required(definition, calibration=value)
             continue
         kinds = str(parameter.annotation)
         wrong = [-1, [[2]], float("nan"), object(), *[True] * ("bool" not in kinds), *["8"] * ("str" not in kinds)]
