@@ -117,9 +117,9 @@ def test_no_word_of_the_format_is_dropped_and_each_is_documented():
     assert {word.partition(".")[2] for word in words} <= documented
 
 
-@pytest.mark.parametrize("file", ["nbtools.json", "recipe.json"])
-def test_a_newer_format_is_refused_whatever_it_holds(file, tmp_path):
+@pytest.mark.parametrize(("file", "latest"), [("nbtools.json", 1), ("recipe.json", 2)])
+def test_a_newer_format_is_refused_whatever_it_holds(file, latest, tmp_path):
     folder = copy_of("decoder", tmp_path)
-    edit_json(folder / file, format=2, parts="anything", steps="anything")
-    with pytest.raises(nb.Error, match=rf"{file} has format 2.*up to format 1\. Upgrade nbtools"):
+    edit_json(folder / file, format=latest + 1, parts="anything", steps="anything")
+    with pytest.raises(nb.Error, match=rf"{file} has format {latest + 1}.*up to format {latest}\. Upgrade nbtools"):
         nb.load(folder)

@@ -72,10 +72,12 @@ def of_a_model(parity):
         Similarities(**said, title="Cosines", rows=texts, columns=texts[::-1], expected=np.eye(2), actual=np.eye(2)),
         Transcripts(**said, expected=texts, actual=texts, sources=[ones, ones], inputs=texts),
     ]
+    bundle = nb.load("tests/bundle/format_1").bundle
     return [
         generation,
         Generations([generation], [Stay(0, 0, 1, AWKWARD)], 1),
-        Location(AWKWARD, AWKWARD, "model", depth, (depth,), 0.1, nb.load("tests/bundle/format_1").bundle),
+        (location := Location(AWKWARD, AWKWARD, "model", depth, (depth,), 0.1, bundle, AWKWARD, AWKWARD)),
+        replace(location, reference=AWKWARD, first_nan=AWKWARD, non_finite=AWKWARD),
         Parity("broken", AWKWARD, (Trace(texts, 1, ones, ones, ones, 0.1, texts, texts, None),)),
         *(replace(parity, verdict=AWKWARD, exhibit=exhibit) for exhibit in exhibits),
     ]
