@@ -7,10 +7,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+import psutil
+
 T = TypeVar("T")
 
 # CPython rounds the frame's half megabyte up to a whole one, and puts the frames of nested calls into the rest.
 _FRAME_SLOTS = 2**16
+_NEVER = 2**31 - 1
+_MOST_UNCOLLECTED_BYTES = 500_000_000
+_bytes_since_collection = 0
 
 
 @contextmanager
@@ -23,6 +28,29 @@ def pause_garbage_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def deferring_full_collections() -> Iterator[None]:
+    """Put off Python's full garbage collections while many long-lived objects are made, such as a graph's nodes.
+
+    Each one walks the whole process, which beside PyTorch takes longer than loading thousands of nodes, and frees
+    nothing of the new graph. Earlier graphs are cyclic garbage, though, so one runs once enough may have piled up.
+    """
+    global _bytes_since_collection
+    thresholds, process = gc.get_threshold(), psutil.Process()
+    if _bytes_since_collection > _MOST_UNCOLLECTED_BYTES:
+        _bytes_since_collection = 0
+        gc.collect()
+    start = process.memory_info().rss
+    gc.set_threshold(*thresholds[:2], _NEVER)
+    try:
+        yield
+    finally:
+        # Another thread that is inside this block will restore them.
+        if thresholds[2] != _NEVER:
+            gc.set_threshold(*thresholds)
+        _bytes_since_collection += max(0, process.memory_info().rss - start)
 
 
 def call_with_reserved_stack(function: Callable[[], T]) -> T:

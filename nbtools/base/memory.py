@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -22,9 +21,6 @@ _CGROUP_FILES = {
     "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
 }
-_NEVER = 2**31 - 1
-_MOST_UNCOLLECTED_BYTES = 500_000_000
-_bytes_since_collection = 0
 
 
 class NotEnoughMemory(Error):
@@ -36,29 +32,6 @@ def check_memory(needed: float, what: str, advice: str) -> None:
     if needed > LITTLE and needed > (free := free_memory()):
         sizes = f"about {format_bytes(needed)} of memory, and {format_bytes(free)} is free"
         raise NotEnoughMemory(f"{what} needs {sizes}. {advice}")
-
-
-@contextmanager
-def deferring_full_collections() -> Iterator[None]:
-    """Put off Python's full garbage collections while many long-lived objects are made, such as a graph's nodes.
-
-    Each one walks the whole process, which beside PyTorch takes longer than loading thousands of nodes, and frees
-    nothing of the new graph. Earlier graphs are cyclic garbage, though, so one runs once enough may have piled up.
-    """
-    global _bytes_since_collection
-    thresholds, process = gc.get_threshold(), psutil.Process()
-    if _bytes_since_collection > _MOST_UNCOLLECTED_BYTES:
-        _bytes_since_collection = 0
-        gc.collect()
-    start = process.memory_info().rss
-    gc.set_threshold(*thresholds[:2], _NEVER)
-    try:
-        yield
-    finally:
-        # Another thread that is inside this block will restore them.
-        if thresholds[2] != _NEVER:
-            gc.set_threshold(*thresholds)
-        _bytes_since_collection += max(0, process.memory_info().rss - start)
 
 
 def free_memory() -> int:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nbtools.base.memory import deferring_full_collections
+from nbtools.base.interpreter import deferring_full_collections
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.storage.hub import ModelLocation, locate_model
 from nbtools.bundle.storage.identity import hash_state

@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from nbtools.base.interpreter import call_with_reserved_stack, pause_garbage_collection
+from nbtools.base.interpreter import call_with_reserved_stack, deferring_full_collections, pause_garbage_collection
 
 
 def test_the_collector_is_left_as_it_was_found_also_after_an_error():
@@ -26,3 +26,16 @@ def test_calls_at_any_depth_of_a_reserved_stack_map_no_memory():
     assert call_with_reserved_stack(lambda: descend(600)) == 600
     # Each end of an ordinary chunk would cost a hundred, and there would be four.
     assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 100
+
+
+def test_full_collections_wait_for_the_end_of_a_load_and_resume_after_an_error():
+    def count():
+        return gc.get_stats()[2]["collections"]
+
+    thresholds = gc.get_threshold()
+    with pytest.raises(KeyError), deferring_full_collections():
+        before = count()
+        kept = [[] for _ in range(len(gc.get_objects()) // 2 + 200_000)]
+        assert count() == before
+        raise KeyError(len(kept))
+    assert gc.get_threshold() == thresholds

@@ -1,4 +1,3 @@
-import gc
 import sys
 
 import pytest
@@ -35,16 +34,3 @@ def test_a_containers_limit_counts(case, tmp_path, monkeypatch):
     memory.check_memory(140e6, "This", "Pass less.")
     with pytest.raises(nb.Error, match=r"This needs about 160.0 MB of memory, and 150.0 MB is free"):
         memory.check_memory(160e6, "This", "Pass less.")
-
-
-def test_full_collections_wait_for_the_end_of_a_load_and_resume_after_an_error():
-    def count():
-        return gc.get_stats()[2]["collections"]
-
-    thresholds = gc.get_threshold()
-    with pytest.raises(KeyError), memory.deferring_full_collections():
-        before = count()
-        kept = [[] for _ in range(len(gc.get_objects()) // 2 + 200_000)]
-        assert count() == before
-        raise KeyError(len(kept))
-    assert gc.get_threshold() == thresholds

@@ -251,7 +251,7 @@ def test_every_built_in_surgery_respects_the_opset(opset, ir_version, write, tmp
     assert matched >= {"fuse_activations", "fuse_norms", "fuse_linear", "fix_shapes", "to_float16", "quantize_weights"}
 
 
-@pytest.mark.parametrize("surgery", [S.quantize_dynamic(), S.quantize_weights(), S.to_float16()], ids=str)
+@pytest.mark.parametrize("surgery", [S.quantize_dynamic(), S.quantize_weights(), S.to_float16()], ids=lambda s: s.name)
 def test_the_weights_among_the_inputs_of_ir_3_shrink(surgery, write, tmp_path):
     session = nb.load(file := write(ir_3()[0]))
     session.apply(surgery)

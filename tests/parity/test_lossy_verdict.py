@@ -69,12 +69,10 @@ def test_a_good_prefill_does_not_hide_damaged_decode_steps():
     assert judge_traces(replace(measured, passages=(replace(passage, prompt_length=0),)), 0.05).ok
 
 
-@pytest.mark.parametrize(
-    ("name", "surgery"), [("gpt2", scaled(NORM, 1.1, "lossy")), ("bert", S.quantize_weights(bits=8, exclude=[]))]
-)
-def test_the_plot_draws_the_budget_and_is_red_only_beyond_it(name, surgery):
+@pytest.mark.parametrize("name", ["gpt2", "bert"])
+def test_the_plot_draws_the_budget_and_is_red_only_beyond_it(name):
     _, session = exported(name)
-    session.apply(surgery)
+    session.apply(scaled(NORM, 1.1, "lossy") if name == "gpt2" else S.quantize_weights(bits=8, exclude=[]))
     good, bad = session.parity(max_kl=0.04).plot(), session.parity(max_kl=1e-13).plot()
     assert "budget 0.04" in texts_of(good)
     assert count_red_bars(good) == 0 < count_red_bars(bad)
