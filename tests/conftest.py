@@ -113,12 +113,15 @@ def _collect_large_garbage(_memory):
     _memory.lowest = min(_memory.lowest, process.memory_info().rss)
 
 
-@pytest.fixture(autouse=True)
 def _forget_own_surgeries():
-    """A surgery that one test defines must not show in the registry of the next."""
+    """A surgery that one test or one file's fixture defines must not show in the registry of the next."""
     from nbtools.surgery.definition import SURGERIES
 
     before = dict(SURGERIES)
     yield
     SURGERIES.clear()
     SURGERIES.update(before)
+
+
+_after_each_test = pytest.fixture(_forget_own_surgeries, autouse=True, name="forget_after_test")
+_after_each_file = pytest.fixture(_forget_own_surgeries, autouse=True, name="forget_after_file", scope="module")
