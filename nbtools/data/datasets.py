@@ -24,7 +24,7 @@ from nbtools.data.tables import (
     LABEL_COLUMNS,
     TABLE_SUFFIXES,
     TEXT_COLUMNS,
-    Table,
+    DataTable,
     read_table,
     read_text,
 )
@@ -190,7 +190,7 @@ def _resolve_path(listing: Path, name: str) -> Path:
     return listing.parent / Path(name.replace("\\", "/")).expanduser()
 
 
-def _read_columns(table: Table, kind: str | None, input_column: str | None, label_column: str | None) -> Dataset:
+def _read_columns(table: DataTable, kind: str | None, input_column: str | None, label_column: str | None) -> Dataset:
     if not input_column and (not table.has_header() or any(map(_find_file_kind, table.header))):
         raise Error(f"{table.path} seems to have no header: its first row is {table.header!r:.200}. {_HEADER_ADVICE}")
     labels = table.require_column(label_column) if label_column else table.find_column(LABEL_COLUMNS)
@@ -210,7 +210,7 @@ def _read_columns(table: Table, kind: str | None, input_column: str | None, labe
     return Dataset(list(examples), table.get_column(labels))
 
 
-def _find_inputs(table: Table, kind: str | None, labels: int | None) -> int:
+def _find_inputs(table: DataTable, kind: str | None, labels: int | None) -> int:
     others = [index for index in table.list_data_columns() if index != labels]
     files = [index for index in others if _are_file_names(table.get_column(index))]
     if kind != "text" and len(files) == 1:
@@ -233,12 +233,12 @@ def _find_inputs(table: Table, kind: str | None, labels: int | None) -> int:
     )
 
 
-def _holds_classes(table: Table, index: int) -> bool:
+def _holds_classes(table: DataTable, index: int) -> bool:
     cells = table.get_column(index)
     return len(set(cells)) <= len(cells) / 2
 
 
-def _find_labels(table: Table, inputs: int, holds_files: bool) -> list[str] | None:
+def _find_labels(table: DataTable, inputs: int, holds_files: bool) -> list[str] | None:
     """Find labels under an unusual name: the text beside a file, or the only other column."""
     if holds_files and (index := table.find_column(("text", "sentence"))) is not None:
         return table.get_column(index)

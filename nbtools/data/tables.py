@@ -49,7 +49,7 @@ def read_text(path: Path) -> str:
 
 
 @dataclass(frozen=True)
-class Table:
+class DataTable:
     """A table without its title and its empty rows. Every row has a cell for each column."""
 
     path: Path
@@ -86,7 +86,7 @@ class Table:
         return [index for index in named if any(self.get_column(index))]
 
 
-def read_table(path: Path, named: Sequence[str] = ()) -> Table:
+def read_table(path: Path, named: Sequence[str] = ()) -> DataTable:
     """Read a CSV, TSV or JSON Lines file. `named` are the user's column names, which help to find the header."""
     text = read_text(path)
     if path.suffix.lower() == ".jsonl":
@@ -106,7 +106,7 @@ def read_table(path: Path, named: Sequence[str] = ()) -> Table:
             )
     # Files that were joined repeat their header.
     rows = [(line, (cells + [""] * len(header))[: len(header)]) for line, cells in rows if cells != header]
-    return Table(path, header, rows)
+    return DataTable(path, header, rows)
 
 
 def _normalize_name(name: str) -> str:
@@ -153,7 +153,7 @@ def _parse_rows(path: Path, text: str, delimiter: str, start: int) -> list[Row]:
     return [(line, cells) for line, cells in rows if any(cells)]
 
 
-def _parse_json_lines(path: Path, text: str) -> Table:
+def _parse_json_lines(path: Path, text: str) -> DataTable:
     records = []
     for line, each in enumerate(text.split("\n"), 1):
         if each.strip():
@@ -167,4 +167,4 @@ def _parse_json_lines(path: Path, text: str) -> Table:
             if isinstance(value, list | dict) and _normalize_name(name) in (*TEXT_COLUMNS, *FILE_COLUMNS):
                 raise Error(f"In line {line} of {path}, {name!r} is not a text. Load the file, and pass a list.")
     rows = [(line, ["" if each.get(name) is None else str(each[name]) for name in header]) for line, each in records]
-    return Table(path, header, rows)
+    return DataTable(path, header, rows)

@@ -14,7 +14,7 @@ import numpy as np
 
 from nbtools.base import progress
 from nbtools.base.errors import Error
-from nbtools.evaluation.job import Job, Side
+from nbtools.evaluation.job import EvaluatedModel, Job
 from nbtools.evaluation.result import PERCENTILES, Evaluation
 from nbtools.graph.analysis.sizes import account_sizes
 from nbtools.graph.upcasting import Rounding, find_rounding
@@ -49,11 +49,11 @@ class Evaluator(ABC):
         """Preprocess the examples, each only when it is asked for."""
 
     @abstractmethod
-    def run(self, batch: Batch, side: Side) -> Any:
+    def run(self, batch: Batch, side: EvaluatedModel) -> Any:
         """Run one batch. This is what is timed."""
 
     @abstractmethod
-    def score(self, batch: Batch, expected: Any, actual: Any, reference: Side) -> None:
+    def score(self, batch: Batch, expected: Any, actual: Any, reference: EvaluatedModel) -> None:
         """Record a few numbers for each example in the job, so that the outputs can be freed."""
 
     @abstractmethod
@@ -71,7 +71,7 @@ def name_examples(indices: Sequence[int]) -> Iterator[None]:
         raise Error(f"{which} cannot be evaluated. {error}") from error
 
 
-def run_evaluation(evaluator: Evaluator, graphs: Side, reference: Side) -> Evaluation:
+def run_evaluation(evaluator: Evaluator, graphs: EvaluatedModel, reference: EvaluatedModel) -> Evaluation:
     job, batches = evaluator.job, evaluator.prepare_batches()
     seconds: dict[int, list[float]] = {id(graphs): [], id(reference): []}
     overheads = {id(side): _measure_overhead(side) for side in (graphs, reference)}
@@ -79,7 +79,7 @@ def run_evaluation(evaluator: Evaluator, graphs: Side, reference: Side) -> Evalu
     def report(batch: Batch) -> AbstractContextManager[None]:
         return progress.combine_progress(f"example {batch.indices[0] + 1:,} of {len(job.examples):,}")
 
-    def run(batch: Batch, side: Side) -> Any:
+    def run(batch: Batch, side: EvaluatedModel) -> Any:
         with report(batch), name_examples(batch.indices):
             if not seconds[id(side)]:
                 # The first run also loads the graphs.
@@ -120,7 +120,7 @@ def run_evaluation(evaluator: Evaluator, graphs: Side, reference: Side) -> Evalu
     )
 
 
-def _measure_overhead(side: Side) -> float:
+def _measure_overhead(side: EvaluatedModel) -> float:
     """Time the patches that guard each run of a user's PyTorch model, which are no part of its latency."""
 
     def patch() -> None:
@@ -145,7 +145,7 @@ def _compute_percentiles(seconds: Sequence[float]) -> dict[str, float]:
     return {f"p{each}": float(np.percentile(seconds, each)) for each in PERCENTILES}
 
 
-def _measure_size(side: Side) -> int:
+def _measure_size(side: EvaluatedModel) -> int:
     if engine := side.single_file or side.engine:
         return account_sizes(engine.bundle).total_bytes
     return int(sum(each.numel() * each.element_size() for each in side.model.parameters()))

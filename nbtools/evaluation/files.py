@@ -13,7 +13,7 @@ from nbtools.base.errors import Error
 from nbtools.data.batches import add_batch_axis, list_input_shapes, validate_shapes
 from nbtools.data.dummy_inputs import collect_arrays
 from nbtools.evaluation.evaluator import Batch, Evaluator, name_examples
-from nbtools.evaluation.job import Job, Side
+from nbtools.evaluation.job import EvaluatedModel, Job
 from nbtools.evaluation.labels import Classes
 from nbtools.evaluation.scorers import ClassScorer, Compared, OutputScorer, PredictedLabelScorer, Scorer, read_logits
 from nbtools.parity.case import Outputs
@@ -26,7 +26,7 @@ _CLASSES = re.compile("logit|prob|score|class|label", re.IGNORECASE)
 class FileEvaluator(Evaluator):
     """Compares all outputs as numbers, and one that holds classes or their scores also by its answer."""
 
-    def __init__(self, job: Job, graphs: Side, reference: Side) -> None:
+    def __init__(self, job: Job, graphs: EvaluatedModel, reference: EvaluatedModel) -> None:
         super().__init__(job)
         job.refuse_keywords()
         job.refuse_batches("A plain file runs each dict of arrays as the batch that it is.")
@@ -76,11 +76,11 @@ class FileEvaluator(Evaluator):
                     raise Error(f"It has no {', '.join(missing)}. Give an array for each of the graph's inputs.")
             yield Batch([index], test_case)
 
-    def run(self, batch: Batch, side: Side) -> Outputs:
+    def run(self, batch: Batch, side: EvaluatedModel) -> Outputs:
         outputs: Outputs = batch.inputs.actual(side.engine)
         return outputs
 
-    def score(self, batch: Batch, expected: Outputs, actual: Outputs, reference: Side) -> None:
+    def score(self, batch: Batch, expected: Outputs, actual: Outputs, reference: EvaluatedModel) -> None:
         masks = batch.inputs.masks
         for scorer in self._scorers:
             scorer.add(Compared(batch.indices[0], expected, actual, batch.inputs, masks[-1] if masks else None))

@@ -20,7 +20,7 @@ from nbtools.data.sentence_processor import SentenceProcessor
 from nbtools.data.text import parse_token_id_rows
 from nbtools.evaluation import scorers
 from nbtools.evaluation.evaluator import Batch, Evaluator, name_examples
-from nbtools.evaluation.job import Job, Side
+from nbtools.evaluation.job import EvaluatedModel, Job
 from nbtools.evaluation.labels import Classes
 from nbtools.evaluation.scorers import ClassScorer, Compared, Scorer
 from nbtools.evaluation.transcripts import ErrorRates, record_texts
@@ -41,7 +41,7 @@ class ForwardEvaluator(Evaluator):
     def __init__(
         self,
         job: Job,
-        graphs: Side,
+        graphs: EvaluatedModel,
         configs: Configs,
         build_case: Callable[[Any, Mapping[str, Any]], ForwardCase],
         split_text: Callable[[str], Iterable[str]],
@@ -198,14 +198,14 @@ class ForwardEvaluator(Evaluator):
             )
         return add_batch_axis(example, {name: each.shape for name, each in self._spec.inputs.items()})
 
-    def run(self, batch: Batch, side: Side) -> Outputs:
+    def run(self, batch: Batch, side: EvaluatedModel) -> Outputs:
         test_case: ForwardCase = copy.copy(batch.inputs)
         if side.engine:
             return test_case.actual(side.engine)
         test_case.model = side.model
         return test_case.expected()
 
-    def score(self, batch: Batch, expected: Outputs, actual: Outputs, reference: Side) -> None:
+    def score(self, batch: Batch, expected: Outputs, actual: Outputs, reference: EvaluatedModel) -> None:
         actual, masks = align_queries(actual, expected), batch.inputs.masks
         for row, index in enumerate(batch.indices):
             rows = slice(row, row + 1) if len(batch.indices) > 1 else ...

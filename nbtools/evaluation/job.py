@@ -18,7 +18,7 @@ from nbtools.runtime.engine import Engine
 
 
 @dataclass(frozen=True)
-class Side:
+class EvaluatedModel:
     """The graphs or their reference. It has either an engine or a PyTorch model."""
 
     name: str

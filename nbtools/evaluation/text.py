@@ -24,7 +24,7 @@ from nbtools.data.inputs import (
 )
 from nbtools.data.text import parse_token_id_rows, tokenize
 from nbtools.evaluation.evaluator import Batch, Evaluator, name_examples
-from nbtools.evaluation.job import Job, Side
+from nbtools.evaluation.job import EvaluatedModel, Job
 from nbtools.evaluation.labels import validate_texts
 from nbtools.evaluation.transcripts import ErrorRates, record_texts
 from nbtools.generation.generator import Generator
@@ -47,7 +47,7 @@ _NEW_TOKENS = 256
 _CONTEXT_TOKENS = 12
 
 
-def _force_tokens(test_case: TeacherForcing, side: Side) -> np.ndarray:
+def _force_tokens(test_case: TeacherForcing, side: EvaluatedModel) -> np.ndarray:
     """Return the logits of one row, from the last position of its prefill on, in as few passes as `side` allows."""
     count = test_case.tokens.shape[1] - test_case.prefill_length + 1
     if side.engine is None:
@@ -68,7 +68,7 @@ class DecoderEvaluator(Evaluator):
 
     answer = "likeliest next token, at any position,"
 
-    def __init__(self, job: Job, generator: Generator, reference: Side | None) -> None:
+    def __init__(self, job: Job, generator: Generator, reference: EvaluatedModel | None) -> None:
         super().__init__(job)
         job.refuse_labels("a language model is scored on how well it predicts the texts themselves")
         job.refuse_keywords()
@@ -123,10 +123,10 @@ class DecoderEvaluator(Evaluator):
                 yield Batch([index], (test_case, row[start + 1 : end + 1]))
                 start = end
 
-    def run(self, batch: Batch, side: Side) -> np.ndarray:
+    def run(self, batch: Batch, side: EvaluatedModel) -> np.ndarray:
         return _force_tokens(batch.inputs[0], side)
 
-    def score(self, batch: Batch, expected: np.ndarray, actual: np.ndarray, reference: Side) -> None:
+    def score(self, batch: Batch, expected: np.ndarray, actual: np.ndarray, reference: EvaluatedModel) -> None:
         test_case, targets = batch.inputs
         scores = score_tokens(expected, actual, targets)
         _record_scores(self.job, scores)
@@ -163,7 +163,7 @@ class GenerationEvaluator(Evaluator):
     def __init__(
         self,
         job: Job,
-        graphs: Side,
+        graphs: EvaluatedModel,
         choose_generator: Callable[[Engine | None], Generator],
         split_text: Callable[[str, Callable[[str], int], int], Iterable[str]],
     ) -> None:
@@ -216,7 +216,7 @@ class GenerationEvaluator(Evaluator):
                 raise Error(f"It has more than the encoder's {longest:,} tokens. Shorten it, or leave labels out.")
         return pieces
 
-    def _build_request(self, example: Any, side: Side) -> tuple[Generator, Request]:
+    def _build_request(self, example: Any, side: EvaluatedModel) -> tuple[Generator, Request]:
         """PyTorch gets the graphs' own request, with any settings that a single file has built in."""
         side = side if side.engine else self._graphs
         assert side.engine is not None
@@ -250,7 +250,7 @@ class GenerationEvaluator(Evaluator):
                     own = self._build_request(piece, self._graphs)
                 yield Batch([index], (piece, *own))
 
-    def run(self, batch: Batch, side: Side) -> Generation:
+    def run(self, batch: Batch, side: EvaluatedModel) -> Generation:
         example, generator, request = batch.inputs
         if side.engine is None:
             with apply_patches(inference_mode(side.model)):
@@ -259,7 +259,7 @@ class GenerationEvaluator(Evaluator):
             generator, request = self._build_request(example, side)
         return generator.run(generator.adapter(side.engine), request)
 
-    def score(self, batch: Batch, expected: Generation, actual: Generation, reference: Side) -> None:
+    def score(self, batch: Batch, expected: Generation, actual: Generation, reference: EvaluatedModel) -> None:
         (index,), (_, _, request) = batch
         kl = 0.0
         if self._has_kl:
@@ -274,7 +274,9 @@ class GenerationEvaluator(Evaluator):
         )
         record_texts(self.job, self._rates, index, theirs, ours, kl)
 
-    def _score_tokens(self, index: int, request: Request, expected: Generation, reference: Side) -> TokenScores:
+    def _score_tokens(
+        self, index: int, request: Request, expected: Generation, reference: EvaluatedModel
+    ) -> TokenScores:
         """Teacher-force both sides on the label, or else on the text that the reference generated."""
         sequences, targets = expected.sequences[:1], self._targets[index] if self._targets else None
         width = request.prompt_width(sequences)

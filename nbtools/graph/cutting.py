@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 import onnx_ir as ir
 
 from nbtools.graph.tidy import tidy
 from nbtools.graph.values import name_of
-from nbtools.graph.weights import bodies_of
+from nbtools.graph.weights import bodies_of, list_reads
 
 _CUTS = "nbtools.cuts"
 
@@ -21,12 +21,6 @@ def count_cuts(model: ir.Model) -> int:
 
 def record_cut(model: ir.Model) -> None:
     model.metadata_props[_CUTS] = str(count_cuts(model) + 1)
-
-
-def list_reads(node: ir.Node) -> Iterator[ir.Value]:
-    """Yield the values of its own graph that `node` reads, also from inside its branches or its body."""
-    inner = (value for body in bodies_of(node) for step in body.all_nodes() for value in step.inputs)
-    return (value for value in (*node.inputs, *inner) if value is not None and value.graph is node.graph)
 
 
 def find_sources(outputs: Iterable[ir.Value], boundary: Collection[ir.Value] = ()) -> set[ir.Value]:

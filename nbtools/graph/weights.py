@@ -100,6 +100,16 @@ def bodies_of(node: ir.Node | None) -> list[ir.Graph]:
     return bodies
 
 
+def list_reads(node: ir.Node) -> list[ir.Value]:
+    """List the inputs of `node`, and the outer values that its subgraphs read or return."""
+    reads = [value for value in node.inputs if value is not None]
+    for body in bodies_of(node):
+        inner = (*(value for each in body for value in list_reads(each)), *body.outputs)
+        defined = {*body.inputs, *body.initializers.values(), *(value for each in body for value in each.outputs)}
+        reads += [value for value in inner if value not in defined]
+    return reads
+
+
 def subgraphs_of(attribute: ir.Attr) -> dict[str, ir.Graph]:
     """Return the subgraphs that an attribute holds, each under a name such as `body` or `branches[0]`."""
     if attribute.type not in _HOLDS_GRAPHS or attribute.is_ref():

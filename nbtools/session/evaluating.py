@@ -15,7 +15,7 @@ from nbtools.bundle.storage.loading import load_bundle, open_graphs
 from nbtools.bundle.storage.manifest import find_manifest
 from nbtools.data.batches import list_input_shapes, split_batch
 from nbtools.evaluation.evaluator import run_evaluation
-from nbtools.evaluation.job import Job, Side
+from nbtools.evaluation.job import EvaluatedModel, Job
 from nbtools.evaluation.labels import collect_labels
 from nbtools.evaluation.result import Evaluation
 from nbtools.runtime.engine import Engine
@@ -47,14 +47,14 @@ def evaluate(
             own = None if labels is False else collect_labels(labels, len(examples))
         job = Job(bundle, examples, kind, own, labels is None, batch_size, keywords)
         engines = workspace.engines
-        graphs = Side("ONNX", engines.get(bundle), engines.get_single_file(bundle))
+        graphs = EvaluatedModel("ONNX", engines.get(bundle), engines.get_single_file(bundle))
         other = _find_reference_graphs(workspace, states, reference)
         if other and (engine := other.single_file or other.engine) and engine.bundle is bundle:
             job.warn("There is no earlier state of this model, so it is compared with itself. Name a reference.")
         # The labels are checked first, since loading a PyTorch model takes a while.
         evaluator = task.create_evaluator(job, graphs, other)
         if other is None:
-            other = Side("PyTorch", model=workspace.load_reference(reference))
+            other = EvaluatedModel("PyTorch", model=workspace.load_reference(reference))
         return run_evaluation(evaluator, graphs, other)
 
 
@@ -69,7 +69,7 @@ def _split_rows(data: Any, bundle: Bundle) -> Any:
     return split_batch(data, shapes)
 
 
-def _find_reference_graphs(workspace: Workspace, states: Sequence[Bundle], reference: Any) -> Side | None:
+def _find_reference_graphs(workspace: Workspace, states: Sequence[Bundle], reference: Any) -> EvaluatedModel | None:
     """Return the graphs to compare with, or `None` if that is a PyTorch model."""
     bundle = states[-1]
     task_type, has_pytorch_model = find_task_type(bundle), workspace.task_of(bundle).has_pytorch_model
@@ -91,7 +91,7 @@ def _find_reference_graphs(workspace: Workspace, states: Sequence[Bundle], refer
         elif find_task_type(other) is not task_type or other.origin.task != bundle.origin.task:
             raise Error("The reference is another kind of model. Pass a session or a saved folder of this one.")
     options = workspace.engines.runtime_options
-    return Side(name, Engine(other.inside, options), Engine(other, options) if other.search else None)
+    return EvaluatedModel(name, Engine(other.inside, options), Engine(other, options) if other.search else None)
 
 
 def _open_bundle(reference: Any) -> Any:

@@ -9,7 +9,7 @@ from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import TextSpec
 from nbtools.evaluation.evaluator import Evaluator
-from nbtools.evaluation.job import Job, Side
+from nbtools.evaluation.job import EvaluatedModel, Job
 from nbtools.runtime.calibration import CalibrationSet
 from nbtools.tasks.self_calibration import sample_texts
 from nbtools.tasks.task import InputKind
@@ -26,7 +26,7 @@ class CausalLMTask(TextGenerationTask):
     def input_kind(self) -> InputKind:
         return "text"
 
-    def create_evaluator(self, job: Job, graphs: Side, reference: Side | None) -> Evaluator:
+    def create_evaluator(self, job: Job, graphs: EvaluatedModel, reference: EvaluatedModel | None) -> Evaluator:
         preload("nbtools.evaluation.text")
         from nbtools.evaluation.text import DecoderEvaluator
 

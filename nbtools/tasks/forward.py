@@ -20,7 +20,7 @@ from nbtools.data.dummy_inputs import draw_dummy_inputs
 from nbtools.data.samples import RANKING_TEXTS
 from nbtools.data.text import parse_token_id_rows, tokenize
 from nbtools.evaluation.evaluator import Evaluator
-from nbtools.evaluation.job import Job, Side
+from nbtools.evaluation.job import EvaluatedModel, Job
 from nbtools.graph.renames import original_names
 from nbtools.graph.values import dims_of, name_of
 from nbtools.parity.checker import Samples
@@ -130,7 +130,7 @@ class ForwardTask(ExportedTask):
         count = sum(len(next(iter(feeds.values()))) for feeds in test_case.feeds)
         return [EvaluationSet([TaskPass(test_case, test_case.exhibit(outputs, outputs).measure)], [count], "sample")]
 
-    def create_evaluator(self, job: Job, graphs: Side, reference: Side | None) -> Evaluator:
+    def create_evaluator(self, job: Job, graphs: EvaluatedModel, reference: EvaluatedModel | None) -> Evaluator:
         preload("nbtools.evaluation.forward")
         from nbtools.evaluation.forward import ForwardEvaluator
 

@@ -15,7 +15,7 @@ from nbtools.data import inputs as checks
 from nbtools.data.chats import MEDIA_KEYWORDS, has_media
 from nbtools.data.dummy_media import draw_prompts
 from nbtools.evaluation.evaluator import Evaluator
-from nbtools.evaluation.job import Job, Side
+from nbtools.evaluation.job import EvaluatedModel, Job
 from nbtools.parity.case import ParityCase
 from nbtools.parity.cases.targets import Targets
 from nbtools.runtime.decoder import Decoder, EncoderState
@@ -75,7 +75,7 @@ class MultimodalTask(CausalLMTask):
         }
         return run_text_pass(engine, rest, self._generator.encode_media(engine, arrays))
 
-    def create_evaluator(self, job: Job, graphs: Side, reference: Side | None) -> Evaluator:
+    def create_evaluator(self, job: Job, graphs: EvaluatedModel, reference: EvaluatedModel | None) -> Evaluator:
         def holds_media(example: Any) -> bool:
             return (
                 self._media.values in example

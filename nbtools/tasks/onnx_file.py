@@ -21,7 +21,7 @@ from nbtools.data.dummy_inputs import collect_arrays, make_dummy_feeds
 from nbtools.data.text import is_text
 from nbtools.evaluation.evaluator import Evaluator
 from nbtools.evaluation.files import FileEvaluator
-from nbtools.evaluation.job import Job, Side
+from nbtools.evaluation.job import EvaluatedModel, Job
 from nbtools.graph.analysis.embedding_tables import find_table_sizes
 from nbtools.graph.analysis.precision import differs_in_precision, has_reduced_precision
 from nbtools.graph.provenance import EXTRACTED
@@ -182,7 +182,7 @@ class OnnxFileTask(Task):
         runs = [FilePass(_complete_feeds(engine.bundle, collect_arrays(each, {}), int(is_held_out))) for each in given]
         return [EvaluationSet(runs, [1] * len(runs), "run")]
 
-    def create_evaluator(self, job: Job, graphs: Side, reference: Side | None) -> Evaluator:
+    def create_evaluator(self, job: Job, graphs: EvaluatedModel, reference: EvaluatedModel | None) -> Evaluator:
         assert reference is not None
         return FileEvaluator(job, graphs, reference)
 

@@ -12,7 +12,7 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.specs import EncoderInputSpec, TextSpec
 from nbtools.data.dummy_inputs import draw_encoder_input
 from nbtools.evaluation.evaluator import Evaluator
-from nbtools.evaluation.job import Job, Side
+from nbtools.evaluation.job import EvaluatedModel, Job
 from nbtools.runtime.decoder import EncoderState, encode
 from nbtools.runtime.engine import Engine
 from nbtools.tasks.calibration import Example, split_text
@@ -44,7 +44,7 @@ class Seq2SeqTask(TextGenerationTask):
 
         return Seq2SeqGenerator(spec, self.configs)
 
-    def create_evaluator(self, job: Job, graphs: Side, reference: Side | None) -> Evaluator:
+    def create_evaluator(self, job: Job, graphs: EvaluatedModel, reference: EvaluatedModel | None) -> Evaluator:
         preload("nbtools.evaluation.text")
         from nbtools.evaluation.text import GenerationEvaluator
 

@@ -20,7 +20,7 @@ from nbtools.data.batches import list_input_shapes
 from nbtools.data.datasets import Dataset, load_any_dataset
 from nbtools.data.text import is_batch
 from nbtools.evaluation.evaluator import Evaluator
-from nbtools.evaluation.job import Job, Side
+from nbtools.evaluation.job import EvaluatedModel, Job
 from nbtools.graph.values import dims_of, required_inputs
 from nbtools.parity.history import StepLog, StepRecord
 from nbtools.parity.result import Parity
@@ -167,7 +167,7 @@ class Task(ABC):
         return load_any_dataset(data, self._example_kinds, label_column)
 
     @abstractmethod
-    def create_evaluator(self, job: Job, graphs: Side, reference: Side | None) -> Evaluator:
+    def create_evaluator(self, job: Job, graphs: EvaluatedModel, reference: EvaluatedModel | None) -> Evaluator:
         """Choose the task's own metric, and check the labels. `reference` is `None` for a PyTorch model."""
 
     @abstractmethod

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.evaluation.evaluator import Evaluator
-from nbtools.evaluation.job import Job, Side
+from nbtools.evaluation.job import EvaluatedModel, Job
 from nbtools.runtime.calibration import Run
 from nbtools.runtime.engine import Engine, EngineCache
 from nbtools.tasks.calibration import Example
@@ -46,7 +46,7 @@ class TextToAudioTask(ForwardTask):
     def generate_many(self, engine: Engine, prompts: Any, max_new_tokens: Any, keywords: Keywords) -> NoReturn:
         raise Error("generate_many does not support audio models. Pass the list of texts to generate().")
 
-    def create_evaluator(self, job: Job, graphs: Side, reference: Side | None) -> Evaluator:
+    def create_evaluator(self, job: Job, graphs: EvaluatedModel, reference: EvaluatedModel | None) -> Evaluator:
         raise Error(
             "evaluate() has no metric for generated speech or music. "
             "Use parity(texts), which compares the two sides step by step and lets you listen to both."

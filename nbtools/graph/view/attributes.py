@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from nbtools.base.errors import summarize_error
 from nbtools.base.wording import format_count
-from nbtools.graph.weights import dtype_name, subgraphs_of
+from nbtools.graph.weights import subgraphs_of, type_of
 
 PAGE_ELEMENTS = 1000
 PAGE_CHARACTERS = 10_000
@@ -53,20 +53,16 @@ def _format_graph(graph: ir.Graph) -> str:
     return f"graph ({inputs}) -> ({outputs}) of {format_count(len(operators), 'node')}" + (listed and f": {listed}")
 
 
-def _format_type(tensor: ir.TensorProtocol) -> str:
-    return f"{dtype_name(tensor.dtype)}{list(tensor.shape.numpy())}"
-
-
 def _format_whole_tensor(tensor: ir.TensorProtocol) -> str:
-    return f"{_format_type(tensor)} [{', '.join(map(_format_element, tensor.numpy().ravel()))}]"
+    return f"{type_of(tensor)} [{', '.join(map(_format_element, tensor.numpy().ravel()))}]"
 
 
 def _read_tensor(tensor: ir.TensorProtocol, page: int) -> AttributePage:
     try:
         elements = _read_elements(tensor.numpy().ravel(), page)
     except (OSError, ValueError) as error:
-        return AttributePage(f"{_format_type(tensor)}, whose data cannot be read: {summarize_error(error)}")
-    return AttributePage(f"{_format_type(tensor)} {elements.text}", elements.number, elements.count)
+        return AttributePage(f"{type_of(tensor)}, whose data cannot be read: {summarize_error(error)}")
+    return AttributePage(f"{type_of(tensor)} {elements.text}", elements.number, elements.count)
 
 
 def _read_elements(elements: Sequence[object] | np.ndarray, page: int) -> AttributePage:

@@ -32,7 +32,7 @@ class FormField:
     candidates: Sequence[str] = ()
 
 
-class Runner(Protocol):
+class ModelRunner(Protocol):
     """Runs one state of a model."""
 
     def __call__(self, inputs: Any = None, **kwargs: Any) -> Numbers:
@@ -92,7 +92,7 @@ class Editor(Protocol):
     def parts(self) -> Mapping[str, ir.Model]: ...
 
     @property
-    def inspector(self) -> Runner: ...
+    def inspector(self) -> ModelRunner: ...
 
     @property
     def is_current(self) -> bool:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from nbtools.base import progress
 from nbtools.base.errors import Error, unknown_name_error
 from nbtools.graph.numbers.results import Numbers, Overlay, validate_overlay
-from nbtools.graph.view.hosts import Editor, EditPreview, Runner
+from nbtools.graph.view.hosts import Editor, EditPreview, ModelRunner
 from nbtools.graph.view.index import GraphIndex, GraphRegion
 from nbtools.graph.view.matching import find_matching_node, find_matching_region
 from nbtools.graph.view.viewer import Selected, Side, Viewer, ViewPosition
@@ -45,7 +45,7 @@ class View(Viewer):
         part: str | None = None,
         overlay: str | None = None,
         numbers: Numbers | None = None,
-        inspector: Runner | None = None,
+        inspector: ModelRunner | None = None,
         editor: Editor | None = None,
     ) -> None:
         super().__init__([Side("", dict(parts))])
@@ -211,7 +211,7 @@ class View(Viewer):
         return self.sides[0].get_index(parts[0]).root
 
 
-def _keep_if_it_runs(inspector: Runner | None, parts: Mapping[str, ir.Model]) -> Runner | None:
+def _keep_if_it_runs(inspector: ModelRunner | None, parts: Mapping[str, ir.Model]) -> ModelRunner | None:
     """For a single file an inspector runs the graphs inside, whose values are not those on display."""
     return inspector if inspector and all(inspector.bundle.get(part) is parts[part] for part in parts) else None
 

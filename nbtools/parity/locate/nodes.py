@@ -17,7 +17,7 @@ from nbtools.graph.numbers.statistics import is_float, is_numeric
 from nbtools.graph.numbers.weights import find_tensor
 from nbtools.graph.provenance import module_of, source_of
 from nbtools.graph.values import name_of
-from nbtools.graph.weights import same_bits, stored_tensors
+from nbtools.graph.weights import list_reads, same_bits, stored_tensors
 from nbtools.parity.case import Pair, ParityCase, select_real_tokens
 from nbtools.parity.locate.counterparts import RunComparison
 from nbtools.parity.locate.location import Depth, Location, name_node
@@ -25,7 +25,7 @@ from nbtools.parity.port_rounding import compute_cast_tolerance
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.recording.graph_run import GraphRun
 from nbtools.runtime.recording.recorder import Recorder
-from nbtools.runtime.recording.segments import list_reads, list_results
+from nbtools.runtime.recording.segments import list_results
 
 # An error is followed upstream while it stays above the tolerance, and below that for as long as it does not jump.
 _TOLERANCE = 1e-4

@@ -14,7 +14,8 @@ from nbtools.base.errors import Error
 from nbtools.graph.numbers.attention import Shape
 from nbtools.graph.numbers.weights import find_tensor, read_weight
 from nbtools.graph.values import name_of
-from nbtools.runtime.recording.segments import GraphPlan, Segment, list_reads, list_results
+from nbtools.graph.weights import list_reads
+from nbtools.runtime.recording.segments import GraphPlan, GraphSegment, list_results
 from nbtools.runtime.recording.store import ArrayStore, Loader, count_bytes
 
 
@@ -47,7 +48,7 @@ class GraphRun:
         self._key = object()
         self._graphs: list[ir.Graph] = []
         self._kept: dict[ir.Value, Loader] = {}
-        self._segments: dict[ir.Value, Segment] = {}
+        self._segments: dict[ir.Value, GraphSegment] = {}
         self._aliases: dict[ir.Value, ir.Value] = {}
         self._layouts: dict[ir.Value, tuple[Shape | None, np.dtype | None, int]] = {}
         for value in self.inputs:
@@ -144,7 +145,7 @@ class GraphRun:
         self.nodes.append(node)
         return arrays
 
-    def _run_segment(self, segment: Segment) -> dict[ir.Value, Any]:
+    def _run_segment(self, segment: GraphSegment) -> dict[ir.Value, Any]:
         arrays = segment.run({value: self._load(value) for value in segment.inputs})
         self._store.cache({(self._key, value): array for value, array in arrays.items()})
         return arrays
@@ -161,7 +162,7 @@ class GraphRun:
         if value in self.plan.constants:
             if find_tensor(value) is not None:
                 return read_weight(value)
-            return self._run_segment(Segment(self.plan, [node] if (node := value.producer()) else []))[value]
+            return self._run_segment(GraphSegment(self.plan, [node] if (node := value.producer()) else []))[value]
         if value.is_graph_input() and isinstance(value.type, ir.OptionalType):
             return None
         raise Error(f"The {self.part} was run without {value.name}. Pass it by keyword.")

@@ -19,7 +19,7 @@ from nbtools.graph.analysis.dtypes import fill_in_dtypes
 from nbtools.graph.analysis.randomness import RANDOM_OPS, choose_seeds
 from nbtools.graph.snapshot import snapshot, values_of
 from nbtools.graph.values import name_of
-from nbtools.graph.weights import bodies_of
+from nbtools.graph.weights import bodies_of, list_reads
 from nbtools.runtime.runner import Runner, RuntimeOptions
 
 _FIRST_SEGMENT_NODES = 4
@@ -28,16 +28,6 @@ _MAX_SEGMENT_BYTES = 96_000_000
 # A lighter segment keeps its session, on one thread. Each session has its own thread pool, so the others do not.
 _HEAVY_BYTES = 32_000_000
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
-
-
-def list_reads(node: ir.Node) -> list[ir.Value]:
-    """List the inputs of `node`, and the outer values that its subgraphs read or return."""
-    reads = [value for value in node.inputs if value is not None]
-    for body in bodies_of(node):
-        inner = (*(value for each in body for value in list_reads(each)), *body.outputs)
-        defined = {*body.inputs, *body.initializers.values(), *(value for each in body for value in each.outputs)}
-        reads += [value for value in inner if value not in defined]
-    return reads
 
 
 def list_results(node: ir.Node) -> list[ir.Value]:
@@ -73,26 +63,26 @@ class GraphPlan:
                 and not self.is_random(node)
             ):
                 self.constants.update(node.outputs)
-        self._pieces: dict[ir.Graph, list[Segment | ir.Node]] = {}
+        self._pieces: dict[ir.Graph, list[GraphSegment | ir.Node]] = {}
 
-    def iterate_pieces(self, graph: ir.Graph, get_bytes: Callable[[ir.Value], int]) -> Iterator[Segment | ir.Node]:
+    def iterate_pieces(self, graph: ir.Graph, get_bytes: Callable[[ir.Value], int]) -> Iterator[GraphSegment | ir.Node]:
         """Yield the segments of `graph`, and each `If` between them. Run each before asking for the next."""
         if graph in self._pieces:
             yield from self._pieces[graph]
             return
-        pieces: list[Segment | ir.Node] = []
+        pieces: list[GraphSegment | ir.Node] = []
         nodes = [node for node in graph if not self.constants.issuperset(node.outputs)]
         start, limit = 0, _FIRST_SEGMENT_NODES
         while start < len(nodes):
             piece = nodes[start] if is_branch(nodes[start]) else self._cut(nodes[start : start + limit], get_bytes)
-            start += len(piece.nodes) if isinstance(piece, Segment) else 1
+            start += len(piece.nodes) if isinstance(piece, GraphSegment) else 1
             # The first segments are short, since a small input may grow into large values.
             limit = min(2 * limit, _MAX_SEGMENT_NODES)
             pieces.append(piece)
             yield piece
         self._pieces[graph] = pieces
 
-    def _cut(self, nodes: Sequence[ir.Node], get_bytes: Callable[[ir.Value], int]) -> Segment:
+    def _cut(self, nodes: Sequence[ir.Node], get_bytes: Callable[[ir.Value], int]) -> GraphSegment:
         """Take as many of `nodes` as fit, if each output is as large as the node's largest input."""
         sizes: dict[ir.Value, int] = {}
         taken: list[ir.Node] = []
@@ -105,7 +95,7 @@ class GraphPlan:
             sizes |= dict.fromkeys(node.outputs, size)
             total += size
             taken.append(node)
-        return Segment(self, taken, is_heavy=total > _HEAVY_BYTES)
+        return GraphSegment(self, taken, is_heavy=total > _HEAVY_BYTES)
 
     def list_constant_nodes(self, values: Iterable[ir.Value]) -> list[ir.Node]:
         """List the nodes that compute the constants among `values`, in the graph's order."""
@@ -135,7 +125,7 @@ class GraphPlan:
         return {value: copy.dtype for value, copy in copies.items()}
 
 
-class Segment:
+class GraphSegment:
     """Some consecutive nodes of a graph.
 
     Attributes:
@@ -220,7 +210,7 @@ class Segment:
             value for node in products for value in node.inputs[1:] if value in self._plan.constants
         )
         makers = ((value, value.producer()) for value in operands if value is not None)
-        return {value: Segment(self._plan, [maker]).run({})[value] for value, maker in makers if maker is not None}
+        return {value: GraphSegment(self._plan, [maker]).run({})[value] for value, maker in makers if maker is not None}
 
 
 class UnfusedRunner(Runner):

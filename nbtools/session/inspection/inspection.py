@@ -24,7 +24,7 @@ from nbtools.graph.provenance import is_inside, module_of
 from nbtools.graph.snapshot import values_of
 from nbtools.graph.values import dims_of, name_of
 from nbtools.graph.view import View
-from nbtools.graph.view.hosts import Runner
+from nbtools.graph.view.hosts import ModelRunner
 from nbtools.graph.weights import stored_tensors
 from nbtools.parity.locate.location import Location
 from nbtools.parity.locate.nodes import locate_node
@@ -59,7 +59,7 @@ class Recording:
         description: str,
         task: Task,
         reference: Reference | None,
-        inspector: Runner,
+        inspector: ModelRunner,
     ) -> None:
         self.recorder = recorder
         self.bundle = recorder.bundle

@@ -15,9 +15,9 @@ from nbtools.graph.numbers.flops import count_flops
 from nbtools.graph.numbers.results import Deviation, Overlay
 from nbtools.graph.numbers.statistics import is_float
 from nbtools.graph.numbers.weights import find_tensor
-from nbtools.graph.weights import bodies_of
+from nbtools.graph.weights import bodies_of, list_reads
 from nbtools.runtime.recording.graph_run import GraphRun
-from nbtools.runtime.recording.segments import is_branch, list_reads, list_results
+from nbtools.runtime.recording.segments import is_branch, list_results
 from nbtools.runtime.recording.timing import time_nodes
 
 _MASK_SHARE = 0.25

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from nbtools.compat.onnxruntime_tools import import_ort_tool
 from nbtools.surgery.builder import FLOAT
 from nbtools.surgery.draft import MICROSOFT, Draft
-from nbtools.surgery.quantization.rounding import Grid, QuantizedMatrix, round_to_nearest
+from nbtools.surgery.quantization.rounding import BlockGrid, QuantizedMatrix, round_to_nearest
 from nbtools.surgery.quantization.weight_uses import Initializers, WeightUse
 
 # The values of `MatMulNBits`'s attribute `accuracy_level`.
@@ -37,8 +37,8 @@ class BlockFormat:
     compact_scales: bool = False
 
     @property
-    def grid(self) -> Grid:
-        return Grid(self.bits, self.block_size, self.compact_scales)
+    def grid(self) -> BlockGrid:
+        return BlockGrid(self.bits, self.block_size, self.compact_scales)
 
     def pack(self, use: WeightUse) -> dict[str, np.ndarray]:
         if self.compact_scales:

@@ -15,7 +15,7 @@ import numpy as np
 
 from nbtools.base import progress
 from nbtools.surgery.quantization.rounding import (
-    Grid,
+    BlockGrid,
     QuantizedMatrix,
     build_quantized_matrix,
     round_scales,
@@ -65,7 +65,7 @@ class Hessian:
         return cls(matrix.astype(np.float32), rising[::-1], feedback, importance)
 
 
-def round_with_gptq(matrix: np.ndarray, grid: Grid, hessian: Hessian, activity: str) -> Iterator[QuantizedMatrix]:
+def round_with_gptq(matrix: np.ndarray, grid: BlockGrid, hessian: Hessian, activity: str) -> Iterator[QuantizedMatrix]:
     """Round `matrix`, which is (inputs, outputs). Yields the result in slices of output channels."""
     for blocks in slice_channels(matrix, grid):
         progress.report(activity)
@@ -77,7 +77,7 @@ def round_with_gptq(matrix: np.ndarray, grid: Grid, hessian: Hessian, activity: 
 
 
 def _round_in_order(
-    weights: np.ndarray, grid: Grid, scales: np.ndarray, zero_points: np.ndarray, hessian: Hessian
+    weights: np.ndarray, grid: BlockGrid, scales: np.ndarray, zero_points: np.ndarray, hessian: Hessian
 ) -> np.ndarray:
     """Return the rounded weights over their scales."""
     order, feedback = hessian.order, hessian.feedback
@@ -95,7 +95,7 @@ def _round_in_order(
 
 def _refine(
     weights: np.ndarray,
-    grid: Grid,
+    grid: BlockGrid,
     steps: np.ndarray,
     scales: np.ndarray,
     zero_points: np.ndarray,

@@ -34,7 +34,7 @@ class QuantizedMatrix:
 
 
 @dataclass(frozen=True)
-class Grid:
+class BlockGrid:
     """How weights are stored.
 
     Attributes:
@@ -110,7 +110,7 @@ def round_scales(scales: np.ndarray, divisors: np.ndarray | None, rounding: np.u
     return np.clip(rounding(scales * divisors), 1, _MAX_BLOCK_SCALE) / divisors
 
 
-def round_to_nearest(matrix: np.ndarray, grid: Grid) -> Iterator[QuantizedMatrix]:
+def round_to_nearest(matrix: np.ndarray, grid: BlockGrid) -> Iterator[QuantizedMatrix]:
     """Round each weight on its own. Yields the result in slices of output channels."""
     for blocks in slice_channels(matrix, grid):
         scales, zero_points, divisors = grid.fit(blocks)
@@ -118,7 +118,7 @@ def round_to_nearest(matrix: np.ndarray, grid: Grid) -> Iterator[QuantizedMatrix
         yield build_quantized_matrix(steps, scales, zero_points, divisors)
 
 
-def slice_channels(matrix: np.ndarray, grid: Grid) -> Iterator[np.ndarray]:
+def slice_channels(matrix: np.ndarray, grid: BlockGrid) -> Iterator[np.ndarray]:
     """Yield `matrix` in slices of output channels, each split into blocks."""
     for start in range(0, matrix.shape[1], _CHANNELS_AT_ONCE):
         yield grid.split_blocks(matrix[:, start : start + _CHANNELS_AT_ONCE])

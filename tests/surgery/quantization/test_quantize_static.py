@@ -11,7 +11,7 @@ import nbtools as nb
 from nbtools import surgery as S
 from nbtools.graph.provenance import module_of
 from nbtools.surgery.quantization.static import surgery as static
-from nbtools.surgery.quantization.static.histograms import Histogram
+from nbtools.surgery.quantization.static.histograms import ActivationHistogram
 from tests.models import batch, exported, op_types
 
 CNN = """
@@ -209,7 +209,7 @@ def test_an_activation_with_outliers_stays_in_floating_point_unless_nothing_is_t
 
 
 def test_a_rare_outlier_is_clipped_and_a_common_value_is_not():
-    histogram, usual = Histogram(), np.random.default_rng(0).uniform(-1, 4, 10**6).astype(np.float32)
+    histogram, usual = ActivationHistogram(), np.random.default_rng(0).uniform(-1, 4, 10**6).astype(np.float32)
     histogram.observe(usual)
     assert histogram.choose_range() == pytest.approx((-1, 4), rel=0.01)
     for _ in range(20):

@@ -49,7 +49,7 @@ class Grid:
         return cls(scale, round(-low / scale))
 
 
-class Histogram:
+class ActivationHistogram:
     """The distribution of one float32 value over all calibration runs, and its channels' means along `channel_axes`."""
 
     def __init__(self, channel_axes: Iterable[int] = ()) -> None:
@@ -99,7 +99,7 @@ class Histogram:
         return _CENTRES[filled], self._counts[filled]
 
 
-Histograms = dict[str, Histogram]
+Histograms = dict[str, ActivationHistogram]
 """By the name of the value."""
 
 
@@ -124,7 +124,7 @@ def measure_histograms(
         name = name.removeprefix(_INPUT_PREFIX)
         if array.dtype == np.float32 and array.size:
             if name not in histograms[part]:
-                histograms[part][name] = Histogram(watched[part][name])
+                histograms[part][name] = ActivationHistogram(watched[part][name])
             histograms[part][name].observe(array)
 
     data.run(ProbingEngine(replace(bundle, parts=parts), RuntimeOptions(), values.__contains__, observe))
