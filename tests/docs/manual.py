@@ -7,6 +7,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
+TUTORIAL = ROOT / "docs/tutorial.md"
 PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
 
 _BLOCK = re.compile(

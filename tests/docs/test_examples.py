@@ -1,4 +1,4 @@
-"""Runs the manual's examples. docs/architecture.md says how to write one."""
+"""Runs the manual's examples. docs/testing.md says how to write one."""
 
 import ast
 import re
@@ -12,7 +12,7 @@ from nbtools import surgery as S
 from nbtools.cli.flags import build_parser
 from nbtools.session import exporting
 from tests.checkpoints import real_session
-from tests.docs.manual import PAGES, README, Block, blocks_of, commands_of, prose_of
+from tests.docs.manual import PAGES, README, TUTORIAL, Block, blocks_of, commands_of, prose_of
 from tests.models import exported, fingerprint
 
 CODE = ("python", "sh")
@@ -71,7 +71,7 @@ def run_shell(block):
 @pytest.mark.usefixtures("_shared_exports")
 @pytest.mark.parametrize("page", RUN, ids=lambda page: page.stem)
 def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
-    names = {} if page == README else {"nb": nb, "S": S, "s": nb.export("distilbert/distilgpt2")}
+    names = {} if page in (README, TUTORIAL) else {"nb": nb, "S": S, "s": nb.export("distilbert/distilgpt2")}
     monkeypatch.chdir(tmp_path)
     for block in RUN[page]:
         run_python(block, names) if block.language == "python" else run_shell(block)
