@@ -7,6 +7,8 @@ PARTS = (
     "generation",
     "speculation",
     "quantized",
+    "speech",
+    "single_file",
     "static",
     "batching",
     "recipes",

@@ -1,5 +1,7 @@
 """What the benchmarks give to the models."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import transformers
 
@@ -19,6 +21,13 @@ TEXTS = (
     "To make the soup, fry the onions slowly until they are brown, add the stock and a bay leaf, and let it simmer "
     "for half an hour. Serve it with toasted bread and as much cheese as your guests will accept.",
 )
+QUESTIONS = (
+    "Why is the sky blue?",
+    "Write a short story about a lighthouse keeper.",
+    "How do I prepare for a job interview?",
+    "Explain how vaccines work.",
+)
+_REPEATED_LENGTH = 3
 
 
 def prompt(model: str, length: int, start: int = 0) -> np.ndarray:
@@ -27,8 +36,21 @@ def prompt(model: str, length: int, start: int = 0) -> np.ndarray:
     return np.array([ids[start : start + length]]).reshape(1, length)
 
 
+def chat(model: str, question: str) -> np.ndarray:
+    """One question in the model's chat template, as a batch of one."""
+    tokenizer, messages = transformers.AutoTokenizer.from_pretrained(model), [{"role": "user", "content": question}]
+    return np.array([tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]])
+
+
 def features(model: str) -> np.ndarray:
     """One window of noise, in which Whisper hears the same word again and again. That flatters prompt lookup."""
     extractor = transformers.AutoFeatureExtractor.from_pretrained(model)
     noise = np.random.default_rng(0).normal(0, 0.1, extractor.n_samples)
     return np.ascontiguousarray(extractor(noise, sampling_rate=extractor.sampling_rate).input_features, np.float32)
+
+
+def measure_repetition(prompt: np.ndarray, tokens: Sequence[int]) -> float:
+    """The fraction of the new tokens that end a run of three which has occurred before, in the prompt or the answer."""
+    text = [*prompt[0].tolist(), *tokens]
+    runs = [tuple(text[end - _REPEATED_LENGTH : end]) for end in range(_REPEATED_LENGTH, len(text) + 1)]
+    return float(np.mean([runs[index] in runs[:index] for index in range(len(runs) - len(tokens), len(runs))]))

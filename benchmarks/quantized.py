@@ -1,15 +1,23 @@
-"""The greedy speed of 8-bit SmolLM2 beside CTranslate2's int8. `quantization.py` measures its quality."""
+"""SmolLM2 in 8 and 4 bits beside onnxruntime-genai's own builds. `quantization.py` measures the quality."""
 
+from benchmarks.cases import OURS, measure
 from benchmarks.common import MODELS, print_table
 from benchmarks.contenders import Task
-from benchmarks.generation import OURS, measure
-from benchmarks.inputs import prompt
+from benchmarks.inputs import QUESTIONS, chat, prompt
 from benchmarks.workers import Tool
 
 MODEL = MODELS["SmolLM2"]
-TOOLS = {OURS: Tool("nbtools", "int8"), "CTranslate2": Tool("ctranslate2", "int8")}
 
 
 def run(rounds: int) -> None:
-    (case,) = measure("SmolLM2", MODEL, TOOLS, [Task(prompt(MODEL, 32), 64, 1)], rounds)
-    print_table(["8 bits", *TOOLS, "CTranslate2 / nbtools"], [[case.label, *map(case.cell, TOOLS), case.lead()]])
+    tasks = {
+        "A prompt of 256 tokens": Task(prompt(MODEL, 256), 1, 1),
+        "128 steps after a chat prompt": Task(chat(MODEL, QUESTIONS[0]), 128, 1),
+    }
+    rows = []
+    for bits in (8, 4):
+        tools = {OURS: Tool("nbtools", f"int{bits}"), "genai": Tool("genai", f"int{bits}")}
+        rows += [
+            [bits, case.label, *map(case.cell, tools), case.lead()] for case in measure(MODEL, tools, tasks, rounds)
+        ]
+    print_table(["Bits", "Work", OURS, "genai", "genai / nbtools"], rows)

@@ -1,6 +1,7 @@
 """The floor of greedy search: the time to read a decoder's matrices once for each token."""
 
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,8 +19,10 @@ class Reader:
     def __init__(self, model: str) -> None:
         bundle = opened(model).bundle
         linears = filter(None, map(match_linear, bundle[bundle.decoder].graph))
-        size = sum(linear.matrix.size for linear in linears)
-        self._shares = np.array_split(np.ones(size, np.int32), THREADS)
+        self._size = sum(linear.matrix.size for linear in linears)
+
+    def load(self, tasks: Sequence[Task]) -> None:
+        self._shares = np.array_split(np.ones(self._size, np.int32), THREADS)
 
     def run(self, task: Task) -> Outcome:
         start = time.perf_counter()

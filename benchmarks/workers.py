@@ -1,7 +1,8 @@
-"""A tool in a process of its own, which stays loaded and runs one task at a time."""
+"""A tool in a process of its own, which loads its model on request and runs one task at a time."""
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import pickle
@@ -9,15 +10,18 @@ import shutil
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from benchmarks.common import THREADS, WORK
 from benchmarks.contenders import Task
 from benchmarks.environments import python_for
 
 # Long enough for the threads of the tool that ran last to stop spinning.
-_PAUSE = 0.3
+_PAUSE = 0.25
+_WARM_UP_TOKENS = 3
 
 
 @dataclass(frozen=True)
@@ -48,18 +52,25 @@ class Worker:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             self._process = subprocess.Popen([*command, "serve", folder], **pipes, **setting)
 
+    def load(self, tasks: Sequence[Task]) -> None:
+        """Load the model anew, and run the start of each task, so that the tool has made its buffers."""
+        self._ask([replace(task, new=min(task.new, _WARM_UP_TOKENS)) for task in tasks])
+
     def run(self, task: Task) -> Outcome:
         time.sleep(_PAUSE)
-        try:
-            pickle.dump(task, self._process.stdin)
-            self._process.stdin.flush()
-            return Outcome(*pickle.load(self._process.stdout))
-        except (EOFError, BrokenPipeError):
-            raise SystemExit(f"A tool has failed. See {self._log}.") from None
+        return Outcome(*self._ask(task))
 
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
+
+    def _ask(self, request: Task | list[Task]) -> Any:
+        try:
+            pickle.dump(request, self._process.stdin)
+            self._process.stdin.flush()
+            return pickle.load(self._process.stdout)
+        except (EOFError, BrokenPipeError):
+            raise SystemExit(f"A tool has failed. See {self._log}.") from None
 
     def _convert(self, command: list[object], folder: Path, **setting: object) -> None:
         draft = folder.with_name(f"{folder.name}.part")
@@ -77,12 +88,18 @@ def _work(module: str, variant: str, model: str, action: str, folder: str) -> No
     if action == "convert":
         tool.convert(model, Path(folder), variant)
         return
-    generate = tool.load(model, Path(folder), variant)
+    generate = None
     while True:
-        task = pickle.load(sys.stdin.buffer)
-        start = time.perf_counter()
-        tokens = generate(task)
-        pickle.dump((time.perf_counter() - start, tokens), answers)
+        request = pickle.load(sys.stdin.buffer)
+        if isinstance(request, Task):
+            start = time.perf_counter()
+            tokens = generate(request)
+            pickle.dump((time.perf_counter() - start, tokens), answers)
+            continue
+        generate = None
+        gc.collect()
+        generate = tool.load(model, Path(folder), variant)
+        pickle.dump([generate(task) for task in request], answers)
 
 
 if __name__ == "__main__":

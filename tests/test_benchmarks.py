@@ -1,7 +1,7 @@
 """The benchmarks' arithmetic. Nothing here is timed."""
 
+from benchmarks.cases import Case
 from benchmarks.common import Spread, alternate
-from benchmarks.generation import Case
 
 
 def test_contenders_take_turns_in_both_orders():

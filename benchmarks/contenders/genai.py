@@ -13,7 +13,7 @@ from benchmarks.contenders import WHISPER_PREFIX, Generate, Task
 
 def convert(model: str, folder: Path, variant: str) -> None:
     checkpoint = snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    flags = ["--input", checkpoint, "--output", folder, "--precision", "fp32", "--execution_provider", "cpu"]
+    flags = ["--input", checkpoint, "--output", folder, "--precision", variant or "fp32", "--execution_provider", "cpu"]
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "--cache_dir", folder / "cache"]
     subprocess.run([*builder, *flags, "--extra_options", "hf_token=false"], check=True)
 

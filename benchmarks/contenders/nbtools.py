@@ -14,6 +14,7 @@ VARIANTS: dict[str, Callable[[int], list[S.Surgery]]] = {
     "no lookup": lambda beams: [],
     "draft": lambda beams: [],
     "int8": lambda beams: [S.quantize_weights(bits=8)],
+    "int4": lambda beams: [S.quantize_weights(bits=4)],
     "loop": lambda beams: [S.generation_loop(num_beams=beams)],
     "op": lambda beams: [S.generation_op(num_beams=beams)],
 }

@@ -3,13 +3,21 @@ from pathlib import Path
 import onnxruntime
 import optimum.onnxruntime
 import torch
+from optimum.exporters.onnx import main_export
 
 from benchmarks.common import THREADS
 from benchmarks.contenders import Generate, kind_of
 
+_TASKS = {
+    "CausalLM": "text-generation",
+    "Seq2SeqLM": "text2text-generation",
+    "SpeechSeq2Seq": "automatic-speech-recognition",
+}
+
 
 def convert(model: str, folder: Path, variant: str) -> None:
-    _model_class(model).from_pretrained(model, export=True).save_pretrained(folder)
+    # O2 is the highest level that is exact. O3 approximates GELU, and O4 is for a GPU.
+    main_export(model, folder, task=f"{_TASKS[kind_of(model)]}-with-past", optimize="O2", do_validation=False)
 
 
 def load(model: str, folder: Path, variant: str) -> Generate:
