@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,6 +24,8 @@ PEERS = {
 }
 READING, NO_LOOKUP = "reading", "no lookup"
 """These two take part in greedy search only."""
+# Enough for each tool to make its buffers.
+_WARM_UP_TOKENS = 3
 
 
 @dataclass(frozen=True)
@@ -68,13 +70,14 @@ def label_task(name: str, task: Task) -> str:
 def measure(model: str, tools: Mapping[str, Tool], tasks: Mapping[str, Task], rounds: int) -> list[Case]:
     """Time each of `tasks`, which are given by label. Every other round runs the tools in the reverse order."""
     outcomes: dict[str, dict[str, list[Outcome]]] = {label: {} for label in tasks}
+    warm_up = [replace(task, new=min(task.new, _WARM_UP_TOKENS)) for task in tasks.values()]
     with ExitStack() as stack:
         workers = {name: stack.enter_context(closing(Worker(tool, model))) for name, tool in tools.items()}
         workers |= {READING: Reader(model)} if NO_LOOKUP in tools else {}
         for index in range(rounds):
             # Two loads of one graph can differ by a fifth, so no tool keeps its luck for more than a round.
             with ThreadPoolExecutor(THREADS) as pool:
-                list(pool.map(lambda worker: worker.load(list(tasks.values())), workers.values()))
+                list(pool.map(lambda worker: worker.load(warm_up), workers.values()))
             for label, task in tasks.items():
                 for name in list(workers)[:: -1 if index % 2 else 1]:
                     if task.beams == 1 or name not in (READING, NO_LOOKUP):

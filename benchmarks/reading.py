@@ -21,7 +21,7 @@ class Reader:
         linears = filter(None, map(match_linear, bundle[bundle.decoder].graph))
         self._size = sum(linear.matrix.size for linear in linears)
 
-    def load(self, tasks: Sequence[Task]) -> None:
+    def load(self, warm_up: Sequence[Task]) -> None:
         self._shares = np.array_split(np.ones(self._size, np.int32), THREADS)
 
     def run(self, task: Task) -> Outcome:

@@ -11,17 +11,16 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks.common import THREADS, WORK
-from benchmarks.contenders import Task
+from benchmarks.contenders import Load, Task
 from benchmarks.environments import python_for
 
 # Long enough for the threads of the tool that ran last to stop spinning.
 _PAUSE = 0.25
-_WARM_UP_TOKENS = 3
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,8 @@ class Outcome:
 
 
 class Worker:
+    """The model is loaded by `load`, or else for the first task."""
+
     def __init__(self, tool: Tool, model: str) -> None:
         command = [python_for(tool.module), "-m", "benchmarks.workers", tool.module, tool.variant, model]
         self._log = WORK / f"{tool.module}{tool.variant}.log"
@@ -52,9 +53,8 @@ class Worker:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             self._process = subprocess.Popen([*command, "serve", folder], **pipes, **setting)
 
-    def load(self, tasks: Sequence[Task]) -> None:
-        """Load the model anew, and run the start of each task, so that the tool has made its buffers."""
-        self._ask([replace(task, new=min(task.new, _WARM_UP_TOKENS)) for task in tasks])
+    def load(self, warm_up: Sequence[Task] = ()) -> None:
+        self._ask(Load(warm_up))
 
     def run(self, task: Task) -> Outcome:
         time.sleep(_PAUSE)
@@ -64,7 +64,7 @@ class Worker:
         self._process.kill()
         self._process.wait()
 
-    def _ask(self, request: Task | list[Task]) -> Any:
+    def _ask(self, request: Task | Load) -> Any:
         try:
             pickle.dump(request, self._process.stdin)
             self._process.stdin.flush()
@@ -91,15 +91,16 @@ def _work(module: str, variant: str, model: str, action: str, folder: str) -> No
     generate = None
     while True:
         request = pickle.load(sys.stdin.buffer)
-        if isinstance(request, Task):
+        if isinstance(request, Load) or generate is None:
+            generate = None
+            gc.collect()
+            generate = tool.load(model, Path(folder), variant)
+        if isinstance(request, Load):
+            pickle.dump([generate(task) for task in request.warm_up], answers)
+        else:
             start = time.perf_counter()
             tokens = generate(request)
             pickle.dump((time.perf_counter() - start, tokens), answers)
-            continue
-        generate = None
-        gc.collect()
-        generate = tool.load(model, Path(folder), variant)
-        pickle.dump([generate(task) for task in request], answers)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,13 @@ class Task:
         if self.source.ndim == 3:
             return {"input_features": source, "language": "en", "task": "transcribe", **search}
         return {"input_ids": source, "attention_mask": torch.ones_like(source), **search}
+
+
+@dataclass(frozen=True)
+class Load:
+    """The request to load the model anew, and then to run these tasks untimed."""
+
+    warm_up: Sequence[Task] = ()
 
 
 Generate = Callable[[Task], list[int]]
