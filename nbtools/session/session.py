@@ -24,6 +24,7 @@ from nbtools.graph.analysis.sizes import SizeAccount, account_sizes
 from nbtools.graph.diff import Diff, compare
 from nbtools.graph.view import View
 from nbtools.parity.result import Parity
+from nbtools.runtime.runner import RuntimeOptions
 from nbtools.session.benchmark import Benchmark, benchmark
 from nbtools.session.breakage import Breakage, find_first_broken_step
 from nbtools.session.drafting import open_draft_model
@@ -120,6 +121,11 @@ class Session(Displayable):
         """What kind of model the current graphs are. It is for nbtools' own front ends, and may change."""
         return self._workspace.task_of(self.bundle)
 
+    @property
+    def runtime_options(self) -> RuntimeOptions:
+        """What `configure` has set. It is for nbtools' own front ends, and may change."""
+        return self._workspace.engines.runtime_options
+
     @require_keywords("s.configure(device='cpu')")
     def configure(self, *, device: str | None = None, threads: int | None = None, **unknown: Any) -> None:
         """Set the runtime options. An option that is left out keeps its value.
@@ -197,9 +203,7 @@ class Session(Displayable):
             The applied steps, one for each surgery that matched something.
         """
         preview = partial(Step, workspace=self._workspace)
-        return self._append_steps(
-            choose_optimizations(self.bundle, self.task, self._workspace.engines.runtime_options.device, preview)
-        )
+        return self._append_steps(choose_optimizations(self.bundle, self.task, self.runtime_options.device, preview))
 
     @require_keywords("s.quantize(max_kl=0.05)")
     def quantize(

@@ -1,7 +1,7 @@
 """The workbench, and those of its panels that also work as separate widgets. None imports torch until needed.
 
-From the top down: `controls` has the widgets, `panels/` their tabs, and `state` what the tabs share. `recorder`
-writes library calls down as Python, and `dom/` draws in the browser.
+From the top down: `controls` has the widgets, `panels/` their tabs, and `state` what the tabs share. `results` ties
+a result to what it came from, `recorder` writes library calls down as Python, and `dom/` draws in the browser.
 """
 
 from nbtools.widgets.workbench.controls import ParityExplorer, Stepper, SurgeryPicker, Workbench

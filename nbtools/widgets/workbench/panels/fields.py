@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -55,15 +56,20 @@ def read_media(state: WorkbenchState, session: Session, prompts: Sequence[str]) 
     return {MEDIA_KEYWORDS[kind]: [paths] * len(prompts) if prompts[1:] else paths}
 
 
-def reference_field(state: WorkbenchState, session: Session) -> Element:
-    """Build the field that names another model to compare with."""
+def reference_field(state: WorkbenchState, session: Session, name: str = "reference") -> Element:
+    """Build the field that names another model to compare with. Each tab has its own, under its own `name`."""
     kind = "a hub id or a folder" if session.task.input_kind else "an .onnx file or a hub id"
-    return state.field("reference", "Reference (optional)", wide=True, placeholder=kind)
+    return state.field(name, "Reference (optional)", wide=True, placeholder=kind)
 
 
-def read_reference(state: WorkbenchState) -> dict[str, str]:
+def read_reference(state: WorkbenchState, name: str = "reference") -> dict[str, str]:
     """Return `reference=` as keyword arguments, which are empty if the field is."""
-    return {"reference": state.text("reference")} if state.text("reference") else {}
+    return {"reference": state.text(name)} if state.text(name) else {}
+
+
+def read_path(state: WorkbenchState, name: str) -> Path | None:
+    """Return a field's text as one of a result's inputs, which then turns old if that file is written to."""
+    return Path(text) if (text := state.text(name)) else None
 
 
 def speaker_field(state: WorkbenchState, session: Session) -> Element | None:
