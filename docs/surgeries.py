@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from inspect import Parameter
 from pathlib import Path
 
-from nbtools import surgery as S
-from nbtools.surgery.definition import SURGERIES, Definition
+from nbtools.session.catalogue import group_surgeries
+from nbtools.surgery.definition import Definition
 
 PAGE = Path(__file__).with_name("surgeries.md")
 MARK = "<!-- The rest is made from the docstrings: python -m docs.surgeries -->\n"
@@ -14,11 +14,20 @@ MARK = "<!-- The rest is made from the docstrings: python -m docs.surgeries -->\
 
 def renewed(page: str) -> str:
     """Return `page` with everything after `MARK` regenerated."""
-    definitions = [SURGERIES[name] for name in S.__all__ if name in SURGERIES]
-    rows = [(f"[`{each.name}`](#{each.name})", each.promise, _split_description(each)[0]) for each in definitions]
-    blocks = ["## The catalogue", _render_table(("Surgery", "Promise", "What it does"), rows)]
-    blocks += [block for each in definitions for block in _render_surgery(each)]
+    groups = {purpose: group for purpose, group in group_surgeries().items() if group[0].is_built_in}
+    rows = [
+        (f"**{purpose}**" if each is group[0] else "", *_summarize_surgery(each))
+        for purpose, group in groups.items()
+        for each in group
+    ]
+    blocks = ["## The catalogue", _render_table(("Purpose", "Surgery", "Promise", "What it does"), rows)]
+    for purpose, group in groups.items():
+        blocks += [f"## {purpose}", *(block for each in group for block in _render_surgery(each))]
     return page[: page.index(MARK)] + "\n".join([MARK, *(f"{block}\n" for block in blocks)])
+
+
+def _summarize_surgery(definition: Definition) -> tuple[str, ...]:
+    return f"[`{definition.name}`](#{definition.name})", definition.promise, _split_description(definition)[0]
 
 
 def _render_surgery(definition: Definition) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Find the surgeries that apply to a model. A dry run decides, so that no surgery has to declare it."""
+"""Group the surgeries by purpose, and find those that apply to a model. A dry run decides, so none declares it."""
 
 from __future__ import annotations
 
@@ -14,6 +14,23 @@ from nbtools.surgery.perform import Outcome, perform
 
 _MOST_BYTES_TO_CONVERT = 20_000_000
 
+# The commonest purpose comes first, and within each the commonest surgery.
+_GROUPS = {
+    "Make it faster": (
+        "simplify fuse_norms fuse_activations fuse_linear pack_qkv last_token_logits fold_batch_norms fuse_recurrence "
+        "pad_vocab"
+    ),
+    "Make it smaller": "quantize_weights quantize_dynamic quantize_static to_float16 share_weights hoist_weights",
+    "Attention and the KV cache": (
+        "group_query_attention multi_head_attention shared_buffer static_cache split_prefill indirect_cache "
+        "absorb_latents"
+    ),
+    "Fit another runtime": "fix_shapes rename cast_ports convert_opset infer_shapes",
+    "Generate in one file": "generation_loop generation_op",
+    "Look inside": "expose extract cut output_cross_attention",
+    "Edit nodes by hand": "set_attribute set_constant remove_node insert_node rewire",
+}
+
 
 @dataclass(frozen=True)
 class CatalogueEntry:
@@ -25,9 +42,18 @@ class CatalogueEntry:
     """How much it would rewrite or, if it does not fit, why."""
 
 
+def group_surgeries() -> dict[str, list[Definition]]:
+    """Group every registered surgery under a heading that names its purpose. The user's own come first, by name."""
+    own = sorted((each for each in SURGERIES.values() if not each.is_built_in), key=lambda each: each.name)
+    built_in = {each.name: each for each in SURGERIES.values() if each.is_built_in}
+    groups = {purpose: [built_in.pop(name) for name in names.split()] for purpose, names in _GROUPS.items()}
+    groups = {"Your own": own, **groups, "Other": list(built_in.values())}
+    return {purpose: definitions for purpose, definitions in groups.items() if definitions}
+
+
 def list_surgeries() -> list[Definition]:
-    """List every registered surgery by name, with the user's own first."""
-    return sorted(SURGERIES.values(), key=lambda definition: (definition.is_built_in, definition.name))
+    """List every registered surgery, in the order of `group_surgeries`."""
+    return [definition for group in group_surgeries().values() for definition in group]
 
 
 def dry_run(definition: Definition, bundle: Bundle) -> CatalogueEntry:

@@ -2,7 +2,7 @@ import pytest
 
 import nbtools as nb
 from nbtools import surgery as S
-from nbtools.session.catalogue import dry_run, list_surgeries
+from nbtools.session.catalogue import dry_run, group_surgeries, list_surgeries
 from tests.widgets.files import silu_file
 
 pytestmark = pytest.mark.quick
@@ -24,6 +24,18 @@ def test_it_says_what_fits_and_why_the_rest_does_not(session):
     assert found["last_token_logits"] == (False, "Nothing to do: it has no decoder's logits.")
     session.optimize()
     assert entries(session)["fuse_activations"] == (False, "Nothing to do: it is already a single QuickGelu node.")
+
+
+def test_every_built_in_surgery_has_a_purpose_and_the_commonest_comes_first():
+    @S.define
+    def rename(draft): ...
+
+    groups = {purpose: [each.name for each in group] for purpose, group in group_surgeries().items()}
+    assert "Other" not in groups, "Name these in _GROUPS of session/catalogue.py."
+    assert list(groups)[:3] == ["Your own", "Make it faster", "Make it smaller"]
+    assert groups.pop("Your own") == ["rename"]
+    listed = [name for names in groups.values() for name in names]
+    assert sorted(listed) == sorted(set(S.__all__) - {"Draft", "Surgery", "define"})
 
 
 def test_own_surgeries_come_first_and_are_judged_by_what_they_do(session):

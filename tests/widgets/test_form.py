@@ -79,6 +79,16 @@ def test_a_parameter_with_few_values_is_a_menu_that_starts_at_the_default(form):
     assert (menu["tag"], text_of(menu), menu["attributes"]["value"]) == ("select", "4 8", "8")
 
 
+def test_a_field_has_the_first_sentence_of_its_help_and_the_rest_is_folded_away(session, mouse_on):
+    mouse = mouse_on(nb.widgets.surgery_picker(session))
+    mouse.click("surgery generation_op")
+    whole = S.generation_op.parameter_docs["settings"].replace("`", "")
+    line = mouse.find("class", "nbw-help")
+    assert text_of(line).split() == ["Keywords", "of", "transformers'", "generate", "."]
+    assert line["attributes"]["title"] == whole
+    assert "".join(whole.split()) in "".join(text_of(mouse.find("class", "nbw-fold")).split())
+
+
 def test_help_is_an_entry_or_the_sentences_that_name_the_parameter():
     docstring = (
         "Shrink it. Set `bits=4` for\nless.\n\nArgs:\n    block: How many\n        share a scale.\n    other: No."

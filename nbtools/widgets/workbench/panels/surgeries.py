@@ -17,7 +17,7 @@ from nbtools.graph.view import Viewer
 from nbtools.render.page import Page, plot_picture
 from nbtools.render.results.parity import tone_of
 from nbtools.render.results.session import split_docstring
-from nbtools.session.catalogue import CatalogueEntry, dry_run, list_surgeries
+from nbtools.session.catalogue import CatalogueEntry, dry_run, group_surgeries, list_surgeries
 from nbtools.session.completions import Completions
 from nbtools.session.session import Session
 from nbtools.session.step import Step
@@ -60,7 +60,7 @@ class _ShownPreview:
 
 
 class SurgeryPanel:
-    """Lists the surgeries on the left, and shows the picked one's form and preview on the right."""
+    """Lists the surgeries by purpose, and shows the picked one's form and preview."""
 
     def __init__(self, state: WorkbenchState, session: Session) -> None:
         self._state, self._session = state, session
@@ -83,24 +83,32 @@ class SurgeryPanel:
         )
 
     def draw(self) -> Element:
-        entries = self._catalogue.entries()
+        entries = dict(self._catalogue.entries())
         optimize = button("Optimize", self._state.job_action("Optimizing", self._optimize), title=_OPTIMIZE_HELP)
-        items = box("list", *(self._draw_item(definition, entry) for definition, entry in entries))
-        left = box("stack", optimize, items)
-        picked = [definition for definition, _ in entries if definition.name == self._picked]
-        welcome = box("stack", "Pick a surgery on the left to preview what it would change.", hint(_OPTIMIZE_HELP))
-        return box("columns", left, self._draw_detail(picked[0]) if picked else welcome)
+        groups = [
+            box(
+                "group",
+                box("purpose", purpose),
+                *(self._draw_item(definition, entries.get(definition)) for definition in definitions),
+                role="group",
+                aria_label=purpose,
+            )
+            for purpose, definitions in group_surgeries().items()
+        ]
+        left = box("stack", optimize, box("list catalogue", *groups))
+        picked = [definition for definition in entries if definition.name == self._picked]
+        welcome = box("stack", "Pick a surgery from the list to preview what it would change.", hint(_OPTIMIZE_HELP))
+        return box("columns", left, self._draw_detail(picked[0], entries[picked[0]]) if picked else welcome)
 
     def _draw_item(self, definition: Definition, entry: CatalogueEntry | None) -> Element:
         """Draw a list item. A surgery that does not fit can still be picked, since other parameters may fit."""
         remark = entry.remark if entry else "Checking…"
         label = box("", heading(definition.name), hint(remark), data_fits=entry and entry.fits)
         pick = partial(setattr, self, "_picked", definition.name)
-        return button(
-            label, pick, "item", key=f"surgery {definition.name}", aria_current=definition.name == self._picked
-        )
+        is_picked = definition.name == self._picked
+        return button(label, pick, "item", key=f"surgery {definition.name}", aria_current=is_picked, title=remark)
 
-    def _draw_detail(self, definition: Definition) -> Element:
+    def _draw_detail(self, definition: Definition, entry: CatalogueEntry | None) -> Element:
         if self._completions.bundle is not self._session.bundle:
             self._completions = Completions(self._session.bundle)
         form, preview = SurgeryForm(self._state, definition, self._completions), self._preview
@@ -108,9 +116,11 @@ class SurgeryPanel:
         summary, *rest = map(prose, paragraphs)
         promise = "hand edit: may change the numbers" if definition.is_hand_edit else _PROMISES[definition.promise]
         title = box("row", heading(definition.name), span("badge", promise), summary)
-        top = box(
-            "stack", title, *([] if preview else rest), box("form", *form.draw()), self._draw_buttons(form, preview)
-        )
+        # The list has room for only the start of the reason.
+        misfit = hint(entry.remark) if entry and not entry.fits and not preview else None
+        more = [*rest, *form.draw_full_help()]
+        about = collapsible(f"More about {definition.name}", box("stack", *more)) if more else None
+        top = box("stack", title, box("form", *form.draw()), self._draw_buttons(form, preview), misfit, about)
         return box("stack", top, *(self._draw_preview(preview) if preview else []))
 
     def _draw_buttons(self, form: SurgeryForm, preview: _ShownPreview | None) -> Element:

@@ -19,6 +19,7 @@ from nbtools.surgery.parameters import CALIBRATION
 from nbtools.widgets.workbench.dom.elements import Element, box, button, prose
 from nbtools.widgets.workbench.state import WorkbenchState
 
+_SENTENCE_END = re.compile(r"(?<=[.!?])(?<!e\.g\.)(?<!i\.e\.) ")
 _EXAMPLES = {"names": "old=new, ...", "dtypes": "name=float16, ..."}
 
 
@@ -31,12 +32,13 @@ class SurgeryForm:
 
     def draw(self) -> Iterator[Element]:
         for parameter in self._parameters:
-            yield box(
-                "parameter",
-                self._draw_field(parameter),
-                self._draw_selection_button(parameter),
-                prose(find_parameter_help(parameter.name, str(self._definition.__doc__))),
-            )
+            text = self._find_help(parameter)
+            line = box("help", prose(_SENTENCE_END.split(text)[0]), title=text.replace("`", "")) if text else None
+            yield box("parameter", self._draw_field(parameter), self._draw_selection_button(parameter), line)
+
+    def draw_full_help(self) -> list[Element]:
+        """Draw all that the docstring says about each parameter. A field has one line of it."""
+        return [prose(f"`{each.name}`: {text}") for each in self._parameters if (text := self._find_help(each))]
 
     def build_surgery(self) -> Surgery:
         """Build the surgery from the fields' text. This reads the calibration data, if there is a path for it."""
@@ -63,6 +65,9 @@ class SurgeryForm:
         return next(
             (self._state.text(self._field_name(each)) for each in self._parameters if self._is_data(each)), None
         )
+
+    def _find_help(self, parameter: Parameter) -> str:
+        return find_parameter_help(parameter.name, str(self._definition.__doc__))
 
     def _is_data(self, parameter: Parameter) -> bool:
         return parameter.name == CALIBRATION and self._definition.parameters.takes_calibration
@@ -115,9 +120,9 @@ class SurgeryForm:
 
 def find_parameter_help(name: str, docstring: str) -> str:
     """Return the docstring's `name: ...` entry, or else its sentences that mention the name in backticks."""
-    if entry := re.search(rf"^( *){name}(?: \(.*?\))?: (.*(?:\n\1 +.*)*)", docstring, flags=re.M):
+    if entry := re.search(rf"^( *)\**{name}(?: \(.*?\))?: (.*(?:\n\1 +.*)*)", docstring, flags=re.M):
         return " ".join(entry[2].split())
-    sentences = re.split(r"(?<=[.!?]) ", " ".join(docstring.split()))
+    sentences = _SENTENCE_END.split(" ".join(docstring.split()))
     return " ".join(sentence for sentence in sentences if re.search(rf"`\**{name}[`=]", sentence))
 
 
