@@ -32,6 +32,25 @@ def test_it_opens_on_the_change_and_picking_moves_both_panes():
     assert [link.label for link in view.instance_links(view.spot)] == ["Previous", "3 of 3 places", "Next"]
 
 
+def test_next_and_previous_go_through_every_repeat_of_every_entry():
+    after = stack(fused=True)
+    node_named(after, "head:project").op_type = "Gemm"
+    view = comparison(stack(), after)
+    places = [(entry, at) for entry, group in enumerate(view.diff.groups) for at in range(len(group.changes))]
+    assert len(places) > len(view.diff.groups) > 1
+
+    def step(label):
+        view.go(next(link.spot for link in view.instance_links(view.spot) if link.label == label))
+        return view.spot.entry, view.spot.instance
+
+    assert [step("Next") for _ in places] == [*places[1:], places[0]]
+    assert [step("Previous") for _ in places] == places[::-1]
+    step("Next")
+    view.go(view.whole("m"))
+    assert view.instance_links(view.spot)[1].label == f"{len(places)} places"
+    assert step("Next") == places[2]
+
+
 def test_a_folded_change_is_marked_and_opens_on_its_block_in_both_panes():
     after = stack()
     after.graph.initializers["model.h.2.mlp.fc.weight"].const_value.numpy()[0, 0] += 1

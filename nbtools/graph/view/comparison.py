@@ -62,14 +62,19 @@ class Comparison(Viewer):
         ]
 
     def instance_links(self, spot: ViewPosition) -> list[Link]:
-        """Build links to the previous, the shown and the next repeat of the picked entry."""
-        if spot.entry is None or (repeats := len(self.diff.groups[spot.entry].changes)) < 2:
+        """Build links to the previous, the shown and the next difference: each repeat of each entry, in a circle."""
+        places = [(entry, at) for entry, group in enumerate(self.diff.groups) for at in range(len(group.changes))]
+        if len(places) < 2:
             return []
-        previous, following = (
-            self._build_entry_state(spot.entry, (spot.instance + step) % repeats) for step in (-1, 1)
-        )
-        shown = Link(f"{spot.instance + 1:,} of {format_count(repeats, 'place')}", spot, current=True)
-        return [Link("Previous", previous), shown, Link("Next", following)]
+        # After a detour, as into a module, the steps go on from the difference that was last on show.
+        latest = next((each for each in (spot, *reversed(self.visited)) if each.entry is not None), None)
+        position = None if latest is None else places.index((latest.entry or 0, latest.instance))
+        neighbours = (-1, 0) if position is None else (position - 1, (position + 1) % len(places))
+        previous, following = (self._build_entry_state(*places[each]) for each in neighbours)
+        label = format_count(len(places), "place")
+        if latest is spot and position is not None:
+            label = f"{position + 1:,} of {label}"
+        return [Link("Previous", previous), Link(label, spot, current=True), Link("Next", following)]
 
     def spot_of(self, pane: int, region: GraphRegion) -> ViewPosition:
         other = self.sides[1 - pane]

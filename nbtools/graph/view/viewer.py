@@ -214,7 +214,7 @@ class Viewer(Interactive):
         return []
 
     def instance_links(self, spot: ViewPosition) -> list[Link]:
-        """Build the links that step through the repeats of the picked entry."""
+        """Build the links that step through all differences, if this shows any."""
         return []
 
     def remarks(self, spot: ViewPosition) -> list[str]:
