@@ -23,6 +23,7 @@ _display.install(
     figure="nbtools.render.plots:draw_figure",
     widget="nbtools.widgets.netron.widget:NetronWidget",
     document="nbtools.widgets.offline:document",
+    traceback="nbtools.widgets.tracebacks:fold_traceback",
 )
 
 # Resolved on first use, so that `import nbtools` stays quick and does not import torch.

@@ -7,6 +7,7 @@ first use, so that no result has to import the layers above it.
 from __future__ import annotations
 
 import pkgutil
+import sys
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +22,12 @@ def install(**presenters: str) -> None:
 def present(form: str, result: object, *args: Any) -> Any:
     """Call the presenter that is registered for `form` on `result`."""
     return pkgutil.resolve_name(_presenters[form])(result, *args)
+
+
+def is_in_kernel() -> bool:
+    """Check whether this process is a Jupyter kernel, without importing IPython."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return getattr(shell, "kernel", None) is not None
 
 
 class Displayable:

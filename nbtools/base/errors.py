@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Iterator
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+
+from nbtools.base.display import is_in_kernel, present
 
 
 class Error(Exception):
     """Base class of every error that nbtools raises on purpose. The message names the cause and what to try next."""
+
+    @property
+    def _render_traceback_(self) -> Callable[[], list[str]]:
+        """IPython's hook for showing an exception. It is absent in a terminal and for `%tb`, which show everything."""
+        if not is_in_kernel() or sys.exception() is not self:
+            raise AttributeError("_render_traceback_")
+        return lambda: present("traceback", self)
 
 
 def unknown_name_error(kind: str, name: object, known: Iterable[str]) -> Error:
@@ -24,8 +36,17 @@ def unknown_name_error(kind: str, name: object, known: Iterable[str]) -> Error:
     return Error(f"Unknown {kind} {name!r}. {advice}")
 
 
+def describe_missing_path(path: str | os.PathLike[str]) -> str:
+    """Say that a path does not exist and, for a relative one, where it starts from."""
+    is_relative = not os.fspath(path).startswith("~") and not Path(path).is_absolute()
+    start = f"; the current folder is {Path.cwd()}" if is_relative else ""
+    return f"{os.fspath(path):.300} does not exist. Check the path{start}."
+
+
 def summarize_error(error: BaseException) -> str:
     """Return the first line of another library's exception as a sentence."""
+    if isinstance(error, FileNotFoundError) and isinstance(error.filename, str):
+        return f"No such file. {describe_missing_path(error.filename)}"
     # An import error's later lines hold the command that installs the package.
     lines = [" ".join(str(error).split())] if isinstance(error, ImportError) else str(error).splitlines()
     line = next((line for line in lines if line.strip()), type(error).__name__)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from nbtools.base.errors import Error, explain_errors
+
+# The hub's rule: an optional owner and a name, which start and end with a letter or digit, and hold no "--" or "..".
+_HUB_ID = re.compile(r"(?!.*(--|\.\.|\.git$))(\b[\w.-]+\b/)?\b[\w.-]{1,96}\b", re.ASCII)
+_MODEL_FILE_SUFFIXES = (".onnx", ".ort", ".safetensors")
 
 
 class OverwriteError(Error):
@@ -57,6 +62,16 @@ def as_path(given: object, what: str) -> Path:
         # This raises for a name that the system refuses, so that the error comes here and is explained.
         path.exists()
     return path
+
+
+def is_hub_id(name: object) -> bool:
+    """Check whether `name` is a text that the hub would take as the name of a model."""
+    return isinstance(name, str) and _HUB_ID.fullmatch(name) is not None
+
+
+def may_be_on_hub(name: object) -> bool:
+    """Check whether a name that does not exist here is worth asking the hub for, or can only be a mistyped path."""
+    return is_hub_id(name) and not str(name).lower().endswith(_MODEL_FILE_SUFFIXES)
 
 
 @contextmanager

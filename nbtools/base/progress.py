@@ -16,14 +16,16 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Any, TextIO
 
+from nbtools.base.display import is_in_kernel
+from nbtools.base.harmless_warnings import hide_harmless_warnings
+
 DrawStatus = Callable[[str], None]
 """Replaces the status line's text. An empty text erases the line."""
 
 
 def _open_status_line() -> DrawStatus | None:
     """Open a status line in the notebook or the terminal. Return `None` if there is neither."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if getattr(shell, "kernel", None) is not None:
+    if is_in_kernel():
         return _NotebookStatusLine().draw
     is_terminal = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
     return _TerminalStatusLine(sys.stderr).draw if is_terminal else None
@@ -92,7 +94,16 @@ def combine_progress(message: str) -> AbstractContextManager[None]:
 
 @contextmanager
 def task(title: str) -> Iterator[None]:
-    """Mark a block as long work. The outermost task shows a status line once it has run for a second."""
+    """Mark a block as long work. The outermost task shows a status line once it has run for a second.
+
+    Long work is what calls into other libraries, so their harmless warnings are hidden inside it.
+    """
+    with hide_harmless_warnings(), _show_status(title):
+        yield
+
+
+@contextmanager
+def _show_status(title: str) -> Iterator[None]:
     if _listener.get() or (draw := _open_status_line()) is None:
         report(title)
         yield

@@ -5,8 +5,9 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from nbtools.bundle.bundle import Bundle, ExportRecord, PatchUse
 from nbtools.conversion.family import Family, collect_family_options
 from nbtools.conversion.loading.model import LoadedModel, check_source, load
 from nbtools.conversion.options import Options
+from nbtools.conversion.patch_faults import PatchFault, blame_patch, explain_by_patches, strip_patch_advice
 from nbtools.conversion.plan import Plan, build_inputs
 from nbtools.conversion.source_location import track_modules
 from nbtools.conversion.stages import Stage, Stages
@@ -34,7 +36,7 @@ from nbtools.conversion.verification.oracle import Oracle
 from nbtools.conversion.verification.verifier import TracedExport, Verifier
 from nbtools.patching import Patch, PatchSet, apply_patches
 from nbtools.patching.inference import inference_mode
-from nbtools.runtime.runner import Runner
+from nbtools.runtime.runner import Runner, RuntimeFailure
 
 _PROBE_ADVICE = (
     "This was a probe of the export, on dummy inputs. If the model runs on yours, pass those as sample= with "
@@ -46,17 +48,16 @@ _UNTRACEABLE_CALL = (
 )
 
 
-class UnfaithfulPatch(Error):
-    """A patch changes what the model computes. No fallback would help."""
-
-
 @contextmanager
 def _enter_stage(stage: str) -> Iterator[None]:
     """Show the stage's progress, turn any exception into an `Error`, and leave torch's RNG state unchanged."""
     advice = "Check that the model runs in PyTorch." if stage in ("load", "plan") else PATCH_ADVICE
     # Some models draw random numbers even at inference.
     with progress.task(stage), explain_errors(f"The stage {stage!r} failed", advice), torch.random.fork_rng(devices=[]):
-        yield
+        try:
+            yield
+        except RuntimeFailure as failure:
+            raise Error(f"{failure.finding} {advice}") from failure
 
 
 class Pipeline:
@@ -87,6 +88,7 @@ class Pipeline:
         self._first_plan: Stage | None = None
         """The plan stage as it was before its fallback replaced it."""
         self._is_copying = False
+        self._family_patches: list[Patch] = []
         self._traced = Bundle({})
         self.verified = Bundle({})
         """The bundle that passed verification, with what verification added to its spec."""
@@ -110,6 +112,35 @@ class Pipeline:
         return self._ran[name].result
 
     def advance(self) -> Stage:
+        """Run the next stage. If it fails with every fallback, find out whether a patch is the cause."""
+        try:
+            return self._advance()
+        except PatchFault:
+            raise
+        except Error as error:
+            failed = self.upcoming
+            if failed is None or self.stages["plan"].status != "done":
+                raise
+            # A trial of the patch stage is one forward pass. Later ones are too slow for a family's tested patches.
+            suspects = [p for p in self.patches.enabled if failed.name == "patch" or p not in self._family_patches]
+            explained = explain_by_patches(error, self.patches, suspects, partial(self._passes_with, failed.name))
+            if explained is error:
+                raise
+            self._ran[failed.name] = replace(failed, error=explained)
+            raise explained from error
+
+    def _passes_with(self, stage: str, patches: Sequence[Patch]) -> bool:
+        """Check whether the export gets through `stage` with other patches. This export stays as it is."""
+        trial = Pipeline(self._source, replace(self._options, patches=patches), self._families, self._create_verifier)
+        trial._ran = {"load": self._ran["load"], "plan": self._first_plan or self._ran["plan"]}
+        # A user's patch takes the place of the family's on the same target, which comes back without it.
+        trial.patches.add_defaults(each for each in self._family_patches if each not in list(self.patches))
+        with suppress(Error), progress.task(stage), progress.combine_progress("checking whether a patch is the cause"):
+            while trial.stages[stage].status != "done":
+                trial._advance()
+        return trial.stages[stage].status == "done"
+
+    def _advance(self) -> Stage:
         """Run the next stage. If it fails and there is a fallback, run the stages up to it again with that fallback."""
         if (stage := self.upcoming) is None:
             raise Error("Every stage has run. Call finish() to get the session.")
@@ -119,7 +150,7 @@ class Pipeline:
             if not self._fall_back(error):
                 raise
             while self.stages[stage.name].status != "done":
-                self.advance()
+                self._advance()
         return self._ran[stage.name]
 
     def _fall_back(self, error: Error) -> bool:
@@ -127,14 +158,17 @@ class Pipeline:
 
         The first is to trace every block instead of copying. The second is the plan's own, with fewer dynamic axes.
         """
-        if isinstance(error, UnfaithfulPatch | GenerateDiffers):
+        if isinstance(error, PatchFault | GenerateDiffers):
             return False
-        fault = str(error).removesuffix(PATCH_ADVICE).strip()
+        fault = strip_patch_advice(error)
         planned = self._ran.get("plan")
         if self._is_copying and self._may_be_caused_by_copying(error):
             self._copy_fault = fault
         elif planned and self.stages["patch"].status == "done" and (fallback := planned.result.fallback):
-            notes = (*fallback.notes[:-1], f"{fallback.notes[-1]} {fault}")
+            off = "".join(
+                f" The patch {each.name!r} is off." for each in self.patches if each not in self.patches.enabled
+            )
+            notes = (*fallback.notes[:-1], f"{fallback.notes[-1]} {fault}{off}")
             self._ran["plan"] = replace(planned, result=replace(fallback, notes=notes))
             self._copy_fault = None
             self._first_plan = planned
@@ -193,7 +227,8 @@ class Pipeline:
     def _load(self) -> LoadedModel:
         """Get the model in float32, with its processor, and find its family."""
         loaded = load(self._source, self._options, self._families)
-        self.patches.add_defaults(loaded.family.patches(loaded.model))
+        self._family_patches = list(loaded.family.patches(loaded.model))
+        self.patches.add_defaults(self._family_patches)
         return loaded
 
     def _plan(self) -> Plan:
@@ -208,7 +243,7 @@ class Pipeline:
     def _patch(self) -> PatchSet:
         """Try the patches on one real forward pass, and take them off again."""
         try:
-            self._run_once(self.patches.enabled, "running with patches", "Fix the patch, or switch it off.")
+            self._run_once(self.patches.enabled, "running with patches", PATCH_ADVICE)
         except Error:
             # If it fails without the patches too, they are not the cause.
             self._run_once([], "running PyTorch", _UNTRACEABLE_CALL)
@@ -288,10 +323,7 @@ class Pipeline:
             patch = oracle.find_unfaithful_patch(self.patches.enabled, captured[mismatch.part].part, mismatch.case)
             if patch is None:
                 raise
-            raise UnfaithfulPatch(
-                f"{str(mismatch).removesuffix(PATCH_ADVICE)}The cause is the patch {patch.name!r}: with it alone, "
-                "PyTorch's own result changes there. Fix it, or switch it off (see nb.stepwise)."
-            ) from None
+            raise blame_patch(patch, "with it alone, PyTorch's own result changes", mismatch) from None
         notes = (*bundle.record.notes, *verification.notes)
         self.verified = replace(bundle, record=replace(bundle.record, notes=notes))
         return verification

@@ -5,13 +5,10 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from nbtools.compat.transformers_models import PROGRESS_BARS_FLAG
 from nbtools.patching import Patch
-
-# An image processor that runs on Pillow, and a Flan-T5 whose config wrongly calls its head tied.
-_HARMLESS = ("requires torchvision (not installed); falling back", "so we will NOT tie them")
 
 NO_BARS = Patch(PROGRESS_BARS_FLAG, False, "Finished bars would clutter a notebook. Downloads keep theirs.")
 
@@ -30,17 +27,3 @@ def quiet(name: str, lowest_shown: int = logging.ERROR) -> Iterator[None]:
             yield
     finally:
         logger.setLevel(level)
-
-
-@contextmanager
-def hide_harmless_warnings() -> Iterator[None]:
-    """Hide the warnings of transformers that are known to be harmless. Its others still reach the user."""
-
-    def is_wanted(record: logging.LogRecord) -> bool:
-        return not any(phrase in record.getMessage() for phrase in _HARMLESS)
-
-    with ExitStack() as undo:
-        for handler in logging.getLogger("transformers").handlers:
-            undo.callback(handler.removeFilter, is_wanted)
-            handler.addFilter(is_wanted)
-        yield

@@ -17,6 +17,7 @@ from typing import Any
 import transformers
 
 from nbtools.base.errors import Error, explain_errors
+from nbtools.base.harmless_warnings import hide_harmless_warnings
 from nbtools.bundle.storage.assets import CUSTOM_PROCESSOR
 from nbtools.data.sentence_processor import SENTENCE_CONFIG, SentenceProcessor
 
@@ -109,6 +110,7 @@ class Configs:
         with explain_errors(f"{SENTENCE_CONFIG} cannot be read", _ADVICE):
             return SentenceProcessor(processor, json.loads(self._assets[SENTENCE_CONFIG]))
 
+    @hide_harmless_warnings()
     def _load_processor(self) -> Any:
         if isinstance(self._assets, LiveAssets):
             return self._assets.processor

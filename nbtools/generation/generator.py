@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from nbtools.base import progress
 from nbtools.base.arguments import to_python
 from nbtools.base.errors import Error, explain_errors
+from nbtools.base.harmless_warnings import hide_harmless_warnings
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.bundle.specs import TextSpec
@@ -33,6 +34,13 @@ from nbtools.runtime.engine import Engine
 from nbtools.runtime.layout import check_verified_limits, find_window_unsafe_to_pad, get_capacity
 
 _IMAGE_KEYWORDS = ("pixel_values", "images", "image")
+
+# transformers warns of these beside other settings, also where they are the checkpoint's or a model's own doing.
+_WARNINGS_BY_SETTING = {
+    "max_length": "and `max_length`(=",
+    "min_length": "and `min_length`(=",
+    "generation_config": "Passing `generation_config` together with",
+}
 
 
 class Generator:
@@ -195,9 +203,12 @@ class Generator:
             get_capacity(model.engine.bundle).check_rows(request.sequences)
         # A status line would break up the text that a streamer prints.
         status = nullcontext() if "streamer" in request.settings else progress.task("Generating")
-        with status, explain_errors("Generation failed", "Check the settings that were passed."):
+        not_given = [phrase for name, phrase in _WARNINGS_BY_SETTING.items() if request.given.get(name) is None]
+        advice = "Check the settings that were passed."
+        with status, hide_harmless_warnings(*not_given), explain_errors("Generation failed", advice):
             return model.generate(**{**request.arguments(), **overrides})
 
+    @hide_harmless_warnings()
     def _build_result(
         self, output: Mapping[str, Any], new_tokens: Sequence[Sequence[int]], request: Request, keep_scores: bool
     ) -> Generation:

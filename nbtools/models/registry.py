@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from nbtools.base.errors import explain_errors, unknown_name_error
+from nbtools.base.harmless_warnings import hide_harmless_warnings
 from nbtools.base.imports import preload
 from nbtools.base.registry import Registry
 from nbtools.bundle.bundle import Bundle
@@ -98,5 +99,6 @@ def tiny(name: str, **settings: Any) -> Any:
     builders = {model_type: partial(build_shrunk_model, model_type, None) for model_type in list_model_types()} | own
     if not isinstance(name, str) or name not in builders:
         raise unknown_name_error("tiny model", name, builders)
-    with explain_errors(f"A tiny {name} cannot be built with {settings}", "Check them against its config class."):
+    advice = "Check them against its config class."
+    with hide_harmless_warnings(), explain_errors(f"A tiny {name} cannot be built with {settings}", advice):
         return builders[name](**settings)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-import re
 from pathlib import Path
 
+from nbtools.base.paths import may_be_on_hub
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.storage.loading import open_graphs
 from nbtools.bundle.storage.manifest import MANIFEST
-
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def open_reference_graphs(reference: object) -> Bundle | None:
@@ -28,5 +26,4 @@ def _names_checkpoint(reference: object) -> bool:
     if os.path.lexists(path):
         return (path / "config.json").is_file() and not (path / MANIFEST).exists()
     # A mistyped path is reported as one, and not sent to the hub.
-    is_path = path.suffix.lower() in (".onnx", ".ort") or (len(path.parts) > 1 and os.path.lexists(path.parent))
-    return isinstance(reference, str) and not is_path and _HUB_ID.fullmatch(reference) is not None
+    return may_be_on_hub(reference) and not (len(path.parts) > 1 and os.path.lexists(path.parent))

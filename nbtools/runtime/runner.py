@@ -33,6 +33,17 @@ _MAX_THREADS = 1024
 _ONLY_FATAL_LOGS = 4
 
 
+class RuntimeFailure(Error):
+    """ONNX Runtime cannot load or run a graph. An export has its own advice, and so takes only the `finding`."""
+
+    def __init__(self, finding: str, advice: str) -> None:
+        super().__init__(finding, advice)
+        self.finding, self.advice = finding, advice
+
+    def __str__(self) -> str:
+        return f"{self.finding} {self.advice}"
+
+
 @dataclass(frozen=True)
 class RuntimeOptions:
     """Where and how graphs run. No thread count means ONNX Runtime's own."""
@@ -158,18 +169,19 @@ class Runner:
         except Exception as error:
             place = _locate_node(self.model, str(error))
             if missing := _NO_KERNEL.search(str(error)):
-                raise Error(
+                raise RuntimeFailure(
                     f"ONNX Runtime has no {self._device.upper()} kernel for the {missing[1]} of the {self._part}"
-                    f"{place}. The graph can be viewed and saved, but not run here. If it was made for another device, "
-                    "choose that with configure(device=...); or undo the surgery that made it."
+                    f"{place}.",
+                    "The graph can be viewed and saved, but not run here. If it was made for another device, "
+                    "choose that with configure(device=...); or undo the surgery that made it.",
                 ) from error
             # The sizes of a misshapen input stand on the later lines.
             sizes = "".join(
                 f" Axis {axis} has the size {got}, and must have {expected}."
                 for axis, got, expected in _WRONG_SIZE.findall(str(error))
             )
-            raise Error(
-                f"ONNX Runtime cannot {verb} the {self._part}{place}: {summarize_error(error)}{sizes} {advice}"
+            raise RuntimeFailure(
+                f"ONNX Runtime cannot {verb} the {self._part}{place}: {summarize_error(error)}{sizes}", advice
             ) from error
 
 

@@ -178,5 +178,5 @@ def test_a_patch_that_is_wrong_only_late_in_the_text_is_named():
 
     model = nb.tiny("gpt2", num_hidden_layers=1)
     patch = nb.Patch((model.transformer.wpe, "forward"), wrong, "A test.", name="late")
-    with pytest.raises(nb.Error, match=r"sequence_length=256.*The cause is the patch 'late'"):
+    with pytest.raises(nb.Error, match=r"The cause is the patch 'late'.*sequence_length=256"):
         nb.export(model, patches=[patch])

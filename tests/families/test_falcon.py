@@ -31,5 +31,8 @@ def test_without_its_patch_alibi_fails_at_the_line_in_question():
     export = nb.stepwise(nb.tiny("falcon", **ALIBI, num_hidden_layers=1))
     export.next()
     export.patches.disable("alibi_in_float32")
-    with pytest.raises(nb.Error, match=r"modeling_falcon\.py:\d+: alibi = build_alibi_tensor"):
+    with pytest.raises(nb.Error, match=r"modeling_falcon\.py:\d+: alibi = build_alibi_tensor") as caught:
         export.finish()
+    assert str(caught.value).startswith("The patch 'alibi_in_float32' is off, and this model needs it.")
+    assert "device" not in str(caught.value)
+    assert "surgery" not in str(caught.value)

@@ -6,7 +6,6 @@ From the hub, only what loading reads is downloaded: one graph and its external 
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,13 +15,12 @@ import onnx_ir as ir
 
 from nbtools.base import progress
 from nbtools.base.errors import Error, summarize_error, unknown_name_error
-from nbtools.base.paths import as_path
+from nbtools.base.paths import as_path, is_hub_id
 from nbtools.bundle.storage.manifest import MANIFEST, read_manifest
 from nbtools.graph.io.external import DataFiles, lies_within
 
 HUB_PREFIX = "hf://"
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _USUAL_FILES = ("model.onnx", "onnx/model.onnx")
 _MAX_LISTED = 20
 
@@ -43,8 +41,8 @@ def locate_model(source: object, file: object = None) -> ModelLocation:
     if file is not None:
         file = as_path(file, "file in the repository").as_posix()
     if isinstance(source, str) and source.startswith(HUB_PREFIX):
-        *hub_id, inside = (*source.removeprefix(HUB_PREFIX).rstrip("/").split("/", 2), "")[:3]
-        if not _HUB_ID.fullmatch("/".join(hub_id)) or (inside and file):
+        *hub_id, inside = (*source.removeprefix(HUB_PREFIX).rstrip("/").split("/", 2), "", "")[:3]
+        if not is_hub_id("/".join(hub_id)) or (inside and file):
             raise Error(f"{source} is no address of one model. Write hf://owner/name/onnx/model.onnx, with no file=.")
         return _Repository("/".join(hub_id)).locate(inside or file)
     if isinstance(source, str) and "://" in source:
@@ -61,7 +59,7 @@ def locate_model(source: object, file: object = None) -> ModelLocation:
 def _is_hub_id(source: str, path: Path, has_file: bool) -> bool:
     """A name that ends in `.onnx`, or that lies in an existing folder, is more likely a mistyped path."""
     looks_local = path.suffix == ".onnx" or path.parent.is_dir()
-    return bool(_HUB_ID.fullmatch(source)) and not os.path.lexists(path) and (has_file or not looks_local)
+    return "/" in source and is_hub_id(source) and not os.path.lexists(path) and (has_file or not looks_local)
 
 
 class _Repository:

@@ -15,7 +15,12 @@ from nbtools.base.errors import Error, explain_errors
 from nbtools.bundle.storage.assets import CUSTOM_PROCESSOR
 from nbtools.compat.transformers_models import find_checkpoint_file
 from nbtools.conversion.family import Family
-from nbtools.conversion.loading.checkpoints import explain_load_errors, find_source_folders, needs_remote_code
+from nbtools.conversion.loading.checkpoints import (
+    explain_load_errors,
+    find_source_folders,
+    needs_remote_code,
+    validate_hub_id,
+)
 from nbtools.conversion.options import Options
 from nbtools.data.sentence_processor import SentenceProcessor
 from nbtools.generation.configs import LiveAssets, write_generation_config
@@ -36,7 +41,9 @@ def load_given_processor(source: Any, family: Family, options: Options) -> Any:
     given = getattr(source, OWN_PROCESSOR, None) if options.processor is None else options.processor
     if isinstance(given, str | os.PathLike):
         with explain_load_errors(f"the processor {os.fspath(given)!r}"):
-            found = family.load_processor(str(Path(given).expanduser()), **{**options.hub, "revision": None})
+            path = Path(given).expanduser()
+            name = str(path) if path.exists() else validate_hub_id(given)
+            found = family.load_processor(name, **{**options.hub, "revision": None})
         if is_placeholder_tokenizer(found):
             raise Error(f"processor={os.fspath(given)!r} holds no tokenizer or processor. Give one that was saved.")
         return found

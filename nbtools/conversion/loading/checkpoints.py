@@ -20,11 +20,12 @@ from huggingface_hub import constants
 from huggingface_hub import errors as hub
 from safetensors import SafetensorError, safe_open
 
-from nbtools.base.errors import Error, summarize_error
+from nbtools.base.errors import Error, describe_missing_path, summarize_error
+from nbtools.base.harmless_warnings import hide_harmless_warnings
+from nbtools.base.paths import may_be_on_hub
 from nbtools.bundle.storage.manifest import MANIFEST
 from nbtools.compat.transformers_models import CHECKPOINT_NAME_FIELD, find_checkpoint_file
 from nbtools.conversion.options import Options
-from nbtools.conversion.quiet import hide_harmless_warnings
 from nbtools.conversion.source_location import list_causes
 from nbtools.graph.io.external import refuse_lfs_pointer
 
@@ -44,14 +45,14 @@ _EXPLANATIONS: tuple[tuple[type[Exception], str], ...] = (
     (hub.RevisionNotFoundError, "the hub has no such revision of it. Check revision= against its page there."),
     (
         hub.RepositoryNotFoundError,
-        "there is no such folder, and the hub has no such model. Check the spelling. A private model needs "
-        "`hf auth login`.",
+        "{no_folder}, and the hub has no such model. Check the spelling. A private model needs `hf auth login`.",
     ),
     (
         hub.LocalEntryNotFoundError,
-        "there is no such folder, it is not in the cache, and the hub cannot be reached. Check the spelling, the "
-        "network and HF_HUB_OFFLINE, or pass a folder that holds the checkpoint.",
+        "{no_folder}, it is not in the cache, and the hub cannot be reached. Check the spelling, the network and "
+        "HF_HUB_OFFLINE, or pass a folder that holds the checkpoint.",
     ),
+    (hub.HfHubHTTPError, "{no_folder}, and the hub refuses the request. {cause} Check the spelling."),
     (
         pickle.UnpicklingError,
         "its weights are a pickle that is damaged or holds more than tensors, and reading that could run code. "
@@ -76,11 +77,16 @@ def resolve_checkpoint(source: str | os.PathLike[str]) -> tuple[str, bool]:
     if path.is_dir():
         _check_folder(path)
         return str(path), True
-    if not isinstance(source, str) or path.is_absolute() or source.startswith("."):
-        raise Error(f"The folder {source} does not exist. Check the path; the current folder is {Path.cwd()}.")
-    if "://" in source:
+    return validate_hub_id(source), False
+
+
+def validate_hub_id(source: str | os.PathLike[str]) -> str:
+    """Return a name that does not exist here as a hub id. If it cannot be one, say that the path does not exist."""
+    if isinstance(source, str) and "://" in source:
         raise Error(f"{source} is a URL. Give the hub id alone, such as 'distilbert/distilgpt2'.")
-    return source, False
+    if not may_be_on_hub(source):
+        raise Error(describe_missing_path(source))
+    return str(source)
 
 
 def _check_folder(folder: Path) -> None:
@@ -140,7 +146,13 @@ def explain_load_errors(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         causes = list_causes(error)
-        known = (text for kind, text in _EXPLANATIONS if any(isinstance(cause, kind) for cause in causes))
+        no_folder = f"it does not exist in the current folder, {Path.cwd()}"
+        known = (
+            text.format(no_folder=no_folder, cause=summarize_error(cause))
+            for kind, text in _EXPLANATIONS
+            for cause in causes
+            if isinstance(cause, kind)
+        )
         other = (
             _NEEDS_REMOTE_CODE
             if needs_remote_code(error)

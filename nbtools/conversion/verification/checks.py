@@ -19,7 +19,7 @@ from nbtools.conversion.tracing.capture import PATCH_ADVICE, Captured
 from nbtools.conversion.verification.oracle import Oracle
 from nbtools.data.metrics import absolute_errors, compute_tolerance, is_narrow, needs_float64_check
 from nbtools.graph.provenance import module_of, source_of
-from nbtools.runtime.runner import Runner, RuntimeOptions
+from nbtools.runtime.runner import Runner, RuntimeFailure, RuntimeOptions
 
 FOR_A_FEW_RUNS = RuntimeOptions(packs_weights=False)
 """Verification runs a graph only a few times, so ONNX Runtime reads the weights in place instead of prepacking them."""
@@ -125,7 +125,8 @@ def verify_graph(
         try:
             actual = runner.run(inputs)
         except Error as error:
-            raise _explain_mismatch(captured, case, str(error)) from error
+            finding = error.finding if isinstance(error, RuntimeFailure) else str(error)
+            raise _explain_mismatch(captured, case, finding) from error
         checks = [_compare_output(part, reference, each, actual[each.name], min_tolerances) for each in part.outputs]
         if any(needs_float64_check(check.error, check.allowed) for check in checks):
             real = {each.name: drop_padding(expected[each.name], each, part, case) for each in part.outputs}

@@ -14,7 +14,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from nbtools.base.errors import Error, explain_errors
+from nbtools.base.errors import Error, describe_missing_path, explain_errors
 from nbtools.base.paths import as_path
 from nbtools.graph.io import limits
 from nbtools.graph.io.external import DataFiles, refuse_lfs_pointer
@@ -93,7 +93,7 @@ def _check_is_file(file: Path) -> None:
     if not file.exists():
         may_be_hub_id = len(file.parts) <= 2 and not file.is_absolute() and file.suffix != ".onnx"
         other = " For the hub, write hf://owner/name, or pass a PyTorch checkpoint to nb.export." * may_be_hub_id
-        raise Error(f"{file} does not exist. Check the path; the current folder is {Path.cwd()}.{other}")
+        raise Error(f"{describe_missing_path(file)}{other}")
     if not file.is_file():
         raise Error(f"{file} is a device or a pipe. Give an .onnx file.")
 
