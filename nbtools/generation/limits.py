@@ -11,6 +11,7 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.generation.request import Request
 from nbtools.graph.values import dims_of
+from nbtools.runtime.chunks import count_tokens_at_once
 from nbtools.runtime.layout import find_prefill_graph, get_capacity
 from nbtools.runtime.memory import CACHE_COPIES, peak_bytes
 from nbtools.runtime.role_runner import is_stacked
@@ -72,13 +73,18 @@ def _estimate_logits_bytes(request: Request, bundle: Bundle, width: int, new: in
 
 
 def _estimate_prefill_bytes(request: Request, bundle: Bundle, width: int) -> int:
-    """Estimate the peak memory of the prefill or of the encoder, whichever is larger."""
+    """Estimate the peak memory of the prefill's last chunk or of the encoder, whichever is larger."""
     encoder = _main_input_shape(request)
-    prompt = (request.rows, width)
-    shapes = {Role.TOKENS: prompt, Role.MASK: prompt, Role.ENCODER_INPUT: encoder, Role.ENCODER_MASK: encoder[:2]}
+    new = count_tokens_at_once(bundle, width)
+    shapes: dict[Role, tuple[int, ...]] = {Role.TOKENS: (request.rows, new), Role.MASK: (request.rows, width)}
+    shapes |= {Role.ENCODER_INPUT: encoder, Role.ENCODER_MASK: encoder[:2]}
 
     def peak(part: str) -> int:
         named = {name: shapes[port.role] for name, port in bundle.named(part, *shapes).items()}
+        for name, port in bundle.named(part, Role.PAST).items():
+            if (state := bundle.states.get(port)) and state.sequence_axis is not None:
+                # Of the axes before the sequence, the estimate reads only the batch. The graph has the others.
+                named[name] = (request.rows,) * state.sequence_axis + (width - new,)
         return peak_bytes(bundle[part].graph, named)
 
     return max(

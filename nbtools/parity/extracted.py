@@ -109,6 +109,8 @@ def capture_in_whole_model(
 class _CapturingEngine(Engine):
     """Runs the whole model, and keeps the module's values from the first run of the graph that holds it."""
 
+    runs_in_chunks = False
+
     def __init__(self, extracted: ExtractedModule, runtime_options: RuntimeOptions) -> None:
         super().__init__(extracted.whole, runtime_options)
         self.captured: Arrays = {}

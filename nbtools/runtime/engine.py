@@ -16,6 +16,8 @@ class Engine:
 
     is_recording = False
     """Whether it records its runs for `s.inspect`. It then seeds random operators itself, and takes no draft tokens."""
+    runs_in_chunks = True
+    """Whether a long prompt runs in chunks. It does not where the values inside the graph are wanted whole."""
 
     def __init__(self, bundle: Bundle, runtime_options: RuntimeOptions) -> None:
         self.bundle = bundle

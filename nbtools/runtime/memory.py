@@ -99,7 +99,10 @@ class _MemoryEstimator:
         stated = node.attributes.get_int("num_heads") or node.attributes.get_int("q_num_heads") or 1
         heads = 1 if node.op_type == "GroupQueryAttention" else query[1] if len(query) == 4 else stated
         # Keys that are packed with the queries, or that are the weight which projects them, are as many.
-        return query[0] * heads * query[-2] * (key if len(key) > 2 else query)[-2]
+        keys = (key if len(key) > 2 else query)[-2]
+        # A kernel that appends to a KV cache attends to all of it.
+        present = self._shape(node.outputs[1]) if len(node.outputs) > 1 else []
+        return query[0] * heads * query[-2] * max(keys, present[-2] if len(present) > 3 else 0)
 
     def _bytes(self, value: ir.Value) -> int:
         shape = self._shape(value)

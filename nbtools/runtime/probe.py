@@ -21,6 +21,8 @@ Listener = Callable[[str, str, np.ndarray], None]
 class ProbingEngine(Engine):
     """Hands the values that `is_watched` picks in each main graph to `listener`, after every run."""
 
+    runs_in_chunks = False
+
     def __init__(
         self,
         bundle: Bundle,

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nbtools.base import progress
 from nbtools.base.errors import Error
 from nbtools.bundle.roles import Role
 from nbtools.bundle.state import StateKind, StateSpec
 from nbtools.graph.values import dims_of
+from nbtools.runtime.chunks import Chunk, JoinedOutputs, plan_chunks
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.layout import takes_one_token
 from nbtools.runtime.role_runner import MASK, ArraysByPort, Feeds, GraphOutputs, RoleRunner
@@ -65,14 +67,20 @@ class Cache(ABC):
         return any(node.op_type == "GroupQueryAttention" for node in self._prefill.graph)
 
     def run(self, feeds: Feeds) -> GraphOutputs:
-        """Run one step and keep the new state. The mask in `feeds` covers the cached positions and the new ones."""
-        rows, total = feeds[MASK].shape
-        known = self._writers.shape[1]
-        new_writers = np.arange(rows)[:, None].repeat(total - known, axis=1)
-        self._writers = np.concatenate([self._writers, new_writers], axis=1) if known else new_writers
-        outputs = self._run(feeds, rows, total)
-        self.length = total
-        return outputs
+        """Run one step and keep the new state. The mask in `feeds` covers the cached positions and the new ones.
+
+        A long step runs in chunks.
+        """
+        if not (chunks := self._plan_chunks(feeds)):
+            return self._run_at_once(feeds)
+        self._reserve(*feeds[MASK].shape)
+        joined = JoinedOutputs(self._engine.bundle, feeds)
+        for chunk in chunks:
+            progress.report(f"prefilling token {chunk.start:,} of {chunks[-1].end:,}")
+            joined.add(chunk, self._run_at_once(chunk.select_feeds(feeds)))
+            if chunk.extra_tokens:
+                self.roll_back(chunk.extra_tokens)
+        return joined.outputs
 
     def reorder(self, rows: np.ndarray) -> None:
         """Continue each row `i` from row `rows[i]`, as beam search does. Only entries that differ are copied."""
@@ -122,6 +130,21 @@ class Cache(ABC):
 
     @abstractmethod
     def _fork(self, copies: int) -> None: ...
+
+    def _reserve(self, rows: int, total: int) -> None:  # noqa: B027
+        """Make sure that any buffers hold `total` positions."""
+
+    def _plan_chunks(self, feeds: Feeds) -> list[Chunk]:
+        return plan_chunks(self._engine.bundle, feeds) if self._engine.runs_in_chunks else []
+
+    def _run_at_once(self, feeds: Feeds) -> GraphOutputs:
+        rows, total = feeds[MASK].shape
+        known = self._writers.shape[1]
+        new_writers = np.arange(rows)[:, None].repeat(total - known, axis=1)
+        self._writers = np.concatenate([self._writers, new_writers], axis=1) if known else new_writers
+        outputs = self._run(feeds, rows, total)
+        self.length = total
+        return outputs
 
     def _run_each_row(self, feeds: Feeds, run: Callable[[Feeds, slice], GraphOutputs]) -> GraphOutputs:
         """Call `run` with the feeds of each row and its slice of the batch, and join the outputs."""

@@ -45,7 +45,6 @@ class SharedKVCache(Cache):
         return {}
 
     def _reserve(self, rows: int, total: int) -> None:
-        """Make sure that the buffers hold `total` positions."""
         if self._is_allocated and total <= self._buffers.capacity:
             return
         limits = get_capacity(self._engine.bundle)

@@ -10,6 +10,7 @@ from nbtools.bundle.roles import Port, Role
 from nbtools.runtime.caches.buffers import Buffers
 from nbtools.runtime.caches.cache import Cache, Moves
 from nbtools.runtime.caches.dynamic import DynamicStateCache
+from nbtools.runtime.chunks import Chunk
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.layout import find_prefill_graph, get_capacity
 from nbtools.runtime.role_runner import (
@@ -113,6 +114,10 @@ class StaticKVCache(Cache):
 
     def read(self) -> ArraysByPort:
         return self._slots.buffers.read(self._rows, self.length)
+
+    def _plan_chunks(self, feeds: Feeds) -> list[Chunk]:
+        """The prefill graph has a cache of its own, which runs the chunks."""
+        return []
 
     def _run(self, feeds: Feeds, rows: int, total: int) -> GraphOutputs:
         get_capacity(self._engine.bundle).check_length(total, "This input")

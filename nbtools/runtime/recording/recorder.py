@@ -49,6 +49,7 @@ class Recorder(Engine):
     """Stands in for the engine of any call, and keeps a `GraphRun` for each run of a graph."""
 
     is_recording = True
+    runs_in_chunks = False
 
     def __init__(self, bundle: Bundle, runtime_options: RuntimeOptions) -> None:
         super().__init__(bundle, runtime_options)
@@ -146,6 +147,8 @@ def _append_tokens(earlier: np.ndarray, new: np.ndarray, past_length: int) -> np
 
 class _RenamedRecorder(Engine):
     """Takes the names that the graphs were exported with, and records under their present ones."""
+
+    runs_in_chunks = False
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(restore_names(recorder.bundle), recorder.runtime_options)
