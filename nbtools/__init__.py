@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
+import sys
 from typing import TYPE_CHECKING, Any
 
 from nbtools.base import display as _display
@@ -60,7 +61,12 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'nbtools' has no attribute {name!r}")
-    return pkgutil.resolve_name(_LAZY[name])
+    if _LAZY[name].partition(":")[0] in sys.modules:
+        return pkgutil.resolve_name(_LAZY[name])
+    from nbtools.base.interpreter import importing_without_collections
+
+    with importing_without_collections():
+        return pkgutil.resolve_name(_LAZY[name])
 
 
 def __dir__() -> list[str]:

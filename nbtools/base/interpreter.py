@@ -31,6 +31,20 @@ def pause_garbage_collection() -> Iterator[None]:
 
 
 @contextmanager
+def importing_without_collections() -> Iterator[None]:
+    """Pause the cycle collector while large packages are imported, and file their objects as old ones afterwards.
+
+    Otherwise it walks the million objects of torch and transformers again and again, and frees next to nothing.
+    """
+    with pause_garbage_collection():
+        yield
+        # This pair moves every object to the oldest generation at no cost. It would thaw what a user has frozen.
+        if not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()
+
+
+@contextmanager
 def deferring_full_collections() -> Iterator[None]:
     """Put off Python's full garbage collections while many long-lived objects are made, such as a graph's nodes.
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import weakref
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import onnx_ir as ir
@@ -43,6 +45,19 @@ def hash_tensor(tensor: ir.TensorProtocol) -> str:
         _digests_by_array_id[id(array)] = hash_array(array)
         weakref.finalize(array, _digests_by_array_id.pop, id(array), None)
     return f"{type_of(tensor)} {_digests_by_array_id[id(array)]}"
+
+
+@contextmanager
+def hashing_ahead(tensors: Iterable[ir.TensorProtocol]) -> Iterator[None]:
+    """Hash `tensors` on a second core during the block, so that `hash_tensor` finds as many as possible done."""
+    pool = ThreadPoolExecutor(1, "nbtools: hashing")
+    try:
+        for tensor in tensors:
+            if isinstance(getattr(tensor, "raw", None), np.ndarray):
+                pool.submit(hash_tensor, tensor)
+        yield
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def hash_model(model: ir.Model) -> str:

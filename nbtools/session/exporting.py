@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from nbtools.base.display import Displayable
+from nbtools.base.interpreter import deferring_full_collections
 from nbtools.bundle.bundle import Bundle
 from nbtools.conversion.options import Options
 from nbtools.conversion.pipeline import Pipeline
@@ -77,8 +78,9 @@ class Stepwise(Displayable):
         Returns:
             A `Session` on the verified graphs.
         """
-        while self._pipeline.upcoming:
-            self.next()
+        with deferring_full_collections():
+            while self._pipeline.upcoming:
+                self.next()
         bundle = self._pipeline.verified
         workspace = Workspace(bundle, self.model)
         workspace.log.patches = tuple(self.patches.enabled)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,7 +13,7 @@ import onnx_ir as ir
 
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.storage.assets import without_local_paths
-from nbtools.graph.digests import hash_items, hash_model, hash_tensor
+from nbtools.graph.digests import hash_items, hash_model, hash_tensor, hashing_ahead
 from nbtools.graph.values import name_of
 from nbtools.graph.weights import stored_tensors
 
@@ -38,6 +39,11 @@ class Lineage:
     @cached_property
     def fingerprint(self) -> str:
         return self.recorded_fingerprint or fingerprint_model(self.start)
+
+    def prepare_fingerprint(self) -> AbstractContextManager[None]:
+        """Hash the weights for `fingerprint` in the background, while the block does other work."""
+        graphs = () if self.recorded_fingerprint else self.start.inside.values()
+        return hashing_ahead(tensor for model in graphs for _, tensor in stored_tensors(model))
 
 
 def fingerprint_model(start: Bundle) -> str:

@@ -116,7 +116,8 @@ def _write_files(save: PlannedSave, plan: FolderPlan, folder: Path) -> Manifest:
     inner = bundle.inner.parts if bundle.inner else {}
     for name in save.files:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    checksums = _write_all_graphs(bundle, plan, folder)
+    with save.lineage.prepare_fingerprint():
+        checksums = _write_all_graphs(bundle, plan, folder)
     for name, content in save.contents.items():
         (folder / name).write_bytes(content)
     manifest = Manifest(
