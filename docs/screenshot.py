@@ -13,7 +13,7 @@ WINDOW = {"width": 1366, "height": 1200}
 
 def photograph(notebook: Notebook) -> None:
     output = notebook.run(0)
-    opening = ["open distilbert/distilgpt2", "Run all"]
+    opening = ["open distilbert/distilgpt2", "Run all", "tab Surgeries"]
     for key in (*opening, "surgery last_token_logits", "Preview", "Apply", "surgery fuse_activations", "Preview"):
         output.locator(f'[data-key="{key}"]').click()
         if key == "Apply":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from weakref import WeakValueDictionary
 
 from nbtools.bundle.bundle import Bundle
@@ -19,6 +20,11 @@ class StepRecord:
         self.number: int = self.previous.number + 1 if self.previous else 1
         """Its place in the history, counted from 1."""
         log.add(self)
+
+
+def describe_steps(steps: Sequence[StepRecord]) -> str:
+    """Name the model that `steps` lead to."""
+    return f"After step {len(steps)}, {steps[-1].surgery.name}" if steps else "Original model"
 
 
 class StepLog:

@@ -1,16 +1,19 @@
-"""Change earlier steps of a history, and replay the later ones: `Session.keep_in_float32`."""
+"""Change earlier steps of a history, and replay the later ones: a session's `replace_step` and `keep_in_float32`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from numbers import Integral
 from typing import Any
 
 import onnx_ir as ir
 
+from nbtools.base import progress
 from nbtools.base.display import Displayable
 from nbtools.base.errors import Error, unknown_name_error
+from nbtools.base.wording import format_count
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.diff import Diff, compare
 from nbtools.graph.provenance import module_of
@@ -41,10 +44,15 @@ class Revision(Displayable):
     notes: list[str]
     workspace: Workspace
 
+    @property
+    def after(self) -> Bundle:
+        """The graphs after the last of the new steps. It is for nbtools' own front ends, and may change."""
+        return self.steps[-1].after
+
     @cached_property
     def diff(self) -> Diff:
         """What differs from the graphs that it was previewed on."""
-        return compare(self.before, self.steps[-1].after)
+        return compare(self.before, self.after)
 
     def view(self) -> Comparison:
         """Show the graph before and after the revision, side by side in Netron.
@@ -65,7 +73,58 @@ class Revision(Displayable):
         Returns:
             A `Parity`. It is falsy unless the graphs pass.
         """
-        return self.workspace.parity(self.steps[-1].after, self.steps[0].before, inputs, reference, kwargs)
+        return self.workspace.parity(self.after, self.steps[0].before, inputs, reference, kwargs)
+
+
+def revise_step(history: Sequence[Step], workspace: Workspace, step: object, replacement: Surgery | Step) -> Revision:
+    """Put `replacement` in the place of `step`, which is one of `history` or its index."""
+    index = _find_index(history, step)
+    if isinstance(replacement, Step) and replacement.before is not history[index].before:
+        raise Error(
+            f"This {replacement.surgery.name} step was not made from the model before step {index + 1}. "
+            "Pass its .surgery."
+        )
+    return _replay(history, workspace, {index: lambda: replacement}, f"With step {index + 1} replaced")
+
+
+def _find_index(history: Sequence[Step], step: object) -> int:
+    if not history:
+        raise Error("There is no step to replace: the history is empty. Use apply().")
+    if isinstance(step, Step):
+        if step not in history:
+            raise Error(f"This {step.surgery.name} step is not in the history. Pass one of s.history, or its index.")
+        return history.index(step)
+    if isinstance(step, bool) or not isinstance(step, Integral) or not -len(history) <= int(step) < len(history):
+        raise Error(
+            f"There is no step {step!r:.40} to replace: the history has {format_count(len(history), 'step')}. "
+            "Pass one of s.history, or its index, counted from 0."
+        )
+    return int(step) % len(history)
+
+
+def _replay(
+    history: Sequence[Step], workspace: Workspace, changes: Mapping[int, Callable[[], Surgery | Step]], cause: str
+) -> Revision:
+    """Build the steps from the first of `changes` on. `cause` starts the error if one of them fails."""
+    first, steps, notes = min(changes), History(), []
+    with progress.task("Replaying"):
+        for index, old in enumerate(history[first:], first):
+            label = f"step {index + 1}, {old.surgery.name}"
+            progress.report(label)
+            try:
+                new = changes[index]() if index in changes else old.surgery
+                before = steps[-1].after if steps else old.before
+                steps.append(step := new if isinstance(new, Step) else Step(new, before, workspace))
+            except Error as error:
+                failure = "the new step cannot be made" if index in changes else f"{label}, cannot be replayed"
+                raise Error(f"{cause}, {failure}. {error} The history is as it was.") from error
+            if index in changes:
+                notes.append(f"Step {index + 1} becomes {step.surgery.recipe_step}.")
+            elif step.matched != old.matched:
+                places = format_count(step.matched, "place")
+                notes.append(f"Step {index + 1}, {old.surgery.name}, now rewrites {places}, not {old.matched:,}.")
+            notes += step.notes
+    return Revision(history[-1].after, tuple(history[:first]), steps, notes, workspace)
 
 
 def revise_for_float32(history: Sequence[Step], bundle: Bundle, workspace: Workspace, name: str) -> Revision:
@@ -83,20 +142,8 @@ def revise_for_float32(history: Sequence[Step], bundle: Bundle, workspace: Works
             reason = step.skipped[-1].reason if step.skipped else "nothing else is in float32"
             raise Error(f"Nothing besides {name} can be converted to float16: {reason}. The session is unchanged.")
         return Revision(bundle, tuple(history), History([step]), list(step.notes), workspace)
-    first, steps, notes = min(exclusions), History(), []
-    for index, old in enumerate(history[first:], first):
-        try:
-            surgery = _exclude(old, exclusions[index]) if index in exclusions else old.surgery
-            steps.append(Step(surgery, steps[-1].after if steps else old.before, workspace))
-        except Error as error:
-            raise Error(
-                f"With {name} in float32, step {index + 1}, {old.surgery.name}, cannot be replayed. {error} "
-                "The history is as it was."
-            ) from error
-        if index in exclusions:
-            notes.append(f"Step {index + 1} becomes {surgery.recipe_step}.")
-        notes += steps[-1].notes
-    return Revision(bundle, tuple(history[:first]), steps, notes, workspace)
+    changes = {index: partial(_exclude, history[index], paths) for index, paths in exclusions.items()}
+    return _replay(history, workspace, changes, f"With {name} in float32")
 
 
 def find_exclusions(history: Sequence[Step], bundle: Bundle, name: str) -> dict[int, list[str]]:

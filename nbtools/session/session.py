@@ -34,7 +34,7 @@ from nbtools.session.optimizing import choose_optimizations
 from nbtools.session.profile import Profile, profile
 from nbtools.session.quantizing import quantize_to_budget
 from nbtools.session.report import write_report
-from nbtools.session.revision import Revision, revise_for_float32
+from nbtools.session.revision import Revision, revise_for_float32, revise_step
 from nbtools.session.saving import save_session, warn_of_failures
 from nbtools.session.step import History, Step
 from nbtools.session.view_editor import SessionEditor
@@ -232,6 +232,26 @@ class Session(Displayable):
         """
         step = quantize_to_budget(self._workspace, self.bundle, max_kl, max_bytes, calibration)
         return step if preview else self.apply(step)
+
+    def replace_step(self, step: Step | int, surgery: Surgery | Step, *, preview: bool = False) -> Revision:
+        """Put another surgery in the place of a step, and replay the steps after it.
+
+        If one of them fails, the history stays as it is.
+
+        Args:
+            step: A step of `history`, or its index.
+            surgery: A called surgery, such as a repair. Or a step that was made from the same state, such as the one
+                that stood there before.
+            preview: Leave the session as it is. Pass the result to `apply` to keep it.
+
+        Returns:
+            A `Revision` with the new `.steps`, their `.diff` from the graphs as they were, and `.parity()`.
+        """
+        replacement = surgery if isinstance(surgery, Step) else _validate_surgery(surgery)
+        revision = revise_step(self.history, self._workspace, step, replacement)
+        if not preview:
+            self.apply(revision)
+        return revision
 
     def keep_in_float32(self, name: str, *, preview: bool = False) -> Revision:
         """Take a module or a node out of each lossy step that changed it, and replay the steps after that.

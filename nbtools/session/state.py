@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from nbtools.bundle.bundle import Bundle
@@ -61,3 +62,5 @@ class EditableSession(SessionState, Protocol):
     def undo(self) -> Step: ...
 
     def redo(self) -> Step: ...
+
+    def observe(self, callback: Callable[[], None]) -> Callable[[], None]: ...

@@ -40,6 +40,9 @@ class SessionEditor:
     def follow_session(self) -> SessionEditor:
         return SessionEditor(self._session, self._record)
 
+    def observe(self, callback: Callable[[], None]) -> Callable[[], None]:
+        return self._session.observe(callback)
+
     def list_edits(self, part: str, target: ir.Node | ir.Value | str) -> Sequence[EditForm]:
         return list_edits(self.parts, part, target, self._session.history)
 

@@ -10,7 +10,8 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import copy_context
 from typing import Any, Protocol
 from weakref import WeakSet
 
@@ -100,6 +101,25 @@ class Cancelled(KeyboardInterrupt):
     """Raised inside a cancelled job. It is a `KeyboardInterrupt`, so the library cleans up as it does on Ctrl-C."""
 
 
+def shield_from_cancel() -> AbstractContextManager[None]:
+    """Keep Cancel out of a block. A redraw needs this, since it runs on a job's thread once the session has changed."""
+    return progress.listening(lambda _activity: None)
+
+
+def start_thread(name: str, target: Callable[[], object], *, daemon: bool = True) -> None:
+    """Run `target` on a thread whose messages to the browser answer the click or the cell that started it.
+
+    ipykernel labels a plain thread's messages as answers to its latest request. If that is a reloaded page asking for
+    a widget's whole state, the page takes a mere update for that state, and cannot build the widget.
+    """
+
+    def run() -> None:
+        with shield_from_cancel():  # The context may come from another job, with its listener.
+            target()
+
+    threading.Thread(target=copy_context().run, args=(run,), name=f"nbtools: {name}", daemon=daemon).start()
+
+
 class BackgroundJob:
     """Runs `work` on a thread. Calls `on_tick` a few times a second, then `on_end` with the exception, if any."""
 
@@ -125,7 +145,7 @@ class BackgroundJob:
 
     def start(self) -> None:
         for target in (self._run, self._tick):
-            threading.Thread(target=target, name=f"nbtools: {self.title}", daemon=True).start()
+            start_thread(self.title, target)
 
     def cancel(self) -> None:
         """Ask the work to stop at its next progress report."""

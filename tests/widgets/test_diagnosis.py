@@ -33,6 +33,8 @@ def test_blame_repair_and_the_python_that_repeats_them(mouse_on):
     mouse.click("tab Diagnose")
     mouse.type("test_inputs", "Tea is made from leaves.")
     mouse.click("Blame step 1", "bar transformer.h.1.mlp.c_proj")
+    session.apply(S.fuse_norms())
+    mouse.click("First broken step", "Back to the blame")
     assert "Over 24 positions" in mouse.text
     assert "h / 1 / mlp / c_proj" in str(mouse.control.widget.panes.viewer)
     for budget, complaint in (("much", "has to be a number"), ("0", "cannot be met"), ("0.004", "")):
@@ -40,8 +42,16 @@ def test_blame_repair_and_the_python_that_repeats_them(mouse_on):
         mouse.click("Repair")
         assert complaint in mouse.error
         assert mouse.can_click("Replace the step") == (not complaint)
+    mouse.type("max_kl", "0.001")
+    assert not mouse.can_click("Replace the step")
+    assert "within the budget of 0.004" not in mouse.text
+    mouse.type("max_kl", "0.004")
     mouse.click("Replace the step")
     assert session.history[0].surgery.parameters["eight_bits"]
+    assert [step.surgery.name for step in session.history] == ["quantize_weights", "fuse_norms"]
+    assert session.parity(["Tea is made from leaves."], max_kl=0.004).verdict in mouse.text
+    assert "this blame is of the step before its repair" in mouse.text
+    assert (mouse.can_click("Replace the step"), mouse.can_click("Repair")) == (False, True)
 
     _, again = exported("gpt2")
     again.apply(S.quantize_weights(bits=4))
@@ -49,8 +59,8 @@ def test_blame_repair_and_the_python_that_repeats_them(mouse_on):
     assert again.recipe == session.recipe
 
 
-@pytest.mark.parametrize("ending", ["cancel", "error"])
-def test_a_replacement_that_does_not_finish_leaves_everything_as_it_was(mouse_on, monkeypatch, ending):
+@pytest.mark.parametrize(("ending", "during"), [("cancel", "Revision.parity"), ("error", "_replay")])
+def test_a_replacement_that_does_not_finish_leaves_everything_as_it_was(mouse_on, monkeypatch, ending, during):
     _, session = exported("gpt2")
     session.apply(S.quantize_weights(bits=4))
     session.apply(S.fuse_norms())
@@ -70,7 +80,7 @@ def test_a_replacement_that_does_not_finish_leaves_everything_as_it_was(mouse_on
         progress.report("working")
 
     with monkeypatch.context() as patch:
-        patch.setattr(session, "preview", stop)
+        patch.setattr(f"nbtools.session.revision.{during}", stop)
         patch.setattr("nbtools.parity.sensitivity.blame.Blame.repair", stop)
         for action in ("Replace the step", "Repair"):
             mouse.click(action)

@@ -19,8 +19,27 @@ def exported():
     if mouse.find("data-key", "List them"):
         mouse.click("List them")
     mouse.click("tiny gpt2", "Next", "patch grouped_heads", "Run all")
+    mouse.last_stage = mouse.text
+    mouse.click("tab Surgeries")
     yield mouse
     bench.close()
+
+
+def test_the_last_stage_stays_on_its_verification(exported):
+    assert "The export is finished" in exported.last_stage
+    assert "<table" in exported.last_stage
+
+
+def test_a_half_exported_model_does_not_pass_for_the_one_before(session, mouse_on):
+    nb.tiny("gpt2")  # lists the tiny models
+    mouse = mouse_on(nb.workbench(session))
+    mouse.click("tab Model", "tiny gpt2", "Next")
+    assert text_of(mouse.control.widget._head).startswith("tiny gpt2, not yet exported")
+    assert (mouse.can_click("tab Save"), mouse.find("data-key", "Undo")) == (False, None)
+    mouse.click("Back", "tab Save")
+    assert text_of(mouse.control.widget._head).startswith("toy.onnx")
+    mouse.click("tab Model", "Resume")
+    assert text_of(mouse.find("data-key", "Next")) == "Next: patch"
 
 
 def test_the_code_repeats_an_export_and_its_prompts(exported):
@@ -118,6 +137,8 @@ def test_a_cancelled_trace_leaves_the_model_as_found_and_the_export_can_go_on(mo
     assert stepper.finish() is stepper.session is stepper.finish()
     assert stepper.session.parity().ok
     assert "7 of 7 stages done" in repr(stepper)
+    stepper.stepwise.patches.enable("stall")
+    assert stepper.session is None
 
 
 def test_a_failed_stage_says_why_and_runs_once_its_patch_is_off(mouse_on):
@@ -127,5 +148,8 @@ def test_a_failed_stage_says_why_and_runs_once_its_patch_is_off(mouse_on):
     mouse.click("Run all")
     assert "failed in lm_head" in mouse.error
     assert text_of(mouse.find("data-key", "Next")) == "Try again: patch"
-    mouse.click("patch faulty", "Next")
+    mouse.control.stepwise.patches.disable("faulty")
+    mouse.control.redraw()
+    assert mouse.error == ""
+    mouse.click("Next")
     assert mouse.control.stepwise.stages["patch"].status == "done"

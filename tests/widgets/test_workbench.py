@@ -124,12 +124,11 @@ def test_an_error_shows_in_the_widget_and_stays_out_of_the_code(session, mouse_o
 @pytest.mark.quick
 def test_a_preview_outlives_a_parity_that_cannot_be_measured(session, mouse_on):
     mouse = mouse_on(nb.workbench(session))
-    mouse.click("tab Try")
-    mouse.type("reference", "absent.onnx")
-    mouse.click("tab Surgeries", "surgery fuse_activations", "Preview")
+    mouse.send(fields={"preview_reference": "absent.onnx"})
+    mouse.click("surgery fuse_activations", "Preview")
     assert "Parity is not known" in mouse.text
     assert mouse.can_click("Apply")
-    mouse.type("reference", "toy.onnx")
+    mouse.type("preview_reference", "toy.onnx")
     mouse.click("Check parity")
     assert "Matches the reference" in mouse.text
 
@@ -211,7 +210,7 @@ def test_anything_but_a_session_is_refused(widget, session):
         ("Model", {"model": "any/name", "opset": "7"}, "Open", "opset"),
         ("Model", {"model": "any/name", "layout": "mergde"}, "Open", "merged"),
         ("Try", {"reference": "absent.onnx"}, "Compare", "does not exist"),
-        ("Diagnose", {"reference": "absent.onnx"}, "Locate", "does not exist"),
+        ("Diagnose", {"diagnosis_reference": "absent.onnx"}, "Locate", "does not exist"),
         ("Save", {"folder": ""}, "Save", "Expected the path"),
         ("Save", {"folder": "toy.onnx"}, "Save", "toy.onnx"),
         ("Save", {"report": "toy.onnx"}, "Write report", "ends in .html"),

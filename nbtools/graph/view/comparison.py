@@ -55,6 +55,17 @@ class Comparison(Viewer):
             raise Error(f"There is no repeat {instance!r}: entry {entry} has {repeats}, numbered from 0.")
         self.go(self._build_entry_state(int(entry), int(instance)))
 
+    def take_place_of(self, earlier: Comparison) -> None:
+        """Open where `earlier` stands, which compares the same graphs with another state of them."""
+        if (entry := earlier.spot.entry) is not None:
+            was = earlier.diff.groups[entry]
+            for index, group in enumerate(self.diff.groups):
+                if (group.summary, group.part, group.place) == (was.summary, was.part, was.place):
+                    self.spot = self._build_entry_state(index, min(earlier.spot.instance, len(group.changes) - 1))
+                    return
+        if region := find_region_in(self.sides[BEFORE], earlier, BEFORE):
+            self.spot = self.spot_of(BEFORE, region)
+
     def entry_links(self, spot: ViewPosition) -> list[Link]:
         return [
             Link(group.summary, self._build_entry_state(index, 0), index == spot.entry, self._format_location(group))
@@ -114,6 +125,13 @@ class Comparison(Viewer):
         if len(regions) == 2:
             return ViewPosition((regions[BEFORE], regions[AFTER]))
         return self.spot_of(*regions.popitem()) if regions else self.whole(change.part)
+
+
+def find_region_in(side: Side, viewer: Viewer, pane: int) -> GraphRegion | None:
+    """Find the region of `side` that is most like what a pane of `viewer` shows, if it has that graph."""
+    if (region := viewer.spot.regions[pane]) is None or region.part not in side.parts:
+        return None
+    return find_matching_region(region, viewer.sides[pane].get_index(region.part), side.get_index(region.part))
 
 
 def _list_nodes(change: Change, pane: int) -> list[ir.Node]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -45,6 +45,14 @@ class ModelRunner(Protocol):
     @property
     def task(self) -> Any:
         """The kind of model, which says what it reads and whether it generates."""
+
+    @property
+    def state_name(self) -> str:
+        """Which step of the history the graphs come from."""
+
+    @property
+    def runtime_options(self) -> object:
+        """The device and the threads that the next run gets."""
 
 
 class EditForm(Protocol):
@@ -107,6 +115,9 @@ class Editor(Protocol):
 
     def follow_session(self) -> Editor:
         """Create the editor of the session's current state."""
+
+    def observe(self, callback: Callable[[], None]) -> Callable[[], None]:
+        """Call `callback` whenever the session changes. Return the function that stops that."""
 
     def list_edits(self, part: str, target: ir.Node | ir.Value | str) -> Sequence[EditForm]:
         """List the edits that fit a node, a value, or the module with this path."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import onnx_ir as ir
@@ -28,6 +29,7 @@ class View(Viewer):
         selection: The `NodeDetails` of the selected node or value, or `None`.
         widget: The ipywidget, for use in a layout of your own.
         numbers: The step of a run whose values the cards show, or `None` before a run.
+        call: The inputs and the keywords of that run, if this view made it.
         overlay: What colours the nodes, or `None`.
         overlays: The overlays that have been computed from `numbers`, by name.
         missing_overlays: For those that `compute_overlays` could not compute, the reason.
@@ -54,7 +56,8 @@ class View(Viewer):
         self.overlays: dict[str, Overlay] = {}
         self.missing_overlays: dict[str, str] = {}
         self.preview: EditPreview | None = None
-        self._call: _Call | None = None
+        self.call: _Call | None = None
+        self._run_options = inspector.runtime_options if inspector else None
         self._outdated: tuple[_Call, str | None] | None = None
         self.spot = ViewPosition((self._locate(module, node, part),))
         self._select_named(node)
@@ -89,21 +92,21 @@ class View(Viewer):
 
     def run(self, inputs: Any = None, **kwargs: Any) -> None:
         """Run the graphs on display with the arguments of `s.inspect`, for the cards and the overlay to show."""
-        if self.inspector is None:
-            raise Error(
-                "This view cannot run its graphs: it has no session, or they are inside a single file's search. "
-                "Use s.inspect(...).view(), which also takes overlay=."
-            )
-        numbers = self.inspector(inputs, **kwargs)
-        self._call = inputs, kwargs
-        self._set_numbers(numbers, self.overlay.name if self.overlay else None)
+        self._run((inputs, kwargs), self.overlay.name if self.overlay else None)
+
+    @property
+    def has_old_options(self) -> bool:
+        """Whether the device or the threads have been changed since the run."""
+        inspector = self.inspector
+        return self.numbers is not None and inspector is not None and inspector.runtime_options != self._run_options
 
     def show_step(self, number: int) -> None:
         """Show another step of the run, counted from 0."""
         steps = self.numbers.steps if self.numbers is not None else ()
         if number not in range(len(steps)):
             raise Error(f"There is no step {number!r}: this run has {len(steps)}, numbered from 0.")
-        self._set_numbers(steps[number], self.overlay.name if self.overlay else None)
+        self._set_numbers(steps[number], self.overlay.name if self.overlay else None, self.call)
+        self._notify("updated")
 
     def set_overlay(self, name: str | None) -> None:
         """Colour the nodes by one of `OVERLAYS`, or by none. Without a run, the built-in sample is run first."""
@@ -115,9 +118,10 @@ class View(Viewer):
         if validate_overlay(name) not in self.overlays:
             with progress.task(f"The {name} overlay"):
                 if self.numbers is None:
-                    self.run()
-                assert self.numbers is not None
-                self.overlays[name] = self.numbers.compute_overlay(name)
+                    self._run((None, {}), name)
+                    self.overlay = None
+                else:
+                    self.overlays[name] = self.numbers.compute_overlay(name)
         return self.overlays[name]
 
     def compute_overlays(self, names: Iterable[str], **kwargs: Any) -> None:
@@ -151,11 +155,16 @@ class View(Viewer):
         region, selected, side = self.region, self.selected, Side("", dict(editor.parts))
         here = self.sides[0].get_index(region.part)
         there = side.get_index(region.part if region.part in side.parts else next(iter(side.parts)))
-        if self._call is not None:
-            self._outdated = self._call, self.overlay.name if self.overlay else None
+        if self.call is not None:
+            self._outdated = self.call, self.overlay.name if self.overlay else None
         self.editor, self.inspector = editor, _keep_if_it_runs(editor.inspector, editor.parts)
-        self.numbers, self.overlay, self.overlays, self.preview, self._call = None, None, {}, None, None
-        self._replace_sides([side], ViewPosition((find_matching_region(region, here, there),)))
+        self.numbers, self.overlay, self.overlays, self.preview, self.call = None, None, {}, None, None
+        visited = [
+            ViewPosition((find_matching_region(each, self.sides[0].get_index(each.part), side.get_index(each.part)),))
+            for spot in self.visited
+            if (each := spot.regions[0]) and each.part in side.parts
+        ]
+        self._replace_sides([side], ViewPosition((find_matching_region(region, here, there),)), visited)
         if selected is not None:
             self._select_matching(selected, here, there)
 
@@ -168,19 +177,31 @@ class View(Viewer):
         """Run the input of the former graphs on the current ones, and restore the overlay."""
         if self._outdated is None:
             return
-        (inputs, kwargs), overlay = self._outdated
+        call, overlay = self._outdated
         try:
-            self.run(inputs, **kwargs)
+            self._run(call, None)
         except Error as error:
             raise Error(f"The graph has changed, and the last input does not run on it any more. {error}") from error
         finally:
             self._outdated = None
         self.set_overlay(overlay)
 
-    def _set_numbers(self, numbers: Numbers, overlay: str | None) -> None:
-        self.numbers, self.overlay, self.overlays = numbers, None, {}
+    def _run(self, call: _Call, overlay: str | None) -> None:
+        if self.inspector is None:
+            raise Error(
+                "This view cannot run its graphs: it has no session, or they are inside a single file's search. "
+                "Use s.inspect(...).view(), which also takes overlay=."
+            )
+        options = self.inspector.runtime_options
+        self._set_numbers(self.inspector(call[0], **call[1]), overlay, call)
+        self._run_options = options
         self._notify("updated")
-        self.set_overlay(overlay)
+
+    def _set_numbers(self, numbers: Numbers, overlay: str | None, call: _Call | None) -> None:
+        """Compute the overlay first, so that a failure or a cancellation leaves the former run on display."""
+        with progress.task(f"The {overlay} overlay") if overlay else nullcontext():
+            overlays = {overlay: numbers.compute_overlay(overlay)} if overlay else {}
+        self.numbers, self.overlay, self.overlays, self.call = numbers, overlays.get(overlay or ""), overlays, call
 
     def _select_named(self, name: str | None) -> None:
         if name is not None:
@@ -190,14 +211,14 @@ class View(Viewer):
         scene = self._scene(0, self.region)
         values = {edge.value.name: edge.value for edge in scene.edge_names}
         if selected.value is not None and (value := values.get(selected.value.name)) is not None:
-            self._set_selected(Selected(0, scene.find_value_box(value), value, is_centred=True))
+            self._set_selected(Selected(0, scene.find_value_box(value), value))
         elif selected.box is not None:
             # If the node is gone, its neighbour keeps the place.
             nodes = selected.box.nodes[:1]
             nodes = [*nodes, *(other for node in nodes for other in (*node.predecessors(), *node.successors()))]
             matches = (find_matching_node(node, here, there) for node in nodes if node in here.names)
             if box := next(filter(None, (scene.get_box(node) for node in matches if node is not None)), None):
-                self._set_selected(Selected(0, box, is_centred=True))
+                self._set_selected(Selected(0, box))
 
     def _locate(self, module: str | None, node: str | None, part: str | None) -> GraphRegion:
         _check_names(module=module, node=node, part=part)

@@ -254,9 +254,9 @@ class Viewer(Interactive):
             match.region.graph in (index.model.graph, *index.owners, *index.graph_of.values()) for index in indexes
         )
 
-    def _replace_sides(self, sides: Sequence[Side], spot: ViewPosition) -> None:
+    def _replace_sides(self, sides: Sequence[Side], spot: ViewPosition, visited: list[ViewPosition]) -> None:
         """Show other graphs, and forget all that was derived from the former ones."""
-        self.sides, self.parts, self.visited = sides, [part for side in sides for part in side.parts], []
+        self.sides, self.parts, self.visited = sides, [part for side in sides for part in side.parts], visited
         self._scene.cache_clear()
         vars(self).pop("_candidates", None)
         self._move_to(spot)

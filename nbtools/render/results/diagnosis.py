@@ -114,11 +114,16 @@ def _describe_search(search: Search) -> Page:
 
 @describes("Repair")
 def _describe_repair(repair: Repair) -> Page:
+    advice = "s.replace_step(step, repair) puts it in the place of the blamed step, and replays the later ones."
+    return Page("Repair", [*explain_repair(repair), Text(advice, "quiet")])
+
+
+def explain_repair(repair: Repair) -> list[Block]:
+    """Give a repair's error, its size and its surgery."""
     count = format_count(repair.count, f"held-out {repair.unit}")
     sentence = (
         f"Over {count} the {repair.measure} is {repair.kl:.2g}, within the "
         f"budget of {repair.max_kl:g}. The weights take {format_bytes(repair.nbytes)}, which is "
         f"{repair.nbytes / max(repair.nbytes_before, 1):.0%} of what they did before the step."
     )
-    advice = "It replaces the blamed step: undo that step, if it was applied, and apply this one."
-    return Page("Repair", [Text(sentence, "good"), Text(repair.recipe_step.format_in_full()), Text(advice, "quiet")])
+    return [Text(sentence, "good"), Text(repair.recipe_step.format_in_full())]

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbtools.base import progress
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.view import View
 from nbtools.parity.files import FileCase
+from nbtools.parity.history import describe_steps
 from nbtools.parity.references import open_reference_graphs
 from nbtools.parity.result import Parity
 from nbtools.runtime.recording.recorder import Recorder
+from nbtools.runtime.runner import RuntimeOptions
 from nbtools.session.inspection.inspection import Inspection, Recording
 from nbtools.session.inspection.references import GraphReference, PyTorchReference, Reference
 from nbtools.session.workspace import Workspace
@@ -28,12 +30,18 @@ class Inspector:
         state: The graphs to run.
         before: The state to compare with by default. Without one, it is the earliest state of the same kind of model.
         reference: What a call that names none is compared with, in place of that state.
+        state_name: Which step of the history `state` comes from.
     """
 
     workspace: Workspace
     state: Bundle
     before: Bundle | None = None
     reference: Any = None
+    state_name: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        # Named now, because the log forgets a step once it has left the history.
+        object.__setattr__(self, "state_name", describe_steps(self.workspace.log.list_steps(self.state)))
 
     @property
     def bundle(self) -> Bundle:
@@ -43,6 +51,10 @@ class Inspector:
     @property
     def task(self) -> Task:
         return self.workspace.task_of(self.state)
+
+    @property
+    def runtime_options(self) -> RuntimeOptions:
+        return self.workspace.engines.runtime_options
 
     def __call__(self, inputs: Any = None, *, reference: Any = None, **kwargs: Any) -> Inspection:
         """Take the arguments of `Session.inspect`."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import anywidget
 import ipywidgets
@@ -20,7 +21,7 @@ from nbtools.graph.view.viewer import Event
 from nbtools.render.page import printable
 from nbtools.render.results.parity import tone_of
 from nbtools.widgets.display import display_with_fallback, format_error
-from nbtools.widgets.jobs import KERNEL_LOCK, BackgroundJob, Cancelled
+from nbtools.widgets.jobs import KERNEL_LOCK, BackgroundJob, Cancelled, shield_from_cancel
 from nbtools.widgets.netron.assets import VIEWER_MODULES, join_modules, netron_bundle, pack_json, read_asset
 from nbtools.widgets.netron.cards import Card
 from nbtools.widgets.netron.run_form import list_run_fields, read_run_fields
@@ -71,9 +72,12 @@ class NetronWidget(anywidget.AnyWidget):
         self._cards: dict[Viewer, Card] = {}
         self._drawn: tuple[object, ...] = ()
         self._overlay: tuple[object, Json] | None = None
+        self._sides: object = None
+        self._typed: WeakKeyDictionary[View, tuple[object, dict[str, str]]] = WeakKeyDictionary()
         self._tab = "Numbers"
         self._waiting: deque[tuple[str, Callable[[], object]]] = deque()
         self._job: BackgroundJob | None = None
+        self._is_changing_session = False
         super().__init__(_netron=_NetronAssets.shared(), **traits)
         self.on_msg(self._receive)
         KERNEL_LOCK.watch_cells(self)
@@ -87,7 +91,7 @@ class NetronWidget(anywidget.AnyWidget):
 
     def redraw(self) -> None:
         """Send the viewer's state to the browser, and fetch the numbers that it lacks."""
-        with self._lock, self.hold_sync():
+        with self._lock, self.hold_sync(), shield_from_cancel():
             try:
                 self._draw()
             except Exception as error:
@@ -115,12 +119,15 @@ class NetronWidget(anywidget.AnyWidget):
         self._watch_viewers()
         if (shown := self._shown) is None:
             self._screen = self._card = self._tools = b""
-            self._drawn, self._overlay = (), None
+            self._drawn, self._overlay, self._sides = (), None, None
             return
         screens = self._screens[shown]
         if self._drawn != (drawn := (screens, shown.spot, bool(shown.visited))):
-            self._screen = pack_json(screens.screen(shown.spot) | {"back": bool(shown.visited)})
-            self._drawn = drawn
+            screen = screens.screen(shown.spot) | {"back": bool(shown.visited)}
+            if self._drawn[:1] == (screens,) and self._sides is not shown.sides:
+                # The view has followed its session, and the pane stays on the boxes that are in sight.
+                screen["panes"][0]["drawing"]["keepsPlace"] = True
+            self._screen, self._drawn, self._sides = pack_json(screen), drawn, shown.sides
         card = self._get_card(shown)
         self._card = pack_json(card.serialize(screens)) if card else b""
         self._tools = pack_json({"searchable": True} | self._serialize_tools(screens))
@@ -132,6 +139,8 @@ class NetronWidget(anywidget.AnyWidget):
             for stop in self._watched:
                 stop()
             self._watched = [each.watch(self._on_event) for each in viewers]
+            if isinstance(self.viewer, View) and self.viewer.editor:
+                self._watched.append(self.viewer.editor.observe(self.redraw))
             self._screens = {each: self._screens.get(each) or ScreenSerializer(each) for each in viewers}
             self._cards = {each: card for each, card in self._cards.items() if each in viewers}
 
@@ -149,13 +158,20 @@ class NetronWidget(anywidget.AnyWidget):
     def _serialize_tools(self, screens: ScreenSerializer) -> Json:
         if not isinstance(view := self.viewer, View):
             return {}
+        tools: Json = {}
+        # The view's own Apply or Undo is about to follow the session.
+        if view.editor and not view.editor.is_current and not self._is_changing_session:
+            what = "This preview was made on" if view.preview else "This view shows"
+            tools["old"] = (
+                f"Old: {what} an earlier state ({view.editor.inspector.state_name}). The session has changed."
+            )
         if view.preview:
-            return {"preview": _serialize_preview(view.preview)}
-        tools: Json = {"overlays": list(OVERLAY_LABELS.items()) if view.can_measure else []}
+            return tools | {"preview": _serialize_preview(view.preview)}
+        tools["overlays"] = list(OVERLAY_LABELS.items()) if view.can_measure else []
         if view.inspector is not None:
             tools["fields"] = list(map(asdict, list_run_fields(view.inspector.task)))
         if view.numbers is not None:
-            tools["step"] = serialize_step(view.numbers)
+            tools["step"] = serialize_step(view.numbers) | self._serialize_run_origin(view)
         if (overlay := view.overlay) is not None:
             if self._overlay is None or self._overlay[0] is not overlay:
                 self._overlay = overlay, screens.overlay(overlay)
@@ -163,6 +179,32 @@ class NetronWidget(anywidget.AnyWidget):
         if view.editor is not None and view.editor.is_current:
             tools |= {"undo": view.editor.undoable, "redo": view.editor.redoable}
         return tools
+
+    def _serialize_run_origin(self, view: View) -> Json:
+        """Say what the numbers came from. `texts` are the fields that ran, which running.js compares with its own."""
+        call, texts = self._typed.get(view, (None, None))
+        settings = [f"{name}={value!r:.60}" for name, value in (view.call[1] if view.call else {}).items()]
+        names = [view.inspector.state_name] if view.inspector else []
+        return {
+            "origin": printable(" · ".join([*names, *settings])),
+            "texts": texts if call is view.call else None,
+            "hasOldOptions": view.has_old_options,
+        }
+
+    def _run_typed(self, view: View, texts: dict[str, str]) -> None:
+        assert view.inspector is not None
+        inputs, keywords = read_run_fields(view.inspector.task, texts)
+        view.run(inputs, **keywords)
+        self._typed[view] = view.call, texts
+
+    def _change_session(self, view: View, change: Callable[[], None]) -> None:
+        self._is_changing_session = True
+        try:
+            change()
+            with shield_from_cancel():
+                view.follow_session()
+        finally:
+            self._is_changing_session = False
 
     def _receive(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
         answer: Json = {}
@@ -226,11 +268,10 @@ class NetronWidget(anywidget.AnyWidget):
         editor = view.editor
         match message:
             case {"run": dict(texts)} if view.inspector is not None:
-                inputs, keywords = read_run_fields(view.inspector.task, texts)
                 self._tab = "Numbers"
                 if card := self._get_card(view):
                     card.tab = "Numbers"
-                self._queue("Running", partial(view.run, inputs, **keywords))
+                self._queue("Running", self._run_typed, view, {str(name): str(text) for name, text in texts.items()})
             case {"step": int(number)}:
                 self._queue("Stepping", view.show_step, number)
             case {"overlay": str() | None as name}:
@@ -239,11 +280,12 @@ class NetronWidget(anywidget.AnyWidget):
                 self._cancel()
                 view.set_preview(None)
             case {"apply": True} if editor is not None and view.preview:
-                self._queue("Applying", _change_session, view, partial(editor.apply, view.preview))
+                self._queue("Applying", self._change_session, view, partial(editor.apply, view.preview))
             case {"history": "undo" | "redo" as move} if editor is not None:
-                self._queue(f"{move.capitalize()}ing", _change_session, view, getattr(editor, move))
+                self._queue(f"{move.capitalize()}ing", self._change_session, view, getattr(editor, move))
             case {"follow": True}:
-                view.follow_session()
+                self._cancel()
+                self._queue("Moving", view.follow_session)
 
     def _queue(self, title: str, work: Callable[..., object], *args: Any) -> None:
         self.error = ""
@@ -294,14 +336,12 @@ def _preview_edit(view: View, card: Card, edit: EditForm, texts: dict[str, str])
         card.refusal = format_error(error)
         return
     view.set_preview(preview)
-    checked = view.editor.check_parity(preview)
+    try:
+        checked = view.editor.check_parity(preview)
+    except Cancelled:
+        checked = replace(preview, obstacle="Parity is not known: its check was cancelled.")
     if view.preview is preview:
         view.set_preview(checked)
-
-
-def _change_session(view: View, change: Callable[[], None]) -> None:
-    change()
-    view.follow_session()
 
 
 def _serialize_preview(preview: EditPreview) -> Json:

@@ -20,7 +20,7 @@ from nbtools.render.page import Block, Code, Page, Table, Text, describe, descri
 from nbtools.session.catalogue import list_surgeries
 from nbtools.session.session import Session
 from nbtools.widgets.display import display_with_fallback
-from nbtools.widgets.jobs import KERNEL_LOCK
+from nbtools.widgets.jobs import KERNEL_LOCK, shield_from_cancel
 from nbtools.widgets.workbench.dom.elements import Child, Element, box, button, element, hint, span
 from nbtools.widgets.workbench.dom.widget import DomWidget
 from nbtools.widgets.workbench.panels.diagnosis import DiagnosisPanel
@@ -81,7 +81,7 @@ class Control(Interactive):
 
     def redraw(self) -> None:
         """Draw the widget again from its state."""
-        with self._draw_lock:
+        with self._draw_lock, shield_from_cancel():
             if not self._is_open:
                 return
             try:
@@ -115,10 +115,18 @@ class Control(Interactive):
         return [] if self.session is None else [describe(self.session)]
 
     def _show(self, body: Element | None, viewer: Viewer | None) -> None:
-        error = box("bad", self._state.error, role="alert") if self._state.error else None
         copy = element("button", "small copy", "Copy", type="button")
         foot = box("foot", hint("The same in Python"), copy, element("pre", "code", self.code))
-        self.widget.show(box("head", *self._draw_bars(), self._draw_status(), error), box("body", body), foot, viewer)
+        self.widget.show(
+            box("head", *self._draw_bars(), self._draw_status(), self._draw_error()), box("body", body), foot, viewer
+        )
+
+    def _draw_error(self) -> Element | None:
+        """Draw the last error. An old one stays, greyed, since its advice is needed while the fields are corrected."""
+        state = self._state
+        if not state.error:
+            return None
+        return box("old", state.error, data_old=True) if state.is_edited else box("bad", state.error, role="alert")
 
     def _draw_status(self) -> Element:
         """Draw the status line. It is always one line high, so that no button moves when work starts."""
@@ -127,10 +135,11 @@ class Control(Interactive):
             latest = (
                 span("", "Last call: ", element("code", "", state.recorder.lines[-1])) if state.recorder.lines else None
             )
-            shown = state.notice or latest or "Each click is a Python call, which shows here and below."
-            return box(
-                "bar status", span("doing", "That failed:" if state.error else shown), role="status", aria_busy=False
-            )
+            notice = "" if state.is_edited else state.notice
+            shown = notice or latest or "Each click is a Python call, which shows here and below."
+            if state.error:
+                shown = "An old error, from before the fields changed:" if state.is_edited else "That failed:"
+            return box("bar status", span("doing", shown), role="status", aria_busy=False)
         activity = "stopping at the next safe point" if job.is_cancelled else job.activity
         line = span("doing", f"{job.title}: {activity}" if activity and activity != job.title else job.title)
         cancel = button("Cancel", None if job.is_cancelled else job.cancel, "small")
@@ -139,11 +148,13 @@ class Control(Interactive):
     def _receive(self, fields: dict[str, str], clicked: str) -> None:
         """Store the fields' text from the browser, and run the clicked button's action."""
         with self._draw_lock:
-            self._state.fields.update(fields)
+            self._state.update_fields(fields)
             # Redraw first: the new field values, or a change in the meantime, may have disabled the button.
             self.redraw()
             try:
                 if action := self.widget.actions.get(clicked):
+                    if self._state.job is None:
+                        self._state.clear_messages()
                     action()
             except Exception as error:
                 self._state.show_error(error)
@@ -207,7 +218,8 @@ class Workbench(Control):
         given = None if session is None else _require_session(session, "workbench")
         super().__init__("" if given is None else _SESSION_COMMENT)
         self._state.set_session(given)
-        self._panels: dict[str, Panel] = {"Model": ModelPanel(self._state)}
+        self._model_panel = ModelPanel(self._state)
+        self._panels: dict[str, Panel] = {"Model": self._model_panel}
         self._tab = "Model"
         self._shown: Session | None = None
         self._open()
@@ -215,7 +227,8 @@ class Workbench(Control):
     def _draw_body(self) -> Element:
         if (session := self.session) and session is not self._shown:
             self._shown = session
-            self._tab = "Surgeries"
+            # An export ends on its own verification table.
+            self._tab = "Model" if self._model_panel.shows_export else "Surgeries"
             panel_classes: dict[str, Callable[[WorkbenchState, Session], Panel]] = {
                 "Graph": GraphPanel,
                 "Surgeries": SurgeryPanel,
@@ -226,6 +239,8 @@ class Workbench(Control):
             }
             self._panels |= {tab: panel_class(self._state, session) for tab, panel_class in panel_classes.items()}
             self._state.get_selection = self._get_graph_selection
+        if self._model_panel.unfinished_export:
+            self._tab = "Model"
         return self._panels[self._tab].draw()
 
     def _get_viewer(self) -> Viewer | None:
@@ -238,6 +253,8 @@ class Workbench(Control):
     def _draw_bars(self) -> list[Child]:
         session = self.session
         title = session.bundle.title if session else self._title
+        if name := self._model_panel.unfinished_export:
+            session, title = None, f"{name}, not yet exported"
         tabs = box("", *map(self._tab_button, _TABS), role="tablist")
         return [
             box("bar top", span("title", title), tabs),
@@ -245,12 +262,10 @@ class Workbench(Control):
         ]
 
     def _tab_button(self, tab: str) -> Element:
-        action = partial(self._select_tab, tab) if tab in self._panels else None
+        # During an export the other tabs still hold the previous model.
+        is_open = tab == "Model" or (tab in self._panels and not self._model_panel.unfinished_export)
+        action = partial(setattr, self, "_tab", tab) if is_open else None
         return button(tab, action, "tab", key=f"tab {tab}", role="tab", aria_selected=tab == self._tab)
-
-    def _select_tab(self, tab: str) -> None:
-        self._tab = tab
-        self._state.error = ""
 
     def _describe_contents(self) -> list[Block]:
         return super()._describe_contents() or [Text("No model has been picked.", "quiet")]
@@ -285,6 +300,11 @@ class Stepper(Control):
             self._state.recorder.lines.append(f"export = nb.stepwise({os.fspath(source)!r})")
         self._panel = StagePanel(self._state, self.stepwise)
         self._open()
+
+    @property
+    def session(self) -> Session | None:
+        """The session of the finished export. It is `None` again once a patch is switched."""
+        return self._panel.session
 
     def finish(self) -> Session:
         """Run the remaining stages, so that a notebook can continue without a click.

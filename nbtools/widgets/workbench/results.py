@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from nbtools.bundle.bundle import Bundle
+from nbtools.parity.history import describe_steps
 from nbtools.render.page import printable
 from nbtools.runtime.runner import RuntimeOptions
+from nbtools.session.revision import Revision
 from nbtools.session.session import Session
 from nbtools.session.step import Step
 from nbtools.widgets.workbench.dom.elements import Element, box
@@ -105,9 +107,9 @@ class ResultSlot(Generic[T]):
         return changes
 
 
-def describe_steps(steps: Sequence[Step]) -> str:
-    """Name the model that `steps` lead to, as the history bar does."""
-    return f"After step {len(steps)}, {steps[-1].surgery.name}" if steps else "Original model"
+def is_at(session: Session, step: Step | Revision) -> bool:
+    """Tell whether the session is just before a previewed step or just after it, which is when the preview holds."""
+    return session.bundle is step.before or session.bundle is step.after
 
 
 def _fingerprint_inputs(inputs: Mapping[str, object]) -> dict[str, object]:

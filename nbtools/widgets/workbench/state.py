@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,6 +27,7 @@ class WorkbenchState:
         job: The work that is running, if any. Only one job runs at a time.
         error: The message of the last failure.
         notice: A message about the last success, for the status line.
+        is_edited: Whether a field has changed since the click that `error` or `notice` answers, which makes them old.
     """
 
     def __init__(self, redraw: Callable[[], None], comment: str) -> None:
@@ -38,6 +39,7 @@ class WorkbenchState:
         self.job: BackgroundJob | None = None
         self.error = ""
         self.notice = ""
+        self.is_edited = False
         self._job_thread: threading.Thread | None = None
         self._last_history: tuple[list[Step], list[Step]] = ([], [])
         self._stop_observing: Callable[[], None] = lambda: None
@@ -47,10 +49,21 @@ class WorkbenchState:
         self._stop_observing()
         self._stop_observing = lambda: None
         self.session = session
-        self.fields.pop("reference", None)  # It belonged to the previous model.
+        for name in [name for name in self.fields if name.endswith("reference")]:
+            del self.fields[name]  # It belonged to the previous model.
         if session is not None:
             self._last_history = session.history, session.undone
             self._stop_observing = session.observe(lambda: self._on_session_change(session))
+
+    def update_fields(self, texts: Mapping[str, str]) -> None:
+        """Store what the browser's fields hold."""
+        self.is_edited |= any(text != self.fields.get(name, "") for name, text in texts.items())
+        self.fields.update(texts)
+
+    def clear_messages(self) -> None:
+        """Drop the last error and notice, as each click and each change of the session does."""
+        self.error = self.notice = ""
+        self.is_edited = False
 
     def job_action(self, title: str, work: Callable[..., object], *args: Any) -> Action | None:
         """Return a button action that runs `work(*args)` as a job, or `None`, to disable it, while a job runs."""
@@ -76,7 +89,7 @@ class WorkbenchState:
     def record_change(self, code: str) -> Iterator[None]:
         """Record `code` for a change that the graph pane makes to the session, on a thread of its own."""
         self._job_thread = threading.current_thread()
-        self.error = self.notice = ""
+        self.clear_messages()
         yield
         self.recorder.lines.append(code)
         self.redraw()
@@ -104,15 +117,16 @@ class WorkbenchState:
             work()
 
         if self.job is None:
-            self.error = self.notice = ""
             self.job = BackgroundJob(title, run_on_job_thread, self.redraw, self._on_job_end)
             self.job.start()
 
     def _on_job_end(self, raised: BaseException | None) -> None:
         if isinstance(raised, Cancelled):
-            self.notice = "Cancelled."
+            self.notice, self.is_edited = str(raised) or "Cancelled.", False
         elif raised is not None:
             self.show_error(raised)
+        elif self.job and self.job.is_cancelled:
+            self.notice, self.is_edited = f"It had finished before Cancel could stop it. {self.notice}".strip(), False
         self.job = None
         self.redraw()
 
@@ -122,6 +136,6 @@ class WorkbenchState:
             self.recorder.lines += [
                 f"{line}  # done elsewhere" for line in format_history_change(*self._last_history, session.history)
             ]
-            self.error = self.notice = ""
+            self.clear_messages()
         self._last_history = session.history, session.undone
         self.redraw()

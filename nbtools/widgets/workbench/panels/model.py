@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,17 +36,34 @@ class ModelPanel:
         self._state = state
         self._export: tuple[str, StagePanel] | None = None
         self._local_models: list[str] | None = None
+        self.shows_export = False
+        """Whether the stages are on display. An unfinished export that is not can be taken up again."""
+
+    @property
+    def unfinished_export(self) -> str | None:
+        """The name of the model whose stages are on display, until they have given a session."""
+        return self._export[0] if self._export and self.shows_export and not self._export[1].session else None
 
     def draw(self) -> Element:
-        if self._export is None:
+        if self._export is None or not self.shows_export:
             return self._draw_chooser()
         name, stages = self._export
-        back = button("Pick another model", None if self._state.job else self._start_over, "small")
-        return box("stack", box("row", heading(f"Export of {name}"), back), stages.draw())
+        leave = None if self._state.job else self._leave_export
+        buttons = [button("Pick another model", leave, "small")]
+        if self.unfinished_export and (earlier := self._state.session):
+            buttons.append(button(f"Back to {earlier.bundle.title}", leave, "small", key="Back"))
+        return box("stack", box("row", heading(f"Export of {name}"), *buttons), stages.draw())
 
-    def _start_over(self) -> None:
-        self._export = self._local_models = None
-        self._state.error = ""
+    def _leave_export(self) -> None:
+        if not self.unfinished_export:
+            self._export = None
+        self.shows_export, self._local_models = False, None
+
+    def _draw_resume(self) -> Element | None:
+        if self._export is None:
+            return None
+        resume = None if self._state.job else partial(setattr, self, "shows_export", True)
+        return box("row", button(f"Go on with the export of {self._export[0]}", resume, key="Resume"))
 
     def _draw_chooser(self) -> Element:
         state = self._state
@@ -56,6 +74,7 @@ class ModelPanel:
         options = [state.field(name, name, placeholder=about) for name, about in _OPTION_PLACEHOLDERS.items()]
         return box(
             "stack",
+            self._draw_resume(),
             heading("Pick a model"),
             box(
                 "row",
@@ -111,7 +130,7 @@ class ModelPanel:
         # Load at once, so that the error for a misspelt name shows beside the field that it was typed in.
         export.next()
         state.recorder.lines += [format_call("export = nb.stepwise", model, **options), "export.next()"]
-        self._export = name, StagePanel(state, export)
+        self._export, self.shows_export = (name, StagePanel(state, export)), True
 
 
 def _is_onnx(source: str) -> bool:

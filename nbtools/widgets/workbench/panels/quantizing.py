@@ -6,17 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbtools.base.errors import Error
-from nbtools.bundle.bundle import Bundle
 from nbtools.session.session import Session
 from nbtools.session.step import Step
 from nbtools.widgets.workbench.dom.elements import Child, Element, box, button, collapsible, hint, result_html
-from nbtools.widgets.workbench.panels.fields import parse_number, read_reference, reference_field
+from nbtools.widgets.workbench.panels.fields import parse_number, read_path, read_reference, reference_field
 from nbtools.widgets.workbench.recorder import CodeArgument
+from nbtools.widgets.workbench.results import ResultSlot, is_at
 from nbtools.widgets.workbench.state import WorkbenchState
 
 _KL, _MEGABYTES = "KL divergence", "Megabytes"
-_SEARCH_FIELDS = ("budget_unit", "budget", "calibration")
-_EVALUATION_FIELDS = ("evaluation_data", "reference")
+_REFERENCE = "evaluation_reference"
 _DATA_FORMS = {
     "text": "a text file, or a CSV file with a label column",
     "image": "a folder of images, with a subfolder for each label",
@@ -30,19 +29,11 @@ _ABOUT = (
 
 @dataclass(frozen=True)
 class _ShownSearch:
-    """A previewed `s.quantize`, with the fields' texts that it was made from."""
+    """A previewed `s.quantize`."""
 
-    texts: list[str]
     step: Step
     curve: Element
     details: Element
-
-
-@dataclass(frozen=True)
-class _ShownEvaluation:
-    texts: list[str]
-    bundle: Bundle
-    page: Element
 
 
 class QuantizePanel:
@@ -50,27 +41,12 @@ class QuantizePanel:
 
     def __init__(self, state: WorkbenchState, session: Session) -> None:
         self._state, self._session = state, session
-        self._latest_search: _ShownSearch | None = None
-        self._latest_evaluation: _ShownEvaluation | None = None
+        self._search: ResultSlot[_ShownSearch] = ResultSlot(state, session, lambda shown: is_at(session, shown.step))
+        self._evaluation: ResultSlot[Element] = ResultSlot(state, session)
         state.fields |= {"budget_unit": _KL, "budget": "0.05", "calibration": "", "evaluation_data": ""}
 
-    @property
-    def _search(self) -> _ShownSearch | None:
-        """The last search, while its fields are unchanged and the session is just before or just after its step."""
-        search = self._latest_search
-        if search is None or search.texts != self._read_texts(*_SEARCH_FIELDS):
-            return None
-        return search if any(self._session.bundle is each for each in (search.step.before, search.step.after)) else None
-
-    @property
-    def _evaluation(self) -> _ShownEvaluation | None:
-        """The last evaluation, while its data and the graphs are unchanged."""
-        evaluation = self._latest_evaluation
-        is_current = evaluation and evaluation.bundle is self._session.bundle
-        return evaluation if evaluation and is_current and evaluation.texts == self._read_evaluation_texts() else None
-
     def draw(self) -> Element:
-        state, search = self._state, self._search
+        state, search = self._state, self._search.current
         fields = box(
             "row",
             state.field("budget_unit", "Budget in", choices=(_KL, _MEGABYTES)),
@@ -87,7 +63,9 @@ class QuantizePanel:
             button("Apply", action, "primary" if is_pending else "button"),
             hint(status) if search else None,
         )
-        results = [search.curve, collapsible("The step", search.details)] if search else [hint(_ABOUT)]
+        results = [self._search.draw_origin() or hint(_ABOUT)]
+        if search:
+            results += [search.curve, collapsible("The step", search.details)]
         return box("stack", fields, buttons, *results, *self._draw_evaluation(is_next=bool(search) and not is_pending))
 
     @property
@@ -95,44 +73,53 @@ class QuantizePanel:
         return _DATA_FORMS.get(self._session.task.input_kind or "", "arrays need Python")
 
     def _draw_evaluation(self, is_next: bool) -> list[Child]:
-        state, evaluation = self._state, self._evaluation
+        state, evaluation = self._state, self._evaluation.current
         label, placeholder = "Data to evaluate on", "Best kept back from calibration. If empty, your data above."
         data = state.field("evaluation_data", label, wide=True, placeholder=placeholder, data_enter="Evaluate")
         action = state.job_action("Evaluating", self._evaluate)
         evaluate = button("Evaluate", action, "primary" if is_next and not evaluation else "button")
-        is_seen = evaluation and self._search and evaluation.texts[0] == state.text("calibration")
+        is_seen = evaluation and self._search.current and self._evaluation_data == state.text("calibration")
         seen = box("warning", "This data also served to calibrate, so new data may fare worse.") if is_seen else None
-        fields = box("row", data, reference_field(state, self._session), evaluate)
-        return [fields, seen, evaluation.page if evaluation else None]
+        fields = box("row", data, reference_field(state, self._session, _REFERENCE), evaluate)
+        return [fields, self._evaluation.draw_origin(), seen, evaluation]
 
-    def _read_texts(self, *names: str) -> list[str]:
-        return [self._state.text(name) for name in names]
+    @property
+    def _evaluation_data(self) -> str:
+        return self._state.text("evaluation_data") or self._state.text("calibration")
 
-    def _read_evaluation_texts(self) -> list[str]:
-        data, reference = self._read_texts(*_EVALUATION_FIELDS)
-        return [data or self._state.text("calibration"), reference]
+    def _read_search_inputs(self) -> dict[str, object]:
+        state = self._state
+        budget = f"{state.text('budget')} ({state.text('budget_unit')})"
+        return {"At most": budget, "Your data": read_path(state, "calibration")}
+
+    def _read_evaluation_inputs(self) -> dict[str, object]:
+        data = read_path(self._state, "evaluation_data") or read_path(self._state, "calibration")
+        return {"Data": data, "Reference": read_path(self._state, _REFERENCE)}
 
     def _run_search(self) -> None:
-        unit, budget, data = texts = self._read_texts(*_SEARCH_FIELDS)
-        limit = parse_number(budget, "The budget", "0.05" if unit == _KL else "100")
-        arguments: dict[str, Any] = {"max_kl": limit} if unit == _KL else {"max_bytes": round(limit * 1e6)}
-        if data:
+        state = self._state
+        is_kl = state.text("budget_unit") == _KL
+        limit = parse_number(state.text("budget"), "The budget", "0.05" if is_kl else "100")
+        arguments: dict[str, Any] = {"max_kl": limit} if is_kl else {"max_bytes": round(limit * 1e6)}
+        if data := state.text("calibration"):
             arguments["calibration"] = data
-        with self._state.transaction():
+
+        def search() -> _ShownSearch:
             # Not recorded as `step`, because the Surgeries tab may still apply the variable of that name.
-            step = self._state.recorder.call(
-                "quantized = s.quantize", self._session.quantize, **arguments, preview=True
-            )
-            self._latest_search = _ShownSearch(texts, step, result_html(step.search), result_html(step.diff))
+            step = state.recorder.call("quantized = s.quantize", self._session.quantize, **arguments, preview=True)
+            return _ShownSearch(step, result_html(step.search), result_html(step.diff))
+
+        self._search.compute("Search", self._read_search_inputs, search)
 
     def _apply(self, step: Step) -> None:
         self._state.recorder.call("s.apply", self._session.apply, CodeArgument("quantized", step))
 
     def _evaluate(self) -> None:
-        texts, bundle = self._read_evaluation_texts(), self._session.bundle
-        if not texts[0]:
+        if not (data := self._evaluation_data):
             raise Error(f"Evaluate needs data. Fill in its path: {self._data_forms}.")
-        with self._state.transaction():
-            call, reference = self._state.recorder.call, read_reference(self._state)
-            evaluation = call("evaluation = s.evaluate", self._session.evaluate, texts[0], **reference)
-            self._latest_evaluation = _ShownEvaluation(texts, bundle, result_html(evaluation))
+
+        def evaluate() -> Element:
+            call, reference = self._state.recorder.call, read_reference(self._state, _REFERENCE)
+            return result_html(call("evaluation = s.evaluate", self._session.evaluate, data, **reference))
+
+        self._evaluation.compute("Evaluation", self._read_evaluation_inputs, evaluate)

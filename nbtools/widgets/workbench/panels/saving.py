@@ -14,11 +14,14 @@ from nbtools.render.page import Page, Table, Text, printable
 from nbtools.session.saving import FailedParityWarning, find_target_obstacles, list_target_edits, suggest_name
 from nbtools.session.session import Session
 from nbtools.targets import DEFAULT_TARGET, TARGETS
+from nbtools.widgets.jobs import shield_from_cancel
 from nbtools.widgets.workbench.dom.elements import Element, box, button, heading, hint, result_html
-from nbtools.widgets.workbench.panels.fields import read_reference
+from nbtools.widgets.workbench.panels.fields import read_path, read_reference, reference_field
+from nbtools.widgets.workbench.results import ResultSlot
 from nbtools.widgets.workbench.state import WorkbenchState
 
 _PARENT = "out"
+_REFERENCE = "report_reference"
 
 
 class SavePanel:
@@ -28,8 +31,9 @@ class SavePanel:
         self._state, self._session = state, session
         self._refused: tuple[str, str, str] | None = None
         """The field, the path in it and the message of the latest write, if it was refused."""
-        self._edits: tuple[str, Sequence[str]] = "", ()
-        """The notice of the latest save, and the edits of its target, which are shown for as long as that notice is."""
+        self._saved: ResultSlot[Sequence[str]] = ResultSlot(state, session)
+        """The edits that the latest save made for its target."""
+        self._reported: ResultSlot[Path] = ResultSlot(state, session)
         self._has_names = False
 
     def draw(self) -> Element:
@@ -43,18 +47,21 @@ class SavePanel:
         target = state.field("target", "Target", choices=list(TARGETS))
         save = state.job_action("Saving", self._write, "folder", self._save)
         report = state.field("report", "File", wide=True, data_enter="Write report")
+        write = button("Write report", state.job_action("Report", self._write, "report", self._report))
         return box(
             "stack",
             heading("Save the model"),
             hint("The current graphs, a model card, and everything else that the target needs to run them."),
             box("row", folder, target, button("Save", save, "primary")),
             self._draw_overwrite("folder", "Saving", self._save),
-            *(hint(printable(edit)) for edit in self._edits[1] if self._edits[0] == state.notice),
+            self._saved.draw_origin(),
+            *(hint(printable(edit)) for edit in self._saved.current or ()),
             self._draw_targets(),
             heading("Write a report"),
             hint("One HTML file that needs no kernel or network: the history, its diffs, parity and Netron panes."),
-            box("row", report, button("Write report", state.job_action("Report", self._write, "report", self._report))),
+            box("row", report, reference_field(state, self._session, _REFERENCE), write),
             self._draw_overwrite("report", "Report", self._report),
+            self._reported.draw_origin(),
         )
 
     def _draw_targets(self) -> Element:
@@ -82,15 +89,24 @@ class SavePanel:
             raise Error(self._refused[2]) from error
 
     def _save(self, folder: str, **options: Any) -> None:
-        if (target := self._state.text("target")) != DEFAULT_TARGET:
+        state = self._state
+        if (target := state.text("target")) != DEFAULT_TARGET:
             options = {"target": target, **options}
-        # A warning from a callback would only reach the log, so the failures go in the notice instead.
-        with warnings.catch_warnings(action="ignore", category=FailedParityWarning):
-            path = self._state.recorder.call("s.save", self._session.save, folder, **options)
-        self._state.notice = " ".join([f"Saved in {path}.", *(printable(str(each)) for each in self._session.failures)])
-        self._edits = self._state.notice, list_target_edits(path)
+
+        def save() -> Sequence[str]:
+            # A warning from a callback would only reach the log, so the failures go in the notice instead.
+            with warnings.catch_warnings(action="ignore", category=FailedParityWarning):
+                path = state.recorder.call("s.save", self._session.save, folder, **options)
+            # The folder is written, so it is too late to cancel.
+            with shield_from_cancel():
+                state.notice = printable(" ".join([f"Saved in {path}.", *map(str, self._session.failures)]))
+                return list_target_edits(path)
+
+        self._saved.compute(f"Saved in {folder}", lambda: {"Target": state.text("target")}, save)
 
     def _report(self, file: str, **options: bool) -> None:
         state = self._state
-        path = state.recorder.call("s.report", self._session.report, file, **read_reference(state), **options)
+        arguments = {**read_reference(state, _REFERENCE), **options}
+        write = partial(state.recorder.call, "s.report", self._session.report, file, **arguments)
+        path = self._reported.compute(f"Wrote {file}", lambda: {"Reference": read_path(state, _REFERENCE)}, write)
         state.notice = f"Wrote {path}."

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from nbtools.session.session import Session
+from nbtools.widgets.display import format_error
 from nbtools.widgets.workbench.dom.elements import Element, box, button, heading, hint, result_html, span
 from nbtools.widgets.workbench.state import WorkbenchState
 
@@ -26,9 +27,11 @@ class StagePanel:
         self._picked: str | None = None
         self._finished: tuple[Stage, Session] | None = None
         self._details: tuple[Stage, Element] | None = None
+        self._failure = ""
 
     def draw(self) -> Element:
         stages = list(self._export.stages)
+        self._drop_old_failure(stages)
         shown = self._choose_stage(stages)
         listed = box("list", *(self._draw_item(stage, stage is shown) for stage in stages))
         return box(
@@ -39,7 +42,7 @@ class StagePanel:
 
     def finish(self) -> Session:
         """Run the remaining stages, and make the result the widget's session."""
-        if session := self._session:
+        if session := self.session:
             return session
         self._picked = None
         before = self._count_done()
@@ -52,17 +55,23 @@ class StagePanel:
         assert session is not None
         self._finished = self._export.stages[-1], session
         self._state.set_session(session)
-        self._state.notice = "Exported, and verified against PyTorch. Python gets it as this widget's .session."
         return session
 
     @property
-    def _session(self) -> Session | None:
+    def session(self) -> Session | None:
         """The finished export's session, or `None` if there is none or a patch has been switched since."""
         return self._finished[1] if self._finished and self._finished[0] is self._export.stages[-1] else None
 
     @property
     def _upcoming(self) -> Stage | None:
         return next((stage for stage in self._export.stages if stage.status != "done"), None)
+
+    def _drop_old_failure(self, stages: list[Stage]) -> None:
+        """Take a stage's error off the screen once a cell has switched a patch, or run that stage again."""
+        failure = next((format_error(stage.error) for stage in stages if stage.error), "")
+        if self._state.error == self._failure != failure and self._failure:
+            self._state.error = ""
+        self._failure = failure
 
     def _count_done(self) -> int:
         return sum(stage.status == "done" for stage in self._export.stages)
@@ -89,8 +98,8 @@ class StagePanel:
 
     def _draw_buttons(self) -> Element:
         state, upcoming = self._state, self._upcoming
-        if self._session:
-            return box("good", "The export is finished, and matches PyTorch.")
+        if self.session:
+            return box("good", "The export is finished, and matches PyTorch. Python gets it as this widget's .session.")
         finish = button("Run all" if upcoming else "Finish", state.job_action(_EXPORTING, self.finish), "primary")
         if upcoming is None:
             return box("row", finish)
@@ -99,7 +108,7 @@ class StagePanel:
         return box("row", finish, following, hint(upcoming.purpose))
 
     def _draw_warning(self) -> Element | None:
-        would_lose_history = not self._session and self._state.session is not None and self._state.session.history
+        would_lose_history = not self.session and self._state.session is not None and self._state.session.history
         return box("warning", "Finishing starts a new session, with an empty history.") if would_lose_history else None
 
     def _draw_patches(self) -> list[Element]:

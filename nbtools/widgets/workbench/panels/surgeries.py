@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 from nbtools.base import progress
 from nbtools.base.errors import Error
 from nbtools.base.wording import format_count
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.view import Viewer
-from nbtools.render.page import Page, plot_picture
-from nbtools.render.results.parity import tone_of
 from nbtools.render.results.session import split_docstring
 from nbtools.session.catalogue import CatalogueEntry, dry_run, group_surgeries, list_surgeries
 from nbtools.session.completions import Completions
+from nbtools.session.revision import Revision
 from nbtools.session.session import Session
 from nbtools.session.step import Step
 from nbtools.surgery.definition import Definition
+from nbtools.surgery.parameters import CALIBRATION
 from nbtools.widgets.display import format_error
-from nbtools.widgets.jobs import KERNEL_LOCK, Cancelled
+from nbtools.widgets.jobs import KERNEL_LOCK, Cancelled, start_thread
 from nbtools.widgets.workbench.dom.elements import (
     Child,
     Element,
@@ -36,27 +37,29 @@ from nbtools.widgets.workbench.dom.elements import (
     result_html,
     span,
 )
-from nbtools.widgets.workbench.panels.fields import read_reference, reference_field
+from nbtools.widgets.workbench.panels.fields import read_path, read_reference, reference_field
 from nbtools.widgets.workbench.panels.surgery_form import SurgeryForm
+from nbtools.widgets.workbench.panels.verdict import ShownVerdict, check_parity
 from nbtools.widgets.workbench.recorder import CodeArgument, surgery_argument
+from nbtools.widgets.workbench.results import ResultSlot, is_at
 from nbtools.widgets.workbench.state import WorkbenchState
 
 _OPTIMIZE_HELP = "Optimize applies all the exact surgeries that are known to suit this model."
 _PROMISES = {"exact": "exact", "lossy": "lossy: changes the numbers", "interface": "changes inputs or outputs"}
+_REFERENCE = "preview_reference"
 _PAUSE_SECONDS = 0.02
 _START_DELAY_SECONDS = 0.2
 
 
-@dataclass
+@dataclass(frozen=True)
 class _ShownPreview:
-    """A previewed step with its rendered diff and parity. `viewer` is `None` if the step changes nothing."""
+    """A previewed step, or the replacement of an earlier one. `viewer` is `None` if it changes nothing."""
 
-    step: Step
-    arguments: dict[str, Any]
+    step: Step | Revision
+    history: Sequence[Step]
+    """The history as it is once this is applied."""
     viewer: Viewer | None
     diff_text: Element
-    verdict: Element | None = None
-    plot: Element | None = None
 
 
 class SurgeryPanel:
@@ -67,20 +70,24 @@ class SurgeryPanel:
         self._catalogue = BackgroundCatalogue(state, session)
         self._completions = Completions(session.bundle)
         self._picked: str | None = None
-        self._latest: _ShownPreview | None = None
+        self._previews: ResultSlot[_ShownPreview] = ResultSlot(state, session, lambda shown: is_at(session, shown.step))
+        self._verdicts: ResultSlot[ShownVerdict] = ResultSlot(state, session, lambda shown: is_at(session, shown.step))
+        self._previewed: Definition | None = None
 
     @property
     def viewer(self) -> Viewer | None:
         return preview.viewer if (preview := self._preview) else None
 
     @property
-    def _preview(self) -> _ShownPreview | None:
-        """The last preview, if it is of the picked surgery and the session is just before or just after it."""
-        if (preview := self._latest) is None or preview.step.surgery.name != self._picked:
-            return None
+    def _is_previewed(self) -> bool:
+        """Whether the last preview is of the picked surgery, and no cell has defined that anew since."""
         return (
-            preview if any(self._session.bundle is each for each in (preview.step.before, preview.step.after)) else None
+            self._previewed is not None and self._previewed.name == self._picked and self._previewed in list_surgeries()
         )
+
+    @property
+    def _preview(self) -> _ShownPreview | None:
+        return self._previews.current if self._is_previewed else None
 
     def draw(self) -> Element:
         entries = dict(self._catalogue.entries())
@@ -120,70 +127,89 @@ class SurgeryPanel:
         misfit = hint(entry.remark) if entry and not entry.fits and not preview else None
         more = [*rest, *form.draw_full_help()]
         about = collapsible(f"More about {definition.name}", box("stack", *more)) if more else None
-        top = box("stack", title, box("form", *form.draw()), self._draw_buttons(form, preview), misfit, about)
-        return box("stack", top, *(self._draw_preview(preview) if preview else []))
+        top = box(
+            "stack", title, box("form", *form.draw()), self._draw_buttons(definition, form, preview), misfit, about
+        )
+        origin = self._previews.draw_origin() if self._is_previewed else None
+        return box("stack", top, origin, *(self._draw_preview(preview) if preview else []))
 
-    def _draw_buttons(self, form: SurgeryForm, preview: _ShownPreview | None) -> Element:
+    def _draw_buttons(self, definition: Definition, form: SurgeryForm, preview: _ShownPreview | None) -> Element:
         state = self._state
-        is_pending = preview is not None and preview.step.before is self._session.bundle
-        is_ready = preview is not None and is_pending and preview.viewer is not None and _matches_form(form, preview)
+        is_ready = preview is not None and preview.viewer is not None and preview.step.before is self._session.bundle
         apply = state.job_action("Applying", self._apply, preview.step) if preview and is_ready else None
         if preview is None or preview.viewer is None:
             status = None
-        elif not is_pending:
-            status = "Applied. Undo reverts it."
         elif is_ready:
             status = "This is a preview. Nothing has changed yet."
         else:
-            status = "The form has changed. Preview again."
+            status = "Applied. Undo reverts it." if isinstance(preview.step, Step) else "Applied."
+        run = partial(state.job_action, "Previewing", self._run_preview, definition, form)
+        replacements = [
+            button(f"Preview in place of step {index + 1}", run(index), title="The later steps are replayed.")
+            for index, step in enumerate(self._session.history)
+            if step.surgery.name == definition.name and definition.__signature__.parameters
+        ]
         return box(
             "row",
-            button(
-                "Preview", state.job_action("Previewing", self._run_preview, form), "button" if preview else "primary"
-            ),
+            button("Preview", run(None), "button" if preview else "primary"),
             button("Apply", apply, "primary" if is_ready else "button"),
+            *replacements,
             hint(status) if status else None,
         )
 
     def _draw_preview(self, preview: _ShownPreview) -> list[Child]:
         if preview.viewer is None:
             return [box("warning", "It would change nothing."), preview.diff_text]
-        skipped = preview.step.skipped
+        skipped = preview.step.skipped if isinstance(preview.step, Step) else ()
         summary = "The diff as text" + (
             f", and the {format_count(len(skipped), 'place')} left alone" if skipped else ""
         )
-        plot = preview.plot and collapsible("The parity plot", preview.plot)
-        return [self._draw_verdict(preview), box("panes"), collapsible(summary, preview.diff_text), plot]
+        verdict = self._verdicts.current
+        details = collapsible(summary, preview.diff_text)
+        return [self._draw_verdict(preview, verdict), box("panes"), details, verdict and verdict.plot]
 
-    def _draw_verdict(self, preview: _ShownPreview) -> Element:
-        if preview.plot or self._state.job:
-            return box("stack", preview.verdict or box("warning", "Parity is not known yet."))
-        again = button("Check parity", self._state.job_action("Parity", self._check_parity, preview))
-        return box("stack", preview.verdict, box("row", reference_field(self._state, self._session), again))
+    def _draw_verdict(self, preview: _ShownPreview, verdict: ShownVerdict | None) -> Element:
+        """Draw the verdict. The reference's field is in sight whenever it is needed or in use."""
+        state = self._state
+        text = verdict.text if verdict else self._verdicts.draw_origin() or box("warning", "Parity is not known yet.")
+        if not state.text(_REFERENCE) and (state.job or (verdict and verdict.plot)):
+            return box("stack", text)
+        again = button("Check parity", state.job_action("Parity", self._check_parity, preview))
+        return box("stack", text, box("row", reference_field(state, self._session, _REFERENCE), again))
 
-    def _run_preview(self, form: SurgeryForm) -> None:
-        arguments = form.read_arguments()
-        with self._state.transaction():
-            step = self._state.recorder.call(
-                "step = s.preview", self._session.preview, surgery_argument(form.build_surgery(), form.data_path)
-            )
-            self._latest = preview = _ShownPreview(
-                step, arguments, step.view() if step.diff else None, result_html(step)
-            )
+    def _run_preview(self, definition: Definition, form: SurgeryForm, index: int | None) -> None:
+        """Preview the surgery as a new step, or in the place of the step at `index`."""
+        session, call = self._session, self._state.recorder.call
+
+        def make_preview() -> _ShownPreview:
+            surgery = surgery_argument(form.build_surgery(), form.data_path)
+            if index is None:
+                step = call("step = s.preview", session.preview, surgery)
+                history = [*session.history, step]
+            else:
+                step = call("step = s.replace_step", session.replace_step, index, surgery, preview=True)
+                history = [*step.kept, *step.steps]
+            shown = _ShownPreview(step, history, step.view() if step.diff else None, result_html(step))
+            self._verdicts.clear()
+            return shown
+
+        title = f"Preview of {definition.name}" + ("" if index is None else f" in place of step {index + 1}")
+        preview = self._previews.compute(title, partial(_read_form, form), make_preview)
+        self._previewed = definition
         if preview.viewer:
-            self._check_parity(preview)
+            try:
+                self._check_parity(preview)
+            except Cancelled:
+                raise Cancelled("The parity check was cancelled. The preview is whole, and stays.") from None
 
     def _check_parity(self, preview: _ShownPreview) -> None:
-        """Measure the preview's parity. If that is impossible, show a warning, as the preview is still useful."""
-        try:
-            parity = self._state.recorder.call("step.parity", preview.step.parity, **read_reference(self._state))
-        except Error as error:
-            preview.verdict = box("warning", f"Parity is not known. {error}")
-            return
-        preview.verdict = box(tone_of(parity), parity.verdict)
-        preview.plot = result_html(Page("", [plot_picture(parity.plot())]))
+        state = self._state
+        check = partial(check_parity, state, "step", preview.step, **read_reference(state, _REFERENCE))
+        self._verdicts.compute(
+            "Parity", lambda: {"Reference": read_path(state, _REFERENCE)}, check, steps=preview.history
+        )
 
-    def _apply(self, step: Step) -> None:
+    def _apply(self, step: Step | Revision) -> None:
         self._state.recorder.call("s.apply", self._session.apply, CodeArgument("step", step))
 
     def _optimize(self) -> None:
@@ -191,12 +217,13 @@ class SurgeryPanel:
             self._state.notice = "Optimize found nothing left to do."
 
 
-def _matches_form(form: SurgeryForm, preview: _ShownPreview) -> bool:
-    """Tell whether the form still holds the arguments with which the step was previewed."""
+def _read_form(form: SurgeryForm) -> dict[str, object]:
+    """Read the arguments as the inputs of a preview. They are compared as source, where NaN equals itself."""
     try:
-        return form.read_arguments() == preview.arguments
+        arguments: dict[str, object] = {name: repr(value) for name, value in form.read_arguments().items()}
     except Error:
-        return False
+        return {"the form": "cannot be read"}
+    return arguments | ({CALIBRATION: Path(form.data_path)} if form.data_path else {})
 
 
 class BackgroundCatalogue:
@@ -214,13 +241,14 @@ class BackgroundCatalogue:
         known = list_surgeries()
         if new := [each for each in known if each not in self._entries]:
             self._entries.update(dict.fromkeys(new))
-            # Start after a delay, so as not to compete with the undo that caused this, or with the next one.
-            threading.Timer(_START_DELAY_SECONDS, self._fill_entries, (new, bundle, self._entries)).start()
+            start_thread("Dry runs", partial(self._fill_entries, new, bundle, self._entries), daemon=False)
         return [(each, self._entries[each]) for each in known]
 
     def _fill_entries(
         self, waiting: list[Definition], bundle: Bundle, entries: dict[Definition, CatalogueEntry | None]
     ) -> None:
+        # Start after a delay, so as not to compete with the undo that caused this, or with the next one.
+        time.sleep(_START_DELAY_SECONDS)
         while waiting and self._is_wanted(entries):
             # A dry run yields to a cell or a job, and is retried afterwards.
             with suppress(Cancelled):
