@@ -1,4 +1,5 @@
 import copy
+import socket
 import subprocess
 import sys
 from importlib import metadata
@@ -54,6 +55,11 @@ def test_the_module_writes_a_page_with_panes_and_imports_no_torch(tmp_path):
         ("diff a.onnx fused -o a.onnx", "ends in .html"),
         ("diff a.onnx fused -o fused/recipe.json", "ends in .html"),
         ("diff a.onnx fused -o a.onnx/x.html", "Cannot write a.onnx/x.html"),
+        ("view absent.onnx", "absent.onnx"),
+        ("view fused/recipe.json", "recipe.json"),
+        ("view .", "nbtools.json"),
+        ("workbench absent.onnx", "absent.onnx"),
+        ("workbench fused/recipe.json", "recipe.json"),
         ("check absent", "absent"),
         ("check a.onnx", "Name the saved folder"),
         ("check fused", "--reference"),
@@ -89,6 +95,9 @@ def test_an_error_is_one_message_and_a_failing_status(capsys, command, message):
         ("check fused --max-kl nan", "0 or more"),
         ("export gpt2 -o out --max-kl 0,02", "0 or more"),
         ("diff a.onnx fused --port 1", "unrecognized arguments: --port"),
+        ("view", "required: FILE"),
+        ("view a.onnx --port 65536", "from 0 to 65535"),
+        ("workbench --ip 0.0.0.0", "unrecognized arguments: --ip"),
         ("lab my notebooks", "unrecognized arguments: notebooks"),
     ],
 )
@@ -99,6 +108,14 @@ def test_a_wrong_flag_gives_the_usage(capsys, command, message):
     said = capsys.readouterr().err
     assert said.startswith("usage: nbtools")
     assert message in said
+
+
+@pytest.mark.quick
+def test_a_port_that_is_taken_is_refused(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert main(["view", "a.onnx", "--port", str(port)]) == 1
+    assert f"Cannot listen on port {port}" in capsys.readouterr().err
 
 
 def test_the_version_needs_nothing_heavy():

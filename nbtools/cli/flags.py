@@ -12,6 +12,7 @@ from typing import Any
 from nbtools.cli.convert_generation import flags as generation_flags
 
 _EXIT_CODE_NOTE = "The exit code is 1 if parity fails."
+_ONNX_SOURCES = "an .onnx file, a folder that nbtools saved, a hub id, or hf://owner/name/file"
 _BYTES_PER_UNIT = {"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
@@ -47,6 +48,16 @@ def _add_lab_flags(command: ArgumentParser) -> None:
     command.add_argument("folder", metavar="DIR", nargs="?", default="nbtools-notebooks", help=help_text)
     command.set_defaults(jupyter_flags=[])
     command.epilog = "Flags after DIR go to JupyterLab, such as --no-browser or --port 9000."
+
+
+def _add_view_flags(command: ArgumentParser) -> None:
+    command.add_argument("file", metavar="FILE", help=_ONNX_SOURCES)
+    _add_server_flags(command)
+
+
+def _add_workbench_flags(command: ArgumentParser) -> None:
+    command.add_argument("file", metavar="FILE", nargs="?", help=f"the model to start on: {_ONNX_SOURCES}")
+    _add_server_flags(command)
 
 
 def _add_export_flags(command: ArgumentParser) -> None:
@@ -97,7 +108,7 @@ def _add_evaluate_flags(command: ArgumentParser) -> None:
 
 
 def _add_diff_flags(command: ArgumentParser) -> None:
-    command.add_argument("before", help="an .onnx file, a folder that nbtools saved, a hub id, or hf://owner/name/file")
+    command.add_argument("before", help=_ONNX_SOURCES)
     command.add_argument("after", help="another one")
     command.add_argument("-o", "--output", metavar="FILE.html", help="also write an offline page with Netron panes")
     _add_overwrite_flag(command, "FILE.html")
@@ -106,6 +117,12 @@ def _add_diff_flags(command: ArgumentParser) -> None:
 def _add_convert_generation_flags(command: ArgumentParser) -> None:
     generation_flags.add_arguments(command)
     _add_overwrite_flag(command, "OUTPUT")
+
+
+def _add_server_flags(command: ArgumentParser) -> None:
+    help_text = "the port on 127.0.0.1 (default: any that is free)"
+    command.add_argument("--port", type=_parse_port, default=0, metavar="N", help=help_text)
+    command.add_argument("--no-browser", action="store_true", help="only print the address")
 
 
 def _add_calibration_flag(command: ArgumentParser, what: str) -> None:
@@ -137,6 +154,12 @@ def _parse_max_kl(text: str) -> float:
     raise ArgumentTypeError(f"expected a number of 0 or more, such as 0.02, but got {text!r}")
 
 
+def _parse_port(text: str) -> int:
+    if re.fullmatch(r"[0-9]{1,5}", text) and int(text) < 2**16:
+        return int(text)
+    raise ArgumentTypeError(f"expected a port from 0 to 65535, but got {text!r}")
+
+
 def _parse_size(text: str) -> int:
     found = re.fullmatch(r"(\d*\.?\d+(?:e\+?\d{1,2})?) ?([kmg]i?b|b|)", text.strip().lower())
     if found and 1 <= (size := float(found[1]) * _BYTES_PER_UNIT[found[2]]) < math.inf:
@@ -149,6 +172,8 @@ _COMMANDS = {
         _add_lab_flags,
         "Copy the guided notebooks into a folder, never over your edits, and open them in JupyterLab.",
     ),
+    "workbench": (_add_workbench_flags, "Open the workbench in the browser, with no notebook."),
+    "view": (_add_view_flags, "Search and run an ONNX file or a saved folder in the browser, with no notebook."),
     "export": (_add_export_flags, f"Export a model, replay a recipe on it, check it and save it. {_EXIT_CODE_NOTE}"),
     "quantize": (
         _add_quantize_flags,

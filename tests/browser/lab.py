@@ -1,4 +1,4 @@
-"""A real JupyterLab on a free loopback port, and notebooks in it that Chromium opens and runs."""
+"""A real Jupyter server on a free loopback port, and notebooks in it that Chromium opens and runs."""
 
 import ast
 import json
@@ -18,8 +18,11 @@ from playwright.sync_api import expect, sync_playwright
 
 REPOSITORY = Path(__file__).parents[2]
 TIMEOUT_MS = 90_000  # Only a failing test waits this long.
+BASE_URL = "/user/someone/"
 LAPTOP = {"width": 1366, "height": 900}
 QUIET_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+# Voilà's page links to a stylesheet on a CDN. The tests see such a request, and it never leaves the machine.
+LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"
 _PANEL = "jupyterapp.shell.currentWidget"
 SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
@@ -35,7 +38,7 @@ def find_chromium():
 def chromium():
     expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=find_chromium(), args=QUIET_FLAGS)
+        browser = playwright.chromium.launch(executable_path=find_chromium(), args=[*QUIET_FLAGS, LOOPBACK_ONLY])
         yield browser
         browser.close()
 
@@ -73,12 +76,10 @@ class Tab:
 class Notebook(Tab):
     """An open notebook. `page` is Playwright's, for everything that is done with the mouse."""
 
-    def open(self, lab, cells):
-        self.lab, self.path = lab, lab.folder / f"{secrets.token_hex(4)}.ipynb"
-        kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-        content = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)), metadata=kernel)
-        nbformat.write(content, self.path)
-        self.page.goto(f"http://{lab.host}/lab/workspaces/{self.path.stem}/tree/{self.path.name}?token={lab.token}")
+    def open(self, lab, cells, *, in_notebook_7=False):
+        self.lab, self.path = lab, lab.write_notebook(cells)
+        route = "notebooks" if in_notebook_7 else f"lab/workspaces/{self.path.stem}/tree"
+        self.page.goto(f"{lab.url}{route}/{self.path.name}?token={lab.token}")
         self._wait_for_kernel()
         return self
 
@@ -121,6 +122,11 @@ class Notebook(Tab):
     def cell_count(self):
         return self.page.evaluate(f"{_PANEL}.content.model.cells.length")
 
+    def resize(self, width, *, file_browser=False):
+        """Set the window's width, and open or close the file browser."""
+        self.page.set_viewport_size({**self.page.viewport_size, "width": width})
+        self.page.evaluate(f"jupyterapp.shell.{'activateById(`filebrowser`)' if file_browser else 'collapseLeft()'}")
+
     def set_theme(self, name):
         """`name` is "Light" or "Dark"."""
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")
@@ -133,13 +139,24 @@ class Notebook(Tab):
 
 
 class Lab:
-    """The server. It reads none of the user's own Jupyter settings, and its kernels can import from `tests`."""
+    """The server of JupyterLab, Notebook 7 and Voilà, behind a base URL as on JupyterHub.
+
+    It reads none of the user's own Jupyter settings, and its kernels can import from `tests`.
+    """
 
     def __init__(self, folder):
         self.folder, self.token = folder, secrets.token_hex(16)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self.host = f"127.0.0.1:{self.port}"
+        self.url = f"http://{self.host}{BASE_URL}"
+
+    def write_notebook(self, cells):
+        path = self.folder / f"{secrets.token_hex(4)}.ipynb"
+        kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+        cells = list(map(nbformat.v4.new_code_cell, cells))
+        nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), path)
+        return path
 
     def __enter__(self):
         for plugin, settings in SETTINGS.items():
@@ -164,6 +181,7 @@ class Lab:
             *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--expose-app-in-browser"),
             *("--ip=127.0.0.1", f"--port={self.port}", "--ServerApp.port_retries=0"),
             *(f"--ServerApp.root_dir={self.folder}", f"--IdentityProvider.token={self.token}"),
+            *(f"--ServerApp.base_url={BASE_URL}", "--JupyterNotebookApp.expose_app_in_browser=True"),
             "--LabApp.extension_manager=readonly",  # The default one asks PyPI for a list.
         ]
 
