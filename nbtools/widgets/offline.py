@@ -17,8 +17,9 @@ from nbtools.graph.view.index import list_module_ancestors
 from nbtools.graph.view.viewer import Selected, ViewPosition
 from nbtools.render import to_html
 from nbtools.render.page import printable
-from nbtools.widgets.netron.assets import VIEWER_MODULES, join_modules, netron_bundle, pack_json, read_asset
+from nbtools.widgets.netron.assets import netron_bundle, pack_json, read_asset
 from nbtools.widgets.netron.screens import OVERLAY_LABELS, ScreenSerializer
+from nbtools.widgets.scripts import bundle_script
 
 # Per viewer. The opening screen and the first instance of each diff entry are always kept. A box takes about 100 bytes.
 MAX_BOXES = 6000
@@ -51,7 +52,7 @@ def _embed_netron() -> str:
         f"<footer><details><summary>Graphs are drawn by Netron, with dagre and ONNX. Licences</summary>"
         f"<pre>{escape(read_asset('NOTICE.txt'))}</pre></details></footer>"
         + _embed_bytes(netron_bundle(), ' id="netron"')
-        + f'<script type="module">{join_modules(*VIEWER_MODULES, "offline.js")}</script>'
+        + f'<script type="module">{bundle_script("netron/offline.js")}</script>'
     )
 
 

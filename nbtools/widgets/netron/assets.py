@@ -10,21 +10,22 @@ from importlib import metadata, resources
 from pathlib import Path
 
 from nbtools.base.errors import explain_errors
+from nbtools.widgets.scripts import bundle_script
 
 # Never `browser.js` or `index.js`: they hold analytics, and an update prompt that locks a viewer 180 days old.
 _MODULES = "view base grapher dagre zip onnx onnx-proto protobuf text flatbuffers json".split()  # noqa: SIM905
 # Ours that draw a viewer, in the order of their imports.
-VIEWER_MODULES = ("dom.js", "pane.js", "completion.js", "charts.js", "card.js", "overlay.js", "running.js", "viewer.js")
+VIEWER_MODULES = "../keys.js dom.js pane.js completion.js charts.js card.js overlay.js running.js viewer.js".split()  # noqa: SIM905
 
 
 def read_asset(name: str) -> str:
-    """Read a file of this folder."""
+    """Read a file, by its path from this folder."""
     return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
 def join_modules(*names: str) -> str:
     """Concatenate JavaScript modules, given in dependency order: a widget has no URL to import them from."""
-    return "\n".join(re.sub(r'^import .* from "\./.*";\n', "", read_asset(name), flags=re.M) for name in names)
+    return "\n".join(re.sub(r'^import .* from "\.\.?/.*";\n', "", read_asset(name), flags=re.M) for name in names)
 
 
 def pack_json(data: object) -> bytes:
@@ -51,7 +52,7 @@ def netron_bundle() -> bytes:
                 "operators": _strip_examples(read("onnx-metadata.json")),
                 "style": "\n".join([read("grapher.css"), _extract_tag(page, "style"), read_asset("frame.css")]),
                 "body": _extract_tag(page, "body"),
-                "frame": read_asset("frame.js"),
+                "frame": bundle_script("netron/frame.js"),
             }
         )
 

@@ -30,6 +30,11 @@ export class Card {
     };
   }
 
+  // It is also open while it makes way for Netron's panel.
+  get isOpen() {
+    return Boolean(this.#card);
+  }
+
   show(card) {
     const isNew = card?.number !== this.#card?.number;
     this.#card = card;

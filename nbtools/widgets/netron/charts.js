@@ -1,4 +1,5 @@
 // The histogram and the heat map of a card. Both tint the paper, so they suit a light and a dark theme alike.
+import { ARROWS } from "../keys.js";
 import { element, svg } from "./dom.js";
 
 const WIDTH = 380;
@@ -39,18 +40,33 @@ export function heatMap({ cells, rows, columns, limit, scale }) {
     ),
   ];
   const readout = element("div", "readout", ["Point at a cell for its number."]);
+  const locate = (x, y) => ({ x: left + x * width, y: top + y * height, width, height });
+  const cursor = svg("path", { class: "nbv-cursor" });
+  let pointed = [0, 0];
+  const point = (x, y) => {
+    if (cells[y]?.[x] === undefined) return;
+    pointed = [x, y];
+    cursor.setAttribute("d", `M${locate(x, y).x},${locate(x, y).y}h${width}v${height}h${-width}z`);
+    readout.textContent = `${rows[y]}, ${columns[x]}: ${cells[y][x]}`;
+  };
   const squares = cells.flatMap((row, y) =>
     row.map((cell, x) => {
-      const place = { x: left + x * width, y: top + y * height, width, height };
-      const square = svg("rect", { ...place, ...tint(cell, limit) });
-      square.onpointerenter = () => (readout.textContent = `${rows[y]}, ${columns[x]}: ${cell}`);
+      const square = svg("rect", { ...locate(x, y), ...tint(cell, limit) });
+      square.onpointerenter = () => point(x, y);
       return square;
     }),
   );
   const size = { width: width * columns.length, height: height * rows.length };
   const frame = svg("rect", { x: left, y: top, ...size, class: "nbv-outline" });
   const attributes = { class: "nbv-heat-map", viewBox: `0 0 ${WIDTH} ${top + size.height + 1}`, role: "img" };
-  const picture = svg("svg", { ...attributes, "aria-label": "Heat map" }, [...squares, frame, ...labels]);
+  const picture = svg("svg", { ...attributes, "aria-label": "Heat map", tabindex: 0 }, [...squares, frame, cursor]);
+  picture.append(...labels);
+  picture.onfocus = () => point(...pointed);
+  picture.onkeydown = (event) => {
+    if (!(event.key in ARROWS)) return;
+    event.preventDefault();
+    point(...pointed.map((at, axis) => at + ARROWS[event.key][axis]));
+  };
   const ramp = element("span", "ramp");
   ramp.classList.toggle("nbv-signed", scale.signed);
   const key = element("span", "scale", [

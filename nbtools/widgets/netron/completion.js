@@ -1,5 +1,5 @@
 // A text field with a list of matches from Python: the search box, and each field that takes a name.
-import { element } from "./dom.js";
+import { element, scrollWithin } from "./dom.js";
 
 const TYPING_PAUSE_MS = 60;
 
@@ -66,9 +66,7 @@ export class Completion {
       option.ariaSelected = String(position === index);
       if (position !== index) return;
       this.input.setAttribute("aria-activedescendant", option.id);
-      const { scrollTop, clientHeight } = this.list;
-      const lowest = option.offsetTop + option.offsetHeight - clientHeight;
-      this.list.scrollTop = Math.min(Math.max(scrollTop, lowest), option.offsetTop);
+      scrollWithin(this.list, option);
     });
   }
 

@@ -1,11 +1,12 @@
 // Runs inside the sandboxed frame: hosts Netron's viewer, marks its nodes and reports clicks to the parent.
 import { BinaryStream } from "netron/base";
 import { View } from "netron/view";
+import { Camera } from "./camera.js";
+import { FrameKeys } from "./frame_keys.js";
 
 const FOLD_DOMAIN = "nbtools.fold";
 const SIGNS = { removed: "−", added: "+", changed: "~" };
-const MIN_ZOOM = 0.7; // Below this, labels are hard to read.
-const MARGIN = 24;
+const SIDEBAR_CONTROLS = ".sidebar-item-value-expander, .sidebar-item-value-button";
 
 const notifyParent = (message) => parent.postMessage(message, "*");
 const notice = Object.assign(document.createElement("div"), { id: "notice" });
@@ -42,25 +43,26 @@ function hostFor({ version, modules, operators }) {
 class PaneView extends View {
   boxes = new Map();
   #selected = null;
-  #highlighted = [];
   #shaded;
-  #size;
+  camera = new Camera();
+  keys = new FrameKeys(this, () => notifyParent({ type: "click", box: null }));
 
   async draw({ model, marks, focus, compared }) {
     document.documentElement.classList.toggle("compared", compared);
     const stream = new BinaryStream(Uint8Array.from(atob(model), (letter) => letter.charCodeAt(0)));
     const { asset, require, exception } = this.host;
     this.show("welcome spinner");
-    [this.#selected, this.#highlighted, this.#shaded] = [null, [], undefined];
+    [this.#selected, this.#shaded] = [null, undefined];
+    this.camera.detach();
     await this.open({ identifier: "excerpt.onnx", stream, asset, require, error: exception });
     this.boxes = new Map(this.activeTarget.nodes.map((node) => [node.name, node]));
     for (const node of this.boxes.values()) this.#label(node);
     for (const [name, mark] of marks) addMark(this.#elementOf(name), mark);
     for (const name of focus) this.#elementOf(name).classList.add("focus");
     this.#labelPorts();
-    this.#addMargins();
-    this.#size = [innerWidth, innerHeight];
-    this.#reveal(focus.map((name) => this.#elementOf(name)));
+    const focused = focus.map((name) => this.#elementOf(name));
+    this.camera.attach(this.target, focused);
+    this.keys.startAt(focused[0]);
   }
 
   render(graph, signature) {
@@ -80,29 +82,10 @@ class PaneView extends View {
     if (!elements.length) elements = this.target.select(boxes.map((name) => this.boxes.get(name)));
     const isNew = selected?.number !== this.#selected?.number;
     this.#selected = selected;
-    this.#highlighted = boxes.length > 1 ? [] : elements.slice(0, 1);
-    if (isNew) this.keepInSight();
-  }
-
-  // Centres a match. A clicked box moves only if the card's arrival has pushed it out of the pane.
-  keepInSight() {
-    if (!this.#highlighted[0]?.isConnected) return;
-    const canvas = document.getElementById("target");
-    const { left, top, width, height } = bounds(this.#highlighted);
-    const away = (start, size, room) => {
-      const isHidden = (start < 0 || start + size > room) && size < room;
-      return this.#selected.centred || isHidden ? start + (size - room) / 2 : 0;
-    };
-    canvas.scrollBy(away(left, width, canvas.clientWidth), away(top, height, canvas.clientHeight));
-  }
-
-  // Without a selection to keep in sight, what was in the middle stays there.
-  followResize() {
-    const [width, height] = this.#size;
-    this.#size = [innerWidth, innerHeight];
-    if (!this.#highlighted.length)
-      document.getElementById("target").scrollBy((width - innerWidth) / 2, (height - innerHeight) / 2);
-    this.keepInSight();
+    if (!isNew) return;
+    this.closeSidebar();
+    this.camera.follow(boxes.length > 1 ? [] : elements.slice(0, 1), selected?.centred);
+    if (boxes.length === 1 && !edges.length && this.boxes.has(boxes[0])) this.keys.startAt(this.#elementOf(boxes[0]));
   }
 
   shade(shades = null) {
@@ -121,11 +104,21 @@ class PaneView extends View {
     super.showNodeProperties(this.boxes.get(name));
   }
 
+  get hasSidebar() {
+    return Boolean(this._sidebar.identifier);
+  }
+
+  closeSidebar() {
+    if (this.hasSidebar) this._sidebar.close();
+  }
+
   showNodeProperties(node) {
+    this.closeSidebar();
     notifyParent({ type: "click", box: node.name });
   }
 
   showConnectionProperties(value) {
+    this.closeSidebar();
     notifyParent({ type: "edge", edge: value.name });
   }
 
@@ -161,16 +154,6 @@ class PaneView extends View {
     return [...this.activeTarget.inputs, ...this.activeTarget.outputs];
   }
 
-  // Room to scroll, so that a box at the graph's edge can be centred too. It has to zoom along with the graph.
-  #addMargins() {
-    const [across, down] = [innerWidth, innerHeight].map((size) => size / 2 / MIN_ZOOM);
-    const [width, height] = [(this.target._width += 2 * across), (this.target._height += 2 * down)];
-    document.getElementById("canvas").setAttribute("viewBox", `${-across} ${-down} ${width} ${height}`);
-    const background = document.getElementById("background");
-    for (const pair of Object.entries({ x: -across, y: -down, width, height })) background.setAttribute(...pair);
-    this.target.zoom = 1;
-  }
-
   // Netron would open its own sidebar for an input or an output.
   #labelPorts() {
     for (const port of this.#ports) {
@@ -180,6 +163,7 @@ class PaneView extends View {
         this.showConnectionProperties(port.value[0]);
       };
       element.dataset.port = port.name;
+      this.keys.add(element, port.name);
       element.addEventListener("click", onclick, true);
     }
     for (const { label: edge } of this.target.edges.values()) {
@@ -190,38 +174,10 @@ class PaneView extends View {
   #label(node) {
     const element = this.#elementOf(node.name);
     element.dataset.box = node.name;
+    this.keys.add(element, `${node.type.name} ${node.name}`);
     element.classList.toggle("fold", node.type.module === FOLD_DOMAIN);
     for (const button of element.querySelectorAll(".graph-node")) button.classList.add("subgraph-button");
   }
-
-  // Shows everything if that stays readable; otherwise `elements`, from their top if they do not fit either.
-  #reveal(elements) {
-    const canvas = document.getElementById("target");
-    const everything = [...canvas.querySelectorAll("#nodes > .node")];
-    if (!everything.length) return;
-    const wanted = elements.length && zoomToFit(everything, canvas) < MIN_ZOOM ? elements : everything;
-    this.target.zoom = Math.max(MIN_ZOOM, Math.min(1, zoomToFit(wanted, canvas)));
-    const all = bounds(wanted);
-    const whole = bounds(everything);
-    const centred = all.top - Math.max(MARGIN, (canvas.clientHeight - all.height) / 2);
-    const ends = [whole.top - MARGIN, whole.top + whole.height + MARGIN - canvas.clientHeight];
-    const top = Math.min(Math.max(centred, Math.min(...ends)), Math.max(...ends)); // no further than the graph goes
-    const seen = bounds(wanted.filter((one) => one.getBoundingClientRect().top < top + canvas.clientHeight));
-    const across = seen.width < canvas.clientWidth ? seen : wanted[0].getBoundingClientRect();
-    canvas.scrollBy(across.left + (across.width - canvas.clientWidth) / 2, top);
-  }
-}
-
-function zoomToFit(elements, { clientWidth, clientHeight }) {
-  const { width, height } = bounds(elements);
-  return Math.min((clientWidth - 2 * MARGIN) / width, (clientHeight - 2 * MARGIN) / height);
-}
-
-function bounds(elements) {
-  const rectangles = elements.map((element) => element.getBoundingClientRect());
-  const [left, top] = ["left", "top"].map((side) => Math.min(...rectangles.map((one) => one[side])));
-  const [right, bottom] = ["right", "bottom"].map((side) => Math.max(...rectangles.map((one) => one[side])));
-  return { left, top, width: right - left, height: bottom - top };
 }
 
 // Netron shortens SkipLayerNormalization to "SkipLayerN…malization", and keeps the whole in brackets as a tooltip.
@@ -279,7 +235,19 @@ function manageInput() {
   canvas.focus = () => document.hasFocus() && focus();
   addEventListener("click", (event) => event.target.closest("a") && event.preventDefault(), true);
   addEventListener("click", ({ target }) => target.id === "background" && notifyParent({ type: "click", box: null }));
-  addEventListener("keydown", ({ key }) => key === "Escape" && notifyParent({ type: "click", box: null }));
+}
+
+// Netron closes its sidebar by moving it out of sight, and its controls are plain <div>s.
+function watchSidebar(view) {
+  const sidebar = document.getElementById("sidebar");
+  sidebar.inert = true;
+  new MutationObserver(() => {
+    for (const control of sidebar.querySelectorAll(SIDEBAR_CONTROLS)) {
+      Object.assign(control, { tabIndex: 0, role: "button" });
+    }
+    if (!sidebar.inert && !view.hasSidebar) notifyParent({ type: "sidebar closed" });
+    sidebar.inert = !view.hasSidebar;
+  }).observe(sidebar, { attributeFilter: ["style"], childList: true, subtree: true });
 }
 
 // A frame in a hidden tab has no size, and boxes measured there come out empty.
@@ -314,11 +282,11 @@ export async function start(netron) {
   const setDark = themeSwitch(style.sheet);
   const view = new PaneView(hostFor(netron));
   await view.start();
+  watchSidebar(view);
 
   const state = {};
   const isDrawn = () => "drawn" in document.documentElement.dataset;
   let queue = Promise.resolve();
-  addEventListener("resize", () => isDrawn() && innerWidth && view.followResize());
   addEventListener("message", ({ source, data }) => {
     if (source !== parent) return;
     Object.assign(state, data);
@@ -327,7 +295,9 @@ export async function start(netron) {
     if ("drawing" in data) queue = queue.then(() => data.drawing === state.drawing && draw(view, data.drawing));
     if ("drawing" in data || "shades" in data) queue = queue.then(() => isDrawn() && view.shade(state.shades));
     if ("drawing" in data || "selected" in data) queue = queue.then(() => isDrawn() && view.highlight(state.selected));
-    if ("properties" in data) view.showNetronSidebar(data.properties);
+    if ("centre" in data) view.camera.centre();
+    if ("properties" in data) queue = queue.then(() => isDrawn() && view.showNetronSidebar(data.properties));
+    if ("focus" in data) queue = queue.then(() => view.keys.takeFocus());
   });
   notifyParent({ type: "ready" });
 }

@@ -3,6 +3,13 @@ import { Viewer, unpack } from "./viewer.js";
 
 const embedded = (element) => unpack(Uint8Array.from(atob(element.textContent), (letter) => letter.charCodeAt(0)));
 
+// Where Previous or Next leads if its repeat is not in the file. The first repeat of every entry is.
+function skipToEntry({ address, entries, instances }, missing) {
+  const current = entries.findIndex((entry) => entry.current);
+  if (missing === instances.at(-1).to) return entries[(current + 1) % entries.length].to;
+  return entries.at(entries[current]?.to === address ? current - 1 : current).to;
+}
+
 function play(host, netron, { start, screens, cards, html, choices, missing, overlays, shadings, picked, modules }) {
   const visited = [start];
   const isIncluded = (link) => link.to in screens;
@@ -32,6 +39,10 @@ function play(host, netron, { start, screens, cards, html, choices, missing, ove
     } else if (address in screens) {
       if (address !== visited.at(-1)) visited.push(address);
       show();
+    } else if (screens[visited.at(-1)].instances.some((link) => link.to === address)) {
+      visited.push(skipToEntry(screens[visited.at(-1)], address));
+      show();
+      viewer.showError("Some repeats were left out to keep this file small, and have been skipped.");
     } else {
       viewer.showError("That view was left out to keep this file small. Open the model in a notebook to see it.");
     }

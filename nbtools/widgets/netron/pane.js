@@ -39,7 +39,6 @@ export class Pane {
     this.#netron = netron;
     this.#onEvent = onEvent;
     this.frame = document.createElement("iframe");
-    this.frame.title = "Netron";
     this.frame.setAttribute("sandbox", "allow-scripts");
     this.frame.srcdoc = framePage();
     addEventListener("message", this.#listener);
@@ -52,6 +51,11 @@ export class Pane {
 
   post(message) {
     this.frame.contentWindow?.postMessage(message, "*");
+  }
+
+  focus(message = {}) {
+    this.frame.focus({ preventScroll: true });
+    this.post({ ...message, focus: true });
   }
 
   dispose() {

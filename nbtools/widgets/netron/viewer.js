@@ -1,13 +1,14 @@
 // The panes and the controls around them. It draws a screen made in Python and reports what the user does.
+import { captureKeys } from "../keys.js";
 import { Card } from "./card.js";
 import { Completion } from "./completion.js";
-import { button, element, fill, fillIfChanged } from "./dom.js";
+import { button, element, fill, fillIfChanged, scrollWithin } from "./dom.js";
 import { OverlayControls } from "./overlay.js";
 import { Pane } from "./pane.js";
 import { RunBar } from "./running.js";
 
 const SLOW_ANSWER_MS = 700;
-const HINT = "Click a node or an edge. Drag to move, Shift+scroll to zoom.";
+const HINT = "Click a node or an edge, or use the arrow keys and Enter. Drag to move, Shift+scroll to zoom.";
 
 export async function unpack(bytes) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
@@ -36,6 +37,13 @@ export class Viewer {
     for (const { pane } of this.#panes) pane.set({ dark: isDark() });
   };
   #themeObserver = new MutationObserver(this.#followTheme);
+  #width = 0;
+  #sizeObserver = new ResizeObserver(() => {
+    if (this.#width === this.root.clientWidth) return;
+    this.#width = this.root.clientWidth;
+    this.#revealEntry();
+    for (const { pane } of this.#panes) pane.post({ centre: true });
+  });
 
   constructor(host, netron, act) {
     this.#netron = netron;
@@ -43,7 +51,7 @@ export class Viewer {
     this.card = new Card(
       act,
       (link) => this.#link(link),
-      () => this.#select(0, null),
+      () => this.#closeCard(),
       (card) => this.#showSidebar(card),
     );
     this.overlay = new OverlayControls(act);
@@ -65,29 +73,24 @@ export class Viewer {
     const bars = [this.preview, this.diff, toolbar, this.running.root, this.overlay.legend, this.error];
     this.root = element("div", "viewer", [...bars, this.main], { tabIndex: -1 });
     this.root.classList.add("mathjax_ignore", "tex2jax_ignore"); // or a `$` in a name could start a formula
-    this.#captureKeys();
+    captureKeys(this.root);
+    this.root.addEventListener("keydown", ({ key }) => key === "Escape" && this.#closeCard());
+    this.#sizeObserver.observe(this.root);
     this.#themeObserver.observe(document.body, { attributeFilter: ["data-jp-theme-light", "data-vscode-theme-kind"] });
     systemTheme.addEventListener("change", this.#followTheme);
     host.append(this.root);
   }
 
-  // Keep key presses from JupyterLab, where a stray `d d` deletes the cell.
-  #captureKeys() {
-    this.root.dataset.lmSuppressShortcuts = "true";
-    this.root.addEventListener("keydown", (event) => {
-      event.stopPropagation();
-      if (event.key === "Escape") this.#select(0, null);
-    });
-  }
-
   dispose() {
     this.#themeObserver.disconnect();
+    this.#sizeObserver.disconnect();
     systemTheme.removeEventListener("change", this.#followTheme);
     this.#setPaneCount(0);
   }
 
   setHeight(pixels) {
-    this.stage.style.height = `${pixels}px`;
+    this.root.style.setProperty("--nbv-height", `${pixels}px`);
+    this.stage.style.height = ""; // as the handle left it
   }
 
   showError(message) {
@@ -119,16 +122,11 @@ export class Viewer {
     this.#screen = screen;
     this.root.hidden = !screen;
     if (!screen) return;
-    const group = (name, links) =>
-      element(
-        "span",
-        name,
-        links.map((link) => this.#link(link)),
-      );
+    const parts = screen.parts.map((link) => this.#link(link));
     const back = button("link", ["← Back"], () => this.#act({ back: true }), { disabled: !screen.back });
     const marks = screen.panes.length > 1 ? ["removed", "added", "changed"] : [];
     this.#showDiff(screen);
-    fill(this.moves, [back, group("parts", screen.parts), group("instances", screen.instances)]);
+    fill(this.moves, [back, element("span", "parts", parts)]);
     fill(
       this.marks,
       marks.map((mark) => element("span", mark, [mark])),
@@ -182,8 +180,14 @@ export class Viewer {
   }
 
   #showSidebar({ pane, boxes }) {
-    this.#panes[pane].pane.post({ properties: boxes[0] });
+    this.#panes[pane].pane.focus({ properties: boxes[0] });
     this.card.root.hidden = true;
+  }
+
+  // The keyboard goes back to the node that the card was of.
+  #closeCard() {
+    if (this.card.root.contains(document.activeElement)) this.#panes[this.#card.pane].pane.focus();
+    this.#select(0, null);
   }
 
   #createSearch() {
@@ -204,7 +208,7 @@ export class Viewer {
     ];
   }
 
-  #showDiff({ title, entries, remarks }) {
+  #showDiff({ title, entries, instances, remarks }) {
     const scrolled = this.diff.querySelector(".nbv-entries")?.scrollTop ?? 0;
     const list = element(
       "div",
@@ -212,8 +216,18 @@ export class Viewer {
       entries.map((link) => this.#link(link, "entry")),
     );
     const below = element("div", "remarks", [remarks.join("  ·  ")]);
-    fill(this.diff, title ? [element("div", "title", [title]), list, below] : []);
+    // Above the list and the remarks, whose heights vary, so that Next stays under the mouse.
+    const steps = instances.map((link) => (link.current ? element("span", "place", [link.label]) : this.#link(link)));
+    const top = element("div", "summary", [element("div", "title", [title]), element("span", "instances", steps)]);
+    fill(this.diff, title ? [top, list, below] : []);
     list.scrollTop = scrolled;
+    this.#revealEntry();
+  }
+
+  // Scrolls only the list: `scrollIntoView` would move the notebook too.
+  #revealEntry() {
+    const entry = this.diff.querySelector('.nbv-entry[aria-current="true"]');
+    if (entry) scrollWithin(entry.parentNode, entry);
   }
 
   #setPaneCount(count) {
@@ -244,6 +258,7 @@ export class Viewer {
       element("span", "hint", [HINT]),
       element("span", "size", [size]),
     ]);
+    pane.frame.title = `${label || "Graph"}, drawn by Netron`;
     pane.set({ drawing });
   }
 
@@ -252,6 +267,7 @@ export class Viewer {
     if (type === "click") this.#select(index, box === null ? null : String(box));
     if (type === "edge") this.#act({ edge: String(edge), pane: index, at: this.#screen.address });
     if (type === "open") this.#act({ go: String(address) });
+    if (type === "sidebar closed") this.card.root.hidden = !this.card.isOpen;
     if (type === "failed") this.showError(String(message));
   }
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from base64 import b64encode
 from collections.abc import Callable
 from io import BytesIO
-from pathlib import Path
 from typing import Any
 
 import anywidget
@@ -17,6 +16,7 @@ from nbtools.base.errors import Error, explain_errors
 from nbtools.data.images import load_images
 from nbtools.data.inputs import as_array
 from nbtools.widgets.display import display_with_fallback
+from nbtools.widgets.scripts import bundle_script
 
 _TINT = (30, 144, 255)
 _OPACITY = 140
@@ -26,7 +26,7 @@ _MAX_DISPLAY_SIZE = (900, 900)
 class Pointer(anywidget.AnyWidget):
     """An image that collects point and box prompts, and overlays the mask that `segment` returns for them."""
 
-    _esm = Path(__file__).with_name("pointer.js").read_text(encoding="utf-8")
+    _esm = bundle_script("pointing/pointer.js")
 
     _size: Any = traitlets.List().tag(sync=True)
     _picture = traitlets.Unicode().tag(sync=True)

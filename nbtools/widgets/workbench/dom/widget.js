@@ -1,4 +1,5 @@
 // Mirrors the trees that Python draws, and sends back each click together with the contents of the fields.
+import { captureKeys } from "../../keys.js";
 
 const REGIONS = ["_head", "_body", "_foot"];
 const MAX_COMPLETIONS = 50;
@@ -52,10 +53,8 @@ function listen(root, model) {
     if (button?.ariaDisabled === "false") send(button.dataset.key);
     if (target.matches(".nbw-copy")) copy(root.querySelector(".nbw-code"), target);
   });
-  // Keep key presses from JupyterLab, where a stray `d d` deletes the cell.
-  root.dataset.lmSuppressShortcuts = "true";
+  captureKeys(root);
   root.addEventListener("keydown", (event) => {
-    event.stopPropagation();
     if (event.key === "Enter" && event.target.dataset.enter) send(event.target.dataset.enter);
   });
 }

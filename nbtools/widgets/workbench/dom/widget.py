@@ -11,6 +11,7 @@ import traitlets
 
 from nbtools.graph.view import Viewer
 from nbtools.widgets.netron.widget import NetronWidget
+from nbtools.widgets.scripts import bundle_script
 from nbtools.widgets.workbench.dom.elements import Action, Element
 
 _HERE = Path(__file__).parent
@@ -20,7 +21,7 @@ _PANE_HEIGHT = 420
 class DomWidget(anywidget.AnyWidget):
     """Shows a tree of elements, and calls `on_input` with the fields' contents and the clicked button's key."""
 
-    _esm = (_HERE / "widget.js").read_text(encoding="utf-8")
+    _esm = bundle_script("workbench/dom/widget.js")
     _css = (_HERE / "widget.css").read_text(encoding="utf-8")
 
     # Separate traits, so that updating the progress line does not resend a plot.
