@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import soundfile
@@ -23,6 +23,8 @@ _MAX_CHANNELS = 8
 _MAX_AMPLITUDE = 16
 # A processor pads the batch, and holds its frames and their spectra all at once.
 _BYTES_PER_SAMPLE = 40
+# FFmpeg also reads playlists, and would then open the files and addresses that they name.
+_CONTAINERS = "mov,matroska,aac,amr,asf,caf,ogg,mp3"
 
 
 def load_recordings(inputs: Any, rate: Any, wanted_rate: int, padded_to: int = 0) -> list[np.ndarray]:
@@ -57,18 +59,49 @@ def _load_recording(given: Any, stated_rate: Any, wanted_rate: int) -> np.ndarra
 def _read_samples(given: Any) -> tuple[Any, Any]:
     """Return the samples of a file, dict or array, and their sampling rate if it is known."""
     if isinstance(given, str | os.PathLike):
-        advice = "This model takes audio: an array, or the path of a WAV, FLAC, OGG or MP3 file."
+        advice = "This model takes audio: an array, or the path of a WAV, FLAC, OGG, MP3, M4A or WebM file."
         with (
             explain_errors(f"{os.fspath(given)!r} cannot be read as audio", advice),
             Path(given).expanduser().open("rb") as file,
         ):
-            samples, rate = soundfile.read(file, dtype="float32")
-        return samples, rate
+            return decode_audio(file)
     if isinstance(given, Mapping):
         if "sampling_rate" not in given or not given.keys() & {"array", "raw"}:
             raise Error(f"A recording as a dict needs 'array' and 'sampling_rate'; this has {list(given)}.")
         return given.get("array", given.get("raw")), given["sampling_rate"]
     return given, None
+
+
+def decode_audio(file: BinaryIO, max_seconds: float | None = None) -> tuple[np.ndarray, int]:
+    """Decode a file, or only its start, to float32 samples and their rate. Raises the decoder's own errors."""
+    try:
+        sound = soundfile.SoundFile(file)
+    except soundfile.LibsndfileError:
+        file.seek(0)
+        return _decode_with_ffmpeg(file, max_seconds)
+    with sound:
+        frames = -1 if max_seconds is None else int(max_seconds * sound.samplerate)
+        return sound.read(frames, "float32"), sound.samplerate
+
+
+def _decode_with_ffmpeg(file: BinaryIO, max_seconds: float | None) -> tuple[np.ndarray, int]:
+    """Decode what phones and browsers record, and libsndfile does not read: AAC in M4A, Opus in WebM and the like."""
+    import av
+
+    pieces, count = [np.zeros(0, np.float32)], 0
+    try:
+        with av.open(file, "r", container_options={"format_whitelist": _CONTAINERS}) as container:
+            if not container.streams.audio:
+                raise ValueError("It has no audio track")
+            stream = container.streams.audio[0]
+            rate, to_float = stream.rate, av.AudioResampler("fltp", rate=stream.rate)
+            for frame in (each for decoded in container.decode(stream) for each in to_float.resample(decoded)):
+                pieces.append(frame.to_ndarray().mean(axis=0))
+                if (count := count + frame.samples) >= (max_seconds or np.inf) * rate:
+                    break
+    except av.FFmpegError as error:
+        raise ValueError("It is damaged, or in no known audio format") from error
+    return np.concatenate(pieces), rate
 
 
 def _scale_samples(samples: np.ndarray) -> np.ndarray:

@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import soundfile
 from PIL import Image
 
 from nbtools.base import progress
 from nbtools.base.errors import Error, explain_errors
 from nbtools.base.memory import check_memory
+from nbtools.data.audio import decode_audio
+from nbtools.data.images import open_image_file
 from nbtools.data.tables import (
     FILE_COLUMNS,
     LABEL_COLUMNS,
@@ -32,13 +33,28 @@ from nbtools.data.tables import (
 MAX_EXAMPLES = 1_000_000
 """The limit for one call, which also ends an endless generator."""
 
-_SUFFIXES = {
-    "image": (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"),
-    "audio": (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff"),
+SUFFIXES = {
+    "image": (
+        *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"),
+        *(".heic", ".heif"),
+    ),
+    "audio": (
+        ".wav",
+        ".flac",
+        ".ogg",
+        ".oga",
+        ".opus",
+        ".mp3",
+        ".aif",
+        ".aiff",
+        ".m4a",
+        ".aac",
+        ".wma",
+        ".webm",
+        ".amr",
+    ),
     "text": (".txt",),
 }
-# No decoder reads these. They are listed, so that the check names them and none is left out in silence.
-_UNREADABLE_SUFFIXES = {"image": (".heic", ".heif"), "audio": (".m4a", ".aac", ".wma", ".webm"), "text": ()}
 _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".json", ".docx", ".rtf", ".pdf", ".zip", ".gz")
 _NOUNS = {"text": "text", "image": "images", "audio": "audio", None: "dicts of arrays, by input name"}
 _HEADER_ADVICE = "Make the first row a header that calls the inputs 'text' or 'file_name', and the labels 'label'."
@@ -178,7 +194,7 @@ def _refuse_other_kind(path: Path, found: str, kind: str | None) -> None:
 
 def _find_file_kind(name: str | os.PathLike[str]) -> str | None:
     lowered = os.fspath(name).lower()
-    return next((kind for kind in _SUFFIXES if lowered.endswith(_SUFFIXES[kind] + _UNREADABLE_SUFFIXES[kind])), None)
+    return next((kind for kind in SUFFIXES if lowered.endswith(SUFFIXES[kind])), None)
 
 
 def _are_file_names(cells: list[str]) -> bool:
@@ -271,9 +287,9 @@ def _list_files(folder: Path) -> list[Path]:
 
 def _read_folder(folder: Path, kind: str | None) -> Dataset:
     files = _list_files(folder)
-    found = [each for each in _SUFFIXES if any(_find_file_kind(file) == each for file in files)]
+    found = [each for each in SUFFIXES if any(_find_file_kind(file) == each for file in files)]
     if not found:
-        wanted = "images, recordings or .txt files" if kind is None else f"{', '.join(_SUFFIXES[kind][:4])} files"
+        wanted = "images, recordings or .txt files" if kind is None else f"{', '.join(SUFFIXES[kind][:4])} files"
         raise Error(f"The folder {folder} has no {wanted}. Check the path; for a CSV file, pass that file's own.")
     # A text file beside images or recordings is a readme or a licence.
     chosen = kind if kind in found and kind != "text" else found[0]
@@ -387,6 +403,6 @@ def _validate_file(path: Path, kind: str) -> None:
     formats = "JPEG or PNG" if kind == "image" else "WAV or FLAC"
     with explain_errors(f"{path} cannot be read", f"Convert it to {formats}, or take it out."), path.open("rb") as file:
         if kind == "image":
-            Image.open(file)
-        elif not soundfile.info(file).frames:
+            open_image_file(file)
+        elif not decode_audio(file, max_seconds=0.1)[0].size:
             raise Error(f"The recording {path} is empty. Take it out.")

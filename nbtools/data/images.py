@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from nbtools.base.errors import Error, explain_errors
 from nbtools.data.inputs import as_array
@@ -21,7 +21,7 @@ def load_images(inputs: Any, name: str = "pixel_values") -> list[Image.Image]:
     sources = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
     if not sources:
         raise Error("The list of images is empty. Give at least one.")
-    return [_to_rgb(_open_image(source, name)) for source in sources]
+    return [to_rgb(_open_image(source, name)) for source in sources]
 
 
 def compute_image_features(inputs: Any, processor: Any, name: str) -> Mapping[str, Any]:
@@ -29,6 +29,21 @@ def compute_image_features(inputs: Any, processor: Any, name: str) -> Mapping[st
     images = load_images(inputs, name)
     with explain_errors("The images cannot be prepared", f"Run the processor yourself and pass {name}=."):
         return dict(processor(images=images, return_tensors="pt"))
+
+
+def open_image_file(file: BinaryIO) -> Image.Image:
+    """Open an image with Pillow, or as HEIC, which phones write. Raises the decoder's own errors."""
+    try:
+        return Image.open(file)
+    except UnidentifiedImageError:
+        import pillow_heif
+
+        file.seek(0)
+        if not pillow_heif.is_supported(file):
+            raise ValueError("It is damaged, or in no known image format") from None
+        # Not through its plugin, which would change what Pillow opens in the user's own code.
+        image: Image.Image = pillow_heif.open_heif(file).to_pillow()
+        return image
 
 
 def _open_image(source: Any, name: str) -> Image.Image:
@@ -39,9 +54,9 @@ def _open_image(source: Any, name: str) -> Image.Image:
             explain_errors(
                 f"{os.fspath(source)!r} cannot be read as an image", "This model takes images, or their paths."
             ),
-            Image.open(Path(source).expanduser()) as file,
+            Path(source).expanduser().open("rb") as file,
         ):
-            return ImageOps.exif_transpose(file)
+            return ImageOps.exif_transpose(open_image_file(file))
     pixels = as_array("The image", source)
     if pixels.ndim == 3 and pixels.shape[2] not in _CHANNELS:
         pixels = pixels.transpose(1, 2, 0)
@@ -69,7 +84,7 @@ def _to_uint8(pixels: np.ndarray, name: str) -> np.ndarray:
     return np.rint(pixels * (255 / white)).astype(np.uint8)
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image) -> Image.Image:
     """Rotate by the EXIF tag and composite on white. Merely dropping the alpha would leave dark text on black."""
     with explain_errors("The image cannot be decoded", "Check that its file is whole."):
         image = ImageOps.exif_transpose(image)

@@ -6,6 +6,7 @@ import transformers
 import nbtools as nb
 from nbtools.data.audio import load_recordings
 from nbtools.data.processors import compute_audio_features
+from tests.phone_files import recording
 
 pytestmark = pytest.mark.quick
 
@@ -71,3 +72,20 @@ def test_a_recording_that_the_extractor_would_cut_is_refused(kind, seconds):
     assert compute_audio_features(np.zeros(16_000 * seconds, np.float32), None, extractor)
     with pytest.raises(nb.Error, match=f"hears only {seconds}"):
         compute_audio_features(np.zeros(16_000 * (seconds + 1), np.float32), None, extractor)
+
+
+@pytest.mark.parametrize("name", ["memo.m4a", "memo.webm"])
+def test_a_phones_or_a_browsers_recording_is_read(name, tmp_path):
+    file = recording(tmp_path / name, 0.5 * np.sin(2 * np.pi * 440 * np.arange(48_000) / 48_000))
+    (samples,) = load_recordings(file, None, 16_000)
+    assert len(samples) == pytest.approx(16_000, rel=0.03)
+    assert np.abs(np.fft.rfft(samples[:16_000], 16_000)).argmax() == 440
+    assert samples.std() == pytest.approx(0.5 / np.sqrt(2), rel=0.05)
+
+
+def test_a_playlist_does_not_open_the_files_that_it_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recording(tmp_path / "private.m4a", np.zeros(4800))
+    (tmp_path / "list.m4a").write_text("ffconcat version 1.0\nfile private.m4a\n")
+    with pytest.raises(nb.Error, match="no known audio format"):
+        load_recordings("list.m4a", None, 16_000)

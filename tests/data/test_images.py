@@ -4,10 +4,11 @@ import torch
 from PIL import Image
 
 import nbtools as nb
-from nbtools.data.images import compute_image_features
+from nbtools.data.images import compute_image_features, load_images
 from nbtools.generation.configs import Configs
 from nbtools.models.common.tiny import build_byte_tokenizer
 from tests.models import exported
+from tests.phone_files import sideways_photo
 
 GREY = np.random.default_rng(0).integers(0, 256, (12, 20), np.uint8)
 RGB = np.stack([GREY] * 3, axis=-1)
@@ -84,3 +85,9 @@ def test_a_checkpoint_that_names_no_processor_class_still_takes_images(tmp_path)
     configs = Configs(export.next().result.assets)
     assert configs.processor(images=[Image.fromarray(RGB)], return_tensors="pt").pixel_values.shape == (1, 3, 16, 16)
     assert configs.tokenizer.eos_token == "</s>"
+
+
+def test_a_phones_heic_photo_is_read_upright(tmp_path):
+    (image,) = load_images(sideways_photo(tmp_path / "IMG_1.HEIC"))
+    assert image.size == (32, 64)
+    assert [np.argmax(image.getpixel((16, y))) for y in (8, 56)] == [0, 2]
