@@ -98,3 +98,20 @@ def test_files_are_named_by_their_paths(name, tmp_path, monkeypatch):
         assert f"{files[parity.exhibit.row]}, where the two sides differ most of 5" in words_in(parity.plot())
     else:
         assert_in_order(files, words_in(parity.plot()))
+
+
+@pytest.mark.parametrize("count", [1, 4, 40])
+def test_a_classifiers_plot_has_one_wide_scale_and_no_text_on_another(count):
+    parity = with_logits(["Text"] * count, np.random.default_rng(0).normal(size=(count, 9)).astype(np.float32))
+    long = [f"label {index}, " + "with a very long name, " * 5 for index in range(6)]
+    rankings = [replace(each, input="A long sentence. " * 20, labels=long) for each in parity.exhibit.rankings]
+    figure = replace(parity, exhibit=replace(parity.exhibit, rankings=rankings)).plot()
+    figure._repr_png_()
+    bars, _errors = sorted(figure.axes, key=lambda axes: -axes.bbox.y0)
+    assert figure.bbox.width <= 700
+    assert bars.bbox.width > 400
+    texts = [*bars.texts, *bars.get_yticklabels()]
+    boxes = [each.get_window_extent().padded(-1) for each in texts]
+    assert min(each.get_fontsize() for each in texts) >= 9
+    assert all(figure.bbox.contains(*box.p0) and figure.bbox.contains(*box.p1) for box in boxes)
+    assert all(box.count_overlaps(boxes) == 1 for box in boxes)

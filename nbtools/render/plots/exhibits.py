@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -30,7 +31,10 @@ if TYPE_CHECKING:
 _SIDES = ("PyTorch", "ONNX")
 _MAX_TRANSCRIPTS = 8
 _MAX_BARS = 16
-_MARGIN_INCHES = 1.4
+_FEW_INPUTS = 4
+_LABELS_OF_FEW = 3
+_INCHES_PER_PAIR = 0.32
+_MARGIN_INCHES = 1.1
 _MAX_CELLS = 10
 _MAX_SPECTROGRAMS = 2
 _DYNAMIC_RANGE_DB = 70
@@ -58,68 +62,77 @@ def draw_exhibit(figure: SubFigure, exhibit: Exhibit) -> None:
 @_draws("Transcripts")
 def _draw_transcripts(figure: SubFigure, exhibit: Transcripts) -> None:
     differs = [expected != actual for expected, actual in zip(exhibit.expected, exhibit.actual, strict=True)]
-    rows = _choose_rows(figure, differs, _MAX_TRANSCRIPTS, inches_per_row=1.2)
-    grid = figure.subplots(len(rows), 2, width_ratios=(2, 3), squeeze=False)
+    rows = _choose_rows(figure, differs, _MAX_TRANSCRIPTS, inches_per_row=1.3)
+    grid = figure.subplots(len(rows), 2, width_ratios=(1, 3), squeeze=False)
     for row, (picture, words) in zip(rows, grid, strict=True):
         if exhibit.inputs:
-            picture.set_title(format_path(exhibit.inputs[row], 44), fontsize=9, loc="left", **AS_TEXT)
+            picture.set_title(format_path(exhibit.inputs[row], 24), fontsize=9, loc="left", **AS_TEXT)
         if (source := exhibit.sources[row]).ndim == 1:
             picture.plot(np.arange(len(source)) / (exhibit.sampling_rate or 1), source, color=GREY, linewidth=0.4)
             picture.set(yticks=[], xlabel="seconds" if exhibit.sampling_rate else "samples")
         else:
             _show_pixels(picture, source)
         texts = exhibit.expected[row], exhibit.actual[row]
-        for side, text, height in zip(_SIDES, texts, (0.7, 0.3), strict=True):
+        for side, text, height in zip(_SIDES, texts, (0.8, 0.15), strict=True):
             colour = RED if text != texts[0] else "black"
-            lines = textwrap.fill(format_text(text, 128), 66) or "(nothing)"
+            lines = textwrap.fill(format_text(text, 128), 48) or "(nothing)"
             words.text(0.1, height, side, color=GREY, ha="right", va="center", fontsize=9)
-            words.text(0.12, height, lines, color=colour, va="center", family="monospace", fontsize=9.5, **AS_TEXT)
+            words.text(0.12, height, lines, color=colour, va="center", family="monospace", fontsize=9, **AS_TEXT)
         words.axis("off")
 
 
 @_draws("Labels")
 def _draw_labels(figure: SubFigure, exhibit: Labels) -> None:
+    """Draw each input's top labels under its name. All share one scale, and more inputs make the figure taller."""
     differences = [np.abs(np.subtract(each.expected, each.actual)).max() for each in exhibit.rankings]
-    shown = [exhibit.rankings[row] for row in _choose_rows(figure, differences, _MAX_BARS, inches_per_row=0.45)]
-    axes = _draw_paired_bars(
-        figure,
-        [each.input for each in shown],
-        [(each.expected[0], _bar_label(each, 0)) for each in shown],
-        [(each.actual[each.actual_top], _bar_label(each, each.actual_top)) for each in shown],
-    )
+    shown = [exhibit.rankings[row] for row in _choose_rows(figure, differences, _MAX_BARS, inches_per_row=0)]
+    count = _LABELS_OF_FEW if len(shown) <= _FEW_INPUTS else 1
+    axes, place, bars = figure.subplots(), 0.0, {}
+    for ranking in shown:
+        name = _short_name(ranking.input, 56)
+        axes.text(0.01, place + 0.1, name, fontsize=9, weight="bold", va="center", in_layout=False, **AS_TEXT)
+        for index in sorted({*range(min(count, len(ranking.labels))), ranking.actual_top}):
+            place += 1
+            bars[place] = _name_label(ranking, index), ranking.expected[index], ranking.actual[index]
+        place += 1
+    _draw_paired_bars(axes, bars, "{:.3f}")
     where = ", at the token that differs most" * any(each.tokens for each in shown)
-    axes.set(xlim=(0, 1.45), xticks=np.linspace(0, 1, 5), xlabel=f"probability of the top label{where}")
+    axes.set(xlim=(0, 1.12), ylim=(place - 0.3, -0.5), xticks=np.linspace(0, 1, 5), xlabel=f"probability{where}")
+    _grow_figure(figure, _INCHES_PER_PAIR * place)
 
 
-def _bar_label(ranking: Ranking, place: int) -> str:
-    return format_text(f"{ranking.token}/" * bool(ranking.tokens) + ranking.labels[place], 24)
+def _name_label(ranking: Ranking, index: int) -> str:
+    return format_text(f"{format_text(ranking.token, 12)}/" * bool(ranking.tokens) + ranking.labels[index], 26)
 
 
 @_draws("Scores")
 def _draw_scores(figure: SubFigure, exhibit: Scores) -> None:
     differences = np.abs(np.subtract(exhibit.expected, exhibit.actual)).tolist()
-    rows = _choose_rows(figure, differences, _MAX_BARS, inches_per_row=0.45)
-    sides = ([(side[row], f"{side[row]:.3g}") for row in rows] for side in (exhibit.expected, exhibit.actual))
-    _draw_paired_bars(figure, [exhibit.inputs[row] for row in rows], *sides).set(xlabel="score", xmargin=0.15)
+    rows, axes = _choose_rows(figure, differences, _MAX_BARS, _INCHES_PER_PAIR), figure.subplots()
+    bars = [(_short_name(exhibit.inputs[row], 34), exhibit.expected[row], exhibit.actual[row]) for row in rows]
+    _draw_paired_bars(axes, dict(enumerate(bars)), "{:.3g}")
+    axes.set(xlabel="score", xmargin=0.15)
 
 
-def _draw_paired_bars(figure: SubFigure, inputs: Sequence[str], *sides: Sequence[tuple[float, str]]) -> Axes:
-    """Draw two labelled bars for each input: one for PyTorch and one for the graph."""
-    axes, places = figure.subplots(), np.arange(len(inputs))
-    for side, bars, offset, colour in zip(_SIDES, sides, (-0.2, 0.2), (GREY, BLUE), strict=True):
-        lengths = np.nan_to_num([length for length, _ in bars], posinf=0, neginf=0)
-        drawn = axes.barh(places + offset, lengths, 0.4, color=colour, label=side)
-        axes.bar_label(drawn, [label for _, label in bars], padding=3, fontsize=8, **AS_TEXT)
-    axes.set_yticks(places, [_short_name(name, 44) for name in inputs], fontsize=9, **AS_TEXT)
+def _draw_paired_bars(axes: Axes, bars: Mapping[float, tuple[str, float, float]], number_format: str) -> None:
+    """Draw a name, PyTorch's bar and the graph's bar at each place, from the top down."""
+    names, *sides = zip(*bars.values(), strict=True)
+    places = np.array(list(bars))
+    for side, values, offset, colour in zip(_SIDES, sides, (-0.22, 0.22), (GREY, BLUE), strict=True):
+        drawn = axes.barh(places + offset, np.nan_to_num(values, posinf=0, neginf=0), 0.44, color=colour, label=side)
+        axes.bar_label(drawn, list(map(number_format.format, values)), padding=3, fontsize=9)
+    axes.set_yticks(places, names, fontsize=9, **AS_TEXT)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, fontsize=9, loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
-    return axes
 
 
 def _short_name(name: str, max_length: int) -> str:
-    """Shorten an input's name, keeping the start of a text or the end of a path."""
-    return format_path(name, max_length) if "/" in name and " " not in name else format_text(name, max_length)
+    """Shorten an input's name. A path keeps its end, and a text both ends, since two may differ only at one."""
+    if "/" in name and " " not in name:
+        return format_path(name, max_length)
+    shown, end = format_text(name, sys.maxsize), max_length // 3
+    return shown if len(shown) <= max_length else f"{shown[: max_length - end - 1]}…{shown[-end:]}"
 
 
 def _choose_rows(figure: SubFigure, differences: Sequence[float], max_rows: int, inches_per_row: float) -> list[int]:
@@ -129,13 +142,18 @@ def _choose_rows(figure: SubFigure, differences: Sequence[float], max_rows: int,
     )
     if len(rows) < len(differences):
         _add_caption(figure, f"The {len(rows)} of {len(differences)} inputs on which the two sides differ most")
-    whole = figure.figure
-    whole.set_figheight(max(whole.get_figheight(), _MARGIN_INCHES + inches_per_row * len(rows)))
+    _grow_figure(figure, inches_per_row * len(rows))
     return rows
 
 
+def _grow_figure(figure: SubFigure, inches: float) -> None:
+    """Make the whole figure tall enough for that many inches of content."""
+    whole = figure.figure
+    whole.set_figheight(max(whole.get_figheight(), _MARGIN_INCHES + inches))
+
+
 def _add_caption(figure: SubFigure, text: str) -> None:
-    figure.supxlabel(text, fontsize=9, color=GREY, **AS_TEXT)
+    figure.supxlabel(textwrap.fill(text, 100), fontsize=9, color=GREY, **AS_TEXT)
 
 
 def _caption_shown_input(figure: SubFigure, exhibit: Masks | Keypoints) -> None:
@@ -146,19 +164,20 @@ def _caption_shown_input(figure: SubFigure, exhibit: Masks | Keypoints) -> None:
 @_draws("Similarities")
 def _draw_similarities(figure: SubFigure, exhibit: Similarities) -> None:
     rows, columns = (
-        [_short_name(name, 34) for name in names[:_MAX_CELLS]] for names in (exhibit.rows, exhibit.columns)
+        [_short_name(name, 26) for name in names[:_MAX_CELLS]] for names in (exhibit.rows, exhibit.columns)
     )
     is_square = exhibit.rows == exhibit.columns
     low, high = exhibit.expected.min(), exhibit.expected.max()
-    for axes, side, values in _split_sides(figure, exhibit, sharey=True):
+    is_stacked, is_upright = len(columns) > _FEW_INPUTS, not is_square and sum(map(len, columns)) > 24
+    _grow_figure(figure, (1 + is_stacked) * (0.3 * len(rows) + 0.3) + 1.6 * is_upright)
+    for axes, side, values in _split_sides(figure, exhibit, is_stacked, sharex=True, sharey=True):
         shown = values[:_MAX_CELLS, :_MAX_CELLS]
         axes.imshow(shown, cmap="Blues", vmin=low, vmax=high + (high - low) * 0.7 + 1e-9, aspect="auto")
         for (row, column), value in np.ndenumerate(shown):
-            axes.text(column, row, f"{value:.3f}", ha="center", va="center", fontsize=9 if len(columns) < 8 else 7)
+            axes.text(column, row, f"{value:.3f}", ha="center", va="center", fontsize=9)
         axes.set_title(side, fontsize=10)
         names = [str(column) for column in range(len(columns))] if is_square else columns
-        angle = 90 if not is_square and sum(map(len, columns)) > 32 else 0
-        axes.set_xticks(range(len(columns)), names, fontsize=9, rotation=angle, **AS_TEXT)
+        axes.set_xticks(range(len(columns)), names, fontsize=9, rotation=90 * is_upright, **AS_TEXT)
         numbered = [f"{name}  {row}" for row, name in enumerate(rows)]
         axes.set_yticks(range(len(rows)), numbered if is_square else rows, fontsize=9, **AS_TEXT)
     count = max(exhibit.expected.shape)
@@ -204,9 +223,12 @@ def _draw_keypoints(figure: SubFigure, exhibit: Keypoints) -> None:
         axes.set_title(side, fontsize=10)
 
 
-def _split_sides(figure: SubFigure, exhibit: Any, sharey: bool = False) -> Iterator[tuple[Axes, str, np.ndarray]]:
+def _split_sides(
+    figure: SubFigure, exhibit: Any, is_stacked: bool = False, **shared: Any
+) -> Iterator[tuple[Axes, str, np.ndarray]]:
     """Split the figure in two, and yield the axes, name and values of PyTorch's side and of the graph's."""
-    return zip(figure.subplots(1, 2, sharey=sharey), _SIDES, (exhibit.expected, exhibit.actual), strict=True)
+    halves = figure.subplots(2, 1, **shared) if is_stacked else figure.subplots(1, 2, **shared)
+    return zip(halves, _SIDES, (exhibit.expected, exhibit.actual), strict=True)
 
 
 def _show_pixels(axes: Axes, pixels: np.ndarray) -> None:

@@ -25,13 +25,18 @@ from nbtools.render.plots.canvas import (
 from nbtools.render.plots.exhibits import draw_exhibit
 
 if TYPE_CHECKING:
-    from nbtools.parity.measurements import OutputGap, Trace
+    from nbtools.parity.measurements import Exhibit, OutputGap, Trace
     from nbtools.parity.result import Parity
 
-_WIDTH = 11
-_MAX_TOKENS = 56
-_LINE_LENGTH = 112
-_LINE_LENGTH_BESIDE_PICTURE = 84
+# At 100 dpi the figure is 700 px wide, so its text can still be read in a narrow notebook.
+_WIDTH = 7
+_TITLE_LENGTH = 84
+_INCHES_PER_TITLE_LINE = 0.18
+_ERROR_INCHES = 1.6
+_INCHES_PER_CHARACTER = 0.075
+_MAX_TOKENS = 40
+_LINE_LENGTH = 72
+_LINE_LENGTH_BESIDE_PICTURE = 48
 _MIN_ERROR = 1e-8
 _MIN_KL = 1e-14
 
@@ -40,27 +45,37 @@ def plot_parity(parity: Parity, row: int | None) -> Plot:
     """Plot a parity check. For generated text, `row` picks the sequence; by default it is the most informative."""
     if row is not None and (not isinstance(row, int) or not 0 <= row < len(parity.traces)):
         raise Error(f"There is no row {row!r}: this parity has {len(parity.traces)} sequences, counted from 0.")
-    figure = Plot(figsize=(_WIDTH, 6.4 if parity.traces else 4.8 if parity.exhibit else 3.6), layout="constrained")
-    title = textwrap.fill(" ".join(format_token(word, 40) for word in parity.verdict.split()), 135)
-    figure.suptitle(title, color=GREEN if parity.ok else RED, fontsize=10.5, **AS_TEXT)
+    figure = Plot(figsize=(_WIDTH, 6 if parity.traces else 3.4), layout="constrained")
+    title = textwrap.wrap(" ".join(format_token(word, 40) for word in parity.verdict.split()), _TITLE_LENGTH)
+    figure.suptitle("\n".join(title), color=GREEN if parity.ok else RED, fontsize=10, **AS_TEXT)
     if parity.traces:
         _draw_trace(figure, parity, parity.telling_row if row is None else row)
     elif parity.exhibit:
-        grid = figure.add_gridspec(1, 2, width_ratios=(3.4, 1))
-        left, right = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
-        draw_exhibit(left, parity.exhibit)
-        if parity.budget is None:
-            _draw_outputs(right.subplots(), parity.outputs, max_horizontal=1)
-        else:
-            _draw_budget(right.subplots(), {"mean": parity.exhibit.harm}, parity.budget, parity.exhibit.measure)
+        _draw_exhibit_above_errors(figure, parity, parity.exhibit)
     elif parity.budget is not None and parity.kl is not None:
         _draw_budget(figure.subplots(), {"logits": parity.kl}, parity.budget, "mean KL (nats)")
     elif parity.budget is not None:
         distances = {output.name: 1 - output.cosine for output in parity.outputs}
         _draw_budget(figure.subplots(), distances, parity.budget, "1 - cosine")
     else:
-        _draw_outputs(figure.subplots(), parity.outputs, max_horizontal=4)
+        _draw_outputs(figure.subplots(), parity.outputs)
+    figure.set_figheight(figure.get_figheight() + _INCHES_PER_TITLE_LINE * len(title))
     return figure
+
+
+def _draw_exhibit_above_errors(figure: Plot, parity: Parity, exhibit: Exhibit) -> None:
+    """Give the exhibit the whole width and the height that it asks for, and add the errors beneath it."""
+    grid = figure.add_gridspec(2, 1)
+    above, below = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1]).subplots()
+    draw_exhibit(above, exhibit)
+    if parity.budget is None:
+        _draw_outputs(below, parity.outputs)
+    else:
+        _draw_budget(below, {"mean": exhibit.harm}, parity.budget, exhibit.measure)
+    upright = max((len(each.get_text()) for each in below.get_xticklabels() if each.get_rotation()), default=0)
+    heights = figure.get_figheight(), _ERROR_INCHES + _INCHES_PER_CHARACTER * upright
+    grid.set_height_ratios(heights)
+    figure.set_figheight(sum(heights))
 
 
 def _draw_trace(figure: Plot, parity: Parity, row: int) -> None:
@@ -132,10 +147,17 @@ def _draw_budget(axes: Axes, errors: Mapping[str, float], budget: float, measure
         axes, positions, values, _mark_red([BLUE] * len(names), (values > budget) & may_be_red), floor, budget
     )
     axes.axhline(max(budget, floor), color=ORANGE, linestyle="--", label=f"budget {budget:g}")
-    labels = [format_text(name, 28) for name in names]
-    axes.set_xticks(positions, labels, rotation=90 * (sum(map(len, labels)) > _LINE_LENGTH), fontsize=9, **AS_TEXT)
+    _label_bars(axes, [format_text(name, 28) for name in names])
     axes.set_ylabel(measure)
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), frameon=False, fontsize=9)
+
+
+def _label_bars(axes: Axes, labels: Sequence[str]) -> None:
+    """Name each bar, upright if the names would overlap. A single bar does not fill the width."""
+    is_upright = len(labels) * max(map(len, labels)) > _LINE_LENGTH
+    axes.set_xticks(range(len(labels)), labels, rotation=90 * is_upright, fontsize=9, **AS_TEXT)
+    if len(labels) == 1:
+        axes.set_xlim(-2, 2)
 
 
 def _choose_positions(trace: Trace) -> np.ndarray:
@@ -153,7 +175,7 @@ def _draw_texts(axes: Axes, trace: Trace) -> None:
         [format_token(text[index]) if index < len(text) else "" for text in (trace.expected_text, trace.actual_text)]
         for index in range(count)
     ]
-    start = max(0, divergence.index - 8) if divergence and divergence.index > 12 else 0
+    start = max(0, divergence.index - 4) if divergence and divergence.index > 8 else 0
     x, line = 0, 0
     line_length = _LINE_LENGTH if trace.picture is None else _LINE_LENGTH_BESIDE_PICTURE
     for index in range(start, count):
@@ -173,7 +195,7 @@ def _draw_texts(axes: Axes, trace: Trace) -> None:
     caption = f"Without teacher forcing, both generate the same {count} tokens"
     if divergence:
         caption = (
-            f"Without teacher forcing, they diverge at new token {divergence.index + 1}; "
+            f"Without teacher forcing, they diverge at new token {divergence.index + 1};\n"
             f"the margin between the top two candidates was {divergence.margin:.2g}"
         )
     axes.set_title(caption, loc="left", fontsize=10)
@@ -181,18 +203,13 @@ def _draw_texts(axes: Axes, trace: Trace) -> None:
     axes.axis("off")
 
 
-def _draw_outputs(axes: Axes, outputs: Sequence[OutputGap], max_horizontal: int) -> None:
-    """Draw each output's error against its tolerance. With more than `max_horizontal` names, rotate them."""
+def _draw_outputs(axes: Axes, outputs: Sequence[OutputGap]) -> None:
+    """Draw each output's error against its tolerance."""
     shown = sorted(outputs, key=lambda output: -output.error / (output.allowed or 1))[:_MAX_TOKENS]
     positions, allowed = np.arange(len(shown)), np.array([output.allowed for output in shown])
     colours = [BLUE if output.error <= output.allowed else RED for output in shown]
     draw_log_bars(axes, positions, np.array([output.error for output in shown]), colours, _MIN_ERROR, allowed.max())
     axes.hlines(allowed, positions - 0.45, positions + 0.45, ORANGE, "dashed", label="tolerance")
-    axes.set_xticks(
-        positions,
-        [format_token(output.name, 28) for output in shown],
-        rotation=90 * (len(shown) > max_horizontal),
-        **AS_TEXT,
-    )
+    _label_bars(axes, [format_token(output.name, 28) for output in shown])
     axes.set_ylabel("largest error")
-    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False, fontsize=8)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), frameon=False, fontsize=9)
