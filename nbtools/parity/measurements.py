@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +30,15 @@ class TextDivergence:
     """How far PyTorch's choice led the graph's, by PyTorch's scores."""
 
 
+class Candidate(NamedTuple):
+    """A token that one side ranks high at some position, by its logits before any logits processor."""
+
+    token: str
+    token_id: int
+    logit: float
+    probability: float
+
+
 @dataclass(frozen=True, eq=False)
 class Trace:
     """The teacher-forced comparison of one sequence. Each array entry is about the logits after that token."""
@@ -50,6 +61,15 @@ class Trace:
     reached_limit: bool = False
     picture: np.ndarray | None = None
     """The prompt's last image as the model saw it, or the spectrogram of its recording."""
+    expected_candidates: Sequence[Sequence[Candidate]] = ()
+    actual_candidates: Sequence[Sequence[Candidate]] = ()
+    """For each entry, the top candidates of each side for the next token, best first."""
+
+    @property
+    def telling_position(self) -> int:
+        """The entry to look at first: the first that ranks another new token first, or else the end of the prompt."""
+        first = max(0, self.prompt_length - 1)
+        return first + int(np.argmin(self.agrees[first:]))
 
 
 @dataclass(frozen=True, eq=False)

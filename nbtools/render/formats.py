@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from html import escape
 from unicodedata import combining, east_asian_width
 
-from nbtools.render.page import Audio, Block, Code, Collapsible, Page, Picture, Table, Text, describe, printable
+from nbtools.render.page import Audio, Block, Cell, Code, Collapsible, Page, Picture, Table, Text, describe, printable
 
 # Keep MathJax (versions 3 and 2) from typesetting the text between two `$` as a formula.
 _CLASSES = "nbtools-page mathjax_ignore tex2jax_ignore"
@@ -49,10 +49,14 @@ def _render_text(block: Block) -> str:
 
 
 def _render_text_table(table: Table) -> str:
-    rows = [table.header, *table.rows] if any(table.header) else table.rows
-    rows = [[printable(cell).replace("\n", "\\n").replace("\t", "\\t") for cell in row] for row in rows]
+    cells = [table.header, *table.rows] if any(table.header) else table.rows
+    rows = [[_render_text_cell(cell) for cell in row] for row in cells]
     widths = [max(map(_display_width, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(_pad_cell, row, widths)).rstrip() for row in rows)
+
+
+def _render_text_cell(cell: Cell) -> str:
+    return printable(cell).replace("\n", "\\n").replace("\t", "\\t") if isinstance(cell, str) else ""
 
 
 def _pad_cell(cell: str, width: int) -> str:
@@ -99,6 +103,7 @@ def _render_html_blocks(blocks: Sequence[Block]) -> str:
     return "".join(map(_render_html, blocks))
 
 
-def _render_html_row(tag: str, cells: Sequence[str]) -> str:
-    inner = "".join(f'<{tag} style="{_CELL}">{escape(cell)}</{tag}>' for cell in cells)
+def _render_html_row(tag: str, cells: Sequence[Cell]) -> str:
+    contents = (escape(cell) if isinstance(cell, str) else _render_html(cell) for cell in cells)
+    inner = "".join(f'<{tag} style="{_CELL}">{each}</{tag}>' for each in contents)
     return f'<tr style="background:none">{inner}</tr>'

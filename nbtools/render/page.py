@@ -32,20 +32,23 @@ class Code:
 
 
 @dataclass(frozen=True)
-class Table:
-    """Rows of text. A header whose cells are all empty is left out."""
-
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-
-
-@dataclass(frozen=True)
 class Picture:
     """An image. It shows only in HTML."""
 
     data: bytes
     mime_type: str
     description: str
+
+
+Cell = str | Picture
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of cells. A header whose cells are all empty is left out."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ from nbtools.session.view_editor import SessionEditor
 from nbtools.session.workspace import Workspace
 from nbtools.surgery.definition import Definition, Surgery, read_recipe
 from nbtools.targets import get_target
+from nbtools.tasks.prediction import Prediction
 from nbtools.tasks.task import Task
 
 _NO_STEPS = Recipe(())
@@ -342,6 +343,20 @@ class Session(Displayable):
             The outputs as NumPy arrays, by name.
         """
         return self.task.run(self._workspace.engines.get(self.bundle), inputs)
+
+    def predict(self, inputs: Any = None, **kwargs: Any) -> Prediction:
+        """Run a model of one pass, such as a classifier, and read its outputs as an answer for each input.
+
+        Args:
+            inputs: A text, an image or a recording, a list of them, or a dict of arrays. By default, built-in samples,
+                or dummy inputs for a plain file.
+            **kwargs: The model's own inputs. `text_pair=` has the second text of each pair, such as a question's
+                context, and `text=` the texts that images are matched with.
+
+        Returns:
+            A `Prediction` with `.answers`, and with `.outputs` as `run` returns them.
+        """
+        return self.task.predict(self._workspace.engines.get(self.bundle), inputs, kwargs)
 
     @property
     def inspector(self) -> Inspector:

@@ -14,7 +14,7 @@ import numpy as np
 from nbtools.base.errors import Error
 from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
-from nbtools.bundle.specs import FixedShapes, ModelSpec
+from nbtools.bundle.specs import FixedShapes, InputSpec, ModelSpec
 from nbtools.data.batches import add_batch_axis
 from nbtools.data.dummy_inputs import draw_dummy_inputs
 from nbtools.data.samples import RANKING_TEXTS
@@ -29,10 +29,12 @@ from nbtools.runtime.engine import Engine, EngineCache, restore_names
 from nbtools.runtime.forward_pass import batch_axes, check_fixed_sizes, masked_axes, measure_axes
 from nbtools.runtime.padding_check import check_padding, is_padding_exact, run_forward_pass
 from nbtools.runtime.runner import RuntimeOptions
+from nbtools.tasks.accepted_inputs import LABELS, AcceptedInputs, InputKind, SecondText, TensorInput, has_processor
 from nbtools.tasks.calibration import WINDOW, Example, has_kind, split_padded_batch, split_text
 from nbtools.tasks.exported import ExportedTask
 from nbtools.tasks.inspection import InspectedCall, describe_inputs
-from nbtools.tasks.task import InputKind, Keywords, ParityContext, Work, Workload, describe_passes
+from nbtools.tasks.prediction import Prediction
+from nbtools.tasks.task import Keywords, ParityContext, Work, Workload, describe_passes
 
 if TYPE_CHECKING:
     from nbtools.conversion.family import Family
@@ -41,6 +43,18 @@ if TYPE_CHECKING:
     from nbtools.generation.result import Generation
     from nbtools.parity.forward.case import ForwardCase
 
+_MAIN_INPUTS: dict[str, InputKind] = {
+    "input_ids": "text",
+    "pixel_values": "image",
+    "input_values": "audio",
+    "input_features": "audio",
+}
+# What the texts are called and what goes with them, for the heads that read pairs.
+_TEXT_FORMS: dict[str, tuple[str, SecondText | None]] = {
+    "question-answering": ("Questions", SecondText("text_pair", "Context", is_per_line=False)),
+    "text-classification": ("Texts", SecondText("text_pair", "Second of each pair", is_required=False)),
+}
+
 
 class ForwardTask(ExportedTask):
     """A model that is run once for each input, and compared in its own task's metric."""
@@ -48,9 +62,42 @@ class ForwardTask(ExportedTask):
     is_single_pass = True
 
     @property
-    def input_kind(self) -> InputKind:
-        names = self.start.forward_spec.inputs
-        return "text" if "input_ids" in names else "image" if "pixel_values" in names else "audio"
+    def input_kind(self) -> InputKind | None:
+        return next((kind for name, kind in _MAIN_INPUTS.items() if name in self.start.forward_spec.inputs), None)
+
+    def describe_accepted_inputs(self, bundle: Bundle) -> AcceptedInputs:
+        """A model is asked for tensors unless its processor can make all that it needs."""
+        inputs, assets = self._caller_inputs, self.start.assets
+        # A number for each row, such as the index of an expert, is filled in by the family's test case.
+        needed = {
+            name for name, each in inputs.items() if each.default is None and each.kind != "mask" and each.shape[1:]
+        }
+        if _list_tower_inputs(self.start):
+            needed &= {"input_ids"}
+        kinds = {_MAIN_INPUTS.get(name) for name in needed}
+        is_video = "pixel_values" in needed and len(inputs["pixel_values"].shape) != 4
+        if not is_video and all(kind and has_processor(assets, kind) for kind in kinds):
+            if kinds == {"text"}:
+                label, second_text = _TEXT_FORMS.get(str(self.start.origin.task), ("Texts", None))
+                return AcceptedInputs("text", label, second_text=second_text)
+            if kinds == {"text", "image"}:
+                return AcceptedInputs("image", LABELS["image"], second_text=SecondText("text", "Texts to match"))
+            if len(kinds) == 1 and (kind := kinds.pop()):
+                return AcceptedInputs(kind, LABELS[kind])
+        return AcceptedInputs(tensors=self._list_tensor_inputs(bundle))
+
+    def _list_tensor_inputs(self, bundle: Bundle) -> list[TensorInput]:
+        renames = _map_renames(bundle)
+        return [
+            TensorInput.of(renames.get(name, name), each.dtype, each.shape, each.default is not None)
+            for name, each in self._caller_inputs.items()
+        ]
+
+    @property
+    def _caller_inputs(self) -> dict[str, InputSpec]:
+        """The inputs that do not come from an earlier graph."""
+        made = {value.name for model in self.start.values() for value in model.graph.outputs}
+        return {name: each for name, each in self.start.forward_spec.inputs.items() if name not in made}
 
     @property
     def _processor_class(self) -> str | None:
@@ -66,12 +113,24 @@ class ForwardTask(ExportedTask):
 
     def _run(self, engine: Engine, inputs: Keywords) -> dict[str, Any]:
         """Outputs come under their new names."""
-        renames = {old: new for model in engine.bundle.values() for new, old in original_names(model).items()}
+        renames = _map_renames(engine.bundle)
         outputs = self._run_graphs(engine.with_original_names(), inputs)
         return {renames.get(name, name): array for name, array in outputs.items()}
 
     def _run_graphs(self, engine: Engine, inputs: Keywords) -> dict[str, Any]:
         return run_forward_pass(engine, inputs)
+
+    def predict(self, engine: Engine, inputs: Any, keywords: Keywords) -> Prediction:
+        if not self.is_single_pass:
+            return super().predict(engine, inputs, keywords)
+        preload("nbtools.tasks.answers")
+        from nbtools.tasks.answers import read_prediction
+
+        bundle, renames = engine.bundle, _map_renames(engine.bundle)
+        inputs = self._to_model_keywords(bundle, inputs) if isinstance(inputs, dict) else inputs
+        test_case = self._build_case(bundle, inputs, self._to_model_keywords(bundle, keywords), _refuse_pytorch)
+        prediction = read_prediction(test_case, test_case.actual(engine))
+        return replace(prediction, outputs={renames.get(name, name): each for name, each in prediction.outputs.items()})
 
     def generate(self, engines: EngineCache, bundle: Bundle, inputs: Any, keywords: Keywords) -> Generation:
         self._refuse_to_generate()
@@ -81,7 +140,7 @@ class ForwardTask(ExportedTask):
 
     def _refuse_to_generate(self) -> NoReturn:
         model = self.start.origin.model_class
-        raise Error(f"{model} generates nothing. Use run() on what s.processor makes of your inputs.")
+        raise Error(f"{model} generates nothing. Use predict(), or run() on what s.processor makes of your inputs.")
 
     def verify(self, export: TracedExport) -> tuple[Verification, Bundle]:
         from nbtools.conversion.verification.forward import verify_forward
@@ -248,6 +307,11 @@ class ForwardTask(ExportedTask):
             if not paddable[axis]:
                 notes.append(f"{reason} So run takes a {axis} of exactly {sizes[axis]}, and refuses any other.")
         return replace(spec, fixed=replace(fixed, paddable=paddable)), notes
+
+
+def _map_renames(bundle: Bundle) -> dict[str, str]:
+    """Map the exported name of each renamed input and output to its new one."""
+    return {old: new for model in bundle.values() for new, old in original_names(model).items()}
 
 
 def _refuse_pytorch() -> NoReturn:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -22,9 +23,10 @@ from nbtools.runtime.decoder import Decoder, EncoderState
 from nbtools.runtime.engine import Engine
 from nbtools.runtime.media import encode_media
 from nbtools.runtime.text_pass import run_text_pass
+from nbtools.tasks.accepted_inputs import AcceptedInputs, MediaKind, TensorInput, has_processor
 from nbtools.tasks.calibration import Example, has_kind, split_text
 from nbtools.tasks.causal_lm import CausalLMTask
-from nbtools.tasks.task import InputKind, Keywords
+from nbtools.tasks.task import Keywords
 
 if TYPE_CHECKING:
     from nbtools.generation.multimodal import MultimodalGenerator
@@ -34,8 +36,19 @@ class MultimodalTask(CausalLMTask):
     """A causal language model that also reads images or audio."""
 
     @property
-    def media_kind(self) -> InputKind:
+    def media_kind(self) -> MediaKind:
         return self._media.kind
+
+    def describe_accepted_inputs(self, bundle: Bundle) -> AcceptedInputs:
+        accepted = super().describe_accepted_inputs(bundle)
+        reads_media = accepted.kind and has_processor(self.start.assets, self.media_kind)
+        return replace(accepted, media_kind=self.media_kind if reads_media else None)
+
+    def _list_tensor_inputs(self, bundle: Bundle) -> list[TensorInput]:
+        media = self._media
+        others = [TensorInput(name, "from the processor", True) for name in media.input_names[1:]]
+        values = TensorInput.of(media.values, "float32", media.describe_shape(), True)
+        return [*super()._list_tensor_inputs(bundle), values, *others]
 
     @property
     def _media(self) -> MediaSpec:

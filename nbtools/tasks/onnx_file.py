@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
+import onnx_ir as ir
 
 from nbtools.base.arguments import validate_max_kl
 from nbtools.base.errors import Error
@@ -18,13 +19,16 @@ from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
 from nbtools.data.batches import add_batch_axis, list_input_shapes, validate_shapes
 from nbtools.data.dummy_inputs import collect_arrays, make_dummy_feeds
+from nbtools.data.metrics import softmax
 from nbtools.data.text import is_text
 from nbtools.evaluation.evaluator import Evaluator
 from nbtools.evaluation.files import FileEvaluator
 from nbtools.evaluation.job import EvaluatedModel, Job
 from nbtools.graph.analysis.embedding_tables import find_table_sizes
 from nbtools.graph.analysis.precision import differs_in_precision, has_reduced_precision
+from nbtools.graph.io.protos import get_map_dtypes
 from nbtools.graph.provenance import EXTRACTED
+from nbtools.graph.values import dims_of, name_of, required_inputs
 from nbtools.parity import files
 from nbtools.parity.checker import ParityChecker, Samples
 from nbtools.parity.edited_files import FileCases, cut_like, list_original_names
@@ -34,8 +38,10 @@ from nbtools.parity.sensitivity.evaluation_set import EvaluationSet, FilePass
 from nbtools.runtime.engine import Engine, EngineCache
 from nbtools.runtime.feeds import build_feeds, run_graph
 from nbtools.tasks import cut_model
+from nbtools.tasks.accepted_inputs import TensorInput
 from nbtools.tasks.calibration import Example
 from nbtools.tasks.inspection import InspectedCall, build_reference_call, describe_inputs
+from nbtools.tasks.prediction import Answer, Prediction, rank_scores
 from nbtools.tasks.task import Keywords, ParityContext, Task, Work, Workload, describe_passes
 
 
@@ -44,6 +50,22 @@ class OnnxFileTask(Task):
 
     def _run(self, engine: Engine, inputs: Keywords) -> dict[str, Any]:
         return run_graph(engine, inputs)
+
+    def _list_tensor_inputs(self, bundle: Bundle) -> list[TensorInput]:
+        """Each is optional, since a dummy value stands in for it."""
+        return [_describe_tensor(value) for model in bundle.values() for value in required_inputs(model.graph)]
+
+    def predict(self, engine: Engine, inputs: Any, keywords: Keywords) -> Prediction:
+        """Only an output that is called `logits`, with a row for each input, is read as an answer."""
+        given = collect_arrays(inputs, keywords)
+        feeds = _complete_feeds(engine.bundle, given)
+        dummies = {name: each for name, each in feeds.items() if name not in given}
+        outputs, answers = _run_with_dummies(engine, feeds, dummies), []
+        if isinstance(logits := outputs.get("logits"), np.ndarray) and logits.ndim == 2 and logits.shape[1] > 1:
+            for row, probabilities in enumerate(softmax(logits)):
+                scores = [(f"class {index}", score) for index, score in rank_scores(probabilities)]
+                answers.append(Answer(f"row {row}", scores=scores))
+        return Prediction(outputs, answers, note=describe_inputs(None, dummies, "Dummy inputs") * bool(dummies))
 
     def generate(self, engines: EngineCache, bundle: Bundle, inputs: Any, keywords: Keywords) -> NoReturn:
         _refuse_to_generate(bundle)
@@ -236,6 +258,16 @@ class OnnxFileTask(Task):
             _run_part(engine, part, make_dummy_feeds(model.graph, {}))
 
 
+def _describe_tensor(value: ir.Value) -> TensorInput:
+    if isinstance(value.type, ir.TensorType):
+        dtype = "string" if value.dtype == ir.DataType.STRING else value.type.dtype.numpy().name
+        return TensorInput.of(name_of(value), dtype, dims_of(value), is_optional=True)
+    kind = (
+        "a dict" if get_map_dtypes(value.type) else "a list" if isinstance(value.type, ir.SequenceType) else "an array"
+    )
+    return TensorInput(name_of(value), kind, is_optional=True)
+
+
 def _require_finite(name: str, array: np.ndarray) -> None:
     if array.dtype.kind == "f" and (np.isnan(array).any() or ("mask" not in name and np.isinf(array).any())):
         raise Error(f"{name} holds NaN or infinity. Leave that example out.")
@@ -257,13 +289,13 @@ def _as_plain_graph(reference: Bundle) -> Bundle:
     return Bundle(dict(reference))
 
 
-def _run_with_dummies(engine: Engine, feeds: Keywords, dummies: Keywords) -> object:
+def _run_with_dummies(engine: Engine, feeds: Keywords, dummies: Keywords) -> dict[str, Any]:
     try:
         return run_graph(engine, feeds)
     except Error as error:
         if not dummies:
             raise
-        raise Error(f"{error} The values of {', '.join(dummies)} are dummies; pass real ones to inspect().") from error
+        raise Error(f"{error} The values of {', '.join(dummies)} are dummies; pass real ones.") from error
 
 
 def _run_part(engine: Engine, part: str, feeds: Keywords) -> None:

@@ -9,14 +9,16 @@ import numpy as np
 
 from nbtools.base.imports import preload
 from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.roles import Role
 from nbtools.bundle.specs import EncoderInputSpec, TextSpec
 from nbtools.data.dummy_inputs import draw_encoder_input
 from nbtools.evaluation.evaluator import Evaluator
 from nbtools.evaluation.job import EvaluatedModel, Job
+from nbtools.graph.values import dims_of
 from nbtools.runtime.decoder import EncoderState, encode
 from nbtools.runtime.engine import Engine
+from nbtools.tasks.accepted_inputs import InputKind, TensorInput
 from nbtools.tasks.calibration import Example, split_text
-from nbtools.tasks.task import InputKind
 from nbtools.tasks.text_generation import DUMMY_LENGTH, TextGenerationTask
 
 if TYPE_CHECKING:
@@ -37,6 +39,13 @@ class Seq2SeqTask(TextGenerationTask):
         spec = self.start.text_spec.encoder_input
         assert spec is not None
         return spec
+
+    def _list_tensor_inputs(self, bundle: Bundle) -> list[TensorInput]:
+        spec, part = self._encoder_input, self.start.inside.part_with(Role.ENCODER_INPUT)
+        names = self.start.inside.named(part, Role.ENCODER_INPUT)
+        shape = next(dims_of(value) or [] for value in self.start.inside[part].graph.inputs if value.name in names)
+        mask = [TensorInput.of("attention_mask", "int64", shape[:2], True)] * spec.is_masked
+        return [TensorInput.of(spec.name, "int64" if spec.kind == "text" else "float32", shape), *mask]
 
     def create_generator(self, spec: TextSpec) -> Generator:
         preload("nbtools.generation.seq2seq")

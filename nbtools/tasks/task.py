@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -29,8 +29,10 @@ from nbtools.parity.sensitivity.evaluation_set import EvaluationSet, HeldOutChec
 from nbtools.runtime.calibration import CalibrationSet
 from nbtools.runtime.engine import Engine, EngineCache, restore_names
 from nbtools.runtime.runner import RuntimeOptions
+from nbtools.tasks.accepted_inputs import LABELS, AcceptedInputs, InputKind, MediaKind, TensorInput, has_processor
 from nbtools.tasks.calibration import Example, build_calibration_set, prepare_examples
 from nbtools.tasks.inspection import InspectedCall
+from nbtools.tasks.prediction import Prediction
 
 if TYPE_CHECKING:
     from nbtools.conversion.family import Family
@@ -38,9 +40,9 @@ if TYPE_CHECKING:
     from nbtools.conversion.verification.verifier import TracedExport
     from nbtools.generation.configs import Configs
     from nbtools.generation.result import Generation, Generations
+    from nbtools.generation.streaming import TextBuffer
 
 Keywords = Mapping[str, Any]
-InputKind = Literal["text", "audio", "image"]
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ class Task(ABC):
         return None
 
     @property
-    def media_kind(self) -> InputKind | None:
+    def media_kind(self) -> MediaKind | None:
         """What a prompt may hold beside its text."""
         return None
 
@@ -116,6 +118,16 @@ class Task(ABC):
     def speaker_embedding_size(self) -> int:
         """The length of the voice's embedding, for a model that needs one."""
         return 0
+
+    def describe_accepted_inputs(self, bundle: Bundle) -> AcceptedInputs:
+        """Say what a front end should ask for. This is quick, and imports neither torch nor transformers."""
+        if (kind := self.input_kind) and has_processor(self.start.assets, kind):
+            return AcceptedInputs(kind, LABELS[kind])
+        return AcceptedInputs(tensors=self._list_tensor_inputs(bundle))
+
+    @abstractmethod
+    def _list_tensor_inputs(self, bundle: Bundle) -> list[TensorInput]:
+        """List the keywords under which `generate`, or else `run`, takes arrays."""
 
     @cached_property
     def configs(self) -> Configs:
@@ -135,6 +147,18 @@ class Task(ABC):
 
     @abstractmethod
     def _run(self, engine: Engine, inputs: Keywords) -> dict[str, Any]: ...
+
+    def predict(self, engine: Engine, inputs: Any, keywords: Keywords) -> Prediction:
+        """Prepare `inputs` as parity does, run one pass, and read its outputs as answers."""
+        raise Error("This model generates its answer step by step. Use generate(), or run() for one pass on tensors.")
+
+    def choose_answer_length(self, bundle: Bundle, chat: Sequence[Keywords]) -> int:
+        """For a chat model: a token limit that lets the next answer end, as far as the model has room for it."""
+        raise NotImplementedError
+
+    def create_streamer(self, bundle: Bundle) -> TextBuffer | None:
+        """For a chat model: a streamer for `generate`, or `None` if its search gives the tokens only at the end."""
+        return None
 
     @abstractmethod
     def generate(self, engines: EngineCache, bundle: Bundle, inputs: Any, keywords: Keywords) -> Generation:

@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.specs import InputSpec
 from nbtools.evaluation.evaluator import Evaluator
 from nbtools.evaluation.job import EvaluatedModel, Job
 from nbtools.runtime.calibration import Run
 from nbtools.runtime.engine import Engine, EngineCache
+from nbtools.tasks.accepted_inputs import AcceptedInputs
 from nbtools.tasks.calibration import Example
 from nbtools.tasks.forward import ForwardTask
-from nbtools.tasks.task import Keywords, Work
+from nbtools.tasks.task import Keywords, Task, Work
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -30,6 +32,14 @@ class TextToAudioTask(ForwardTask):
     can_generate = True
     has_encoder = True
     is_single_pass = False
+
+    def describe_accepted_inputs(self, bundle: Bundle) -> AcceptedInputs:
+        """`generate` makes the decoder's inputs itself, so it needs only a text."""
+        return Task.describe_accepted_inputs(self, bundle)
+
+    @property
+    def _caller_inputs(self) -> dict[str, InputSpec]:
+        return {name: self.start.forward_spec.inputs[name] for name in ("input_ids", "attention_mask")}
 
     def _run_graphs(self, engine: Engine, inputs: Keywords) -> dict[str, Any]:
         self._refuse_unknown_family()

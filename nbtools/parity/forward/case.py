@@ -50,6 +50,8 @@ class ForwardCase:
 
     keeps_none = False
     """Whether to keep keywords that are `None`, because that means something other than leaving them out."""
+    pairs: Sequence[tuple[str, str]] = ()
+    """The two texts of each row, if the user passed pairs."""
 
     def __init__(
         self,

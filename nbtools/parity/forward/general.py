@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from nbtools.base.errors import Error
+from nbtools.base.errors import Error, explain_errors
 from nbtools.base.wording import format_count
 from nbtools.data.inputs import Arrays
 from nbtools.data.metrics import cosine_distance, kl_divergence, softmax
@@ -67,6 +69,27 @@ class Scores(Exhibit):
 class GeneralCase(ForwardCase):
     """The default test case, which infers from the outputs how to show them."""
 
+    def passes(self, inputs: Any, given: dict[str, Any]) -> Sequence[Mapping[str, Any]]:
+        """`text_pair=` has the second text of each pair, and `text=` the texts that go with images."""
+        if inputs is not None and "text_pair" in given and "input_ids" in self.spec.inputs:
+            self.pairs = _pair_texts(inputs, given.pop("text_pair"))
+            prepared = self._tokenize(*map(list, zip(*self.pairs, strict=True)))
+        elif inputs is not None and "text" in given and {"input_ids", "pixel_values"} <= self.spec.inputs.keys():
+            prepared = {**self._tokenize(given.pop("text")), **self.prepare_images(inputs)}
+        else:
+            return super().passes(inputs, given)
+        return [{**{name: each for name, each in prepared.items() if name in self.spec.inputs}, **given}]
+
+    def _tokenize(self, *texts: Any) -> dict[str, Any]:
+        """Call the tokenizer itself, which gives a pair its token types."""
+        if (tokenizer := self.configs.tokenizer) is None:
+            raise Error("This model came with no tokenizer. Pass input_ids=.")
+        # A model that was trained with no attention mask, as SigLIP, always saw its texts padded to the full length.
+        padding = "longest" if "attention_mask" in tokenizer.model_input_names else "max_length"
+        with explain_errors("The texts cannot be tokenized", "Pass plain texts, or one pair at a time."):
+            padding = padding if tokenizer.pad_token else "do_not_pad"
+            return dict(tokenizer(*texts, padding=padding, padding_side="right", return_tensors="np", verbose=False))
+
     def exhibit(self, expected: Arrays, actual: Arrays) -> Exhibit:
         logits = None if "embeddings" in expected else expected.get("logits")
         if logits is not None and logits.ndim in (2, 3) and logits.shape[-1] > 1:
@@ -94,7 +117,7 @@ class GeneralCase(ForwardCase):
         kls = []
         agreeing = 0
         for row, name in enumerate(name_inputs(self, len(expected))):
-            positions, tokens = self._list_tokens(row, expected.shape[:2]) if is_per_token else (np.array([0]), [""])
+            positions, tokens = self.list_tokens(row, expected.shape[:2]) if is_per_token else (np.array([0]), [""])
             theirs, ours = (np.atleast_2d(each[row])[positions] for each in (expected, actual))
             kls.append(kl_divergence(theirs, ours))
             agreeing += int((theirs.argmax(-1) == ours.argmax(-1)).sum())
@@ -109,7 +132,7 @@ class GeneralCase(ForwardCase):
             rankings=rankings,
         )
 
-    def _list_tokens(self, row: int, shape: tuple[int, ...]) -> tuple[np.ndarray, list[str]]:
+    def list_tokens(self, row: int, shape: tuple[int, ...]) -> tuple[np.ndarray, list[str]]:
         """Return the positions of a row that are not padding, and the token or frame number at each."""
         mask, ids = (self.feeds[0].get(name) for name in ("attention_mask", "input_ids"))
         positions = np.flatnonzero(mask[row]) if mask is not None and mask.shape == shape else np.arange(shape[1])
@@ -138,3 +161,14 @@ class GeneralCase(ForwardCase):
             is_vocabulary = tokenizer is not None and len(tokenizer) <= count
             names = {index: tokenizer.decode([index]) for index in indices} if is_vocabulary else {}
         return [str(names.get(index, index)) for index in indices]
+
+
+def _pair_texts(first: Any, second: Any) -> list[tuple[str, str]]:
+    """Pair two lists of texts. A single text goes with each of the others."""
+    sides = [list(each) if isinstance(each, list | tuple) else [each] for each in (first, second)]
+    if not all(side and all(isinstance(text, str) and text.strip() for text in side) for side in sides):
+        raise Error("Each side of a pair is a text that is not empty, or a list of them. Fill in both.")
+    count = max(map(len, sides))
+    if any(len(side) not in (1, count) for side in sides):
+        raise Error(f"{len(sides[0])} texts cannot be paired with {len(sides[1])}. Give as many of each, or just one.")
+    return list(zip(*(side * (count // len(side)) for side in sides), strict=True))

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from nbtools.data.text import is_batch
 
@@ -16,6 +19,8 @@ _NOUNS = {"pixel_values": "image", "input_values": "recording", "input_features"
 
 def name_inputs(test_case: ForwardCase, rows: int, noun: str | None = None) -> list[str]:
     """Label each row with the user's own text or path, else with its decoded tokens, else with `noun` and a number."""
+    if test_case.pairs:
+        return [" | ".join(pair) for pair in test_case.pairs]
     tokenizer = test_case.configs.tokenizer
     first = test_case.feeds[0]
     if noun is None and tokenizer is not None and _has_token_rows(first, rows):
@@ -26,9 +31,18 @@ def name_inputs(test_case: ForwardCase, rows: int, noun: str | None = None) -> l
     given = list(test_case.inputs) if is_batch(test_case.inputs) else [test_case.inputs]
     if len(given) != rows:
         return list(fallbacks)
+    names = name_files(given)
+    return [name if isinstance(name, str) else fallback for name, fallback in zip(names, fallbacks, strict=True)]
+
+
+def name_files(inputs: Sequence[Any]) -> list[Any]:
+    """Replace each path object by its path from the folder that they all share. Other inputs stay as they are."""
+    shared = Path()
+    with suppress(ValueError):  # There are none, or only some are absolute.
+        shared = Path(os.path.commonpath([Path(each).parent for each in inputs if isinstance(each, os.PathLike)]))
     return [
-        os.fspath(each) if isinstance(each, str | os.PathLike) else fallback
-        for each, fallback in zip(given, fallbacks, strict=True)
+        str(Path(each).relative_to(shared) if shared.parts else Path(each)) if isinstance(each, os.PathLike) else each
+        for each in inputs
     ]
 
 

@@ -10,6 +10,7 @@ import copy
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from nbtools.generation.generator import Generator
 from nbtools.generation.request import Request
 from nbtools.generation.result import Generation
 from nbtools.graph.upcasting import find_rounding
-from nbtools.parity.measurements import GenerationComparison, TextDivergence, Trace
+from nbtools.parity.measurements import Candidate, GenerationComparison, TextDivergence, Trace
 from nbtools.parity.port_rounding import compute_cast_tolerance, count_port_roundings
 from nbtools.parity.text.in_graph import get_max_new_tokens
 from nbtools.parity.text.samples import NEW_TOKENS, build_default_inputs, fit_new_tokens
@@ -40,6 +41,7 @@ Label = Callable[[int], str]
 # One position is enough to expose a fault in an exact graph, but a lossy graph's mean KL needs many.
 _NEW_TOKENS_WHEN_LOSSY = 48
 _NEW_TOKENS_WHEN_LARGE = 8
+_CANDIDATES = 5
 # These say what is returned, or how PyTorch runs, and choose no token.
 _NON_SEARCH_SETTINGS = ("transformers_version", "use_cache", "cache_", "output_", "return_dict", "compile_", "_")
 _SAMPLING_SETTINGS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p")
@@ -88,7 +90,7 @@ def measure(generator: Generator, engine: Engine, reference: torch.nn.Module, re
     """Generate on both sides, teacher-force the graphs on the reference's text, and measure the differences."""
     tokenizer = generator.configs.tokenizer
     windowed = generator.comparable(request)
-    label: Label = str if tokenizer is None else lambda token: tokenizer.decode([token]) or f"<{token}>"
+    label: Label = str if tokenizer is None else cache(lambda token: tokenizer.decode([token]) or f"<{token}>")
     with apply_patches(inference_mode(reference)):
         measured = _measure_traces(generator, engine, reference, windowed, label)
         if windowed.rows == request.rows or any(trace.divergence for trace in measured.traces):
@@ -198,6 +200,8 @@ def _measure_traces(
             prompt=_describe_prompt(test_case, row, generator.configs.tokenizer),
             reached_limit=any((expected.reached_limit or [])[row : row + 1]),
             picture=pictures.get(row),
+            expected_candidates=_list_candidates(theirs, label),
+            actual_candidates=_list_candidates(ours, label),
         )
         traces.append(trace)
     settings = find_differing_settings(
@@ -206,6 +210,17 @@ def _measure_traces(
     pairs = tuple(test_case.pair_up(*sides))
     unloaded = Engine(engine.bundle, engine.runtime_options)
     return GenerationComparison(tuple(traces), test_case, unloaded, pairs, settings, other_search)
+
+
+def _list_candidates(logits: np.ndarray, label: Label) -> list[list[Candidate]]:
+    """List the top candidates at each position. One position at a time, so that the logits are never copied whole."""
+    candidates = []
+    for row in logits:
+        scores = torch.tensor(row, dtype=torch.float32)
+        best, token_ids = scores.topk(min(_CANDIDATES, len(row)))
+        columns = token_ids.tolist(), best.tolist(), (best - scores.logsumexp(0)).exp().tolist()
+        candidates.append([Candidate(label(token), token, *rest) for token, *rest in zip(*columns, strict=True)])
+    return candidates
 
 
 def _describe_prompt(test_case: TeacherForcing, row: int, tokenizer: PreTrainedTokenizerBase | None) -> str:
