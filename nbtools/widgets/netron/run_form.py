@@ -20,7 +20,7 @@ _NEW_TOKENS = 8
 
 def list_run_fields(task: Task) -> list[FormField]:
     """List the fields that this kind of model needs."""
-    if task.input_kind is None:
+    if not _takes_raw_inputs(task) or task.input_kind is None:
         return [FormField("inputs", "Inputs", placeholder="x=[[1, 2]] or an .npz file; empty for dummy inputs")]
     fields = [FormField("inputs", _LABELS[task.input_kind], placeholder="Empty for a built-in sample")]
     if task.media_kind:
@@ -42,9 +42,14 @@ def read_run_fields(task: Task, texts: Mapping[str, str]) -> tuple[Any, dict[str
         keywords[MEDIA_KEYWORDS[task.media_kind]] = [media]
     if not text:
         return None, keywords
-    if task.input_kind is None:
+    if not _takes_raw_inputs(task):
         return _read_arrays(text), keywords
     return texts["inputs"] if task.input_kind == "text" else text, keywords
+
+
+def _takes_raw_inputs(task: Task) -> bool:
+    """Without its tokenizer or processor, a model takes only tensors."""
+    return task.describe_accepted_inputs(task.start).kind is not None
 
 
 def _read_arrays(text: str) -> dict[str, Any]:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from base64 import b64encode
 from collections.abc import Callable
-from io import BytesIO
 from typing import Any
 
 import anywidget
@@ -15,6 +13,7 @@ from PIL import Image
 from nbtools.base.errors import Error, explain_errors
 from nbtools.data.images import load_images
 from nbtools.data.inputs import as_array
+from nbtools.render.previews import encode_thumbnail, to_data_url
 from nbtools.widgets.display import display_with_fallback
 from nbtools.widgets.scripts import bundle_script
 
@@ -82,7 +81,4 @@ def pointer(image: Any, segment: Callable[..., Any]) -> Pointer:
 
 
 def _to_data_url(image: Image.Image) -> str:
-    small, file = image.copy(), BytesIO()
-    small.thumbnail(_MAX_DISPLAY_SIZE)
-    small.save(file, "JPEG", quality=90)
-    return f"data:image/jpeg;base64,{b64encode(file.getvalue()).decode()}"
+    return to_data_url(encode_thumbnail(image, _MAX_DISPLAY_SIZE), "image/jpeg")

@@ -59,7 +59,7 @@ class Control(Interactive):
         self._is_open = False
         self._saved_outputs: list[Callable[[str], None]] = []
         self._saved_code = ""
-        self.widget = DomWidget(self._receive, self._has_panes)
+        self.widget = DomWidget(self._receive, self._receive_upload, self._has_panes)
 
     @property
     def session(self) -> Session | None:
@@ -77,6 +77,7 @@ class Control(Interactive):
         if job := self._state.job:
             job.cancel()
         self._state.set_session(None)
+        self._state.uploads.close()
         self.widget.close()
 
     def redraw(self) -> None:
@@ -159,6 +160,13 @@ class Control(Interactive):
             except Exception as error:
                 self._state.show_error(error)
             self.redraw()
+
+    def _receive_upload(self, message: dict[str, Any], buffers: list[Any]) -> bool:
+        """Store a part of a file from the browser, and return whether it should send more."""
+        with self._draw_lock:
+            wants_more = self._is_open and self._state.uploads.receive(message, buffers)
+            self.redraw()
+        return wants_more
 
     def _update_saved_outputs(self) -> None:
         """Refresh the static fallback, so that a reopened notebook shows the state after the last click."""
@@ -366,7 +374,7 @@ class SurgeryPicker(_SessionControl):
 
 
 class ParityExplorer(_SessionControl):
-    """Try prompts on a session, and compare it with PyTorch token by token, at any step of its history.
+    """Chat with a session or run it on your inputs, and compare it with PyTorch, at any step of its history.
 
     Args:
         session: The session to work on.

@@ -43,6 +43,11 @@ class CodeRecorder:
         if statement not in self._preamble:
             self._preamble.insert(0, statement)
 
+    def add_definition(self, statement: str) -> None:
+        """Put a statement between the imports and the recorded lines, unless it is there already."""
+        if statement not in self._preamble:
+            self._preamble.append(statement)
+
     def call(self, code: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `function` and, if it succeeds, record the line `code(arguments)`."""
         result = function(*map(unwrap_argument, args), **{name: unwrap_argument(each) for name, each in kwargs.items()})
@@ -70,5 +75,9 @@ def format_history_change(applied: Sequence[Step], undone: Sequence[Step], now: 
 
 
 def unwrap_argument(argument: Any) -> Any:
-    """Return the value that the function is really called with."""
+    """Return the value that the function is really called with. A list or a dict may hold `CodeArgument`s."""
+    if type(argument) is list:
+        return [unwrap_argument(each) for each in argument]
+    if type(argument) is dict:
+        return {name: unwrap_argument(each) for name, each in argument.items()}
     return argument.value if isinstance(argument, CodeArgument) else argument

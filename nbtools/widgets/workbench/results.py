@@ -113,12 +113,13 @@ def is_at(session: Session, step: Step | Revision) -> bool:
 
 
 def _fingerprint_inputs(inputs: Mapping[str, object]) -> dict[str, object]:
-    return {label: _fingerprint(value) for label, value in inputs.items()}
+    return {label: fingerprint(value) for label, value in inputs.items()}
 
 
-def _fingerprint(value: object) -> object:
+def fingerprint(value: object) -> object:
+    """Return something that compares equal for as long as `value`, and any file that it is, stays the same."""
     if isinstance(value, list | tuple):
-        return [_fingerprint(each) for each in value]
+        return [fingerprint(each) for each in value]
     if not isinstance(value, os.PathLike):
         return value
     try:

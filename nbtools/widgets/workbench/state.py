@@ -14,6 +14,7 @@ from nbtools.widgets.display import format_error
 from nbtools.widgets.jobs import BackgroundJob, Cancelled
 from nbtools.widgets.workbench.dom.elements import Action, Element, element, span
 from nbtools.widgets.workbench.recorder import CodeRecorder, format_history_change
+from nbtools.widgets.workbench.uploads import UploadStore
 
 
 class WorkbenchState:
@@ -21,6 +22,7 @@ class WorkbenchState:
 
     Attributes:
         recorder: The Python that repeats the clicks so far.
+        uploads: The files that the browser has sent.
         fields: The text of each input field, by name.
         session: The session on display, if there is one yet.
         get_selection: Returns what is selected in the Graph tab.
@@ -33,6 +35,7 @@ class WorkbenchState:
     def __init__(self, redraw: Callable[[], None], comment: str) -> None:
         self.redraw = redraw
         self.recorder = CodeRecorder(comment)
+        self.uploads = UploadStore(self.recorder)
         self.fields: dict[str, str] = {}
         self.session: Session | None = None
         self.get_selection: Callable[[], NodeDetails | None] = lambda: None

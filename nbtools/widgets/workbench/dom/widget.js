@@ -1,5 +1,7 @@
 // Mirrors the trees that Python draws, and sends back each click together with the contents of the fields.
 import { captureKeys } from "../../keys.js";
+import { listenForPromptKeys } from "./prompts.js";
+import { listenForUploads } from "./uploads.js";
 
 const REGIONS = ["_head", "_body", "_foot"];
 const MAX_COMPLETIONS = 50;
@@ -39,7 +41,8 @@ function update(node, tree) {
     mirror(node, tree.children);
   }
   const { name, value } = tree.attributes;
-  if (name && value !== old.attributes.value && node !== document.activeElement) node.value = value;
+  const isReplaced = tree.attributes["data-revision"] !== old.attributes["data-revision"];
+  if (name && (isReplaced || (value !== old.attributes.value && node !== document.activeElement))) node.value = value;
 }
 
 function listen(root, model) {
@@ -97,6 +100,8 @@ async function render({ model, el, host, signal }) {
   const names = Object.assign(document.createElement("datalist"), { id: `nbw-names-${Math.random()}` });
   el.append(root, names);
   offerNames(root, names);
+  listenForUploads(root, model);
+  listenForPromptKeys(root);
   listen(root, model);
   for (const region of REGIONS) model.on(`change:${region}`, draw);
   draw();

@@ -19,10 +19,13 @@ _PANE_HEIGHT = 420
 
 
 class DomWidget(anywidget.AnyWidget):
-    """Shows a tree of elements, and calls `on_input` with the fields' contents and the clicked button's key."""
+    """Shows a tree of elements, and calls `on_input` with the fields' contents and the clicked button's key.
+
+    `on_upload` gets each message of `uploads.js` with its bytes, and returns whether it wants more of that file.
+    """
 
     _esm = bundle_script("workbench/dom/widget.js")
-    _css = (_HERE / "widget.css").read_text(encoding="utf-8")
+    _css = "".join((_HERE / name).read_text(encoding="utf-8") for name in ("widget.css", "prompts.css"))
 
     # Separate traits, so that updating the progress line does not resend a plot.
     _head = traitlets.Dict().tag(sync=True)
@@ -30,9 +33,14 @@ class DomWidget(anywidget.AnyWidget):
     _foot = traitlets.Dict().tag(sync=True)
     panes = anywidget.WidgetTrait().tag(sync=True)
 
-    def __init__(self, on_input: Callable[[dict[str, str], str], None], has_panes: bool) -> None:
+    def __init__(
+        self,
+        on_input: Callable[[dict[str, str], str], None],
+        on_upload: Callable[[dict[str, Any], list[Any]], bool],
+        has_panes: bool,
+    ) -> None:
         super().__init__(panes=NetronWidget(height=_PANE_HEIGHT) if has_panes else None)
-        self._on_input = on_input
+        self._on_input, self._on_upload = on_input, on_upload
         self.actions: dict[str, Action] = {}
         """The actions of the enabled buttons on screen, by key."""
         self.on_msg(self._receive)
@@ -52,6 +60,9 @@ class DomWidget(anywidget.AnyWidget):
             self.panes.close()
         super().close()
 
-    def _receive(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
+    def _receive(self, _widget: object, message: dict[str, Any], buffers: list[Any]) -> None:
+        if upload := message.get("upload"):
+            self.send({"upload": {"key": upload.get("key"), "wantsMore": self._on_upload(upload, buffers)}})
+            return
         fields = {str(name): str(text) for name, text in message.get("fields", {}).items()}
         self._on_input(fields, str(message.get("click", "")))

@@ -1,152 +1,147 @@
-"""The Try tab: generate from prompts, and compare the graph with its reference."""
+"""The Try tab: chat, generate or run one pass on the user's inputs, and compare the graphs with their reference."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbtools.base.errors import Error
-from nbtools.bundle.bundle import Bundle
 from nbtools.generation.length import choose_token_limit
 from nbtools.generation.result import Sound
-from nbtools.parity.result import Parity
-from nbtools.render.page import Page, describe, plot_picture
+from nbtools.parity.forward.naming import name_files
+from nbtools.render.page import Page, describe
 from nbtools.render.results.generation import describe_audio, describe_generation
 from nbtools.session.session import Session
-from nbtools.widgets.workbench.dom.elements import Child, Element, box, button, collapsible, hint, result_html
-from nbtools.widgets.workbench.panels.fields import (
-    INPUT_LABELS,
-    inputs_field,
-    media_field,
-    parse_count,
-    read_inputs,
-    read_media,
-    read_reference,
-    read_speaker,
-    reference_field,
-    speaker_field,
-)
+from nbtools.widgets.workbench.dom.elements import Child, Element, box, button, collapsible, heading, hint, result_html
+from nbtools.widgets.workbench.panels.chat import ChatBox
+from nbtools.widgets.workbench.panels.comparison import Comparison
+from nbtools.widgets.workbench.panels.fields import parse_count, read_path, read_reference, reference_field
+from nbtools.widgets.workbench.panels.input_form import InputForm
+from nbtools.widgets.workbench.recorder import unwrap_argument
+from nbtools.widgets.workbench.results import ResultSlot
 from nbtools.widgets.workbench.state import WorkbenchState
 
-_DEFAULT_PROMPT = "The capital of France is"
 _SETTINGS = {"max_new_tokens": "New tokens", "num_beams": "Beams"}
+# A causal LM may never stop, so it gets a short limit. A transcript or a translation should run to its end.
+_DECODER_TOKENS = "16"
 
 
-@dataclass
-class _ShownOutput:
-    """The last generation or parity result, with the bundle that produced it."""
+class _Output(NamedTuple):
+    """What `generate` or `predict` gave, rendered once for all redraws."""
 
-    bundle: Bundle
     page: Page
-    shown: Element
-    parity: Parity | None = None
-    row: int | None = None
+    html: Element
 
 
 class PromptPanel:
-    """Runs `generate` and `parity` on the inputs that the user types."""
+    """Runs `generate` or `predict`, and `parity`, on what the model's task says that it takes."""
 
     def __init__(self, state: WorkbenchState, session: Session) -> None:
         self._state, self._session = state, session
-        self._latest: _ShownOutput | None = None
-        task = session.task
-        self._input_kind = task.input_kind
-        self._can_generate = task.can_generate
-        self._settings = _SETTINGS if task.generates_text else {}
-        is_prompted = self._can_generate and self._input_kind == "text"
-        # A causal LM may never stop, so it gets a short limit. A transcript or a translation should run to its end.
-        self._runs_to_eos = task.generates_text and task.has_encoder
-        state.fields |= {
-            "prompts": _DEFAULT_PROMPT if is_prompted else "",
-            "max_new_tokens": "" if self._runs_to_eos else "16",
-        }
+        self._form = InputForm(state, session)
+        self._chat: ChatBox | None = None
+        self._output = ResultSlot[_Output](state, session)
+        self._comparison = ResultSlot[Comparison](state, session)
+        for name in _SETTINGS:
+            state.fields.pop(name, None)
 
     @property
     def pages(self) -> list[Page]:
-        """The result on display, for the static fallback."""
-        return [output.page] if (output := self._output) else []
+        """The results on display, for a notebook with no kernel."""
+        results = self._output.current, self._comparison.current
+        return [*(self._chat.pages if self._chat else []), *(each.page for each in results if each)]
 
     @property
-    def _output(self) -> _ShownOutput | None:
-        """The last result, unless the graphs have changed since."""
-        return self._latest if self._latest and self._latest.bundle is self._session.bundle else None
+    def _settings(self) -> dict[str, str]:
+        return _SETTINGS if self._session.task.generates_text else {}
 
     def draw(self) -> Element:
-        form = box("stack", *(self._draw_prompt_form() if self._input_kind else self._draw_plain_onnx_form()))
-        return box("stack", form, *([self._draw_row_picker(output), output.shown] if (output := self._output) else []))
+        accepted, output, comparison = self._form.accepted, self._output.current, self._comparison.current
+        if accepted.is_chat and self._chat is None:
+            self._chat = ChatBox(self._state, self._session, accepted.media_kind)
+        chat = self._chat.draw() if self._chat and accepted.is_chat else None
+        own = box(
+            "section stack",
+            heading("Without a chat") if chat else None,
+            box("stack", *self._form.draw()),
+            *self._draw_buttons(),
+            box("stack", self._output.draw_origin(), output.html if output else None),
+            box("stack", self._comparison.draw_origin(), comparison.draw() if comparison else None),
+        )
+        return box("stack", chat, own)
 
-    def _draw_prompt_form(self) -> list[Child]:
-        state = self._state
-        prompts = inputs_field(state, self._session, "prompts")
-        empty = {"max_new_tokens": "to the end"} if self._runs_to_eos else {}
+    def _draw_buttons(self) -> list[Child]:
+        state, task = self._state, self._session.task
+        if task.generates_text:
+            state.fields.setdefault("max_new_tokens", "" if task.has_encoder else _DECODER_TOKENS)
+        empty = {"max_new_tokens": "to the end"} if task.has_encoder else {}
         settings = [
             state.field(name, label, placeholder=empty.get(name, "the model's default"))
             for name, label in self._settings.items()
         ]
-        generate = (
-            button("Generate", state.job_action("Generating", self._generate), "primary")
-            if self._can_generate
-            else None
+        if task.can_generate:
+            run = button("Generate", state.job_action("Generating", self._generate), "primary")
+        else:
+            run = button("Run", state.job_action("Running", self._predict), "primary")
+        label = "Compare with PyTorch" if task.has_pytorch_model else "Compare"
+        buttons = box("row", *settings, run, button(label, state.job_action("Parity", self._compare)))
+        other = f"Compare with {state.text('reference') or 'another model'}"
+        about = (
+            None
+            if task.has_pytorch_model
+            else hint("With no reference, it is compared with the model as it was opened.")
         )
-        compare = button("Compare with PyTorch", state.job_action("Parity", self._compare))
-        other = collapsible(
-            f"Compare with {state.text('reference') or 'another model'}", reference_field(state, self._session)
-        )
-        return [
-            box("row", prompts, *settings, speaker_field(state, self._session)),
-            box("row", media) if (media := media_field(state, self._session)) else None,
-            box("row", generate, compare, other),
-        ]
+        return [buttons, collapsible(other, about, reference_field(state, self._session))]
 
-    def _draw_plain_onnx_form(self) -> list[Child]:
-        state = self._state
-        about = "A plain ONNX file takes no prompts. It is compared with the file as it was opened, on dummy inputs."
-        compare = button("Compare", state.job_action("Parity", self._compare), "primary")
-        return [hint(about), box("row", reference_field(state, self._session), compare)]
+    def _describe_inputs(self) -> dict[str, object]:
+        return self._form.describe() | {label: self._state.text(name) for name, label in self._settings.items()}
 
-    def _draw_row_picker(self, output: _ShownOutput) -> Element | None:
-        """Draw a chip for each row of a batch, to choose the one that is plotted."""
-        if (parity := output.parity) is None or len(parity.traces) < 2:
-            return None
-        chips = [
-            button(
-                f"Row {row}",
-                self._state.job_action("Plotting", self._plot, parity, row),
-                "chip",
-                aria_current=row == output.row,
-            )
-            for row in range(len(parity.traces))
-        ]
-        return box("row", hint("Plot"), *chips)
-
-    def _read_arguments(self) -> tuple[list[Any], dict[str, Any]]:
-        """Read the form as the positional and keyword arguments of `generate` or `parity`."""
-        prompts = read_inputs(self._state, self._session, "prompts")
+    def _read_arguments(self) -> tuple[list[Any], list[Any], dict[str, Any]]:
+        """Read the form. Return its main inputs, and the positional and keyword arguments of the call."""
+        task, (inputs, keywords) = self._session.task, self._form.read()
         settings = {
             name: parse_count(text, label) for name, label in self._settings.items() if (text := self._state.text(name))
         }
-        if prompts and self._runs_to_eos and "max_new_tokens" not in settings:
+        if (inputs or keywords) and task.generates_text and task.has_encoder and "max_new_tokens" not in settings:
             settings = {"max_new_tokens": choose_token_limit(self._session.bundle), **settings}
-        extras = {**read_speaker(self._state, self._session), **read_media(self._state, self._session, prompts)}
-        return [prompts] if prompts[1:] else prompts, {**settings, **extras}
+        if keywords and not inputs and not task.can_generate:
+            # As a dict, since an input of a plain file may have the name of a parameter, such as `inputs`.
+            return inputs, [keywords], settings
+        return inputs, [inputs] if inputs[1:] else inputs, {**settings, **keywords}
 
     def _generate(self) -> None:
-        inputs, settings = self._read_arguments()
-        if not inputs:
-            raise Error(f"There is nothing to generate from. Fill in {INPUT_LABELS[str(self._input_kind)]!r} first.")
-        result = self._state.recorder.call("s.generate", self._session.generate, *inputs, **settings)
-        prompts = read_inputs(self._state, self._session, "prompts")
-        page = describe_audio(result, prompts) if isinstance(result, Sound) else describe_generation(result, prompts)
-        self._latest = _ShownOutput(self._session.bundle, page, result_html(page))
+        def generate() -> _Output:
+            accepted, (inputs, arguments, keywords) = self._form.accepted, self._read_arguments()
+            if accepted.kind and not inputs:
+                advice = f"Fill in {accepted.label!r}" if accepted.kind == "text" else "Upload a file or type its path"
+                raise Error(f"There is nothing to generate from. {advice} first.")
+            if missing := [
+                each.name for each in accepted.tensors if not each.is_optional and each.name not in keywords
+            ]:
+                raise Error(f"There is nothing to generate from. Fill in {missing[0]!r} first.")
+            result = self._state.recorder.call("s.generate", self._session.generate, *arguments, **keywords)
+            names = name_files(unwrap_argument(inputs))
+            page = describe_audio(result, names) if isinstance(result, Sound) else describe_generation(result, names)
+            return _Output(page, result_html(page))
+
+        self._output.clear()
+        self._output.compute("Generate", self._describe_inputs, generate)
+
+    def _predict(self) -> None:
+        def predict() -> _Output:
+            _, arguments, keywords = self._read_arguments()
+            page = describe(self._state.recorder.call("s.predict", self._session.predict, *arguments, **keywords))
+            return _Output(page, result_html(page))
+
+        self._output.clear()
+        self._output.compute("Run", self._describe_inputs, predict)
 
     def _compare(self) -> None:
-        inputs, settings = self._read_arguments()
-        settings |= read_reference(self._state)
-        with self._state.transaction():
-            parity = self._state.recorder.call("parity = s.parity", self._session.parity, *inputs, **settings)
-            self._plot(parity, parity.telling_row if parity.traces else None)
+        def compare() -> Comparison:
+            _, arguments, keywords = self._read_arguments()
+            return Comparison(self._state, self._session, "parity", arguments, keywords | read_reference(self._state))
 
-    def _plot(self, parity: Parity, row: int | None) -> None:
-        figure = self._state.recorder.call("parity.plot", parity.plot, *([row] if parity.traces[1:] else []))
-        page = Page("Parity", [*describe(parity).blocks, plot_picture(figure)])
-        self._latest = _ShownOutput(self._session.bundle, page, result_html(page), parity, row)
+        def describe_inputs() -> dict[str, object]:
+            return self._describe_inputs() | {"Reference": read_path(self._state, "reference")}
+
+        self._comparison.clear()
+        self._comparison.compute("Parity", describe_inputs, compare)
