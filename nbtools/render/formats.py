@@ -5,6 +5,7 @@ All HTML escaping happens here. Styles are inline, because an untrusted notebook
 
 from __future__ import annotations
 
+import re
 import textwrap
 from base64 import b64encode
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from nbtools.render.page import Audio, Block, Cell, Code, Collapsible, Page, Pic
 _CLASSES = "nbtools-page mathjax_ignore tex2jax_ignore"
 _RULE = "1px solid rgba(128,128,128,0.3)"
 _CELL = f"text-align:left;vertical-align:top;padding:3px 14px 3px 0;white-space:pre-wrap;border-bottom:{_RULE}"
+_NUMBER = re.compile(r"[-+]?\d[\d.,e+-]{0,20}( ?[%\w]{1,5})?")
 _TONES = {
     "plain": "",
     "quiet": "opacity:0.75",
@@ -104,6 +106,13 @@ def _render_html_blocks(blocks: Sequence[Block]) -> str:
 
 
 def _render_html_row(tag: str, cells: Sequence[Cell]) -> str:
-    contents = (escape(cell) if isinstance(cell, str) else _render_html(cell) for cell in cells)
-    inner = "".join(f'<{tag} style="{_CELL}">{each}</{tag}>' for each in contents)
+    inner = "".join(_render_html_cell(tag, cell) for cell in cells)
     return f'<tr style="background:none">{inner}</tr>'
+
+
+def _render_html_cell(tag: str, cell: Cell) -> str:
+    if not isinstance(cell, str):
+        return f'<{tag} style="{_CELL}">{_render_html(cell)}</{tag}>'
+    # A narrow table would break 1.2e-06 at its hyphen.
+    style = f"{_CELL};white-space:nowrap" if _NUMBER.fullmatch(cell) else _CELL
+    return f'<{tag} style="{style}">{escape(cell)}</{tag}>'

@@ -136,6 +136,8 @@ def test_an_edge_and_an_input_of_an_inspection_show_their_numbers(show):
     expect(card).to_contain_text("-2 to 3")
     card.locator(".nbv-heat-map .nbv-negative").hover()
     expect(card.locator(".nbv-readout")).to_have_text("0, 1: -2")
+    card.locator(".nbv-heat-map").press("ArrowLeft")
+    expect(card.locator(".nbv-readout")).to_contain_text("0, 0: ")
 
 
 def test_a_typed_prompt_shows_attention_by_head_and_the_cache_filling(show, notebook):

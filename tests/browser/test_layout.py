@@ -106,6 +106,8 @@ def test_the_workbench_stacks_by_its_own_width(show, notebook):
 
     bench.locator('[data-key="surgery quantize_weights"]').click()
     expect(bench.locator(".nbw-help")).not_to_have_count(0)
+    notebook.resize(960, file_browser=True)  # The list then has other columns.
+    expect(bench.locator('[data-key="surgery quantize_weights"]')).to_be_in_viewport(ratio=0.9)
     assert max(line.bounding_box()["height"] for line in bench.locator(".nbw-help").all()) < 20
 
 

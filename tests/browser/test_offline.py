@@ -46,6 +46,18 @@ def test_entries_move_both_panes_and_nodes_have_details(opened):
     expect(page.locator("footer")).to_contain_text("Copyright (c) Lutz Roeder")
 
 
+def test_next_skips_the_repeats_that_the_file_has_no_room_for(opened, monkeypatch):
+    monkeypatch.setattr("nbtools.widgets.offline.MAX_BOXES", 0)
+    changed = stack(fused=True)
+    node_named(changed, "head:project").op_type = "Gemm"
+    comparison = compare({"m": stack()}, {"m": changed}).view()
+    page = opened(comparison)
+    for label, entry in [("Next", 1), ("Previous", 0)]:
+        page.get_by_role("button", name=label).click()
+        expect(page.locator(".nbv-entry").nth(entry)).to_have_attribute("aria-current", "true")
+        expect(page.get_by_role("alert")).to_contain_text("skipped")
+
+
 def test_blocks_open_and_markup_stays_text(opened):
     page = opened(View({"m": marked_up(MARKUP)}), title=MARKUP)
     frame = pane(page)

@@ -36,3 +36,9 @@ def test_clicks_and_boxes_arrive_in_the_images_own_pixels(open_notebook):
     }
     output.get_by_role("button", name="Clear").click()
     expect(canvas.locator("image")).to_have_attribute("href", blank)
+
+    for key in ("Shift+Tab", "ArrowRight", "Enter", "b", "ArrowUp", "ArrowLeft", "b", "Alt+Enter"):
+        notebook.page.keyboard.press(key)
+    expect(output.get_by_role("alert")).to_contain_text("<b>no</b>")
+    by_keyboard = {"points": [[168, 120], [160, 112]], "labels": [1, 0], "box": [160, 112, 168, 120]}
+    assert (notebook.evaluate("pointer.prompt"), notebook.cell_count()) == (by_keyboard, 1)

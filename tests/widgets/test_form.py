@@ -79,12 +79,13 @@ def test_a_parameter_with_few_values_is_a_menu_that_starts_at_the_default(form):
     assert (menu["tag"], text_of(menu), menu["attributes"]["value"]) == ("select", "4 8", "8")
 
 
-def test_a_field_has_the_first_sentence_of_its_help_and_the_rest_is_folded_away(session, mouse_on):
+def test_a_field_has_one_line_of_its_help_and_the_rest_is_folded_away(session, mouse_on):
     mouse = mouse_on(nb.widgets.surgery_picker(session))
     mouse.click("surgery generation_op")
     whole = S.generation_op.parameter_docs["settings"].replace("`", "")
     line = mouse.find("class", "nbw-help")
-    assert text_of(line).split() == ["Keywords", "of", "transformers'", "generate", "."]
+    assert whole.startswith("".join(text_of(each) for each in line["children"][0]["children"]))
+    assert 30 < len(text_of(line)) < 110 < len(whole)
     assert line["attributes"]["title"] == whole
     assert "".join(whole.split()) in "".join(text_of(mouse.find("class", "nbw-fold")).split())
 

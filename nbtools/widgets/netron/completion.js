@@ -1,5 +1,6 @@
 // A text field with a list of matches from Python: the search box, and each field that takes a name.
-import { element, scrollWithin } from "./dom.js";
+import { scrollWithin } from "../scrolling.js";
+import { element } from "./dom.js";
 
 const TYPING_PAUSE_MS = 60;
 

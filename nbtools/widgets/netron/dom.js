@@ -31,12 +31,6 @@ export function fill(parent, children) {
   successor?.focus({ preventScroll: true });
 }
 
-// Scrolls `list`, which has to be positioned, no further than it takes to show `item`.
-export function scrollWithin(list, item) {
-  const lowest = item.offsetTop + item.offsetHeight - list.clientHeight;
-  list.scrollTop = Math.min(Math.max(list.scrollTop, lowest), item.offsetTop);
-}
-
 // Redraws `parent` only if `content` has changed, which keeps scroll positions, open menus and half-made clicks.
 export function fillIfChanged(parent, content, draw) {
   const text = JSON.stringify(content ?? null);

@@ -14,6 +14,9 @@ export class FrameKeys {
     [this.#view, this.#deselect] = [view, deselect];
     Object.assign(this.#canvas, { role: "application", ariaLabel: "Graph. The arrow keys and Enter select a node." });
     addEventListener("keydown", (event) => this.#press(event), true);
+    // A click gives the canvas the focus by script, which a browser takes for the keyboard's.
+    addEventListener("pointerdown", () => this.#canvas.classList.add("clicked"), true);
+    addEventListener("keyup", () => this.#canvas.classList.remove("clicked"), true);
   }
 
   add(box, ariaLabel) {

@@ -1,8 +1,9 @@
 // The panes and the controls around them. It draws a screen made in Python and reports what the user does.
 import { captureKeys } from "../keys.js";
+import { scrollWithin } from "../scrolling.js";
 import { Card } from "./card.js";
 import { Completion } from "./completion.js";
-import { button, element, fill, fillIfChanged, scrollWithin } from "./dom.js";
+import { button, element, fill, fillIfChanged } from "./dom.js";
 import { OverlayControls } from "./overlay.js";
 import { Pane } from "./pane.js";
 import { RunBar } from "./running.js";
@@ -224,7 +225,6 @@ export class Viewer {
     this.#revealEntry();
   }
 
-  // Scrolls only the list: `scrollIntoView` would move the notebook too.
   #revealEntry() {
     const entry = this.diff.querySelector('.nbv-entry[aria-current="true"]');
     if (entry) scrollWithin(entry.parentNode, entry);

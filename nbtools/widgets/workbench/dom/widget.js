@@ -1,5 +1,6 @@
 // Mirrors the trees that Python draws, and sends back each click together with the contents of the fields.
 import { captureKeys } from "../../keys.js";
+import { scrollWithin } from "../../scrolling.js";
 import { listenForPromptKeys } from "./prompts.js";
 import { listenForUploads } from "./uploads.js";
 
@@ -77,6 +78,22 @@ function offerNames(root, list) {
   root.addEventListener("input", refresh);
 }
 
+// Returns a function that scrolls each list to its picked item, if that is new. A change of width does so in any case.
+function keepPicksInSight(root) {
+  let [picks, width] = [[], 0];
+  const reveal = () => {
+    const current = [...root.querySelectorAll('.nbw-list [aria-current="true"]')];
+    for (const item of current) if (!picks.includes(item)) scrollWithin(item.closest(".nbw-list"), item);
+    picks = current;
+  };
+  new ResizeObserver(() => {
+    if (width === root.clientWidth) return;
+    [picks, width] = [[], root.clientWidth];
+    reveal();
+  }).observe(root);
+  return reveal;
+}
+
 // Without HTTPS there is no clipboard API, so the code is also selected for the user to copy.
 async function copy(code, button) {
   getSelection().selectAllChildren(code);
@@ -88,6 +105,7 @@ async function render({ model, el, host, signal }) {
   const root = Object.assign(document.createElement("div"), { className: "nbw-root", tabIndex: -1 });
   root.classList.add("mathjax_ignore", "tex2jax_ignore"); // or a `$` in a prompt could start a formula
   const panes = document.createElement("div");
+  const revealPicks = keepPicksInSight(root);
   const draw = () => {
     const hadFocus = root.contains(document.activeElement);
     const script = root.querySelector(".nbw-code")?.textContent;
@@ -95,6 +113,7 @@ async function render({ model, el, host, signal }) {
     const [slot, code] = [".nbw-panes", ".nbw-code"].map((selector) => root.querySelector(selector));
     if (slot && panes.parentNode !== slot) slot.append(panes);
     if (code.textContent !== script) code.scrollTop = code.scrollHeight;
+    revealPicks();
     if (hadFocus && !root.contains(document.activeElement)) root.focus({ preventScroll: true });
   };
   const names = Object.assign(document.createElement("datalist"), { id: `nbw-names-${Math.random()}` });

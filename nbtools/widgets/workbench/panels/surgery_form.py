@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterator
 from functools import partial
 from inspect import Parameter, formatannotation
+from itertools import accumulate
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -20,6 +21,7 @@ from nbtools.widgets.workbench.dom.elements import Element, box, button, prose
 from nbtools.widgets.workbench.state import WorkbenchState
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?<!e\.g\.)(?<!i\.e\.) ")
+_HELP_LENGTH = 100
 _EXAMPLES = {"names": "old=new, ...", "dtypes": "name=float16, ..."}
 
 
@@ -33,7 +35,7 @@ class SurgeryForm:
     def draw(self) -> Iterator[Element]:
         for parameter in self._parameters:
             text = self._find_help(parameter)
-            line = box("help", prose(_SENTENCE_END.split(text)[0]), title=text.replace("`", "")) if text else None
+            line = box("help", prose(_shorten_help(text)), title=text.replace("`", "")) if text else None
             yield box("parameter", self._draw_field(parameter), self._draw_selection_button(parameter), line)
 
     def draw_full_help(self) -> list[Element]:
@@ -124,6 +126,12 @@ def find_parameter_help(name: str, docstring: str) -> str:
         return " ".join(entry[2].split())
     sentences = _SENTENCE_END.split(" ".join(docstring.split()))
     return " ".join(sentence for sentence in sentences if re.search(rf"`\**{name}[`=]", sentence))
+
+
+def _shorten_help(text: str) -> str:
+    """Keep the first sentence, and those after it that fit on the same line."""
+    first, *longer = accumulate(_SENTENCE_END.split(text), "{} {}".format)
+    return max((each for each in longer if len(each) <= _HELP_LENGTH), key=len, default=first)
 
 
 def _list_types(parameter: Parameter) -> tuple[Any, ...]:
