@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pkgutil
 import sys
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
     from nbtools.session.opening import diff, load, view
     from nbtools.session.session import Session
     from nbtools.widgets.workbench import workbench
+
+# ONNX Runtime would otherwise keep a device id and a store of events in the user's home, and upload them.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _display.install(
     text="nbtools.render:to_text",

@@ -46,6 +46,14 @@ def test_importing_loads_nothing_heavy():
     assert not imported_by("import nbtools") & {"torch", "transformers", "numpy", "onnx", "onnxruntime", "matplotlib"}
 
 
+def test_onnx_runtime_keeps_no_telemetry_in_the_home_folder(tmp_path, monkeypatch):
+    for name in ("ORT_DISABLE_TELEMETRY", "XDG_CACHE_HOME", "CI"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    imported_by("import nbtools as nb; nb.load('tests/bundle/format_1').run(input_ids=[[3, 4]])")
+    assert not list(tmp_path.rglob("Microsoft"))
+
+
 def test_editing_and_running_a_saved_model_needs_no_torch():
     code = (
         "import nbtools as nb; from nbtools import surgery as S\n"

@@ -38,8 +38,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run_command(command: str, **options: object) -> int:
     """Import a command and run it. Importing this late keeps `--help` quick, and catches Ctrl-C during the import."""
-    # ONNX Runtime would otherwise keep a device id and a store of events in the user's home, and upload them.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     module = "convert_generation.command" if command == "convert-generation" else command
     has_passed = pkgutil.resolve_name(f"{__name__}.{module}:run")(**options)
     sys.stdout.flush()
