@@ -12,7 +12,18 @@ from nbtools.cli.notebooks import FIRST, copy_notebooks
 
 NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
 
-# Forgets all that a notebook has made. Only the imported modules stay.
+# Five notebooks start from the same export. `nb.export` is `nb.stepwise(...).finish()`, which gives a new session
+# on each call. The stages of that model are the subject of 01_gpt2, which runs them itself.
+SHARE_EXPORT = """
+import nbtools
+if "export" not in vars(nbtools):
+    def share(shared="distilbert/distilgpt2", export=nbtools.export, stepwise=nbtools.stepwise):
+        stages = stepwise(shared)
+        return lambda model, **more: stages.finish() if model == shared and not more else export(model, **more)
+    nbtools.export = share()
+"""
+
+# Forgets all that a notebook has made. Only the imported modules and the shared export stay.
 FORGET = """
 import ipywidgets, matplotlib.pyplot, nbtools.surgery.definition
 ipywidgets.Widget.close_all()
@@ -58,6 +69,12 @@ def test_the_first_links_to_all_the_others():
     assert [path.name for path in NOTEBOOKS if f"({path.name})" not in text] == [FIRST]
 
 
+def test_the_first_opens_with_three_routes():
+    opening = nbformat.read(NOTEBOOKS[0].with_name(FIRST), 4).cells[0].source
+    routes = {line.split("**")[1]: line.count(".ipynb)") for line in opening.splitlines() if line.startswith("| **")}
+    assert routes == {"Ship": 3, "Debug": 3, "Learn": 3}
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_runs_from_top_to_bottom(path, tmp_path, kernel):
@@ -65,6 +82,8 @@ def test_runs_from_top_to_bottom(path, tmp_path, kernel):
     copy_notebooks(folder)
     notebook = nbformat.read(folder / path.name, 4)
     execute_code(f"__import__('os').chdir({str(folder)!r})", kernel)
+    if '"distilbert/distilgpt2"' in "".join(cell.source for cell in notebook.cells):
+        execute_code(SHARE_EXPORT, kernel)
     try:
         execute(notebook, kernel)
     finally:
@@ -73,4 +92,5 @@ def test_runs_from_top_to_bottom(path, tmp_path, kernel):
         out.get("data", {}).get("text/plain", "") for cell in notebook.cells for out in cell.get("outputs", [])
     )
     assert "Matches " in shown
+    assert ": 0 steps" not in shown
     assert list(folder.glob("out/*"))
