@@ -25,9 +25,20 @@ def present(form: str, result: object, *args: Any) -> Any:
 
 
 def is_in_kernel() -> bool:
-    """Check whether this process is a Jupyter kernel, without importing IPython."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return getattr(shell, "kernel", None) is not None
+    """Check whether this process is a Jupyter kernel."""
+    return getattr(_find_shell(), "kernel", None) is not None
+
+
+def name_cell(file: str) -> str | None:
+    """Name the notebook cell, such as `Cell In[3]`, for which IPython made up the path `file`, if there is one."""
+    shell = _find_shell()
+    words = shell.compile.format_code_name(file) if shell is not None else None
+    return " ".join(words) if words else None
+
+
+def _find_shell() -> Any:
+    """Return the running IPython shell or `None`, without importing IPython."""
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
 class Displayable:

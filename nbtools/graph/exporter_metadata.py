@@ -8,6 +8,8 @@ from functools import lru_cache
 import onnx
 import onnx_ir as ir
 
+from nbtools.base.display import name_cell
+
 NAME_SCOPES = "pkg.torch.onnx.name_scopes"
 STACK_TRACE = "pkg.torch.onnx.stack_trace"
 
@@ -58,6 +60,8 @@ def source_of(node: ir.Node) -> str:
 
 
 def portable_path(path: str) -> str:
-    """Shorten a path to the part inside its installed package, or else to the file's name."""
+    """Shorten a path to the part inside its installed package, to its notebook cell, or else to the file's name."""
+    if cell := name_cell(path):
+        return cell
     *outside, inside = re.split(r"(?:site|dist)-packages/", path.replace("\\", "/"))
     return inside if outside else inside.rpartition("/")[2]

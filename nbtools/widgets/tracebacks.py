@@ -8,6 +8,7 @@ import traceback
 from IPython import get_ipython
 from IPython.display import display
 
+from nbtools.base.display import name_cell
 from nbtools.render import to_html
 from nbtools.render.page import Code, Collapsible, Page, printable
 
@@ -36,7 +37,6 @@ def fold_traceback(error: BaseException) -> list[str]:
 
 def _list_cell_lines(error: BaseException) -> list[str]:
     """List the lines of the user's own cells that led to `error`, each once."""
-    name_cell = get_ipython().compile.format_code_name
     frames = [(name_cell(frame.filename), frame) for frame in traceback.extract_tb(error.__traceback__)]
-    lines = (f"  {' '.join(cell)}, line {frame.lineno}: {frame.line}" for cell, frame in frames if cell)
+    lines = (f"  {cell}, line {frame.lineno}: {frame.line}" for cell, frame in frames if cell)
     return [printable(line) for line in dict.fromkeys(lines)]

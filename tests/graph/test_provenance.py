@@ -1,6 +1,10 @@
+from unittest.mock import Mock
+
 import numpy as np
 import onnx_ir as ir
 import pytest
+from IPython.core.compilerop import CachingCompiler
+from IPython.core.interactiveshell import InteractiveShell
 
 from nbtools.graph.exporter_metadata import NAME_SCOPES, STACK_TRACE
 from nbtools.graph.provenance import MODULE, SOURCE, common_module, module_of, source_of
@@ -56,6 +60,14 @@ TRACE = """File "/home/ada/project/train.py", line 9, in forward
 )
 def test_the_source_line_has_no_local_path(metadata, source):
     assert source_of(node(metadata=metadata)) == source
+
+
+def test_a_line_in_a_notebook_goes_by_its_cell(monkeypatch):
+    compiler = CachingCompiler()
+    file = compiler.cache("y = x + 1", number=3)
+    monkeypatch.setattr(InteractiveShell, "_instance", Mock(InteractiveShell, compile=compiler))
+    trace = f'File "{file}", line 1, in forward\n    y = x + 1'
+    assert source_of(node(metadata={STACK_TRACE: trace})) == "Cell In[3]:1: y = x + 1"
 
 
 def test_the_common_module_goes_by_whole_names():
