@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 PYTORCH = "PyTorch"
 _MOST_REPEATS = 1000
+# The rate comes from the difference of two timings. Below this share of the call, that difference is noise.
+_LEAST_DECODE_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -159,7 +161,7 @@ def _time_work(name: str, size: int, work: Work, repeats: int, remark: str = "")
     if work.prompt is None:
         return Timing(name, size, latency, noise=noise, remark=remark)
     prompt, later = min(others[0]), tokens - work.prompt()
-    if later <= 0 or latency <= prompt:
+    if later <= 0 or latency - prompt <= _LEAST_DECODE_SHARE * latency:
         return Timing(name, size, latency, prompt, None, noise, "Too few tokens for a rate. Raise max_new_tokens.")
     return Timing(name, size, latency, prompt, later / (latency - prompt), noise, remark)
 

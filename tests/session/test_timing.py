@@ -10,6 +10,8 @@ import torch
 import nbtools as nb
 from nbtools import surgery as S
 from nbtools.runtime.runner import Runner
+from nbtools.session.benchmark import _time_work
+from nbtools.tasks.task import Work
 from tests.models import batch, exported
 from tests.widgets.files import silu_file
 
@@ -33,6 +35,18 @@ def test_the_prompt_is_timed_apart_from_the_tokens_after_it(one_second_a_run, na
     _, session = exported(name)
     *_, row = session.benchmark(**batch(3, 5), max_new_tokens=6, repeats=2).rows
     assert (row.prompt_time, row.latency, row.tokens_per_second) == pytest.approx((prompt_runs, prompt_runs + 5, 3))
+
+
+def test_a_call_that_is_nearly_all_prompt_has_no_rate(monkeypatch):
+    clock = [0.0]
+
+    def take(seconds, tokens):
+        clock[0] += seconds
+        return tokens
+
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    row = _time_work("start", 0, Work("", lambda: take(101, 20), lambda: take(100, 5)), repeats=2)
+    assert (row.latency, row.tokens_per_second, "Raise max_new_tokens" in row.remark) == (101, None, True)
 
 
 def test_each_step_has_a_row_beside_pytorch_and_nothing_is_changed():

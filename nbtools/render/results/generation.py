@@ -103,7 +103,7 @@ def describe_audio(result: Sound, inputs: Sequence[str] = ()) -> Page:
     rows = len(result.sequences)
     setting = "max_new_tokens" if result.spectrogram is None else "maxlenratio"
     truncated = warn_about_truncation(
-        result.reached_limit or [], "audio", "the length limit", f"For more, raise {setting}."
+        result.reached_limit or [], "clip", "the length limit", f"For more, raise {setting}."
     )
     if result.audio is None:
         advice = "There is no audio, since this model was exported without vocoder=. The frames are in .spectrogram."

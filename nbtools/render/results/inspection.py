@@ -30,7 +30,8 @@ def _describe_inspection(inspection: Inspection) -> Page:
 
 def _describe_value(summary: ValueSummary) -> tuple[str, ...]:
     kind = summary.dtype if summary.shape is None else f"{summary.dtype}{list(summary.shape)}"
-    span = f"{summary.min:.4g} to {summary.max:.4g}" if summary.histogram else summary.preview[:60]
+    digits = ".0f" if "int" in summary.dtype else ".4g"
+    span = f"{summary.min:{digits}} to {summary.max:{digits}}" if summary.histogram else summary.preview[:60]
     counts = ((summary.nans, "NaN"), (summary.infinities, "infinite"))
     return summary.name, kind, span, ", ".join(f"{count:,} {word}" for count, word in counts if count)
 
