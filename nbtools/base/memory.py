@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import gc
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -29,9 +32,26 @@ class NotEnoughMemory(Error):
 
 def check_memory(needed: float, what: str, advice: str) -> None:
     """Raise `NotEnoughMemory`, with `advice`, if `what` needs more bytes than are free."""
-    if needed > LITTLE and needed > (free := free_memory()):
+    if needed <= LITTLE or needed <= free_memory():
+        return
+    gc.collect()
+    release_freed_memory()
+    if needed > (free := free_memory()):
         sizes = f"about {format_bytes(needed)} of memory, and {format_bytes(free)} is free"
         raise NotEnoughMemory(f"{what} needs {sizes}. {advice}")
+
+
+def check_address_space(needed: float, what: str) -> None:
+    """Raise `NotEnoughMemory` if `what` maps more bytes than `ulimit -v` leaves, which counts files as memory."""
+    if needed > max(LITTLE, free := _free_address_space()):
+        sizes = f"about {format_bytes(needed)} of memory, and {format_bytes(free)} is free under `ulimit -v`"
+        raise NotEnoughMemory(f"{what} needs {sizes}, which counts mapped files too. Raise that limit.")
+
+
+def release_freed_memory() -> None:
+    """Give the system the memory that glibc's allocator has kept for later, which can be gigabytes."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def free_memory() -> int:
@@ -39,10 +59,15 @@ def free_memory() -> int:
     if sys.platform != "linux":
         # Other systems make room by swapping, or refuse the allocation.
         return int(psutil.virtual_memory().total)
+    return int(max(0, min(psutil.virtual_memory().available, _free_address_space(), *_read_cgroup_headrooms())))
+
+
+def _free_address_space() -> float:
+    if sys.platform != "linux":
+        return math.inf
     process = psutil.Process()
     cap, _ = process.rlimit(psutil.RLIMIT_AS)
-    under_cap = [] if cap == psutil.RLIM_INFINITY else [cap - process.memory_info().vms]
-    return max(0, min([psutil.virtual_memory().available, *under_cap, *_read_cgroup_headrooms()]))
+    return math.inf if cap == psutil.RLIM_INFINITY else int(max(0, cap - process.memory_info().vms))
 
 
 def _read_cgroup_headrooms() -> Iterator[int]:

@@ -15,6 +15,12 @@ PROGRESS_BARS_FLAG = "transformers.utils.logging._tqdm_active"
 LOAD_REPORT_LOGGER = "transformers.modeling_utils.log_state_dict_report"
 """The patch target that `from_pretrained` calls with the keywords `model` and `loading_info`."""
 
+READ_WEIGHT = "transformers.core_model_loading._materialize_copy"
+"""The patch target that reads one tensor of a checkpoint, on any thread: `(tensor, device=None, dtype=None)`."""
+
+SET_WEIGHT = "transformers.core_model_loading.set_param_for_module"
+"""The patch target that gives a model one finished weight: `(model, name, weight, ...)`."""
+
 CHOOSE_EXPERTS = "transformers.integrations.moe.ExpertsInterface.get_interface"
 """The patch target that returns the function with which a module of experts is computed."""
 

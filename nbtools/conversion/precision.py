@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -10,6 +9,8 @@ import torch
 
 from nbtools.base import progress
 from nbtools.base.errors import Error
+from nbtools.base.memory import NotEnoughMemory
+from nbtools.conversion.loading.memory import copy_model
 from nbtools.data.metrics import absolute_errors
 
 Arrays = Mapping[str, np.ndarray]
@@ -27,7 +28,9 @@ def measure_rounding_error(
     """
     progress.report("measuring PyTorch's own rounding")
     try:
-        exact = run(copy.deepcopy(model).double())
+        exact = run(copy_model(model, torch.float64))
+    except NotEnoughMemory:
+        raise
     except (RuntimeError, TypeError, Error):
         # The model hard-codes float32, so the usual tolerance applies.
         return {}

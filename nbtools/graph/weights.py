@@ -12,6 +12,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 import numpy as np
 import onnx_ir as ir
 
+from nbtools.base.mapped_arrays import map_array
 from nbtools.graph.values import large_weights
 
 _SAMPLED_ELEMENTS = 256
@@ -198,6 +199,19 @@ def reuse_storage(model: ir.Model, earlier: Iterable[ir.Model]) -> None:
     for value, tensor in weights:
         if firsts and (first := firsts.get(contents.number(tensor))) is not None:
             _reuse_array(value, first)
+
+
+def map_new_weights(model: ir.Model, earlier: Iterable[ir.Model]) -> None:
+    """Move the large weights of `model` to temporary files, except those that it shares with the `earlier` models."""
+    known = (tensor.raw for other in earlier for graph in other.graphs() for _, tensor in large_weights(graph))
+    # Each array is kept beside its replacement, so that no other object can take its id.
+    arrays = {id(raw): (raw, raw) for raw in known}
+    for value, tensor in (pair for graph in model.graphs() for pair in large_weights(graph)):
+        if type(tensor) is ir.Tensor and isinstance(raw := tensor.raw, np.ndarray):
+            if id(raw) not in arrays:
+                arrays[id(raw)] = raw, map_array(raw)
+            if (mapped := arrays[id(raw)][1]) is not raw:
+                value.const_value = copy_annotations(tensor, ir.Tensor(mapped, tensor.dtype, name=value.name))
 
 
 def copy_annotations(source: ir.TensorProtocol, target: ir.TensorProtocol) -> ir.TensorProtocol:

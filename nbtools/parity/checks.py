@@ -33,6 +33,7 @@ _TIMES_WORSE = 5
 _TIMES_WORSE_AT_ONE_POSITION = 20
 _MIN_RELATIVE_ERROR = 0.3
 _MAX_KL_POSITIONS = 128
+_CHUNK_SIZE = 2**18
 
 
 @dataclass(frozen=True)
@@ -202,10 +203,18 @@ class LossyChecker(CaseChecker):
 
     def _measure(self, pair: Pair) -> tuple[float, float]:
         """Return the RMS of the error and of the output. Logits are centred, since a shared offset changes no token."""
-        sides = [np.nan_to_num(each, nan=0, posinf=0, neginf=0) for each in (pair.expected, pair.actual)]
-        if self._max_kl and pair.name == "logits":
-            sides = [each - each.mean(axis=-1, keepdims=True) for each in sides]
-        return root_mean_square(sides[1] - sides[0]), root_mean_square(sides[0])
+        squares = np.zeros(2)
+        # The logits of a long text are large, and this makes several copies.
+        count = min(len(pair.expected), pair.expected.size // _CHUNK_SIZE + 1) if pair.expected.ndim > 1 else 1
+        for chunks in zip(
+            *(np.array_split(np.atleast_1d(each), count) for each in (pair.expected, pair.actual)), strict=True
+        ):
+            theirs, ours = (np.nan_to_num(each, nan=0, posinf=0, neginf=0) for each in chunks)
+            if self._max_kl and pair.name == "logits":
+                theirs, ours = (each - each.mean(axis=-1, keepdims=True) for each in (theirs, ours))
+            squares += theirs.size * np.square([root_mean_square(ours - theirs), root_mean_square(theirs)])
+        difference, scale = np.sqrt(squares / pair.expected.size).tolist()
+        return difference, scale
 
 
 def _holds_floats(pair: Pair) -> bool:

@@ -47,7 +47,8 @@ def quantize_to_budget(workspace: Workspace, bundle: Bundle, max_kl: Any, max_by
     budget = Budget(None if max_kl is None else validate_max_kl(max_kl), _validate_max_bytes(max_bytes))
     examples = read_calibration(calibration)
     task, before = workspace.task_of(bundle), restore_names(bundle.inside)
-    options, single_file = workspace.engines.runtime_options, bundle if bundle.search else None
+    options = workspace.engines.for_checking(before).runtime_options
+    single_file = bundle if bundle.search else None
     with progress.task("Quantizing"), reusing_results():
         if examples is not None:
             # Data that does not fit is refused before any other work.

@@ -116,7 +116,8 @@ class Step(StepRecord, Displayable):
             A `Blame` with `.ranking`, `.plot()` and `.repair()`.
         """
         workspace = self._workspace
-        return workspace.task_of(self.before).blame(self, workspace.engines.runtime_options, texts)
+        options = workspace.engines.for_checking(self.before).runtime_options
+        return workspace.task_of(self.before).blame(self, options, texts)
 
 
 class History(Displayable, list[Step]):

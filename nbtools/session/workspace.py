@@ -36,7 +36,7 @@ class Workspace:
         """`before` is what a plain file is compared with, since it has no PyTorch model."""
         if hasattr(inputs, "named_parameters"):
             raise Error("The first argument of parity() is what to compare on. Pass the model as reference=.")
-        context = ParityContext(self.engines, self.log, self.load_reference, self.task_of)
+        context = ParityContext(self.engines.for_checking(self.log.start), self.log, self.load_reference, self.task_of)
         task = self.task_of(bundle)
         with progress.task("Parity"):
             parity = task.parity(context, bundle, before, inputs, reference, dict(keywords))

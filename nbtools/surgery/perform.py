@@ -23,7 +23,7 @@ from nbtools.graph.provenance import module_of
 from nbtools.graph.renames import find_renames, record_renames
 from nbtools.graph.tidy import tidy, tracking_new_nodes
 from nbtools.graph.values import name_of
-from nbtools.graph.weights import reuse_storage, stored_tensors
+from nbtools.graph.weights import map_new_weights, reuse_storage, stored_tensors
 from nbtools.surgery.definition import Surgery, from_recipe
 from nbtools.surgery.draft import Draft, Skip
 from nbtools.surgery.validation import copy_new_weights, validate_result
@@ -92,9 +92,10 @@ class BundleEditor:
 
     def commit(self, draft: Draft, part: str) -> None:
         """Store a finished draft as the graph `part`."""
-        _freeze_weights(draft.model)
         # Graphs that share a weight each compute its new form, which should still be stored once.
         reuse_storage(draft.model, self.bundle.values())
+        map_new_weights(draft.model, self.bundle.values())
+        _freeze_weights(draft.model)
         parts = {**self.bundle.parts, part: draft.model}
         ports = {**self.bundle.ports, part: draft.ports}
         self.bundle = replace(self.bundle, parts=parts, ports=ports)

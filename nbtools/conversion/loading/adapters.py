@@ -19,6 +19,7 @@ from nbtools.compat.torch_modules import get_child_table, get_parameter_table
 from nbtools.compat.transformers_models import PEFT_ATTRIBUTES, has_adapters_disabled, list_model_classes
 from nbtools.conversion.loading.checkpoints import find_file, find_weights
 from nbtools.conversion.loading.dummy_inputs import make_dummy_inputs, try_forward
+from nbtools.conversion.loading.memory import move_weights_to_files
 from nbtools.conversion.loading.unwrapping import copy_modules, is_peft_model, replace_modules
 from nbtools.conversion.options import Options
 from nbtools.conversion.precision import in_float64, measure_rounding_error
@@ -225,10 +226,13 @@ def _merge_layer(layer: torch.nn.Module) -> torch.nn.Module | None:
         # A layer with a merged adapter runs no other.
         merge = is_enabled and not (isinstance(layer, BaseTunerLayer) and layer.merged)
         if hasattr(type(layer), "unload_and_optionally_merge_module"):
-            return layer.unload_and_optionally_merge_module(merge=merge, safe_merge=False, adapter_names=None)
-        if merge:
-            layer.merge()
-        return layer.get_base_layer()
+            plain = layer.unload_and_optionally_merge_module(merge=merge, safe_merge=False, adapter_names=None)
+        else:
+            if merge:
+                layer.merge()
+            plain = layer.get_base_layer()
+    move_weights_to_files(plain)
+    return plain
 
 
 def _clone_parameters(layer: torch.nn.Module) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -25,9 +24,16 @@ from nbtools.conversion.loading.assets import (
     load_saved_processor,
 )
 from nbtools.conversion.loading.checkpoints import explain_load_errors, resolve_checkpoint
+from nbtools.conversion.loading.estimate import JobEstimate, estimate_job
 from nbtools.conversion.loading.heads import infer_head
 from nbtools.conversion.loading.load_report import check_loaded_weights
-from nbtools.conversion.loading.memory import build_on_meta_device, check_memory_for_model, unmap_weights
+from nbtools.conversion.loading.memory import (
+    build_on_meta_device,
+    check_room_for_weights,
+    copy_model,
+    detach_from_checkpoint,
+    reading_into_files,
+)
 from nbtools.conversion.loading.omissions import list_omissions, note_sentence_modules
 from nbtools.conversion.loading.unwrapping import unwrap
 from nbtools.conversion.options import Options
@@ -44,6 +50,9 @@ class LoadedModel(Displayable):
     assets: dict[str, bytes]
     processor: Any
     notes: tuple[str, ...]
+    estimate: JobEstimate
+    shared_weights: frozenset[tuple[int, bool]]
+    """The weights that may be pointed at the graphs' copies, each as its id and whether that copy is transposed."""
 
 
 class SourceModel(NamedTuple):
@@ -73,21 +82,33 @@ def check_source(source: object, options: Options) -> None:
 
 def load(source: Any, options: Options, families: Collection[Family]) -> LoadedModel:
     """Load everything that an export needs: the model, its processor, the files to save, and notes for the record."""
-    # One copy of the weights is PyTorch's, and the other the graphs'.
-    found = load_model(source, options, families, copies=2)
+    found = load_model(source, options, families, for_export=True)
     model, family = found.model, found.family
-    check_memory_for_model(model, 1, "Exporting")
+    users = set(source.parameters()) if isinstance(source, torch.nn.Module) else set()
+    estimate = estimate_job(model, is_loaded=True, is_users=not users.isdisjoint(model.parameters()))
+    estimate.check()
+    estimate.warn_if_too_large_to_run()
     processor, processor_notes = _load_processor(source, found, options)
     origin = Origin(family.name, family.task_of(model), type(model).__name__, found.hub_id, found.revision)
     notes = (*found.notes, *processor_notes, *list_omissions(model, family, processor))
     assets = collect_assets(model, processor, family)
-    return LoadedModel(family.completed(model, options), family, origin, assets, processor, notes)
+    shared = _list_shared_weights(model, users, estimate.shares_matrices)
+    return LoadedModel(family.completed(model, options), family, origin, assets, processor, notes, estimate, shared)
 
 
-def load_model(source: Any, options: Options, families: Collection[Family], copies: int = 1) -> SourceModel:
-    """Load the plain model in float32 on the CPU, with its adapters merged and no weight memory-mapped.
+def _list_shared_weights(
+    model: torch.nn.Module, users: Collection[torch.Tensor], shares_matrices: bool
+) -> frozenset[tuple[int, bool]]:
+    """List the weights that are not the user's. A transposed one changes the order of PyTorch's sums, and its views."""
+    linears = [each.weight for each in model.modules() if type(each) is torch.nn.Linear and shares_matrices]
+    pairs = (*((each, False) for each in model.parameters()), *((each, True) for each in linears))
+    return frozenset((id(weight), is_transposed) for weight, is_transposed in pairs if weight not in users)
 
-    A checkpoint is read only if `copies` of its weights fit in memory.
+
+def load_model(source: Any, options: Options, families: Collection[Family], for_export: bool = False) -> SourceModel:
+    """Load the plain model in float32 on the CPU, with its adapters merged and no weight mapped from a checkpoint.
+
+    A checkpoint is read only if there is room for its weights, and `for_export` for the whole job.
     """
     if isinstance(source, torch.nn.Module):
         return _prepare_live_model(source, options, families)
@@ -95,14 +116,14 @@ def load_model(source: Any, options: Options, families: Collection[Family], copi
         name, is_folder = resolve_checkpoint(source)
         adapter = find_saved_adapter(name, options)
         found = (
-            _read_base(adapter, options, families, copies)
+            _read_base(adapter, options, families, for_export)
             if adapter
-            else _read_checkpoint(name, options, families, copies)
+            else _read_checkpoint(name, options, families, for_export)
         )
         marker = ADAPTER_CONFIG if adapter else found.family.marker
         hub_id, revision = (None, None) if is_folder else (name, _find_commit(name, marker, options))
         model = adapter.attach_to(found.model) if adapter else found.model
-    unmap_weights(model)
+    detach_from_checkpoint(model)
     model, notes = merge_adapters(model, options.sample)
     checkpoints = ((name, options), *found.checkpoints) if adapter else found.checkpoints
     return SourceModel(model, found.family, (*found.notes, *notes), checkpoints, hub_id, revision)
@@ -120,7 +141,7 @@ def load_reference(
 def _prepare_live_model(source: torch.nn.Module, options: Options, families: Collection[Family]) -> SourceModel:
     """Unwrap the user's model, cast it and merge its adapters, on a copy wherever that changes it."""
     candidates = list_families(families, options.task)
-    unmap_weights(source)
+    detach_from_checkpoint(source)
     plain = unwrap(source)
     in_float32 = _to_float32(plain)
     model, notes = merge_adapters(in_float32, options.sample)
@@ -132,7 +153,7 @@ def _prepare_live_model(source: torch.nn.Module, options: Options, families: Col
 
 
 def _read_checkpoint(
-    name: str, options: Options, families: Collection[Family], copies: int, adapter: SavedAdapter | None = None
+    name: str, options: Options, families: Collection[Family], for_export: bool, adapter: SavedAdapter | None = None
 ) -> SourceModel:
     """Read a checkpoint with whole weights. If it is the base model of `adapter`, give it the adapter's head."""
     candidates = list_families(families, options.task)
@@ -143,21 +164,24 @@ def _read_checkpoint(
     family = claiming_family or find_family(families, config, classes, options.task)
     family.validate_options(options, families)
     if config is not None:
-        check_memory_for_model(build_on_meta_device(lambda: family.from_config(config, options)), copies, "Loading")
+        estimate = estimate_job(build_on_meta_device(lambda: family.from_config(config, options)), is_loaded=False)
+        if for_export:
+            estimate.check()
+        check_room_for_weights(estimate.weights, f"Loading {estimate.model}")
     # The load report is checked below, where a wrong shape is accepted only in a weight that the adapter replaces.
     overrides = {"config": config, "ignore_mismatched_sizes": True} if adapter else {}
-    with check_loaded_weights(name, adapter.weight_names if adapter else ()) as weight_notes:
+    with check_loaded_weights(name, adapter.weight_names if adapter else ()) as weight_notes, reading_into_files():
         model = family.read(name, config, options, **overrides)
     module_notes = [] if claiming_family else note_sentence_modules(name, options)
     return SourceModel(model, family, (*notes, *weight_notes, *module_notes), ((name, options),))
 
 
-def _read_base(adapter: SavedAdapter, options: Options, families: Collection[Family], copies: int) -> SourceModel:
+def _read_base(adapter: SavedAdapter, options: Options, families: Collection[Family], for_export: bool) -> SourceModel:
     """Read an adapter's base model, at the revision in the adapter's config. `revision=` is the adapter's own."""
     options = replace(options, revision=adapter.config.revision)
     try:
         with explain_load_errors(repr(adapter.base)):
-            return _read_checkpoint(resolve_checkpoint(adapter.base)[0], options, families, copies, adapter)
+            return _read_checkpoint(resolve_checkpoint(adapter.base)[0], options, families, for_export, adapter)
     except Error as error:
         raise Error(f"{adapter.name} holds only an adapter, and its base model is {adapter.base}. {error}") from error
 
@@ -198,9 +222,8 @@ def _to_float32(model: torch.nn.Module) -> torch.nn.Module:
         raise Error("The model has weights on the meta device. Load it whole, without device_map or offloading.")
     if all(each.is_cpu and (each.dtype == torch.float32 or not each.is_floating_point()) for each in tensors):
         return model
-    check_memory_for_model(model, 1, "Copying")
     with explain_errors("The model cannot be copied to float32", "Load it unquantized, with dtype=torch.float32."):
-        return copy.deepcopy(model).to("cpu", torch.float32)
+        return copy_model(model, torch.float32)
 
 
 def _note_copy(model: torch.nn.Module) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ The weights are hidden from the optimizer, and then copied from the model, each 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -19,6 +19,7 @@ from onnxscript.rewriter.rules.common import slice_split_rule
 
 from nbtools.base import progress
 from nbtools.compat.onnxscript_rewriter import match_zero_exactly
+from nbtools.conversion.loading.memory import map_tensor
 from nbtools.conversion.plan import PartPlan
 from nbtools.conversion.tracing.capture import Captured
 from nbtools.conversion.tracing.copying import copy_blocks
@@ -32,9 +33,11 @@ from nbtools.patching import Patch, apply_patches
 
 
 class WeightStore:
-    """Read-only copies of a model's tensors. Graphs that use the same tensor get the same array."""
+    """Read-only copies of a model's tensors, the large ones in temporary files. Each is made once for all graphs."""
 
-    def __init__(self) -> None:
+    def __init__(self, shared: Collection[tuple[int, bool]] = ()) -> None:
+        """`shared` is `LoadedModel.shared_weights`. Those tensors give up their own file, and map the copy's."""
+        self._shared = shared
         self._arrays: dict[tuple[int, bool], np.ndarray] = {}
 
     def get_array(self, tensor: torch.Tensor, transposed: bool) -> np.ndarray:
@@ -42,7 +45,11 @@ class WeightStore:
         key = id(tensor), transposed
         if key not in self._arrays:
             source = tensor.detach().T if transposed else tensor.detach()
-            self._arrays[key] = source.new_empty(source.shape).copy_(source).numpy()
+            copies = map_tensor(source, source.dtype, 1 + (key in self._shared))
+            own, *others = copies or [source.new_empty(source.shape).copy_(source)]
+            if others:
+                tensor.data = others[0].T if transposed else others[0]
+            self._arrays[key] = own.numpy()
             self._arrays[key].flags.writeable = False
         return self._arrays[key]
 

@@ -11,19 +11,21 @@ import onnx_ir as ir
 
 from nbtools.base import progress
 from nbtools.base.errors import Error
+from nbtools.base.mapped_arrays import map_chunks, should_map
 from nbtools.graph.weights import copy_annotations, type_of
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_CHUNK_BYTES = 2**20
 
 
 class DataFiles:
-    """Reads external weights into memory, each once.
+    """Copies external weights, each once: the large ones to temporary files, and the rest into memory.
 
-    onnx_ir would memory-map them, and the process crashes if a mapped file changes.
+    onnx_ir would memory-map the data file itself, and the process crashes if a mapped file changes.
     """
 
     def __init__(self) -> None:
-        self._bytes: dict[tuple[Path, int, int], bytes] = {}
+        self._bytes: dict[tuple[Path, int, int], bytes | np.ndarray] = {}
         self._arrays: dict[tuple[int, str], np.ndarray] = {}
         self.bytes_read: dict[Path, int] = {}
 
@@ -41,7 +43,7 @@ class DataFiles:
             self._arrays[array_key] = _decode(self._bytes[byte_range], tensor)
         return copy_annotations(tensor, ir.Tensor(self._arrays[array_key], tensor.dtype, name=tensor.name))
 
-    def _read(self, file: Path, tensor: ir.ExternalTensor) -> bytes:
+    def _read(self, file: Path, tensor: ir.ExternalTensor) -> bytes | np.ndarray:
         progress.report(tensor.name or "")
         start, size = tensor.offset or 0, file.stat().st_size
         refuse_lfs_pointer(file)
@@ -55,7 +57,10 @@ class DataFiles:
             raise Error(f"The weights in {file} overlap, and add up to more than it holds. Export the model again.")
         with file.open("rb") as stream:
             stream.seek(start)
-            return stream.read(tensor.nbytes)
+            if tensor.dtype.bitwidth < 8 or not should_map(tensor.nbytes):
+                return stream.read(tensor.nbytes)
+            sizes = (min(left, _CHUNK_BYTES) for left in range(tensor.nbytes, 0, -_CHUNK_BYTES))
+            return map_chunks((np.frombuffer(stream.read(size), np.uint8) for size in sizes), tensor.nbytes)[0]
 
 
 def refuse_lfs_pointer(file: Path) -> None:
@@ -94,9 +99,11 @@ def _locate_data_file(location: str, folder: Path, model_file: Path | None) -> P
     return file
 
 
-def _decode(data: bytes, like: ir.ExternalTensor) -> np.ndarray:
+def _decode(data: bytes | np.ndarray, like: ir.ExternalTensor) -> np.ndarray:
     shape = like.shape.numpy()
     if like.dtype.bitwidth < 8:
-        packed = onnx.TensorProto(data_type=like.dtype.value, dims=shape, raw_data=data)
+        packed = onnx.TensorProto(data_type=like.dtype.value, dims=shape, raw_data=bytes(data))
         return ir.serde.TensorProtoTensor(packed).numpy()
-    return np.frombuffer(data, like.dtype.numpy()).reshape(shape)
+    array = np.frombuffer(data, like.dtype.numpy()).reshape(shape)
+    array.flags.writeable = False
+    return array

@@ -58,7 +58,7 @@ def build_tiny_seq2seq(model_type: str, **settings: Any) -> transformers.PreTrai
 def build_seeded(build: Callable[[], Any], processor: Any) -> Any:
     """Build a model with the same weights on every call. They are larger than usual, so that faults show."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        check_memory_for_model(build_on_meta_device(build), 1, "Building")
+        check_memory_for_model(build_on_meta_device(build), "Building")
         torch.manual_seed(0)
         model = build()
         for name, weight in model.named_parameters():

@@ -58,6 +58,7 @@ def _describe_loaded(loaded: LoadedModel) -> Page:
         ("Parameters", f"{sum(weight.numel() for weight in loaded.model.parameters()):,}"),
         ("Processor", "none, so the inputs are given as tensors" if loaded.processor is None else "included"),
         *([("Hub", f"{origin.hub_id} at {str(origin.revision)[:12]}")] if origin.hub_id else []),
+        *loaded.estimate.tabulate(),
     ]
     return Page(str(origin.model_class), [Table(("", ""), rows), *_describe_notes(loaded.notes)])
 

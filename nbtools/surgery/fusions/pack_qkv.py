@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from nbtools.base.mapped_arrays import map_array
 from nbtools.graph.analysis.attention import Operands, find_attention_operands, find_products_before
 from nbtools.graph.analysis.linear_layers import Linear, get_array, get_stored_matrix, list_readers, match_linear
 from nbtools.graph.provenance import MODULE, MODULE_CLASS, SOURCE, common_module, module_of, source_of
@@ -103,7 +104,7 @@ def _concatenate_weights(draft: Draft, linears: Sequence[Linear]) -> tuple[ir.Va
     parent = common_module(paths)
     name = ".".join(filter(None, [parent, "+".join(path[len(parent) :].lstrip(".") for path in paths).strip("+")]))
     matrix = np.ascontiguousarray(np.concatenate([linear.matrix for linear in linears], axis=1))
-    weight = draft.constant(f"{name}.weight", ir.Tensor(matrix))
+    weight = draft.constant(f"{name}.weight", ir.Tensor(map_array(matrix)))
     if all(linear.bias is None for linear in linears):
         return weight, None
     # In some models the keys have no bias, though the queries and values do.

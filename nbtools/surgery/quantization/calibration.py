@@ -15,8 +15,8 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.graph.values import name_of
 from nbtools.graph.weights import stored_tensors
 from nbtools.runtime.calibration import CalibrationSet
+from nbtools.runtime.engine import spare_memory
 from nbtools.runtime.probe import ProbingEngine
-from nbtools.runtime.runner import RuntimeOptions
 from nbtools.surgery.builder import FLOAT
 from nbtools.surgery.quantization.float16_conversion import MASK_THRESHOLD, is_float
 from nbtools.surgery.task_hooks import find_task
@@ -65,7 +65,7 @@ def measure_activations(bundle: Bundle, samples: Samples | CalibrationSet, range
         return is_float(value) and is_computed
 
     engine = ProbingEngine(
-        bundle, RuntimeOptions(), is_activation, lambda part, name, array: ranges[part].observe(name, array)
+        bundle, spare_memory(bundle), is_activation, lambda part, name, array: ranges[part].observe(name, array)
     )
     progress.report("measuring ranges")
     task = find_task(bundle)

@@ -12,8 +12,8 @@ from nbtools.base.memory import check_memory
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.weights import weight_bytes
 from nbtools.runtime.calibration import CalibrationSet
+from nbtools.runtime.engine import spare_memory
 from nbtools.runtime.probe import ProbingEngine
-from nbtools.runtime.runner import RuntimeOptions
 
 Operands = frozenset[tuple[str, str]]
 """The values that are multiplied by one weight, each as the name of its graph and its own."""
@@ -117,5 +117,7 @@ def _fill_covariances(bundle: Bundle, calibration: CalibrationSet, covariances: 
 
     parts: dict[object, str] = {model.graph: part for part, model in bundle.items()}
     calibration.run(
-        ProbingEngine(bundle, RuntimeOptions(), lambda value: (parts.get(value.graph), value.name) in readers, listen)
+        ProbingEngine(
+            bundle, spare_memory(bundle), lambda value: (parts.get(value.graph), value.name) in readers, listen
+        )
     )

@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nbtools.base import progress
+from nbtools.base.mapped_arrays import map_array
 from nbtools.compat.onnxruntime_tools import import_ort_tool
 from nbtools.graph.analysis.dtypes import get_formal_parameter, get_schema
 from nbtools.graph.values import constant_of, name_of
@@ -92,7 +93,8 @@ def _round_to_float16(tensor: ir.TensorProtocol) -> ir.Tensor:
     array = tensor.numpy()
     mask_value = np.float32(_FLOAT16_MASK_VALUE)
     pieces = [convert(np.where(piece <= MASK_THRESHOLD, mask_value, piece)) for piece in chunks(array)]
-    return ir.Tensor(np.concatenate([np.empty(0, np.float16), *pieces]).reshape(array.shape), name=tensor.name)
+    rounded = np.concatenate([np.empty(0, np.float16), *pieces]).reshape(array.shape)
+    return ir.Tensor(map_array(rounded), name=tensor.name)
 
 
 def _convert_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:

@@ -21,6 +21,9 @@ from nbtools.surgery.quantization.selection import Paths, Selection
 from nbtools.surgery.quantization.sensitive_layers import find_sensitive_layers
 from nbtools.surgery.quantization.weight_uses import Initializers, WeightUse, quantize_bundle
 
+# Rounding makes several float copies of what it is given.
+_ROWS_AT_ONCE = 128
+
 
 @define_whole("lossy")
 def quantize_dynamic(
@@ -85,10 +88,13 @@ class Int8Format:
         dtype = ir.DataType.INT8.value
         _, qmax = quant_utils.get_qmin_qmax_for_qType(dtype, self.reduce_range, symmetric=True)
         axis = int(use.is_transposed) if self.per_channel else None
-        abs_max = np.abs(use.array).max(axis=axis, keepdims=True).astype(np.float32)
+        abs_max = np.maximum(use.array.max(axis, keepdims=True), -use.array.min(axis, keepdims=True)).astype(np.float32)
         scales = np.where(abs_max > np.finfo(np.float32).tiny, abs_max / np.float32(qmax), np.float32(1))
-        integers = quant_utils.quantize_nparray(dtype, use.array, scales, 0)
-        return {"int8": np.ascontiguousarray(integers), "scales": scales.reshape(-1 if self.per_channel else ())}
+        integers, each_scale = np.empty(use.array.shape, np.int8), np.broadcast_to(scales, use.array.shape)
+        for start in range(0, len(integers), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            integers[rows] = quant_utils.quantize_nparray(dtype, use.array[rows], each_scale[rows], 0)
+        return {"int8": integers, "scales": scales.reshape(-1 if self.per_channel else ())}
 
     def write_product(self, draft: Draft, use: WeightUse, initializers: Initializers) -> ir.Value:
         op = partial(draft.builder.op, at=use.node)

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nbtools.base import progress
+from nbtools.base.mapped_arrays import map_array
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.analysis.linear_layers import get_array, get_stored_matrix
 from nbtools.graph.values import constant_of, name_of
@@ -94,7 +95,8 @@ class PackedWeights:
         return (self.identify(use), weight_format) in self._tensors
 
     def put(self, use: WeightUse, weight_format: WeightFormat, arrays: Mapping[str, np.ndarray]) -> None:
-        self._tensors[self.identify(use), weight_format] = {name: ir.Tensor(array) for name, array in arrays.items()}
+        tensors = {name: ir.Tensor(map_array(array)) for name, array in arrays.items()}
+        self._tensors[self.identify(use), weight_format] = tensors
 
     def get(self, use: WeightUse, weight_format: WeightFormat) -> dict[str, ir.Tensor]:
         """Return what was put here, or else what the format itself packs."""
