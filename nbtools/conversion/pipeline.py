@@ -15,6 +15,7 @@ import torch
 from nbtools.base import progress
 from nbtools.base.errors import Error, explain_errors
 from nbtools.base.interpreter import call_with_reserved_stack, pause_garbage_collection
+from nbtools.base.mapped_arrays import NotEnoughDisk
 from nbtools.bundle.bundle import Bundle, ExportRecord, PatchUse
 from nbtools.conversion.family import Family, collect_family_options
 from nbtools.conversion.loading.model import LoadedModel, check_source, load
@@ -291,7 +292,7 @@ class Pipeline:
         loaded, plan, captured, raw = map(self.result, ("load", "plan", "capture", "translate"))
         capture_notes = [note for each in captured.values() for note in each.notes]
         notes = [*loaded.notes, *plan.notes, *capture_notes, *raw.record.notes]
-        store = WeightStore()
+        store = WeightStore(loaded.shared_weights)
         self._traced = Bundle(
             parts={name: clean_up(raw[name], each, store) for name, each in captured.items()},
             ports={

@@ -23,6 +23,7 @@ from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import external_weights, name_of
 from nbtools.runtime.memory import RunGuard
 from nbtools.runtime.ort_values import needs_ort_values, run_with_ort_values
+from nbtools.runtime.prepacking import prepare_prepacking, release_allocator_memory
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 # Without the strict option, CUDA's SkipLayerNormalization sums in half precision, and large residuals overflow.
@@ -52,6 +53,8 @@ class RuntimeOptions:
     threads: int | None = None
     packs_weights: bool = True
     """Whether ONNX Runtime keeps a rearranged copy of each matrix, which pays only over many runs."""
+    packs_floats: bool = True
+    """The same for large float32 matrices alone. Quantized kernels compute in another way without their copy."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str) or self.device not in _PROVIDERS:
@@ -110,6 +113,8 @@ class Runner:
         options = self._create_options(runtime_options)
         stripped = snapshot(model)
         self._defaults = _extract_defaults(stripped)
+        if runtime_options.device == "cpu":
+            prepare_prepacking(stripped.graph, part, runtime_options.packs_weights, runtime_options.packs_floats)
         # The session may point into these arrays for as long as it lives.
         self._weights = _extract_weights(stripped)
         if self._weights:
@@ -123,6 +128,7 @@ class Runner:
         ):
             providers = [(provider, _PROVIDER_OPTIONS.get(runtime_options.device, {}))]
             self._session = ort.InferenceSession(graph, options, providers=providers, enable_fallback=False)
+        release_allocator_memory(model.graph)
         self._run_session = (
             partial(run_with_ort_values, self._session) if needs_ort_values(model.graph) else self._session.run
         )
