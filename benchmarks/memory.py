@@ -78,7 +78,7 @@ def run_job(checkpoint: Path, stages: Sequence[str], saved: Path) -> None:
         print(stage, flush=True)
 
 
-def read_undroppable_bytes(pid: int) -> int:
+def read_undroppable_bytes(pid: int | str) -> int:
     """Read a process's anonymous and shared memory. A mapped file on tmpfs counts as shared."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(("RssAnon:", "RssShmem:")))

@@ -15,16 +15,17 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
 
 from nbtools.base.errors import Error
-from nbtools.base.memory import NotEnoughMemory
+from nbtools.base.memory import NotEnoughMemory, release_freed_memory
 from nbtools.base.wording import format_bytes
 
 MIN_MAPPED_BYTES = 2**18
@@ -33,6 +34,7 @@ DISK_ADVICE = "Free some space there, or set TMPDIR to a folder on a larger disk
 
 # Linux allows a process 65,530 mappings, and the allocator needs some of them.
 _MAX_MAPPINGS = 40_000
+_MIN_MAPPED_OUTPUT_BYTES = 2**26
 _CHUNK_BYTES = 2**22
 _FILESYSTEMS_IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
 _MAP_FAILED = ctypes.c_void_p(-1).value
@@ -114,6 +116,21 @@ def map_array(array: np.ndarray) -> np.ndarray:
     return copy.view(array.dtype).reshape(array.shape)
 
 
+def map_large_outputs(outputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Move to temporary files those outputs of a run that are too large to keep in memory, such as long logits."""
+    large = {name: each for name, each in outputs.items() if is_large_output(getattr(each, "nbytes", 0))}
+    if not large:
+        return dict(outputs)
+    # The run's activations were large too.
+    release_freed_memory()
+    return {**outputs, **{name: map_array(each) for name, each in large.items() if isinstance(each, np.ndarray)}}
+
+
+def is_large_output(nbytes: int) -> bool:
+    """Tell whether an output is worth the time to write it. It is read only a few times, unlike a weight."""
+    return nbytes >= _MIN_MAPPED_OUTPUT_BYTES and should_map(nbytes)
+
+
 def map_chunks(chunks: Iterable[np.ndarray], nbytes: int, copies: int = 1) -> list[np.ndarray]:
     """Write `nbytes` in `chunks` to a temporary file, and map it as that many `copies` of a flat uint8 array.
 
@@ -121,7 +138,7 @@ def map_chunks(chunks: Iterable[np.ndarray], nbytes: int, copies: int = 1) -> li
     """
     folder = find_temporary_folder()
     assert folder is not None
-    check_disk(nbytes, "The temporary file of the next weight", folder)
+    check_disk(nbytes, "The next temporary file", folder)
     try:
         with tempfile.TemporaryFile(prefix="nbtools-", dir=folder) as file:
             for chunk in chunks:
@@ -133,9 +150,11 @@ def map_chunks(chunks: Iterable[np.ndarray], nbytes: int, copies: int = 1) -> li
     except OSError as error:
         if error.errno == errno.ENOMEM:
             advice = "Raise `ulimit -v` or `ulimit -d`, which count mapped files too."
-            raise NotEnoughMemory(f"A weight of {format_bytes(nbytes)} cannot be mapped. {advice}") from error
+            raise NotEnoughMemory(f"A temporary file of {format_bytes(nbytes)} cannot be mapped. {advice}") from error
         reason = error.strerror or error
-        raise NotEnoughDisk(f"A weight cannot be written to the disk, in {folder}: {reason}. {DISK_ADVICE}") from error
+        raise NotEnoughDisk(
+            f"A temporary file cannot be written to the disk, in {folder}: {reason}. {DISK_ADVICE}"
+        ) from error
 
 
 class _Mapping:

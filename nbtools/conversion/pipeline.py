@@ -116,7 +116,7 @@ class Pipeline:
         """Run the next stage. If it fails with every fallback, find out whether a patch is the cause."""
         try:
             return self._advance()
-        except PatchFault:
+        except (PatchFault, NotEnoughDisk):
             raise
         except Error as error:
             failed = self.upcoming
@@ -159,7 +159,7 @@ class Pipeline:
 
         The first is to trace every block instead of copying. The second is the plan's own, with fewer dynamic axes.
         """
-        if isinstance(error, PatchFault | GenerateDiffers):
+        if isinstance(error, PatchFault | GenerateDiffers | NotEnoughDisk):
             return False
         fault = strip_patch_advice(error)
         planned = self._ran.get("plan")

@@ -10,6 +10,7 @@ import numpy as np
 
 from nbtools.base import progress
 from nbtools.base.errors import Error
+from nbtools.base.mapped_arrays import map_large_outputs
 from nbtools.base.memory import NotEnoughMemory
 from nbtools.data.metrics import (
     compute_tolerance,
@@ -99,7 +100,7 @@ class CaseChecker:
             # Free the previous outputs first: the logits of a long text are large.
             self._cached = None
             outputs = test_case.expected() if self._baseline is None else test_case.actual(self._baseline)
-            self._cached = test_case, outputs
+            self._cached = test_case, map_large_outputs(outputs)
         return self._cached[1]
 
     def _judge(self, test_case: ParityCase, pairs: Sequence[Pair], expected: Outputs) -> CaseResult:

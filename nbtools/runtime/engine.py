@@ -8,7 +8,11 @@ import numpy as np
 
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.renames import original_names, with_names
+from nbtools.graph.weights import weight_bytes
 from nbtools.runtime.runner import Runner, RuntimeOptions
+
+# Up to this size, a copy of the weights takes about as much memory as the libraries, and is worth its speed.
+_MAX_PREPACKED_BYTES = 600_000_000
 
 
 class Engine:
@@ -74,6 +78,18 @@ class EngineCache:
         self._draft = self._reuse(self._draft, bundle)
         return self._draft
 
+    def for_checking(self, start: Bundle) -> EngineCache:
+        """Return the cache for a check of any state of the model `start`, such as parity.
+
+        For a large model that is a new one, with `spare_memory`, and this one's engines are released to make room.
+        """
+        if (options := spare_memory(start, self.runtime_options)) == self.runtime_options:
+            return self
+        self.clear()
+        cache = EngineCache()
+        cache.runtime_options = options
+        return cache
+
     def keep_only(self, bundle: Bundle) -> None:
         """Release any engine that was loaded for another bundle."""
         self._draft = None
@@ -90,6 +106,13 @@ class EngineCache:
         if engine is None or engine.bundle is not bundle or engine.runtime_options != self.runtime_options:
             return Engine(bundle, self.runtime_options)
         return engine
+
+
+def spare_memory(bundle: Bundle, runtime_options: RuntimeOptions | None = None) -> RuntimeOptions:
+    """Return the options for work that is not timed. If the model is large, its float32 matrices are read in place."""
+    options = runtime_options or RuntimeOptions()
+    is_large = options.device == "cpu" and weight_bytes(bundle) > _MAX_PREPACKED_BYTES
+    return replace(options, packs_floats=False) if is_large else options
 
 
 def restore_names(bundle: Bundle) -> Bundle:

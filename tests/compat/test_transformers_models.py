@@ -40,6 +40,26 @@ def test_loading_reports_its_weights_and_records_its_folder(model, tmp_path):
     assert loaded.config.to_dict()[compat.CHECKPOINT_NAME_FIELD] == str(tmp_path)
 
 
+def test_loading_reads_and_sets_each_weight_through_two_functions(model, tmp_path):
+    model.bfloat16().save_pretrained(tmp_path)
+    read, assign = map(pkgutil.resolve_name, (compat.READ_WEIGHT, compat.SET_WEIGHT))
+    dtypes, weights = [], {}
+
+    def record_read(tensor, device=None, dtype=None):
+        dtypes.append((read(tensor).dtype, dtype))
+        return read(tensor, device, dtype)
+
+    def record_assignment(model, name, weight, *more):
+        weights[name] = weight.data_ptr()
+        assign(model, name, weight, *more)
+
+    recorders = {compat.READ_WEIGHT: record_read, compat.SET_WEIGHT: record_assignment}
+    with apply_patches([Patch(target, each, "It is read back.") for target, each in recorders.items()]):
+        loaded = transformers.LlamaForCausalLM.from_pretrained(tmp_path, dtype="float32")
+    assert weights == {name: each.data_ptr() for name, each in loaded.named_parameters()}
+    assert dtypes == [(torch.bfloat16, torch.float32)] * len(weights)
+
+
 def test_a_missing_file_is_none(tmp_path):
     (tmp_path / "vocab.json").touch()
     assert compat.find_checkpoint_file(str(tmp_path), "vocab.json") == tmp_path / "vocab.json"

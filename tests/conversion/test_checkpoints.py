@@ -52,7 +52,7 @@ def as_pointer(file):
         ("config.json", lambda file: edit(file, model_type="gpt9"), "gpt9"),
         ("config.json", lambda file: edit(file, n_layer=4), r"no weights for transformer\.h\.3"),
         ("config.json", lambda file: edit(file, vocab_size=300), r"wte\.weight is \[259, 32\] there.*\[300, 32\]"),
-        ("config.json", lambda file: edit(file, vocab_size=10**12), r"parameters needs about .* of memory"),
+        ("config.json", lambda file: edit(file, vocab_size=10**12), r"parameters, with the later steps .* of memory"),
         ("generation_config.json", cut, r"generation_config\.json is damaged"),
         ("tokenizer.json", cut, r"tokenizer\.json is damaged"),
         ("tokenizer.json", lambda file: edit(file, model=None), "Cannot load the processor of"),

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from nbtools.base.errors import Error
+from nbtools.base.mapped_arrays import map_large_outputs
 from nbtools.bundle.bundle import Bundle
 from nbtools.data.metrics import cosine_distance
 from nbtools.parity.case import Outputs
@@ -45,7 +46,7 @@ class EvaluationSet:
 
     def run(self, engine: Engine) -> list[Outputs]:
         """Run every pass on the graphs in `engine`."""
-        return [each.actual(engine) for each in self.passes]
+        return [map_large_outputs(each.actual(engine)) for each in self.passes]
 
     def measure_error(self, baseline: Sequence[Outputs], engine: Engine) -> float:
         """Measure the mean error of the graphs in `engine` against the `baseline` outputs."""

@@ -13,6 +13,7 @@ import torch
 
 from nbtools.base import progress
 from nbtools.base.errors import explain_errors
+from nbtools.base.mapped_arrays import is_large_output, map_chunks
 from nbtools.base.wording import format_count
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Port, Role
@@ -135,7 +136,7 @@ class TeacherForcing:
             pieces.append(logits[order] if self.as_beams else logits)
             if start == 0:
                 others = self._collect_other_outputs(decoder)
-        logits = np.concatenate(pieces, axis=1) if len(pieces) > 1 else pieces[0]
+        logits = _join_logits(pieces)
         missing = self.tokens.shape[1] - logits.shape[1]
         if missing and not self.last_logits_only and not engine.bundle.named(engine.bundle.decoder, Role.LAST_LOGITS):
             # This graph should give logits for every token, so the missing ones count as wrong.
@@ -226,3 +227,14 @@ class TeacherForcing:
             inputs[f"{prefix}position_ids"] = compute_position_ids(self.mask)[:, start:end]
         tensors = {name: torch.tensor(array) for name, array in (self.encoder_inputs | inputs).items()}
         return self.model(**tensors, **more, return_dict=True)
+
+
+def _join_logits(pieces: list[np.ndarray]) -> np.ndarray:
+    """Concatenate the passes' logits. Those of a long text go to a temporary file, and so are not in memory twice."""
+    if len(pieces) == 1:
+        return pieces[0]
+    if not is_large_output(nbytes := sum(each.nbytes for each in pieces)):
+        return np.concatenate(pieces, axis=1)
+    rows, _, vocab_size = pieces[0].shape
+    (joined,) = map_chunks((each[row] for row in range(rows) for each in pieces), nbytes)
+    return joined.view(pieces[0].dtype).reshape(rows, -1, vocab_size)
