@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from nbtools.base import progress
 from nbtools.base.errors import Error, unknown_name_error
+from nbtools.base.mapped_arrays import map_array
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.data.inputs import cast_safely
@@ -135,7 +136,7 @@ class Draft:
             name: The initializer's name.
             array: The new values. They are copied, and cast to the weight's type.
         """
-        copied = cast_safely(name, array, self.weight(name).dtype).copy()
+        copied = map_array(cast_safely(name, array, self.weight(name).dtype).copy())
         copied.flags.writeable = False
         value = self.graph.initializers[name]
         value.const_value, value.shape = ir.Tensor(copied, name=name), ir.Shape(copied.shape)

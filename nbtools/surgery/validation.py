@@ -18,6 +18,7 @@ import onnxruntime as ort
 
 from nbtools.base import progress
 from nbtools.base.errors import Error, explain_errors
+from nbtools.base.mapped_arrays import is_mapped
 from nbtools.base.wording import format_count
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.analysis.dtypes import fill_in_dtypes
@@ -59,7 +60,7 @@ def copy_new_weights(draft: Draft) -> None:
     for value in (value for graph in graphs_of(draft.model) for value in graph.initializers.values()):
         tensor = value.const_value
         raw = getattr(tensor, "raw", tensor)
-        is_frozen = isinstance(raw, np.ndarray) and raw.base is None and not raw.flags.writeable
+        is_frozen = isinstance(raw, np.ndarray) and (raw.base is None or is_mapped(raw)) and not raw.flags.writeable
         if tensor is not None and id(raw) not in known and not is_frozen and tensor.dtype != ir.DataType.STRING:
             value.const_value = ir.Tensor(np.array(tensor.numpy(), order="C"), tensor.dtype, name=value.name)
 

@@ -29,7 +29,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("array", [MATRIX, MATRIX.T, MATRIX[::2, 1:], MATRIX.ravel() > 9, MATRIX[None].astype("f2")])
+@pytest.mark.parametrize("array", [MATRIX, MATRIX.T, MATRIX[::2, 1:], MATRIX.ravel() > 9, MATRIX[None].astype("f8")])
 def test_a_file_has_no_name_and_no_descriptor_and_goes_with_the_last_view(array, folder):
     descriptors = psutil.Process().num_fds()
     mapped = map_array(array)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from nbtools.base import memory, progress
+from nbtools.base import memory
 from nbtools.base.mapped_arrays import DISK_ADVICE, check_disk, find_temporary_folder, free_disk
 from nbtools.base.wording import format_bytes
 from nbtools.conversion.loading.memory import count_parameters, describe_model
@@ -87,7 +87,6 @@ class JobEstimate:
     def check(self) -> None:
         """Raise unless the whole job fits."""
         what = f"Exporting {self.model}, with the later steps (optimize, parity, quantize and save),"
-        progress.report(self.summarize())
         remedy = "Free some, or use a larger machine." if self.folder else "Set TMPDIR to a folder on a disk."
         memory.check_memory(self.memory, what, f"{self._describe_what_fits()} {remedy}")
         if self.folder:

@@ -82,8 +82,9 @@ def _iterate_bytes(tensor: torch.Tensor, dtype: torch.dtype) -> Iterator[np.ndar
 
 
 @contextmanager
-def reading_into_files() -> Iterator[None]:
-    """Make `from_pretrained` write each weight to a temporary file as it reads and widens it."""
+def reading_into_files(activity: str) -> Iterator[None]:
+    """Make `from_pretrained` write each weight to a temporary file as it widens it, and report `activity`."""
+    progress.report(activity)
     read_weight, set_weight = pkgutil.resolve_name(READ_WEIGHT), pkgutil.resolve_name(SET_WEIGHT)
     errors: list[Error] = []
 
@@ -97,7 +98,7 @@ def reading_into_files() -> Iterator[None]:
         return mapped[0] if mapped else read_weight(stored, device, dtype)
 
     def assign(model: torch.nn.Module, name: str, weight: Any, *more: Any, **options: Any) -> None:
-        progress.report("reading the weights")
+        progress.report(activity)
         # A weight that was made from several, such as a layer's stacked experts, is in memory again.
         set_weight(model, name, _move_to_file(weight) if torch.is_tensor(weight) else weight, *more, **options)
 
@@ -124,7 +125,8 @@ def copy_model(model: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
 def move_weights_to_files(module: torch.nn.Module) -> None:
     """Move the large parameters of a module that is our own from memory to temporary files."""
     for weight in module.parameters():
-        weight.data = _move_to_file(weight.data)
+        with torch.inference_mode(weight.is_inference()):
+            weight.data = _move_to_file(weight.data)
 
 
 def detach_from_checkpoint(model: torch.nn.Module) -> None:

@@ -163,14 +163,19 @@ def _read_checkpoint(
     classes = [] if options.task else getattr(config, "architectures", None) or []
     family = claiming_family or find_family(families, config, classes, options.task)
     family.validate_options(options, families)
+    activity = "reading the weights"
     if config is not None:
         estimate = estimate_job(build_on_meta_device(lambda: family.from_config(config, options)), is_loaded=False)
         if for_export:
             estimate.check()
+            activity += f"; it takes {estimate.summarize()}"
         check_room_for_weights(estimate.weights, f"Loading {estimate.model}")
     # The load report is checked below, where a wrong shape is accepted only in a weight that the adapter replaces.
     overrides = {"config": config, "ignore_mismatched_sizes": True} if adapter else {}
-    with check_loaded_weights(name, adapter.weight_names if adapter else ()) as weight_notes, reading_into_files():
+    with (
+        check_loaded_weights(name, adapter.weight_names if adapter else ()) as weight_notes,
+        reading_into_files(activity),
+    ):
         model = family.read(name, config, options, **overrides)
     module_notes = [] if claiming_family else note_sentence_modules(name, options)
     return SourceModel(model, family, (*notes, *weight_notes, *module_notes), ((name, options),))

@@ -45,10 +45,11 @@ class WeightStore:
         key = id(tensor), transposed
         if key not in self._arrays:
             source = tensor.detach().T if transposed else tensor.detach()
-            copies = map_tensor(source, source.dtype, 1 + (key in self._shared))
-            own, *others = copies or [source.new_empty(source.shape).copy_(source)]
-            if others:
-                tensor.data = others[0].T if transposed else others[0]
+            with torch.inference_mode(tensor.is_inference()):
+                copies = map_tensor(source, source.dtype, 1 + (key in self._shared))
+                own, *others = copies or [source.new_empty(source.shape).copy_(source)]
+                if others:
+                    tensor.data = others[0].T if transposed else others[0]
             self._arrays[key] = own.numpy()
             self._arrays[key].flags.writeable = False
         return self._arrays[key]

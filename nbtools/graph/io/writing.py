@@ -13,6 +13,8 @@ from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from nbtools.base import progress
 from nbtools.base.errors import explain_errors
+from nbtools.base.mapped_arrays import find_temporary_folder
+from nbtools.base.memory import check_memory
 from nbtools.graph.io.protos import to_proto
 from nbtools.graph.values import external_weights, name_of
 from nbtools.graph.weights import chunks, copy_annotations, stored_tensors
@@ -22,16 +24,24 @@ MOST_EMBEDDED_BYTES = 2_000_000_000
 # ONNX Runtime memory-maps a data file and computes on it in place, so each weight has to be aligned.
 _ALIGNMENT = 64
 _MIN_LIFTED_ELEMENTS = 1025
+# The message, protobuf's encoding of it, and the bytes that it returns.
+_COPIES_IN_SERIALIZING = 3
 
 
 def fits_a_protobuf(model: ir.Model) -> bool:
     """Tell whether the weights that the model embeds fit in one protobuf."""
+    return _count_embedded_bytes(model) < MOST_EMBEDDED_BYTES
+
+
+def _count_embedded_bytes(model: ir.Model) -> int:
     embedded = (tensor for _, tensor in stored_tensors(model) if not isinstance(tensor, ir.ExternalTensor))
-    return sum(tensor.nbytes for tensor in embedded if tensor.dtype != ir.DataType.STRING) < MOST_EMBEDDED_BYTES
+    return sum(tensor.nbytes for tensor in embedded if tensor.dtype != ir.DataType.STRING)
 
 
 def serialize_model(model: ir.Model) -> bytes:
     """Serialize the model as an ONNX protobuf."""
+    needed = _COPIES_IN_SERIALIZING * _count_embedded_bytes(model)
+    check_memory(needed, "Writing a graph with its weights inside it", "Free some, or quantize the model first.")
     with explain_errors(
         "The graph cannot be written as ONNX", "If a surgery made it, undo that; else export it again."
     ):
@@ -69,7 +79,7 @@ def prepare_for_loading(model: ir.Model) -> Iterator[bytes | Path]:
     if fits_a_protobuf(model):
         yield serialize_model(model)
         return
-    with TemporaryDirectory(prefix="nbtools-", ignore_cleanup_errors=True) as folder:
+    with TemporaryDirectory(prefix="nbtools-", dir=find_temporary_folder(), ignore_cleanup_errors=True) as folder:
         file = Path(folder, "model.onnx")
         with explain_errors(
             f"Weights past 2 GB cannot be written to {folder}", "Set TMPDIR to a folder with more free space."
