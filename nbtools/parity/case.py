@@ -64,3 +64,16 @@ def select_real_tokens(pair: Pair, masks: Sequence[np.ndarray]) -> Pair:
             theirs, ours = (np.moveaxis(each, axis, 1)[mask != 0] for each in (pair.expected, pair.actual))
             return pair._replace(expected=theirs, actual=ours)
     return pair
+
+
+def align_zeroed_padding(expected: Outputs, actual: Outputs, masks: Sequence[np.ndarray]) -> tuple[Outputs, Outputs]:
+    """Where one side of an output has only zeros at the padding, as after `remove_padding`, zero the other's too."""
+    sides = dict(expected), dict(actual)
+    for name in expected.keys() & actual.keys():
+        shape = expected[name].shape
+        mask = next((mask for mask in masks if len(shape) > 2 and mask.shape == shape[:2] and not mask.all()), None)
+        if mask is not None and actual[name].shape == shape and not all(side[name][mask == 0].any() for side in sides):
+            for side in sides:
+                side[name] = side[name].copy()
+                side[name][mask == 0] = 0
+    return sides

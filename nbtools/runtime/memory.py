@@ -20,6 +20,7 @@ import onnxruntime as ort
 from nbtools.base import progress
 from nbtools.base.memory import check_memory
 from nbtools.data.inputs import shape_of
+from nbtools.graph.analysis.packing import REAL_TOKENS, find_mask
 from nbtools.graph.values import dims_of, name_of
 
 T = TypeVar("T")
@@ -61,6 +62,8 @@ class _MemoryEstimator:
             for dim, size in zip(dims_of(value) or [], shapes.get(name_of(value), ()), strict=False)
             if isinstance(dim, str)
         }
+        if mask := find_mask(graph):
+            self._given[REAL_TOKENS] = math.prod(shapes.get(name_of(mask), ()))
         self._sizes = dict(self._given)
         self._broadcast: dict[ir.Value | None, list[int]] = {}
 

@@ -18,7 +18,7 @@ _MOST_BYTES_TO_CONVERT = 20_000_000
 _GROUPS = {
     "Make it faster": (
         "simplify fuse_norms fuse_activations fuse_linear pack_qkv last_token_logits fold_batch_norms fuse_recurrence "
-        "pad_vocab"
+        "pad_vocab remove_padding pooled_token_only separate_norms"
     ),
     "Make it smaller": "quantize_weights quantize_dynamic quantize_static to_float16 share_weights hoist_weights",
     "Attention and the KV cache": (

@@ -18,6 +18,7 @@ from nbtools.surgery.fusions.fuse_linear import fuse_linear
 from nbtools.surgery.fusions.fuse_norms import fuse_norms
 from nbtools.surgery.fusions.fuse_recurrence import fuse_recurrence
 from nbtools.surgery.fusions.pack_qkv import pack_qkv
+from nbtools.surgery.fusions.separate_norms import separate_norms
 from nbtools.surgery.hand_edits.convert_opset import convert_opset
 from nbtools.surgery.hand_edits.interface import cast_ports, cut, rename
 from nbtools.surgery.hand_edits.nodes import insert_node, remove_node, rewire, set_attribute, set_constant
@@ -29,6 +30,8 @@ from nbtools.surgery.kv_cache.indirect_cache import indirect_cache
 from nbtools.surgery.kv_cache.shared_buffer import shared_buffer
 from nbtools.surgery.kv_cache.split_prefill import split_prefill
 from nbtools.surgery.kv_cache.static_cache import static_cache
+from nbtools.surgery.one_pass.pooled_token_only import pooled_token_only
+from nbtools.surgery.one_pass.remove_padding import remove_padding
 from nbtools.surgery.quantization.quantize_dynamic import quantize_dynamic
 from nbtools.surgery.quantization.quantize_weights import quantize_weights
 from nbtools.surgery.quantization.static.surgery import quantize_static
@@ -62,12 +65,15 @@ __all__ = [
     "output_cross_attention",
     "pack_qkv",
     "pad_vocab",
+    "pooled_token_only",
     "quantize_dynamic",
     "quantize_static",
     "quantize_weights",
     "remove_node",
+    "remove_padding",
     "rename",
     "rewire",
+    "separate_norms",
     "set_attribute",
     "set_constant",
     "share_weights",

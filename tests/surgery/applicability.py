@@ -36,9 +36,12 @@ multi_head_attention   yes  yes   yes      yes yes    yes yes       yes     yes 
 output_cross_attention -    -     -        -   -      yes yes       yes     -    -      -        -        -
 pack_qkv               -    yes   yes      yes -      yes yes       yes     yes  -      yes      yes      -
 pad_vocab              yes  yes   yes      yes yes    yes yes       yes     -    -      -        -        yes
+pooled_token_only      -    -     -        -   -      -   -         -       -    -      -        -        -
 quantize_dynamic       yes  yes   yes      yes yes    yes yes       yes     yes  yes    yes      yes      yes
 quantize_static        yes  yes   yes      yes yes    yes yes       yes     yes  yes    yes      yes      yes
 quantize_weights       yes  yes   yes      yes yes    yes yes       yes     yes  yes    yes      yes      yes
+remove_padding         -    -     -        -   -      -   -         -       yes  -      -        -        -
+separate_norms         yes  -     -        yes yes    -   -         yes     yes  -      yes      yes      -
 share_weights          -    -     -        -   -      -   -         -       -    -      -        -        -
 shared_buffer          yes  yes   yes      yes yes    yes refused   yes     -    -      -        -        refused
 simplify               yes  yes   yes      yes yes    yes yes       yes     -    -      yes      yes      yes
@@ -46,7 +49,7 @@ split_prefill          yes  yes   yes      yes yes    yes yes       yes     -   
 static_cache           yes  yes   yes      yes yes    yes refused   yes     -    -      -        -        refused
 to_float16             yes  yes   yes      yes yes    yes yes       yes     yes  yes    yes      yes      yes
 """
-OWN_MODELS = {"absorb_latents": "deepseek_v3"}
+OWN_MODELS = {"absorb_latents": "deepseek_v3", "pooled_token_only": "vit"}
 """For a surgery that is for one kind of architecture and has no column, a model to which it applies."""
 NOTHING_TO_OPTIMIZE = ("sam",)
 """The tiny models in which `optimize()` finds nothing. It has to change every other one."""

@@ -198,6 +198,8 @@ OTHERS = [
     definition()
     for definition in BUILT_IN
     if not definition.required and definition not in (*FOR_OTHER_TOOLS_FILES, *(each.definition for each in FUSIONS))
+    # It is the opposite of `fuse_norms`, and finds nothing after it.
+    if definition is not S.separate_norms
 ]
 
 

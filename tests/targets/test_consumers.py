@@ -107,9 +107,9 @@ def test_transformers_js_picks_each_precision_by_its_dtype(tmp_path):
     ("target", "case"),
     [
         ("genai", "llama, optimize"),
-        *(("optimum", case) for case in ("llama, optimize", "t5", "bert")),
+        *(("optimum", case) for case in ("llama, optimize", "t5", "bert, optimize")),
         *(("transformers.js", case) for case in ("llama, optimize", "t5", "whisper, optimize", "bert", "vit", "clip")),
-        ("transformers.js", "sentence-transformers"),
+        ("transformers.js", "sentence-transformers, optimize"),
         *((target, "idefics3") for target in ("genai", "transformers.js")),
     ],
 )

@@ -24,7 +24,7 @@ from nbtools.data.processors import compute_audio_features, find_feature_extract
 from nbtools.data.samples import sample_audio, sample_images, sample_sentences
 from nbtools.data.text import is_text, tokenize
 from nbtools.generation.configs import Configs
-from nbtools.parity.case import Pair, ParityCase, select_real_tokens
+from nbtools.parity.case import Pair, ParityCase, align_zeroed_padding, select_real_tokens
 from nbtools.parity.cases.forward import draw_forward_cases
 from nbtools.parity.cases.targets import Targets
 from nbtools.parity.measurements import Exhibit
@@ -168,7 +168,7 @@ class ForwardCase:
     def pair_up(self, expected: Arrays, actual: Arrays) -> Iterator[Pair]:
         """Pair the outputs, leaving out left padding, whose values in a causal model depend on the kernel."""
         masks = [mask for mask in self.masks if len(self.feeds) == 1 and mask.ndim == 2 and not mask[:, 0].all()]
-        actual = align_queries(actual, expected)
+        expected, actual = align_zeroed_padding(expected, align_queries(actual, expected), self.masks)
         pairs = (Pair(name, array, actual[name]) for name, array in expected.items() if name in actual)
         return (select_real_tokens(pair, masks) for pair in pairs)
 
@@ -180,7 +180,7 @@ class ForwardCase:
     def both(self, engine: Engine) -> tuple[Arrays, Arrays]:
         """Return the reference's outputs and the graphs'. The graphs run first, since only they validate the inputs."""
         actual, expected = self.actual(engine), self.expected()
-        return expected, align_queries(actual, expected)
+        return align_zeroed_padding(expected, align_queries(actual, expected), self.masks)
 
     def rounding(self, expected: Arrays) -> dict[str, float]:
         """Measure a tolerance for each output from PyTorch's own rounding error on these inputs."""

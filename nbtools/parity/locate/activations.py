@@ -195,10 +195,11 @@ class GraphActivations:
         """Find the values within `tolerance` of `expected`, each with its error."""
         if not len(expected.nonzero):
             return {}
-        # Looking for one row first rules out nearly all values cheaply.
-        row = expected.nonzero[-1]
+        # Looking for the rows at both ends first rules out nearly all values cheaply. A pooled one has either.
+        ends = expected.nonzero[[-1, 0]]
         reach = tolerance * np.linalg.norm(expected.nonzero, axis=1).max()
-        near = (name for name, rows in self.get_same_width(expected).items() if _has_row(rows.finite, row, reach))
+        candidates = self.get_same_width(expected).items()
+        near = (name for name, rows in candidates if any(_has_row(rows.finite, row, reach) for row in ends))
         errors = {name: expected.measure_error(self.get_same_width(expected)[name]) for name in near}
         return {name: error for name, error in errors.items() if error <= tolerance}
 

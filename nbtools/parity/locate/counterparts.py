@@ -20,6 +20,7 @@ import onnx_ir as ir
 
 from nbtools.base import progress
 from nbtools.data.metrics import absolute_errors
+from nbtools.graph.analysis.packing import count_packed_axes, find_mask, find_positions
 from nbtools.graph.numbers.statistics import is_float
 from nbtools.graph.renames import match_names
 from nbtools.graph.values import name_of
@@ -96,18 +97,18 @@ class RunComparison:
 
     def get_shape(self, value: ir.Value) -> tuple[int, ...] | None:
         """Return the shape of one of the run's values, without spare slots."""
-        shape = self.run.get_shape(value)
+        shape = _get_padded_shape(self.run, value)
         return shape if not shape or shape[0] % self._slots else (shape[0] // self._slots * self._rows, *shape[1:])
 
     def fetch(self, value: ir.Value) -> Any:
         """Fetch one of the run's values, without spare slots."""
-        array = self.run.fetch(value)
+        array = _fetch_padded(self.run, value)
         return array[: shape[0]] if (shape := self.get_shape(value)) else array
 
     def measure(self, value: ir.Value) -> Gap | None:
         """Measure a value against its counterpart, if it has one, at the positions that are not padding."""
         if value not in self._gaps and (other := self.counterparts.get(value)) is not None:
-            ours, theirs = self.fetch(value), self.reference.fetch(other)
+            ours, theirs = self.fetch(value), _fetch_padded(self.reference, other)
             pair = _select_unpadded(Pair("", theirs, ours.reshape(theirs.shape)), self.reference.masks)
             self._gaps[value] = compare_arrays(pair.actual, pair.expected)
         return self._gaps.get(value)
@@ -213,7 +214,7 @@ class RunComparison:
         """Tell whether both are floats or both integers, of one shape but for flattened leading axes."""
         if not _is_real(self.run, value) or not _is_real(self.reference, other):
             return False
-        ours, theirs = self.get_shape(value) or (), self.reference.get_shape(other) or ()
+        ours, theirs = self.get_shape(value) or (), _get_padded_shape(self.reference, other) or ()
         is_flattened = len(ours) != len(theirs) and ours[-1:] == theirs[-1:] and math.prod(ours) == math.prod(theirs)
         is_same_kind = _holds_floats(self.run, value) == _holds_floats(self.reference, other)
         return is_same_kind and (ours == theirs or is_flattened)
@@ -227,7 +228,7 @@ class RunComparison:
     def _samples(self) -> dict[ir.Value, np.ndarray]:
         """The reference's samples, drawn in one sweep, since fetching out of order would run segments again."""
         real = (value for value in self._theirs if _is_real(self.reference, value))
-        return {value: _draw_sample(self.reference.fetch(value)) for value in real}
+        return {value: _draw_sample(_fetch_padded(self.reference, value)) for value in real}
 
     @cached_property
     def _shares_names(self) -> bool:
@@ -254,6 +255,24 @@ class RunComparison:
     def _by_sum(self) -> tuple[list[float], list[ir.Value]]:
         sums = {value: _sum_magnitudes(sample) for value, sample in self._samples.items()}
         return sorted(sums.values()), sorted(sums, key=sums.__getitem__)
+
+
+def _get_padded_shape(run: GraphRun, value: ir.Value) -> tuple[int, ...] | None:
+    """Return a value's shape. That of packed tokens is given as if the padding had not been removed."""
+    shape, count = run.get_shape(value), count_packed_axes(value)
+    if not count or shape is None or not (batch := run.get_shape(find_mask(run.model.graph))):
+        return shape
+    return (*(batch if count == 2 else [math.prod(batch)]), *shape[count:])
+
+
+def _fetch_padded(run: GraphRun, value: ir.Value) -> Any:
+    """Fetch a value. Packed tokens go back to their places in the batch, with zeros between them."""
+    array, shape = run.fetch(value), _get_padded_shape(run, value)
+    if shape is None or shape == run.get_shape(value) or (positions := find_positions(run.model.graph)) is None:
+        return array
+    padded, features = np.zeros(shape, array.dtype), shape[count_packed_axes(value) :]
+    padded.reshape(-1, *features)[run.fetch(positions)[0]] = array.reshape(-1, *features)
+    return padded
 
 
 def _is_real(run: GraphRun, value: ir.Value) -> bool:

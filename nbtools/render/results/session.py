@@ -97,7 +97,8 @@ def _describe_history(history: History) -> Page:
         (str(number), str(step.surgery.recipe_step), _format_match_count(step))
         for number, step in enumerate(history, 1)
     ]
-    return Page(f"History: {format_count(len(history), 'step')}", [Table(("", "", ""), rows)] if rows else [])
+    notes = [Text(f"Step {number}: {note}", "warning") for number, step in enumerate(history, 1) for note in step.notes]
+    return Page(f"History: {format_count(len(history), 'step')}", [Table(("", "", ""), rows), *notes] if rows else [])
 
 
 @describes("Step")

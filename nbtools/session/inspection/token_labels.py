@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
+from nbtools.graph.analysis.packing import REAL_TOKENS, find_positions
 from nbtools.graph.renames import original_names
 from nbtools.graph.values import dims_of, name_of
 from nbtools.runtime.recording.graph_run import GraphRun
@@ -115,6 +116,8 @@ def _list_axes(bundle: Bundle, run: GraphRun, step: RecordedStep, runs: Sequence
             # The beams of a prompt share its encoder input.
             copies = max(1, len(step.tokens) // len(token_ids)) if step.tokens is not None and other is not run else 1
             yield TokenAxis(token_ids.repeat(copies, axis=0), dims)
+            if other is run and (positions := find_positions(run.model.graph)):
+                yield TokenAxis(token_ids.ravel()[run.fetch(positions)], frozenset([REAL_TOKENS]))
 
 
 def _pad(tokens: np.ndarray, length: int) -> np.ndarray:

@@ -11,6 +11,7 @@ from nbtools.graph.values import name_of
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.edits.module_outputs import find_graphs_with_module, find_module_outputs
+from nbtools.surgery.one_pass.all_tokens import restore_all_tokens
 from nbtools.surgery.perform import BundleEditor
 from nbtools.surgery.shaping import fill_in_shapes
 
@@ -30,6 +31,8 @@ def expose(editor: BundleEditor, name: str) -> None:
     by_value = [part for part in bundle if name in values[part]]
     known = frozenset(each for names in values.values() for each in names)
     for part in by_value or find_graphs_with_module(bundle, name, "module or value", known):
+        if not by_value:
+            restore_all_tokens(editor, part)
         with editor.editing(part) as draft:
             (_expose_value if by_value else _expose_module)(draft, name)
 

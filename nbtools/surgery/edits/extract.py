@@ -24,6 +24,7 @@ from nbtools.graph.values import constant_of, dims_of, name_of
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.edits.module_outputs import find_graphs_with_module, find_module_outputs
+from nbtools.surgery.one_pass.all_tokens import restore_all_tokens
 from nbtools.surgery.perform import BundleEditor
 from nbtools.surgery.shaping import run_shape_inference
 
@@ -66,6 +67,7 @@ def extract(editor: BundleEditor, module: str, part: str | None = None) -> None:
     if part is not None and part not in parts:
         raise Error(f"{module} is not in the graph {part!r}. Choose from: {', '.join(parts)}.")
     part = part or _choose_graph(bundle, parts)
+    restore_all_tokens(editor, part)
     with editor.editing(part) as draft:
         results = find_module_outputs(draft, module)
         whole = replace(bundle, parts={**bundle, part: snapshot(draft.model)})

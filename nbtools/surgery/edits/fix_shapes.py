@@ -12,10 +12,12 @@ from pydantic import Field
 
 from nbtools.base.errors import Error, unknown_name_error
 from nbtools.bundle.bundle import Bundle
+from nbtools.graph.analysis.packing import find_mask
 from nbtools.graph.values import dims_of, is_unnamed_dim, required_inputs
 from nbtools.surgery.attention.sizes import fix_sizes, parse_symbols
 from nbtools.surgery.definition import define_whole
 from nbtools.surgery.draft import Draft, Skip
+from nbtools.surgery.one_pass.all_tokens import restore_padding
 from nbtools.surgery.perform import BundleEditor
 from nbtools.surgery.shaping import run_shape_inference
 from nbtools.surgery.task_hooks import find_task
@@ -62,6 +64,9 @@ def fix_shapes(
         return
     for part in bundle:
         with editor.editing(part) as draft:
+            if (mask := find_mask(draft.graph)) and any(axis in chosen for axis in dims_of(mask) or []):
+                restore_padding(draft)
+                editor.notes.append("The padding is computed again, since the number of real tokens is no fixed size.")
             fix_sizes(draft, chosen)
             if not bundle.spec.is_exported:
                 _declare_fixed_outputs(draft)
