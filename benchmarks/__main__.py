@@ -12,6 +12,7 @@ PARTS = (
     "static",
     "batching",
     "recipes",
+    "one_pass",
     "architectures",
     "export",
     "interaction",
@@ -30,7 +31,7 @@ def main() -> None:
     if options.rounds < 1:
         parser.error("--rounds must be 1 or more")
     for part in options.parts or PARTS:
-        print(f"## {part.capitalize()}\n", flush=True)
+        print(f"## {part.capitalize().replace('_', ' ')}\n", flush=True)
         importlib.import_module(f"benchmarks.{part}").run(options.rounds)
 
 

@@ -7,7 +7,10 @@ from pathlib import Path
 
 from benchmarks.common import WORK
 
-_ENVIRONMENTS = {"optimum": "peers", "ctranslate2": "peers", "genai": "peers-genai"}
+_ENVIRONMENTS = {
+    **dict.fromkeys(("optimum", "ctranslate2", "one_pass.optimum", "one_pass.openvino"), "peers"),
+    "genai": "peers-genai",
+}
 
 
 def python_for(tool: str) -> Path:

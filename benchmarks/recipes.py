@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-import numpy as np
-
 import nbtools as nb
 from benchmarks.common import MODELS, WHISPER, Spread, alternate, print_table, seconds
 from benchmarks.contenders import Task
@@ -17,11 +15,6 @@ Work = Callable[[nb.Session], object]
 _NEW_TOKENS = 16
 _LAST = S.last_token_logits(optional=True)
 _FUSIONS = [S.fuse_activations(), S.fuse_norms(), _LAST]
-RECIPES = {
-    "Fusions": _FUSIONS,
-    "And `pack_qkv`": [*_FUSIONS, S.pack_qkv()],
-    "And `multi_head_attention`": [*_FUSIONS, S.pack_qkv(), S.multi_head_attention()],
-}
 CACHES = {
     "Shared": [*_FUSIONS, S.shared_buffer()],
     "Shared, the rest fused": [*_FUSIONS, S.shared_buffer(), S.multi_head_attention()],
@@ -37,20 +30,6 @@ def run(rounds: int) -> None:
         work = partial(nb.Session.generate, **task.keywords())
         rows.append([name, *_gains(model, CACHES, work, rounds)])
     print_table(["4 beams", *CACHES, "`optimize()`"], rows)
-    noise = np.random.default_rng(0).standard_normal
-    encoder = "sentence-transformers/all-MiniLM-L6-v2"
-    passes = {
-        encoder: {"input_ids": prompt(encoder, 128).repeat(8, axis=0)},
-        "google/vit-base-patch16-224": {"pixel_values": noise((1, 3, 224, 224), np.float32)},
-        "facebook/wav2vec2-base-960h": {"input_values": noise((1, 48000), np.float32)},
-    }
-    print_table(
-        ["One pass", *RECIPES, "`optimize()`"],
-        (
-            [model.split("/")[1], *_gains(model, RECIPES, partial(nb.Session.run, **inputs), rounds)]
-            for model, inputs in passes.items()
-        ),
-    )
 
 
 def _gains(model: str, recipes: Mapping[str, list[S.Surgery]], work: Work, rounds: int) -> list[Spread]:
