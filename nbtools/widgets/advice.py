@@ -16,9 +16,13 @@ from nbtools.surgery.definition import SURGERIES
 NEEDS_PYTHON = " (only from Python)"
 
 
-def _in_tab(control: str, tab: str) -> str:
+def _name_tab(tab: str) -> str:
     # The picker, the explorer and a view show the same advice, and have no tabs of their own.
-    return f"{control} in the workbench's {tab} tab"
+    return f"the workbench's {tab} tab"
+
+
+def _in_tab(control: str, tab: str) -> str:
+    return f"{control} in {_name_tab(tab)}"
 
 
 CONTROLS = {
@@ -30,6 +34,7 @@ CONTROLS = {
     "quantize": ("Search", "Quantize"),
     "optimize": ("Optimize", "Surgeries"),
     "generate": ("Generate", "Try"),
+    "run": ("Run", "Try"),
     "parity": ("Compare", "Try"),
     "save": ("Save", "Save"),
 }
@@ -39,19 +44,24 @@ FIELDS = {"reference": "Reference", "max_new_tokens": "New tokens", "num_beams":
 """The label of the field for each keyword, where the two differ."""
 
 _EXPORT_OPTIONS = ("task", "opset", "layout")
-_MODEL_TAB = "the workbench's Model tab"
+# These go in the one field for the `**settings` of a surgery that makes a single file.
+_SETTINGS = (
+    *("do_sample", "eos_token_id", "decoder_start_token_id", "language"),
+    *("presence_mask", "shared_buffer", "masked_attention"),
+)
+_MODEL_TAB = _name_tab("Model")
 _QUOTED = r"\0\d+\0"
 
 # Sentences that need more than another word for the call. They are tried first, and in this order.
 PHRASES = {
     r"Add a patch that computes the same in a traceable way, or switch one off \(see nb\.stepwise\), and go on": (
-        "Switch a patch under Patches and click Run all, or write one in Python that computes the same in a traceable way"
+        "Switch a patch under Patches and click Run all, or write a traceable one in Python that computes the same"
     ),
     r" \(see nb\.stepwise\), and go on": " (that takes Python), and click Run all",
     r" on with patches\.enable\(.*\)": " on under Patches, and click Run all",
     r" off with patches\.disable\(.*\) of nb\.stepwise": " off under Patches and click Run all",
-    r"If it was made for another device, choose that with configure\(device=\.\.\.\); or undo the surgery": (
-        "Click Undo to take back the surgery"
+    r"If it was made for another device, choose that with configure\(device=\.\.\.\); or undo the surgery that made it": (
+        "If a surgery made it, click Undo"
     ),
     r"Use configure\(device=.*\), or undo generation_op": "Click Undo to take back generation_op",
     r"Call blame\(\) on (.*) to see": rf"Click {_in_tab('Blame', 'Diagnose')}, for \1 to see",
@@ -79,7 +89,9 @@ PHRASES = {
         "Fill in Your data, with the path of some dozens of examples"
     ),
     r"Pass speaker_embeddings=:": "Fill in Speaker:",
-    r"pass overwrite=True": "click Overwrite",
+    r"or pass node=<name>": "or search for a node",
+    r"and edit that, with nb\.load": f"and open that in {_MODEL_TAB}",
+    r"language= and task=": "the settings language and task",
     r"(Raise|Lower) max_new_tokens": r"\1 New tokens",
     r"Pass max_new_tokens(?=\.)": "Fill in New tokens",
     r"; pass real ones to (?:parity|inspect)\(\)(?: by keyword)?": "",
@@ -97,14 +109,16 @@ _CONTROL_CALL = re.compile(
     rf"{_IMPERATIVE}{_START}(?P<owner>s\.|step\.(?:parity\(\)\.)?)?(?P<name>{'|'.join(CONTROLS)})\b"
     r"(?(owner)(?:\([^()]*\))?|\(\))"
 )
-_SURGERY_CALL = re.compile(rf"{_IMPERATIVE}{_START}(?P<owner>S\.)?(?P<name>\w+)(?:\((?P<arguments>[^()]*)\))?")
+_SURGERY_CALL = re.compile(
+    rf"{_IMPERATIVE}{_START}(?P<owner>S\.)?(?P<name>\w+)(?(owner)|(?=\())(?:\((?P<arguments>[^()]*)\))?"
+)
 _KEYWORD = re.compile(
     rf"(?P<verb>\b[Pp]ass )?{_START}(?P<name>[a-z_]+)=(?P<value>{_QUOTED}|\[[^\]]*\]|\{{.*?\}}|[\w-]+(?:\.\d+)?)?"
 )
 _PYTHON_ONLY = re.compile(
     rf"{_START}(?:(?:s|nb|@S|step|draft)\."
-    r"(?:processor|record|inspect|run|configure|apply|preview|export|load|stepwise|Patch|define|allow_load_failure)\b"
-    r"|(?:generate_many|configure|benchmark|profile|inspect|run|view)\()"
+    r"(?:processor|record|inspect|configure|apply|preview|export|load|stepwise|Patch|define|allow_load_failure)\b"
+    r"|(?:generate_many|configure|benchmark|profile|inspect|view)\()"
     r"|\b(?:are in|See the other) \.[a-z]"
 )
 
@@ -158,7 +172,7 @@ def _needs_python(sentence: str) -> bool:
 
 def _has_field(keyword: str) -> bool:
     is_parameter = any(keyword in each.parameters.signature.parameters for each in SURGERIES.values())
-    return is_parameter or keyword in FIELDS or keyword in _EXPORT_OPTIONS
+    return is_parameter or keyword in (*FIELDS, *_EXPORT_OPTIONS, *_SETTINGS)
 
 
 def _name_button(call: re.Match[str]) -> str:
@@ -173,7 +187,8 @@ def _name_surgery(call: re.Match[str]) -> str:
     verb, name, arguments = call["verb"] or "", call["name"], call["arguments"]
     if name not in SURGERIES or not (call["owner"] or arguments == "" or (verb and arguments)):
         return call[0]
-    place = f" ({_in_tab('', 'Surgeries').lstrip()})" if verb or call["owner"] else ""
+    is_first = _SURGERY_CALL.search(call.string, 0, call.start()) is None
+    place = f" (in {_name_tab('Surgeries')})" if verb and is_first else ""
     return f"{verb}{name}{f' with {arguments}' if arguments else ''}{place}"
 
 

@@ -100,13 +100,13 @@ class Notebook(Tab):
             "async ([name, args]) => { await jupyterapp.commands.execute(name, args); }", [name, arguments]
         )
 
-    def run(self, index):
+    def run(self, index, *, may_fail=False):
         """Run a cell to its end, scroll to its output and return the output's locator."""
         self.page.evaluate(f"{_PANEL}.content.activeCellIndex = {index}; {_PANEL}.content.deselectAll()")
         self.command("notebook:run-cell")
         outputs = self.page.evaluate(f"{_PANEL}.content.model.cells.get({index}).outputs.toJSON()")
         for output in outputs:
-            assert output["output_type"] != "error", "\n".join(output["traceback"])
+            assert may_fail or output["output_type"] != "error", "\n".join(output["traceback"])
         self.page.evaluate(f"{_PANEL}.content.scrollToItem({index}, 'start')")
         return self.page.locator(f'.jp-Cell[data-windowed-list-index="{index}"] .jp-OutputArea')
 

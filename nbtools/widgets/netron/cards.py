@@ -22,6 +22,7 @@ from nbtools.graph.view.search import Kind, Match, complete_name
 from nbtools.graph.view.viewer import Selected
 from nbtools.render import to_html
 from nbtools.render.page import printable
+from nbtools.widgets.advice import reword_advice
 from nbtools.widgets.display import format_error
 from nbtools.widgets.netron.screens import Json, ScreenSerializer, format_token
 
@@ -161,8 +162,12 @@ class Card:
             code, obstacle = edit.write_code(self.texts), ""
         except Error as error:
             code, obstacle = "", format_error(error)
-        form = {"help": printable(edit.help), "fields": [vars(each) | {"candidates": ()} for each in edit.fields]}
-        state = {"texts": self.texts, "code": printable(code), "obstacle": obstacle, "refusal": self.refusal}
+        form = {
+            "help": reword_advice(printable(edit.help)),
+            "fields": [vars(each) | {"candidates": ()} for each in edit.fields],
+        }
+        problems = {"obstacle": reword_advice(obstacle), "refusal": reword_advice(self.refusal)}
+        state = {"texts": self.texts, "code": printable(code), **problems}
         return {"edits": edits, "form": form, **state}
 
 
@@ -178,7 +183,7 @@ def _serialize_reading(reading: Reading) -> Json:
         "histogram": _serialize_histogram(summary.histogram) if summary and summary.histogram else None,
         "heatMap": heat_map and heat_map.cells.size and _serialize_heat_map(heat_map, is_clipped=summary is not None),
         "notes": [printable(each.note) for each in (summary, heat_map) if each and each.note],
-        "problem": printable(reading.problem),
+        "problem": reword_advice(printable(reading.problem)),
     }
 
 
@@ -198,7 +203,7 @@ def _list_facts(summary: ValueSummary) -> list[tuple[str, str, bool]]:
 
 def _list_deviation(reading: Reading) -> list[tuple[str, str, bool]]:
     if reading.awaits_deviation or reading.deviation_problem:
-        return [("Error", printable(reading.deviation_problem) or "comparing…", False)]
+        return [("Error", reword_advice(printable(reading.deviation_problem)) or "comparing…", False)]
     if (deviation := reading.deviation) is None:
         return []
     largest = "" if deviation.largest is None else f", at most {deviation.largest:.2g} absolute"

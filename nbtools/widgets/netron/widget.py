@@ -20,6 +20,7 @@ from nbtools.graph.view.hosts import EditForm, EditPreview
 from nbtools.graph.view.viewer import Event
 from nbtools.render.page import printable
 from nbtools.render.results.parity import tone_of
+from nbtools.widgets.advice import reword_advice
 from nbtools.widgets.display import display_with_fallback, format_error
 from nbtools.widgets.jobs import KERNEL_LOCK, BackgroundJob, Cancelled, shield_from_cancel
 from nbtools.widgets.netron.assets import VIEWER_MODULES, join_modules, netron_bundle, pack_json, read_asset
@@ -104,6 +105,10 @@ class NetronWidget(anywidget.AnyWidget):
         """The viewer in the panes: while an edit is previewed, its comparison."""
         viewer = self.viewer
         return viewer.preview.comparison if isinstance(viewer, View) and viewer.preview else viewer
+
+    @traitlets.validate("error")
+    def _reword_error(self, proposal: Any) -> str:
+        return reword_advice(proposal["value"])
 
     @traitlets.observe("viewer")
     def _on_viewer_change(self, _: object) -> None:
@@ -349,7 +354,7 @@ def _serialize_preview(preview: EditPreview) -> Json:
     verdict = preview.obstacle or "Parity is not known yet." if parity is None else parity.verdict
     return {
         "code": printable(preview.code),
-        "verdict": printable(verdict),
+        "verdict": reword_advice(printable(verdict)),
         "tone": "warning" if parity is None else tone_of(parity),
-        "notes": list(map(printable, preview.notes)),
+        "notes": [reword_advice(printable(note)) for note in preview.notes],
     }

@@ -7,8 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbtools.render import to_html
+from nbtools.render.page import describe
+from nbtools.widgets.advice import reword_advice, reword_page
 
 Action = Callable[[], object]
+
+# A verdict's tones, an error that is old, and the status line. The library writes their text for Python.
+_ADVICE_STYLES = ("good", "warning", "bad", "old", "doing")
 
 
 @dataclass
@@ -45,6 +50,8 @@ def element(tag: str, styles: str, *children: Child, **attributes: object) -> El
         name.replace("_", "-"): _format_attribute(value) for name, value in attributes.items() if value is not None
     }
     classes = {"class": " ".join(f"nbw-{style}" for style in styles.split())} if styles else {}
+    if styles in _ADVICE_STYLES:
+        children = tuple(reword_advice(child) if isinstance(child, str) else child for child in children)
     return Element(tag, classes | named, [child for child in children if child is not None])
 
 
@@ -70,7 +77,7 @@ def hint(text: str) -> Element:
 
 def prose(text: str) -> Element:
     """Build a paragraph from docstring text, with the spans between backticks set as code."""
-    pieces = " ".join(text.split()).split("`")
+    pieces = reword_advice(" ".join(text.split())).split("`")
     return box("prose", *(element("code", "", piece) if index % 2 else piece for index, piece in enumerate(pieces)))
 
 
@@ -92,7 +99,7 @@ def button(
 
 
 def result_html(result: object) -> Element:
-    """Build an element that shows a library result as a notebook cell would."""
+    """Build an element that shows a library result as a notebook cell would, but with its advice for a widget."""
     node = box("result")
-    node.html = to_html(result)
+    node.html = to_html(reword_page(describe(result)))
     return node

@@ -14,6 +14,7 @@ from nbtools.render.page import Page, Table, Text, printable
 from nbtools.session.saving import FailedParityWarning, find_target_obstacles, list_target_edits, suggest_name
 from nbtools.session.session import Session
 from nbtools.targets import DEFAULT_TARGET, TARGETS
+from nbtools.widgets.advice import reword_advice
 from nbtools.widgets.jobs import shield_from_cancel
 from nbtools.widgets.workbench.dom.elements import Element, box, button, heading, hint, result_html
 from nbtools.widgets.workbench.panels.fields import read_path, read_reference, reference_field
@@ -66,7 +67,8 @@ class SavePanel:
 
     def _draw_targets(self) -> Element:
         """Say which targets can take the current graphs, and why the others cannot."""
-        rows = [(name, "No" if why else "Yes", why or "") for name, why in find_target_obstacles(self._session).items()]
+        obstacles = find_target_obstacles(self._session)
+        rows = [(name, "No" if why else "Yes", reword_advice(why or "")) for name, why in obstacles.items()]
         lowest = Text(f"The graphs need ONNX Runtime {self._session.lowest_runtime} or later.", "quiet")
         return result_html(Page("", [Table(("Target", "Fits", "Why not"), rows), lowest]))
 

@@ -23,6 +23,7 @@ from nbtools.session.session import Session
 from nbtools.session.step import Step
 from nbtools.surgery.definition import Definition
 from nbtools.surgery.parameters import CALIBRATION
+from nbtools.widgets.advice import reword_advice
 from nbtools.widgets.display import format_error
 from nbtools.widgets.jobs import KERNEL_LOCK, Cancelled, start_thread
 from nbtools.widgets.workbench.dom.elements import (
@@ -109,7 +110,7 @@ class SurgeryPanel:
 
     def _draw_item(self, definition: Definition, entry: CatalogueEntry | None) -> Element:
         """Draw a list item. A surgery that does not fit can still be picked, since other parameters may fit."""
-        remark = entry.remark if entry else "Checking…"
+        remark = reword_advice(entry.remark) if entry else "Checking…"
         label = box("", heading(definition.name), hint(remark), data_fits=entry and entry.fits)
         pick = partial(setattr, self, "_picked", definition.name)
         is_picked = definition.name == self._picked
@@ -124,7 +125,7 @@ class SurgeryPanel:
         promise = "hand edit: may change the numbers" if definition.is_hand_edit else _PROMISES[definition.promise]
         title = box("row", heading(definition.name), span("badge", promise), summary)
         # The list has room for only the start of the reason.
-        misfit = hint(entry.remark) if entry and not entry.fits and not preview else None
+        misfit = hint(reword_advice(entry.remark)) if entry and not entry.fits and not preview else None
         more = [*rest, *form.draw_full_help()]
         about = collapsible(f"More about {definition.name}", box("stack", *more)) if more else None
         top = box(
