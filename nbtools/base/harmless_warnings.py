@@ -30,6 +30,8 @@ _HARMLESS = (
     "is overwritten by shared",
     "`torch_dtype` is deprecated",
     "`use_return_dict` is deprecated",
+    # Our own calls of `generate` ask for the scores, and get them.
+    "flags are not valid and may be ignored: ['output_scores']",
     # These describe what the model always does.
     "Transcription using a multilingual Whisper will default to language detection",
     "this automatically sets `return_segments=True`",

@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from nbtools.render.page import Block, Collapsible, Page, Text
+from nbtools.session.session import Session
 from nbtools.surgery.definition import SURGERIES
 
 NEEDS_PYTHON = " (only from Python)"
@@ -35,6 +36,7 @@ CONTROLS = {
     "optimize": ("Optimize", "Surgeries"),
     "generate": ("Generate", "Try"),
     "run": ("Run", "Try"),
+    "predict": ("Run", "Try"),
     "parity": ("Compare", "Try"),
     "save": ("Save", "Save"),
 }
@@ -60,9 +62,7 @@ PHRASES = {
     r" \(see nb\.stepwise\), and go on": " (that takes Python), and click Run all",
     r" on with patches\.enable\(.*\)": " on under Patches, and click Run all",
     r" off with patches\.disable\(.*\) of nb\.stepwise": " off under Patches and click Run all",
-    r"If it was made for another device, choose that with configure\(device=\.\.\.\); or undo the surgery that made it": (
-        "If a surgery made it, click Undo"
-    ),
+    r"If it was made for another device, .*; or undo the surgery that made it": "If a surgery made it, click Undo",
     r"Use configure\(device=.*\), or undo generation_op": "Click Undo to take back generation_op",
     r"Call blame\(\) on (.*) to see": rf"Click {_in_tab('Blame', 'Diagnose')}, for \1 to see",
     r"Use step\.parity\(\) on a preview, or pass another ONNX model as reference=": (
@@ -72,7 +72,7 @@ PHRASES = {
     r"Apply a step, or use s\.inspect\(reference=other\).*\)": "Apply a step first",
     r"See step\.skipped for why": f"{_in_tab('Its preview', 'Surgeries')} says why",
     r"s\.quantize\(max_kl=\.\.\.\) finds": f"{_in_tab('Search', 'Quantize')} finds",
-    r"undo that step, if it was applied, and apply this one": "click Replace the step",
+    r"s\.replace_step\(step, repair\) puts": "The button Replace the step puts",
     r"Open it with nb\.load": f"Open it in {_MODEL_TAB}",
     r", or pass a PyTorch checkpoint to nb\.export": f", or open a PyTorch checkpoint in {_MODEL_TAB}",
     r"A PyTorch checkpoint goes to nb\.export": f"Open a PyTorch checkpoint in {_MODEL_TAB}, without hf://",
@@ -115,11 +115,10 @@ _SURGERY_CALL = re.compile(
 _KEYWORD = re.compile(
     rf"(?P<verb>\b[Pp]ass )?{_START}(?P<name>[a-z_]+)=(?P<value>{_QUOTED}|\[[^\]]*\]|\{{.*?\}}|[\w-]+(?:\.\d+)?)?"
 )
+_WITHOUT_CONTROL = "|".join(sorted({name for name in dir(Session) if name[0] != "_"} - CONTROLS.keys()))
 _PYTHON_ONLY = re.compile(
-    rf"{_START}(?:(?:s|nb|@S|step|draft)\."
-    r"(?:processor|record|inspect|configure|apply|preview|export|load|stepwise|Patch|define|allow_load_failure)\b"
-    r"|(?:generate_many|configure|benchmark|profile|inspect|view)\()"
-    r"|\b(?:are in|See the other) \.[a-z]"
+    rf"{_START}(?:s\.(?:{_WITHOUT_CONTROL})\b|nb\.(?:export|load|stepwise|Patch)\b|@S\.define|draft\.allow_|"
+    rf"(?:{_WITHOUT_CONTROL})\()|\b(?:are in|See the other) \.[a-z]"
 )
 
 

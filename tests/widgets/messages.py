@@ -1,6 +1,7 @@
 """Collects every message that the library can hand to a widget, from the texts in its source."""
 
 import ast
+from functools import cache
 from pathlib import Path
 
 import nbtools
@@ -10,12 +11,12 @@ _SKIPPED = ("cli/", "targets/card/", "render/plots/", "render/results/sketch.py"
 _PLACEHOLDER = "thing"
 
 
+@cache
 def list_messages():
-    """Yield each text of three words or more that is not a docstring, with a word for each field of an f-string."""
+    """List each text of three words or more that is not a docstring, with a word for each field of an f-string."""
     root = Path(nbtools.__file__).parent
-    for file in sorted(root.rglob("*.py")):
-        if not file.relative_to(root).as_posix().startswith(_SKIPPED):
-            yield from (text for text in _list_texts(ast.parse(file.read_text("utf-8"))) if text.count(" ") >= 2)
+    files = [file for file in sorted(root.rglob("*.py")) if not file.relative_to(root).as_posix().startswith(_SKIPPED)]
+    return [text for file in files for text in _list_texts(ast.parse(file.read_text("utf-8"))) if text.count(" ") >= 2]
 
 
 def _list_texts(node):

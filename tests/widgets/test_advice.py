@@ -15,9 +15,6 @@ from tests.widgets.messages import list_messages
 
 pytestmark = pytest.mark.quick
 
-# Only a caller in Python can get these, since no control makes the call that raises them.
-FOR_PYTHON_CALLERS = ("apply(step.surgery)", "preview its .surgery")
-
 
 @pytest.mark.parametrize(
     ("written", "shown"),
@@ -65,8 +62,7 @@ def test_a_results_paragraphs_are_reworded_and_its_data_is_not():
 def test_every_message_of_the_library_names_a_control_or_says_that_it_takes_python():
     calls = "|".join([*SURGERIES, *CONTROLS, "configure", "benchmark", "inspect"])
     python = re.compile(rf"(?<![\w./])((s|S|nb|step)\.[a-z_]{{3,}}|({calls})\(\)|[a-z_]+=(?=[ .,;:]|$))")
-    messages = [each for each in list_messages() if not any(phrase in each for phrase in FOR_PYTHON_CALLERS)]
-    advising = [each for each in messages if python.search(each)]
+    advising = [each for each in list_messages() if python.search(each)]
     sentences = [part for each in advising for part in re.split(r"(?<=\.) (?=[A-Z])", reword_advice(each))]
     assert len(advising) > 200
     assert [each for each in sentences if python.search(each) and NEEDS_PYTHON not in each] == []
