@@ -30,6 +30,8 @@ _HARMLESS = (
     "is overwritten by shared",
     "`torch_dtype` is deprecated",
     "`use_return_dict` is deprecated",
+    # MusicGen's start and padding token lies just past its codebook by design.
+    "within the vocabulary (between 0 and 2047), got 2048",
     # Our own calls of `generate` ask for the scores, and get them.
     "flags are not valid and may be ignored: ['output_scores']",
     # These describe what the model always does.

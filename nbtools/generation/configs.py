@@ -97,7 +97,8 @@ class Configs:
 
     @cached_property
     def model(self) -> transformers.PreTrainedConfig:
-        with explain_errors("config.json cannot be read", _ADVICE):
+        # transformers has said this when it loaded the checkpoint.
+        with hide_harmless_warnings("within the vocabulary"), explain_errors("config.json cannot be read", _ADVICE):
             fields = json.loads(self._assets["config.json"], object_hook=_drop_kernel_fields)
             return transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
 
