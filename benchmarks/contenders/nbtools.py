@@ -14,6 +14,8 @@ VARIANTS: dict[str, Callable[[int], list[S.Surgery]]] = {
     "no lookup": lambda beams: [],
     "draft": lambda beams: [],
     "int8": lambda beams: [S.quantize_weights(bits=8)],
+    "int8-32": lambda beams: [S.quantize_weights(block_size=32, int8_compute=True)],
+    "dynamic": lambda beams: [S.quantize_dynamic()],
     "int4": lambda beams: [S.quantize_weights(bits=4)],
     "loop": lambda beams: [S.generation_loop(num_beams=beams)],
     "op": lambda beams: [S.generation_op(num_beams=beams)],

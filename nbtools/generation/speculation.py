@@ -30,7 +30,7 @@ from nbtools.generation.search.prompt_lookup import PromptLookup
 from nbtools.generation.search.speculative import NO_DRAFT, DraftedRow
 from nbtools.generation.settings import collect_passed_settings, without_tuning
 from nbtools.runtime.decoder import Decoder, encode
-from nbtools.runtime.layout import find_speculation_obstacle, get_capacity
+from nbtools.runtime.layout import check_verified_limits, find_speculation_obstacle, get_capacity
 from nbtools.runtime.role_runner import ENCODER_INPUT, ENCODER_MASK
 
 if TYPE_CHECKING:
@@ -130,6 +130,10 @@ class Speculation:
         get_capacity(draft.engine.bundle).check_length(max_length, asked)
         padding = int((target.mask == 0).sum(axis=1).min())
         check_length(spec, max_length - padding - 1, asked, "Lower max_new_tokens, or pass another draft model.")
+        try:
+            check_verified_limits(spec, rows=len(target.mask), length=max_length - 1)
+        except Error as error:
+            raise Error(f"{_MODEL} cannot draft for this call. {error}") from error
         context = None
         try:
             if spec.encoder_input:

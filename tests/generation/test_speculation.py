@@ -323,6 +323,7 @@ def with_spec(session, **fields):
         (lambda s: with_spec(s, vocab_size=300), "another vocabulary: 300 tokens"),
         (lambda s: with_spec(s, declared_positions=8, has_position_table=True), "For assistant_model.* holds 8"),
         (lambda s: opened("gpt2", S.static_cache(max_length=8))[1], "For assistant_model.*max_length=8"),
+        (lambda s: with_spec(s, verified_limits={"length": 8}), "assistant_model cannot draft for.*only up to 8"),
         (lambda s: exported("t5")[1], "assistant_model reads input_ids through an encoder"),
         (lambda s: exported("bert")[1], "assistant_model generates no text"),
         (lambda s: exported("mamba2")[1], "assistant_model cannot draft.* cannot be rolled back"),
