@@ -5,12 +5,14 @@ Each override here runs once per `generate` call, never once per token.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from typing import Any
 
 import torch
-from transformers import Cache, GenerationConfig, GenerationMixin
+from transformers import Cache, GenerationConfig, GenerationMixin, StoppingCriteriaList, StopStringCriteria
 
 # What `generate` passes to a search besides the model's own inputs.
 _SEARCH_ARGUMENTS = ("logits_processor", "stopping_criteria", "generation_config", "streamer", "synced_gpus")
@@ -62,6 +64,18 @@ class GenerationHooks(GenerationMixin):
         if (cache := self.create_cache(config)) is not None:
             model_kwargs["cache"] = cache
 
+    def _get_stopping_criteria(
+        self, generation_config: GenerationConfig, stopping_criteria: Any, tokenizer: Any = None
+    ) -> Any:
+        """Reuse the criterion for stop strings. To build one, transformers sorts the whole vocabulary in each call."""
+        strings, given = generation_config.stop_strings, list(stopping_criteria or ())
+        if strings and tokenizer is not None and StopStringCriteria not in map(type, given):
+            strings = (strings,) if isinstance(strings, str) else tuple(strings)
+            given.append(_build_stop_string_criterion(tokenizer, len(tokenizer.get_added_vocab()), strings))
+            generation_config = copy.copy(generation_config)
+            generation_config.stop_strings = None
+        return super()._get_stopping_criteria(generation_config, StoppingCriteriaList(given), tokenizer)
+
     def _prefill(self, input_ids: torch.Tensor, config: Any, model_kwargs: Any, *args: Any, **kwargs: Any) -> Any:
         with self.prefill_context(model_kwargs):
             return super()._prefill(input_ids, config, model_kwargs, *args, **kwargs)
@@ -73,6 +87,12 @@ class GenerationHooks(GenerationMixin):
     def _beam_search(self, input_ids: torch.Tensor, **call: Any) -> Any:
         output = self.run_search(input_ids, call)
         return super()._beam_search(input_ids, **call) if output is None else output
+
+
+@lru_cache(maxsize=4)
+def _build_stop_string_criterion(tokenizer: Any, added_tokens: int, strings: tuple[str, ...]) -> StopStringCriteria:
+    """`added_tokens` is only a part of the key, since a tokenizer may gain tokens between two calls."""
+    return StopStringCriteria(tokenizer, list(strings))
 
 
 class SpeechGenerationHooks:

@@ -198,6 +198,18 @@ def test_a_stop_string_ends_the_text_inside_a_draft():
     assert 2 <= len(trace.tokens) <= trace.draft_lengths[0]
 
 
+def test_stop_strings_are_prepared_once_for_a_tokenizer(monkeypatch):
+    session, built = exported("llama")[1], []
+    build = transformers.StopStringCriteria.__init__
+    monkeypatch.setattr(transformers.StopStringCriteria, "__init__", lambda *given: built.append(1) or build(*given))
+    for strings in ("ab", ["ab"], "cd"):
+        session.generate("abc", max_new_tokens=2, stop_strings=strings)
+    assert len(built) == 2
+    session.processor.add_tokens(["<new>"])
+    session.generate("abc", max_new_tokens=2, stop_strings="ab")
+    assert len(built) == 3
+
+
 def accept_always(target, draft, tokens):
     return tokens.copy()
 
