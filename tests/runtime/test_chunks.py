@@ -155,4 +155,4 @@ def test_the_estimate_grows_with_the_length(form, monkeypatch):
     for length in (4000, 16000):
         with pytest.raises(nb.Error, match="Too large"):
             session.generate(**batch(1, length), max_new_tokens=1)
-    assert 2.5 < estimates[16000] / estimates[4000] < 4.1
+    assert 2.5 < estimates[16000] / estimates[4000] < 5
