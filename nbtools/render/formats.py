@@ -58,7 +58,8 @@ def _render_text_table(table: Table) -> str:
 
 
 def _render_text_cell(cell: Cell) -> str:
-    return printable(cell).replace("\n", "\\n").replace("\t", "\\t") if isinstance(cell, str) else ""
+    text = "" if isinstance(cell, Picture) else cell if isinstance(cell, str) else "  ".join(cell)
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def _pad_cell(cell: str, width: int) -> str:
@@ -111,8 +112,9 @@ def _render_html_row(tag: str, cells: Sequence[Cell]) -> str:
 
 
 def _render_html_cell(tag: str, cell: Cell) -> str:
-    if not isinstance(cell, str):
+    if isinstance(cell, Picture):
         return f'<{tag} style="{_CELL}">{_render_html(cell)}</{tag}>'
+    cell = cell if isinstance(cell, str) else "\n".join(cell)
     # A narrow table would break 1.2e-06 at its hyphen.
     style = f"{_CELL};white-space:nowrap" if _NUMBER.fullmatch(cell) else _CELL
     return f'<{tag} style="{style}">{escape(cell)}</{tag}>'

@@ -40,7 +40,8 @@ class Picture:
     description: str
 
 
-Cell = str | Picture
+Cell = str | Picture | list[str]
+"""The entries of a list stand on lines of their own in HTML, and on one line in text."""
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ def notebook(open_notebook):
 
 
 def test_a_chat_by_keyboard_and_the_candidates_at_a_token(notebook):
-    widget = notebook.run(0)
-    widget.get_by_label("Longest answer").fill("4")
+    widget = notebook.run(0).locator(".nbw-root")
+    widget.get_by_label("Tokens per answer").fill("4")
     message = widget.get_by_label("Message", exact=True)
     for turn, text in enumerate(("Hello", "<b>Again</b>"), 1):
         message.fill(text)
@@ -47,7 +47,7 @@ def test_photos_past_the_message_limit_are_uploaded_shown_and_classified(noteboo
     (tmp_path / "broken.jpg").write_text("no image")
     files = [tmp_path / "large.bmp", tmp_path / "broken.jpg", sideways_photo(tmp_path / "it's 猫.heic")]
     assert files[0].stat().st_size > 10 * 2**20
-    widget = notebook.run(1)
+    widget = notebook.run(1).locator(".nbw-root")
     widget.get_by_label("Upload images").set_input_files(files)
     expect(widget.locator(".nbw-file img")).to_have_count(2)
     expect(widget.get_by_alt_text("it's 猫.heic")).to_have_js_property("naturalHeight", 64)
@@ -62,7 +62,7 @@ def test_photos_past_the_message_limit_are_uploaded_shown_and_classified(noteboo
 
 
 def test_a_recording_can_be_played(notebook, tmp_path):
-    widget = notebook.run(2)
+    widget = notebook.run(2).locator(".nbw-root")
     widget.get_by_label("Upload audio").set_input_files(recording(tmp_path / "memo.m4a", np.zeros(48_000)))
     expect(widget.locator("audio")).to_have_js_property("readyState", 4)
     assert widget.locator("audio").evaluate("player => player.duration") == pytest.approx(1, abs=0.15)

@@ -64,6 +64,10 @@ def test_a_bare_tensor_in_and_out(tmp_path):
     assert_close(session.run(x=x)["output"], model(x).detach().numpy())
     assert session.processor is None
     assert session.parity(reference=model).finding == "rounding"
+    accepted = session.task.describe_accepted_inputs(session.bundle)
+    assert (session.task.input_kind, accepted.kind, [each.name for each in accepted.tensors]) == (None, None, ["x"])
+    assert_close(session.predict({"x": x}).outputs["output"], model(x).detach().numpy())
+    assert "built-in samples" in repr(session.predict())
 
 
 def test_a_tuple_with_a_repeat_and_an_input_in_it_and_a_flag_that_stays():

@@ -80,6 +80,8 @@ def test_a_broken_or_unfinished_upload_is_named_and_not_run(mouse_on, temporary,
     announce(mouse, "prompts", "film.png", 5 * 10**9)
     for message in ("half.jpg cannot be read", "notes.png cannot be read", "It is empty", "film.png is over 1 GB"):
         assert message in mouse.text
+    mouse.click("Run")
+    assert "half.jpg cannot be read" in mouse.error
     key = announce(mouse, "prompts", "slow.jpg", 10)
     mouse.click("Run")
     assert "slow.jpg is still being uploaded" in mouse.error
@@ -109,6 +111,19 @@ def test_a_phones_recording_gets_a_player_and_a_transcript(mouse_on, tmp_path):
     assert f">{session.parity(file).exhibit.expected[0]}<" in mouse.text
 
 
+def test_images_are_matched_with_the_typed_texts(mouse_on, photo):
+    session = exported("clip")[1]
+    mouse = mouse_on(nb.widgets.parity_explorer(session))
+    mouse.type("prompts", str(photo))
+    mouse.click("Run")
+    assert "Fill in 'Texts to match'" in mouse.error
+    mouse.type("second_text", "a cat\na flag")
+    mouse.click("Run")
+    expected = session.parity([photo], text=["a cat", "a flag"]).exhibit.expected[:, 0]
+    shown = [float(re.search(rf"{text} \(([\d.]+)\)", mouse.text)[1]) for text in ("a cat", "a flag")]
+    assert shown == pytest.approx(expected, abs=1e-3)
+
+
 @pytest.mark.parametrize(("name", "key"), [("gpt2", "Generate"), ("t5", "Generate"), ("bert", "Run")])
 def test_a_model_with_no_tokenizer_is_asked_for_token_ids(mouse_on, name, key):
     session = without_processor(name)
@@ -116,7 +131,7 @@ def test_a_model_with_no_tokenizer_is_asked_for_token_ids(mouse_on, name, key):
     for tab in ("tab Diagnose", "tab Try"):
         mouse.click(tab)
         assert not re.search("Prompts|Texts|Paths|Message", mouse.text)
-    mouse.type("tensor input_ids", "[[5, 6, 7]]")
+    mouse.send(fields={"tensor input_ids": "[[5, 6, 7]]", "max_new_tokens": "2"})
     mouse.click(key)
     assert not mouse.error
     assert "input_ids: [[5, 6, 7]]" in mouse.text

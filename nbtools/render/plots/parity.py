@@ -161,8 +161,9 @@ def _label_bars(axes: Axes, labels: Sequence[str]) -> None:
 
 
 def _choose_positions(trace: Trace) -> np.ndarray:
-    """Choose as many positions as can be labelled, around the divergence or else the largest error."""
-    centre = trace.prompt_length + trace.divergence.index if trace.divergence else int(trace.errors.argmax())
+    """Choose as many positions as can be labelled: around the divergence, a fault, or else the first new token."""
+    centre = trace.prompt_length if trace.errors.max() <= trace.allowed else int(trace.errors.argmax())
+    centre = trace.prompt_length + trace.divergence.index if trace.divergence else centre
     start = max(0, min(centre - _MAX_TOKENS // 2, len(trace.tokens) - _MAX_TOKENS))
     return np.arange(start, min(start + _MAX_TOKENS, len(trace.tokens)))
 

@@ -51,25 +51,25 @@ def _lower(measure: str) -> str:
     return measure[:1].lower() + measure[1:]
 
 
-def _format_answer(answer: Answer) -> str:
+def _format_answer(answer: Answer) -> list[str]:
     """Write the text, and a line for each score. A detection has the number of its box."""
     lines = [
         f"{number}. " * bool(answer.boxes) + f"{shorten_input(label)} ({score:.4f})"
         for number, (label, score) in enumerate(answer.scores[:_MAX_SCORES], 1)
     ]
     more = len(answer.scores) - _MAX_SCORES
-    return "\n".join(filter(None, [answer.text, *lines, f"and {more:,} more" * (more > 0)])) or "(nothing)"
+    return list(filter(None, [answer.text, *lines, f"and {more:,} more" * (more > 0)])) or ["(nothing)"]
 
 
-def _describe_output(name: str, value: object) -> tuple[str, str, str]:
+def _describe_output(name: str, value: object) -> tuple[str, str, Cell]:
     """Print a small array whole, and of a large one the first values and the range."""
     summary = summarize_array(name, value)
     kind = summary.dtype if summary.shape is None else f"{summary.dtype} {list(summary.shape)}"
     if isinstance(value, np.ndarray) and value.size <= _MAX_PRINTED_VALUES and value.dtype.kind in "biuf":
-        return name, kind, np.array2string(value, precision=6, separator=", ")
+        return name, kind, np.array2string(value, precision=6, separator=", ").splitlines()
     facts = [] if np.isnan(summary.min) else [f"from {summary.min:.4g} to {summary.max:.4g}"]
     facts += [f"{count:,} {what}" for count, what in ((summary.nans, "NaN"), (summary.infinities, "infinite")) if count]
-    return name, kind, "\n".join(filter(None, (summary.preview, ", ".join(facts))))
+    return name, kind, list(filter(None, (summary.preview, ", ".join(facts))))
 
 
 def _draw_picture(answer: Answer) -> Picture:

@@ -28,7 +28,7 @@ MAX_BYTES = 1_000_000_000
 _MAX_NAME_BYTES = 120
 # What some file system refuses in a name, and what a browser or a terminal would interpret.
 _UNSAFE = re.compile(r'[<>:"/\\|?*\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]')
-_FOLDER_COMMENT = "Deleted with the widget. To run this later, name a folder that holds the files you uploaded."
+_FOLDER_COMMENT = "The widget deletes this folder. To run this later, name one that holds the files you uploaded."
 
 
 @dataclass(eq=False)
@@ -90,7 +90,7 @@ class UploadStore:
             if upload in self._uploads:
                 self._uploads.remove(upload)
                 if not upload.is_recorded and not upload.error:
-                    self.get_path(upload).unlink(missing_ok=True)
+                    self._get_path(upload).unlink(missing_ok=True)
 
     def clear(self) -> None:
         """Take every file off its field, as for another model."""
@@ -103,18 +103,27 @@ class UploadStore:
             self._folder.cleanup()
             self._folder = None
 
-    def get_path(self, upload: Upload) -> Path:
+    def _get_path(self, upload: Upload) -> Path:
         assert self._folder is not None
         return Path(self._folder.name, upload.name)
 
-    def to_argument(self, upload: Upload) -> CodeArgument:
-        """Return the file's path, as an argument of a recorded call."""
+    def read_files(self, field: str, has_other_input: bool) -> list[CodeArgument]:
+        """Return the paths of a field's files, as arguments of a recorded call.
+
+        Refused files are left out, unless nothing would be left: the call would then run on samples in their place.
+        """
+        uploads = self.list_files(field)
+        if uploads and all(each.error for each in uploads) and not has_other_input:
+            raise Error(f"{uploads[0].error} Upload another file, or remove this one.")
+        return [self._to_argument(each) for each in uploads if not each.error]
+
+    def _to_argument(self, upload: Upload) -> CodeArgument:
         if upload.preview is None:
             raise Error(f"{upload.name} is still being uploaded. Wait for it, or remove it.")
         upload.is_recorded = True
-        path = self.get_path(upload)
+        path = self._get_path(upload)
         self._recorder.add_import("from pathlib import Path")
-        self._recorder.add_definition(f"uploads = Path({str(path.parent)!r})  # {_FOLDER_COMMENT}")
+        self._recorder.add_definition(f"# {_FOLDER_COMMENT}\nuploads = Path({str(path.parent)!r})")
         return CodeArgument(f"uploads / {upload.name!r}", path)
 
     def _begin(self, key: str, field: str, kind: FileKind, name: str, size: int) -> None:
@@ -135,13 +144,13 @@ class UploadStore:
         self._folder = self._folder or _create_folder()
         stem, suffix = os.path.splitext(upload.name)  # noqa: PTH122
         for number in count(2):
-            if not self.get_path(upload).exists():
+            if not self._get_path(upload).exists():
                 break
             upload.name = f"{stem} ({number}){suffix}"
-        self.get_path(upload).touch()
+        self._get_path(upload).touch()
 
     def _append(self, upload: Upload, chunk: Any) -> None:
-        path = self.get_path(upload)
+        path = self._get_path(upload)
         with explain_errors(f"{upload.name} cannot be stored", "Free some disk space."), path.open("ab") as file:
             upload.received += file.write(chunk)
         if upload.received >= upload.size:
@@ -149,7 +158,7 @@ class UploadStore:
 
     def _refuse(self, upload: Upload, error: Error) -> None:
         upload.error = str(error)
-        self.get_path(upload).unlink(missing_ok=True)
+        self._get_path(upload).unlink(missing_ok=True)
 
 
 def _make_safe(name: str) -> str:

@@ -22,7 +22,7 @@ from nbtools.widgets.workbench.results import ResultSlot, describe_steps
 from nbtools.widgets.workbench.state import WorkbenchState
 
 _MESSAGE, _SYSTEM, _LIMIT, _FILES = "message", "system_message", "answer_tokens", "message_files"
-_LIMIT_LABEL = "Longest answer, in tokens"
+_LIMIT_LABEL = "Tokens per answer"
 _LABELS = {"image": "Paths of images for this message", "audio": "Paths of audio files for this message"}
 
 
@@ -114,13 +114,13 @@ class ChatBox:
             cut = box("warning", f"Cut off at {turn.limit:,} tokens.") if turn.is_cut else None
             origin = hint(turn.origin + " · Old: the history has changed since." * is_old)
             log += [_draw_question(turn), _draw_answer(turn.answer or "(no text)", cut, origin, is_old=is_old)]
-        if turn := self._unfinished:
+        if unfinished := self._unfinished:
             text = self._streamer.text if self._streamer else ""
             if self._is_answering:
-                log += [_draw_question(turn), _draw_answer(text + "▍")]
+                log += [_draw_question(unfinished), _draw_answer(text + "▍")]
             elif text:
-                note = hint(f"{turn.origin} · Stopped. This turn is left out of the chat.")
-                log += [_draw_question(turn), _draw_answer(text, note, is_old=True)]
+                note = hint(f"{unfinished.origin} · Stopped. This turn is left out of the chat.")
+                log += [_draw_question(unfinished), _draw_answer(text, note, is_old=True)]
         return log
 
     def _send(self) -> None:

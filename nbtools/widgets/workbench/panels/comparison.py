@@ -88,7 +88,7 @@ class Comparison:
             chips += [element("br", "")] * (at + 1 < count and trace.tokens[at + 1].endswith("\n"))
         return [
             hint(_ABOUT),
-            box("tokens", *chips, role="toolbar", aria_label="Tokens"),
+            box("list tokens", *chips, role="toolbar", aria_label="Tokens"),
             self._draw_pager(shown, count),
             box("stack", *_draw_candidates(trace, position), aria_live="polite"),
         ]

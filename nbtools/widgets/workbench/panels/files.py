@@ -64,9 +64,8 @@ class FileField:
 
     def read(self) -> list[CodeArgument | str]:
         """Return the files as arguments of a recorded call."""
-        store = self._state.uploads
-        uploads = [store.to_argument(each) for each in store.list_files(self._name) if not each.error]
-        return [*uploads, *self._read_paths()]
+        paths = self._read_paths()
+        return [*self._state.uploads.read_files(self._name, bool(paths)), *paths]
 
     def _read_paths(self) -> list[str]:
         return [line.strip() for line in self._state.text(self._name).split("\n") if line.strip()]

@@ -74,7 +74,7 @@ class InputForm:
             described[accepted.label] = self._get_file_field(_MAIN, accepted.kind).describe()
         described |= {each.name: self._describe_array(_TENSOR + each.name) for each in accepted.tensors}
         if not any(described.values()):
-            described = {"Input": "built-in samples" if accepted.kind else "dummy inputs"}
+            described = {"Input": "built-in samples" if self._session.task.has_pytorch_model else "dummy inputs"}
         if accepted.second_text:
             described[accepted.second_text.label] = self._read_second_text()
         if accepted.media_kind:
@@ -139,8 +139,8 @@ class InputForm:
 
     def _load_array(self, name: str, what: str) -> CodeArgument | None:
         """Load the field's upload or the file that it names, if there is either."""
-        store, text = self._state.uploads, self._state.text(name)
-        files: list[Any] = [store.to_argument(each) for each in store.list_files(name) if not each.error]
+        text = self._state.text(name)
+        files = self._state.uploads.read_files(name, bool(text))
         if not files and not (text and self._is_path(name)):
             return None
         file = files[0] if files else str(as_path(text, "file"))

@@ -70,7 +70,8 @@ class QuantizePanel:
 
     @property
     def _data_forms(self) -> str:
-        return _DATA_FORMS.get(self._session.task.input_kind or "", "arrays need Python")
+        kind = self._session.task.describe_accepted_inputs(self._session.bundle).kind
+        return _DATA_FORMS.get(kind or "", "arrays need Python")
 
     def _draw_evaluation(self, is_next: bool) -> list[Child]:
         state, evaluation = self._state, self._evaluation.current
