@@ -8,6 +8,7 @@ const socket = new WebSocket(new URL(`channel${location.search}`, location.href)
 const models = new Map();
 
 const decode = (text) => new DataView(Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0)).buffer);
+const parse = (text) => JSON.parse(text, (_, value) => (value?.$bytes === undefined ? value : decode(value.$bytes)));
 
 function encode(buffer) {
   const bytes = new Uint8Array(buffer.buffer ?? buffer, buffer.byteOffset, buffer.byteLength);
@@ -64,7 +65,8 @@ class Model {
   }
 
   #post(data, buffers = []) {
-    if (socket.readyState === socket.OPEN) socket.send(JSON.stringify({ id: this.#id, data, buffers: buffers.map(encode) }));
+    if (socket.readyState !== socket.OPEN) return;
+    socket.send(JSON.stringify({ id: this.#id, data, buffers: buffers.map(encode) }));
   }
 }
 
@@ -90,11 +92,13 @@ socket.onmessage = ({ data }) => {
     const el = document.querySelector("main");
     render(models.get(el.dataset.widget), { el }).catch((error) => showNotice(`The widget cannot be drawn: ${error}`));
   } else if (state) {
-    const parse = (text) => JSON.parse(text, (_, value) => (value?.$bytes === undefined ? value : decode(value.$bytes)));
     if (!models.has(id)) models.set(id, new Model(id));
     models.get(id).update(Object.fromEntries(Object.entries(state).map(([name, text]) => [name, parse(text)])));
   } else {
     models.get(id).emit("msg:custom", content, buffers.map(decode));
   }
 };
-socket.onclose = () => showNotice(ENDED);
+socket.onclose = () => {
+  showNotice(ENDED);
+  for (const model of models.values()) model.emit("disconnected");
+};
