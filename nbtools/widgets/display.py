@@ -35,9 +35,12 @@ _NOTE = '<div style="opacity:0.75">Run this cell again for the live view.</div>'
 def display_with_fallback(bundle: dict[str, Any]) -> Callable[[str], None]:
     """Display a MIME bundle that has both a widget and `text/html`, and return a function that updates the HTML."""
     display(bundle, raw=True)
-    handle = display(_build_hidden_output(bundle["text/html"]), raw=True, display_id=True)
-    return lambda html: handle and handle.update(_build_hidden_output(html), raw=True)
+    model_id = bundle.get("application/vnd.jupyter.widget-view+json", {}).get("model_id", "")
+    handle = display(_build_hidden_output(bundle["text/html"], model_id), raw=True, display_id=True)
+    return lambda html: handle and handle.update(_build_hidden_output(html, model_id), raw=True)
 
 
-def _build_hidden_output(html: str) -> dict[str, str]:
-    return {"text/html": f'<style>{_STYLE}</style><div class="nbtools-saved" style="display:none">{html}{_NOTE}</div>'}
+def _build_hidden_output(html: str, model_id: str) -> dict[str, str]:
+    """By `model_id`, kernel.js finds the output of a widget that is alive, and that JupyterLab has given up on."""
+    hidden = f'<div class="nbtools-saved" data-model="{model_id}" style="display:none">{html}{_NOTE}</div>'
+    return {"text/html": f"<style>{_STYLE}</style>{hidden}"}

@@ -174,11 +174,10 @@ def test_undo_keeps_the_place_among_the_changes(mouse, session):
     session.apply(S.set_constant("w", 1))
     mouse.click("tab Graph", "Changes from the original")
     panes = mouse.control.widget.panes
-    panes.viewer.pick(next(at for at, group in enumerate(panes.viewer.diff.groups) if not group.changes[0].added))
-    picked = panes.viewer.diff.groups[panes.viewer.spot.entry].summary
+    panes.viewer.pick(1)
     mouse.click("Undo")
-    assert panes.viewer.diff.groups[panes.viewer.spot.entry].summary == picked
-    assert panes.viewer.spot.entry != session.diff().view().spot.entry
+    assert "QuickGelu" in panes.viewer.diff.groups[panes.viewer.spot.entry].summary
+    assert session.diff().view().spot.entry == 0
     panes.viewer.go(panes.viewer.spot_of(0, panes.viewer.sides[0].get_index("model").find_module_region("act")))
     mouse.click("history 0")
     assert panes.viewer.region.module == "act"

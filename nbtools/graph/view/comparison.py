@@ -58,10 +58,10 @@ class Comparison(Viewer):
     def take_place_of(self, earlier: Comparison) -> None:
         """Open where `earlier` stands, which compares the same graphs with another state of them."""
         if (entry := earlier.spot.entry) is not None:
-            was = earlier.diff.groups[entry]
+            wanted = _identify_change(earlier.diff.groups[entry].changes[earlier.spot.instance])
             for index, group in enumerate(self.diff.groups):
-                if (group.summary, group.part, group.place) == (was.summary, was.part, was.place):
-                    self.spot = self._build_entry_state(index, min(earlier.spot.instance, len(group.changes) - 1))
+                if wanted in (known := list(map(_identify_change, group.changes))):
+                    self.spot = self._build_entry_state(index, known.index(wanted))
                     return
         if region := find_region_in(self.sides[BEFORE], earlier, BEFORE):
             self.spot = self.spot_of(BEFORE, region)
@@ -136,6 +136,11 @@ def find_region_in(side: Side, viewer: Viewer, pane: int) -> GraphRegion | None:
 
 def _list_nodes(change: Change, pane: int) -> list[ir.Node]:
     return [*(change.removed, change.added)[pane], *(pair[pane] for pair in change.changed)]
+
+
+def _identify_change(change: Change) -> tuple[object, ...]:
+    """Tell a change by the nodes before it, since its summary has figures that differ from state to state."""
+    return change.kind, change.part, [node.name for node in _list_nodes(change, BEFORE)] or change.summary
 
 
 def _has_nodes(change: Change) -> bool:

@@ -14,18 +14,11 @@ from nbtools.widgets.scripts import bundle_script
 
 # Never `browser.js` or `index.js`: they hold analytics, and an update prompt that locks a viewer 180 days old.
 _MODULES = "view base grapher dagre zip onnx onnx-proto protobuf text flatbuffers json".split()  # noqa: SIM905
-# Ours that draw a viewer, in the order of their imports.
-VIEWER_MODULES = "../keys.js dom.js pane.js completion.js charts.js card.js overlay.js running.js viewer.js".split()  # noqa: SIM905
 
 
 def read_asset(name: str) -> str:
     """Read a file, by its path from this folder."""
     return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
-
-
-def join_modules(*names: str) -> str:
-    """Concatenate JavaScript modules, given in dependency order: a widget has no URL to import them from."""
-    return "\n".join(re.sub(r'^import .* from "\.\.?/.*";\n', "", read_asset(name), flags=re.M) for name in names)
 
 
 def pack_json(data: object) -> bytes:

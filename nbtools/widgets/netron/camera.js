@@ -33,6 +33,29 @@ export class Camera {
     this.#graph = null;
   }
 
+  // The zoom, and where each box is, the one nearest to the middle first.
+  savePlace() {
+    if (!this.#graph) return null;
+    const { clientWidth: width, clientHeight: height } = this.#canvas;
+    const distance = ({ x, y }) => Math.hypot(x - width / 2, y - height / 2);
+    const boxes = [...this.#canvas.querySelectorAll("[data-box]")].map((box) => {
+      const { x, y } = box.getBoundingClientRect();
+      return { name: box.dataset.box, x, y };
+    });
+    return { zoom: this.#graph.zoom, boxes: boxes.sort((one, other) => distance(one) - distance(other)) };
+  }
+
+  // In another state of the graph, puts the first of those boxes that is still there back where it was.
+  restorePlace({ zoom, boxes }) {
+    const elements = new Map([...this.#canvas.querySelectorAll("[data-box]")].map((box) => [box.dataset.box, box]));
+    const anchor = boxes.find(({ name }) => elements.has(name));
+    if (!anchor) return;
+    this.#graph.zoom = zoom;
+    const { x, y } = elements.get(anchor.name).getBoundingClientRect();
+    this.#canvas.scrollBy(x - anchor.x, y - anchor.y);
+    this.#remember();
+  }
+
   // Centres a match. What was clicked stays under the mouse, unless the arrival of its card pushes it out of the pane.
   follow(selection, isMatch) {
     [this.#selection, this.#isClicked] = [selection, !isMatch];

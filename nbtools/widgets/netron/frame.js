@@ -47,7 +47,8 @@ class PaneView extends View {
   camera = new Camera();
   keys = new FrameKeys(this, () => notifyParent({ type: "click", box: null }));
 
-  async draw({ model, marks, focus, compared }) {
+  async draw({ model, marks, focus, compared, keepsPlace }) {
+    const place = keepsPlace && this.camera.savePlace();
     document.documentElement.classList.toggle("compared", compared);
     const stream = new BinaryStream(Uint8Array.from(atob(model), (letter) => letter.charCodeAt(0)));
     const { asset, require, exception } = this.host;
@@ -62,6 +63,7 @@ class PaneView extends View {
     this.#labelPorts();
     const focused = focus.map((name) => this.#elementOf(name));
     this.camera.attach(this.target, focused);
+    if (place) this.camera.restorePlace(place);
     this.keys.startAt(focused[0]);
   }
 

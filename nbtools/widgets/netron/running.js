@@ -3,6 +3,8 @@ import { button, element, fillIfChanged, labelled } from "./dom.js";
 
 export class RunBar {
   #act;
+  #fields = [];
+  #step;
 
   constructor(act) {
     this.#act = act;
@@ -10,17 +12,38 @@ export class RunBar {
       event.preventDefault();
       act({ run: Object.fromEntries(new FormData(this.form)) });
     };
-    this.form = element("form", "run", [], { onsubmit });
+    this.form = element("form", "run", [], { onsubmit, oninput: () => this.#markIfOld() });
     this.steps = element("div", "steps");
-    this.root = element("div", "running", [this.form, this.steps]);
+    this.old = element("div", "old", [], { hidden: true });
+    this.root = element("div", "running", [this.form, this.old, this.steps]);
   }
 
   show(fields, step) {
-    fillIfChanged(this.form, fields, () => [...fields.map(drawField), element("button", "primary", ["Run"])]);
+    [this.#fields, this.#step] = [fields ?? [], step];
+    const drawRunField = (field) => drawField({ ...field, value: this.#getRunText(field) });
+    fillIfChanged(this.form, fields, () => [...fields.map(drawRunField), element("button", "primary", ["Run"])]);
     fillIfChanged(this.steps, step, () => this.#drawStep(step));
+    this.#markIfOld();
   }
 
-  #drawStep({ number, count, label, source, tokens, fresh, cache }) {
+  // What a field held for the run on display. A run that was not typed here counts as one of the fields' first values.
+  #getRunText({ name, value }) {
+    return this.#step?.texts?.[name] ?? value;
+  }
+
+  #markIfOld() {
+    const typed = new FormData(this.form);
+    const isEdited = (field) => typed.has(field.name) && typed.get(field.name) !== this.#getRunText(field);
+    const changes = this.#fields.filter(isEdited).map(({ label }) => label);
+    if (this.#step?.hasOldOptions) changes.push("the runtime options");
+    this.old.hidden = !this.#step || !changes.length;
+    this.old.textContent = this.old.hidden
+      ? ""
+      : `Old: the numbers and the overlay are from the run below. Changed since: ${changes.join(", ")}. Click Run.`;
+    this.root.closest(".nbv-viewer")?.classList.toggle("nbv-outdated", !this.old.hidden);
+  }
+
+  #drawStep({ number, count, label, source, origin, tokens, fresh, cache }) {
     const move = (sign, ariaLabel, to) =>
       button("link", [sign], () => this.#act({ step: to }), {
         ariaLabel,
@@ -39,6 +62,7 @@ export class RunBar {
         title: source,
       }),
       cache && element("span", "cache", [meter, cache.text]),
+      origin && element("span", "note", [origin]),
     ];
   }
 }

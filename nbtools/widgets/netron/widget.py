@@ -23,10 +23,11 @@ from nbtools.render.results.parity import tone_of
 from nbtools.widgets.advice import reword_advice
 from nbtools.widgets.display import display_with_fallback, format_error
 from nbtools.widgets.jobs import KERNEL_LOCK, BackgroundJob, Cancelled, shield_from_cancel
-from nbtools.widgets.netron.assets import VIEWER_MODULES, join_modules, netron_bundle, pack_json, read_asset
+from nbtools.widgets.netron.assets import netron_bundle, pack_json, read_asset
 from nbtools.widgets.netron.cards import Card
 from nbtools.widgets.netron.run_form import list_run_fields, read_run_fields
 from nbtools.widgets.netron.screens import OVERLAY_LABELS, Json, ScreenSerializer, serialize_matches, serialize_step
+from nbtools.widgets.scripts import bundle_script
 
 
 class _NetronAssets(anywidget.AnyWidget):
@@ -49,7 +50,7 @@ class NetronWidget(anywidget.AnyWidget):
     Moving, selecting and searching are answered at once. Whatever runs the model or edits it is queued as a job.
     """
 
-    _esm = join_modules(*VIEWER_MODULES, "widget.js")
+    _esm = bundle_script("netron/widget.js")
     _css = read_asset("viewer.css")
 
     viewer = traitlets.Instance(Viewer, allow_none=True)

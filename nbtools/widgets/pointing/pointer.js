@@ -1,4 +1,5 @@
 // Draws the image with its points and box, and sends clicks and drags to Python as the prompt.
+import { reconnectWidget, watchKernel } from "../kernel.js";
 import { ARROWS, captureKeys } from "../keys.js";
 
 const SVG = "http://www.w3.org/2000/svg";
@@ -16,7 +17,7 @@ function boxBetween([a, b], [c, d]) {
   return [Math.min(a, c), Math.min(b, d), Math.max(a, c), Math.max(b, d)];
 }
 
-function render({ model, el }) {
+function render({ model, el, signal }) {
   const [width, height] = model.get("_size");
   const canvas = shape("svg", { viewBox: `0 0 ${width} ${height}`, class: "nbtools-pointer", tabindex: 0 });
   canvas.style.cssText = `display:block;width:min(100%,${(480 * width) / height}px);cursor:crosshair;touch-action:none;user-select:none`;
@@ -48,6 +49,7 @@ function render({ model, el }) {
   }
 
   function send(changes) {
+    if (clear.disabled) return;
     model.set("prompt", { ...model.get("prompt"), ...changes });
     model.save_changes();
   }
@@ -97,9 +99,13 @@ function render({ model, el }) {
   };
   for (const name of ["focus", "blur"]) canvas.addEventListener(name, () => start || draw());
   captureKeys(el);
+  watchKernel(model, el, signal, (state) => {
+    clear.disabled = state !== "alive";
+    canvas.style.pointerEvents = clear.disabled ? "none" : "";
+  });
   clear.onclick = () => send({ points: [], labels: [], box: null });
   for (const name of ["prompt", "_picture", "_error"]) model.on(`change:${name}`, () => draw());
   draw();
 }
 
-export default { render };
+export default { initialize: reconnectWidget, render };

@@ -1,4 +1,5 @@
 // Mirrors the trees that Python draws, and sends back each click together with the contents of the fields.
+import { reconnectWidget, watchKernel } from "../../kernel.js";
 import { captureKeys } from "../../keys.js";
 import { scrollWithin } from "../../scrolling.js";
 import { listenForPromptKeys } from "./prompts.js";
@@ -6,6 +7,14 @@ import { listenForUploads } from "./uploads.js";
 
 const REGIONS = ["_head", "_body", "_foot"];
 const MAX_COMPLETIONS = 50;
+const TYPING_PAUSE_MS = 200;
+const SLOW_ANSWER_MS = 700;
+const STATUS_LINES = {
+  waiting: "Waiting for the kernel, which is busy. The click will take effect when it is free.",
+  offline: "Waiting for the connection to the kernel.",
+  gone: "The kernel has gone. The Python below repeats what was clicked.",
+};
+const sentTexts = new WeakMap(); // what each field has sent to Python, and may yet get back
 const drawn = new WeakMap(); // the tree that each element was last drawn from
 
 // Elements are reused where possible, so that focus, scrolling, open <details> and Netron's frames survive a redraw.
@@ -42,15 +51,48 @@ function update(node, tree) {
     mirror(node, tree.children);
   }
   const { name, value } = tree.attributes;
+  // A slow kernel repeats a text that has been typed over since.
+  const isEcho = sentTexts.get(node)?.has(value);
+  if (value === node.value) sentTexts.delete(node);
   const isReplaced = tree.attributes["data-revision"] !== old.attributes["data-revision"];
-  if (name && (isReplaced || (value !== old.attributes.value && node !== document.activeElement))) node.value = value;
+  if (name && (isReplaced || (value !== old.attributes.value && !isEcho && node !== document.activeElement))) node.value = value;
 }
 
-function listen(root, model) {
+// Python cannot draw what its own absence or silence means, so its tree is changed here. `link` is a key of STATUS_LINES.
+function showLink(tree, link) {
+  if (typeof tree === "string") return tree;
+  const attributes = { ...tree.attributes };
+  const isLost = link !== "waiting";
+  if (attributes.class === "nbw-bar nbw-status") {
+    const line = { tag: "span", attributes: { class: "nbw-doing" }, children: [STATUS_LINES[link]], html: null };
+    return { ...tree, attributes: { ...attributes, "aria-busy": String(!isLost) }, children: [line] };
+  }
+  if (isLost && "aria-disabled" in attributes) attributes["aria-disabled"] = "true";
+  if (isLost && ["input", "select", "textarea"].includes(tree.tag)) attributes.disabled = "";
+  if (isLost && attributes.class === "nbw-spinner") delete attributes.class;
+  return { ...tree, attributes, children: tree.children.map((child) => showLink(child, link)) };
+}
+
+function listen(root, model, onWait) {
+  let typing, waiting;
   const send = (click) => {
-    const fields = [...root.querySelectorAll(".nbw-input")].map((field) => [field.name, field.value]);
-    model.send({ fields: Object.fromEntries(fields), click });
+    clearTimeout(typing);
+    const fields = [...root.querySelectorAll(".nbw-input")];
+    for (const field of fields) sentTexts.set(field, (sentTexts.get(field) ?? new Set()).add(field.value));
+    if (click) waiting ??= setTimeout(onWait, SLOW_ANSWER_MS, true);
+    model.send({ fields: Object.fromEntries(fields.map((field) => [field.name, field.value])), click });
   };
+  model.on("msg:custom", ({ clicked }) => {
+    if (!clicked) return;
+    waiting = clearTimeout(waiting);
+    onWait(false);
+  });
+  // A result turns old while its field is typed in, and not only once the field is left.
+  root.addEventListener("input", ({ target }) => {
+    if (!target.matches(".nbw-input")) return;
+    clearTimeout(typing);
+    typing = setTimeout(send, TYPING_PAUSE_MS);
+  });
   root.addEventListener("change", ({ target }) => target.matches(".nbw-input") && send());
   root.addEventListener("click", ({ target }) => {
     const button = target.closest("button[data-key]");
@@ -106,10 +148,13 @@ async function render({ model, el, host, signal }) {
   root.classList.add("mathjax_ignore", "tex2jax_ignore"); // or a `$` in a prompt could start a formula
   const panes = document.createElement("div");
   const revealPicks = keepPicksInSight(root);
+  panes.dataset.embedded = "true";
+  let [kernel, isWaiting] = ["alive", false];
   const draw = () => {
+    const link = kernel !== "alive" ? kernel : isWaiting && "waiting";
     const hadFocus = root.contains(document.activeElement);
     const script = root.querySelector(".nbw-code")?.textContent;
-    mirror(root, REGIONS.map((region) => model.get(region)));
+    mirror(root, REGIONS.map((region) => (link ? showLink(model.get(region), link) : model.get(region))));
     const [slot, code] = [".nbw-panes", ".nbw-code"].map((selector) => root.querySelector(selector));
     if (slot && panes.parentNode !== slot) slot.append(panes);
     if (code.textContent !== script) code.scrollTop = code.scrollHeight;
@@ -121,10 +166,18 @@ async function render({ model, el, host, signal }) {
   offerNames(root, names);
   listenForUploads(root, model);
   listenForPromptKeys(root);
-  listen(root, model);
+  listen(root, model, (isLate) => {
+    if (isLate === isWaiting) return;
+    isWaiting = isLate;
+    draw();
+  });
+  watchKernel(model, el, signal, (state) => {
+    kernel = state;
+    draw();
+  });
   for (const region of REGIONS) model.on(`change:${region}`, draw);
   draw();
   if (model.get("panes")) await (await host.getWidget(model.get("panes"))).render({ el: panes, signal });
 }
 
-export default { render };
+export default { initialize: reconnectWidget, render };

@@ -65,4 +65,7 @@ class DomWidget(anywidget.AnyWidget):
             self.send({"upload": {"key": upload.get("key"), "wantsMore": self._on_upload(upload, buffers)}})
             return
         fields = {str(name): str(text) for name, text in message.get("fields", {}).items()}
-        self._on_input(fields, str(message.get("click", "")))
+        clicked = str(message.get("click", ""))
+        self._on_input(fields, clicked)
+        if clicked:
+            self.send({"clicked": clicked})  # Without this answer, the browser says that the kernel is busy.
