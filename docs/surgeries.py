@@ -15,25 +15,21 @@ MARK = "<!-- The rest is made from the docstrings: python -m docs.surgeries -->\
 def renewed(page: str) -> str:
     """Return `page` with everything after `MARK` regenerated."""
     groups = {purpose: group for purpose, group in group_surgeries().items() if group[0].is_built_in}
-    rows = [
-        (f"**{purpose}**" if each is group[0] else "", *_summarize_surgery(each))
-        for purpose, group in groups.items()
-        for each in group
-    ]
-    blocks = ["## The catalogue", _render_table(("Purpose", "Surgery", "Promise", "What it does"), rows)]
+    rows = [(purpose, ", ".join(map(_link_surgery, group))) for purpose, group in groups.items()]
+    blocks = ["## The catalogue", _render_table(("Purpose", "Surgeries"), rows)]
     for purpose, group in groups.items():
         blocks += [f"## {purpose}", *(block for each in group for block in _render_surgery(each))]
     return page[: page.index(MARK)] + "\n".join([MARK, *(f"{block}\n" for block in blocks)])
 
 
-def _summarize_surgery(definition: Definition) -> tuple[str, ...]:
-    return f"[`{definition.name}`](#{definition.name})", definition.promise, _split_description(definition)[0]
+def _link_surgery(definition: Definition) -> str:
+    return f"[`{definition.name}`](#{definition.name})"
 
 
 def _render_surgery(definition: Definition) -> Iterator[str]:
     parameters = list(definition.__signature__.parameters.values())
     yield f"### {definition.name}"
-    yield f"`S.{definition.name}({', '.join(map(_format_parameter, parameters))})`"
+    yield f"`S.{definition.name}({', '.join(map(_format_parameter, parameters))})` ({definition.promise})"
     yield from _split_description(definition)
     if parameters:
         rows = [_describe_parameter(definition, each) for each in parameters]

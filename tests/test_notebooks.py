@@ -92,5 +92,5 @@ def test_runs_from_top_to_bottom(path, tmp_path, kernel):
         out.get("data", {}).get("text/plain", "") for cell in notebook.cells for out in cell.get("outputs", [])
     )
     assert "Matches " in shown
-    assert ": 0 steps" not in shown
+    assert "Nothing to optimize" not in shown
     assert list(folder.glob("out/*"))

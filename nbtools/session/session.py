@@ -36,7 +36,7 @@ from nbtools.session.quantizing import quantize_to_budget
 from nbtools.session.report import write_report
 from nbtools.session.revision import Revision, revise_for_float32, revise_step
 from nbtools.session.saving import save_session, warn_of_failures
-from nbtools.session.step import History, Step
+from nbtools.session.step import History, Optimization, Step
 from nbtools.session.view_editor import SessionEditor
 from nbtools.session.workspace import Workspace
 from nbtools.surgery.definition import Definition, Surgery, read_recipe
@@ -204,7 +204,8 @@ class Session(Displayable):
             The applied steps, one for each surgery that matched something.
         """
         preview = partial(Step, workspace=self._workspace)
-        return self._append_steps(choose_optimizations(self.bundle, self.task, self.runtime_options.device, preview))
+        steps = choose_optimizations(self.bundle, self.task, self.runtime_options.device, preview)
+        return Optimization(self._append_steps(steps))
 
     @require_keywords("s.quantize(max_kl=0.05)")
     def quantize(

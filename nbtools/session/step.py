@@ -122,3 +122,7 @@ class Step(StepRecord, Displayable):
 
 class History(Displayable, list[Step]):
     """Steps in order. Changing this list does not change the session."""
+
+
+class Optimization(History):
+    """The steps that `optimize` applied. If there are none, it says why."""

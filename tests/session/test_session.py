@@ -51,7 +51,8 @@ def test_optimize_adds_a_step_for_each_surgery_that_has_work():
     _, session = exported("gpt2")
     recipe = ["fuse_activations", "fuse_norms", "group_query_attention", "shared_buffer", "last_token_logits"]
     assert names(session.optimize()) == names(session.history) == recipe
-    assert session.optimize() == []
+    assert (again := session.optimize()) == []
+    assert "Nothing to optimize" in repr(again)
     assert str(session.diff(1, 2)) == str(session.history[1].diff)
 
 

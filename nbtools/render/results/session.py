@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from nbtools.session.report import ChapterTitle, ParityChapter, StepChapter
     from nbtools.session.revision import Revision
     from nbtools.session.session import Session
-    from nbtools.session.step import History, Step
+    from nbtools.session.step import History, Optimization, Step
     from nbtools.surgery.definition import Definition, Surgery
     from nbtools.surgery.draft import Skip
 
@@ -93,12 +93,21 @@ def tabulate_io(ports: Iterable[tuple[str, str, Port | None, Sequence[object] | 
 
 @describes("History")
 def _describe_history(history: History) -> Page:
+    if not history:
+        return Page("History: no steps", [])
     rows = [
         (str(number), str(step.surgery.recipe_step), _format_match_count(step))
         for number, step in enumerate(history, 1)
     ]
     notes = [Text(f"Step {number}: {note}", "warning") for number, step in enumerate(history, 1) for note in step.notes]
-    return Page(f"History: {format_count(len(history), 'step')}", [Table(("", "", ""), rows), *notes] if rows else [])
+    return Page(f"History: {format_count(len(history), 'step')}", [Table(("", "", ""), rows), *notes])
+
+
+@describes("Optimization")
+def _describe_optimization(steps: Optimization) -> Page:
+    if steps:
+        return _describe_history(steps)
+    return Page("Nothing to optimize", [Text("No exact surgery that suits this model finds anything left to change.")])
 
 
 @describes("Step")
