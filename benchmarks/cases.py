@@ -68,7 +68,10 @@ def label_task(name: str, task: Task) -> str:
 
 
 def measure(model: str, tools: Mapping[str, Tool], tasks: Mapping[str, Task], rounds: int) -> list[Case]:
-    """Time each of `tasks`, which are given by label. Every other round runs the tools in the reverse order."""
+    """Time each of `tasks`, which are given by label. Every other round runs the tools in the reverse order.
+
+    PyTorch, which is far behind the others, runs only in the first round, and that time stands for all.
+    """
     outcomes: dict[str, dict[str, list[Outcome]]] = {label: {} for label in tasks}
     warm_up = [replace(task, new=min(task.new, _WARM_UP_TOKENS)) for task in tasks.values()]
     with ExitStack() as stack:
@@ -82,6 +85,10 @@ def measure(model: str, tools: Mapping[str, Tool], tasks: Mapping[str, Task], ro
                 for name in list(workers)[:: -1 if index % 2 else 1]:
                     if task.beams == 1 or name not in (READING, NO_LOOKUP):
                         outcomes[label].setdefault(name, []).append(workers[name].run(task))
+            if oracle := workers.pop(ORACLE, None):
+                oracle.close()
+                for found in outcomes.values():
+                    found[ORACLE] *= rounds
     return [_build_case(label, task, outcomes[label]) for label, task in tasks.items()]
 
 

@@ -9,7 +9,9 @@ from benchmarks.workers import Tool
 MODEL = MODELS["SmolLM2"]
 NEW_TOKENS = 64
 _DRAFT = "With a draft"
-TOOLS = {OURS: Tool("nbtools"), _DRAFT: Tool("nbtools", "draft"), **PEERS}
+# optimum is behind the other two in SmolLM2's greedy case of `generation.py`.
+_PEERS = {name: tool for name, tool in PEERS.items() if name != "optimum"}
+TOOLS = {OURS: Tool("nbtools"), _DRAFT: Tool("nbtools", "draft"), **_PEERS}
 
 
 def run(rounds: int) -> None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from nbtools.bundle.bundle import Bundle
+from nbtools.bundle.roles import Role
 from nbtools.graph.renames import original_names, with_names
 from nbtools.graph.weights import weight_bytes
 from nbtools.runtime.runner import Runner, RuntimeOptions
@@ -38,7 +39,10 @@ class Engine:
     def runner(self, part: str) -> Runner:
         """Return the runner of the graph `part`, loading it on first use."""
         if part not in self._runners:
-            self._runners[part] = Runner(self.bundle[part], self.runtime_options, part)
+            is_static_step = self.bundle.named(part, Role.CACHE_POSITIONS)
+            grows = bool(self.bundle.named(part, Role.PAST)) and not is_static_step
+            options = replace(self.runtime_options, has_growing_inputs=grows)
+            self._runners[part] = Runner(self.bundle[part], options, part)
         return self._runners[part]
 
     def run(self, part: str, /, **inputs: np.ndarray) -> dict[str, np.ndarray]:

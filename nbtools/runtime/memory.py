@@ -43,6 +43,8 @@ _FORMULA = re.compile(r"(?!.*\*\*)[\w\s()+\-*/%,]{1,400}")
 _POLL_SECONDS = 0.1
 # ONNX Runtime keeps its working memory for the next pass. After a pass that needed more, it is told to release it.
 _MAX_KEPT_BYTES = 1e9
+# Each chunk of a prompt needs more than the one before, and so cannot use what that one has left.
+_MAX_OUTGROWN_BYTES = 5e7
 
 
 def peak_bytes(graph: ir.Graph, shapes: Shapes) -> int:
@@ -131,19 +133,21 @@ class _MemoryEstimator:
 class RunGuard:
     """Checks free memory before a run, and lets Ctrl-C stop it. That costs about 0.2 ms, so decode steps skip it."""
 
-    def __init__(self, graph: ir.Graph, part: str, device: str) -> None:
+    def __init__(self, graph: ir.Graph, part: str, device: str, has_growing_inputs: bool) -> None:
         self._graph = graph
         self._part = part
         self._device = device
+        self._has_growing_inputs = has_growing_inputs
         self._shapes: Shapes = {}
         self._needed = self._granted = 0
 
     def run(self, call: Callable[[ort.RunOptions], T], feeds: Mapping[str, np.ndarray]) -> T:
-        options = ort.RunOptions()
+        options, earlier = ort.RunOptions(), self._needed
         # A GPU that runs out of memory raises an error by itself.
         if self._device == "cpu":
             self._check_memory({name: shape_of(each) for name, each in feeds.items()})
-        if self._needed > _MAX_KEPT_BYTES:
+        is_growing = self._has_growing_inputs and self._needed > earlier > _MAX_OUTGROWN_BYTES
+        if is_growing or self._needed > _MAX_KEPT_BYTES:
             options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         return _run_interruptibly(call, options, f"running the {self._part}")
 

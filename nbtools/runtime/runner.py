@@ -55,6 +55,8 @@ class RuntimeOptions:
     """Whether ONNX Runtime keeps a rearranged copy of each matrix, which pays only over many runs."""
     packs_floats: bool = True
     """The same for large float32 matrices alone. Quantized kernels compute in another way without their copy."""
+    has_growing_inputs: bool = False
+    """Whether the inputs get longer from run to run, as with a KV cache. The engine sets it for each graph."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str) or self.device not in _PROVIDERS:
@@ -109,7 +111,7 @@ class Runner:
         self.model = model
         self._part = part
         self._device = runtime_options.device
-        self._guard = RunGuard(model.graph, part, runtime_options.device)
+        self._guard = RunGuard(model.graph, part, runtime_options.device, runtime_options.has_growing_inputs)
         options = self._create_options(runtime_options)
         stripped = snapshot(model)
         self._defaults = _extract_defaults(stripped)
@@ -162,6 +164,8 @@ class Runner:
     def _create_options(self, runtime_options: RuntimeOptions) -> ort.SessionOptions:
         options = ort.SessionOptions()
         options.intra_op_num_threads = runtime_options.threads or 0
+        # A memory pattern serves one set of input shapes, and each decode step would make a new one.
+        options.enable_mem_pattern = not runtime_options.has_growing_inputs
         options.log_severity_level = _ONLY_FATAL_LOGS
         options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
         options.add_session_config_entry("session.disable_prepacking", "0" if runtime_options.packs_weights else "1")
