@@ -24,8 +24,8 @@ SIZES = {
     for name, sizes in {
         "246M": (1024, 2816, 16, 32_000, False),
         "312M-tied": (1024, 2816, 16, 128_256, True),
-        "763M": (2048, 5632, 14, 32_000, False),
-        "3.0B": (3072, 8192, 28, 32_000, False),
+        "762M": (2048, 5632, 14, 32_000, False),
+        "3.1B": (3072, 8192, 29, 32_000, False),
     }.items()
 }
 JOB = ("optimize", "parity", "quantize", "parity", "save")
@@ -121,7 +121,7 @@ def report(size: str, dtype: str, stages: Sequence[str] = JOB) -> None:
 
 def run(rounds: int) -> None:
     """Memory hardly varies, so each job runs once, whatever `rounds` is."""
-    for size, dtype in (("246M", "float32"), ("312M-tied", "bfloat16"), ("763M", "bfloat16")):
+    for size, dtype in (("246M", "float32"), ("312M-tied", "bfloat16"), ("762M", "bfloat16")):
         report(size, dtype)
 
 
