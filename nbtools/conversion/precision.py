@@ -10,7 +10,7 @@ import torch
 from nbtools.base import progress
 from nbtools.base.errors import Error
 from nbtools.base.memory import NotEnoughMemory
-from nbtools.conversion.loading.memory import copy_model
+from nbtools.conversion.mapped_weights import copy_model
 from nbtools.data.metrics import absolute_errors
 
 Arrays = Mapping[str, np.ndarray]

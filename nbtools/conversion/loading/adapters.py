@@ -19,8 +19,8 @@ from nbtools.compat.torch_modules import get_child_table, get_parameter_table
 from nbtools.compat.transformers_models import PEFT_ATTRIBUTES, has_adapters_disabled, list_model_classes
 from nbtools.conversion.loading.checkpoints import find_file, find_weights
 from nbtools.conversion.loading.dummy_inputs import make_dummy_inputs, try_forward
-from nbtools.conversion.loading.memory import move_weights_to_files
 from nbtools.conversion.loading.unwrapping import copy_modules, is_peft_model, replace_modules
+from nbtools.conversion.mapped_weights import move_weights_to_files
 from nbtools.conversion.options import Options
 from nbtools.conversion.precision import in_float64, measure_rounding_error
 from nbtools.data.inputs import draw_random_features

@@ -6,51 +6,38 @@ reading one after its file was truncated would kill the process with SIGBUS. Any
 
 from __future__ import annotations
 
-import copy
 import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from nbtools.base import progress
 from nbtools.base.errors import Error
-from nbtools.base.mapped_arrays import check_disk, find_temporary_folder, is_mapped_address, map_chunks, should_map
 from nbtools.base.memory import check_memory
 from nbtools.compat.transformers_models import READ_WEIGHT, SET_WEIGHT
+from nbtools.conversion.mapped_weights import (
+    check_room_for_weights,
+    count_weights,
+    describe_model,
+    is_in_temporary_file,
+    is_plain_tensor,
+    map_tensor,
+    move_to_file,
+)
 from nbtools.patching import Patch, apply_patches
 
 _FLOAT32_BYTES = 4
-_CHUNK_ELEMENTS = 2**18
-# Fewer columns than this of a matrix would each be read a fraction of a cache line at a time.
-_MIN_TRANSPOSED_ROWS = 64
 # Linux lists these as files, though they are memory that processes share.
 _SHARED_MEMORY = ("/dev/", "/memfd:", "/SYSV")
-
-
-def describe_model(model: torch.nn.Module) -> str:
-    return f"this {type(model).__name__} of {count_parameters(model):,} parameters"
-
-
-def count_parameters(model: torch.nn.Module) -> int:
-    return sum(weight.numel() for weight in model.parameters())
 
 
 def check_memory_for_model(model: torch.nn.Module, doing: str) -> None:
     """Raise unless the model's weights fit in free memory, in float32. `doing` starts the message."""
     advice = "Free some, or use a smaller model or a larger machine."
-    check_memory(count_parameters(model) * _FLOAT32_BYTES, f"{doing} {describe_model(model)}", advice)
-
-
-def check_room_for_weights(nbytes: int, what: str) -> None:
-    """Raise unless `nbytes` of weights fit on the disk, or in memory if there is no disk for them."""
-    if folder := find_temporary_folder():
-        check_disk(nbytes, what, folder)
-    else:
-        check_memory(nbytes, what, "Free some, or set TMPDIR to a folder on a disk.")
+    check_memory(count_weights(model) * _FLOAT32_BYTES, f"{doing} {describe_model(model)}", advice)
 
 
 def build_on_meta_device(build: Callable[[], torch.nn.Module]) -> torch.nn.Module:
@@ -58,27 +45,6 @@ def build_on_meta_device(build: Callable[[], torch.nn.Module]) -> torch.nn.Modul
     with suppress(Exception), torch.device("meta"):
         return build()
     return torch.nn.Module()
-
-
-def map_tensor(tensor: torch.Tensor, dtype: torch.dtype, copies: int = 1) -> list[torch.Tensor]:
-    """Write a tensor to a temporary file as `dtype`, and map that as several independent `copies`.
-
-    They are contiguous and on the CPU. The list is empty for a tensor that should stay in memory.
-    """
-    nbytes = tensor.numel() * dtype.itemsize
-    if not _is_plain(tensor) or tensor.is_meta or not should_map(nbytes):
-        return []
-    arrays = map_chunks(_iterate_bytes(tensor.detach(), dtype), nbytes, copies)
-    return [torch.frombuffer(array, dtype=dtype).view(tensor.shape).data for array in arrays]
-
-
-def _iterate_bytes(tensor: torch.Tensor, dtype: torch.dtype) -> Iterator[np.ndarray]:
-    is_transposed = tensor.ndim == 2 and not tensor.is_contiguous()
-    rows = max(_MIN_TRANSPOSED_ROWS if is_transposed else 1, _CHUNK_ELEMENTS * len(tensor) // tensor.numel())
-    for chunk in tensor.split(rows):
-        # torch has a fast copy for the transpose of a contiguous matrix, and none for a slice of one.
-        source = chunk.T.contiguous().T if is_transposed else chunk
-        yield source.to("cpu", dtype).contiguous().view(-1).view(torch.uint8).numpy()
 
 
 @contextmanager
@@ -100,7 +66,7 @@ def reading_into_files(activity: str) -> Iterator[None]:
     def assign(model: torch.nn.Module, name: str, weight: Any, *more: Any, **options: Any) -> None:
         progress.report(activity)
         # A weight that was made from several, such as a layer's stacked experts, is in memory again.
-        set_weight(model, name, _move_to_file(weight) if torch.is_tensor(weight) else weight, *more, **options)
+        set_weight(model, name, move_to_file(weight) if torch.is_tensor(weight) else weight, *more, **options)
 
     reason = "The whole model would otherwise be in memory at once."
     with apply_patches([Patch(READ_WEIGHT, read, reason), Patch(SET_WEIGHT, assign, reason)]):
@@ -108,25 +74,6 @@ def reading_into_files(activity: str) -> Iterator[None]:
     # transformers reports the error of a weight that it was going to convert as a fault of the checkpoint.
     if errors:
         raise errors[0]
-
-
-def copy_model(model: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
-    """Copy a model to the CPU, with its floating-point weights as `dtype`. The large ones go to temporary files."""
-    floats = [each for each in model.parameters() if each.is_floating_point()]
-    check_room_for_weights(dtype.itemsize * sum(each.numel() for each in floats), f"Copying {describe_model(model)}")
-    copies = {}
-    for weight in floats:
-        progress.report("copying the weights")
-        if mapped := map_tensor(weight, dtype):
-            copies[id(weight)] = torch.nn.Parameter(mapped[0], weight.requires_grad)
-    return copy.deepcopy(model, copies).to("cpu", dtype)
-
-
-def move_weights_to_files(module: torch.nn.Module) -> None:
-    """Move the large parameters of a module that is our own from memory to temporary files."""
-    for weight in module.parameters():
-        with torch.inference_mode(weight.is_inference()):
-            weight.data = _move_to_file(weight.data)
 
 
 def detach_from_checkpoint(model: torch.nn.Module) -> None:
@@ -146,32 +93,17 @@ def detach_from_checkpoint(model: torch.nn.Module) -> None:
             tensor.data = copies[key]
 
 
-def _move_to_file(tensor: torch.Tensor) -> torch.Tensor:
-    if not _is_plain(tensor) or not tensor.is_cpu or _is_in_temporary_file(tensor):
-        return tensor
-    return next(iter(map_tensor(tensor, tensor.dtype)), tensor)
-
-
 def _list_tensors(model: torch.nn.Module) -> Iterator[torch.Tensor]:
     yield from model.parameters()
     yield from model.buffers()
     yield from (each for module in model.modules() for each in vars(module).values() if torch.is_tensor(each))
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    is_dense = tensor.layout == torch.strided and not tensor.is_quantized
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_dense
-
-
-def _is_in_temporary_file(tensor: torch.Tensor) -> bool:
-    return is_mapped_address(tensor.untyped_storage().data_ptr())
-
-
 def _is_in_checkpoint(tensor: torch.Tensor, ranges: list[range] | None) -> bool:
-    if not _is_plain(tensor) or not tensor.is_cpu:
+    if not is_plain_tensor(tensor) or not tensor.is_cpu:
         return False
     # torch can resize only memory that it has allocated itself.
-    if tensor.untyped_storage().resizable() or _is_in_temporary_file(tensor):
+    if tensor.untyped_storage().resizable() or is_in_temporary_file(tensor):
         return False
     address = tensor.data_ptr()
     return ranges is None or any(address in each for each in ranges)
