@@ -15,6 +15,7 @@ PARTS = (
     "one_pass",
     "architectures",
     "export",
+    "memory",
     "interaction",
     "inspection",
     "loading",

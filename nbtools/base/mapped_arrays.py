@@ -34,7 +34,7 @@ DISK_ADVICE = "Free some space there, or set TMPDIR to a folder on a larger disk
 
 # Linux allows a process 65,530 mappings, and the allocator needs some of them.
 _MAX_MAPPINGS = 40_000
-_MIN_MAPPED_OUTPUT_BYTES = 2**26
+_MIN_MAPPED_OUTPUT_BYTES = 2**25
 _CHUNK_BYTES = 2**22
 _FILESYSTEMS_IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
 _MAP_FAILED = ctypes.c_void_p(-1).value

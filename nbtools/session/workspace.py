@@ -7,6 +7,7 @@ from typing import Any
 
 from nbtools.base import progress
 from nbtools.base.errors import Error
+from nbtools.base.memory import release_freed_memory
 from nbtools.bundle.bundle import Bundle
 from nbtools.models.registry import create_task
 from nbtools.parity.history import StepLog
@@ -36,10 +37,14 @@ class Workspace:
         """`before` is what a plain file is compared with, since it has no PyTorch model."""
         if hasattr(inputs, "named_parameters"):
             raise Error("The first argument of parity() is what to compare on. Pass the model as reference=.")
-        context = ParityContext(self.engines.for_checking(self.log.start), self.log, self.load_reference, self.task_of)
+        engines = self.engines.for_checking(self.log.start)
+        context = ParityContext(engines, self.log, self.load_reference, self.task_of)
         task = self.task_of(bundle)
         with progress.task("Parity"):
             parity = task.parity(context, bundle, before, inputs, reference, dict(keywords))
+        if engines is not self.engines:
+            engines.clear()
+            release_freed_memory()
         call = self.describe_call(inputs, reference, keywords)
         self.verdicts.add_measurement(bundle, describe_measurement(parity, call, task.has_pytorch_model))
         if not parity.ok:

@@ -22,10 +22,8 @@ _FLOAT32_BYTES = 4
 _QUANTIZED_IN_MEMORY = 0.55
 # The graphs, the packed queries, keys and values, and the 8-bit weights.
 _GRAPHS_ON_DISK = 1.6
-# A quantizer, or ONNX Runtime as it loads, holds the largest matrix beside the rest.
-_COPIES_OF_LARGEST = 1
-# Of parity's long test case: PyTorch's, the graph's, and ONNX Runtime's own.
-_COPIES_OF_LOGITS = 3
+# Parity holds one side's logits of its long test case at a time, and the activations that lead to them.
+_COPIES_OF_LOGITS = 2
 # The system needs some of the free memory for itself, and for the files that are being written.
 _USABLE_PAGE_CACHE = 0.8
 _JOB = "export, optimize, parity, quantize and save"
@@ -76,7 +74,7 @@ class JobEstimate:
     def memory(self) -> float:
         """The peak of the memory that the system cannot drop, on top of what the process has."""
         stored = 0 if self.folder else self.weights * (_GRAPHS_ON_DISK + (not self.is_loaded))
-        passing = max(_COPIES_OF_LARGEST * self.largest_weight, _COPIES_OF_LOGITS * self.logits)
+        passing = max(self.largest_weight, _COPIES_OF_LOGITS * self.logits)
         return stored + _QUANTIZED_IN_MEMORY * self.weights + passing
 
     @property

@@ -27,11 +27,7 @@ from nbtools.conversion.loading.checkpoints import explain_load_errors, resolve_
 from nbtools.conversion.loading.estimate import JobEstimate, estimate_job
 from nbtools.conversion.loading.heads import infer_head
 from nbtools.conversion.loading.load_report import check_loaded_weights
-from nbtools.conversion.loading.memory import (
-    build_on_meta_device,
-    detach_from_checkpoint,
-    reading_into_files,
-)
+from nbtools.conversion.loading.memory import build_on_meta_device, detach_from_checkpoint, reading_into_files
 from nbtools.conversion.loading.omissions import list_omissions, note_sentence_modules
 from nbtools.conversion.loading.unwrapping import unwrap
 from nbtools.conversion.mapped_weights import check_room_for_weights, copy_model

@@ -18,6 +18,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from nbtools.base.errors import Error, summarize_error
+from nbtools.base.mapped_arrays import map_large_outputs
 from nbtools.bundle.bundle import Bundle
 from nbtools.data.cases import is_large
 from nbtools.data.media_pictures import render_prompts
@@ -172,7 +173,7 @@ def _measure_traces(
     test_case = TeacherForcing.from_generation(expected.sequences, request, engine.bundle, reference, generator)
     tokens, mask = test_case.tokens, test_case.mask
     width = test_case.prefill_length
-    sides = test_case.expected(), test_case.actual(engine)
+    sides = map_large_outputs(test_case.expected()), map_large_outputs(test_case.actual(engine))
     expected_logits, actual_logits = (side["logits"] for side in sides)
     sizes = expected_logits.shape[-1], actual_logits.shape[-1]
     if sizes[0] != sizes[1]:

@@ -11,6 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from nbtools.base.errors import explain_errors
+from nbtools.base.mapped_arrays import find_temporary_folder
 
 MAX_KEPT_BYTES = 64_000_000
 MAX_CACHED_BYTES = 128_000_000
@@ -74,7 +75,8 @@ class ArrayStore:
         advice = "Set TMPDIR to a folder with more free space, or inspect a smaller input."
         with explain_errors("The run's values cannot be written to a temporary file", advice):
             if self._file is None:
-                self._file = tempfile.TemporaryFile(prefix="nbtools-inspect-")  # noqa: SIM115
+                folder = find_temporary_folder()
+                self._file = tempfile.TemporaryFile(prefix="nbtools-inspect-", dir=folder)  # noqa: SIM115
                 weakref.finalize(self, self._file.close)
             file, shape, dtype = self._file, array.shape, array.dtype
             offset = file.seek(0, 2)
