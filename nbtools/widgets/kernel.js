@@ -26,6 +26,7 @@ function describeKernelState(state) {
 
 // Calls `onChange` with "gone", "offline" or "alive". Silence is never taken for death, since a cell may run for hours.
 export function watchKernel(model, el, signal, onChange) {
+  model.on("disconnected", () => onChange("gone")); // from server/page.js, which has a notice of its own
   const jupyterModel = findJupyterModel(model);
   if (!jupyterModel?.model_id) return;
   const { kernel } = model.widget_manager;

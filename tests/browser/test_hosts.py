@@ -12,6 +12,7 @@ import sys
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
+import numpy as np
 import pytest
 from matplotlib import get_cachedir
 from playwright.sync_api import expect
@@ -131,7 +132,8 @@ def test_the_view_command_serves_only_those_who_have_the_token(online_tab, folde
 
 
 def test_the_workbench_command_keeps_its_session_over_a_reload(online_tab, folder):
-    page = online_tab.page
+    page, array = online_tab.page, folder / "x.npy"
+    np.save(array, np.ones((7, 2), np.float32))
     with serving(folder, "workbench") as (url, _):
         page.goto(url)
         page.get_by_role("button", name=AWKWARD_NAME).click()
@@ -140,4 +142,10 @@ def test_the_workbench_command_keeps_its_session_over_a_reload(online_tab, folde
         expect(page.locator('[data-key="history 1"]')).to_have_attribute("aria-current", "true")
         expect(pane(page, 1).locator("[data-mark=added]")).to_have_count(1)
         expect(page.locator("#bold")).to_have_count(0)
+        click(page, "tab Try")
+        page.locator("input[type=file]").set_input_files(array)
+        expect(page.locator(".nbw-file")).to_contain_text("float32")
+        click(page, "Run")
+        expect(page.locator(".nbw-result").first).to_contain_text("[7, 2]")
+    expect(page.locator('[data-key="Undo"]')).to_be_disabled()
     assert (online_tab.errors, online_tab.hosts) == ([], {urlsplit(url).netloc})

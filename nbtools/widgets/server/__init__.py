@@ -33,7 +33,6 @@ from nbtools.widgets.server.channel import Channel
 
 _HERE = Path(__file__).parent
 _ADDRESS = "127.0.0.1"
-_MAX_MESSAGE_BYTES = 2**28  # An upload is one message.
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
@@ -68,7 +67,6 @@ async def _serve_until_stopped(
             page=page,
             token=token,
             channel=channel,
-            websocket_max_message_size=_MAX_MESSAGE_BYTES,
             log_function=lambda _: None,
         )
         server = HTTPServer(application)
