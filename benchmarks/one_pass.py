@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -34,8 +35,9 @@ def run(rounds: int) -> None:
     cases = {
         MINILM: {
             "32 sentences": batch_sentences(MINILM, 32, count=2),
-            "8 x 128 tokens": [repeat_text(MINILM, 8, 128)] * 2,
-            "1 x 16 tokens": [repeat_text(MINILM, 1, 16)] * 40,
+            "32 texts of 1 to 3 sentences": batch_sentences(MINILM, 32, count=1, most_sentences=3),
+            "8 x 128 tokens": [repeat_text(MINILM, 8, 128)],
+            "1 x 16 tokens": [repeat_text(MINILM, 1, 16)] * 20,
         },
         MODERNBERT: {
             "8 sentences": batch_sentences(MODERNBERT, 8, count=1),
@@ -50,13 +52,12 @@ def run(rounds: int) -> None:
     print("Milliseconds a batch. A * marks outputs other than PyTorch's at the real tokens.\n")
 
 
-def batch_sentences(model: str, rows: int, count: int) -> Batches:
-    """Draw batches of English sentences, each padded only to its own longest one."""
-    tokenizer, order = (
-        transformers.AutoTokenizer.from_pretrained(model),
-        np.random.default_rng(0).permutation(SENTENCES),
-    )
-    groups = order[: count * rows].reshape(count, rows).tolist()
+def batch_sentences(model: str, rows: int, count: int, most_sentences: int = 1) -> Batches:
+    """Draw `count` batches of English texts, each padded only to its own longest one."""
+    tokenizer, random = transformers.AutoTokenizer.from_pretrained(model), np.random.default_rng(0)
+    sentences = iter(random.permutation(SENTENCES).tolist() * most_sentences)
+    lengths = random.integers(1, most_sentences + 1, (count, rows)).tolist()
+    groups = [[" ".join(islice(sentences, length)) for length in batch] for batch in lengths]
     batches = (tokenizer(each, padding=True, return_token_type_ids=True, return_tensors="np") for each in groups)
     return [{name: batch[name] for name in INPUTS[model]} for batch in batches]
 

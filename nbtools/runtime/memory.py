@@ -6,6 +6,7 @@ The memory that a pass needs besides the weights is estimated from the shapes th
 from __future__ import annotations
 
 import math
+import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -152,7 +153,9 @@ class RunGuard:
         return _run_interruptibly(call, options, f"running the {self._part}")
 
     def _check_memory(self, shapes: Shapes) -> None:
-        if shapes != self._shapes:
+        # Batches of text keep changing their length, and an estimate for each would cost a share of a short pass.
+        is_covered = self._needed <= min(self._granted, _MAX_KEPT_BYTES) and _fits_within(shapes, self._shapes)
+        if shapes != self._shapes and not is_covered:
             self._shapes, self._needed = shapes, peak_bytes(self._graph, shapes)
         # What an earlier pass got may still be held for this one, and then does not count as free.
         if self._needed > self._granted:
@@ -160,6 +163,13 @@ class RunGuard:
             asked = f"One pass of the {self._part} on {name} of shape {tuple(shape)}"
             check_memory(self._needed, asked, "Pass fewer rows at a time, or shorter ones.")
             self._granted = self._needed
+
+
+def _fits_within(shapes: Shapes, larger: Shapes) -> bool:
+    return all(
+        name in larger and len(shape) == len(larger[name]) and all(map(operator.le, shape, larger[name]))
+        for name, shape in shapes.items()
+    )
 
 
 def _run_interruptibly(call: Callable[[ort.RunOptions], T], options: ort.RunOptions, doing: str) -> T:

@@ -208,6 +208,8 @@ def test_a_later_surgery_works_and_then_so_does_fix_shapes(surgery):
 )
 def test_expose_and_extract_give_a_module_in_pytorchs_shape(name, module):
     model, session = optimized(name)
+    # It writes the number of tokens into reshapes of its own.
+    session.apply(S.fuse_linear())
     inputs, seen = padded_batch("none", name), []
     with model.get_submodule(module).register_forward_hook(lambda *call: seen.append(call[-1])):
         run_pytorch(model, inputs)

@@ -17,8 +17,6 @@ _KEY = "nbtools.packing"
 class Mark(StrEnum):
     """What a node does for the packing. Those for heads also swap the axes of the heads and the sequence."""
 
-    MASK = "mask"
-    """It reads the attention mask."""
     POSITIONS = "positions"
     """It gives each packed token's position in the flattened batch, as (1, real tokens)."""
     PACK = "pack"
@@ -49,9 +47,11 @@ def find_positions(graph: ir.Graph) -> ir.Value | None:
 
 
 def find_mask(graph: ir.Graph) -> ir.Value | None:
-    """Find the attention mask by which the tokens are packed, if they are."""
-    readers = find_marked(graph, Mark.MASK) if find_positions(graph) else []
-    return readers[0].inputs[0] if readers else None
+    """Find the attention mask by which the tokens are packed, if they are. First inputs lead back to it."""
+    value = find_positions(graph)
+    while value is not None and (node := value.producer()):
+        value = next(iter(node.inputs), None)
+    return value if value is not None and len(dims_of(value) or []) == 2 else None
 
 
 def count_packed_axes(value: ir.Value) -> int:

@@ -14,6 +14,7 @@ from nbtools.graph.values import constant_of, dims_of, name_of
 
 LINEAR_LAYERS = ("MatMul", "MatMulNBits", "Gemm", "FusedGemm")
 
+_KNOWN_DOMAINS = ("", "com.microsoft")
 _ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Sum", "Min", "Max", "Clip", "Where", "Neg", "Abs", "Sqrt", "Reciprocal"),
     *("Exp", "Log", "Erf", "Tanh", "Sigmoid", "Softplus", "Relu", "LeakyRelu", "Elu", "Mish", "HardSigmoid"),
@@ -23,7 +24,8 @@ _ELEMENTWISE = {
 # These work along the attribute `axis`, which has this default.
 _DEFAULT_AXES = {
     **dict.fromkeys(("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"), -1),
-    **dict.fromkeys(("Softmax", "LogSoftmax"), -1),
+    # This is the default below opset 13, and the more cautious of the two.
+    **dict.fromkeys(("Softmax", "LogSoftmax"), 1),
     **dict.fromkeys(("Split", "Concat", "Gather"), 0),
 }
 # These work along the axes in the input with this index.
@@ -60,7 +62,7 @@ class TokenAxes:
     def find_token_inputs(self, node: ir.Node) -> list[int]:
         """Return the indices of the inputs that hold tokens, if `node` is token-wise. Otherwise the list is empty."""
         results = [value for value in node.outputs if name_of(value)]
-        leading = self.count_leading(results[0]) if results else 0
+        leading = self.count_leading(results[0]) if results and node.domain in _KNOWN_DOMAINS else 0
         if not leading or any(self.count_leading(value) != leading for value in results) or not node.inputs:
             return []
         first, rank = node.inputs[0], len(dims_of(results[0]) or [])

@@ -7,10 +7,11 @@ import onnx_ir as ir
 from nbtools.graph.analysis.packing import Mark, count_packed_axes, find_marked, find_mask
 from nbtools.graph.tidy import tidy
 from nbtools.graph.values import dims_of
-from nbtools.surgery.attention.nodes import get_producer, shaped
+from nbtools.surgery.attention.nodes import AttentionBuilder, get_producer, shaped
 from nbtools.surgery.builder import Dims
 from nbtools.surgery.draft import Draft
 from nbtools.surgery.one_pass.packing import SWAP_HEADS, TokenSizes
+from nbtools.surgery.one_pass.pooled_token_only import picks_an_end_token
 from nbtools.surgery.perform import BundleEditor
 from nbtools.surgery.shaping import fill_in_shapes
 
@@ -25,11 +26,11 @@ def restore_all_tokens(editor: BundleEditor, part: str) -> None:
         editor.notes.append("All tokens are computed again, padding included, so that values have PyTorch's shapes.")
 
 
-def restore_padding(draft: Draft) -> bool:
-    """Compute every position again, and tell whether that is a change. Outputs keep their zeros at the padding."""
+def restore_padding(draft: Draft) -> None:
+    """Compute every position again. Outputs keep their zeros at the padding."""
     graph = draft.graph
     if (mask := find_mask(graph)) is None:
-        return False
+        return
     fill_in_shapes(draft)
     sizes = TokenSizes(draft, mask)
     padded = {2: [sizes.axes.batch, sizes.axes.length], 1: [sizes.axes.merged[0]]}
@@ -43,26 +44,38 @@ def restore_padding(draft: Draft) -> bool:
         for gather in find_marked(graph, mark):
             draft.replace(gather.outputs[0], _rearrange(gather, mark in (Mark.PACK_HEADS, Mark.UNPACK_HEADS), sizes))
     for node in find_marked(graph, Mark.BIAS):
-        node.outputs[0].replace_all_uses_with(node.inputs[1])
+        _bypass_node(node, 1)
     tidy(draft.model)
-    return True
 
 
 def _restore_unpooled_tokens(draft: Draft) -> None:
     """Remove each early pick, and widen the values from there to the model's own pick."""
-    lengths: dict[ir.Value | None, int | str | None] = {}
-    for pick in find_marked(draft.graph, Mark.POOL):
-        if source := pick.inputs[0]:
-            lengths[pick.outputs[0]] = (dims_of(source) or [None, None])[1]
-    for node in draft.graph:
-        sources = [value for value in node.inputs if value in lengths]
-        if sources and not (node.op_type == "Gather" and node.attributes.get_int("axis", 0) == 1):
-            for value in node.outputs:
-                lengths[value], dims = lengths[sources[0]], dims_of(value) or []
-                is_known = len(dims) > 2 and dims[1] == 1
-                value.shape = ir.Shape([dims[0], lengths[value], *dims[2:]]) if is_known else None
-    for pick in find_marked(draft.graph, Mark.POOL):
-        pick.outputs[0].replace_all_uses_with(pick.inputs[0])
+    nodes, picks = AttentionBuilder(draft), find_marked(draft.graph, Mark.POOL)
+    # For each value of one token, a value that has the batch and the length that it is to get.
+    wide = {pick.outputs[0]: pick.inputs[0] for pick in picks}
+    fill_in_shapes(draft)
+    for node in list(draft.graph):
+        like = next((wide[value] for value in node.inputs if value in wide), None)
+        if like is None or node.op_type == "Shape" or picks_an_end_token(node):
+            continue
+        for value in node.outputs:
+            wide[value], dims = like, dims_of(value) or []
+            has_token_axes = len(dims) > 2 and dims[1] == 1
+            value.shape = ir.Shape([*(dims_of(like) or [])[:2], *dims[2:]]) if has_token_axes else None
+            if node.op_type == "Reshape" and len(dims) > 1:
+                leading = nodes.op("Gather", nodes.op("Shape", like, at=node), [0, 1], at=node)
+                features = [size if isinstance(size, int) else -1 for size in dims[1 + has_token_axes :]]
+                node.replace_input_with(
+                    1, nodes.op("Concat", leading if has_token_axes else [-1], features, at=node, axis=0)
+                )
+    for pick in picks:
+        _bypass_node(pick, 0)
+
+
+def _bypass_node(node: ir.Node, index: int) -> None:
+    source = node.inputs[index]
+    assert source is not None
+    node.outputs[0].replace_all_uses_with(source)
 
 
 def _rearrange(gather: ir.Node, swaps_heads: bool, sizes: TokenSizes) -> ir.Value:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from functools import cached_property, reduce
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -79,9 +80,9 @@ class Packer(TokenSizes):
         for value in results:
             self._unpack_for_readers(value, nodes)
         for node, indices in token_inputs.items():
-            for index, value in ((index, value) for index in indices if (value := node.inputs[index])):
-                if value.producer() not in nodes:
-                    node.replace_input_with(index, self._pack(value, positions, node))
+            for index in indices:
+                if (source := node.inputs[index]) and source.producer() not in nodes:
+                    node.replace_input_with(index, self._pack(source, positions, node))
             if node.op_type == "Reshape":
                 node.replace_input_with(1, self.constant(self._list_packed_dims(node.outputs[0], -1)))
         for value in results:
@@ -102,7 +103,7 @@ class Packer(TokenSizes):
 
     @cached_property
     def _is_real(self) -> ir.Value:
-        return set_mark(annotate_value(self.op("Cast", self.mask, to=BOOL), BOOL, self._padded_dims), Mark.MASK)
+        return annotate_value(self.op("Cast", self.mask, to=BOOL), BOOL, self._padded_dims)
 
     @cached_property
     def _kept(self) -> ir.Value:
@@ -138,7 +139,8 @@ class Packer(TokenSizes):
         # The other two operators index the features as well.
         if pick.op_type != "Gather":
             flags = self.op("Expand", self.int32(flags), self.compute_shape(dims))
-        picked = self.op(pick.op_type, flags, indices, **pick.attributes)
+        attributes: dict[str, Any] = dict(pick.attributes)
+        picked = self.op(pick.op_type, flags, indices, **attributes)
         return self.op("Cast", self.op("ReduceSum", picked, keepdims=0), to=INT64)
 
     def _list_packed_dims(self, value: ir.Value, tokens: int | str) -> list[int | str]:
@@ -180,8 +182,8 @@ class Packer(TokenSizes):
             dims = [self.axes.batch, sizes[0], self.axes.length, sizes[1]]
             by_head = self._gather_rows(value, sizes[1:], indices, dims, swap, Mark.UNPACK_HEADS)
             self.draft.replace(swap.outputs[0], by_head)
-            if (reader := get_only_consumer(by_head)) and input_of(reader, 1) is by_head:
-                self._soften_mask(reader)
+            if (attention := get_only_consumer(by_head)) and input_of(attention, 1) is by_head:
+                self._soften_mask(attention)
 
     def _soften_mask(self, attention: ir.Node) -> None:
         """Give each dropped key the bias of the key that it copies, less a penalty.

@@ -25,7 +25,7 @@ def pooled_token_only(draft: Draft) -> None:
     output projection, the MLP and the norms that follow it need only that one. They are three quarters of a block.
     """
     nodes = AttentionBuilder(draft)
-    for pick in [node for node in draft.graph if _picks_an_end_token(node)]:
+    for pick in [node for node in draft.graph if picks_an_end_token(node)]:
         hidden = pick.inputs[0]
         assert hidden is not None
         axes = TokenAxes(*(size for size in (dims_of(hidden) or [])[:2] if size is not None))
@@ -41,7 +41,8 @@ def pooled_token_only(draft: Draft) -> None:
         draft.skip(None, "nothing in it picks the first or the last token")
 
 
-def _picks_an_end_token(node: ir.Node) -> bool:
+def picks_an_end_token(node: ir.Node) -> bool:
+    """Tell whether `node` gathers the first or the last token of a value of the shape (batch, length, width)."""
     if node.op_type != "Gather" or node.attributes.get_int("axis", 0) != 1 or node.inputs[0] is None:
         return False
     dims = dims_of(node.inputs[0]) or []

@@ -24,6 +24,7 @@ from nbtools.surgery.perform import BundleEditor
 from nbtools.surgery.shaping import fill_in_shapes
 from nbtools.surgery.task_hooks import find_task
 
+_FIRST_OPSET = 18
 _GATHERS = ("Gather", "GatherND", "GatherElements")
 # What these read depends on the numbers, so a few runs prove nothing about it.
 _DATA_DEPENDENT = (
@@ -50,8 +51,8 @@ def remove_padding(editor: BundleEditor) -> None:
 
     An output with a vector for each token, such as `last_hidden_state`, then holds zeros at the padded positions, and
     the step's notes name it. Nothing else changes: the step runs the graph before and after on padded batches, and
-    leaves alone a model that reads its padding, as an unmasked mean or a convolution over the sequence does. So it does
-    a model with one score for each position, as in question answering, where a zero could win.
+    leaves alone a model that reads its padding, as an unmasked mean or a convolution over the sequence does. A model
+    with one score for each position, as in question answering, is left alone too, since a zero could be the best.
     """
     if not find_task(editor.bundle).is_single_pass:
         editor.skip("it is no exported model of one pass")
@@ -76,6 +77,8 @@ def _find_mask(bundle: Bundle, part: str) -> str:
     model, specs = bundle[part], bundle.forward_spec.inputs
     if find_positions(model.graph):
         raise PaddingNeeded("its padding is removed already")
+    if model.opset_imports[""] < _FIRST_OPSET:
+        raise PaddingNeeded(f"its opset is below {_FIRST_OPSET}; remove the padding before you convert it")
     originals = original_names(model)
     inputs = {value: specs.get(originals.get(name_of(value), name_of(value))) for value in model.graph.inputs}
     token_shapes = [spec.shape for spec in inputs.values() if spec and spec.kind == "ids" and len(spec.shape) == 2]
