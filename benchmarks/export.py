@@ -31,6 +31,8 @@ class Cost:
     seconds: float
     memory: int
     """The most resident bytes of the process and its children at one time."""
+    own_memory: int
+    """The same without the pages of mapped files, which the system can drop. Only Linux tells them apart."""
 
 
 def run(rounds: int) -> None:
@@ -65,6 +67,7 @@ def compared(name: str, rounds: int) -> list[list[object]]:
     return [
         row("time, s", "seconds", 1, ".1f"),
         row("peak memory, GB", "memory", 1e9, ".2f"),
+        row("without mapped files, GB", "own_memory", 1e9, ".2f"),
     ]
 
 
@@ -72,19 +75,20 @@ def _cost(command: list[str]) -> Cost:
     """`command` gets the folder to write to as its last argument."""
     settings = {**os.environ, "OMP_NUM_THREADS": str(THREADS), "HF_HUB_OFFLINE": "1"}
     with TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
-        start, together = time.perf_counter(), 0
+        start, together, own = time.perf_counter(), 0, 0
         process = psutil.Popen([*command, f"{folder}/out"], env=settings, stdout=log, stderr=subprocess.STDOUT)
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
             with suppress(psutil.Error):
-                resident = [each.memory_info().rss for each in (process, *process.children(recursive=True))]
-                together = max(together, sum(resident))
+                used = [each.memory_info() for each in (process, *process.children(recursive=True))]
+                together = max(together, sum(each.rss for each in used))
+                own = max(own, sum(each.rss - getattr(each, "shared", 0) for each in used))
             time.sleep(_SECONDS_PER_SAMPLE)
         seconds, (_, status, usage) = time.perf_counter() - start, ended
         if status:
             log.seek(0)
             raise RuntimeError(f"{' '.join(command)} failed:\n{log.read()}")
     largest = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Cost(seconds, max(together, largest))
+    return Cost(seconds, max(together, largest), own)
 
 
 def by_depth(rounds: int) -> list[list[object]]:

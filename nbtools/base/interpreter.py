@@ -45,15 +45,16 @@ def importing_without_collections() -> Iterator[None]:
 
 
 @contextmanager
-def deferring_full_collections() -> Iterator[None]:
+def deferring_full_collections(may_collect_first: bool = True) -> Iterator[None]:
     """Put off Python's full garbage collections while many long-lived objects are made, such as a graph's nodes.
 
     Each one walks the whole process, which beside PyTorch takes longer than loading thousands of nodes, and frees
     nothing of the new graph. Earlier graphs are cyclic garbage, though, so one runs once enough may have piled up.
+    Work that makes no new weights has no need of that room, and passes `may_collect_first=False`.
     """
     global _bytes_since_collection
     thresholds, process = gc.get_threshold(), psutil.Process()
-    if _bytes_since_collection > _MOST_UNCOLLECTED_BYTES:
+    if may_collect_first and _bytes_since_collection > _MOST_UNCOLLECTED_BYTES:
         _bytes_since_collection = 0
         gc.collect()
     start = process.memory_info().rss

@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 
 from nbtools.base.errors import Error
-from nbtools.base.interpreter import pause_garbage_collection
+from nbtools.base.interpreter import deferring_full_collections
 from nbtools.bundle.recipe import Recipe
 from nbtools.bundle.storage.manifest import FailedParity, find_manifest
 from nbtools.bundle.storage.saving import can_embed_weights, save_bundle
@@ -26,7 +26,7 @@ class FailedParityWarning(UserWarning):
     """A model was saved although parity has failed on it."""
 
 
-@pause_garbage_collection()
+@deferring_full_collections(may_collect_first=False)
 def save_session(
     session: SessionState, workspace: Workspace, folder: Path, target: Target, overwrite: bool
 ) -> list[FailedParity]:

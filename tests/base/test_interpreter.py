@@ -2,7 +2,12 @@ import gc
 
 import pytest
 
-from nbtools.base.interpreter import call_with_reserved_stack, deferring_full_collections, pause_garbage_collection
+from nbtools.base.interpreter import (
+    call_with_reserved_stack,
+    deferring_full_collections,
+    importing_without_collections,
+    pause_garbage_collection,
+)
 
 
 def test_the_collector_is_left_as_it_was_found_also_after_an_error():
@@ -12,6 +17,15 @@ def test_the_collector_is_left_as_it_was_found_also_after_an_error():
         assert not gc.isenabled()
         raise KeyboardInterrupt
     assert gc.isenabled()
+
+
+def test_an_import_leaves_the_collector_on_and_what_the_user_froze_frozen():
+    kept = []
+    gc.freeze()
+    with importing_without_collections():
+        assert not gc.isenabled()
+    assert gc.isenabled()
+    assert not any(each is kept for each in gc.get_objects())
 
 
 def test_calls_at_any_depth_of_a_reserved_stack_map_no_memory():

@@ -18,7 +18,7 @@ from onnxscript.rewriter import onnx_fusions
 from onnxscript.rewriter.rules.common import slice_split_rule
 
 from nbtools.base import progress
-from nbtools.compat.onnxscript_rewriter import match_zero_exactly
+from nbtools.compat.onnxscript_rewriter import match_by_operator_first, match_zero_exactly
 from nbtools.conversion.loading.memory import map_tensor
 from nbtools.conversion.plan import PartPlan
 from nbtools.conversion.tracing.capture import Captured
@@ -104,7 +104,12 @@ def clean_up(raw: ir.Model, captured: Captured, store: WeightStore) -> ir.Model:
     progress.report(f"simplifying the {captured.part.name}")
     model = snapshot(raw)
     withhold_weights(model.graph, captured.weights)
-    with tracking_new_nodes(model), apply_patches([_limit_slice_search()]), match_zero_exactly():
+    with (
+        tracking_new_nodes(model),
+        apply_patches([_limit_slice_search()]),
+        match_zero_exactly(),
+        match_by_operator_first(),
+    ):
         optimizer.optimize_ir(model)
         if any(onnx_fusions.fuse(model).values()):
             optimizer.optimize_ir(model)

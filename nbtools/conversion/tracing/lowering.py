@@ -17,6 +17,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from nbtools.compat import torch_onnx
+from nbtools.compat.torch_export import record_less_metadata
 
 aten = torch.ops.aten
 _SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
@@ -46,7 +47,7 @@ def lower_program(
             node for node in _list_calls(graph) if not is_translated(node.target) or torch_onnx.may_alias(node.target)
         ]
 
-    with torch_onnx.use_fake_tensors(module):
+    with torch_onnx.use_fake_tensors(module), record_less_metadata():
         _make_functional(graph)
         _match_scalar_types(graph)
         axes = _find_input_axes(graph)
