@@ -53,8 +53,8 @@ def explain_by_patches(error: Error, patches: PatchSet, suspects: Sequence[Patch
         if passes_with([each for each in enabled if each is not patch]):
             return blame_patch(patch, "without it, this stage passes", error)
     # A model may need a patch, and so fail both with this one and without.
-    if patch := next((each for each in suspects if _has_line_in(str(error), each)), None):
-        return blame_patch(patch, "the line that fails is its own", error)
+    if failing := next((each for each in suspects if _has_line_in(str(error), each)), None):
+        return blame_patch(failing, "the line that fails is its own", error)
     return error
 
 

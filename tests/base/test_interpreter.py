@@ -21,6 +21,7 @@ def test_the_collector_is_left_as_it_was_found_also_after_an_error():
 
 def test_an_import_leaves_the_collector_on_and_what_the_user_froze_frozen():
     kept = []
+    gc.collect()
     gc.freeze()
     with importing_without_collections():
         assert not gc.isenabled()

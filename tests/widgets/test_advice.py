@@ -46,6 +46,7 @@ def test_a_call_becomes_its_control(written, shown):
         "Tracing failed in mlp (model.py:7: return self.run(x, part=1).view()): no such operator.",
         "The decoder does not match at batch_size=1, sequence_length=6.",
         "The last step is now quantize_weights(bits=4).",
+        "Write each entry as name=..., with commas between them.",
         "out/s.save/nb.load does not exist.",
     ],
 )
