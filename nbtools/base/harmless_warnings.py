@@ -40,14 +40,8 @@ _HARMLESS = (
     "Input ids are automatically padded",
     "Initializing global attention on",
 )
-# An entry of `warnings.filters`, for the default spectrogram of some feature extractors and for WavLM's two masks.
-_IGNORED = (
-    "ignore",
-    re.compile("At least one mel filter has all zero values|Support for mismatched key_padding_mask and attn_mask"),
-    UserWarning,
-    None,
-    0,
-)
+# An entry of `warnings.filters`, for the default spectrogram of some feature extractors.
+_IGNORED = ("ignore", re.compile("At least one mel filter has all zero values"), UserWarning, None, 0)
 
 
 @contextmanager

@@ -113,7 +113,8 @@ _SURGERY_CALL = re.compile(
     rf"{_IMPERATIVE}{_START}(?P<owner>S\.)?(?P<name>\w+)(?(owner)|(?=\())(?:\((?P<arguments>[^()]*)\))?"
 )
 _KEYWORD = re.compile(
-    rf"(?P<verb>\b[Pp]ass )?{_START}(?P<name>[a-z_]+)=(?P<value>{_QUOTED}|\[[^\]]*\]|\{{.*?\}}|\.\.\.|[\w-]+(?:\.\d+)?)?"
+    rf"(?P<verb>\b[Pp]ass )?{_START}(?P<name>[a-z_]+)="
+    rf"(?P<value>{_QUOTED}|\[[^\]]*\]|\{{.*?\}}|\.\.\.|[\w-]+(?:\.\d+)?)?"
 )
 _WITHOUT_CONTROL = "|".join(sorted({name for name in dir(Session) if name[0] != "_"} - CONTROLS.keys()))
 _PYTHON_ONLY = re.compile(
