@@ -15,6 +15,7 @@ async function render({ model, el, signal }) {
     return new Promise((resolve) => answers.set(id, resolve));
   };
   const viewer = new Viewer(el, await unpack(netron.get("bundle")), act);
+  viewer.running.form.addEventListener("input", () => viewer.showError("")); // It was about the former input.
   const oldState = element("div", "old");
   viewer.root.prepend(oldState);
   const showTools = (tools) => {
