@@ -129,7 +129,7 @@ class NetronWidget(anywidget.AnyWidget):
             return
         screens = self._screens[shown]
         if self._drawn != (drawn := (screens, shown.spot, bool(shown.visited))):
-            screen = screens.screen(shown.spot) | {"back": bool(shown.visited)}
+            screen: Json = screens.screen(shown.spot) | {"back": bool(shown.visited)}
             if self._drawn[:1] == (screens,) and self._sides is not shown.sides:
                 # The view has followed its session, and the pane stays on the boxes that are in sight.
                 screen["panes"][0]["drawing"]["keepsPlace"] = True

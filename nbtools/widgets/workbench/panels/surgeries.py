@@ -167,7 +167,7 @@ class SurgeryPanel:
         )
         verdict = self._verdicts.current
         details = collapsible(summary, preview.diff_text)
-        return [self._draw_verdict(preview, verdict), box("panes"), details, verdict and verdict.plot]
+        return [self._draw_verdict(preview, verdict), box("panes"), details, verdict.plot if verdict else None]
 
     def _draw_verdict(self, preview: _ShownPreview, verdict: ShownVerdict | None) -> Element:
         """Draw the verdict. The reference's field is in sight whenever it is needed or in use."""
