@@ -1,6 +1,6 @@
 """Past 2 GB. The limit is lowered, and a protobuf beyond it fails the test wherever it is built.
 
-With NBTOOLS_TEST_LARGE=1 the limit stays, and the model has 2.4 GB. That takes minutes, and some 12 GB of memory.
+With NBTOOLS_TEST_LARGE=1 the limit stays, and the model has 2.4 GB. That takes minutes.
 """
 
 import gc

@@ -55,7 +55,7 @@ class LoadedFolder:
 
 
 def load_bundle(folder: Path, title: str = "") -> LoadedFolder:
-    """Read a saved folder into memory, under a lock that keeps out a concurrent save."""
+    """Read all of a saved folder, under a lock that keeps out a concurrent save."""
     with (
         progress.task("Loading"),
         explain_errors(f"Cannot read {folder}", "Check its permissions."),

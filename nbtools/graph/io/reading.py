@@ -1,4 +1,4 @@
-"""Read an ONNX model from any producer: check it against the limits, sort it, and load its weights into memory.
+"""Read an ONNX model from any producer: check it against the limits, sort it, and copy its weights.
 
 A file that is not a whole ONNX model gets an error that says what it is instead.
 """
@@ -136,7 +136,7 @@ def read_model(path: str | Path, data_dir: Path | None = None, data: DataFiles |
 
 
 def as_model(source: onnx.ModelProto | ir.Model) -> ir.Model:
-    """Copy a proto or an `onnx_ir` model, with its weights in memory. Editing the copy never changes `source`."""
+    """Copy a proto or an `onnx_ir` model, with its weights. Editing the copy never changes `source`."""
     model = deserialize(source, "The ModelProto") if isinstance(source, onnx.ModelProto) else _copy_model(source)
     # `ir.load` tells the folder to the tensors of the main graph, but not to those of functions.
     folders = (tensor.base_dir for _, tensor in stored_tensors(model) if isinstance(tensor, ir.ExternalTensor))
