@@ -31,7 +31,7 @@ _TOLERANCE = 1e-4
 
 
 def run(rounds: int) -> None:
-    pictures = np.random.default_rng(0).standard_normal((2, 1, 3, 224, 224), np.float32)
+    picture = np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)
     cases = {
         MINILM: {
             "32 sentences": batch_sentences(MINILM, 32, count=2),
@@ -43,12 +43,11 @@ def run(rounds: int) -> None:
             "8 sentences": batch_sentences(MODERNBERT, 8, count=1),
             "2 x 128 tokens": [repeat_text(MODERNBERT, 2, 128)],
         },
-        VIT: {"1 picture": [{"pixel_values": picture} for picture in pictures]},
+        VIT: {"1 picture": [{"pixel_values": picture}]},
     }
-    print_table(
-        ["Batch", "Real tokens", *TOOLS, f"Fastest peer / {OURS}", "Fastest peer / saved file"],
-        [row for model, batches in cases.items() for row in measure(model, batches, rounds)],
-    )
+    for model, batches in cases.items():
+        head = [Path(model).name, "Real tokens", *TOOLS, f"Fastest peer / {OURS}", "Fastest peer / saved file"]
+        print_table(head, measure(model, batches, rounds))
     print("Milliseconds a batch. A * marks outputs other than PyTorch's at the real tokens.\n")
 
 
@@ -82,7 +81,7 @@ def measure(model: str, cases: Mapping[str, Batches], rounds: int) -> list[list[
                 turns = alternate({name: partial(worker.run, batches) for name, worker in workers.items()}, 2)
                 for name, found in turns.items():
                     outcomes[label][name].append(min(found, key=lambda outcome: outcome.seconds))
-    return [_build_row(f"{Path(model).name}, {label}", cases[label], outcomes[label]) for label in cases]
+    return [_build_row(label, cases[label], outcomes[label]) for label in cases]
 
 
 def _build_row(label: str, batches: Batches, outcomes: Mapping[str, Sequence[Outcome]]) -> list[object]:
