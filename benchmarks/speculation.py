@@ -8,10 +8,10 @@ from benchmarks.workers import Tool
 
 MODEL = MODELS["SmolLM2"]
 NEW_TOKENS = 64
-_DRAFT = "With a draft"
+_DRAFTS = {"blocks of 16": Tool("nbtools", "draft"), "blocks of 32": Tool("nbtools", "draft-32")}
 # optimum is behind the other two in SmolLM2's greedy case of `generation.py`.
 _PEERS = {name: tool for name, tool in PEERS.items() if name != "optimum"}
-TOOLS = {OURS: Tool("nbtools"), _DRAFT: Tool("nbtools", "draft"), **_PEERS}
+TOOLS = {OURS: Tool("nbtools"), **_DRAFTS, **_PEERS}
 
 
 def run(rounds: int) -> None:
@@ -19,9 +19,9 @@ def run(rounds: int) -> None:
     cases = measure(MODEL, TOOLS, tasks, rounds)
     repeated = {case.label: f"{measure_repetition(tasks[case.label].source, case.tokens):.0%}" for case in cases}
     print_table(
-        ["Prompt", "Repeated", *TOOLS, "Fastest peer / nbtools", "Fastest peer / with a draft"],
+        ["Prompt", "Repeated", *TOOLS, *(f"Fastest peer / {name}" for name in (OURS, *_DRAFTS))],
         (
-            [case.label, repeated.get(case.label, ""), *map(case.cell, TOOLS), case.lead(), case.lead(_DRAFT)]
+            [case.label, repeated.get(case.label, ""), *map(case.cell, TOOLS), *map(case.lead, (OURS, *_DRAFTS))]
             for case in (*cases, add_cases("All", cases))
         ),
     )

@@ -12,7 +12,6 @@ from nbtools.generation.search import prompt_lookup
 VARIANTS: dict[str, Callable[[int], list[S.Surgery]]] = {
     "": lambda beams: [],
     "no lookup": lambda beams: [],
-    "draft": lambda beams: [],
     "int8": lambda beams: [S.quantize_weights(bits=8)],
     "int8-32": lambda beams: [S.quantize_weights(block_size=32, int8_compute=True)],
     "dynamic": lambda beams: [S.quantize_dynamic()],
@@ -20,6 +19,8 @@ VARIANTS: dict[str, Callable[[int], list[S.Surgery]]] = {
     "loop": lambda beams: [S.generation_loop(num_beams=beams)],
     "op": lambda beams: [S.generation_op(num_beams=beams)],
 }
+# In these variants the model stays as optimize() leaves it, and one of those above drafts.
+DRAFTS = {"draft": "int8", "draft-32": "int8-32"}
 
 
 def opened(model: str) -> nb.Session:
@@ -47,8 +48,8 @@ def load(model: str, folder: Path, variant: str) -> Generate:
     if variant == "no lookup":
         prompt_lookup.DRAFT_LENGTHS = ()
 
-    session = cache(lambda beams: optimized(model, *VARIANTS[variant](beams)))
-    draft = {"assistant_model": session(1).preview(S.quantize_weights())} if variant == "draft" else {}
+    session = cache(lambda beams: optimized(model, *VARIANTS["" if variant in DRAFTS else variant](beams)))
+    draft = {"assistant_model": session(1).preview(*VARIANTS[DRAFTS[variant]](1))} if variant in DRAFTS else {}
 
     def generate(task: Task) -> list[int]:
         result = session(task.beams if variant in ("loop", "op") else 1).generate(**task.keywords(), **draft)

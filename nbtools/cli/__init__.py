@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import io
 import os
 import pkgutil
@@ -18,6 +20,10 @@ _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command that `arguments` name (by default those of the process), and return its exit code."""
+    if arguments is None:
+        # Python's last garbage collections would take two seconds beside torch. Only the process's owner may skip them,
+        # since they also close the files that a script has left open.
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model can generate any character, and not every terminal has them all.
         sys.stdout.reconfigure(errors="backslashreplace")

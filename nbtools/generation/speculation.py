@@ -24,7 +24,7 @@ from nbtools.data.inputs import check_length
 from nbtools.generation.draft_model import DRAFT_ADVICE, DraftModel
 from nbtools.generation.request import Request
 from nbtools.generation.result import DraftTrace
-from nbtools.generation.search.drafters import Drafter, DraftLength, ModelDrafter
+from nbtools.generation.search.drafters import NEAR_TIE, Drafter, DraftLength, ModelDrafter
 from nbtools.generation.search.logits_processors import LogitsProcessors
 from nbtools.generation.search.prompt_lookup import PromptLookup
 from nbtools.generation.search.speculative import NO_DRAFT, DraftedRow
@@ -101,14 +101,15 @@ class Speculation:
         if self.draft_model is None:
             most, ngram_size = settings[_LOOKUP], settings.get("max_matching_ngram_size", _DEFAULT_NGRAM_SIZE)
             return PromptLookup([most] * ngram_size, DraftLength(most, PromptLookup.COST))
+        is_constant = settings.get("num_assistant_tokens_schedule") == "constant"
         length = DraftLength(
-            settings.get("num_assistant_tokens", _DEFAULT_DRAFT_TOKENS),
-            ModelDrafter.COST,
-            is_constant=settings.get("num_assistant_tokens_schedule") == "constant",
+            settings.get("num_assistant_tokens", _DEFAULT_DRAFT_TOKENS), ModelDrafter.COST, is_constant
         )
         decoder = self._create_draft_decoder(self.draft_model, target, max_length)
-        threshold = settings.get("assistant_confidence_threshold", 0)
-        return ModelDrafter(decoder, target.mask, processors.select_stateless(), length, do_sample, threshold)
+        threshold = settings.get("assistant_confidence_threshold")
+        margin = 0 if do_sample or is_constant or threshold is not None else NEAR_TIE
+        stateless = processors.select_stateless()
+        return ModelDrafter(decoder, target.mask, stateless, length, do_sample, threshold or 0, margin)
 
     def build_traces(self, tokenizer: Any) -> list[DraftTrace]:
         """Describe each generated sequence's draft tokens, with their text if there is a tokenizer."""

@@ -70,7 +70,7 @@ def _validate_array(name: str, spec: InputSpec, value: Any) -> np.ndarray:
     if not array.size:
         raise Error(f"{name} is empty. Give it at least one entry along each axis.")
     if spec.kind == "mask":
-        if not np.isin(array, (0, 1)).all():
+        if not ((array == 0) | (array == 1)).all():
             raise Error(f"{name} may hold only 1 (real) and 0 (padding).")
         return np.ascontiguousarray(array, spec.dtype)
     array = cast_safely(name, value, spec.dtype)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import operator
 import re
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -132,7 +133,7 @@ class _MemoryEstimator:
 
 
 class RunGuard:
-    """Checks free memory before a run, and lets Ctrl-C stop it. That costs about 0.2 ms, so decode steps skip it."""
+    """Checks free memory before a run, and lets Ctrl-C stop a long one. Decode steps skip it."""
 
     def __init__(self, graph: ir.Graph, part: str, device: str, has_growing_inputs: bool) -> None:
         self._graph = graph
@@ -141,16 +142,29 @@ class RunGuard:
         self._has_growing_inputs = has_growing_inputs
         self._shapes: Shapes = {}
         self._needed = self._granted = 0
+        self._short_shapes: Shapes | None = None
+        """The input shapes of the latest run that was over before anyone could have interrupted it."""
+        # How long a loop or a search operator runs depends on the values of the inputs.
+        self._has_subgraphs = any(True for _ in graph.subgraphs())
 
     def run(self, call: Callable[[ort.RunOptions], T], feeds: Mapping[str, np.ndarray]) -> T:
         options, earlier = ort.RunOptions(), self._needed
+        shapes = {name: shape_of(each) for name, each in feeds.items()}
         # A GPU that runs out of memory raises an error by itself.
         if self._device == "cpu":
-            self._check_memory({name: shape_of(each) for name, each in feeds.items()})
+            self._check_memory(shapes)
         is_growing = self._has_growing_inputs and self._needed > earlier > _MAX_OUTGROWN_BYTES
         if is_growing or self._needed > _MAX_KEPT_BYTES:
             options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-        return _run_interruptibly(call, options, f"running the {self._part}")
+        # A new thread waits up to a millisecond for a core, while ONNX Runtime's threads still spin from the last run.
+        is_short = self._short_shapes is not None and _fits_within(shapes, self._short_shapes)
+        start = time.perf_counter()
+        result = call(options) if is_short else _run_interruptibly(call, options, f"running the {self._part}")
+        if self._has_subgraphs or time.perf_counter() - start > _POLL_SECONDS:
+            self._short_shapes = None
+        elif not is_short:
+            self._short_shapes = shapes
+        return result
 
     def _check_memory(self, shapes: Shapes) -> None:
         # Batches of text keep changing their length, and an estimate for each would cost a share of a short pass.

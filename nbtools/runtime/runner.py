@@ -26,8 +26,9 @@ from nbtools.runtime.ort_values import needs_ort_values, run_with_ort_values
 from nbtools.runtime.prepacking import prepare_prepacking, release_allocator_memory
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
-# Without the strict option, CUDA's SkipLayerNormalization sums in half precision, and large residuals overflow.
-_PROVIDER_OPTIONS = {"cuda": {"enable_skip_layer_norm_strict_mode": "1"}}
+# By default, CUDA's SkipLayerNormalization sums in half precision, where large residuals overflow, and float32 matrix
+# products run in TF32, whose 10 bits of mantissa are far outside parity's tolerance.
+_PROVIDER_OPTIONS = {"cuda": {"enable_skip_layer_norm_strict_mode": "1", "use_tf32": "0"}}
 _WRONG_SIZE = re.compile(r"index: (\d+) Got: (\d+) Expected: (\d+)")
 _NO_KERNEL = re.compile(r"Could not find an implementation for (\w+)")
 _MAX_THREADS = 1024

@@ -140,4 +140,4 @@ def test_cuda_is_asked_for_its_strict_layer_norm(monkeypatch):
     session.configure(device="cuda")
     with pytest.raises(nb.Error, match="could not start its CUDAExecutionProvider"):
         session.run(input_ids=[[3]])
-    assert asked == [("CUDAExecutionProvider", {"enable_skip_layer_norm_strict_mode": "1"})]
+    assert asked == [("CUDAExecutionProvider", {"enable_skip_layer_norm_strict_mode": "1", "use_tf32": "0"})]

@@ -16,6 +16,9 @@ from nbtools.runtime.decoder import Decoder
 _PRIOR_ACCEPTED, _PRIOR_REJECTED = 9.5, 0.5
 _DECAY = 0.9
 
+NEAR_TIE = 0.15
+"""Most tokens that an 8-bit draft gets wrong in greedy search lead the runner-up by less than this many logits."""
+
 
 @dataclass(frozen=True)
 class Proposal:
@@ -79,6 +82,7 @@ class ModelDrafter:
         length: Chooses the length of each draft.
         do_sample: Whether draft tokens are sampled.
         confidence_threshold: A draft ends after a token to which the draft model gives less than this probability.
+        min_margin: A draft ends after a token whose score leads the runner-up's by less than this.
     """
 
     COST = 0.45
@@ -92,6 +96,7 @@ class ModelDrafter:
         length: DraftLength,
         do_sample: bool,
         confidence_threshold: float = 0,
+        min_margin: float = 0,
     ) -> None:
         self._decoder = decoder
         self._prompt_mask = prompt_mask
@@ -99,11 +104,14 @@ class ModelDrafter:
         self._length = length
         self._do_sample = do_sample
         self._confidence_threshold = confidence_threshold
+        self._min_margin = min_margin
+        self._ended_at_near_tie = False
 
     def propose(self, token_ids: np.ndarray, is_finished: np.ndarray, limit: int) -> list[Proposal]:
         # All but the last token are accepted draft tokens or older. Anything after them in the cache was rejected.
         self._decoder.roll_back(max(0, self._decoder.length - (token_ids.shape[1] - 1)))
         proposals: list[Proposal] = []
+        self._ended_at_near_tie = False
         for _ in range(min(limit, self._length.choose())):
             scores = self._processors.apply(token_ids, self._compute_logits(token_ids))
             if not np.isfinite(scores.max(axis=1)).all():
@@ -117,12 +125,15 @@ class ModelDrafter:
             # The token is proposed whatever it is. Dropping it for its value would bias the rejection sampling.
             proposals.append(Proposal(tokens, sampled_from))
             token_ids = np.concatenate([token_ids, tokens[:, None]], axis=1)
-            if self._ends_draft(tokens, probabilities, ~is_finished):
+            self._ended_at_near_tie = self._is_near_tie(scores, tokens, ~is_finished)
+            if self._ended_at_near_tie or self._ends_draft(tokens, probabilities, ~is_finished):
                 break
         return proposals
 
     def observe(self, accepted: int, drafted: int) -> None:
-        self._length.observe(accepted, drafted)
+        # A wrong token at a near tie has wasted no later ones, and so is no reason for shorter drafts.
+        foreseen = int(self._ended_at_near_tie)
+        self._length.observe(min(accepted, drafted - foreseen), drafted - foreseen)
 
     def _compute_logits(self, token_ids: np.ndarray) -> np.ndarray:
         """Run the tokens that the draft model has not seen, and return the logits after the last."""
@@ -133,6 +144,12 @@ class ModelDrafter:
             mask[:, : self._prompt_mask.shape[1]] = self._prompt_mask
             logits = self._decoder.step(token_ids, mask, compute_position_ids(mask))
         return np.ascontiguousarray(logits[:, -1], np.float32)
+
+    def _is_near_tie(self, scores: np.ndarray, tokens: np.ndarray, is_running: np.ndarray) -> bool:
+        return bool(self._min_margin) and any(
+            np.count_nonzero(scores[row] > scores[row, tokens[row]] - self._min_margin) > 1
+            for row in np.flatnonzero(is_running)
+        )
 
     def _ends_draft(self, tokens: np.ndarray, probabilities: torch.Tensor | None, is_running: np.ndarray) -> bool:
         if not self._processors.end_tokens.isdisjoint(tokens[is_running].tolist()):
