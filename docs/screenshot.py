@@ -18,7 +18,7 @@ def photograph(notebook: Notebook) -> None:
         output.locator(f'[data-key="{key}"]').click()
         if key == "Apply":
             expect(output.get_by_text("Applied.")).to_be_visible()
-    expect(output.get_by_text("FastGelu").first).to_be_visible()
+    expect(output.get_by_text("8 nodes -> FastGelu").first).to_be_visible()
     expect(output.locator(".nbw-good")).to_be_visible()
     expect(output.locator(".nbw-status")).to_have_attribute("aria-busy", "false")
     expect(output.get_by_text("Checking…")).to_have_count(0)

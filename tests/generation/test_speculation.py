@@ -15,7 +15,7 @@ import nbtools as nb
 from nbtools import surgery as S
 from nbtools.data.dummy_media import draw_prompts
 from nbtools.generation.search import greedy
-from nbtools.generation.search.drafters import DraftLength
+from nbtools.generation.search.drafters import NEAR_TIE, DraftLength
 from nbtools.runtime.runner import Runner
 from tests.models import assert_close, batch, exported, logits_of, prompts_for
 from tests.surgery.attention.cases import opened
@@ -286,7 +286,8 @@ def test_the_draft_length_follows_what_is_accepted():
         )
         return result.drafts[0].draft_lengths
 
-    right, wrong = list_lengths(session), list_lengths(drafted("gpt2")[1])
+    # A threshold takes the place of the rule that ends a draft at a near tie.
+    right, wrong = (list_lengths(each, assistant_confidence_threshold=0) for each in (session, drafted("gpt2")[1]))
     assert right[0] < right[1] < right[2]
     assert wrong[0] > wrong[10] == 1
     assert max(list_lengths(session, num_assistant_tokens=2)) == 2
@@ -298,6 +299,23 @@ def test_the_draft_length_follows_what_is_accepted():
     for accepted in [0] * 30 + [1] * 30:
         length.observe(accepted, 1)
     assert length.choose() > 3
+
+
+def test_a_greedy_draft_ends_at_a_near_tie():
+    model, session, _ = drafted("llama")
+    arguments = {**batch(1, 4), "max_new_tokens": 40, "min_new_tokens": 40}
+    expected = model.generate(**arguments, output_scores=True, return_dict_in_generate=True)
+    best, second = torch.cat(expected.scores).topk(2).values.T
+    near_ties = set(np.flatnonzero(best - second < NEAR_TIE).tolist())
+
+    def count_ties_inside_drafts(**settings):
+        """The model drafts for itself, so each draft is accepted whole and followed by one token of the pass."""
+        lengths = session.generate(**arguments, assistant_model=session, **settings).drafts[0].draft_lengths
+        starts = np.cumsum([1, *np.add(lengths, 1)])
+        return sum(len(near_ties & set(range(at, at + n - 1))) for at, n in zip(starts, lengths, strict=False))
+
+    assert count_ties_inside_drafts() == 0
+    assert count_ties_inside_drafts(assistant_confidence_threshold=0) > 0
 
 
 def test_the_steps_engine_stays_loaded_and_accepted_tokens_save_passes(monkeypatch):
