@@ -227,7 +227,8 @@ def test_an_edit_is_completed_refused_previewed_applied_and_undone(show, noteboo
     press(output, "Preview")
     press(output, "Apply")
     expect(output.get_by_role("button", name="Undo")).to_be_visible()
-    expect_centred(frame, "[data-box=product]")
+    expect(output.locator("iframe")).to_have_count(1)
+    expect(frame.locator("[data-box=product].select")).to_be_in_viewport()
     assert notebook.evaluate("[value.name for value in view.selection.nodes[0].inputs]") == ["gate", "gate"]
     press(output, "Undo")
     expect(output.get_by_role("button", name="Redo")).to_be_visible()

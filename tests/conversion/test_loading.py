@@ -86,7 +86,7 @@ def test_a_bad_option_is_refused_by_name(options, message):
         ("x " * 200, "Cannot load the model"),
         ("https://localhost/distilbert/distilgpt2", "hub id alone"),
         ("./no/such/folder", "does not exist"),
-        ("not a valid id!", "Cannot load the model"),
+        ("not a valid id!", "does not exist"),
         ("tests/bundle/format_1", "nb.load"),
         ("tests/bundle/format_1/model.onnx", "nb.load"),
     ],

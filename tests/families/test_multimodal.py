@@ -186,7 +186,7 @@ def test_the_text_generation_task_leaves_the_encoder_out_and_says_so():
 @pytest.mark.hub
 def test_smolvlm_answers_about_a_picture_with_pytorchs_tokens_after_a_save(tmp_path):
     model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
-    session = nb.export(model)
+    session = nb.export(model, processor=SMOLVLM)
     session.optimize()
     session = nb.load(session.save(tmp_path))
     picture = Image.new("RGB", (256, 256), "white")

@@ -1,6 +1,6 @@
 """Estimate the memory and the disk for a model's whole job: export, optimize, parity, quantize, parity and save.
 
-docs/limits.md compares the estimate with measurements.
+docs/benchmarks.md has the measurements behind it.
 """
 
 from __future__ import annotations
