@@ -11,9 +11,9 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Role
 from nbtools.generation.request import Request
 from nbtools.graph.values import dims_of
-from nbtools.runtime.chunks import count_tokens_at_once
+from nbtools.runtime.chunks import count_tokens_at_once, estimate_pass_bytes
 from nbtools.runtime.layout import find_prefill_graph, get_capacity
-from nbtools.runtime.memory import CACHE_COPIES, peak_bytes
+from nbtools.runtime.memory import CACHE_COPIES
 from nbtools.runtime.role_runner import is_stacked
 from nbtools.runtime.runner import RuntimeOptions
 
@@ -35,14 +35,16 @@ def check_size(request: Request, bundle: Bundle, runtime_options: RuntimeOptions
             f"This call has {request.sequences:,} sequences, one for each beam of each prompt, and the limit is "
             f"{MAX_SEQUENCES:,}. Pass the prompts in several calls."
         )
-    bundle = bundle.inside
     width = 1 if request.prompt is None else request.prompt.shape[1]
+    # A single file takes the prompt in one pass, and so does the PyTorch model that parity compares with.
+    at_once = width if is_compared or bundle.inside is not bundle else count_tokens_at_once(bundle, width)
+    bundle = bundle.inside
     new = _count_new_tokens(request, bundle, width)
     needed = _estimate_logits_bytes(request, bundle, width, new, is_compared)
     # On a GPU only the logits take main memory, and ONNX Runtime itself reports running out.
     if runtime_options.device == "cpu":
         needed += max(
-            _estimate_prefill_bytes(request, bundle, width), _estimate_cache_bytes(request, bundle, width, new)
+            _estimate_prefill_bytes(request, bundle, width, at_once), _estimate_cache_bytes(request, bundle, width, new)
         )
     rows = format_count(request.sequences, "sequence")
     shape = _main_input_shape(request)
@@ -72,24 +74,11 @@ def _estimate_logits_bytes(request: Request, bundle: Bundle, width: int, new: in
     return int(positions * bundle.text_spec.vocab_size * _LOGIT_BYTES)
 
 
-def _estimate_prefill_bytes(request: Request, bundle: Bundle, width: int) -> int:
+def _estimate_prefill_bytes(request: Request, bundle: Bundle, width: int, at_once: int) -> int:
     """Estimate the peak memory of the prefill's last chunk or of the encoder, whichever is larger."""
     encoder = _main_input_shape(request)
-    new = count_tokens_at_once(bundle, width)
-    shapes: dict[Role, tuple[int, ...]] = {Role.TOKENS: (request.rows, new), Role.MASK: (request.rows, width)}
-    shapes |= {Role.ENCODER_INPUT: encoder, Role.ENCODER_MASK: encoder[:2]}
-
-    def peak(part: str) -> int:
-        named = {name: shapes[port.role] for name, port in bundle.named(part, *shapes).items()}
-        for name, port in bundle.named(part, Role.PAST).items():
-            if (state := bundle.states.get(port)) and state.sequence_axis is not None:
-                # Of the axes before the sequence, the estimate reads only the batch. The graph has the others.
-                named[name] = (request.rows,) * state.sequence_axis + (width - new,)
-        return peak_bytes(bundle[part].graph, named)
-
-    return max(
-        peak(part) for part in bundle if part == find_prefill_graph(bundle) or bundle.named(part, Role.ENCODER_INPUT)
-    )
+    parts = (part for part in bundle if part == find_prefill_graph(bundle) or bundle.named(part, Role.ENCODER_INPUT))
+    return max(estimate_pass_bytes(bundle, part, request.rows, at_once, width, encoder) for part in parts)
 
 
 def _estimate_cache_bytes(request: Request, bundle: Bundle, width: int, new: int) -> int:

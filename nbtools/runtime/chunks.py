@@ -11,16 +11,19 @@ from itertools import pairwise
 
 import numpy as np
 
+from nbtools.base.memory import check_memory
 from nbtools.bundle.bundle import Bundle
 from nbtools.bundle.roles import Port, Role
 from nbtools.graph.analysis.generation_nodes import find_last_token_gather
 from nbtools.graph.values import dims_of
 from nbtools.runtime.layout import find_prefill_graph
+from nbtools.runtime.memory import peak_bytes
 from nbtools.runtime.role_runner import LOGITS, LOGITS_TO_KEEP, MASK, POSITIONS, TOKENS, Feeds, GraphOutputs
 
 CHUNK_SIZE = 512
 """The tokens of each row in a chunk. Up to twice as many run at once, so parity still tries one long pass."""
 
+_LOGIT_BYTES = 4
 _TOKEN_TYPES = Port(Role.TOKEN_TYPES)
 _FOR_NEW_TOKENS = (TOKENS, POSITIONS, Port(Role.LAYER_EMBEDDINGS))
 _FOR_ALL_TOKENS = (MASK, _TOKEN_TYPES)
@@ -57,6 +60,20 @@ class Chunk:
 def count_tokens_at_once(bundle: Bundle, count: int) -> int:
     """Return how many of `count` new tokens in a row usually share a pass."""
     return CHUNK_SIZE if count > 2 * CHUNK_SIZE and _supports_chunks(bundle) else count
+
+
+def estimate_pass_bytes(
+    bundle: Bundle, part: str, rows: int, new: int, total: int, source: tuple[int, ...] = ()
+) -> int:
+    """Estimate the peak memory of a pass over the last `new` of `total` tokens. `source` is the encoder's shape."""
+    shapes: dict[Role, tuple[int, ...]] = {Role.TOKENS: (rows, new), Role.MASK: (rows, total)}
+    shapes |= {Role.ENCODER_INPUT: source, Role.ENCODER_MASK: source[:2]}
+    named = {name: shapes[port.role] for name, port in bundle.named(part, *shapes).items()}
+    for name, port in bundle.named(part, Role.PAST).items():
+        if (state := bundle.states.get(port)) and state.sequence_axis is not None:
+            # Of the axes before the sequence, the estimate reads only the batch. The graph has the others.
+            named[name] = (rows,) * state.sequence_axis + (total - new,)
+    return peak_bytes(bundle[part].graph, named)
 
 
 def plan_chunks(bundle: Bundle, feeds: Feeds) -> list[Chunk]:
@@ -105,10 +122,19 @@ class JoinedOutputs:
     def __init__(self, bundle: Bundle, feeds: Feeds) -> None:
         part = find_prefill_graph(bundle)
         self.outputs = GraphOutputs({}, {})
+        self._bundle = bundle
         self._mask = feeds[MASK][:, -feeds[TOKENS].shape[1] :]
         (self._logits_port,) = bundle.named(part, *LOGITS).values()
         self._last_only = self._logits_port.role == Role.LAST_LOGITS or bool(np.any(feeds.get(LOGITS_TO_KEEP)))
         self._skips_padding = find_last_token_gather(bundle[part].graph) is not None
+
+    def check_size(self, total: int, device: str) -> None:
+        """Refuse before the first chunk if the last, on `total` positions, would not fit beside all the logits."""
+        bundle, (rows, count) = self._bundle, self._mask.shape
+        needed = rows * (1 if self._last_only else count) * bundle.text_spec.vocab_size * _LOGIT_BYTES
+        if device == "cpu":
+            needed += estimate_pass_bytes(bundle, find_prefill_graph(bundle), rows, CHUNK_SIZE, total)
+        check_memory(needed, f"A pass on tokens of shape {rows, count}", "Pass fewer rows at a time, or shorter ones.")
 
     def add(self, chunk: Chunk, outputs: GraphOutputs) -> None:
         logits = self.outputs.ports.get(self._logits_port)

@@ -87,7 +87,9 @@ def test_a_session_of_any_layout_drafts_and_rolls_back(name, options, surgeries)
             **NEW,
             "logits_processor": transformers.LogitsProcessorList([overrule]),
         }
-        result = assert_same_generation(model, session, {"assistant_model": draft}, **arguments)
+        # With a threshold, drafts go on through the many near ties of a random model.
+        speculation = {"assistant_model": draft, "assistant_confidence_threshold": 0}
+        result = assert_same_generation(model, session, speculation, **arguments)
         trace, start = result.drafts[-1], result.sequences.shape[1] - 24
         checked = [index for index, token in enumerate(trace.draft_tokens) if token is not None]
         assert len(checked) > 15

@@ -19,6 +19,7 @@ import nbtools as nb
 from nbtools import surgery as S
 from nbtools.base import progress
 from nbtools.bundle.bundle import Bundle
+from nbtools.runtime import chunks
 from nbtools.runtime.runner import Runner
 from nbtools.session.workspace import Workspace
 from tests.models import exported, fingerprint
@@ -67,20 +68,20 @@ def too_large(session):
         "scores": lambda: session("gpt2").generate(
             input_ids=ids(500, 1), num_beams=20, max_new_tokens=200, output_scores=True
         ),
-        "prompt": lambda: session("llama").generate(input_ids=ids(1, 30_000)),
-        "prompt, optimized": lambda: optimized(session("llama")).generate(input_ids=ids(1, 30_000)),
+        "prompt": lambda: session("llama").generate(input_ids=ids(32, 30_000)),
+        "prompt, optimized": lambda: optimized(session("llama")).generate(input_ids=ids(32, 30_000)),
         "prompt, single file": lambda: looped(session("llama")).generate(input_ids=ids(1, 30_000)),
         "source": lambda: session("t5").generate(input_ids=ids(4, 8000)),
         "music": lambda: session("musicgen").generate(input_ids=ids(60_000, 1), max_new_tokens=30),
         "recordings": lambda: session("whisper").generate([np.zeros(1_000_000)] + [np.zeros(100)] * 500),
-        "run": lambda: session("llama").run(input_ids=ids(1, 30_000)),
+        "run": lambda: session("llama").run(input_ids=ids(32, 30_000)),
         "recording": lambda: session("wav2vec2").run(input_values=np.zeros((1, 16_000 * 160), np.float32)),
         "plain file": lambda: plain_file(session("resnet").bundle["model"]).run(
             pixel_values=np.zeros((1, 3, 8000, 8000), np.float32)
         ),
         "parity": lambda: session("llama").parity(input_ids=ids(1, 30_000)),
         "parity of a recording": lambda: session("wav2vec2").parity(np.zeros(16_000 * 160, np.float32)),
-        "benchmark": lambda: session("llama").benchmark(input_ids=ids(1, 30_000)),
+        "benchmark": lambda: session("llama").benchmark(input_ids=ids(32, 30_000)),
     }
 
 
@@ -107,7 +108,8 @@ def inside_onnx_runtime():
         threading.Timer(0.02, interrupt).start()
         ended.append(run(*arguments))
 
-    with patch.object(Runner, "_run", interrupted):
+    # A chunk of a tiny model would be over too soon.
+    with patch.object(Runner, "_run", interrupted), patch.object(chunks, "CHUNK_SIZE", 10**6):
         try:
             yield
         finally:
@@ -133,6 +135,7 @@ def interrupts():
     parity, step, long = session.parity(), session.preview(S.quantize_dynamic()), {"input_ids": ids(1, 4000)}
     cases = {
         "a prompt": (inside_onnx_runtime, lambda: session.generate(**long, max_new_tokens=2)),
+        "a chunk": (lambda: at_report("prefilling token 512"), lambda: session.generate(**long, max_new_tokens=2)),
         "an encoder": (inside_onnx_runtime, lambda: t5.generate(**long, max_new_tokens=2)),
         "run": (inside_onnx_runtime, lambda: session.run(**long)),
         "a plain file": (inside_onnx_runtime, lambda: endless.run(trips=2**62, start=1.0)),

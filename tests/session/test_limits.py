@@ -25,7 +25,7 @@ REFUSALS = {
     **dict.fromkeys(("run", "recording", "plain file", "parity", "parity of a recording", "benchmark"), MEMORY),
 }
 MOMENTS = (
-    *("a prompt", "an encoder", "run", "a plain file", "a token"),
+    *("a prompt", "a chunk", "an encoder", "run", "a plain file", "a token"),
     *("parity in the graph", "parity in PyTorch", "locate", "benchmark", "blame"),
 )
 

@@ -73,8 +73,9 @@ class Cache(ABC):
         """
         if not (chunks := self._plan_chunks(feeds)):
             return self._run_at_once(feeds)
-        self._reserve(*feeds[MASK].shape)
         joined = JoinedOutputs(self._engine.bundle, feeds)
+        joined.check_size(feeds[MASK].shape[1], self._engine.runtime_options.device)
+        self._reserve(*feeds[MASK].shape)
         for chunk in chunks:
             progress.report(f"prefilling token {chunk.start:,} of {chunks[-1].end:,}")
             joined.add(chunk, self._run_at_once(chunk.select_feeds(feeds)))
