@@ -107,7 +107,7 @@ def test_speculative_decoding_gives_pytorchs_tokens(wide, cache):
     arguments = {**batch(1, 7), "max_new_tokens": 30, "no_repeat_ngram_size": 3}
     result = session.generate(**arguments, assistant_model=session.preview(S.quantize_weights()))
     assert result.sequences.tolist() == model.generate(**arguments).tolist()
-    assert result.drafts.acceptance_rate > 0
+    assert result.drafts[0].accepted.any()
 
 
 @pytest.mark.parametrize("name", _WIDE_HEADS)
