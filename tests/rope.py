@@ -1,12 +1,20 @@
-"""Tiny models whose RoPE changes after 16 positions."""
+"""Tiny models whose RoPE changes after 16 positions, and the forms of KV cache that they are tried in."""
 
 from functools import cache
 
 import nbtools as nb
+from nbtools import surgery as S
 from nbtools.models.common.tiny import build_tiny_decoder
 from nbtools.session.workspace import Workspace
 
 THRESHOLD = 16
+FORMS = {
+    "fresh": lambda session: None,
+    "optimized": lambda session: session.optimize(),
+    "indirect": lambda session: session.apply(S.indirect_cache()),
+    "static": lambda session: session.apply(S.static_cache(slots=6, max_length=48)),
+    "split": lambda session: (session.apply(S.last_token_logits()), session.apply(S.split_prefill())),
+}
 _SIZES = {"num_key_value_heads": 2, "num_hidden_layers": 2, "eos_token_id": None}
 
 

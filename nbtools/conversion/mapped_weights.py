@@ -18,10 +18,10 @@ _MIN_TRANSPOSED_ROWS = 64
 
 
 def describe_model(model: torch.nn.Module) -> str:
-    return f"this {type(model).__name__} of {count_weights(model):,} parameters"
+    return f"this {type(model).__name__} of {count_parameters(model):,} parameters"
 
 
-def count_weights(model: torch.nn.Module) -> int:
+def count_parameters(model: torch.nn.Module) -> int:
     return sum(weight.numel() for weight in model.parameters())
 
 

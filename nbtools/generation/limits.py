@@ -13,7 +13,7 @@ from nbtools.generation.request import Request
 from nbtools.graph.values import dims_of
 from nbtools.runtime.chunks import count_tokens_at_once, estimate_pass_bytes
 from nbtools.runtime.layout import find_prefill_graph, get_capacity
-from nbtools.runtime.memory import CACHE_COPIES
+from nbtools.runtime.memory import CACHE_COPIES, LOGIT_BYTES
 from nbtools.runtime.role_runner import is_stacked
 from nbtools.runtime.runner import RuntimeOptions
 
@@ -25,7 +25,6 @@ _LIKELY_NEW_TOKENS = 2048
 _COPIES_IN_A_STEP = 6
 _COPIES_IN_PARITY = 3
 _FURTHER_COPIES_OF_ONE_ROW = 6
-_LOGIT_BYTES = 4
 
 
 def check_size(request: Request, bundle: Bundle, runtime_options: RuntimeOptions, is_compared: bool = False) -> None:
@@ -71,7 +70,7 @@ def _estimate_logits_bytes(request: Request, bundle: Bundle, width: int, new: in
     if is_compared:
         results = request.rows * request.settings.get("num_return_sequences", 1)
         positions += (width + new) * (results * _COPIES_IN_PARITY + _FURTHER_COPIES_OF_ONE_ROW)
-    return int(positions * bundle.text_spec.vocab_size * _LOGIT_BYTES)
+    return int(positions * bundle.text_spec.vocab_size * LOGIT_BYTES)
 
 
 def _estimate_prefill_bytes(request: Request, bundle: Bundle, width: int, at_once: int) -> int:

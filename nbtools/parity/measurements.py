@@ -66,7 +66,7 @@ class Trace:
     """For each entry, the top candidates of each side for the next token, best first."""
 
     @property
-    def telling_position(self) -> int:
+    def default_position(self) -> int:
         """The entry to look at first: the first that ranks another new token first, or else the end of the prompt."""
         first = max(0, self.prompt_length - 1)
         return first + int(np.argmin(self.agrees[first:]))

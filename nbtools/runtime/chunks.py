@@ -17,13 +17,12 @@ from nbtools.bundle.roles import Port, Role
 from nbtools.graph.analysis.generation_nodes import find_last_token_gather
 from nbtools.graph.values import dims_of
 from nbtools.runtime.layout import find_prefill_graph
-from nbtools.runtime.memory import peak_bytes
+from nbtools.runtime.memory import LOGIT_BYTES, peak_bytes
 from nbtools.runtime.role_runner import LOGITS, LOGITS_TO_KEEP, MASK, POSITIONS, TOKENS, Feeds, GraphOutputs
 
 CHUNK_SIZE = 512
 """The tokens of each row in a chunk. Up to twice as many run at once, so parity still tries one long pass."""
 
-_LOGIT_BYTES = 4
 _TOKEN_TYPES = Port(Role.TOKEN_TYPES)
 _FOR_NEW_TOKENS = (TOKENS, POSITIONS, Port(Role.LAYER_EMBEDDINGS))
 _FOR_ALL_TOKENS = (MASK, _TOKEN_TYPES)
@@ -131,7 +130,7 @@ class JoinedOutputs:
     def check_size(self, total: int, device: str) -> None:
         """Refuse before the first chunk if the last, on `total` positions, would not fit beside all the logits."""
         bundle, (rows, count) = self._bundle, self._mask.shape
-        needed = rows * (1 if self._last_only else count) * bundle.text_spec.vocab_size * _LOGIT_BYTES
+        needed = rows * (1 if self._last_only else count) * bundle.text_spec.vocab_size * LOGIT_BYTES
         if device == "cpu":
             needed += estimate_pass_bytes(bundle, find_prefill_graph(bundle), rows, CHUNK_SIZE, total)
         check_memory(needed, f"A pass on tokens of shape {rows, count}", "Pass fewer rows at a time, or shorter ones.")

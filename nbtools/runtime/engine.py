@@ -85,9 +85,9 @@ class EngineCache:
     def for_checking(self, start: Bundle) -> EngineCache:
         """Return the cache for a check of any state of the model `start`, such as parity.
 
-        For a large model that is a new one, with `spare_memory`, and this one's engines are released to make room.
+        For a large model that is a new one, with `low_memory_options`. This one's engines are released to make room.
         """
-        if (options := spare_memory(start, self.runtime_options)) == self.runtime_options:
+        if (options := low_memory_options(start, self.runtime_options)) == self.runtime_options:
             return self
         self.clear()
         cache = EngineCache()
@@ -112,7 +112,7 @@ class EngineCache:
         return engine
 
 
-def spare_memory(bundle: Bundle, runtime_options: RuntimeOptions | None = None) -> RuntimeOptions:
+def low_memory_options(bundle: Bundle, runtime_options: RuntimeOptions | None = None) -> RuntimeOptions:
     """Return the options for work that is not timed. If the model is large, its float32 matrices are read in place."""
     options = runtime_options or RuntimeOptions()
     is_large = options.device == "cpu" and weight_bytes(bundle) > _MAX_PREPACKED_BYTES

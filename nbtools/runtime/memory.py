@@ -30,6 +30,7 @@ Shapes = Mapping[str, Sequence[int]]
 
 CACHE_COPIES = 3
 """How many times its size a dynamic KV cache takes: each step copies it, and the longer copy fits into no gap."""
+LOGIT_BYTES = 4
 
 # Inputs with at most this many elements are not worth the estimate, which takes some milliseconds.
 _SMALL_INPUT = 2048

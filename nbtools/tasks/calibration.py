@@ -20,7 +20,7 @@ from nbtools.data.batches import Shapes, split_batch
 from nbtools.data.datasets import collect_examples, validate_example
 from nbtools.data.inputs import as_array, validate_attention_mask
 from nbtools.runtime.calibration import CalibrationSet, Run
-from nbtools.runtime.engine import Engine, spare_memory
+from nbtools.runtime.engine import Engine, low_memory_options
 
 WINDOW = 512
 """The most tokens in one run. A longer text is cut into windows."""
@@ -141,7 +141,7 @@ def _describe(examples: Sequence[Example]) -> str:
 
 def build_calibration_set(bundle: Bundle, examples: Sequence[Example], is_built_in: bool) -> CalibrationSet:
     """Collect the runs. What a model generates is found once here, so that an engine that watches sees one pass."""
-    engine, runs = Engine(bundle, spare_memory(bundle)), []
+    engine, runs = Engine(bundle, low_memory_options(bundle)), []
     for number, each in enumerate(examples, 1):
         with progress.combine_progress(f"preparing run {number:,} of {len(examples):,}"):
             run = each.complete(engine) if each.complete else each.run

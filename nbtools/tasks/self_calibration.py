@@ -11,7 +11,7 @@ from nbtools.base.errors import Error
 from nbtools.bundle.bundle import Bundle
 from nbtools.data.text import tokenize
 from nbtools.runtime.decoder import Decoder
-from nbtools.runtime.engine import Engine, spare_memory
+from nbtools.runtime.engine import Engine, low_memory_options
 from nbtools.runtime.layout import get_capacity
 
 # Left to itself, a model starts most texts alike. These openings spread it over subjects and styles.
@@ -61,7 +61,7 @@ def sample_texts(bundle: Bundle, tokenizer: Any, longest: int) -> list[dict[str,
     openings = [each[: length // 2] for each in _tokenize_openings(tokenizer, spec.vocab_size)]
     limits = get_capacity(bundle).slots, spec.length_rules.verified_limits.get("rows"), len(openings)
     rows = min(filter(None, limits))
-    engine, texts = Engine(bundle, spare_memory(bundle)), []
+    engine, texts = Engine(bundle, low_memory_options(bundle)), []
     for start in range(0, len(openings), rows):
         batch = openings[start : start + rows]
         tokens = np.zeros((len(batch), length), np.int64)

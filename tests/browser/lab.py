@@ -60,6 +60,11 @@ class Tab:
         """Each `host:port` that was asked for anything."""
         return {urlsplit(url).netloc for url in self.requests} - {""}
 
+    def take_errors(self):
+        """The errors thrown so far, which then do not count against the next test."""
+        errors, self.errors = self.errors, []
+        return errors
+
     def set_clock_ahead(self, days):
         """In every frame of the pages that are opened from now on. Playwright's own clock also takes over timers."""
         self.context.add_init_script(f"""{{

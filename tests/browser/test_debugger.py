@@ -55,8 +55,7 @@ def show(notebook):
     expect(notebook.page.locator("#bold")).to_have_count(0)
     notebook.command("notebook:clear-all-cell-outputs")
     notebook.evaluate("0", after="view.widget.close()")
-    errors, notebook.errors[:] = list(notebook.errors), []
-    assert errors == []
+    assert notebook.take_errors() == []
     assert notebook.hosts == {notebook.lab.host}
 
 

@@ -54,8 +54,7 @@ def show(notebook):
     yield lambda name: notebook.run(list(CELLS).index(name))
     notebook.command("notebook:clear-all-cell-outputs")
     notebook.resize(LAPTOP["width"])
-    errors, notebook.errors[:] = list(notebook.errors), []
-    assert errors == []
+    assert notebook.take_errors() == []
 
 
 def wait_until(notebook, condition):

@@ -45,8 +45,7 @@ def show(notebook):
     """Runs a cell afresh. Afterwards, nothing may have thrown or have left Jupyter's port."""
     yield lambda name: notebook.run(list(CELLS).index(name))
     notebook.command("notebook:clear-all-cell-outputs")
-    errors, notebook.errors[:] = list(notebook.errors), []
-    assert errors == []
+    assert notebook.take_errors() == []
     assert notebook.hosts == {notebook.lab.host}
 
 

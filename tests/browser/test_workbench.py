@@ -50,8 +50,7 @@ def run(notebook):
     expect(notebook.page.locator("#bold, img[src=x]")).to_have_count(0)
     notebook.command("notebook:clear-all-cell-outputs")
     notebook.evaluate("0", after="bench.close()")
-    errors, notebook.errors[:] = list(notebook.errors), []
-    assert errors == []
+    assert notebook.take_errors() == []
     assert notebook.hosts == {notebook.lab.host}
 
 

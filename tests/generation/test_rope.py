@@ -11,15 +11,8 @@ from nbtools import surgery as S
 from nbtools.patching import apply_patches
 from nbtools.patching.inference import inference_mode
 from tests.models import assert_close, batch, fingerprint, logits_of
-from tests.rope import BUILDERS, build_dynamic_llama, exported_rope
+from tests.rope import BUILDERS, FORMS, build_dynamic_llama, exported_rope
 
-FORMS = {
-    "fresh": lambda session: None,
-    "optimized": lambda session: session.optimize(),
-    "indirect": lambda session: session.apply(S.indirect_cache()),
-    "static": lambda session: session.apply(S.static_cache(slots=6, max_length=48)),
-    "split": lambda session: (session.apply(S.last_token_logits()), session.apply(S.split_prefill())),
-}
 SEARCHES = [
     {},
     {"output_logits": True},

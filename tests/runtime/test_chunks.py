@@ -11,17 +11,10 @@ from nbtools.generation import limits
 from nbtools.runtime import chunks
 from nbtools.runtime.runner import Runner
 from tests.models import assert_close, batch, exported, logits_of
-from tests.rope import BUILDERS, exported_rope
+from tests.rope import BUILDERS, FORMS, exported_rope
 
 SIZE = 4
 NEW = {"max_new_tokens": 4, "min_new_tokens": 4}
-FORMS = {
-    "fresh": lambda session: None,
-    "optimized": lambda session: session.optimize(),
-    "indirect": lambda session: session.apply(S.indirect_cache()),
-    "static": lambda session: session.apply(S.static_cache(slots=6, max_length=48)),
-    "split": lambda session: (session.apply(S.last_token_logits()), session.apply(S.split_prefill())),
-}
 
 
 @pytest.fixture

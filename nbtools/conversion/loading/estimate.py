@@ -14,7 +14,7 @@ import torch
 from nbtools.base import memory
 from nbtools.base.mapped_arrays import DISK_ADVICE, check_disk, find_temporary_folder, free_disk
 from nbtools.base.wording import format_bytes
-from nbtools.conversion.mapped_weights import count_weights, describe_model
+from nbtools.conversion.mapped_weights import count_parameters, describe_model
 from nbtools.data.cases import LONG_TEXT
 
 _FLOAT32_BYTES = 4
@@ -129,7 +129,7 @@ def estimate_job(model: torch.nn.Module, is_loaded: bool, is_users: bool = False
     largest = max((weight.numel() for weight in model.parameters()), default=0)
     return JobEstimate(
         model=describe_model(model),
-        parameters=count_weights(model),
+        parameters=count_parameters(model),
         largest_weight=_FLOAT32_BYTES * largest,
         logits=_FLOAT32_BYTES * LONG_TEXT * _count_logits(model),
         is_loaded=is_loaded,

@@ -20,7 +20,7 @@ from nbtools.base.memory import check_memory
 from nbtools.compat.transformers_models import READ_WEIGHT, SET_WEIGHT
 from nbtools.conversion.mapped_weights import (
     check_room_for_weights,
-    count_weights,
+    count_parameters,
     describe_model,
     is_in_temporary_file,
     is_plain_tensor,
@@ -37,7 +37,7 @@ _SHARED_MEMORY = ("/dev/", "/memfd:", "/SYSV")
 def check_memory_for_model(model: torch.nn.Module, doing: str) -> None:
     """Raise unless the model's weights fit in free memory, in float32. `doing` starts the message."""
     advice = "Free some, or use a smaller model or a larger machine."
-    check_memory(count_weights(model) * _FLOAT32_BYTES, f"{doing} {describe_model(model)}", advice)
+    check_memory(count_parameters(model) * _FLOAT32_BYTES, f"{doing} {describe_model(model)}", advice)
 
 
 def build_on_meta_device(build: Callable[[], torch.nn.Module]) -> torch.nn.Module:

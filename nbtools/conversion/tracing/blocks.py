@@ -12,6 +12,7 @@ import torch
 from nbtools.compat.torch_modules import list_forward_hooks
 from nbtools.compat.transformers_models import is_output_hook
 from nbtools.conversion.loading.assets import get_config
+from nbtools.conversion.mapped_weights import count_parameters
 from nbtools.patching import Patch
 
 _INDEX_NAME = re.compile(r"layer|idx|index|block")
@@ -79,7 +80,7 @@ def find_stack(model: torch.nn.Module, within: torch.nn.Module) -> tuple[str, ..
     """Find the path of the `ModuleList` with the most weights inside `within`. The tuple is empty if there is none."""
     inside = set(within.modules())
     lists = {
-        path: sum(weight.numel() for weight in module.parameters())
+        path: count_parameters(module)
         for path, module in model.named_modules()
         if isinstance(module, torch.nn.ModuleList) and module in inside
     }

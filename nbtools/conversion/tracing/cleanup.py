@@ -19,7 +19,7 @@ from onnxscript.rewriter.rules.common import slice_split_rule
 
 from nbtools.base import progress
 from nbtools.compat.onnxscript_rewriter import match_by_operator_first, match_zero_exactly
-from nbtools.conversion.loading.memory import map_tensor
+from nbtools.conversion.mapped_weights import map_tensor
 from nbtools.conversion.plan import PartPlan
 from nbtools.conversion.tracing.capture import Captured
 from nbtools.conversion.tracing.copying import copy_blocks

@@ -132,8 +132,8 @@ class ModelDrafter:
 
     def observe(self, accepted: int, drafted: int) -> None:
         # A wrong token at a near tie has wasted no later ones, and so is no reason for shorter drafts.
-        foreseen = int(self._ended_at_near_tie)
-        self._length.observe(min(accepted, drafted - foreseen), drafted - foreseen)
+        near_ties = int(self._ended_at_near_tie)
+        self._length.observe(min(accepted, drafted - near_ties), drafted - near_ties)
 
     def _compute_logits(self, token_ids: np.ndarray) -> np.ndarray:
         """Run the tokens that the draft model has not seen, and return the logits after the last."""

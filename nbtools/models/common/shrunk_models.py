@@ -11,6 +11,7 @@ from transformers.models.auto import modeling_auto
 from nbtools.base.errors import Error
 from nbtools.conversion.loading.assets import OWN_PROCESSOR
 from nbtools.conversion.loading.memory import build_on_meta_device
+from nbtools.conversion.mapped_weights import count_parameters
 from nbtools.models.common.shrinking import shrink_config
 from nbtools.models.common.tiny import build_byte_tokenizer, build_seeded
 
@@ -50,7 +51,7 @@ def build_shrunk_model(model_type: str, mapping: str | None = None, /, **setting
             return getattr(transformers, names[0])(config)
         return getattr(transformers, auto_class).from_config(config, dtype=torch.float32)
 
-    count = sum(weight.numel() for weight in build_on_meta_device(build).parameters())
+    count = count_parameters(build_on_meta_device(build))
     if count > _MAX_PARAMETERS and not settings:
         raise Error(f"A shrunk {model_type} still has {count:,} parameters. Pass smaller sizes for its config.")
     model = build_seeded(build, None)

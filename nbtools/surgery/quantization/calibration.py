@@ -15,7 +15,7 @@ from nbtools.bundle.bundle import Bundle
 from nbtools.graph.values import name_of
 from nbtools.graph.weights import stored_tensors
 from nbtools.runtime.calibration import CalibrationSet
-from nbtools.runtime.engine import spare_memory
+from nbtools.runtime.engine import low_memory_options
 from nbtools.runtime.probe import ProbingEngine
 from nbtools.surgery.builder import FLOAT
 from nbtools.surgery.quantization.float16_conversion import MASK_THRESHOLD, is_float
@@ -65,7 +65,7 @@ def measure_activations(bundle: Bundle, samples: Samples | CalibrationSet, range
         return is_float(value) and is_computed
 
     engine = ProbingEngine(
-        bundle, spare_memory(bundle), is_activation, lambda part, name, array: ranges[part].observe(name, array)
+        bundle, low_memory_options(bundle), is_activation, lambda part, name, array: ranges[part].observe(name, array)
     )
     progress.report("measuring ranges")
     task = find_task(bundle)

@@ -12,7 +12,7 @@ from nbtools.base.memory import check_memory
 from nbtools.bundle.bundle import Bundle
 from nbtools.graph.weights import weight_bytes
 from nbtools.runtime.calibration import CalibrationSet
-from nbtools.runtime.engine import spare_memory
+from nbtools.runtime.engine import low_memory_options
 from nbtools.runtime.probe import ProbingEngine
 
 Operands = frozenset[tuple[str, str]]
@@ -118,6 +118,6 @@ def _fill_covariances(bundle: Bundle, calibration: CalibrationSet, covariances: 
     parts: dict[object, str] = {model.graph: part for part, model in bundle.items()}
     calibration.run(
         ProbingEngine(
-            bundle, spare_memory(bundle), lambda value: (parts.get(value.graph), value.name) in readers, listen
+            bundle, low_memory_options(bundle), lambda value: (parts.get(value.graph), value.name) in readers, listen
         )
     )

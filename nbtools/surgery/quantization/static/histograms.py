@@ -14,7 +14,7 @@ from nbtools.graph.snapshot import snapshot
 from nbtools.graph.values import name_of
 from nbtools.graph.weights import chunks
 from nbtools.runtime.calibration import CalibrationSet
-from nbtools.runtime.engine import spare_memory
+from nbtools.runtime.engine import low_memory_options
 from nbtools.runtime.probe import ProbingEngine
 
 LEVELS = 255
@@ -127,7 +127,7 @@ def measure_histograms(
                 histograms[part][name] = ActivationHistogram(watched[part][name])
             histograms[part][name].observe(array)
 
-    data.run(ProbingEngine(replace(bundle, parts=parts), spare_memory(bundle), values.__contains__, observe))
+    data.run(ProbingEngine(replace(bundle, parts=parts), low_memory_options(bundle), values.__contains__, observe))
     return histograms
 
 

@@ -10,6 +10,7 @@ from nbtools.base.errors import Error
 from nbtools.base.python_source import format_call
 from nbtools.bundle.bundle import Bundle
 from nbtools.generation.streaming import TextBuffer
+from nbtools.parity.history import describe_steps
 from nbtools.render.page import Page, Table, printable
 from nbtools.session.session import Session
 from nbtools.tasks.accepted_inputs import MediaKind
@@ -18,7 +19,7 @@ from nbtools.widgets.workbench.panels.comparison import Comparison
 from nbtools.widgets.workbench.panels.fields import parse_count, read_path, read_reference
 from nbtools.widgets.workbench.panels.files import FileField
 from nbtools.widgets.workbench.recorder import CodeArgument, unwrap_argument
-from nbtools.widgets.workbench.results import ResultSlot, describe_steps
+from nbtools.widgets.workbench.results import ResultSlot
 from nbtools.widgets.workbench.state import WorkbenchState
 
 _MESSAGE, _SYSTEM, _LIMIT, _FILES = "message", "system_message", "answer_tokens", "message_files"

@@ -51,7 +51,7 @@ class Comparison:
         parity = self._parity
         figure = self._state.recorder.call(f"{self._variable}.plot", parity.plot, *([row] if parity.traces[1:] else []))
         plot = plot_picture(figure)
-        position = parity.traces[row].telling_position if parity.traces else 0
+        position = parity.traces[row].default_position if parity.traces else 0
         # In one statement, since the widget is drawn from another thread meanwhile.
         self._row, self._position, self._start = row, position, max(0, position - _TOKENS_SHOWN // 4)
         self._plot, self._plot_html = plot, result_html(Page("", [plot]))
